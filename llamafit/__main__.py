@@ -1,0 +1,3 @@
+from llamafit.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The devices and the RAM that a server may use."""

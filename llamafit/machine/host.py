@@ -1,0 +1,83 @@
+"""The RAM that a new process can count on: the machine's, bounded by its cgroups."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from llamafit.units import GIB, MIB
+
+
+class Ram(NamedTuple):
+    total_bytes: int
+    usable_bytes: int
+
+
+def reserve_bytes(total_bytes: int) -> int:
+    """What is kept back for the rest of the machine."""
+    return min(max(total_bytes // 10, GIB), 8 * GIB)
+
+
+def detect_ram(root: Path = Path("/")) -> Ram:
+    memory = psutil.virtual_memory()
+    total, usable = memory.total, memory.available - reserve_bytes(memory.total)
+    for limit, used in _cgroups(root):
+        if limit < memory.total:  # a container has little else in it to keep memory for
+            total = min(total, limit)
+            usable = min(usable, limit - used - min(max(limit // 50, 32 * MIB), GIB))
+    return Ram(total, max(usable, 0))
+
+
+def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
+    """The limit and the unreclaimable use of each cgroup above this process."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text(errors="replace").splitlines()
+    except OSError:
+        return
+    for line in lines:
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if "memory" in controllers.split(","):
+            mount, usage, prefix = "sys/fs/cgroup/memory", "memory.usage_in_bytes", "total_"
+            limits = ["memory.limit_in_bytes"]
+        elif not controllers:
+            mount, usage, prefix = "sys/fs/cgroup", "memory.current", ""
+            limits = ["memory.max", "memory.high"]  # past the second, a process crawls
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (root / mount / above for above in (group, *group.parents)):
+            for limit in limits:
+                with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+                    limit_bytes = int((folder / limit).read_text())
+                    yield limit_bytes, _unreclaimable_bytes(folder, usage, prefix)
+
+
+def _unreclaimable_bytes(folder: Path, usage: str, prefix: str) -> int:
+    used = 0
+    with contextlib.suppress(OSError, ValueError):
+        used = int((folder / usage).read_text())
+        for line in (folder / "memory.stat").read_text().splitlines():
+            name, count = line.split()
+            if name in (f"{prefix}active_file", f"{prefix}inactive_file"):
+                used -= int(count)
+    return max(used, 0)
+
+
+def private_bytes(process: psutil.Process) -> int:
+    """What a process and its children hold that the system cannot drop and read again."""
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        for member in (process, *process.children(recursive=True)):
+            total += _private_bytes(member)
+    return total
+
+
+def _private_bytes(process: psutil.Process) -> int:
+    try:
+        lines = Path(f"/proc/{process.pid}/status").read_bytes().splitlines()
+    except OSError:
+        return int(process.memory_info().rss)  # not Linux: mapped files count too
+    wanted = (b"RssAnon:", b"RssShmem:")  # pinned buffers are shared memory
+    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(wanted))

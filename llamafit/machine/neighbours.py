@@ -1,0 +1,143 @@
+"""A record of each launch, so that the next one knows what memory is already spoken for."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from llamafit import store
+from llamafit.machine.host import private_bytes
+from llamafit.machine.nvml import Card
+from llamafit.machine.pools import HOST
+
+RECORD_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Promise:
+    """One device's part of a launch, or the host's."""
+
+    name: str
+    identity: str
+    pool: str
+    planned_bytes: int
+    start_bytes: int  # the part that is taken while the model loads
+    free_bytes: int  # before the launch
+    context_bytes: int  # the CUDA context, which is beside the plan
+
+
+@dataclass(frozen=True)
+class Launch:
+    pid: int
+    process_start: float  # with the PID, this names one process for good
+    started_at: float
+    summary: str
+    flags: list[str]  # llamafit's choices only: the user's own may hold secrets
+    promises: list[Promise]
+
+    def process(self) -> psutil.Process | None:
+        with contextlib.suppress(psutil.Error, ValueError, OverflowError):
+            process = psutil.Process(self.pid)
+            same = abs(process_start(process) - self.process_start) < 0.5
+            if same and process.status() != psutil.STATUS_ZOMBIE:
+                return process
+        return None
+
+
+def process_start(process: psutil.Process) -> float:
+    """On Linux the time since boot, because psutil's figure moves when the clock is set."""
+    return process.create_time() - (psutil.boot_time() if psutil.LINUX else 0)
+
+
+def save(launch: Launch) -> None:
+    for path, earlier in _records():
+        if not earlier.process():
+            with contextlib.suppress(OSError):
+                path.unlink()
+    if state := store.folder("state"):
+        record = {"version": RECORD_VERSION, **asdict(launch)}
+        store.write_json(state / f"launch-{launch.pid}-{launch.process_start:.0f}.json", record)
+
+
+def launches() -> list[Launch]:
+    """The running servers and those that ended since the last launch, the oldest first."""
+    return sorted((launch for _, launch in _records()), key=lambda launch: launch.started_at)
+
+
+def _records() -> list[tuple[Path, Launch]]:
+    state, found = store.folder("state"), []
+    with contextlib.suppress(OSError):
+        for path in state.glob("launch-*.json") if state else ():
+            with contextlib.suppress(TypeError, KeyError, ValueError, OverflowError):
+                found.append((path, _launch(store.read_json(path))))
+    return found
+
+
+def _launch(record: Any) -> Launch:
+    if record["version"] != RECORD_VERSION or not 0 <= record["started_at"] < 1 << 34:
+        raise ValueError("not a record that this release can read")
+    sizes = ("planned_bytes", "start_bytes", "free_bytes", "context_bytes")
+    promises = [
+        Promise(str(p["name"]), str(p["identity"]), str(p["pool"]), *(int(p[k]) for k in sizes))
+        for p in record["promises"]
+    ]
+    return Launch(
+        int(record["pid"]),
+        float(record["process_start"]),
+        float(record["started_at"]),
+        str(record["summary"]),
+        [str(word) for word in record["flags"]],
+        promises,
+    )
+
+
+def in_use_bytes(launch: Launch, cards: Sequence[Card]) -> dict[str, int | None]:
+    """What a running server holds of each promise; None where the driver does not tell."""
+    process, pids = launch.process(), {launch.pid}
+    with contextlib.suppress(psutil.Error):
+        pids |= {child.pid for child in process.children(recursive=True)} if process else set()
+    used: dict[str, int | None] = {HOST: private_bytes(process) if process else 0}
+    for promise in launch.promises:
+        card = next((card for card in cards if card.uuid == promise.identity), None)
+        sizes = [size for pid, size in card.process_bytes if pid in pids] if card else []
+        used.setdefault(promise.name, max(sum(sizes) - promise.context_bytes, 0) if sizes else None)
+    return used
+
+
+class Neighbours:
+    """Made before free memory is read: what a server takes in between counts twice, not never."""
+
+    def __init__(self, cards: Sequence[Card]) -> None:
+        running = [
+            launch for launch in launches() if launch.pid != os.getpid() and launch.process()
+        ]
+        self.holdings = [
+            (promise, used[promise.name])
+            for launch, used in ((launch, in_use_bytes(launch, cards)) for launch in running)
+            for promise in launch.promises
+        ]
+
+    def owed_bytes(self, identity: str, free_bytes: int) -> int:
+        """What servers were promised of this device, or of the host, and have not taken yet."""
+        owed = 0
+        unseen = []
+        for promise, used in self.holdings:
+            if identity not in (promise.identity, promise.pool if identity == HOST else None):
+                continue
+            if used is None:
+                unseen.append(promise)
+            else:
+                owed += max(promise.planned_bytes - used, 0)
+        if unseen:
+            # The fall in free memory since they started is all that shows what they have loaded.
+            before = max(
+                (p.free_bytes for p, _ in self.holdings if p.identity == identity), default=0
+            )
+            loaded = min(max(before - free_bytes, 0), sum(p.start_bytes for p in unseen))
+            contexts = sum(promise.context_bytes for promise in unseen)
+            owed += sum(promise.planned_bytes for promise in unseen) + contexts - loaded
+        return owed

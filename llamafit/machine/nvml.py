@@ -1,0 +1,55 @@
+"""What NVIDIA's driver knows of its cards. No driver, or a part of it missing, is normal."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    uuid: str | None
+    total_bytes: int | None  # None where the card has no memory of its own
+    free_bytes: int | None
+    capability: tuple[int, int] | None = None
+    bandwidth_gbps: float | None = None
+    drives_display: bool = False
+    process_bytes: tuple[tuple[int, int], ...] = ()  # (pid, bytes)
+
+
+def read_cards() -> list[Card]:
+    """In PCI order, whatever CUDA_VISIBLE_DEVICES says."""
+    try:
+        import pynvml as nvml
+    except ImportError:
+        return []
+
+    def ask(question: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return question(*arguments)
+        except (nvml.NVMLError, OSError, ValueError):
+            return None
+
+    def read(handle: object) -> Card:
+        memory = ask(nvml.nvmlDeviceGetMemoryInfo, handle)
+        bus_bits = ask(nvml.nvmlDeviceGetMemoryBusWidth, handle)
+        clock_mhz = ask(nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_MEM)
+        processes = ask(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+        return Card(
+            name=ask(nvml.nvmlDeviceGetName, handle) or "",
+            uuid=ask(nvml.nvmlDeviceGetUUID, handle),
+            total_bytes=memory.total if memory else None,
+            free_bytes=memory.free if memory else None,
+            capability=ask(nvml.nvmlDeviceGetCudaComputeCapability, handle),
+            bandwidth_gbps=bus_bits / 8 * clock_mhz * 2 / 1000 if bus_bits and clock_mhz else None,
+            drives_display=bool(ask(nvml.nvmlDeviceGetDisplayActive, handle)),
+            process_bytes=tuple((p.pid, p.usedGpuMemory) for p in processes if p.usedGpuMemory),
+        )
+
+    ask(nvml.nvmlInit)  # if this fails, so does the count
+    try:
+        count = ask(nvml.nvmlDeviceGetCount) or 0
+        handles = [ask(nvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+        return [read(handle) for handle in handles if handle]
+    finally:
+        ask(nvml.nvmlShutdown)

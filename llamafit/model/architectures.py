@@ -1,0 +1,94 @@
+"""What llama.cpp knows about each architecture that the file does not say.
+
+Mirrors `load_arch_hparams` and `llama_model::create_memory`. An architecture that is not here
+is sized on the safe side and then corrected by the dry run.
+"""
+
+from typing import Literal, NamedTuple
+
+
+class Architecture(NamedTuple):
+    # Sliding windows. Block i slides unless it is the last of its period, or the first.
+    slides: bool = False
+    period: int = 0  # 0 leaves the pattern to the metadata; 1 is every block
+    dense_first: bool = False
+    default_window: int = 0
+    fixed_window: int = 0  # replaces any window that the file gives, unless that is 0
+    slides_with_blocks: int = 0  # only the size with this many blocks has a window
+
+    # Recurrent state: its formula, and which blocks have it in place of a KV cache.
+    state: Literal["ssm", "shortconv", "rwkv", "kda"] | None = None
+    recurrent: Literal["all", "no heads", "no heads or FFN", "interval", "beside"] = "no heads"
+
+    cache: bool = True
+    cached_blocks: int = 0  # later blocks share the cache of these
+    flash: bool = True
+    rolls_back: bool = False  # keeps a state per drafted token
+    never_loads_nextn: bool = False
+    reloads_embedding: bool = False  # a tied output is a second copy even on the host
+    needs_f16: bool = False  # loses much quality with a q8_0 cache
+    needs_dry_run: bool = False  # has caches with rules of their own
+
+
+def _each(names: str, architecture: Architecture) -> dict[str, Architecture]:
+    return dict.fromkeys(names.split(), architecture)
+
+
+_PLAIN = """
+    apertus arcee arctic baichuan bailingmoe bitnet bloom chameleon chatglm codeshell cogvlm
+    command-r dbrx deci deepseek deepseek2-ocr dots1 ernie4_5 ernie4_5-moe exaone falcon gemma
+    gpt2 gptj gptneox granite granitemoe grovemoe hunyuan-dense hunyuan-moe hunyuan_vl internlm2
+    jais jais2 llama maincoder minicpm minicpm3 minimax-m2 mistral3 mpt nemotron olmo olmoe
+    openelm orion paddleocr pangu-embedded phi2 phi3 phimoe plamo plm qwen qwen2 qwen2moe qwen2vl
+    qwen3 qwen3moe qwen3vl qwen3vlmoe refact seed_oss smollm3 stablelm starcoder starcoder2 xverse
+"""
+_NO_CACHE = """
+    bert dream eurobert gemma-embedding jina-bert-v2 jina-bert-v3 llada llada-moe modern-bert
+    neo-bert nomic-bert nomic-bert-moe rnd1 t5encoder wavtokenizer-dec
+"""
+_PERIOD_4 = Architecture(slides=True, period=4)
+
+ARCHITECTURES = {
+    **_each(_PLAIN, Architecture()),
+    **_each(_NO_CACHE, Architecture(cache=False)),
+    **_each("bailingmoe2 deepseek2 glm4 glm4moe mistral4", Architecture(never_loads_nextn=True)),
+    "grok": Architecture(flash=False),
+    # Sliding windows
+    "gemma2": Architecture(slides=True, period=2, default_window=4096),
+    "gemma3": Architecture(slides=True, period=6),
+    "gemma3n": Architecture(slides=True, period=5, cached_blocks=20),
+    "gemma4": Architecture(slides=True, needs_f16=True, reloads_embedding=True),
+    "gpt-oss": Architecture(slides=True, period=2),
+    "plamo3": Architecture(slides=True, period=8),
+    **_each("afmoe cohere2 limite mellum muse-glimmer olmo2", _PERIOD_4),
+    "exaone-moe": _PERIOD_4._replace(never_loads_nextn=True),
+    "exaone4": _PERIOD_4._replace(default_window=4096, slides_with_blocks=64),
+    "llama4": _PERIOD_4._replace(default_window=8192, fixed_window=8192),
+    **_each("cohere2moe laguna", _PERIOD_4._replace(dense_first=True)),
+    "smallthinker": _PERIOD_4._replace(dense_first=True, fixed_window=4096),
+    **_each("granite_swa mimo2 step35", Architecture(slides=True)),
+    # Recurrent and hybrid
+    **_each("mamba mamba2", Architecture(state="ssm", recurrent="all")),
+    **_each("granitehybrid jamba plamo2", Architecture(state="ssm")),
+    "falcon-h1": Architecture(state="ssm", recurrent="beside"),
+    **_each(
+        "nemotron_h nemotron_h_moe",
+        Architecture(state="ssm", recurrent="no heads or FFN", rolls_back=True),
+    ),
+    **_each(
+        "qwen35 qwen35moe qwen3next",
+        Architecture(state="ssm", recurrent="interval", rolls_back=True),
+    ),
+    **_each(
+        "lfm2 lfm2moe", Architecture(slides=True, period=1, state="shortconv", rolls_back=True)
+    ),
+    **_each("arwkv7 rwkv6 rwkv6qwen2 rwkv7", Architecture(state="rwkv", recurrent="all")),
+    "kimi-linear": Architecture(state="kda"),
+    # Caches that only the dry run sizes
+    **_each("deepseek32 glm-dsa", Architecture(never_loads_nextn=True, needs_dry_run=True)),
+    "deepseek4": Architecture(needs_dry_run=True),
+    **_each("minimax-m3 qwen4exp", Architecture(needs_dry_run=True)),
+}
+
+# A full cache in every block, and beside it whatever recurrent state the metadata describes.
+UNKNOWN = Architecture(state="ssm", recurrent="beside", rolls_back=True, needs_dry_run=True)

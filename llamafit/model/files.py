@@ -1,0 +1,102 @@
+"""Finds the files of a model, and reads their headers as one."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from llamafit.errors import InputError
+from llamafit.model.header import Header, Source, Spans, read_header
+
+SHARD = re.compile(r"-([0-9]{5})-of-([0-9]{5})\.gguf(?=$|\?)")
+_COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-")
+
+
+class LocalFile:
+    def __init__(self, path: str) -> None:
+        self.name = path
+        if not os.path.isfile(path):
+            raise InputError(_why_no_file(path))
+        self.size_bytes = os.path.getsize(path)
+
+    def read(self, offset: int, count: int) -> bytes:
+        try:
+            with open(self.name, "rb") as file:
+                file.seek(offset)
+                return file.read(count)
+        except OSError as error:
+            raise InputError(_unreadable(self.name, error)) from None
+
+
+def _unreadable(path: str, error: OSError) -> str:
+    return f"cannot read {path}: {error.strerror}. Check the path and its permissions."
+
+
+def _why_no_file(path: str) -> str:
+    try:
+        os.stat(path)
+    except (FileNotFoundError, ValueError):
+        if os.path.islink(path):
+            return f"{path} links to {os.readlink(path)}, which does not exist. Download it again."
+        if SHARD.search(path):
+            return f"the shard {path} does not exist. Put every part of the model in that folder."
+        if re.fullmatch(r"\w[\w.-]*/[\w.:-]+", path) and not path.endswith(".gguf"):
+            return f"{path} does not exist. For a Hugging Face repository, use -hf {path}."
+        return f"{path} does not exist. Check the path."
+    except OSError as error:
+        return _unreadable(path, error)
+    return f"{path} is not a regular file. Name a .gguf file."
+
+
+def shard_names(name: str) -> list[str]:
+    """Every part of the model that this file name, path or URL is a part of."""
+    match = SHARD.search(name)
+    if not match or not int(match[2]):
+        return [name]
+    before, after = name[: match.start(1)], name[match.end(1) :]
+    return [f"{before}{index + 1:05d}{after}" for index in range(int(match[2]))]
+
+
+def is_model_name(path: str) -> bool:
+    """As llama.cpp's gguf_filename_is_model, and only the first of a model's shards."""
+    name = path.rpartition("/")[2]
+    if not name.endswith(".gguf") or any(word in name for word in _COMPANIONS):
+        return False
+    return shard_names(name)[0] == name
+
+
+def locate(path: str) -> str:
+    """The file to give llama-server. Links stay: shards are found by name beside the link."""
+    if not os.path.lexists(path):
+        path = os.path.expanduser(path) if "\0" not in path else path
+    if not os.path.isdir(path):
+        return shard_names(path)[0]
+    try:
+        names = sorted(os.listdir(path))
+    except OSError as error:
+        raise InputError(_unreadable(path, error)) from None
+    models = [name for name in names if is_model_name(name)]
+    if len(models) == 1:
+        return str(Path(path, models[0]))
+    if models:
+        raise InputError(f"{path} is a folder of several models. Name one: {', '.join(models)}.")
+    if any(name.endswith(".safetensors") for name in names):
+        raise InputError(
+            f"{path} is a folder of safetensors, not GGUF. "
+            "Convert it with llama.cpp's convert_hf_to_gguf.py."
+        )
+    raise InputError(f"{path} is a folder with no GGUF model in it. Name a .gguf file.")
+
+
+def read_parts(
+    name: str, open_part: Callable[[str], Source] = LocalFile, spans: Spans | None = None
+) -> Header:
+    sources = [open_part(part) for part in shard_names(name)]
+    first, *others = (read_header(source, spans) for source in sources)
+    count = first.metadata.get("split.count") or 1
+    if count != len(sources):
+        raise InputError(
+            f"{sources[0].name} is one of {count} shards by its header, but not by its name. "
+            "llama.cpp needs the parts named NAME-00001-of-0000N.gguf and so on."
+        )
+    return Header(first.metadata, sum((other.tensors for other in others), first.tensors))

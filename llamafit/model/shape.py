@@ -1,0 +1,201 @@
+"""A language model, reduced to the sizes that decide its memory."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from llamafit.errors import InputError
+from llamafit.model.architectures import ARCHITECTURES, UNKNOWN, Architecture
+from llamafit.model.header import Header, Skipped, Tensor
+from llamafit.model.keys import Keys
+from llamafit.model.types import QUANT_NAMES
+
+MAX_BLOCKS = 4096
+
+
+class Block(NamedTuple):
+    heads: int
+    kv_heads: int  # 0 where the block has no KV cache of its own
+    head_k: int
+    head_v: int
+    sliding: bool
+    state_bytes: int  # one slot's recurrent state
+    nextn: bool  # only runs to draft tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    name: str
+    quant: str
+    architecture: str
+    traits: Architecture
+    tensors: tuple[Tensor, ...]
+    blocks: tuple[Block, ...]
+    trained_context: int
+    window: int
+    width: int
+    vocabulary: int
+    ffn_width: int
+    expert_width: int
+    experts: int
+    experts_used: int
+    latent: bool  # MLA: V is a view of K
+    state_width: int  # the widest activation of a recurrent block
+
+    @cached_property
+    def size_bytes(self) -> int:
+        return sum(tensor.size_bytes for tensor in self.tensors)
+
+    @cached_property
+    def attention(self) -> frozenset[Block]:
+        """The distinct kinds of block that attend."""
+        return frozenset(b for b in self.blocks if b.heads and (b.kv_heads or not b.state_bytes))
+
+    @cached_property
+    def has_kv(self) -> bool:
+        return any(block.kv_heads for block in self.blocks)
+
+    @cached_property
+    def largest_state_bytes(self) -> int:
+        return max(block.state_bytes for block in self.blocks)
+
+
+def read_model(name: str, header: Header, overrides: Iterable[tuple[str, object]] = ()) -> Model:
+    """Mirrors llama_model::load_hparams. `overrides` are those of --override-kv."""
+    metadata = header.metadata | dict(overrides)
+    architecture = str(metadata.get("general.architecture", ""))
+    keys = Keys(name, metadata, architecture)
+    _check_kind(name, header, keys)
+    traits = ARCHITECTURES.get(architecture, UNKNOWN)
+    blocks = _blocks(keys, traits)
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    width = keys.required("embedding_length")
+    return Model(
+        name=str(metadata.get("general.name") or os.path.basename(name))[:120],
+        quant=QUANT_NAMES.get(metadata.get("general.file_type", -1), ""),
+        architecture=architecture,
+        traits=traits,
+        tensors=header.tensors,
+        blocks=blocks,
+        trained_context=keys.required("context_length"),
+        window=_window(keys, traits) if any(block.sliding for block in blocks) else 0,
+        width=width,
+        vocabulary=keys("vocab_size", tokens.length if isinstance(tokens, Skipped) else 0),
+        ffn_width=max(keys("feed_forward_length"), keys("expert_shared_feed_forward_length")),
+        expert_width=keys("expert_feed_forward_length") or keys("feed_forward_length"),
+        experts=keys("expert_count"),
+        experts_used=keys("expert_used_count"),
+        latent=bool(keys("attention.key_length_mla") and keys("attention.value_length_mla")),
+        state_width=_conv_width(keys) or (2 * width if any(b.state_bytes for b in blocks) else 0),
+    )
+
+
+def _check_kind(name: str, header: Header, keys: Keys) -> None:
+    kind = header.metadata.get("general.type")
+    if keys.prefix == "clip" or kind == "mmproj":
+        problem = "is a projector. Name the model, and pass this file with --mmproj."
+    elif kind == "adapter":
+        problem = "is a LoRA adapter. Name the model, and pass this file with --lora."
+    elif keys.prefix == "controlvector":
+        problem = "is a control vector. Name the model, and pass this file with --control-vector."
+    elif not header.tensors:
+        problem = "holds only a vocabulary and no weights. Name the whole model."
+    elif keys.raw("block_count") is None and keys.prefix not in ARCHITECTURES:
+        problem = (
+            f"is not a language model (its architecture is {keys.prefix or 'not given'}). "
+            "llama-server cannot run image models."
+        )
+    else:
+        return
+    raise InputError(f"{name} {problem}")
+
+
+def _blocks(keys: Keys, traits: Architecture) -> tuple[Block, ...]:
+    count = keys.required("block_count", MAX_BLOCKS)
+    heads = keys.per_block("attention.head_count", count, [0] * count)
+    kv_heads = keys.per_block("attention.head_count_kv", count, heads)
+    ffn_widths = keys.per_block("feed_forward_length", count, [0] * count)
+    interval = keys("full_attention_interval") or 4
+    by_interval = keys.per_block(
+        "attention.recurrent_layers", count, [(i + 1) % interval for i in range(count)]
+    )
+    head = keys("embedding_length") // (heads[0] or max(heads)) if any(heads) else 0
+    full = keys("attention.key_length", head), keys("attention.value_length", head)
+    windowed = (
+        keys("attention.key_length_swa", full[0]),
+        keys("attention.value_length_swa", full[1]),
+    )
+    sliding = _sliding(keys, traits, count)
+    state_bytes = 4 * _state_floats(keys, traits)
+    main_blocks = count - keys("nextn_predict_layers")
+    cached_blocks = traits.cached_blocks or count - keys("attention.shared_kv_layers")
+
+    blocks = []
+    for i in range(count):
+        nextn = i >= main_blocks
+        recurrent = {
+            "all": True,
+            "beside": True,
+            "interval": bool(by_interval[i]),
+            "no heads": not kv_heads[i],
+            "no heads or FFN": not kv_heads[i] and not ffn_widths[i],
+        }[traits.recurrent] and (traits.state is not None and not nextn)
+        attends = traits.recurrent == "beside" or not recurrent
+        attends &= not (traits.recurrent == "no heads or FFN" and ffn_widths[i] and not nextn)
+        cached = attends and traits.cache and i < cached_blocks
+        head_k, head_v = windowed if sliding[i] else full
+        blocks.append(
+            Block(
+                heads=heads[i] if attends else 0,
+                kv_heads=kv_heads[i] if cached else 0,
+                head_k=head_k,
+                head_v=head_v,
+                sliding=sliding[i] and attends,
+                state_bytes=state_bytes if recurrent else 0,
+                nextn=nextn,
+            )
+        )
+    return tuple(blocks)
+
+
+def _window(keys: Keys, traits: Architecture) -> int:
+    window = keys("attention.sliding_window", traits.default_window)
+    return window and (traits.fixed_window or window)
+
+
+def _sliding(keys: Keys, traits: Architecture, count: int) -> list[bool]:
+    never = [False] * count
+    if not traits.slides or not _window(keys, traits):
+        return never
+    if traits.slides_with_blocks not in (0, count):
+        return never
+    pattern = "attention.sliding_window_pattern"
+    if type(keys.raw(pattern)) is tuple:
+        return [bool(slides) for slides in keys.per_block(pattern, count, [0] * count)]
+    if traits.period == 1:
+        return [True] * count
+    period = keys(pattern, traits.period)
+    dense = 0 if traits.dense_first else period - 1
+    return [i % period != dense for i in range(count)] if period else never
+
+
+def _conv_width(keys: Keys) -> int:
+    return keys("ssm.inner_size") + 2 * keys("ssm.group_count") * keys("ssm.state_size")
+
+
+def _state_floats(keys: Keys, traits: Architecture) -> int:
+    """llama_hparams::n_embd_r plus n_embd_s."""
+    width, taps = keys("embedding_length"), max(keys("ssm.conv_kernel", 4) - 1, 0)
+    match traits.state:
+        case "ssm":
+            return taps * _conv_width(keys) + keys("ssm.state_size") * keys("ssm.inner_size")
+        case "shortconv":
+            return width * max(keys("shortconv.l_cache") - 1, 0)
+        case "rwkv":
+            return width * (keys("token_shift_count", 2) + keys("wkv.head_size"))
+        case "kda":
+            head = keys("kda.head_dim", 128)
+            return keys("attention.head_count") * head * (3 * taps + head)
+    return 0

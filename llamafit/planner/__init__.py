@@ -1,0 +1,1 @@
+"""The search for a plan, and the policy that it follows. No I/O."""

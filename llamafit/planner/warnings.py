@@ -1,0 +1,60 @@
+"""What the user should know about a plan before relying on it."""
+
+from collections.abc import Iterator
+
+from llamafit.model.types import is_quantized
+from llamafit.planner.plan import Plan
+from llamafit.units import format_size
+
+_FLASH_TYPES = ("f16", "bf16", "q8_0", "q4_0")
+
+
+def warnings(plan: Plan) -> list[str]:
+    return [*plan.setup.machine.warnings, *plan.notes, *_of_machine(plan), *_of_pins(plan)]
+
+
+def _of_machine(plan: Plan) -> Iterator[str]:
+    machine = plan.setup.machine
+    for pool in plan.device_pools:
+        if (
+            (device := pool.device)
+            and not pool.items
+            and device.free_bytes < device.total_bytes // 4
+        ):
+            yield f"{device.name} is left out: only {format_size(device.free_bytes)} of it is free."
+    promised = [(device.name, device.promised_bytes) for device in machine.devices]
+    for name, size in [*promised, ("the host", machine.promised_bytes)]:
+        if size:
+            yield f"Other llamafit servers may still take {format_size(size)} of {name}."
+    if plan.paged_bytes:
+        yield (
+            f"{format_size(plan.paged_bytes)} of experts do not fit in RAM and will be read from "
+            "disk as they are needed. Expect it to be slow."
+        )
+
+
+def _of_pins(plan: Plan) -> Iterator[str]:
+    setup, settings = plan.setup, plan.settings
+    request, model = setup.request, setup.model
+    on_cuda = any(device.backend in ("CUDA", "ROCm") for device in plan.placement.devices)
+    types = settings.type_k, settings.type_v
+    if on_cuda and settings.flash and model.has_kv:
+        usual = types[0] == types[1] and types[0] in _FLASH_TYPES
+        if "iq4_nl" in types or not (usual or setup.dialect.late):
+            yield (
+                f"With K as {types[0]} and V as {types[1]}, most builds run attention on the CPU, "
+                f"several times slower. Give both one of {', '.join(_FLASH_TYPES)}."
+            )
+    if is_quantized(settings.type_v) and not settings.flash:
+        yield "A quantized V cache needs flash attention: llama-server will refuse it."
+    if is_quantized(settings.type_k) and model.traits.needs_f16:
+        yield "This model is known to lose quality with a quantized KV cache."
+    if settings.context // settings.streams > model.trained_context:
+        yield (
+            f"The context is past the {model.trained_context:,} tokens that the model was trained "
+            "on. The rest takes memory, and one conversation can use it only with RoPE scaling."
+        )
+    if plan.limits.cache_ram_mib < 0:
+        yield "--cache-ram -1 has no limit in bytes: many short conversations can pass this plan."
+    if request.split_mode == "row":
+        yield "-sm row is planned as if split by layer, with a wider margin."

@@ -1,0 +1,1 @@
+"""Plans as tables, sentences and JSON."""

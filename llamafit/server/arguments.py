@@ -1,0 +1,197 @@
+"""Reads llama-server's settings the way it does: config files, then variables, then the line."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from llamafit.errors import InputError
+from llamafit.request import Request
+from llamafit.server import flags, values
+from llamafit.server.dialect import Dialect
+from llamafit.server.flags import Flag
+
+_REQUEST_FIELDS = {field.name for field in fields(Request)}
+_FLAG = re.compile(r"--?[A-Za-z]")
+
+
+class Argument(NamedTuple):
+    words: tuple[str, ...]  # as the server should get them
+    flag: Flag | None = None  # None where we only pass it on
+    value: Any = None
+    origin: Literal["line", "variable", "config"] = "line"
+    variable: str | None = None
+    rewritten: bool = False  # the server would misread it as it was given
+
+    @property
+    def key(self) -> str | None:
+        return self.flag.key if self.flag else None
+
+
+class Line(NamedTuple):
+    own: list[tuple[str, ...]]  # llamafit's options, each with its value
+    server: list[tuple[str, ...]]  # llama-server's flags, each with its values
+    loose: list[str]
+
+
+def split_line(words: Sequence[str], own_arities: Mapping[str, int], dialect: Dialect) -> Line:
+    """A flag's value is whatever comes next, even if it looks like a flag, as in llama-server."""
+    line, rest = Line([], [], []), list(reversed(words))
+    while rest:
+        word = rest.pop()
+        if word == "--":
+            own_arities = {}
+            continue
+        if not _FLAG.match(word):
+            line.loose.append(word)
+            continue
+        name, equals, attached = word.partition("=")
+        name = name.replace("_", "-") if name.startswith("--") else name
+        arity = own_arities.get(name, dialect.arities.get(name, flags.usual_arity(name)))
+        following = rest[-1] if rest else "--end"
+        if arity is None:
+            is_model = following.endswith(".gguf") and not line.loose
+            arity = int(
+                bool(equals) or not (_FLAG.match(following) or following == "--" or is_model)
+            )
+        elif name in ("-fa", "--flash-attn") and not equals:  # once a switch, and still typed so
+            arity = int(following.isalpha() and not os.path.exists(following))
+            arity |= following in ("0", "1", "-1")
+        group = [name, attached] if equals else [name]
+        while len(group) <= arity and rest:
+            group.append(rest.pop())
+        (line.own if name in own_arities else line.server).append(tuple(group))
+    return line
+
+
+def read_arguments(line: Line, dialect: Dialect) -> list[Argument]:
+    """Every setting in the order in which the server applies them, so that a later one wins."""
+    typed = [_from_words(group, dialect) for group in line.server]
+    if line.loose:
+        extra = line.loose[1:] or [a.words[1] for a in typed if a.key in ("model", "hf_repo")]
+        if extra:
+            # Not quoted back: a stray word is often the rest of an API key.
+            raise InputError(
+                "the line has a second model, or a word that belongs to no flag. "
+                "Name one model, and put quotes around a value that has spaces."
+            )
+        is_url = re.match(r"https?://", line.loose[0])
+        typed.insert(0, _from_words(("-mu" if is_url else "-m", line.loose[0]), dialect))
+    inherited = [*_from_config_files(dialect), *_from_variables(dialect)]
+    if any(argument.key in flags.MODEL_SOURCES - {"hf_file"} for argument in typed):
+        inherited = [argument for argument in inherited if argument.key not in flags.MODEL_SOURCES]
+    return inherited + typed
+
+
+def to_request(arguments: Iterable[Argument], gpu_only: bool = False) -> Request:
+    settings: dict[str, Any] = {}
+    for argument in arguments:
+        key = argument.key
+        if key in flags.ACCUMULATING:
+            settings[key] = settings.get(key, ()) + argument.value
+        elif key and key in _REQUEST_FIELDS:
+            settings[key] = argument.value
+    if not any(settings.get("split") or ()):
+        settings.pop("split", None)  # all zeros is how llama-server says "not given"
+    return Request(**settings, gpu_only=gpu_only)
+
+
+def _from_words(words: tuple[str, ...], dialect: Dialect, label: str = "") -> Argument:
+    name, given = words[0], words[1:]
+    flag, label = flags.BY_NAME.get(name), label or name
+    if flag is None:
+        if len(given) < dialect.arities.get(name, 0):
+            raise InputError(f"{label} needs a value.")
+        return Argument(words)
+    if flag.read is None:
+        if given:
+            raise InputError(f"{label} takes no value.")
+        return Argument(words, flag, False if name in flag.off_names else flag.on)
+    if flag.key == "flash" and not given:
+        given = ("on",)
+    if not given:
+        raise InputError(f"{label} needs a value.")
+    try:
+        value = flag.read(given[0])
+    except ValueError as error:
+        raise InputError(f"{label} takes {error}, not '{given[0]}'.") from None
+    spelled = (name, *_spelling(flag, given, value, dialect))
+    if flag.key == "flash" and dialect.arities.get(name) == 0:
+        spelled = (name,) if value else ()
+    return Argument(spelled, flag, value, rewritten=spelled != words)
+
+
+def _spelling(flag: Flag, given: tuple[str, ...], value: Any, dialect: Dialect) -> tuple[str, ...]:
+    """llama-server reads 32k as 32, and knows Q8_0 only in lower case."""
+    if flag.key == "gpu_layers" and value == values.ALL_LAYERS:
+        return (given[0].lower(),) if dialect.output_first else ("999",)
+    if type(value) is int or (type(value) is str and flag.read is not str):
+        return (str(value),)
+    return (given[0].lower(),) if flag.key == "flash" else given
+
+
+def _from_setting(
+    flag: Flag, name: str, text: str, label: str, dialect: Dialect
+) -> Argument | None:
+    """A variable or a line of a config file, where a switch too has a value."""
+    if flag.read:
+        return _from_words((name, text), dialect, label)
+    try:
+        on = values.truth(text) != (name in flag.off_names)
+    except ValueError as error:
+        raise InputError(f"{label} takes {error}, not '{text}'.") from None
+    names = flag.names if on else flag.off_names
+    if not names:
+        return None
+    argument = _from_words((names[0],), dialect)
+    # An old build has only the switch that changes its default.
+    return argument if dialect.has(names[0]) else argument._replace(words=())
+
+
+def _from_variables(dialect: Dialect) -> Iterator[Argument]:
+    for flag in flags.FLAGS:
+        for variable in flag.variables:
+            negated = variable.replace("LLAMA_ARG_", "LLAMA_ARG_NO_")
+            read = dialect.variables is None or {variable, negated} & dialect.variables
+            name = next((name for name in flag.names if dialect.has(name)), flag.names[0])
+            argument = None
+            if not read and flag.key not in flags.MODEL_SOURCES | {"projector_device"}:
+                continue
+            if flag.off_names and negated in os.environ:
+                argument, variable = _from_setting(flag, name, "off", negated, dialect), negated
+            elif os.environ.get(variable):
+                argument = _from_setting(flag, name, os.environ[variable], variable, dialect)
+            if argument:
+                yield argument._replace(origin="variable", variable=variable)
+
+
+def config_files() -> list[Path]:
+    if sys.platform == "win32":
+        folders = [os.environ.get("PROGRAMDATA"), os.environ.get("APPDATA")]
+    else:
+        folders = ["/etc", os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")]
+    return [Path(folder, "llama.cpp", "config.ini") for folder in folders if folder]
+
+
+def _from_config_files(dialect: Dialect) -> Iterator[Argument]:
+    """Keys are flags without their dashes, or variables. Named sections are the router's."""
+    by_key = {name.lstrip("-"): name for name in flags.BY_NAME}
+    by_key |= {variable: flag.names[0] for flag in flags.FLAGS for variable in flag.variables}
+    for path in config_files():
+        try:
+            lines = path.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
+        except OSError:
+            continue
+        section = "*"
+        for line in (re.split("[;#]", line)[0].strip() for line in lines):
+            key, _, text = (part.strip() for part in line.partition("="))
+            if line.startswith("["):
+                section = line.strip("[] \t")
+            elif section in ("*", "default") and (name := by_key.get(key)):
+                flag = flags.BY_NAME[name]
+                argument = _from_setting(flag, name, text, f"{key} in {path}", dialect)
+                if argument and all(map(dialect.has, argument.words[:1])):
+                    yield argument._replace(origin="config")

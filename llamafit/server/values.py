@@ -1,0 +1,149 @@
+"""Readers for the values of llama-server's flags. A ValueError says what is accepted."""
+
+import math
+import re
+from collections.abc import Callable
+
+from llamafit.request import Override
+from llamafit.units import INT32_MAX, MIB, parse_size, parse_tokens
+
+EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
+DENSE_TENSORS = r"\.ffn_(up|down|gate)\."
+ALL_LAYERS = 999_999
+_MOST_LAYERS = 4096
+
+_TRUE, _FALSE = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
+
+
+def whole(least: int, most: int = INT32_MAX) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not re.fullmatch(r"\s*[+-]?[0-9]{1,10}\s*", text) or not least <= int(text) <= most:
+            end = "up" if most == INT32_MAX else f"to {most}"
+            raise ValueError(f"a whole number from {least} {end}")
+        return int(text)
+
+    return read
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError("one of " + ", ".join(choices))
+        return text.lower()
+
+    return read
+
+
+def truth(text: str) -> bool:
+    if text.lower() not in _TRUE + _FALSE:
+        raise ValueError("on or off")
+    return text.lower() in _TRUE
+
+
+def on_off_auto(text: str) -> bool | None:
+    if text.lower() not in (*_TRUE, *_FALSE, "auto", "-1"):
+        raise ValueError("on, off or auto")
+    return None if text.lower() in ("auto", "-1") else truth(text)
+
+
+def batch(text: str) -> int:
+    if not (count := parse_tokens(text)):
+        raise ValueError("a number of tokens above 0")
+    return count
+
+
+def slots(text: str) -> int | None:
+    if text.lower() in ("auto", "-1"):
+        return None
+    return whole(1, 256)(text)
+
+
+def layers(text: str) -> int | None:
+    if text.lower() in ("auto", "-1"):
+        return None
+    if text.lower() in ("all", "-2"):
+        return ALL_LAYERS
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise ValueError("a number of layers, all or auto")
+    return int(text)
+
+
+def mebibytes(text: str) -> int:
+    if re.fullmatch(r"-1|[0-9]{1,9}", text):
+        return int(text)
+    try:
+        size = parse_size(text)
+    except ValueError:
+        size = None
+    if not size or size.share or size.size_bytes // MIB > INT32_MAX:
+        raise ValueError("a number of MiB, or a size such as 4G")
+    return size.size_bytes // MIB
+
+
+def numbers(text: str) -> tuple[float, ...]:
+    try:
+        values = tuple(float(part) for part in re.split(r"[,/]+", text.strip(",/")))
+    except ValueError:
+        values = (-1,)
+    if not all(math.isfinite(value) and 0 <= value < 1e12 for value in values):
+        raise ValueError("a number for each device, such as 3,1")
+    return values
+
+
+def words(text: str) -> tuple[str, ...]:
+    return tuple(word.strip() for word in text.split(",") if word.strip())
+
+
+def devices(text: str) -> tuple[str, ...]:
+    names = words(text)
+    if not names or len({name.lower() for name in names}) < len(names):
+        raise ValueError("device names such as CUDA0,CUDA1, each once, or none")
+    return () if text == "none" else names
+
+
+def paths(text: str) -> tuple[str, ...]:
+    return (text,)  # whether its commas separate files is settled where the files are opened
+
+
+def scaled_paths(text: str) -> tuple[str, ...]:
+    """FILE:SCALE,FILE:SCALE, or the FILE of an old build's FILE SCALE."""
+    return tuple(part for part in re.split(r":[-+0-9.eE]+(?:,|$)", text) if part)
+
+
+def overrides(text: str) -> tuple[Override, ...]:
+    rules = []
+    for rule in text.split(","):
+        pattern, equals, buffer = rule.partition("=")
+        if not equals or not buffer:
+            raise ValueError("PATTERN=CPU or PATTERN=DEVICE, with no comma inside a pattern")
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"a regular expression before the = ({error})") from None
+        rules.append(Override(pattern, buffer))
+    return tuple(rules)
+
+
+def first_blocks(tensors: str) -> Callable[[str], tuple[Override, ...]]:
+    """--n-cpu-moe and --n-cpu-ffn, as the override that they stand for."""
+
+    def read(text: str) -> tuple[Override, ...]:
+        blocks = "|".join(map(str, range(min(whole(0)(text), _MOST_LAYERS))))
+        return (Override(rf"blk\.({blocks}){tensors}", "CPU"),) if blocks else ()
+
+    return read
+
+
+def key_overrides(text: str) -> tuple[tuple[str, object], ...]:
+    readers: dict[str, Callable[[str], object]] = {
+        "int": int, "float": float, "bool": truth, "str": str
+    }  # fmt: skip
+    found = []
+    for entry in re.split(r",(?=[^,=]+=\w+:)", text):
+        key, _, typed = entry.partition("=")
+        kind, colon, value = typed.partition(":")
+        try:
+            found.append((key, readers[kind if colon else ""](value)))
+        except (KeyError, ValueError):
+            raise ValueError("KEY=TYPE:VALUE, where TYPE is int, float, bool or str") from None
+    return tuple(found)
