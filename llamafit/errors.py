@@ -11,9 +11,17 @@ class InputError(LlamafitError):
     status = 2
 
 
+class AccessError(InputError):
+    """The hub wants a token that was not given, or refuses the one that was."""
+
+
 class DoesNotFitError(LlamafitError):
     status = 3
 
 
 class ServerError(LlamafitError):
     status = 4
+
+
+class UnreachableError(LlamafitError):
+    """The network or the hub failed, so trying again may work."""

@@ -42,9 +42,13 @@ def parse_size(text: str) -> Size:
     return Size(int(number * _UNITS.get(unit[:1], 1)))
 
 
-def parse_sizes(text: str) -> tuple[Size, ...]:
+def split_sizes(text: str) -> list[str]:
     """A comma separates sizes after a unit, and is a decimal comma after a digit."""
-    return tuple(map(parse_size, re.split(r"(?<=[a-zA-Z%])\s*,|(?<![0-9.,])(?<=0),", text)))
+    return re.split(r"(?<=[a-zA-Z%])\s*,", text)
+
+
+def parse_sizes(text: str) -> tuple[Size, ...]:
+    return tuple(map(parse_size, split_sizes(text)))
 
 
 def parse_tokens(text: str) -> int:

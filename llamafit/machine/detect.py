@@ -2,7 +2,7 @@
 
 import platform
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from llamafit.errors import InputError
@@ -13,7 +13,9 @@ from llamafit.machine.nvml import Card, read_cards
 from llamafit.machine.pools import CUDA_CONTEXT_BYTES, HOST, Device, Machine
 from llamafit.request import Options, PretendDevice, Request
 from llamafit.text import plural
-from llamafit.units import MIB
+from llamafit.units import MIB, format_size
+
+_NO_SERVER = "No llama-server was found, so its devices are a guess and there is no dry run."
 
 
 def detect(options: Options, request: Request, list_devices: Callable[[], str] | None) -> Machine:
@@ -45,7 +47,7 @@ def detect(options: Options, request: Request, list_devices: Callable[[], str] |
         blas=blas,
         arm=platform.machine().lower() in ("arm64", "aarch64"),
         promised_bytes=owed,
-        warnings=() if gpus else _unused_gpus(cards),
+        warnings=(_NO_SERVER,) if text is None else () if gpus else _unused_gpus(cards),
     )
     return _with_overrides(machine, options, request)
 
@@ -112,10 +114,8 @@ def _with_overrides(machine: Machine, options: Options, request: Request) -> Mac
 
     for index, device in enumerate(devices):
         if vram := options.vram[index : index + 1] or options.vram[: len(options.vram) == 1]:
-            # The limit is on the whole process, so it has to cover CUDA's context too.
-            context = CUDA_CONTEXT_BYTES if device.backend == "CUDA" else 0
             free = vram[0].of(device.total_bytes)
-            device = replace(device, free_bytes=free, context_bytes=context, promised_bytes=0)
+            device = replace(device, free_bytes=free, limited=True, promised_bytes=0)
         if options.margin:
             device = replace(device, margin_bytes=options.margin.of(device.total_bytes))
         elif target := fit_targets[index : index + 1] or fit_targets[: len(fit_targets) == 1]:
@@ -126,11 +126,23 @@ def _with_overrides(machine: Machine, options: Options, request: Request) -> Mac
         if request.main_gpu >= len(devices):
             raise InputError(f"--main-gpu (-mg) takes 0 to {len(devices) - 1} on this machine.")
         devices = [devices[request.main_gpu]] if request.main_gpu >= 0 else []
-    machine = replace(machine, devices=tuple(devices))
+    machine = replace(
+        machine,
+        devices=tuple(devices),
+        margin_bytes=options.margin.of(machine.ram_total_bytes) if options.margin else 0,
+        margin_given=bool(options.margin or fit_targets),
+    )
     if options.ram:
         ram_bytes = options.ram.of(machine.ram_total_bytes)
         machine = replace(machine, ram_bytes=ram_bytes, ram_given=True, promised_bytes=0)
-    return machine
+    return replace(machine, warnings=(*machine.warnings, *_promised(machine)))
+
+
+def _promised(machine: Machine) -> Iterator[str]:
+    promised = [(device.name, device.promised_bytes) for device in machine.devices]
+    for name, size in [*promised, ("the host", machine.promised_bytes)]:
+        if size:
+            yield f"Other llamafit servers may still take {format_size(size)} of {name}."
 
 
 def _too_many(flag: str, count: int, devices: Sequence[Device]) -> str:

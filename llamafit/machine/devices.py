@@ -12,7 +12,7 @@ from llamafit.machine import known
 from llamafit.machine.nvml import Card
 from llamafit.machine.pools import CUDA_CONTEXT_BYTES, WIDE_MARGIN_BYTES, Device
 from llamafit.request import Request
-from llamafit.units import MIB
+from llamafit.units import GIB, MIB
 
 _LISTED = re.compile(r"^ +(\S+?): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
 
@@ -72,6 +72,7 @@ def _card_of(device: Device, cards: list[Card]) -> Card | None:
 
 def _described(device: Device, card: Card | None, ram_bytes: int) -> Device:
     total, free = device.total_bytes, device.free_bytes
+    context = CUDA_CONTEXT_BYTES if device.backend == "CUDA" else 0
     unified = device.backend != "RPC" and known.is_integrated(device.description)
     if card and card.total_bytes is None:  # NVML has no figure for memory that is the host's
         unified |= total == 0 or abs(total - ram_bytes) < ram_bytes // 8
@@ -82,6 +83,8 @@ def _described(device: Device, card: Card | None, ram_bytes: int) -> Device:
         # the half of the host's RAM that the driver may borrow, and is left to the host.
         unified, free = False, max(free - ram_bytes // 2, 0)
     elif card and card.free_bytes is not None:
+        if 0 < card.free_bytes - free < GIB:  # more is another program's doing
+            context = card.free_bytes - free
         free = min(free, card.free_bytes)  # with managed memory the list shows the host's
     shared = sys.platform == "win32" or (card is not None and card.drives_display)
     return replace(
@@ -89,6 +92,7 @@ def _described(device: Device, card: Card | None, ram_bytes: int) -> Device:
         total_bytes=total,
         free_bytes=free,
         unified=unified,
+        context_bytes=context,
         margin_bytes=WIDE_MARGIN_BYTES if shared else device.margin_bytes,
         bandwidth_gbps=(card and card.bandwidth_gbps) or known.bandwidth_gbps(device.description),
         capability=card.capability if card else None,

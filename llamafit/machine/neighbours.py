@@ -28,6 +28,7 @@ class Promise:
     start_bytes: int  # the part that is taken while the model loads
     free_bytes: int  # before the launch
     context_bytes: int  # the CUDA context, which is beside the plan
+    mapped_bytes: int  # the part that is pages of the model's file
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def _records() -> list[tuple[Path, Launch]]:
 def _launch(record: Any) -> Launch:
     if record["version"] != RECORD_VERSION or not 0 <= record["started_at"] < 1 << 34:
         raise ValueError("not a record that this release can read")
-    sizes = ("planned_bytes", "start_bytes", "free_bytes", "context_bytes")
+    sizes = ("planned_bytes", "start_bytes", "free_bytes", "context_bytes", "mapped_bytes")
     promises = [
         Promise(str(p["name"]), str(p["identity"]), str(p["pool"]), *(int(p[k]) for k in sizes))
         for p in record["promises"]

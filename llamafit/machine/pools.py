@@ -1,6 +1,6 @@
 """A machine as the planner sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llamafit.units import MIB
 
@@ -27,13 +27,14 @@ class Device:
     bandwidth_gbps: float | None = None
     capability: tuple[int, int] | None = None  # CUDA's compute capability
     uuid: str | None = None  # NVML's
-    context_bytes: int = 0  # a CUDA context that free_bytes does not lack yet
+    context_bytes: int = 0  # what a process takes by opening the device
+    limited: bool = False  # free_bytes is the user's limit, which has to cover that context too
     promised_bytes: int = 0  # already taken off free_bytes for other llamafit servers
 
     @property
     def driver_bytes(self) -> int:
         mib = _UNIFIED_DRIVER_MIB.get(self.backend) if self.unified else None
-        return (mib or _DRIVER_MIB.get(self.backend, 500)) * MIB + self.context_bytes
+        return (mib or _DRIVER_MIB.get(self.backend, 500)) * MIB + self.context_bytes * self.limited
 
     @property
     def pool(self) -> str:
@@ -51,6 +52,8 @@ class Machine:
     ram_bytes: int  # what this server may take
     ram_total_bytes: int
     ram_given: bool = False
+    margin_bytes: int = 0  # kept free in RAM where no device is used
+    margin_given: bool = False
     listed: tuple[str, ...] = ()  # every GPU that the server lists
     blas: bool = False
     arm: bool = False
@@ -61,3 +64,11 @@ class Machine:
     @property
     def unified(self) -> bool:
         return any(device.unified for device in self.devices)
+
+    def with_margin(self, least_bytes: int) -> "Machine":
+        """No margin below this, except where it would be much of a small pool."""
+        devices = tuple(
+            replace(d, margin_bytes=max(d.margin_bytes, min(least_bytes, d.total_bytes // 4)))
+            for d in self.devices
+        )
+        return replace(self, devices=devices, margin_bytes=min(least_bytes, self.ram_bytes // 20))

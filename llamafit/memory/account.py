@@ -15,6 +15,7 @@ from llamafit.units import MIB
 PROCESS_BYTES = 200 * MIB
 _VOCABULARY_ENTRY_BYTES = 400  # a token's text, its merges and the tables that find them
 _SAMPLER_ENTRY_BYTES = 12
+_CELL_BYTES = 64  # a cell's position and sequences (llama_kv_cells)
 
 
 def gpu_units(setup: Setup, gpu_layers: int) -> tuple[int, int]:
@@ -202,6 +203,7 @@ class Account:
         tally[HOST, "scratch"] = compute.blas_bytes(setup) if runs_layers else 0
         per_entry = _VOCABULARY_ENTRY_BYTES + _SAMPLER_ENTRY_BYTES * settings.slots
         tally[HOST, "process"] = PROCESS_BYTES + per_entry * setup.model.vocabulary
+        tally[HOST, "process"] += _CELL_BYTES * settings.context * setup.model.has_kv
         if setup.request.mtp:
             tally[HOST, "draft"] = tally[HOST, "compute"] + tally[HOST, "output"]
         return self._corrected(tally, HOST)

@@ -45,6 +45,7 @@ class Layout:
     placed_bytes: Counter[tuple[str, str]]  # by place and kind
     placed_read: dict[str, float]
     overridden_bytes: int  # on the host
+    overridden_units: set[int]
     placed_expert_bytes: int  # on the host
     largest_placed_bytes: int  # on the host
     largest_dense_bytes: int
@@ -55,6 +56,17 @@ class Layout:
 
     def output_is_repacked(self, arm: bool) -> bool:
         return bool(self.output and self.output.type in (_REPACKED_ON_ARM if arm else _REPACKED))
+
+
+def place_of(buffer: str) -> str:
+    return HOST if buffer.startswith("CPU") or buffer.endswith("_Host") else buffer
+
+
+def repacked_bytes(model: Model, arm: bool) -> int:
+    types = _REPACKED_ON_ARM if arm else _REPACKED
+    return sum(
+        t.size_bytes for t in model.tensors if t.type in types and not t.name.startswith(_INPUTS)
+    )
 
 
 @lru_cache(maxsize=4)
@@ -83,6 +95,7 @@ def lay_out(
     placed: Counter[tuple[str, str]] = Counter()
     placed_read: dict[str, float] = {}
     overridden = placed_experts = largest_placed = largest_block = 0
+    overridden_units = set()
     # A tied model loads its embedding a second time, as the output layer.
     loaded = [(tensor, tensor.name.startswith(_INPUTS)) for tensor in model.tensors]
     for tensor, is_input in loaded + ([(output, False)] if tied and output else []):
@@ -97,15 +110,14 @@ def lay_out(
         read = 0 if is_input or nextn else size * share
         place = next((buffer for rule, buffer in rules if rule.search(tensor.name)), None)
         if place or is_input:
-            place = (
-                HOST if not place or place.startswith("CPU") or place.endswith("_Host") else place
-            )
+            place = place_of(place or "CPU")
             placed[place, "weights"] += size
             placed[place, "lora"] += extra
             placed_read[place] = placed_read.get(place, 0) + read
             if place == HOST and not is_input:
                 largest_placed = max(largest_placed, size)
                 overridden += size
+                overridden_units.add(unit)
                 placed_experts += size * expert
             continue
         sizes[unit] += size
@@ -130,6 +142,7 @@ def lay_out(
         placed_bytes=+placed,
         placed_read=placed_read,
         overridden_bytes=overridden,
+        overridden_units=overridden_units,
         placed_expert_bytes=placed_experts,
         largest_placed_bytes=largest_placed,
         largest_dense_bytes=max((piece.size_bytes for piece in dense), default=0),

@@ -4,12 +4,28 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from llamafit.errors import InputError
 from llamafit.model.header import Header, Source, Spans, read_header
 
 SHARD = re.compile(r"-([0-9]{5})-of-([0-9]{5})\.gguf(?=$|\?)")
 _COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-")
+
+
+class Download(NamedTuple):
+    repo: str
+    path: str
+    size_bytes: int
+
+
+class File(NamedTuple):
+    """A GGUF that the server will load, with all its shards."""
+
+    name: str
+    header: Header
+    path: str | None  # None while it is not on this machine
+    missing: tuple[Download, ...] = ()
 
 
 class LocalFile:

@@ -18,7 +18,7 @@ MAX_HEADER_BYTES = 1024 * MIB
 MAX_KEPT_BYTES = 4 * MIB
 
 _KEPT_VALUE_BYTES = 16 * KIB  # a longer value is a template or a vocabulary, and moves no memory
-_CHUNK_BYTES = 1 * MIB
+_FIRST_CHUNK_BYTES, _CHUNK_BYTES = 64 * KIB, 1 * MIB
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
@@ -152,7 +152,10 @@ class _Cursor:
         start = self.offset - self.chunk_offset
         if start < 0 or start + count > len(self.chunk):
             self.limit("bytes of header", self.offset, MAX_HEADER_BYTES)
-            wanted = min(_CHUNK_BYTES, self.source.size_bytes - self.offset)
+            # Chunks grow while the walk runs on, so that a small header is a small download.
+            grown = 2 * len(self.chunk) if start < len(self.chunk) + KIB else 0
+            wanted = min(max(grown, _FIRST_CHUNK_BYTES), _CHUNK_BYTES)
+            wanted = min(wanted, self.source.size_bytes - self.offset)
             self.chunk = self.source.read(self.offset, wanted) if wanted > 0 else b""
             self.chunk_offset, start = self.offset, 0
         return self.chunk[start : start + count]
@@ -227,7 +230,7 @@ class _Cursor:
                 pass  # the chunk's end
             count -= done
             self.offset = self.chunk_offset + position
-            if not count and position <= len(chunk) and self.offset - start > _CHUNK_BYTES:
+            if not count and position <= len(chunk) and self.offset - start > _FIRST_CHUNK_BYTES:
                 self.spans[opening] = self.offset - start, chunk[max(position - KIB, 0) : position]
 
     def tensor_row(self) -> _Row:

@@ -1,5 +1,6 @@
 """A language model, reduced to the sizes that decide its memory."""
 
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -47,6 +48,10 @@ class Model:
     @cached_property
     def size_bytes(self) -> int:
         return sum(tensor.size_bytes for tensor in self.tensors)
+
+    @cached_property
+    def bits_per_weight(self) -> float:
+        return 8 * self.size_bytes / max(sum(math.prod(t.shape) for t in self.tensors), 1)
 
     @cached_property
     def attention(self) -> frozenset[Block]:

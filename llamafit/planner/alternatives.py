@@ -15,19 +15,19 @@ _GRID_ROWS = 6
 
 # Pins that may be what stands in the way, each with the words for dropping it.
 _DROPPABLE = {
-    ("gpu_only",): "let part of the model run on the CPU",
-    ("gpu_layers",): "let llamafit choose the layers",
-    ("split",): "let llamafit split the model",
-    ("devices",): "use every device",
-    ("overrides",): "let llamafit choose the tensors to move",
-    ("cache_ram_mib", "checkpoints"): "let llamafit size the host's caches",
-    ("slots",): "let llamafit choose the slots",
-    ("type_k", "type_v"): "let llamafit choose the cache type",
-    ("flash",): "use flash attention",
-    ("ubatch",): "use a smaller micro-batch",
-    ("swa_full",): "keep only the sliding window",
-    ("least_context",): "allow a shorter context",
-    ("draft", "draft_repo", "speculation"): "do without drafting",
+    ("gpu_only",): "Let part of the model run on the CPU",
+    ("gpu_layers",): "Let llamafit choose the layers",
+    ("split",): "Let llamafit split the model",
+    ("devices",): "Use every device",
+    ("overrides",): "Let llamafit choose the tensors to move",
+    ("cache_ram_mib", "checkpoints"): "Let llamafit size the host's caches",
+    ("slots",): "Let llamafit choose the slots",
+    ("type_k", "type_v"): "Let llamafit choose the cache type",
+    ("flash",): "Use flash attention",
+    ("ubatch",): "Use a smaller micro-batch",
+    ("swa_full",): "Keep only the sliding window",
+    ("least_context",): "Allow a shorter context",
+    ("draft", "draft_repo", "speculation"): "Do without drafting",
 }
 
 
@@ -57,7 +57,7 @@ def ways_out(plan: Plan) -> list[WayOut]:
     if not found:
         everything: dict[str, Any] = dict.fromkeys(key for keys in _DROPPABLE for key in keys)
         if fitting := _with(plan.setup, changes := everything | {"context": None}):
-            found.append(WayOut("leave every choice to llamafit", changes, fitting))
+            found.append(WayOut("Leave every choice to llamafit", changes, fitting))
     return [*found, *_more_ram(plan)][:_MOST_WAYS_OUT]
 
 
@@ -66,12 +66,12 @@ def _changes(setup: Setup) -> Iterator[tuple[str, dict[str, Any]]]:
     if context := policy.pinned_context(setup):
         shorter = range(policy.CONTEXT_STEP, context, policy.CONTEXT_STEP)
         if plan := policy.largest(shorter, lambda c: _with(setup, {"context": c})):
-            yield "a shorter context", {"context": plan.settings.context}
+            yield "A shorter context", {"context": plan.settings.context}
     for keys, why in _DROPPABLE.items():
         if any(getattr(request, key) != getattr(unset, key) for key in keys):
             yield why, dict.fromkeys(keys)
     if policy.can_quantize(setup) and request.type_k != "q4_0":
-        yield "a q4_0 cache, at a cost in quality", {"type_k": "q4_0", "type_v": "q4_0"}
+        yield "A q4_0 cache, at a cost in quality", {"type_k": "q4_0", "type_v": "q4_0"}
 
 
 def _more_ram(plan: Plan) -> Iterator[WayOut]:
@@ -79,7 +79,7 @@ def _more_ram(plan: Plan) -> Iterator[WayOut]:
     if machine.ram_given and plan.shortfalls == [plan.host]:
         ram_bytes = round_up(machine.ram_bytes + plan.host.short_bytes, GIB)
         larger = replace(plan.setup, machine=replace(machine, ram_bytes=ram_bytes))
-        why = "more RAM" if ram_bytes <= machine.ram_total_bytes else "a machine with more RAM"
+        why = "More RAM" if ram_bytes <= machine.ram_total_bytes else "A machine with more RAM"
         if fitting := policy.solve_fitting(larger):
             yield WayOut(why, {"ram_gib": ram_bytes // GIB}, fitting)
 

@@ -25,6 +25,7 @@ class Row(NamedTuple):
 class Measurement:
     rows: dict[str, Row]  # by place
     plain_cache_bytes: int | None  # the cache that has a cell for each token, if it was logged
+    flash: bool = True  # False: the build turned flash attention off
 
 
 def corrected(plan: Plan, measurement: Measurement) -> Plan:

@@ -78,8 +78,10 @@ class Plan:
     def host(self) -> Pool:
         unified = [pool for pool in self.device_pools if pool.device and pool.device.unified]
         items = self._items([*(pool.name for pool in unified), HOST])
+        machine = self.setup.machine
         margin = sum(pool.margin_bytes for pool in unified)
-        return Pool(HOST, None, self.setup.machine.ram_bytes, margin, items)
+        margin += 0 if machine.devices else machine.margin_bytes
+        return Pool(HOST, None, machine.ram_bytes, margin, items)
 
     @property
     def pools(self) -> list[Pool]:

@@ -1,4 +1,4 @@
-"""Chooses the context, the cache type, the slots and the rest. docs/planning.md states the rules."""
+"""Chooses the context, the cache type, the slots and the rest. The rules: docs/planning.md."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
@@ -79,7 +79,7 @@ def useful_context(setup: Setup) -> int:
 def _unified(setup: Setup) -> bool:
     request, dialect = setup.request, setup.dialect
     if request.slots is None:
-        return dialect.has("--kv-unified")
+        return dialect.has("--kv-unified") and request.unified is not False
     return bool(request.unified) or (request.slots == 1 and dialect.one_slot_needs_kvu)
 
 
@@ -87,8 +87,8 @@ def uses_flash(setup: Setup) -> bool:
     request, model = setup.request, setup.model
     if not model.traits.flash or request.flash is not None:
         return model.traits.flash and bool(request.flash)
-    if setup.dialect.late and is_quantized(request.type_v or "f16"):
-        return True  # such a build turns it on whatever the device says
+    if is_quantized(request.type_v or "f16"):
+        return True  # the server cannot start without it
     if not setup.correction.flash or setup.dialect.arities.get("--flash-attn") == 0:
         return False
     on_cuda = any(device.backend in ("CUDA", "ROCm") for device in setup.machine.devices)
@@ -112,6 +112,8 @@ def _slot_choices(setup: Setup) -> list[int]:
     model, most = setup.model, setup.dialect.default_slots
     if setup.request.slots or setup.request.slot_context:
         return [setup.request.slots or most]
+    if not _unified(setup):
+        return [1]  # more would each get only a part of the context
     own_memory = (
         model.window or model.largest_state_bytes or setup.correction.state_bytes or setup.draft
     )

@@ -14,7 +14,6 @@ def warnings(plan: Plan) -> list[str]:
 
 
 def _of_machine(plan: Plan) -> Iterator[str]:
-    machine = plan.setup.machine
     for pool in plan.device_pools:
         if (
             (device := pool.device)
@@ -22,10 +21,6 @@ def _of_machine(plan: Plan) -> Iterator[str]:
             and device.free_bytes < device.total_bytes // 4
         ):
             yield f"{device.name} is left out: only {format_size(device.free_bytes)} of it is free."
-    promised = [(device.name, device.promised_bytes) for device in machine.devices]
-    for name, size in [*promised, ("the host", machine.promised_bytes)]:
-        if size:
-            yield f"Other llamafit servers may still take {format_size(size)} of {name}."
     if plan.paged_bytes:
         yield (
             f"{format_size(plan.paged_bytes)} of experts do not fit in RAM and will be read from "
@@ -35,7 +30,7 @@ def _of_machine(plan: Plan) -> Iterator[str]:
 
 def _of_pins(plan: Plan) -> Iterator[str]:
     setup, settings = plan.setup, plan.settings
-    request, model = setup.request, setup.model
+    model = setup.model
     on_cuda = any(device.backend in ("CUDA", "ROCm") for device in plan.placement.devices)
     types = settings.type_k, settings.type_v
     if on_cuda and settings.flash and model.has_kv:
@@ -56,5 +51,3 @@ def _of_pins(plan: Plan) -> Iterator[str]:
         )
     if plan.limits.cache_ram_mib < 0:
         yield "--cache-ram -1 has no limit in bytes: many short conversations can pass this plan."
-    if request.split_mode == "row":
-        yield "-sm row is planned as if split by layer, with a wider margin."

@@ -138,6 +138,7 @@ _OTHER = (
 
 FLAGS = SHAPING + _OTHER
 BY_NAME = {name: flag for flag in FLAGS for name in flag.names + flag.off_names}
+USUAL_NAMES = {flag.key: flag.names[0] for flag in reversed(FLAGS)}
 
 # Repeats of these add up. Of any other flag the last one counts.
 ACCUMULATING = frozenset(
@@ -145,6 +146,16 @@ ACCUMULATING = frozenset(
 )
 SECRETS = frozenset(("api_key", "hf_token"))
 MODEL_SOURCES = frozenset(("model", "model_url", "hf_repo", "hf_file", "docker_repo"))
+# With one of these the server prints an answer and ends, so there is nothing to plan.
+QUESTIONS = (
+    "--version",
+    "--list-devices",
+    "--cache-list",
+    "-cl",
+    "--completion-bash",
+    "--license",
+    "--usage",
+)
 
 # Only for when there is no build to ask which flags take no value.
 _SWITCHES = """

@@ -1,0 +1,67 @@
+"""What serve, flags and check print of a plan before they act on it."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+from llamafit.cli.job import Job
+from llamafit.cli.planning import Outcome
+from llamafit.errors import DoesNotFitError
+from llamafit.report import words
+from llamafit.report.as_json import Object, plan_object, planless_refusal, print_json
+from llamafit.report.page import Page
+from llamafit.report.refusal import Invocation, Suggestion, show_refusal, suggestions
+from llamafit.report.table import show_table
+from llamafit.server.command import Command, without_variables
+from llamafit.text import shell_line
+
+
+def ways_out(job: Job, outcome: Outcome) -> list[Suggestion]:
+    invocation = Invocation(job.command, job.arguments, job.own)
+    return [] if outcome.plan.fits else suggestions(outcome.plan, invocation)
+
+
+def json_of(job: Job, outcome: Outcome) -> Object:
+    """Secrets are real only where the point of the output is to be run."""
+    runnable = job.command == "flags" or job.options.dry_run
+    return plan_object(*outcome, ways_out(job, outcome), runnable and may_start(job, outcome))
+
+
+def may_start(job: Job, outcome: Outcome) -> bool:
+    return outcome.plan.fits or job.options.force
+
+
+def announce(job: Job, outcome: Outcome, table: bool = True) -> None:
+    """On stderr, whose loss is no reason not to start."""
+    plan, warnings = outcome.plan, outcome.warnings
+    with contextlib.suppress(OSError):
+        page = Page(sys.stderr)
+        if table and not (job.options.quiet or job.options.json):
+            show_table(page, plan)
+            if warnings or may_start(job, outcome):
+                page.line()
+        page.warnings(warnings)
+        if not may_start(job, outcome):
+            show_refusal(page, plan, ways_out(job, outcome))
+        elif not plan.fits:
+            page.warnings([f"Going on by --force, though it does not fit. {words.shortfall(plan)}"])
+
+
+def print_command(command: Command) -> None:
+    print_lines([shell_line(without_variables(command.unset, command.argv(secrets=True)))])
+
+
+def print_lines(lines: list[str]) -> None:
+    """As bytes, since a path need not be valid in the terminal's encoding."""
+    sys.stdout.buffer.write(b"".join(os.fsencode(line) + b"\n" for line in lines))
+
+
+@contextlib.contextmanager
+def refusals_as_json(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except DoesNotFitError as error:
+        if job.options.json:
+            print_json(planless_refusal(str(error)))
+        raise

@@ -1,0 +1,85 @@
+"""Lists, reads and downloads the files of a Hugging Face repository."""
+
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+
+from huggingface_hub import (
+    constants,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    hf_raise_for_status,
+)
+from huggingface_hub.utils import build_hf_headers, disable_progress_bars
+
+from llamafit.errors import DoesNotFitError, LlamafitError, UnreachableError
+from llamafit.model.files import Download
+from llamafit.model.hub_files import cache_folder
+from llamafit.model.remote import TIMEOUT_S, RemoteFile, explained, same_origin
+from llamafit.units import format_size
+
+_MOST_PAGES = 200
+
+logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)  # it logs signed URLs
+
+
+def _endpoint() -> str:
+    given = os.environ.get("MODEL_ENDPOINT") or os.environ.get("HF_ENDPOINT")
+    return (given or constants.ENDPOINT).rstrip("/")
+
+
+def list_files(repo: str, token: str | None) -> dict[str, int]:
+    """The size of each GGUF. The client's own listing would sleep through a rate limit."""
+    sizes: dict[str, int] = {}
+    url = f"{_endpoint()}/api/models/{repo}/tree/main?recursive=true"
+    for _ in range(_MOST_PAGES):
+        with explained(repo):
+            headers = build_hf_headers(token=token)
+            reply = get_session().get(url, headers=headers, timeout=TIMEOUT_S)
+            hf_raise_for_status(reply)
+        try:
+            for entry in reply.json():
+                if entry["type"] == "file" and entry["path"].endswith(".gguf"):
+                    sizes[entry["path"]] = int(entry["size"])
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise UnreachableError(
+                f"the answer for {repo} is not a hub's. Check HF_ENDPOINT and any proxy."
+            ) from None
+        url = reply.links.get("next", {}).get("url", "")
+        if not same_origin(url, _endpoint()):
+            break
+    return sizes
+
+
+def open_file(repo: str, path: str, token: str | None) -> RemoteFile:
+    url = hf_hub_url(repo, path, endpoint=_endpoint())
+    return RemoteFile(url, f"{repo}/{path}", build_hf_headers(token=token))
+
+
+def check_disk(downloads: Sequence[Download]) -> None:
+    cache = cache_folder()
+    existing = next(f for f in (cache, *cache.absolute().parents) if os.path.exists(f))
+    needed, free = sum(d.size_bytes for d in downloads), shutil.disk_usage(existing).free
+    if needed > free:
+        raise DoesNotFitError(
+            f"the download needs {format_size(needed)} of disk, and {cache} has "
+            f"{format_size(free)} free. Make room, set HF_HUB_CACHE, or take a smaller quant."
+        )
+
+
+def download(downloads: Sequence[Download], token: str | None, quiet: bool) -> None:
+    cache = cache_folder()
+    if quiet:
+        disable_progress_bars()
+    for repo, path, _ in downloads:
+        try:
+            with explained(f"{repo}/{path}"):
+                hf_hub_download(repo, path, cache_dir=cache, token=token, endpoint=_endpoint())
+        except (OSError, ValueError, RuntimeError) as error:
+            cause = getattr(error, "strerror", None) or "the transfer did not finish"
+            raise LlamafitError(
+                f"cannot download {repo}/{path} into {cache}: {cause}. "
+                "Try again, or set HF_HUB_CACHE to another folder."
+            ) from None

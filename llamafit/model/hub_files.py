@@ -1,0 +1,111 @@
+"""Which files of a Hugging Face repository `-hf` means, and which of them are here already.
+
+Mirrors llama.cpp's common/download.cpp and common/hf-cache.cpp.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from llamafit.errors import InputError
+from llamafit.model.files import SHARD, is_model_name, shard_names
+
+DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
+_REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+_TAG = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F\d\d|(?:MX|NV)FP\d\w*))$", re.IGNORECASE)
+
+
+class Wanted(NamedTuple):
+    repo: str
+    tag: str = ""
+    file: str = ""
+    projector: bool = False
+
+
+class Choice(NamedTuple):
+    model: str
+    projector: str | None
+
+    @property
+    def paths(self) -> list[str]:
+        return shard_names(self.model) + ([self.projector] if self.projector else [])
+
+
+def read_wanted(text: str, file: str | None = None, projector: bool = False) -> Wanted:
+    repo, _, tag = text.partition(":")
+    if not _REPO.fullmatch(repo) or "--" in repo or ".." in repo:
+        raise InputError("-hf takes OWNER/REPOSITORY or OWNER/REPOSITORY:QUANT.")
+    return Wanted(repo, "" if tag == "latest" else tag, file or "", projector)
+
+
+def tag_of(path: str) -> str:
+    """What to put after the colon to name this file."""
+    stem = SHARD.sub("", path).removesuffix(".gguf")
+    match = _TAG.search(stem)
+    return match[1].upper() if match else stem.rpartition("/")[2]
+
+
+def has_tag(path: str, tag: str) -> bool:
+    return bool(re.search(re.escape(tag) + "[.-]", path, re.IGNORECASE))
+
+
+def models(paths: Collection[str]) -> list[str]:
+    return [path for path in paths if is_model_name(path)]
+
+
+def choose(wanted: Wanted, paths: Collection[str]) -> Choice | None:
+    if wanted.file:
+        candidates = shard_names(wanted.file)[:1] if wanted.file in paths else []
+    else:
+        tags = [wanted.tag] if wanted.tag else DEFAULT_TAGS
+        candidates = [path for tag in tags for path in models(paths) if has_tag(path, tag)]
+        candidates += [] if wanted.tag else models(paths)
+    if not candidates:
+        return None
+    return Choice(candidates[0], projector_for(candidates[0], paths) if wanted.projector else None)
+
+
+def projector_for(model: str, paths: Collection[str]) -> str | None:
+    """The one in the nearest folder above the model, and then the nearest to it in bits."""
+
+    def bits(path: str) -> int:
+        match = re.search(r"[0-9]{1,3}", tag_of(path))
+        return int(match[0]) if match else 0
+
+    def folder(path: str) -> str:
+        return path[: path.rfind("/") + 1]
+
+    found = [p for p in paths if p.endswith(".gguf") and "mmproj" in p]
+    found = [path for path in found if model.startswith(folder(path))]
+    return min(found, key=lambda p: (-p.count("/"), abs(bits(p) - bits(model))), default=None)
+
+
+def cache_folder() -> Path:
+    for variable, below in (
+        ("LLAMA_CACHE", ""),
+        ("HF_HUB_CACHE", ""),
+        ("HUGGINGFACE_HUB_CACHE", ""),
+        ("HF_HOME", "hub"),
+        ("XDG_CACHE_HOME", "huggingface/hub"),
+    ):
+        if base := os.environ.get(variable):
+            return Path(os.path.expanduser(base), below)
+    return Path(os.path.expanduser("~"), ".cache/huggingface/hub")
+
+
+def cached_files(repo: str) -> dict[str, str]:
+    """Local paths by name in the repository. Where snapshots overlap, that of `main` wins."""
+    root = cache_folder() / f"models--{repo.replace('/', '--')}"
+    main, found = "", {}
+    with contextlib.suppress(OSError, ValueError):
+        main = (root / "refs/main").read_text().strip()
+    with contextlib.suppress(OSError):
+        snapshots = (root / "snapshots").iterdir()
+        for snapshot in sorted(snapshots, key=lambda s: (s.name == main, s.stat().st_mtime)):
+            for path in snapshot.rglob("*.gguf"):
+                if path.is_file():
+                    found[path.relative_to(snapshot).as_posix()] = str(path)
+    return dict(sorted(found.items()))

@@ -1,0 +1,110 @@
+"""Reads parts of a file on a web server, and turns the network's failures into short errors."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from urllib.parse import urlsplit
+
+from huggingface_hub import errors, get_session, hf_raise_for_status
+from huggingface_hub.utils import httpx
+
+from llamafit.errors import AccessError, InputError, LlamafitError, UnreachableError
+from llamafit.text import without_credentials
+
+TIMEOUT_S = 20
+_UNKNOWN_SIZE = 1 << 62
+
+
+def same_origin(url: str, other: str) -> bool:
+    return urlsplit(url)[:2] == urlsplit(other)[:2]
+
+
+@contextlib.contextmanager
+def explained(what: str) -> Iterator[None]:
+    """The client's own messages are long, and may hold a signed URL."""
+    try:
+        yield
+    except (httpx.HTTPError, ConnectionError, errors.LocalEntryNotFoundError) as error:
+        wrapped = isinstance(error, errors.LocalEntryNotFoundError)
+        raise _short(what, (wrapped and error.__cause__) or error) from None
+    except (httpx.InvalidURL, UnicodeError):
+        raise InputError(f"cannot ask for {what}: its URL or the token is not valid.") from None
+
+
+def _short(what: str, error: BaseException) -> LlamafitError:
+    token = "set HF_TOKEN to a token that may read it"
+    if isinstance(error, errors.GatedRepoError):
+        return AccessError(f"{what} is gated. Accept its terms on its page, and {token}.")
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return InputError(f"{what} does not exist, or is private. Check the spelling, or {token}.")
+    if not isinstance(error, errors.HfHubHTTPError):
+        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+            cause = without_credentials(str(error))[:120]
+            return UnreachableError(f"cannot connect to get {what} ({cause}). Check the network.")
+        how = "timed out" if isinstance(error, httpx.TimeoutException) else "was dropped"
+        return UnreachableError(f"the connection {how} while getting {what}. Try again.")
+    status = error.response.status_code
+    if status == 429:
+        return UnreachableError(
+            f"the rate limit was reached while getting {what}. Wait some minutes, or set HF_TOKEN."
+        )
+    if status in (401, 403):
+        return AccessError(
+            f"access to {what} was refused (HTTP {status}). Check the token or link."
+        )
+    if status == 404:
+        return InputError(f"{what} was not found (HTTP 404). Check the name.")
+    return UnreachableError(f"the server answered HTTP {status} for {what}. Try again later.")
+
+
+class RemoteFile:
+    """A `Source` for the header walk. Where ranges are ignored, it reads on in the one reply."""
+
+    def __init__(self, url: str, name: str, headers: Mapping[str, str]) -> None:
+        self.url, self.name, self._headers = url, name, dict(headers)
+        self._reply: httpx.Response | None = None
+        self._stream: Iterator[bytes] = iter(())
+        self._buffer, self._buffer_offset, self._reply_end = b"", 0, 0
+        self.size_bytes = _UNKNOWN_SIZE
+        with explained(name):
+            self._request(0, 1)
+
+    def close(self) -> None:
+        if self._reply:
+            self._reply.close()
+
+    def _request(self, offset: int, count: int) -> None:
+        self.close()
+        span = {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
+        session = get_session()
+        request = session.build_request(
+            "GET", self.url, headers=self._headers | span, timeout=TIMEOUT_S
+        )
+        self._reply = reply = session.send(request, stream=True)
+        if reply.status_code != 416:  # that is how an empty file answers
+            hf_raise_for_status(reply)
+        if not same_origin(self.url, str(reply.url)):
+            self._headers = {}  # the token is for the hub, not for its storage
+        self.url = str(reply.url)  # later ranges skip the redirect, which is rate-limited
+        ranged = reply.status_code != 200
+        total = reply.headers.get("Content-Range" if ranged else "Content-Length", "")
+        total = total.rpartition("/")[2]
+        self.size_bytes = int(total) if total.isdecimal() else self.size_bytes
+        self._buffer, self._buffer_offset = b"", offset if ranged else 0
+        self._reply_end = offset + count if ranged else _UNKNOWN_SIZE
+        self._stream = reply.iter_bytes()
+
+    def read(self, offset: int, count: int) -> bytes:
+        with explained(self.name):
+            if offset < self._buffer_offset or offset + count > self._reply_end:
+                self._request(offset, count)
+            pieces, start = [self._buffer], self._buffer_offset
+            end = start + len(self._buffer)
+            for piece in self._stream if end < offset + count else ():
+                if end <= offset:
+                    pieces, start = [], end
+                pieces.append(piece)
+                end += len(piece)
+                if end >= offset + count + (self._reply_end != _UNKNOWN_SIZE):
+                    break  # a range is read to its end, which frees the connection for the next
+        self._buffer, self._buffer_offset = b"".join(pieces)[offset - start :], min(offset, end)
+        return self._buffer[:count]

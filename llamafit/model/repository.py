@@ -1,0 +1,107 @@
+"""Settles what `-hf` names, from the cache where it can and from the hub where it must."""
+
+import contextlib
+import json
+import os
+from functools import cached_property
+
+from llamafit import store
+from llamafit.errors import InputError, UnreachableError
+from llamafit.model import hub_files
+from llamafit.model.files import Download, File, LocalFile, read_parts, shard_names
+from llamafit.model.header import Source, Spans
+from llamafit.model.hub_files import Choice, Wanted
+from llamafit.request import Request
+
+
+def is_offline(request: Request) -> bool:
+    return request.offline or os.environ.get("HF_HUB_OFFLINE", "").upper() in (
+        "1",
+        "ON",
+        "YES",
+        "TRUE",
+    )
+
+
+class Repository:
+    """The hub's client is imported only when the network is needed: that takes 0.3 s."""
+
+    def __init__(self, name: str, request: Request) -> None:
+        self.name, self.token, self.offline = name, request.hf_token, is_offline(request)
+        self._parts = hub_files.cached_files(name)
+        self.cached = {  # the server finds shards by name, so they have to be in one snapshot
+            path: local
+            for path, local in self._parts.items()
+            if all(map(os.path.isfile, shard_names(local)))
+        }
+        self._spans: Spans = {}
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Every GGUF that is to be had."""
+        if self.offline:
+            return {path: os.path.getsize(local) for path, local in self.cached.items()}
+        from llamafit.model import hub
+
+        sizes = hub.list_files(self.name, self.token)
+        store.remember(json.dumps(list(sizes)), "listing", self.name)
+        return sizes
+
+    def choose(self, wanted: Wanted) -> Choice:
+        # The last listing tells whether the cache lacks a better match, or a projector.
+        listing = store.recall("listing", self.name)
+        usual = wanted if wanted.tag else wanted._replace(tag=hub_files.DEFAULT_TAGS[0])
+        choice = hub_files.choose(
+            *((wanted, json.loads(listing)) if listing else (usual, self.cached))
+        )
+        if choice and all(path in self.cached for path in choice.paths):
+            return choice
+        try:
+            choice = hub_files.choose(wanted, self.sizes)
+        except UnreachableError:
+            if not (choice := hub_files.choose(wanted, self.cached)):
+                raise
+        if not choice:
+            raise InputError(self._no_such(wanted))
+        return choice
+
+    def all_paths(self, wanted: Wanted) -> tuple[list[str], list[str]]:
+        """Every GGUF, and a warning if that is only what the cache has."""
+        try:
+            paths, warnings = list(self.sizes), []
+        except UnreachableError as error:
+            if not hub_files.models(self.cached):
+                raise
+            paths, warnings = list(self.cached), [f"Only cached files are listed: {error}"]
+        if not hub_files.models(paths):
+            raise InputError(self._no_such(wanted))
+        return paths, warnings
+
+    def _no_such(self, wanted: Wanted) -> str:
+        paths = hub_files.models(self.sizes)
+        names = paths if wanted.file else dict.fromkeys(map(hub_files.tag_of, paths))
+        what = f"file {wanted.file}" if wanted.file else f"quant {wanted.tag}"
+        has = f"has no {what}. It has: {', '.join(names)}." if paths else "has no GGUF model."
+        if self.offline:
+            return f"offline, and the cache of {self.name} {has} Go online to download it."
+        return f"{self.name} {has}" + ("" if paths else " Look for a repository ending in -GGUF.")
+
+    def open(self, path: str) -> File:
+        if local := self.cached.get(path):
+            return File(local, read_parts(local), local)
+        from llamafit.model import hub
+
+        if absent := [part for part in shard_names(path) if part not in self.sizes]:
+            raise InputError(f"{self.name} lacks the shard {absent[0]}. Take another quant.")
+        missing: list[Download] = []
+        with contextlib.ExitStack() as stack:
+
+            def open_part(part: str) -> Source:
+                if local := self._parts.get(part):
+                    return LocalFile(local)
+                missing.append(Download(self.name, part, self.sizes[part]))
+                remote = hub.open_file(self.name, part, self.token)
+                return stack.enter_context(contextlib.closing(remote))
+
+            header = read_parts(path, open_part, self._spans)
+        return File(f"{self.name}/{path}", header, None, tuple(missing))

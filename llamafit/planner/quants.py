@@ -1,0 +1,34 @@
+"""Compares the quants of one model on one machine."""
+
+from typing import NamedTuple
+
+from llamafit.planner.plan import Plan
+from llamafit.planner.policy import useful_context
+
+_LOSSLESS_BITS = 9  # past 8 bits and their scales, a larger file is only slower
+_SPILLING_BITS = 5.2  # what is worth its size once the CPU has to read it
+
+
+class Quant(NamedTuple):
+    tag: str
+    path: str
+    plan: Plan
+
+
+def best(quants: list[Quant]) -> Quant | None:
+    """The largest that stays on the GPUs; else a middling one that is in memory; else any."""
+    fitting = sorted(
+        (q for q in quants if q.plan.fits), key=lambda q: q.plan.setup.model.size_bytes
+    )
+    sound = [
+        quant
+        for quant in fitting
+        if not quant.plan.paged_bytes
+        and quant.plan.settings.context
+        >= (quant.plan.setup.request.context or useful_context(quant.plan.setup))
+    ]
+    on_gpus = [q for q in sound if q.plan.gpu_units and q.plan.whole]
+    for group, most_bits in ((on_gpus, _LOSSLESS_BITS), (sound, _SPILLING_BITS)):
+        if worthwhile := [q for q in group if q.plan.setup.model.bits_per_weight <= most_bits]:
+            return worthwhile[-1]
+    return next(iter(on_gpus or sound or fitting), None)

@@ -1,0 +1,92 @@
+"""The objects that --json prints. docs/json.md describes each field."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from llamafit.machine.pools import HOST, Machine
+from llamafit.planner.plan import Plan, Pool
+from llamafit.report import words
+from llamafit.report.decisions import decisions
+from llamafit.report.refusal import Suggestion
+from llamafit.server.command import Command
+
+SCHEMA = 1
+Object = dict[str, Any]
+
+
+def print_json(fields: Object) -> None:
+    print(json.dumps({"schema": SCHEMA, **fields}, indent=1), flush=True)
+
+
+def plan_object(
+    plan: Plan,
+    command: Command,
+    warnings: Sequence[str],
+    suggestions: Sequence[Suggestion] = (),
+    secrets: bool = False,
+) -> Object:
+    model = plan.setup.model
+    return {
+        "fits": plan.fits,
+        "argv": command.argv(secrets),
+        "unset": list(command.unset),
+        "model": {"name": model.name, "quant": model.quant, "bytes": model.size_bytes},
+        "context": plan.settings.context,
+        "spilled": plan.spilled_bytes,
+        "tokens_per_second": words.tokens_per_second(plan),
+        "pools": [_pool(pool) for pool in plan.pools],
+        "decisions": [decision._asdict() for decision in decisions(plan, command.chosen)],
+        "warnings": list(warnings),
+        "refusal": None if plan.fits else words.shortfall(plan),
+        "suggestions": [suggestion._asdict() for suggestion in suggestions],
+    }
+
+
+def planless_refusal(message: str) -> Object:
+    """For a disk or a card so full that there is no plan to show."""
+    empty: Object = {key: [] for key in ("argv", "pools", "decisions", "warnings", "suggestions")}
+    return {"fits": False, "context": 0, **empty, "refusal": message}
+
+
+def _pool(pool: Pool) -> Object:
+    return {
+        "name": pool.name,
+        "available": pool.available_bytes,
+        "planned": pool.planned_bytes,
+        "margin": pool.margin_bytes,
+        "items": [
+            {
+                "kind": i.kind,
+                "bytes": i.size_bytes,
+                "when": i.when,
+                "source": i.source,
+                "place": i.place,
+            }
+            for i in pool.items
+        ],
+    }
+
+
+def machine_object(machine: Machine) -> Object:
+    pools = [
+        {"name": d.name, "total": d.total_bytes, "available": d.free_bytes}
+        for d in machine.devices
+        if not d.unified
+    ]
+    host = {"name": HOST, "total": machine.ram_total_bytes, "available": machine.ram_bytes}
+    devices = [
+        {
+            "name": device.name,
+            "description": device.description,
+            "backend": device.backend,
+            "pool": device.pool,
+            "total": device.total_bytes,
+            "available": device.free_bytes,
+            "margin": device.margin_bytes,
+            "promised": device.promised_bytes,
+            "bandwidth_gbps": device.bandwidth_gbps,
+        }
+        for device in machine.devices
+    ]
+    return {"pools": [*pools, host], "devices": devices, "warnings": list(machine.warnings)}

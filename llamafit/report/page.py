@@ -1,0 +1,94 @@
+"""Lines, paragraphs and tables for a person to read. No text is ever taken as markup."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from llamafit.text import is_ascii, printable, shell_line
+
+# Only the terminal's own colours, which its theme keeps readable on light and dark.
+GOOD, CAUTION, BAD, HEADING, QUIET = "green", "yellow", "bold red", "bold", "dim"
+
+_ASCII = str.maketrans("·×█▉▊▋▌▍▎▏░▄▀", "-x#####....ae")
+_EIGHTHS = ["", *"▏▎▍▌▋▊▉"]
+_WIDEST = 100
+_GAP = "  "
+
+Cell = str | Text
+
+
+def styled(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
+
+
+def bar(share: float, width: int, style: str) -> Text:
+    full, part = divmod(round(min(share, 1) * width * 8), 8)
+    filled = "█" * full + _EIGHTHS[part]
+    return Text.assemble((filled, style), ("░" * (width - len(filled)), QUIET))
+
+
+class Page:
+    """Paragraphs wrap only on a terminal, so that a log keeps each on one line."""
+
+    def __init__(self, stream: TextIO, console: Console | None = None) -> None:
+        self.console = console or Console(file=stream, highlight=False)
+        self.width = min(self.console.width, _WIDEST) if self.console.is_terminal else 80
+        self._ascii = is_ascii(stream)
+
+    def line(self, text: Cell = "", style: str = "") -> None:
+        line = styled(text, style) if isinstance(text, str) else text
+        line.rstrip()
+        if self._ascii:
+            line.plain = line.plain.translate(_ASCII).encode("ascii", "backslashreplace").decode()
+        self.console.print(line, soft_wrap=True)
+
+    def prose(self, text: str, indent: int = 2, style: str = "", label: Cell = "") -> None:
+        """Lines after the first hang under the end of the label."""
+        label = styled(label) if isinstance(label, str) else label
+        lines, hang = [printable(text)], indent + label.cell_len
+        if self.console.is_terminal:
+            room = max(self.width - hang, 20)
+            lines = textwrap.wrap(lines[0], room, break_on_hyphens=False, break_long_words=False)
+        for index, line in enumerate(lines):
+            start = (" " * hang,) if index else (" " * indent, label)
+            self.line(Text.assemble(*start, (line, style)))
+
+    def warnings(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            self.prose(warning, label=styled("Warning: ", CAUTION))
+
+    def heading(self, text: str) -> None:
+        self.line()
+        self.prose(text, 0, HEADING)
+
+    def command(self, words: Iterable[str], indent: int = 2) -> None:
+        """Never wrapped, so that it can be copied."""
+        self.line(Text(" " * indent + shell_line(words, self._ascii)))
+
+    def table(self, rows: Sequence[Sequence[Cell]], align: str) -> None:
+        """`align` has < or > for each column, and its last stands for the rest. Columns that
+        do not fit go to a further table, under the same first column."""
+        texts = [[styled(c) if isinstance(c, str) else c for c in row] for row in rows]
+        widths = [max(cell_len(c.plain) for c in column) for column in zip(*texts, strict=True)]
+        groups, room = [[0]], self.width - len(_GAP) - widths[0]
+        for column in range(1, len(widths)):
+            taken = sum(len(_GAP) + widths[c] for c in [*groups[-1][1:], column])
+            if taken > room and len(groups[-1]) > 1:
+                groups.append([0])
+            groups[-1].append(column)
+        for group in groups:
+            if group is not groups[0]:
+                self.line()
+            for row in texts:
+                line = Text()
+                for column in group:
+                    padding = " " * (widths[column] - row[column].cell_len)
+                    parts = (row[column], padding)
+                    right = align[min(column, len(align) - 1)] == ">"
+                    line += Text.assemble(_GAP, *(parts[::-1] if right else parts))
+                if len(group) == 1 or any(row[column].plain for column in group[1:]):
+                    self.line(line)

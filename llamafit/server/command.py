@@ -1,0 +1,103 @@
+"""The command that starts llama-server: the user's arguments in their order, then ours."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from llamafit.server import flags
+from llamafit.server.arguments import Argument
+from llamafit.server.dialect import Dialect
+from llamafit.text import SECRET, without_credentials
+
+# A file that llamafit has found takes the place of these ways to name it.
+_NAMED_BY = {
+    "model": flags.MODEL_SOURCES,
+    "projector": {"projector", "projector_url"},
+    "draft": {"draft", "draft_repo"},
+}
+_REMOTE = {"hf_repo", "draft_repo", "model_url", "projector_url"}
+
+
+@dataclass(frozen=True)
+class Command:
+    program: str
+    passed: tuple[Argument, ...]
+    chosen: tuple[Argument, ...]
+    unset: tuple[str, ...]  # variables that the server would misread, or that the line replaces
+
+    def argv(self, secrets: bool = False) -> list[str]:
+        return [self.program, *words_of(self.passed + self.chosen, secrets)]
+
+    def environment(self) -> dict[str, str]:
+        return {name: value for name, value in os.environ.items() if name not in self.unset}
+
+
+def words_of(arguments: Iterable[Argument], secrets: bool = False) -> Iterator[str]:
+    for argument in arguments:
+        if secrets:
+            yield from argument.words
+        elif argument.key in flags.SECRETS:
+            yield from (argument.words[0], SECRET)
+        else:
+            yield from map(without_credentials, argument.words)
+
+
+def without_variables(names: Sequence[str], argv: list[str]) -> list[str]:
+    """The command as a person would type it to run with these variables unset."""
+    if not names or sys.platform == "win32":
+        return argv
+    return ["env", *(word for name in names for word in ("-u", name)), *argv]
+
+
+def argument_for(*words: str) -> Argument:
+    return Argument(words, flags.BY_NAME.get(words[0]))
+
+
+def build_command(
+    program: str,
+    dialect: Dialect,
+    given: Sequence[Argument],
+    chosen: Sequence[Argument] = (),
+    paths: Mapping[str, str] | None = None,
+) -> Command:
+    """`paths` has the local file of the model, the projector and the draft, where there is one."""
+    paths = paths or {}
+    replaced = {key for role in paths for key in _NAMED_BY[role]}
+    keys = {argument.key for argument in given}
+    if paths and not (keys - replaced) & _REMOTE:
+        replaced.add("hf_token")  # nothing is left to download, and `ps` shows the line
+    # What is left of these is `auto` or the like: a real pin is never among our choices.
+    replaced |= {a.key for a in chosen if a.key} - flags.ACCUMULATING
+
+    passed = [argument_for(flags.USUAL_NAMES[role], path) for role, path in paths.items()]
+    repos = [a.words[1] for a in given if a.key == "hf_repo"]
+    if repos and "model" in paths and "alias" not in keys:
+        passed.append(argument_for("--alias", repos[-1]))  # the name that -hf would have given
+    unset = []
+    for index, argument in enumerate(given):
+        if argument.variable and (argument.rewritten or argument.key in replaced):
+            unset.append(argument.variable)
+        if argument.key not in replaced and _goes_on_line(argument, given[index + 1 :], dialect):
+            passed.append(argument)
+    return Command(program, tuple(passed), tuple(chosen), tuple(unset))
+
+
+def _goes_on_line(argument: Argument, later: Sequence[Argument], dialect: Dialect) -> bool:
+    if argument.origin == "line":
+        return True
+    if argument.origin == "variable" and not argument.rewritten:
+        return False
+    # Only builds with --load-mode may read the config file themselves.
+    reads_config = argument.origin == "config" and dialect.has("--load-mode")
+    if argument.key in flags.ACCUMULATING:
+        return not reads_config
+    if argument.key in flags.SECRETS | {"exposure"}:
+        return not reads_config and all(other.flag is not argument.flag for other in later)
+    return all(other.key != argument.key for other in later)
+
+
+def unknown_flags(given: Iterable[Argument], dialect: Dialect) -> Iterator[str]:
+    for argument in given:
+        if argument.origin == "line" and not all(map(dialect.has, argument.words[:1])):
+            yield f"This llama-server does not list {argument.words[0]}, and may refuse it."

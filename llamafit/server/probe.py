@@ -1,0 +1,98 @@
+"""The dry run: llama-server sizes a command's buffers without allocating them, and is stopped."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from llamafit import store
+from llamafit.errors import InputError
+from llamafit.machine.pools import HOST
+from llamafit.model.files import shard_names
+from llamafit.planner.confirm import DryRunError
+from llamafit.planner.correction import Measurement, Row
+from llamafit.server import flags, process
+from llamafit.server.arguments import Argument
+from llamafit.server.build import Build, clean_environment, how_it_ended
+from llamafit.units import MIB
+
+LIMIT_S = 30.0
+
+_ROW = re.compile(r"\|\s+- (\S+).*?(\d+) = +(\d+) \+ +(\d+) \+ +(\d+)(\)?)[^|]*\|\s*$")
+_CACHE = re.compile(r"llama_kv_cache\w*: size = +([\d.]+) MiB")
+_WINDOW_CACHE = re.compile(r"creating +SWA KV cache")
+_NO_FLASH = "Flash Attention was auto, set to disabled"
+_CANNOT_LOAD = re.compile(r"error loading model: (.*)")
+_GAVE_UP = re.compile(
+    r"failed to fit params|fitting params to free memory took|error while trying to fit"
+)
+_KEPT = re.compile("|".join([_ROW.pattern, _CACHE.pattern, _WINDOW_CACHE.pattern, _NO_FLASH]))
+
+
+class CannotLoadError(InputError):
+    """The build refuses the model itself, whatever the plan."""
+
+
+def measure(
+    build: Build, model_path: str, arguments: Iterable[Argument], devices: Sequence[object]
+) -> Measurement:
+    """`devices` only keys the cache: the same flags give other buffers on other hardware."""
+    shaping = [word for a in arguments if a.flag in flags.SHAPING for word in a.words]
+    files = [store.file_stamp(shard) for shard in shard_names(model_path)]
+    tuning = sorted(item for item in os.environ.items() if item[0].startswith("GGML_"))
+    key = "dry run", build.stamp, files, shaping, devices, tuning
+    text = store.recall(*key)
+    if text is None:
+        text = _run(build, model_path, shaping)
+        store.remember(text, *key)
+    return parse(text)
+
+
+def _run(build: Build, model_path: str, shaping: list[str]) -> str:
+    """The lines of the log that matter."""
+    argv = [build.path, "-m", model_path, *shaping, "--fit", "on", "-v"]
+    argv += ["--host", "127.0.0.1", "--port", "0"]
+    # With no mapping, a load that begins before the kill lands reads next to nothing.
+    argv += ["--no-mmap"] if build.dialect.has("--no-mmap") else ["--load-mode", "none"]
+    argv += ["--offline"] * build.dialect.has("--offline")
+    if build.dialect.has("--load-mode"):  # its config file may name a log
+        argv += ["--log-file", os.devnull]
+    in_table = False
+
+    def enough(line: str) -> bool:
+        nonlocal in_table
+        was_in_table, in_table = in_table, bool(_ROW.search(line))
+        return (was_in_table and not in_table) or bool(_GAVE_UP.search(line))
+
+    output = process.run(argv, clean_environment(), LIMIT_S, enough)
+    lines = output.text.splitlines()
+    kept = "\n".join(
+        line
+        for line in lines
+        if ("MiB" in line or "|" in line or _NO_FLASH in line) and _KEPT.search(line)
+    )
+    if _NO_FLASH in kept or HOST in parse(kept).rows:
+        return kept
+    if refusal := _CANNOT_LOAD.search(output.text):
+        raise CannotLoadError(
+            f"this llama-server cannot load {model_path}: {refusal[1][:300].rstrip('.')}. "
+            "If the model is newer than the build, update llama.cpp."
+        )
+    errors = [line for line in lines if re.search(r"error|failed|assert", line, re.IGNORECASE)]
+    how = how_it_ended(output) if output.timed_out or output.status else "printed no table"
+    raise DryRunError(f"{how}: {errors[0].strip()[:200]}" if errors else how)
+
+
+def parse(text: str) -> Measurement:
+    rows: dict[str, Row] = {}
+    plain_bytes, in_window_cache = None, False
+    for line in text.splitlines():
+        if match := _ROW.search(line):
+            place = match[1] if match[6] else HOST  # only a device's row has a total around it
+            sizes = (int(mib) * MIB for mib in match.group(3, 4, 5))
+            earlier = rows.get(place, (0, 0, 0))
+            rows[place] = Row(*(a + b for a, b in zip(earlier, sizes, strict=True)))
+        elif _WINDOW_CACHE.search(line):
+            in_window_cache = True
+        elif (match := _CACHE.search(line)) and plain_bytes is None and not in_window_cache:
+            plain_bytes = int(float(match[1]) * MIB)
+    return Measurement(rows, plain_bytes, flash=_NO_FLASH not in text)
