@@ -35,9 +35,7 @@ def run(words: list[str]) -> int:
     if job.options.json:
         print_json(output.json_of(job, outcome))
     elif job.options.quiet or job.options.dry_run:
-        output.announce(job, outcome, table=False)
-        if job.options.dry_run and output.may_start(job, outcome):
-            output.print_command(outcome.command)
+        output.conclude(job, outcome, table=False)
     else:
         show_explanation(Page(sys.stdout), job, outcome)
     return 0 if outcome.plan.fits else DoesNotFitError.status

@@ -49,8 +49,8 @@ def _pretend_list(text: str) -> tuple[PretendDevice, ...]:
 # fmt: off
 OPTIONS = (
     Option("--server", "PATH", str, "The llama-server to use. Default: the one on PATH."),
-    Option("--vram", "SIZE[,SIZE...]", parse_sizes, "The most that the server may take of each GPU."),
-    Option("--ram", "SIZE", parse_size, "The most that the server may take of RAM."),
+    Option("--vram", "SIZE[,SIZE...]", parse_sizes, "The most that it may take of each GPU."),
+    Option("--ram", "SIZE", parse_size, "The most that it may take of RAM."),
     Option("--margin", "SIZE", parse_size, "Kept free on each device, on top of the plan."),
     Option("--gpu", "[BACKEND:]SIZE", _pretend_list, "A pretend card. Repeat it for more."),
     Option("--unified", "[BACKEND:]SIZE", _pretend, "A pretend machine with unified memory."),

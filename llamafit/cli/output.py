@@ -9,7 +9,7 @@ from llamafit.cli.job import Job
 from llamafit.cli.planning import Outcome
 from llamafit.errors import DoesNotFitError
 from llamafit.report import words
-from llamafit.report.as_json import Object, plan_object, planless_refusal, print_json
+from llamafit.report.as_json import Object, plan_object, planless, print_json
 from llamafit.report.page import Page
 from llamafit.report.refusal import Invocation, Suggestion, show_refusal, suggestions
 from llamafit.report.table import show_table
@@ -48,6 +48,18 @@ def announce(job: Job, outcome: Outcome, table: bool = True) -> None:
             page.warnings([f"Going on by --force, though it does not fit. {words.shortfall(plan)}"])
 
 
+def conclude(job: Job, outcome: Outcome, table: bool = True) -> int:
+    """Print what the options ask for. The status is 0 if the plan may be started."""
+    if job.options.json:
+        print_json(json_of(job, outcome))
+    announce(job, outcome, table)
+    if not may_start(job, outcome):
+        return DoesNotFitError.status
+    if job.options.dry_run and not job.options.json:
+        print_command(outcome.command)
+    return 0
+
+
 def print_command(command: Command) -> None:
     print_lines([shell_line(without_variables(command.unset, command.argv(secrets=True)))])
 
@@ -63,5 +75,5 @@ def refusals_as_json(job: Job) -> Iterator[None]:
         yield
     except DoesNotFitError as error:
         if job.options.json:
-            print_json(planless_refusal(str(error)))
+            print_json(planless(refusal=str(error)))
         raise

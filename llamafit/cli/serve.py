@@ -6,38 +6,26 @@ import sys
 from llamafit import store
 from llamafit.cli import output
 from llamafit.cli.job import Job, read_job
-from llamafit.cli.planning import Outcome, fetch, make_outcome
-from llamafit.errors import DoesNotFitError
-from llamafit.machine import neighbours
-from llamafit.planner.promises import launch_of
-from llamafit.report.as_json import print_json
+from llamafit.cli.planning import Outcome, fetch, make_outcome, record
+from llamafit.report.as_json import planless, print_json
 from llamafit.report.page import Page
-from llamafit.report.words import summary
 from llamafit.server import flags, process
-from llamafit.server.command import Command, build_command, words_of
+from llamafit.server.command import build_command
 
 
 def run(words: list[str]) -> int:
     job = read_job("serve", words)
     if any(name in flags.QUESTIONS for argument in job.arguments for name in argument.words[:1]):
-        return _start(job, build_command(job.server().path, job.dialect, job.arguments))
+        return _pass_through(job, [])
     if job.options.force and (why := job.unplannable()):
-        command = build_command(job.server().path, job.dialect, job.arguments)
-        warning = f"Starting with no plan: {why}."
-        Page(sys.stderr).warnings([warning])
-        if job.options.json:
-            argv = command.argv(job.options.dry_run)
-            print_json(output.planless_refusal(warning) | {"argv": argv, "fits": None})
-        return _start(job, command)
+        return _pass_through(job, [f"Starting with no plan: {why}."])
     job.require_plannable()
     with output.refusals_as_json(job):
         outcome = _plan_and_record(job)
-    if job.options.json:
-        print_json(output.json_of(job, outcome))
-    output.announce(job, outcome)
-    return (
-        _start(job, outcome.command) if output.may_start(job, outcome) else DoesNotFitError.status
-    )
+    status = output.conclude(job, outcome)
+    if not status and not job.options.dry_run:
+        process.become(outcome.command.argv(secrets=True), outcome.command.environment())
+    return status
 
 
 def _plan_and_record(job: Job) -> Outcome:
@@ -53,16 +41,13 @@ def _plan_and_record(job: Job) -> Outcome:
     return outcome
 
 
-def record(outcome: Outcome, pid: int) -> neighbours.Launch:
-    chosen = list(words_of(outcome.command.chosen))
-    launch = launch_of(outcome.plan, pid, summary(outcome.plan), chosen)
-    neighbours.save(launch)
-    return launch
-
-
-def _start(job: Job, command: Command) -> int:
+def _pass_through(job: Job, warnings: list[str]) -> int:
+    command = build_command(job.server().path, job.dialect, job.arguments)
+    Page(sys.stderr).warnings(warnings)
+    if job.options.json:
+        print_json(planless(fits=None, argv=command.argv(job.options.dry_run), warnings=warnings))
+    elif job.options.dry_run:
+        output.print_command(command)
     if not job.options.dry_run:
         process.become(command.argv(secrets=True), command.environment())
-    if not job.options.json:
-        output.print_command(command)
     return 0

@@ -32,7 +32,7 @@ def visible_cards(cards: Sequence[Card]) -> list[Card]:
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
     if wanted is None:
         return list(cards)
-    chosen = []
+    chosen: list[Card] = []
     for entry in (entry.strip() for entry in wanted.split(",")):
         if entry.isdecimal():
             chosen += cards[int(entry) : int(entry) + 1]

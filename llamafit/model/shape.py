@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llamafit.errors import InputError
 from llamafit.model.architectures import ARCHITECTURES, UNKNOWN, Architecture
@@ -69,7 +69,7 @@ class Model:
 
 def read_model(name: str, header: Header, overrides: Iterable[tuple[str, object]] = ()) -> Model:
     """Mirrors llama_model::load_hparams. `overrides` are those of --override-kv."""
-    metadata = header.metadata | dict(overrides)
+    metadata: dict[str, Any] = header.metadata | dict(overrides)
     architecture = str(metadata.get("general.architecture", ""))
     keys = Keys(name, metadata, architecture)
     _check_kind(name, header, keys)

@@ -43,10 +43,10 @@ def plan_object(
     }
 
 
-def planless_refusal(message: str) -> Object:
-    """For a disk or a card so full that there is no plan to show."""
+def planless(**fields: object) -> Object:
+    """In place of a plan: for a full disk or card, or a line that cannot be planned."""
     empty: Object = {key: [] for key in ("argv", "pools", "decisions", "warnings", "suggestions")}
-    return {"fits": False, "context": 0, **empty, "refusal": message}
+    return {"fits": False, "context": 0, **empty, **fields}
 
 
 def _pool(pool: Pool) -> Object:

@@ -123,4 +123,5 @@ def prompt_cache(plan: Plan) -> str:
         return (
             "No prompt cache: RAM has no room, so a conversation that loses its slot starts over."
         )
-    return f"Prompt cache of {format_size(limit * MIB)}, not {format_size(usual * MIB)}: the RAM that is left."
+    sizes = f"{format_size(limit * MIB)}, not {format_size(usual * MIB)}"
+    return f"Prompt cache of {sizes}: that is what RAM has room for."

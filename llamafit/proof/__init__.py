@@ -1,0 +1,1 @@
+"""Works a real server to its peak, and measures what it takes."""
