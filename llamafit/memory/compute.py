@@ -47,6 +47,8 @@ def _phases(setup: Setup, settings: Settings) -> Phases:
         attention += attention // 4
     if not settings.flash:
         attention += row * heads * cells
+    if not model.traits.cache:  # K and V are activations too, with their f16 copies
+        attention += 3 * row * model.width
     expert = max(3 * model.expert_width, model.expert_width + model.width)
     ffn = row * max(3 * model.ffn_width, model.experts_used * expert)
     state = 4 * row * model.state_width + 2 * settings.slots * model.largest_state_bytes

@@ -1,0 +1,102 @@
+"""Computed sizes against llama-server's own: python -m benchmarks.accuracy [MODEL...]"""
+
+import itertools
+import os
+import statistics
+import sys
+from typing import NamedTuple
+
+from llamafit.cli.job import read_job
+from llamafit.cli.planning import make_setup
+from llamafit.machine.pools import HOST
+from llamafit.model.sources import open_files
+from llamafit.planner.policy import can_quantize, solve
+from llamafit.server import probe
+from llamafit.server.choices import choices
+from llamafit.units import MIB
+from tests import support
+
+CARD = "Simulated:900000:8.9"
+CONTEXTS = (4096, 32768, 131072)
+NOT_MODELS = ("lora", "mmproj", "-of-")
+TOO_NEW_FOR_CUDA = ("gemma4", "qwen35", "qwen35moe")  # these run on build 9222, with no GPU
+
+
+class Sample(NamedTuple):
+    case: str
+    place: str
+    kind: str
+    ours_mib: float
+    theirs_mib: int  # rounded down
+
+    @property
+    def error_mib(self):
+        difference = self.ours_mib - self.theirs_mib
+        return difference if difference < 0 else max(difference - 1, 0)
+
+    @property
+    def passes(self):
+        if self.kind == "compute":
+            return self.error_mib >= -32
+        return abs(self.error_mib) <= max(1, self.theirs_mib * 0.002)
+
+
+def compare(path, build, flags):
+    """Every item of one set of flags. The dry run does not map the file, so nor does the plan."""
+    words = [path, "--server", support.server(build), "--ram", "2T", "--no-mmap", *flags.split()]
+    job = read_job("explain", words)
+    setup = make_setup(job, open_files(job.request))
+    if job.request.type_k == "q8_0" and not can_quantize(setup):
+        return
+    plan = solve(setup)
+    measured = probe.measure(job.server(), path, [*job.arguments, *choices(plan)], [CARD])
+    case = f"{os.path.basename(path)} {flags}"
+    for place, row in measured.rows.items():
+        twice = place == HOST and setup.machine.blas and not plan.placement.devices
+        for kind, ours, theirs in (
+            ("weights", ["weights"], row.model_bytes),
+            ("cache", ["kv", "recurrent"], row.context_bytes),
+            ("compute", ["compute"], row.compute_bytes // (2 if twice else 1)),
+        ):
+            ours_mib = sum(plan.tally[place, each] for each in ours) / MIB
+            yield Sample(case, place, kind, ours_mib, theirs // MIB)
+
+
+def samples(name):
+    model = support.model(name)
+    build, offloads = "cuda-7880", ["-ngl 999", f"-ngl {len(model.blocks) // 2}"]
+    offloads += [f"-ncmoe {len(model.blocks) // 2}"] * bool(model.experts)
+    if model.architecture in TOO_NEW_FOR_CUDA:
+        build, offloads = "cpu-9222", [""]
+    for context, kind, slots, offload in itertools.product(
+        CONTEXTS, ("f16", "q8_0"), (1, 4), offloads
+    ):
+        flags = f"-c {context} -ctk {kind} -np {slots} {'-kvu' * (slots > 1)} {offload}"
+        yield from compare(support.zoo(name), build, flags)
+
+
+def main():
+    if "SIMGPU_LEDGER" not in os.environ:
+        command = [*support.on_cards(CARD), sys.executable, "-m", __spec__.name, *sys.argv[1:]]
+        os.execv(command[0], command)
+    names = sys.argv[1:] or sorted(path.stem for path in support.ZOO.glob("*.gguf"))
+    found = [s for n in names if not any(word in n for word in NOT_MODELS) for s in samples(n)]
+    print(f"{len({sample.case for sample in found})} runs")
+    for kind, on_host in itertools.product(("weights", "cache", "compute"), (False, True)):
+        group = [
+            s for s in found if s.kind == kind and (s.place == HOST) == on_host and s.theirs_mib
+        ]
+        errors = [sample.error_mib for sample in group] or [0]
+        median = statistics.median([abs(s.error_mib) / s.theirs_mib for s in group] or [0])
+        print(
+            f"{kind:<8} {'host' if on_host else 'card':<5} median error {median:6.2%}, "
+            f"from {min(errors):+.1f} to {max(errors):+.1f} MiB"
+        )
+    failures = [sample for sample in found if not sample.passes]
+    for case, place, kind, ours, theirs in failures:
+        print(f"OFF: {case}: {place} {kind} {ours:.1f} against {theirs} MiB")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,67 @@
+import json
+import signal
+import subprocess
+
+import pytest
+
+from llamafit.machine import neighbours
+from tests import support
+from tests.support import zoo
+
+pytestmark = pytest.mark.usefixtures("lab")
+
+
+def check(name, build, flags, cards=()):
+    before = support.on_cards(*cards) if cards else ()
+    words = zoo(name), "--server", support.server(build), *flags.split()
+    return support.run("check", *words, before=before)
+
+
+def test_the_caches_really_fill():
+    flags = "-c 2k -np 2 -kvu --ctx-checkpoints 3 --cache-ram 200 --json --port 1 --api-key x"
+    report = json.loads(check("tiny-swa", "cpu-9222", flags).stdout)
+    (host,) = report["pools"]
+    grows = sum(i["bytes"] for i in host["items"] if i["kind"] in ("checkpoints", "prompt_cache"))
+    assert report["held"] and not report["untested"]
+    assert 0.8 * grows < report["measured"]["host"] <= host["planned"]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("nomic-embed-text-v1.5", ""),
+        ("gemma-3-12b", f"-c 1k -np 1 --mmproj {zoo('gemma-3-12b-mmproj')}"),
+    ],
+)
+def test_embeddings_and_images(name, flags):
+    result = check(name, "cuda-7880", f"{flags} --cache-ram 0", [support.RTX_3060])
+    assert result.returncode == 0 and "The plan held.\n" in result.stdout, result
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"), [("-c 4k", "would have held"), ("", "held in a further run")]
+)
+def test_a_greedy_driver_is_caught_and_the_named_margin_holds(flags, phrase):
+    card, flags = ["A:3000:8.9:late=700"], f"{flags} --cache-ram 0"
+    result = check("llama-3.2-1b", "cuda-7880", flags, card)
+    assert result.returncode == 3 and phrase in result.stdout, result
+    margin = result.stdout.partition("--margin ")[2].split()[0]
+    assert check("llama-3.2-1b", "cuda-7880", f"{flags} --margin {margin}", card).returncode == 0
+
+
+def test_a_server_that_dies_of_something_else():
+    result = check("tiny-dense", "cpu-9222", "--no-such-flag")
+    assert result.returncode == 1 and "--no-such-flag" in result.stdout
+
+
+def test_ctrl_c_stops_the_server():
+    argv = [*support.LLAMAFIT, "check", zoo("tiny-dense"), "--server", support.server("cpu-9222")]
+    with subprocess.Popen([*argv, "--quiet"], stderr=subprocess.PIPE) as llamafit:
+        server = support.wait_for(neighbours.launches)[0].process()
+        listening = support.wait_for(
+            lambda: [c for c in server.net_connections() if c.status == "LISTEN"]
+        )
+        assert listening[0].laddr.ip == "127.0.0.1"
+        llamafit.send_signal(signal.SIGINT)
+        assert (llamafit.wait(), llamafit.stderr.read()) == (130, b"")
+    assert support.has_ended(server)

@@ -1,0 +1,167 @@
+"""The real huggingface_hub client against a stand-in hub."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from huggingface_hub import close_session, scan_cache_dir
+
+from llamafit.model import hub_files
+from llamafit.model.hub_files import Wanted
+from tests import support
+from tests.stand_in_hub import Hub
+from tests.support import zoo
+
+PATHS = [
+    "BF16/m-BF16-00001-of-00002.gguf", "BF16/m-BF16-00002-of-00002.gguf", "BF16/mmproj-F32.gguf",
+    "m-Q4_K.gguf", "m-q4_k_m.gguf", "m.Q8_0.gguf", "mmproj-F16.gguf", "mmproj-Q8_0.gguf",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("wanted", "without", "expected"),
+    [
+        (Wanted("a/b"), "", ("m-q4_k_m.gguf", None)),
+        (Wanted("a/b"), "q4_k_m", ("m.Q8_0.gguf", None)),
+        (Wanted("a/b"), "q4_k_m Q8_0", (PATHS[0], None)),
+        (Wanted("a/b", "q4_k", projector=True), "", ("m-Q4_K.gguf", "mmproj-Q8_0.gguf")),
+        (Wanted("a/b", "bf16", projector=True), "", (PATHS[0], PATHS[2])),
+        (Wanted("a/b", file=PATHS[1]), "", (PATHS[0], None)),
+        (Wanted("a/b", "F32"), "", None),
+    ],
+)
+def test_the_files_that_llama_server_would_pick(wanted, without, expected):
+    paths = [path for path in PATHS if not any(word in path for word in without.split())]
+    assert hub_files.choose(wanted, paths) == expected
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    hub = Hub()
+    shard = "llama-3.3-70b-split-0000{}-of-00002"
+    hub.repos = {
+        "lab/tiny": {
+            "tiny-Q4_K_M.gguf": zoo("tiny-swa"),
+            "mmproj-F16.gguf": zoo("tiny-swa-mmproj"),
+        },
+        "lab/draft": {"draft-Q8_0.gguf": zoo("tiny-dense")},
+        "lab/large": {
+            "m-Q2_K.gguf": zoo("llama-3.1-8b"),
+            "m-Q3_K_M.gguf": zoo("qwen3-32b"),
+            **{f"Q4_K_M/m-Q4_K_M-0000{n}-of-00002.gguf": zoo(shard.format(n)) for n in (1, 2)},
+            "README.md": __file__,
+        },
+    }
+    for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "MODEL_ENDPOINT"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    yield hub
+    hub.stop()
+    close_session()
+
+
+@pytest.mark.parametrize("ignores_ranges", [False, True])
+def test_explaining_a_40_gb_model_reads_only_headers(cli, hub, ignores_ranges):
+    hub.ignores_ranges = ignores_ranges
+    flags = "--gpu", "24G,24G", "--json"
+    remote = cli("explain", "-hf", "lab/large:q4_k_m", *flags)
+    assert remote.json["pools"] == cli("explain", zoo("llama-3.3-70b"), *flags).json["pools"]
+    assert remote.value("-hf") == "lab/large:q4_k_m"
+    assert hub.sent_bytes < (40e6 if ignores_ranges else 10e6)  # sockets buffer what is not read
+
+
+def test_a_plain_url(cli, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_s3cret")
+    result = cli("explain", f"{hub.storage_url}/lab/large/blob/x/m-Q2_K.gguf?signature=s3cret")
+    assert result.status == 0 and "Llama 3.1 8B" in result.out and "s3cret" not in result.out
+    assert not any(token for *_, token in hub.requests)
+
+
+def test_every_quant_is_listed_and_the_best_marked(cli, hub):
+    result = cli("explain", "-hf", "lab/large", "--gpu", "24G", "--ram", "16G", "--json")
+    rows = [(q["quant"], q["fits"], q["best"]) for q in result.json["quants"]]
+    assert rows == [("Q2_K", True, False), ("Q3_K_M", True, True), ("Q4_K_M", False, False)]
+    assert result.value("-hf") == "lab/large:Q3_K_M"
+    screen = cli("explain", "-hf", "lab/large", "--gpu", "24G", "--ram", "16G").out
+    assert screen == (support.ROOT / "tests/data/screens/quants.txt").read_text()
+    assert cli("explain", "-hf", "lab/large", "--gpu", "1G", "--ram", "1G").status == 3
+
+
+def test_serve_downloads_once_and_then_needs_no_hub(lab, hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_s3cret")
+    hub.gated.add("lab/tiny")
+    argv = [*support.LLAMAFIT, "serve", "-hf", "lab/tiny", "-c", "1k"]
+    for _ in "12":
+        with support.serving([*argv, "--server", support.server("cpu-9222")], tmp_path) as served:
+            assert served.answers()
+            assert served.call("/props")["modalities"]["vision"]
+            assert served.call("/v1/models")["data"][0]["id"] == "lab/tiny"
+            assert "s3cret" not in served.log.read_text()
+        hub.stop()
+    tokens = {(role, token) for role, *_, token in hub.requests}
+    assert tokens == {("hub", "Bearer hf_s3cret"), ("storage", None)}
+
+
+@pytest.fixture
+def download(cli, script):
+    """Runs `serve` as far as the exec."""
+    server = support.server("cpu-9222")
+    return lambda *words: cli("serve", "--server", server, "--no-probe", "--json", *words)
+
+
+@pytest.fixture(autouse=True)
+def no_exec(monkeypatch):
+    monkeypatch.setattr("llamafit.server.process.become", lambda *_: None)
+
+
+def test_the_cache_is_used_without_the_network(cli, hub, download, tmp_path, monkeypatch):
+    words = "-hf", "lab/tiny", "--hf-file", "tiny-Q4_K_M.gguf", "--no-mmproj", "-hfd", "lab/draft"
+    first = download(*words)
+    assert (
+        Path(first.value("-md")).name == "draft-Q8_0.gguf" and "--mmproj" not in first.json["argv"]
+    )
+    hub.requests.clear()
+    assert download(*words).json["argv"] == first.json["argv"]
+    shutil.rmtree(tmp_path / "cache")  # as if another program had filled the hub's cache
+    assert cli("explain", "-hf", "lab/tiny:q4_k_m", "--json").value("-m") == first.value("-m")
+    assert cli("explain", "-hf", "lab/large", "--offline").is_error(2, "offline")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert cli("explain", "-hf", "lab/draft", "--json").json["quants"][0]["quant"] == "Q8_0"
+    assert not hub.requests
+
+
+def test_what_cannot_fit_is_not_downloaded(hub, download, tmp_path, monkeypatch):
+    assert "short by" in download("-hf", "lab/large", "--ram", "8G").json["refusal"]
+    usage = shutil.disk_usage(tmp_path)._replace(free=1 << 30)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    refusal = download("-hf", "lab/large:Q2_K")
+    assert refusal.status == 3 and "4.6 GiB of disk" in refusal.err
+    assert not (tmp_path / "hub").exists()
+
+
+def test_a_dropped_download_leaves_the_cache_sound(hub, download, tmp_path, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    hub.drops_downloads = True
+    assert download("-hf", "lab/draft", "--quiet").is_error(1, "connection was dropped")
+    assert not list((tmp_path / "hub").rglob("*.gguf"))
+    hub.drops_downloads = False
+    path = download("-hf", "lab/draft").value("-m")
+    assert Path(path).read_bytes() == Path(zoo("tiny-dense")).read_bytes()
+    assert not scan_cache_dir(tmp_path / "hub").warnings
+
+
+def test_each_failure_names_its_cause(cli, hub):
+    hub.gated.add("lab/tiny")
+    hub.repos["lab/weights"] = {"README.md": __file__}
+    assert cli("explain", "-hf", "lab/tiny").is_error(2, "gated", "HF_TOKEN")
+    assert cli("explain", "-hf", "lab/tinny").is_error(2, "does not exist", "spelling")
+    assert cli("explain", "-hf", "tiny").is_error(2, "OWNER/REPOSITORY")
+    assert cli("explain", "-hf", "lab/weights").is_error(2, "no GGUF")
+    assert cli("explain", "-hf", "lab/large:Q9").is_error(2, "Q9", "Q4_K_M, Q2_K, Q3_K_M")
+    hub.rate_limited = True
+    assert cli("explain", "-hf", "lab/large").is_error(1, "rate limit")
+    hub.stop()
+    close_session()
+    assert cli("explain", "-hf", "lab/large").is_error(1, "cannot connect")

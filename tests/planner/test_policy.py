@@ -1,0 +1,159 @@
+"""The rules of docs/planning.md, one by one, on pretend machines."""
+
+import re
+import shlex
+
+import pytest
+
+from llamafit.planner.policy import solve
+from llamafit.server.choices import choices
+from llamafit.units import GIB, MIB
+from tests import support
+from tests.support import zoo
+
+
+@pytest.fixture
+def plan(cli):
+    return lambda name, flags: cli("explain", zoo(name), "--json", *shlex.split(flags))
+
+
+def items(result, pool, kind):
+    (found,) = (p for p in result.json["pools"] if p["name"] == pool)
+    return sum(item["bytes"] for item in found["items"] if item["kind"] == kind)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "expected"),
+    [
+        ("llama-3.1-8b", "--gpu 24G", "-c 131072 -ctk f16 -ngl 33 -np 4 --cache-ram 8192"),
+        ("llama-3.1-8b", "--gpu 8G -c 32k", "-ctk q8_0 -ctv q8_0 -ngl 33"),
+        ("llama-3.1-8b", "--gpu 24G -ctk q4_0", "-ctv q4_0"),
+        ("llama-3.1-8b", "--gpu 24G -ctv q8_0", "-ctk q8_0 -fa on"),
+        ("llama-3.1-8b", "--gpu 24G -ctk q8_0 -fa off", "-ctv f16"),
+        ("llama-3.1-8b", "--gpu 24G -no-kvu", "-np 1"),
+        ("llama-3.1-8b", "--gpu 24G --gpu 4G -c 8k", "--device CUDA0"),
+        ("llama-3.1-8b", "--gpu 400M -c 8k", "--device none -ngl 0"),
+        ("gemma-4-26b-a4b", "--gpu 18G -c 128k", "-ctk f16"),
+        ("gemma-3-12b", "--gpu 24G -c 32k --ram 4G", "-np 1"),
+        ("llama-3.1-8b", "--gpu 24G -c 32k --ram 700M", "--cache-ram 0"),
+    ],
+)
+def test_choices(plan, name, flags, expected):
+    result, words = plan(name, flags), expected.split()
+    assert result.status == 0
+    assert [result.value(flag) for flag in words[::2]] == words[1::2]
+
+
+def test_an_automatic_context_is_the_largest_that_stays_on_the_gpu(plan):
+    context = plan("llama-3.1-8b", "--gpu 12G").json["context"]
+    assert context % 1024 == 0
+    assert plan("llama-3.1-8b", f"--gpu 12G -ctk f16 -c {context}").json["spilled"] == 0
+    assert plan("llama-3.1-8b", f"--gpu 12G -ctk f16 -c {context + 1024}").json["spilled"] > 0
+
+
+def test_an_automatic_context_in_shared_ram_takes_half_of_what_is_left(plan):
+    result = plan("llama-3.1-8b", "--unified 24G --ram 20G --cache-ram 0")
+    left = 20 * GIB - items(result, "host", "weights")
+    assert [pool["name"] for pool in result.json["pools"]] == ["host"]
+    assert 0.4 * left < items(result, "host", "kv") <= 0.5 * left
+
+
+def test_the_context_on_a_card_is_not_cut_for_the_host_caches(plan):
+    contexts = {
+        plan("llama-3.1-8b", f"--gpu 12G --ram {ram}").json["context"] for ram in ("1G", "64G")
+    }
+    assert len(contexts) == 1
+
+
+def test_experts_leave_first_then_ffn_tensors_then_layers():
+    seen = []
+    for card_gib in (80, 24, 5.9, 3):
+        plan = solve(
+            support.setup("glm-4.5-air", support.machine(card_gib, ram_gib=128), "-c 4096 -ctk f16")
+        )
+        moved = plan.placement.moved
+        seen.append(
+            (
+                any(p.expert for p in moved),
+                any(not p.expert for p in moved),
+                plan.placement.first > 0,
+            )
+        )
+    assert seen == [(False,) * 3, (True, False, False), (True, True, False), (True,) * 3]
+
+
+@pytest.mark.parametrize("card_gib", [n / 8 for n in range(24, 56)])
+def test_the_override_flag_moves_exactly_the_planned_tensors(card_gib):
+    plan = solve(support.setup("gpt-oss-20b", support.machine(card_gib), "-c 4096"))
+    (words,) = (a.words for a in choices(plan) if a.key == "overrides")
+    rules = support.arguments(words)[0].value
+    names = [t.name for t in plan.setup.model.tensors]
+    planned = tuple(f"blk.{piece.unit}.{piece.stem}." for piece in plan.placement.moved)
+    matched = [name for name in names if any(re.search(rule.pattern, name) for rule in rules)]
+    assert matched == [name for name in names if name.startswith(planned)]
+    assert (words[0] == "-ot") or len(planned) % 3 == 0
+
+
+def test_gpu_only_shrinks_or_refuses(plan):
+    shrunk = plan("llama-3.1-8b", "--gpu 5.7G --gpu-only").json
+    assert shrunk["fits"] and shrunk["spilled"] == 0 and shrunk["context"] < 8192
+    assert plan("llama-3.1-8b", "--gpu 4G --gpu-only").status == 3
+
+
+def test_experts_may_page_from_disk_unless_ram_was_given(plan):
+    paging = plan("gpt-oss-120b", "--gpu 4G -c 8k")
+    assert paging.status == 0 and "from disk" in " ".join(paging.json["warnings"])
+    assert plan("gpt-oss-120b", "--gpu 4G -c 8k --ram 56G").status == 3
+    assert plan("gpt-oss-120b", "--gpu 4G -c 8k --no-mmap").status == 3
+
+
+def test_fit_target_is_the_margin_and_fit_ctx_the_floor(plan):
+    assert plan("llama-3.1-8b", "--gpu 12G -fitt 2048").json["pools"][0]["margin"] == 2048 * MIB
+    assert plan("llama-3.1-8b", "--gpu 8G -fitc 65536").json["context"] >= 65536
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--gpu 8G -c 128k -ctk f16 --gpu-only",
+        "--gpu 8G -c 8k --ram 100M",
+        "--gpu 2G -ngl 99 -c 64k -np 2 --cache-ram 8192 --ram 8G",
+    ],
+)
+def test_every_suggested_command_fits(cli, plan, flags):
+    refusal = plan("llama-3.1-8b", flags)
+    assert refusal.status == 3 and "short by" in refusal.json["refusal"]
+    assert refusal.json["suggestions"]
+    for suggestion in refusal.json["suggestions"]:
+        assert cli(*suggestion["argv"][1:]).json["fits"], suggestion
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("-ctk q8_0 -ctv q4_0", "attention on the CPU"),
+        ("-c 200000", "past the 131,072 tokens"),
+        ("--cache-ram -1", "no limit in bytes"),
+        ("-ctv q8_0 -fa off", "needs flash attention"),
+    ],
+)
+def test_pins_that_go_badly(plan, flags, warning):
+    assert warning in " ".join(plan("llama-3.1-8b", f"--gpu 48G {flags}").json["warnings"])
+
+
+def test_addons_are_counted_where_they_land(plan):
+    # llama.cpp logs 80 MiB for this adapter, and 815 + 121 MiB for this projector.
+    lora = plan("llama-3.1-8b", f"--gpu 24G -ngl 17 --lora {zoo('llama-3.1-8b-lora')}")
+    assert items(lora, "host", "lora") == 40 * MIB < items(lora, "CUDA0", "lora")
+    vision = f"-c 8k --mmproj {zoo('gemma-3-12b-mmproj')}"
+    assert (
+        936 < items(plan("gemma-3-12b", f"--gpu 24G {vision}"), "CUDA0", "projector") / MIB < 1050
+    )
+    tight = plan("gemma-3-12b", f"--gpu 8.9G {vision}")
+    assert "--no-mmproj-offload" in tight.json["argv"] and tight.json["spilled"] == 0
+    assert items(tight, "host", "projector") > 936 * MIB
+
+
+def test_a_draft_has_its_own_cache(plan):
+    result = plan("llama-3.1-8b", f"--gpu 24G -c 32k -np 1 -md {zoo('llama-3.2-1b')}")
+    assert items(result, "CUDA0", "draft") > (762 + 1024 + 96) * MIB  # as llama.cpp logs it

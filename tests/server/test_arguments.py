@@ -1,0 +1,166 @@
+"""Arguments as users really type them."""
+
+import contextlib
+import re
+import shlex
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llamafit.cli.options import ARITIES, read_options
+from llamafit.errors import InputError
+from llamafit.server import flags
+from llamafit.server.arguments import read_arguments, split_line, to_request
+from llamafit.server.build import read_build
+from llamafit.server.dialect import Dialect
+from tests import support
+
+MODEL = support.zoo("tiny-moe")
+
+
+@pytest.fixture
+def line(cli):
+    return lambda text: cli("flags", "--gpu", "8G", *shlex.split(text.replace("MODEL", MODEL)))
+
+
+@pytest.mark.parametrize(
+    ("typed", "passed"),
+    [
+        ("MODEL --ctx-size=32768", "--ctx-size 32768"),
+        ("MODEL -c 32k", "-c 32768"),
+        ("MODEL --ctx_size 4096", "--ctx-size 4096"),
+        ("-c 1024 --jinja MODEL -c 2048", "-c 1024 --jinja -c 2048"),
+        ("--port 1 -m MODEL -ncmoe 3", "--port 1 -ncmoe 3"),
+        ("MODEL -- --seed -1 --temp -0.5", "--seed -1 --temp -0.5"),
+        ("MODEL --alias --json -ctk Q8_0", "--alias --json -ctk q8_0"),
+        ("-fa MODEL", "-fa on"),
+        ("MODEL --cache-ram 1,5G", "--cache-ram 1536"),
+        ("MODEL --new-flag 'a b' --new-switch", "--new-flag 'a b' --new-switch"),
+    ],
+)
+def test_what_reaches_the_server(line, typed, passed):
+    expected = ["-m", MODEL, *shlex.split(passed)]
+    assert line(typed).out.splitlines()[: len(expected)] == expected
+
+
+@pytest.mark.parametrize(
+    ("typed", "phrases"),
+    [
+        ("-c abc", ["-c", "32k"]),
+        ("-c -5", ["-c", "number of tokens"]),
+        ("-c", ["-c needs a value"]),
+        ("-ts 1,2,3", ["-ts", "3 values for 1 device"]),
+        ("-ctk q3", ["-ctk", "q8_0"]),
+        ("-ngl most", ["-ngl", "all or auto"]),
+        ("-np 0", ["-np", "1 to 256"]),
+        ("-ot '(=CPU'", ["-ot", "regular expression"]),
+        ("-ot exps=CUDA7", ["-ot", "CUDA0, CPU"]),
+        ("-dev CUDA7", ["--device", "CUDA0, none"]),
+        ("--ram 16", ["--ram", "24G"]),
+        ("--gpu tpu:8G", ["--gpu", "vulkan"]),
+        ("--vram 1G,2G", ["--vram", "2 values"]),
+        ("other.gguf", ["second model"]),
+        ("-sm tensor", ["-sm tensor", "--force"]),
+        ("--gpt-oss-20b-default", ["preset", "--force"]),
+    ],
+)
+def test_nonsense_names_the_flag_and_what_it_takes(line, typed, phrases):
+    assert line(f"MODEL {typed}").is_error(2, *phrases)
+
+
+def test_the_line_beats_variables_which_beat_the_config_file(line, monkeypatch, tmp_path):
+    (config := tmp_path / "config/llama.cpp/config.ini").parent.mkdir(parents=True)
+    config.write_text("[*]\nctx-size = 1024 ; short\nctk = q8_0\n[other]\nnp = 9\n")
+    assert line("MODEL --json").json["context"] == 1024
+    monkeypatch.setenv("LLAMA_ARG_CTX_SIZE", "2048")
+    monkeypatch.setenv("LLAMA_ARG_MODEL", MODEL)
+    result = line("--json")
+    assert result.json["context"] == 2048 and "-c" not in result.json["argv"]
+    assert (result.value("-ctv"), result.value("-np")) == ("q8_0", "4")
+    assert line("-c 3072 --json").json["context"] == 3072
+
+
+def test_a_variable_that_the_server_would_misread_moves_to_the_line(line, monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_CTX_SIZE", "8k")
+    assert line("MODEL --dry-run").out.startswith("env -u LLAMA_ARG_CTX_SIZE llama-server ")
+    assert line("MODEL --json").value("-c") == "8192"
+
+
+def test_own_options_have_variables(cli, monkeypatch):
+    monkeypatch.setenv("LLAMAFIT_GPU", "8G,vulkan:4G")
+    monkeypatch.setenv("LLAMAFIT_JSON", "1")
+    assert [pool["name"] for pool in cli("devices").json["pools"]] == ["CUDA0", "Vulkan0", "host"]
+    assert cli("serve", MODEL, "--gpu", "8G").is_error(2, "pretend", "--vram")
+    monkeypatch.setenv("LLAMAFIT_RAM", "lots")
+    assert cli("devices").is_error(2, "LLAMAFIT_RAM")
+
+
+@pytest.mark.parametrize("build", support.BUILDS)
+def test_every_alias_that_a_build_lists_is_known(lab, build):
+    text = subprocess.check_output([support.server(build), "--help"], text=True)
+    dialect = read_build(support.server(build)).dialect
+    for entry in text.splitlines():
+        names = [word for word in entry.replace(",", " ").split()[:6] if word in dialect.arities]
+        if entry.startswith("-") and names and names[0] in flags.BY_NAME:
+            listed = re.match(r"(?:-[\w.-]+,\s+)*-[\w.-]+", entry)[0]
+            assert set(listed.replace(",", " ").split()) <= flags.BY_NAME.keys()
+    assert not ARITIES.keys() & dialect.arities.keys() - {"-h", "--help"}
+
+
+WORDS = st.sampled_from(
+    [*flags.BY_NAME, *ARITIES, "--", "-1", "0", "1,1", "32k", "a=CPU", "", "8G"]
+)
+
+
+@given(st.lists(WORDS | st.text(max_size=6) | st.builds("{}={}".format, WORDS, WORDS), max_size=6))
+def test_any_line_is_read_or_refused(words):
+    with contextlib.suppress(InputError):
+        line = split_line(words, ARITIES, Dialect())
+        read_options("explain", line.own)
+        request = to_request(arguments := read_arguments(line, Dialect()))
+        # What the server is given means the same as what was typed.
+        known = [word for argument in arguments if argument.flag for word in argument.words]
+        assert repr(to_request(support.arguments(known))) == repr(request)
+
+
+VALUES = st.sampled_from(
+    [
+        "0",
+        "1",
+        "2",
+        "3",
+        "999",
+        "-1",
+        "2147483647",
+        "1,1",
+        "0,1",
+        "q8_0",
+        "f32",
+        "on",
+        "off",
+        "none",
+        "row",
+        "all",
+        "CUDA1",
+        ".=CPU",
+    ]
+)
+SHAPING = [
+    name
+    for flag in flags.FLAGS
+    if flag.key not in flags.MODEL_SOURCES
+    for name in flag.names[:1] + flag.off_names[:1]
+    if "url" not in flag.key and flag.key != "draft_repo"
+]
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(SHAPING), VALUES), max_size=3),
+    st.sampled_from(["tiny-moe", "tiny-swa", "tiny-hybrid"]),
+)
+def test_any_flags_give_an_explanation_or_a_short_error(cli, pairs, name):
+    words = [word for flag, value in pairs for word in (flag, value)[: 1 + flags.usual_arity(flag)]]
+    result = cli("explain", support.zoo(name), "--gpu", "1G,2G", *words)
+    assert result.status in (0, 3) and "GiB" in result.out or result.is_error(2)

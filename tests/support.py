@@ -1,0 +1,145 @@
+"""The lab, and ways to run llamafit in it. Shared by the tests and the benchmarks."""
+
+import contextlib
+import functools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+
+from llamafit.machine.pools import Device, Machine
+from llamafit.memory.setup import Setup
+from llamafit.model.files import read_parts
+from llamafit.model.shape import read_model
+from llamafit.server.arguments import read_arguments, split_line, to_request
+from llamafit.server.dialect import Dialect
+from llamafit.units import GIB
+
+ROOT = Path(__file__).resolve().parent.parent
+LAB = Path(os.environ.get("LLAMAFIT_LAB") or Path.home() / ".cache/llamafit-lab")
+ZOO = LAB / "zoo"
+SIMGPU = ROOT / "tests/lab/simgpu/simgpu"
+LLAMAFIT = [sys.executable, "-m", "llamafit"]
+BUILDS = ("cpu-6441", "cpu-7423", "cuda-7880", "cpu-8646", "cpu-9222")
+RTX_3060 = "RTX 3060:12288:8.6:late=256:used=400"
+HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+os.environ.setdefault("SIMGPU_CACHE", str(LAB / "simgpu"))
+
+
+def zoo(name):
+    return str(ZOO / f"{name}.gguf")
+
+
+def server(build):
+    return str(LAB / build / "bin/llama-server")
+
+
+def on_cards(*cards, ledger=None):
+    """The start of a command that runs on simulated cards."""
+    words = [word for card in cards for word in ("--gpu", card)]
+    return [sys.executable, str(SIMGPU), *words, *(["--ledger", str(ledger)] * bool(ledger)), "--"]
+
+
+def joining(ledger):
+    return [sys.executable, str(SIMGPU), "--join", str(ledger), "--"]
+
+
+def run(*words, before=(), **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    return subprocess.run([*before, *LLAMAFIT, *map(str, words)], timeout=300, **options)
+
+
+def free_port():
+    with socket.socket() as finder:
+        finder.bind(("127.0.0.1", 0))
+        return finder.getsockname()[1]
+
+
+def wait_for(condition, limit_s=120):
+    deadline = time.monotonic() + limit_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+    return result
+
+
+class Served:
+    def __init__(self, process, port, log):
+        self.process, self.port, self.log = process, port, log
+
+    def call(self, path, body=None, key=""):
+        data = json.dumps(body).encode() if body else None
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
+        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", data, headers)
+        with HTTP.open(request, timeout=240) as reply:
+            return json.load(reply)
+
+    def _settled(self):
+        with contextlib.suppress(OSError):
+            return self.process.poll() is not None or self.call("/health")
+
+    def started(self):
+        wait_for(self._settled, 400)
+        return self.process.poll() is None
+
+    def answers(self, key=""):
+        assert self.started(), self.log.read_text(errors="replace")[-3000:]
+        body = {"prompt": "Hello", "n_predict": 3, "ignore_eos": True}
+        return self.call("/completion", body, key)["tokens_predicted"] == 3
+
+
+@contextlib.contextmanager
+def serving(argv, folder, port=None, **options):
+    """Runs a command that ends up as a server on a loopback port."""
+    address = [] if port else ["--host", "127.0.0.1", "--port", str(port := free_port())]
+    log = Path(folder, f"server-{port}.log")
+    with log.open("wb") as file:
+        process = subprocess.Popen(
+            [*map(str, argv), *address], stdout=file, stderr=file, start_new_session=True, **options
+        )
+    try:
+        yield Served(process, port, log)
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@functools.cache
+def model(name):
+    return read_model(name, read_parts(zoo(name)))
+
+
+def machine(*cards_gib, ram_gib=64, **more):
+    devices = tuple(
+        Device(f"CUDA{index}", "", int(size * GIB), int(size * GIB))
+        for index, size in enumerate(cards_gib)
+    )
+    names, ram = tuple(device.name for device in devices), int(ram_gib * GIB)
+    return Machine(devices, ram, ram, listed=names, **more)
+
+
+def arguments(line, dialect=None):
+    dialect = dialect or Dialect()
+    words = line.split() if isinstance(line, str) else line
+    return read_arguments(split_line(words, {}, dialect), dialect)
+
+
+def setup(name, on, flags="", dialect=None, gpu_only=False):
+    request = to_request(arguments(flags, dialect), gpu_only)
+    return Setup(model(name) if isinstance(name, str) else name, request, on, dialect or Dialect())
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -1,0 +1,74 @@
+import subprocess
+import sys
+
+import pytest
+
+from llamafit import store, text
+from llamafit.units import GIB, MIB, parse_size, parse_sizes, parse_tokens
+
+
+@pytest.mark.parametrize(
+    ("typed", "size"),
+    [
+        *((typed, 24 * GIB) for typed in ("24G", "24GB", "24 GiB", " 24g ", "24576MiB", "24,576M")),
+        ("7.5g", 7680 * MIB),
+        ("7,5G", 7680 * MIB),
+        ("80%", 8 * GIB),
+        ("0", 0),
+    ],
+)
+def test_sizes(typed, size):
+    assert parse_size(typed).of(10 * GIB) == size
+
+
+@pytest.mark.parametrize("typed", ["", "24", "G", "-1G", "1e9G", "nan", "101%", "1,500G", "2 4G"])
+def test_what_would_be_a_guess_is_no_size(typed):
+    with pytest.raises(ValueError):
+        parse_size(typed)
+
+
+def test_a_comma_separates_after_a_unit_and_is_decimal_after_a_digit():
+    assert [size.size_bytes for size in parse_sizes("7,5G,0G,8G")] == [7680 * MIB, 0, 8 * GIB]
+
+
+@pytest.mark.parametrize("typed", ["32768", "32k", "32K", "32,768", "32_768"])
+def test_tokens(typed):
+    assert parse_tokens(typed) == 32768
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
+@pytest.mark.parametrize("ascii_only", [False, True])
+def test_a_shell_reads_back_the_same_words(ascii_only):
+    words = ["a b", "it's", '"$(id)"', "[é]*", "new\nline", "\x1b[31m", "back\\slash", ""]
+    line = text.shell_line(["printf", "%s\\0", *words], ascii_only)
+    assert line.isprintable() and (line.isascii() or not ascii_only)
+    assert subprocess.check_output(["bash", "-c", line]).decode().split("\0")[:-1] == words
+
+
+def test_windows_quoting(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert text.shell_line(["-m", r"C:\My Models\a.gguf"]) == r'-m "C:\My Models\a.gguf"'
+
+
+@pytest.mark.parametrize(
+    ("system", "expected"),
+    [
+        ("linux", "/home/u/.local/state/llamafit"),
+        ("darwin", "/home/u/Library/Application Support/llamafit"),
+        ("win32", "/local/llamafit/state"),
+    ],
+)
+def test_state_folder(monkeypatch, system, expected):
+    monkeypatch.delenv("XDG_STATE_HOME")
+    monkeypatch.setenv("HOME", "/home/u")
+    monkeypatch.setenv("LOCALAPPDATA", "/local")
+    monkeypatch.setattr(sys, "platform", system)
+    assert store.folder("state").as_posix() == expected
+
+
+def test_a_damaged_cache_entry_is_forgotten():
+    store.remember("Host 100", "key")
+    assert store.recall("key") == "Host 100"
+    (path,) = store.folder("cache").iterdir()
+    path.write_text(path.read_text().replace("100", "10"))
+    assert store.recall("key") is None
