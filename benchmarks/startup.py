@@ -151,6 +151,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = os.environ["XDG_STATE_HOME"] = folder
         os.environ["LLAMAFIT_SERVER"] = support.server("cuda-7880")
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
         parts = {
             "explain": time_explain,
             "memory": measure_memory,

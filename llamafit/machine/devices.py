@@ -119,7 +119,7 @@ def in_use(devices: Sequence[Device], request: Request) -> list[Device]:
         name = known.plain_name(device.description)
         seen[name, device.backend] += 1
         kept = sum(known.plain_name(other.description) == name for other in local)
-        if device.backend != "RPC" and seen[name, device.backend] > kept:
+        if device.backend != "RPC" and (seen[name, device.backend] > kept or not name):
             local.append(device)  # otherwise another backend has listed this card
     discrete = [device for device in local if not known.is_integrated(device.description)]
     return [device for device in devices if device.backend == "RPC"] + (discrete or local)

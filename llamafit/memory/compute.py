@@ -86,7 +86,7 @@ def _peak_bytes(phases: Phases, masks: tuple[int, int], copied: int, cache_copy:
     mask, hole = masks
     attention, ffn = hole + phases.attention + cache_copy, phases.ffn + copied
     if copied:  # the graph is cut into many parts, and the hole is not reused whole
-        attention += min(phases.ffn, hole) * 3 // 4
+        attention += min(phases.ffn * 3 // 4 + phases.state, hole * 3 // 4)
     if copied > hole:
         whole_block = phases.attention + cache_copy if cache_copy else 0
         ffn = copied + max(

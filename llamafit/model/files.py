@@ -1,11 +1,13 @@
 """Finds the files of a model, and reads their headers as one."""
 
+import json
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from llamafit import store
 from llamafit.errors import InputError
 from llamafit.model.header import Header, Source, Spans, read_header
 
@@ -116,3 +118,15 @@ def read_parts(
             "llama.cpp needs the parts named NAME-00001-of-0000N.gguf and so on."
         )
     return Header(first.metadata, sum((other.tensors for other in others), first.tensors))
+
+
+def read_local(path: str) -> File:
+    """Where the tokenizer ends is remembered, since walking over it is most of the time."""
+    key = "spans", store.file_stamp(path)
+    known = json.loads(store.recall(*key) or "[]")
+    spans = {bytes.fromhex(start): (length, bytes.fromhex(end)) for start, length, end in known}
+    header = read_parts(path, spans=spans)
+    if len(spans) != len(known):
+        rows = [(start.hex(), length, end.hex()) for start, (length, end) in spans.items()]
+        store.remember(json.dumps(rows), *key)
+    return File(path, header, path)

@@ -23,6 +23,7 @@ from llamafit.units import format_size
 _MOST_PAGES = 200
 
 logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)  # it logs signed URLs
+constants.HF_HUB_DISABLE_TELEMETRY = True  # or it makes a request of its own before ours
 
 
 def _endpoint() -> str:

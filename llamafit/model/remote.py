@@ -34,8 +34,6 @@ def _short(what: str, error: BaseException) -> LlamafitError:
     token = "set HF_TOKEN to a token that may read it"
     if isinstance(error, errors.GatedRepoError):
         return AccessError(f"{what} is gated. Accept its terms on its page, and {token}.")
-    if isinstance(error, errors.RepositoryNotFoundError):
-        return InputError(f"{what} does not exist, or is private. Check the spelling, or {token}.")
     if not isinstance(error, errors.HfHubHTTPError):
         if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
             cause = without_credentials(str(error))[:120]
@@ -43,6 +41,12 @@ def _short(what: str, error: BaseException) -> LlamafitError:
         how = "timed out" if isinstance(error, httpx.TimeoutException) else "was dropped"
         return UnreachableError(f"the connection {how} while getting {what}. Try again.")
     status = error.response.status_code
+    # The hub hides from strangers whether a repository exists, and the client only knows that
+    # answer from an https endpoint.
+    stranger = status == 401 and "Authorization" not in error.response.request.headers
+    listing = "/api/models/" in error.response.url.path
+    if isinstance(error, errors.RepositoryNotFoundError) or (stranger and listing):
+        return InputError(f"{what} does not exist, or is private. Check the spelling, or {token}.")
     if status == 429:
         return UnreachableError(
             f"the rate limit was reached while getting {what}. Wait some minutes, or set HF_TOKEN."

@@ -8,7 +8,7 @@ from functools import cached_property
 from llamafit import store
 from llamafit.errors import InputError, UnreachableError
 from llamafit.model import hub_files
-from llamafit.model.files import Download, File, LocalFile, read_parts, shard_names
+from llamafit.model.files import Download, File, LocalFile, read_local, read_parts, shard_names
 from llamafit.model.header import Source, Spans
 from llamafit.model.hub_files import Choice, Wanted
 from llamafit.request import Request
@@ -88,7 +88,7 @@ class Repository:
 
     def open(self, path: str) -> File:
         if local := self.cached.get(path):
-            return File(local, read_parts(local), local)
+            return read_local(local)
         from llamafit.model import hub
 
         if absent := [part for part in shard_names(path) if part not in self.sizes]:

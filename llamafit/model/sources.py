@@ -5,7 +5,7 @@ import os
 from typing import NamedTuple
 
 from llamafit.errors import InputError
-from llamafit.model.files import Download, File, LocalFile, locate, read_parts
+from llamafit.model.files import Download, File, LocalFile, locate, read_local, read_parts
 from llamafit.model.header import Source, read_header
 from llamafit.model.hub_files import Wanted, read_wanted
 from llamafit.model.repository import Repository, is_offline
@@ -77,8 +77,7 @@ def _split(lists: tuple[str, ...]) -> list[str]:
 def _open(path: str | None, url: str | None, request: Request) -> File:
     """Beside a URL, the path is where the server keeps its download."""
     if not url or (path and os.path.isfile(path)):
-        path = locate(path or "")
-        return File(path, read_parts(path), path)
+        return read_local(locate(path or ""))
     name = without_credentials(url)
     if not url.startswith(("https://", "http://")):
         raise InputError(f"{name} is not a URL. Give one that starts with https://.")

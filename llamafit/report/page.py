@@ -31,11 +31,16 @@ def bar(share: float, width: int, style: str) -> Text:
     return Text.assemble((filled, style), ("░" * (width - len(filled)), QUIET))
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit, and so keep `serve` from starting
+
+
 class Page:
     """Paragraphs wrap only on a terminal, so that a log keeps each on one line."""
 
-    def __init__(self, stream: TextIO, console: Console | None = None) -> None:
-        self.console = console or Console(file=stream, highlight=False)
+    def __init__(self, stream: TextIO) -> None:
+        self.console = _Console(file=stream, highlight=False)
         self.width = min(self.console.width, _WIDEST) if self.console.is_terminal else 80
         self._ascii = is_ascii(stream)
 

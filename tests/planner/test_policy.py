@@ -1,5 +1,6 @@
 """The rules of docs/planning.md, one by one, on pretend machines."""
 
+import itertools
 import re
 import shlex
 
@@ -67,19 +68,13 @@ def test_the_context_on_a_card_is_not_cut_for_the_host_caches(plan):
 
 def test_experts_leave_first_then_ffn_tensors_then_layers():
     seen = []
-    for card_gib in (80, 24, 5.9, 3):
-        plan = solve(
-            support.setup("glm-4.5-air", support.machine(card_gib, ram_gib=128), "-c 4096 -ctk f16")
-        )
-        moved = plan.placement.moved
-        seen.append(
-            (
-                any(p.expert for p in moved),
-                any(not p.expert for p in moved),
-                plan.placement.first > 0,
-            )
-        )
-    assert seen == [(False,) * 3, (True, False, False), (True, True, False), (True,) * 3]
+    for tenths in [800, 240, *range(80, 20, -1)]:
+        machine = support.machine(tenths / 10, ram_gib=128)
+        placement = solve(support.setup("glm-4.5-air", machine, "-c 4096 -ctk f16")).placement
+        kinds = {piece.expert for piece in placement.moved}
+        seen.append((True in kinds, False in kinds, placement.first > 0))
+    steps = [step for step, _ in itertools.groupby(seen)]
+    assert steps == [(False,) * 3, (True, False, False), (True, True, False), (True,) * 3]
 
 
 @pytest.mark.parametrize("card_gib", [n / 8 for n in range(24, 56)])

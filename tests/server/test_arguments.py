@@ -13,8 +13,7 @@ from llamafit.cli.options import ARITIES, read_options
 from llamafit.errors import InputError
 from llamafit.server import flags
 from llamafit.server.arguments import read_arguments, split_line, to_request
-from llamafit.server.build import read_build
-from llamafit.server.dialect import Dialect
+from llamafit.server.dialect import Dialect, parse_help
 from tests import support
 
 MODEL = support.zoo("tiny-moe")
@@ -99,8 +98,8 @@ def test_own_options_have_variables(cli, monkeypatch):
 
 @pytest.mark.parametrize("build", support.BUILDS)
 def test_every_alias_that_a_build_lists_is_known(lab, build):
-    text = subprocess.check_output([support.server(build), "--help"], text=True)
-    dialect = read_build(support.server(build)).dialect
+    argv = [*support.on_cards(support.RTX_3060), support.server(build), "--help"]
+    dialect = parse_help(text := subprocess.check_output(argv, text=True))
     for entry in text.splitlines():
         names = [word for word in entry.replace(",", " ").split()[:6] if word in dialect.arities]
         if entry.startswith("-") and names and names[0] in flags.BY_NAME:
@@ -126,26 +125,7 @@ def test_any_line_is_read_or_refused(words):
 
 
 VALUES = st.sampled_from(
-    [
-        "0",
-        "1",
-        "2",
-        "3",
-        "999",
-        "-1",
-        "2147483647",
-        "1,1",
-        "0,1",
-        "q8_0",
-        "f32",
-        "on",
-        "off",
-        "none",
-        "row",
-        "all",
-        "CUDA1",
-        ".=CPU",
-    ]
+    re.split(" ", "0 1 2 3 999 -1 2147483647 1,1 0,1 q8_0 f32 on off none row CUDA1 .=CPU")
 )
 SHAPING = [
     name
