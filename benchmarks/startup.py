@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import statistics
 import subprocess
 import sys
@@ -148,6 +149,7 @@ def measure_growth(folder):
 
 
 def main():
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a server is stopped too
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = os.environ["XDG_STATE_HOME"] = folder
         os.environ["LLAMAFIT_SERVER"] = support.server("cuda-7880")

@@ -143,3 +143,10 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def expected_screen(name, shown):
+    path = ROOT / f"tests/data/screens/{name}.txt"
+    if os.environ.get("UPDATE_SCREENS"):
+        path.write_text(shown)
+    return path.read_text()

@@ -11,7 +11,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from llamafit import store
 from llamafit.cli import output
 from llamafit.cli.job import Job, read_job
-from llamafit.cli.planning import Outcome, fetch, make_outcome, record
+from llamafit.cli.planning import Outcome, fetch, make_outcome
+from llamafit.cli.record import record
 from llamafit.errors import DoesNotFitError, LlamafitError
 from llamafit.machine.nvml import read_cards
 from llamafit.model.sources import Files

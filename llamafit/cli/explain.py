@@ -1,6 +1,7 @@
 """`llamafit explain`: a plan with its reasons, the quants of a repository, or what is running."""
 
 import sys
+from dataclasses import replace
 
 from llamafit.cli import output
 from llamafit.cli.job import Job, read_job
@@ -57,6 +58,7 @@ def show_explanation(page: Page, job: Job, outcome: Outcome) -> None:
     explanation.show_grid(page, plan, grid(plan))
     explanation.show_speed(page, plan)
     page.heading("Command, confirmed by a dry run" if plan.measured else "Command")
+    command = command if job.options.server else replace(command, program="llama-server")
     page.command(without_variables(command.unset, command.argv()))
 
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from llamafit.cli.job import Job
 from llamafit.errors import InputError
-from llamafit.machine import neighbours
 from llamafit.machine.pools import HOST, Machine
 from llamafit.memory.setup import Setup
 from llamafit.memory.weights import place_of
@@ -16,12 +15,10 @@ from llamafit.planner.confirm import confirmed, unconfirmed
 from llamafit.planner.correction import Measurement
 from llamafit.planner.plan import Plan
 from llamafit.planner.policy import solve
-from llamafit.planner.promises import launch_of
 from llamafit.planner.warnings import warnings
-from llamafit.report.words import summary
 from llamafit.server import probe
 from llamafit.server.choices import choices
-from llamafit.server.command import Command, build_command, unknown_flags, words_of
+from llamafit.server.command import Command, build_command, unknown_flags
 
 
 class Outcome(NamedTuple):
@@ -111,10 +108,3 @@ def fetch(job: Job) -> Files | Outcome:
     hub.check_disk(files.missing)
     hub.download(files.missing, job.request.hf_token, job.options.quiet)
     return open_files(job.request)
-
-
-def record(outcome: Outcome, pid: int) -> neighbours.Launch:
-    chosen = list(words_of(outcome.command.chosen))
-    launch = launch_of(outcome.plan, pid, summary(outcome.plan), chosen)
-    neighbours.save(launch)
-    return launch

@@ -6,7 +6,8 @@ import sys
 from llamafit import store
 from llamafit.cli import output
 from llamafit.cli.job import Job, read_job
-from llamafit.cli.planning import Outcome, fetch, make_outcome, record
+from llamafit.cli.planning import Outcome, fetch, make_outcome
+from llamafit.cli.record import record
 from llamafit.report.as_json import planless, print_json
 from llamafit.report.page import Page
 from llamafit.server import flags, process

@@ -78,8 +78,9 @@ def show_grid(page: Page, plan: Plan, grid: Grid) -> None:
     rows: list[list[Cell]] = [["", *(styled(f"  {kind}", HEADING) for kind in types)]]
     rows += [[format_tokens(context), *map(cell, row.values())] for context, row in grid.items()]
     page.table(rows, "><")
-    unit = "speeds are estimates" if absolute else "estimated speed, as a share of the fastest"
-    page.prose(f"* this plan; off: weights on the host; {unit}", style=QUIET)
+    legend = ["* this plan"] * plan.fits
+    legend += ["off: weights on the host"] * any(p.gpu_units and p.spilled_bytes for p in plans)
+    page.prose("; ".join([*legend, words.speed_legend(absolute)]), style=QUIET)
 
 
 def show_speed(page: Page, plan: Plan) -> None:

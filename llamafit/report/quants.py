@@ -34,8 +34,7 @@ def show_quants(page: Page, repo: str, quants: Sequence[Quant], best: Quant | No
         rows.append([styled(cell, style + f" {HEADING}" * (quant is best)) for cell in cells])
     page.table(rows, "<><>")
     if best:
-        unit = "speeds are estimates" if absolute else "estimated speed, as a share of the fastest"
-        page.prose(f"* the best that fits; {unit}", style=QUIET)
+        page.prose(f"* the best that fits; {words.speed_legend(absolute)}", style=QUIET)
 
 
 def quant_object(quant: Quant, best: Quant | None) -> Object:

@@ -35,10 +35,10 @@ def where(plan: Plan) -> str:
         return "does not fit"
     if not plan.gpu_units:
         return "on the CPU"
+    if plan.spilled_bytes:
+        return f"{format_size(plan.spilled_bytes)} on the host"
     used = sum(count > 0 for count in plan.placement.counts)
     gpus = "the GPU" if used == 1 else f"{used} GPUs"
-    if plan.spilled_bytes:
-        return f"{format_size(plan.spilled_bytes)} off {gpus}"
     return f"all {plural(plan.gpu_units, 'layer')} on {gpus}"
 
 
@@ -62,6 +62,10 @@ def speed(plan: Plan, best_token_s: float, absolute: bool) -> str:
     if not absolute:
         return f"{best_token_s / plan.token_s:.0%}"
     return f"{1 / plan.token_s:.{0 if plan.token_s < 0.1 else 1}f} t/s"
+
+
+def speed_legend(absolute: bool) -> str:
+    return "speeds are estimates" if absolute else "%: estimated speed against the best"
 
 
 def shortfall(plan: Plan) -> str:

@@ -85,7 +85,7 @@ def test_every_quant_is_listed_and_the_best_marked(cli, hub):
     assert rows == [("Q2_K", True, False), ("Q3_K_M", True, True), ("Q4_K_M", False, False)]
     assert result.value("-hf") == "lab/large:Q3_K_M"
     screen = cli("explain", "-hf", "lab/large", "--gpu", "24G", "--ram", "16G").out
-    assert screen == (support.ROOT / "tests/data/screens/quants.txt").read_text()
+    assert screen == support.expected_screen("quants", screen)
     assert cli("explain", "-hf", "lab/large", "--gpu", "1G", "--ram", "1G").status == 3
 
 

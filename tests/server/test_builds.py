@@ -39,7 +39,7 @@ def test_two_software_vulkan_devices(tmp_path, monkeypatch, name):
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0,0")
     if "Vulkan1" not in build.read_build(support.server(name)).list_devices(None):
         pytest.skip("needs Mesa's software Vulkan driver")
-    flags = "-c", "8k", "--vram", "1000M", "-lv", "4", "-fa", "off", "--no-warmup"
+    flags = "-c", "8k", "--vram", "1000M", "-lv", "4", "--no-warmup"
     with support.serving(serve("tiny-dense", name, *flags), tmp_path) as served:
         assert served.answers()
         log = served.log.read_text()

@@ -1,22 +1,27 @@
-"""What a plan claims of each device and of the host, as its neighbours need to know it."""
+"""Records what a launch claims of each device and of the host, for its neighbours to count."""
 
 import time
 
 import psutil
 
-from llamafit.machine.neighbours import Launch, Promise, process_start
+from llamafit.cli.planning import Outcome
+from llamafit.machine.neighbours import Launch, Promise, process_start, save
 from llamafit.machine.pools import HOST
 from llamafit.memory.account import is_mapped, may_repack
 from llamafit.memory.weights import repacked_bytes
 from llamafit.planner.plan import AT_START, Plan
+from llamafit.report.words import summary
+from llamafit.server.command import words_of
 
 
-def launch_of(plan: Plan, pid: int, summary: str, flags: list[str]) -> Launch:
+def record(outcome: Outcome, pid: int) -> Launch:
+    plan, chosen = outcome.plan, list(words_of(outcome.command.chosen))
     start = process_start(psutil.Process(pid))
-    return Launch(pid, start, time.time(), summary, flags, promises(plan))
+    save(launch := Launch(pid, start, time.time(), summary(plan), chosen, _promises(plan)))
+    return launch
 
 
-def promises(plan: Plan) -> list[Promise]:
+def _promises(plan: Plan) -> list[Promise]:
     found = [
         Promise(
             name=device.name,

@@ -1,0 +1,95 @@
+"""Whole screens. After a change that is meant, UPDATE_SCREENS=1 writes them again."""
+
+import re
+import sys
+import time
+
+import pytest
+
+from llamafit.machine import detect, neighbours
+from llamafit.machine.neighbours import Launch, Promise
+from llamafit.machine.nvml import Card
+from llamafit.planner.policy import solve
+from llamafit.proof.meter import Reading
+from llamafit.report.page import Page
+from llamafit.report.verdict import Verdict, show_verdict
+from llamafit.units import GIB, MIB
+from tests import support
+
+CARDS = [
+    Card("NVIDIA GeForce RTX 4060", "GPU-0", 8188 * MIB, 7988 * MIB, (8, 9), 272.0),
+    Card("NVIDIA GeForce RTX 3060", "GPU-1", 12288 * MIB, 12000 * MIB, (8, 6), 360.0),
+]
+SCREENS = {
+    "one-card": "explain llama-3.1-8b.gguf -c 32k --device CUDA0",
+    "experts": "explain qwen3-30b-a3b.gguf --vram 6G,9G",
+    "unified": "explain gemma-3-12b.gguf --unified metal:32G --mmproj gemma-3-12b-mmproj.gguf",
+    "eight-cards": "explain deepseek-v3.gguf -c 16k --gpu 96G,80G,48G,48G,32G,24G,24G,16G",
+    "refusal": "explain llama-3.3-70b.gguf -c 64k --gpu 24G --ram 24G",
+    "devices": "devices",
+    "nothing-started": "explain",
+    "help": "serve --help",
+}
+
+
+@pytest.fixture
+def screen(cli, monkeypatch):
+    monkeypatch.chdir(support.ZOO)
+    monkeypatch.setattr(detect, "read_cards", lambda: CARDS)
+
+    def show(line, columns=80, **variables):
+        terminal = {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": str(columns)}
+        for name, value in (terminal | variables).items():
+            monkeypatch.setenv(name, value)
+        return cli(*line.split()).out
+
+    return show
+
+
+def plain(text):
+    return re.sub("\x1b\\[[0-9;]*m", "", text)
+
+
+@pytest.mark.parametrize("name", SCREENS)
+def test_at_80_columns(screen, name):
+    text = plain(screen(SCREENS[name]))
+    assert text == support.expected_screen(name, text)
+    to_copy = ("llama-server ", "llamafit ", "-ot ")
+    assert all(
+        len(line) <= 80 for line in text.splitlines() if not line.strip().startswith(to_copy)
+    )
+
+
+def test_at_120_columns(screen):
+    text = plain(screen(SCREENS["eight-cards"], 120))
+    assert text == support.expected_screen("eight-cards-wide", text)
+
+
+def test_no_color(screen):
+    colour = re.compile("\x1b\\[[0-9;]*3[0-7]m")
+    assert colour.search(screen(SCREENS["one-card"]))
+    assert not colour.search(screen(SCREENS["one-card"], NO_COLOR="1"))
+
+
+def test_a_running_server(screen, monkeypatch):
+    promises = [
+        Promise("CUDA0", "GPU-0", "CUDA0", 7 * GIB, 6 * GIB, 8 * GIB, 0, 0),
+        Promise("Vulkan1", "Vulkan1 A", "Vulkan1", 3 * GIB, 2 * GIB, 4 * GIB, 0, 0),
+        Promise("host", "host", "host", 10 * GIB, GIB, 20 * GIB, 0, 300 * MIB),
+    ]
+    launch = Launch(4242, 0, 0, "A model · Q4_K_M · 8,192 tokens", ["-c", "8192"], promises)
+    monkeypatch.setattr(time, "localtime", time.gmtime)
+    monkeypatch.setattr(neighbours, "launches", lambda: [launch])
+    monkeypatch.setattr(Launch, "process", lambda _: True)
+    used = {"CUDA0": 6 * GIB, "Vulkan1": None, "host": 2 * GIB}
+    monkeypatch.setattr(neighbours, "in_use_bytes", lambda *_: used)
+    text = plain(screen("explain"))
+    assert text == support.expected_screen("running", text)
+
+
+def test_a_verdict(capsys):
+    card, host = solve(support.setup("llama-3.1-8b", support.machine(12), "-c 8k")).pools
+    readings = [Reading(card, card.planned_bytes + 300 * MIB), Reading(host, 9 * GIB)]
+    show_verdict(Page(sys.stdout), Verdict(readings, []))
+    text = capsys.readouterr().out
+    assert text == support.expected_screen("verdict", text)

@@ -1,0 +1,76 @@
+"""The docs against the code."""
+
+import re
+
+import pytest
+
+from llamafit import __version__
+from llamafit.cli import COMMANDS
+from llamafit.cli.options import OPTIONS
+from llamafit.machine.neighbours import Launch, Promise
+from llamafit.model import header
+from llamafit.planner.plan import AT_START, LATER
+from llamafit.planner.policy import solve
+from llamafit.planner.quants import Quant
+from llamafit.report.machine import launch_object
+from llamafit.report.quants import quant_object
+from llamafit.report.verdict import Verdict, verdict_object
+from tests import support
+from tests.support import ROOT
+
+
+def page(name):
+    return (ROOT / name).read_text()
+
+
+def first_column(text):
+    """Every name in backquotes in the first column of the page's tables."""
+    cells = re.findall(r"^\| (`.*?) \|", text, re.MULTILINE)
+    return {name for cell in cells for name in re.findall(r"`([^` ]+)[^`]*`", cell)}
+
+
+def test_the_reference_has_every_command_option_and_limit():
+    text = page("docs/commands.md")
+    assert {n for n in first_column(text) if n.startswith("--")} == {o.name for o in OPTIONS}
+    for option in OPTIONS:
+        assert f"| `{f'{option.name} {option.metavar}'.strip()}` | {option.help}" in text
+    assert re.findall(r"^## `(\w+)`", text, re.MULTILINE) == list(COMMANDS)
+    for limit in (header.MAX_KEYS, header.MAX_TENSORS, header.MAX_ARRAY_ITEMS):
+        assert f"{limit:,}" in text
+
+
+def keys_in(value):
+    if isinstance(value, dict):
+        return set(value) | keys_in(list(value.values()))
+    return {key for item in value for key in keys_in(item)} if isinstance(value, list) else set()
+
+
+def test_the_json_page_has_exactly_the_fields(cli):
+    model = support.zoo("llama-3.1-8b")
+    plan = solve(support.setup("tiny-dense", support.machine()))
+    objects = [
+        cli("explain", model, "--gpu", "8G", "--gpu-only", "-c", "128k", "--json").json,
+        cli("devices", "--gpu", "8G", "--json").json,
+        cli("explain", "--json").json,
+        launch_object(Launch(1, 0, 0, "", [], [Promise("", "", "", 0, 0, 0, 0, 0)]), None),
+        {"quants": quant_object(Quant("", "", plan), None)},
+        verdict_object(Verdict([], [])),
+    ]
+    assert first_column(page("docs/json.md")) == keys_in(objects)
+
+
+def test_the_memory_page_has_every_kind():
+    assert first_column(page("docs/memory.md")) >= {*AT_START, *LATER}
+
+
+def test_the_version(cli):
+    assert cli("--version").out == f"llamafit {__version__}\n"
+    assert f"## {__version__}" in page("CHANGELOG.md")
+
+
+@pytest.mark.parametrize(
+    "path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(path):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", path.read_text())
+    assert [target for target in targets if not (path.parent / target).exists()] == []
