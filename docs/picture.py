@@ -24,6 +24,7 @@ def main():
     console.print(Text.from_ansi(screen.rstrip()))
     without_web_fonts = re.sub(r"@font-face \{\{.*?\}\}", "", CONSOLE_SVG_FORMAT, flags=re.S)
     template = without_web_fonts.replace("Fira Code", "Menlo, DejaVu Sans Mono, Consolas")
+    template = template.replace("<svg ", '<svg xml:space="preserve" ')
     picture = console.export_svg(title=f"llamafit {COMMAND}", code_format=template)
     (support.ROOT / "docs/explain.svg").write_text(picture)
 

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import groupby
 
 from llamafit.memory.account import draft_devices, may_repack, metal_needs_copy
 from llamafit.model.types import is_quantized
@@ -70,10 +71,19 @@ def _override_rules(plan: Plan) -> str:
     stems: dict[int, list[str]] = defaultdict(list)
     for piece in sorted(plan.placement.moved):
         stems[piece.unit].append(piece.stem.removeprefix("ffn_"))
-    units: dict[str, list[str]] = defaultdict(list)
+    units: dict[str, list[int]] = defaultdict(list)
     for unit, names in stems.items():
-        units["|".join(names)].append(str(unit))
-    return ",".join(rf"^blk\.({'|'.join(u)})\.ffn_({names})\.=CPU" for names, u in units.items())
+        units["|".join(names)].append(unit)
+    return ",".join(rf"^blk\.({_any_of(u)})\.ffn_({names})\.=CPU" for names, u in units.items())
+
+
+def _any_of(numbers: list[int]) -> str:
+    """A pattern such as [0-9]|1[0-4]|17 for these ascending numbers."""
+    parts = []
+    for (tens, _), run in groupby(enumerate(numbers), lambda n: (n[1] // 10, n[1] - n[0])):
+        first, *rest = (number for _, number in run)
+        parts.append(f"{tens or ''}[{first % 10}-{rest[-1] % 10}]" if rest else str(first))
+    return "|".join(parts)
 
 
 def _cache(plan: Plan) -> Iterator[_Words]:

@@ -88,12 +88,11 @@ def _goes_on_line(argument: Argument, later: Sequence[Argument], dialect: Dialec
         return True
     if argument.origin == "variable" and not argument.rewritten:
         return False
-    # Only builds with --load-mode may read the config file themselves.
-    reads_config = argument.origin == "config" and dialect.has("--load-mode")
-    if argument.key in flags.ACCUMULATING:
-        return not reads_config
     if argument.key in flags.SECRETS | {"exposure"}:
-        return not reads_config and all(other.flag is not argument.flag for other in later)
+        return False  # a config file must not open a port that this build would have left shut
+    if argument.key in flags.ACCUMULATING:
+        # Only a build with --load-mode reads the config file itself, and would count it twice.
+        return not (argument.origin == "config" and dialect.has("--load-mode"))
     return all(other.key != argument.key for other in later)
 
 

@@ -71,12 +71,12 @@ def test_nonsense_names_the_flag_and_what_it_takes(line, typed, phrases):
 
 def test_the_line_beats_variables_which_beat_the_config_file(line, monkeypatch, tmp_path):
     (config := tmp_path / "config/llama.cpp/config.ini").parent.mkdir(parents=True)
-    config.write_text("[*]\nctx-size = 1024 ; short\nctk = q8_0\n[other]\nnp = 9\n")
+    config.write_text("[*]\nctx-size = 1024 ; short\nctk = q8_0\nhost = ::\n[other]\nnp = 9\n")
     assert line("MODEL --json").json["context"] == 1024
     monkeypatch.setenv("LLAMA_ARG_CTX_SIZE", "2048")
     monkeypatch.setenv("LLAMA_ARG_MODEL", MODEL)
     result = line("--json")
-    assert result.json["context"] == 2048 and "-c" not in result.json["argv"]
+    assert result.json["context"] == 2048 and not {"-c", "--host"} & set(result.json["argv"])
     assert (result.value("-ctv"), result.value("-np")) == ("q8_0", "4")
     assert line("-c 3072 --json").json["context"] == 3072
 
