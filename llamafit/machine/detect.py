@@ -88,7 +88,8 @@ def _pretend(options: Options) -> Machine:
         index = sum(device.backend == pretend.backend for device in devices)
         name = f"{pretend.backend.replace('Metal', 'MTL')}{index}"
         total, backend = pretend.size_bytes, pretend.backend
-        devices.append(Device(name, "", total, max(free_bytes, 0), backend, unified=unified))
+        free, vmm = max(free_bytes, 0), backend != "ROCm"
+        devices.append(Device(name, "", total, free, backend, unified=unified, vmm=vmm))
 
     for gpu in options.gpu:
         add(gpu, gpu.size_bytes - (CUDA_CONTEXT_BYTES if gpu.backend == "CUDA" else 0), False)

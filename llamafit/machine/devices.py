@@ -15,15 +15,18 @@ from llamafit.request import Request
 from llamafit.units import GIB, MIB
 
 _LISTED = re.compile(r"^ +(\S+?): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
+_VMM = re.compile(r"^ +Device (\d+): .*VMM: (yes|no)", re.MULTILINE)
 
 
 def parse_listing(text: str) -> list[Device]:
     """The output of --list-devices. BLAS is in it too, with no memory."""
-    devices = []
+    devices, has_vmm = [], dict(_VMM.findall(text))
     for name, description, total_mib, free_mib in _LISTED.findall(text):
         backend = re.sub(r"[0-9\[].*", "", name).replace("MTL", "Metal")
         total, free = int(total_mib) * MIB, int(free_mib) * MIB
-        devices.append(Device(name, description, total, min(free, total), backend))
+        usual = {"CUDA": "yes", "ROCm": "no"}.get(backend)
+        vmm = not usual or has_vmm.get(name.removeprefix(backend), usual) == "yes"
+        devices.append(Device(name, description, total, min(free, total), backend, vmm=vmm))
     return devices
 
 

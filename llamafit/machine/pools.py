@@ -26,6 +26,7 @@ class Device:
     unified: bool = False  # draws on the host's pool; free_bytes is its ceiling there
     bandwidth_gbps: float | None = None
     capability: tuple[int, int] | None = None  # CUDA's compute capability
+    vmm: bool = True  # without virtual memory management, scratch that is outgrown is kept
     uuid: str | None = None  # NVML's
     context_bytes: int = 0  # what a process takes by opening the device
     limited: bool = False  # free_bytes is the user's limit, which has to cover that context too

@@ -184,19 +184,36 @@ def scratch_bytes(setup: Setup, settings: Settings, device: Device, role: Role) 
         9 * tokens * matrices.quantized_input // 8 + 8 * MIB,
         2 * tokens * matrices.float_widths,
     ]
-    integer_kernels = device.backend == "CUDA" and device.capability not in ((6, 0), (7, 0))
-    if not integer_kernels:  # a whole weight is expanded to f16
-        needs.append(2 * matrices.largest_elements + 2 * tokens * (model.width + model.ffn_width))
-    if not setup.dialect.late and device.backend != "Vulkan":
-        needs.append(_f16_copy_bytes(setup, settings) + 18 * MIB)
+    capability = device.capability or (8, 0)
+    if device.backend != "CUDA" or capability < (8, 0):
+        # With no integer kernel for the card, a whole weight is expanded to f16, or to f32.
+        elements = matrices.largest_elements + tokens * (model.width + model.ffn_width)
+        needs.append(elements * (4 if capability < (7, 0) else 2))
+    cells, growing = _attended_cells(setup, settings), 0
     if not settings.flash:
-        heads = max((block.heads for block in model.attention), default=0)
-        needs.append(2 * heads * tokens * _attended_cells(setup, settings) + 18 * MIB)
+        growing = 2 * max((block.heads for block in model.attention), default=0) * tokens * cells
+    elif not setup.dialect.late and device.backend != "Vulkan":
+        growing = _f16_copy_bytes(setup, settings)
+    if not device.vmm and not setup.dialect.late:
+        growing = growing * _outgrown_cells(cells) // max(cells, 1)
+    needs.append(growing + 18 * MIB)
     output = setup.layout.output
     if (role.output or role.copies_output) and output and output.type in ("F16", "BF16"):
         rows = tokens if setup.request.embeddings else settings.slots * (1 + setup.draft_tokens)
         needs.append(2 * rows * (model.width + model.vocabulary))
-    return max(needs)
+    return max(needs) if device.vmm else sum(needs)
+
+
+def _outgrown_cells(cells: int) -> int:
+    """ggml_cuda_pool_leg takes a buffer 5% larger than it needs, and keeps each that is outgrown.
+
+    Late builds drop those when an allocation fails.
+    """
+    size = total = 0
+    while size < cells:
+        size = round_up(size + 1, 256) * 21 // 20
+        total += size
+    return total
 
 
 def blas_bytes(setup: Setup) -> int:

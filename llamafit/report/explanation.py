@@ -69,7 +69,8 @@ def show_grid(page: Page, plan: Plan, grid: Grid) -> None:
         place = "CPU" if not other.gpu_units else "GPU"
         if other.gpu_units and other.spilled_bytes:
             place = f"{format_size(other.spilled_bytes)} off"
-        text = f"{'*' if other is plan else ' '} {words.speed(other, best_s, absolute):>{7 if absolute else 4}} {place}"
+        speed = words.speed(other, best_s, absolute).rjust(7 if absolute else 4)
+        text = f"{'*' if other is plan else ' '} {speed} {place}"
         style = GOOD if other.whole and not other.paged_bytes else CAUTION
         return styled(text, f"{style} {HEADING}" if other is plan else style)
 

@@ -65,3 +65,13 @@ def test_ctrl_c_stops_the_server():
         llamafit.send_signal(signal.SIGINT)
         assert (llamafit.wait(), llamafit.stderr.read()) == (130, b"")
     assert support.has_ended(server)
+
+
+@pytest.mark.parametrize(
+    ("card", "flags"),
+    [("8.6:vmm=0", "-ctk q8_0"), ("8.6:vmm=0", "-fa off"), ("6.1", "-c 2k"), ("7.5", "-c 2k")],
+)
+def test_cards_that_need_more_scratch(card, flags):
+    cards = [f"A:7000:{card}:late=256"]
+    result = check("llama-3.1-8b", "cuda-7880", f"{flags} --cache-ram 0 --margin 0", cards)
+    assert result.returncode == 0, result.stdout
