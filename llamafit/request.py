@@ -38,6 +38,7 @@ class Request:
     swa_full: bool = False
     kv_offload: bool = True
     embeddings: bool = False
+    pooling: str | None = None
     backend_sampling: bool = False
     checkpoints: int | None = None
     cache_ram_mib: int | None = None

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import TextIO
 
 SECRET = "<secret>"
-_URL = re.compile(r"\b(https?://)(?:[^/@\s]*@)?([^?#\s]*)\S*")
+_URL = re.compile(r"\b((?:https?|socks\w*)://)(?:[^/@\s]*@)?([^?#\s]*)\S*")
 
 
 def printable(text: str) -> str:

@@ -29,7 +29,7 @@ def json_of(job: Job, outcome: Outcome) -> Object:
 
 
 def may_start(job: Job, outcome: Outcome) -> bool:
-    return outcome.plan.fits or job.options.force
+    return outcome.plan.fits or (job.options.force and job.command != "explain")
 
 
 def announce(job: Job, outcome: Outcome, table: bool = True) -> None:

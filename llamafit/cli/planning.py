@@ -11,10 +11,11 @@ from llamafit.memory.weights import place_of
 from llamafit.model.addons import read_adapter, read_projector
 from llamafit.model.shape import read_model
 from llamafit.model.sources import Files, open_files
+from llamafit.model.types import is_quantized
 from llamafit.planner.confirm import confirmed, unconfirmed
 from llamafit.planner.correction import Measurement
 from llamafit.planner.plan import Plan
-from llamafit.planner.policy import solve
+from llamafit.planner.policy import solve, uses_flash
 from llamafit.planner.warnings import warnings
 from llamafit.server import probe
 from llamafit.server.choices import choices
@@ -39,21 +40,27 @@ def make_setup(job: Job, files: Files, machine: Machine | None = None) -> Setup:
         machine=machine or job.machine(),  # after the files, whose faults come first
         dialect=job.dialect,
     )
-    _check_places(setup)
+    _check_pins(setup, job.options.force)
     return setup
 
 
-def _check_places(setup: Setup) -> None:
-    request, names = setup.request, [device.name for device in setup.machine.devices]
-    for flag, buffer in (
-        *(("-ot", rule.buffer) for rule in request.overrides + request.draft_overrides),
-        *(("--device-draft", name) for name in request.draft_devices or ()),
+def _check_pins(setup: Setup, force: bool) -> None:
+    request, machine = setup.request, setup.machine
+    for rules, devices in (
+        (request.overrides, machine.devices),
+        (request.draft_overrides, machine.all_devices),
     ):
-        if buffer not in names and (flag != "-ot" or place_of(buffer) != HOST):
-            accepted = ", ".join([*names, "CPU" if flag == "-ot" else "none"])
-            raise InputError(
-                f"{flag} names {buffer}, which is not in use here. It takes {accepted}."
-            )
+        names = [device.name for device in devices]
+        for _, buffer in rules:
+            if place_of(buffer) not in (*names, HOST):
+                accepted = ", ".join([*names, "CPU"])
+                raise InputError(
+                    f"-ot names {buffer}, which is not in use here. It takes {accepted}."
+                )
+    if is_quantized(request.type_v or "f16") and not uses_flash(setup) and not force:
+        raise InputError(
+            f"-ctv {request.type_v} needs flash attention, which is off. Use -ctv f16 or -fa on."
+        )
 
 
 def outcome_of(job: Job, paths: Mapping[str, str], plan: Plan) -> Outcome:
@@ -89,7 +96,7 @@ def _plan(job: Job, files: Files, setup: Setup) -> Plan:
 
     try:
         return confirmed(setup, measure)
-    except probe.CannotLoadError as error:
+    except probe.RefusedError as error:
         if not job.options.force:
             raise
         return unconfirmed(setup, f"Starting though {error}")

@@ -61,7 +61,9 @@ def explain_quants(job: Job) -> int:
     if job.options.json:
         listed = [quant_object(quant, chosen) for quant in quants]
         print_json(output.json_of(job, outcome) | {"quants": listed})
-    elif not job.options.quiet:
+    elif job.options.quiet or job.options.dry_run:
+        output.conclude(job, outcome, table=False)
+    else:
         page = Page(sys.stdout)
         show_quants(page, wanted.repo, quants, chosen)
         page.warnings(outcome.warnings)

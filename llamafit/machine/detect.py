@@ -115,8 +115,13 @@ def _with_overrides(machine: Machine, options: Options, request: Request) -> Mac
 
     for index, device in enumerate(devices):
         if vram := options.vram[index : index + 1] or options.vram[: len(options.vram) == 1]:
-            free = vram[0].of(device.total_bytes)
-            device = replace(device, free_bytes=free, limited=True, promised_bytes=0)
+            free, detected = (
+                vram[0].of(device.total_bytes),
+                device.free_bytes + device.context_bytes,
+            )
+            if device.promised_bytes:  # a limit does not give away what a neighbour was promised
+                free = min(free, detected)
+            device = replace(device, free_bytes=free, limited=True, detected_bytes=detected)
         if options.margin:
             device = replace(device, margin_bytes=options.margin.of(device.total_bytes))
         elif target := fit_targets[index : index + 1] or fit_targets[: len(fit_targets) == 1]:
@@ -130,12 +135,20 @@ def _with_overrides(machine: Machine, options: Options, request: Request) -> Mac
     machine = replace(
         machine,
         devices=tuple(devices),
+        others=tuple(d for d in machine.devices if all(d.name != used.name for used in devices)),
         margin_bytes=options.margin.of(machine.ram_total_bytes) if options.margin else 0,
         margin_given=bool(options.margin or fit_targets),
     )
     if options.ram:
         ram_bytes = options.ram.of(machine.ram_total_bytes)
-        machine = replace(machine, ram_bytes=ram_bytes, ram_given=True, promised_bytes=0)
+        machine = replace(
+            machine,
+            ram_bytes=ram_bytes,
+            ram_total_bytes=max(machine.ram_total_bytes, ram_bytes * machine.pretend),
+            ram_given=True,
+            detected_ram_bytes=machine.ram_bytes + reserve_bytes(machine.ram_total_bytes),
+            promised_bytes=0,
+        )
     return replace(machine, warnings=(*machine.warnings, *_promised(machine)))
 
 

@@ -30,6 +30,7 @@ class Device:
     uuid: str | None = None  # NVML's
     context_bytes: int = 0  # what a process takes by opening the device
     limited: bool = False  # free_bytes is the user's limit, which has to cover that context too
+    detected_bytes: int | None = None  # what that limit replaced
     promised_bytes: int = 0  # already taken off free_bytes for other llamafit servers
 
     @property
@@ -53,6 +54,8 @@ class Machine:
     ram_bytes: int  # what this server may take
     ram_total_bytes: int
     ram_given: bool = False
+    detected_ram_bytes: int | None = None  # what --ram replaced
+    others: tuple[Device, ...] = ()  # get no layers, but may be named for a draft or a projector
     margin_bytes: int = 0  # kept free in RAM where no device is used
     margin_given: bool = False
     listed: tuple[str, ...] = ()  # every GPU that the server lists
@@ -65,6 +68,10 @@ class Machine:
     @property
     def unified(self) -> bool:
         return any(device.unified for device in self.devices)
+
+    @property
+    def all_devices(self) -> tuple[Device, ...]:
+        return self.devices + self.others
 
     def with_margin(self, least_bytes: int) -> "Machine":
         """No margin below this, except where it would be much of a small pool."""

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cached_property
 
+from llamafit.machine.devices import named
 from llamafit.machine.pools import HOST, Device
 from llamafit.memory import compute
 from llamafit.memory.caches import cell_bytes, size_caches
@@ -78,6 +79,10 @@ class Account:
             output, pipelined = start < end == self.setup.units, placement.pipelined
             role = role._replace(idle=start == end, output=output, pipelined=pipelined)
             tally.update(self.overhead(device, role))
+        for device in self.setup.machine.others:
+            tally[device.name, "driver"] = device.driver_bytes * (
+                self.settled_bytes(device.name) > 0
+            )
         if layout.tied and layout.output and not self._loads_output_again(placement):
             tally[HOST, "weights"] -= layout.output.size_bytes
         tally.update(self._host_overhead(placement, lead_role if lead else None))
@@ -117,6 +122,8 @@ class Account:
         tally[name, "compute"] = compute.device_bytes(setup, settings, self.caches, device, role)
         tally[name, "scratch"] = compute.scratch_bytes(setup, settings, device, role)
         tally[name, "driver"] = device.driver_bytes
+        if role.output or role.copies_output:
+            tally[name, "output"] = compute.sampling_bytes(setup, settings)
         if setup.adapters:
             # Changing the set of adapters reserves the graph again, with their products in it.
             tally[name, "lora"] = (
@@ -200,6 +207,7 @@ class Account:
         role = Role(output=output, pipelined=placement.pipelined, copies_cache=copies_cache)
         tally[HOST, "compute"] = compute.host_bytes(setup, settings, role, runs_layers)
         tally[HOST, "output"] = compute.output_bytes(setup, settings)
+        tally[HOST, "output"] += compute.sampling_bytes(setup, settings) * output
         tally[HOST, "scratch"] = compute.blas_bytes(setup) if runs_layers else 0
         per_entry = _VOCABULARY_ENTRY_BYTES + _SAMPLER_ENTRY_BYTES * settings.slots
         tally[HOST, "process"] = PROCESS_BYTES + per_entry * setup.model.vocabulary
@@ -247,5 +255,5 @@ def draft_devices(setup: Setup) -> list[Device]:
     if not setup.draft:
         return []
     if names is not None:
-        return [device for device in devices if device.name.lower() in map(str.lower, names)]
+        return named(setup.machine.all_devices, names, "--device-draft")
     return sorted(devices, key=lambda d: (d.backend == "RPC", -d.free_bytes))[:1]

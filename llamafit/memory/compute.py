@@ -15,6 +15,8 @@ from llamafit.model.shape import Model
 from llamafit.model.types import is_quantized
 from llamafit.units import MIB, round_up
 
+_JSON_NUMBER_BYTES = 48  # a float, its copies as JSON values, and its text
+
 
 class Phases(NamedTuple):
     hidden: int  # one f32 activation of the model's width
@@ -145,9 +147,17 @@ def output_bytes(setup: Setup, settings: Settings) -> int:
     """On the host. Mirrors llama_context::output_reserve."""
     model, request = setup.model, setup.request
     if request.embeddings:
-        return 4 * (model.vocabulary + model.width) * settings.ubatch
+        pooled = request.pooling != "none" if request.pooling else model.pools
+        replies = 0 if pooled else settings.slots * model.width * _JSON_NUMBER_BYTES
+        return (4 * (model.vocabulary + model.width) + replies) * settings.ubatch
     rows = settings.slots * (1 + setup.draft_tokens)
     return 4 * model.vocabulary * rows * (4 if request.backend_sampling else 1)
+
+
+def sampling_bytes(setup: Setup, settings: Settings) -> int:
+    """Backend sampling pads a copy of the logits, in a graph that is reserved after the dry run."""
+    rows = outputs(setup, settings) + settings.slots
+    return 4 * setup.model.vocabulary * rows * setup.request.backend_sampling
 
 
 class _Matrices(NamedTuple):

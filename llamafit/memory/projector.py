@@ -1,18 +1,20 @@
 """What a vision or audio projector takes, with the largest input that it accepts."""
 
-from llamafit.machine.pools import HOST, Machine
+from llamafit.machine.pools import HOST
 from llamafit.memory.setup import Settings, Setup, Tally
 from llamafit.model.addons import Encoder
-from llamafit.request import Request
 
 
-def projector_device(machine: Machine, request: Request) -> str:
+def projector_device(setup: Setup) -> str:
     """All of it goes to one device, whatever -ngl and --tensor-split say (clip_ctx)."""
-    local = [device.name for device in machine.devices if device.backend != "RPC"]
+    machine, request = setup.machine, setup.request
+    local = [device for device in machine.all_devices if device.backend != "RPC"]
     if request.projector_device:
-        return request.projector_device if request.projector_device in local else HOST
-    first_listed = next((name for name in machine.listed if not name.startswith("RPC")), None)
-    return first_listed if local and first_listed == local[0] else HOST
+        local = [device for device in local if device.name == request.projector_device]
+    elif not (setup.dialect.late and request.devices):
+        local.sort(key=lambda device: (device.unified, machine.listed.index(device.name)))
+    asked = request.projector_device or request.projector_offload
+    return local[0].name if local and (asked or local[0] in machine.devices) else HOST
 
 
 def _compute_bytes(encoder: Encoder, flash: bool) -> int:
@@ -25,9 +27,7 @@ def _compute_bytes(encoder: Encoder, flash: bool) -> int:
 def tally_projector(setup: Setup, settings: Settings) -> Tally:
     tally = Tally()
     if projector := setup.projector:
-        place = (
-            HOST if settings.projector_on_host else projector_device(setup.machine, setup.request)
-        )
+        place = HOST if settings.projector_on_host else projector_device(setup)
         tally[place, "projector"] += projector.size_bytes
         for encoder in projector.encoders:
             # Its backend has a scratch pool of its own, and the host holds the input's pixels.

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from huggingface_hub import (
     constants,
-    get_session,
     hf_hub_download,
     hf_hub_url,
     hf_raise_for_status,
@@ -16,8 +15,8 @@ from huggingface_hub.utils import build_hf_headers, disable_progress_bars
 
 from llamafit.errors import DoesNotFitError, LlamafitError, UnreachableError
 from llamafit.model.files import Download
-from llamafit.model.hub_files import cache_folder
-from llamafit.model.remote import TIMEOUT_S, RemoteFile, explained, same_origin
+from llamafit.model.hub_files import cache_folder, endpoint
+from llamafit.model.remote import TIMEOUT_S, RemoteFile, explained, same_origin, session
 from llamafit.units import format_size
 
 _MOST_PAGES = 200
@@ -26,19 +25,14 @@ logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)  # it logs signe
 constants.HF_HUB_DISABLE_TELEMETRY = True  # or it makes a request of its own before ours
 
 
-def _endpoint() -> str:
-    given = os.environ.get("MODEL_ENDPOINT") or os.environ.get("HF_ENDPOINT")
-    return (given or constants.ENDPOINT).rstrip("/")
-
-
 def list_files(repo: str, token: str | None) -> dict[str, int]:
     """The size of each GGUF. The client's own listing would sleep through a rate limit."""
     sizes: dict[str, int] = {}
-    url = f"{_endpoint()}/api/models/{repo}/tree/main?recursive=true"
+    url = f"{endpoint()}/api/models/{repo}/tree/main?recursive=true"
     for _ in range(_MOST_PAGES):
         with explained(repo):
             headers = build_hf_headers(token=token)
-            reply = get_session().get(url, headers=headers, timeout=TIMEOUT_S)
+            reply = session().get(url, headers=headers, timeout=TIMEOUT_S)
             hf_raise_for_status(reply)
         try:
             for entry in reply.json():
@@ -49,13 +43,13 @@ def list_files(repo: str, token: str | None) -> dict[str, int]:
                 f"the answer for {repo} is not a hub's. Check HF_ENDPOINT and any proxy."
             ) from None
         url = reply.links.get("next", {}).get("url", "")
-        if not same_origin(url, _endpoint()):
+        if not same_origin(url, endpoint()):
             break
     return sizes
 
 
 def open_file(repo: str, path: str, token: str | None) -> RemoteFile:
-    url = hf_hub_url(repo, path, endpoint=_endpoint())
+    url = hf_hub_url(repo, path, endpoint=endpoint())
     return RemoteFile(url, f"{repo}/{path}", build_hf_headers(token=token))
 
 
@@ -77,7 +71,7 @@ def download(downloads: Sequence[Download], token: str | None, quiet: bool) -> N
     for repo, path, _ in downloads:
         try:
             with explained(f"{repo}/{path}"):
-                hf_hub_download(repo, path, cache_dir=cache, token=token, endpoint=_endpoint())
+                hf_hub_download(repo, path, cache_dir=cache, token=token, endpoint=endpoint())
         except (OSError, ValueError, RuntimeError) as error:
             cause = getattr(error, "strerror", None) or "the transfer did not finish"
             raise LlamafitError(

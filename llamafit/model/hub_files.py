@@ -83,6 +83,17 @@ def projector_for(model: str, paths: Collection[str]) -> str | None:
     return min(found, key=lambda p: (-p.count("/"), abs(bits(p) - bits(model))), default=None)
 
 
+def endpoint() -> str:
+    """Checked before the hub's client is imported, which a malformed one would break."""
+    given = {
+        name: url for name in ("MODEL_ENDPOINT", "HF_ENDPOINT") if (url := os.environ.get(name))
+    }
+    for name, url in given.items():
+        if not re.fullmatch(r"https?://([^\s\[\]/]+|\[[\da-fA-F:]+\](:\d+)?)(/\S*)?", url):
+            raise InputError(f"{name} takes a URL such as https://hub.example.")
+    return next(iter(given.values()), "https://huggingface.co").rstrip("/")
+
+
 def cache_folder() -> Path:
     for variable, below in (
         ("LLAMA_CACHE", ""),

@@ -14,6 +14,16 @@ TIMEOUT_S = 20
 _UNKNOWN_SIZE = 1 << 62
 
 
+def session() -> httpx.Client:
+    try:
+        return get_session()
+    except (ImportError, ValueError, OSError) as error:
+        raise InputError(
+            f"cannot set up the network: {without_credentials(str(error)).rstrip('.')}. "
+            "Check ALL_PROXY, HTTPS_PROXY and SSL_CERT_FILE."
+        ) from None
+
+
 def same_origin(url: str, other: str) -> bool:
     return urlsplit(url)[:2] == urlsplit(other)[:2]
 
@@ -23,11 +33,11 @@ def explained(what: str) -> Iterator[None]:
     """The client's own messages are long, and may hold a signed URL."""
     try:
         yield
+    except (httpx.InvalidURL, httpx.LocalProtocolError, UnicodeError):
+        raise InputError(f"cannot ask for {what}: check its URL and the token.") from None
     except (httpx.HTTPError, ConnectionError, errors.LocalEntryNotFoundError) as error:
         wrapped = isinstance(error, errors.LocalEntryNotFoundError)
         raise _short(what, (wrapped and error.__cause__) or error) from None
-    except (httpx.InvalidURL, UnicodeError):
-        raise InputError(f"cannot ask for {what}: its URL or the token is not valid.") from None
 
 
 def _short(what: str, error: BaseException) -> LlamafitError:
@@ -79,11 +89,10 @@ class RemoteFile:
     def _request(self, offset: int, count: int) -> None:
         self.close()
         span = {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
-        session = get_session()
-        request = session.build_request(
+        request = session().build_request(
             "GET", self.url, headers=self._headers | span, timeout=TIMEOUT_S
         )
-        self._reply = reply = session.send(request, stream=True)
+        self._reply = reply = session().send(request, stream=True)
         if reply.status_code != 416:  # that is how an empty file answers
             hf_raise_for_status(reply)
         if not same_origin(self.url, str(reply.url)):

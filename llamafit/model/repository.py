@@ -15,6 +15,8 @@ from llamafit.request import Request
 
 
 def is_offline(request: Request) -> bool:
+    """Everything that may go online asks this first, so the hub's address is checked here."""
+    hub_files.endpoint()
     return request.offline or os.environ.get("HF_HUB_OFFLINE", "").upper() in (
         "1",
         "ON",

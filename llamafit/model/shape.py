@@ -42,6 +42,7 @@ class Model:
     expert_width: int
     experts: int
     experts_used: int
+    pools: bool  # one embedding an input, not one a token
     latent: bool  # MLA: V is a view of K
     state_width: int  # the widest activation of a recurrent block
 
@@ -92,6 +93,7 @@ def read_model(name: str, header: Header, overrides: Iterable[tuple[str, object]
         expert_width=keys("expert_feed_forward_length") or keys("feed_forward_length"),
         experts=keys("expert_count"),
         experts_used=keys("expert_used_count"),
+        pools=bool(keys.raw("pooling_type")),
         latent=bool(keys("attention.key_length_mla") and keys("attention.value_length_mla")),
         state_width=_conv_width(keys) or (2 * width if any(b.state_bytes for b in blocks) else 0),
     )

@@ -37,6 +37,8 @@ def place(account: Account, devices: Sequence[Device], whole: bool) -> Placement
     first, end = gpu_units(setup, setup.units if pinned is None else pinned)
     if not devices:
         return None if setup.request.gpu_only else Placement((), (), setup.units)
+    if pinned == 0 and (helping := _for_prompts_only(account, devices)):
+        return helping
     spills = [Spill.NOTHING]
     if not whole:
         spills += [Spill.EXPERTS] * bool(layout.experts) + [Spill.DENSE] * bool(layout.dense)
@@ -55,6 +57,15 @@ def place(account: Account, devices: Sequence[Device], whole: bool) -> Placement
     if index < len(choices):
         return with_layers(choices[index]).fastest()
     return None if kept_devices(account, devices) else Placement((), (), setup.units)
+
+
+def _for_prompts_only(account: Account, devices: Sequence[Device]) -> Placement | None:
+    """A card with no layers still speeds up long prompts, if it has room for the buffers."""
+    if kept_devices(account, devices) or not account.setup.request.op_offload:
+        return None
+    lead, placement = devices[0], Placement((devices[0],), (0,), account.setup.units)
+    taken = sum(size for (place, _), size in account.tally(placement).items() if place == lead.name)
+    return placement if taken + lead.margin_bytes <= lead.free_bytes else None
 
 
 def overfull(account: Account) -> Placement:

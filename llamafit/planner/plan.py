@@ -68,8 +68,10 @@ class Plan:
     def device_pools(self) -> list[Pool]:
         """For a unified device this is its ceiling within the host's pool."""
         pools = []
-        for device in self.setup.machine.devices:
+        for device in self.setup.machine.all_devices:
             items = self._items([device.name])
+            if not items and device in self.setup.machine.others:
+                continue
             margin = device.margin_bytes if items else 0
             pools.append(Pool(device.name, device, device.free_bytes, margin, items))
         return pools

@@ -124,7 +124,7 @@ def _projector_choices(setup: Setup) -> list[bool]:
     request = setup.request
     if not setup.projector:
         return [False]
-    if request.projector_offload is False or projector_device(setup.machine, request) == HOST:
+    if request.projector_offload is False or projector_device(setup) == HOST:
         return [True]
     pinned = request.projector_offload or request.projector_device or request.gpu_only
     return [False] if pinned else [False, True]

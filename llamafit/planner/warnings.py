@@ -6,6 +6,7 @@ from llamafit.model.types import is_quantized
 from llamafit.planner.plan import Plan
 from llamafit.units import format_size
 
+_SHORT_CONTEXT = 4096
 _FLASH_TYPES = ("f16", "bf16", "q8_0", "q4_0")
 
 
@@ -21,6 +22,12 @@ def _of_machine(plan: Plan) -> Iterator[str]:
             and device.free_bytes < device.total_bytes // 4
         ):
             yield f"{device.name} is left out: only {format_size(device.free_bytes)} of it is free."
+    machine = plan.setup.machine
+    for pool in plan.pools if plan.fits and not machine.pretend else ():
+        free = pool.device.detected_bytes if pool.device else machine.detected_ram_bytes
+        if free is not None and pool.planned_bytes > free:
+            option = "--vram" if pool.device else "--ram"
+            yield f"{option} allows more than is free: {pool.name} has {format_size(free)} now."
     if plan.paged_bytes:
         yield (
             f"{format_size(plan.paged_bytes)} of experts do not fit in RAM and will be read from "
@@ -40,8 +47,6 @@ def _of_pins(plan: Plan) -> Iterator[str]:
                 f"With K as {types[0]} and V as {types[1]}, most builds run attention on the CPU, "
                 f"several times slower. Give both one of {', '.join(_FLASH_TYPES)}."
             )
-    if is_quantized(settings.type_v) and not settings.flash:
-        yield "A quantized V cache needs flash attention: llama-server will refuse it."
     if is_quantized(settings.type_k) and model.traits.needs_f16:
         yield "This model is known to lose quality with a quantized KV cache."
     if settings.context // settings.streams > model.trained_context:
@@ -49,5 +54,7 @@ def _of_pins(plan: Plan) -> Iterator[str]:
             f"The context is past the {model.trained_context:,} tokens that the model was trained "
             "on. The rest takes memory, and one conversation can use it only with RoPE scaling."
         )
+    if setup.request.context is None and settings.streams > 1 and settings.cells < _SHORT_CONTEXT:
+        yield f"Each slot gets only {settings.cells:,} tokens. Add -kvu to share them, or set -c."
     if plan.limits.cache_ram_mib < 0:
         yield "--cache-ram -1 has no limit in bytes: many short conversations can pass this plan."

@@ -21,7 +21,11 @@ from llamafit.server.flags import FLAGS
 from llamafit.text import without_credentials
 
 _PRIVATE = ("exposure", "api_key")
-_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfDeviceMemory|failed to allocate|bad_alloc", re.I)
+# An abort often loses the line that says which CUDA error it was.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfDeviceMemory|failed to allocate|bad_alloc|(CUDA|ROCm) error", re.I
+)
+_KILLED = -9  # as the kernel ends a process when RAM runs out
 
 
 class ServerDiedError(Exception):
@@ -83,7 +87,7 @@ class Trial(NamedTuple):
         errors = [line for line in lines if "error" in line.lower()]
         last = memory or next(iter(errors or lines[-1:]), "it printed nothing")[:200]
         why = f"The server ended with status {self.server.returncode}: {without_credentials(last)}"
-        return ServerDiedError(why, bool(memory))
+        return ServerDiedError(why, bool(memory) or self.server.returncode == _KILLED)
 
 
 @contextlib.contextmanager

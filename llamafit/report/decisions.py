@@ -56,6 +56,8 @@ def _cache_type(plan: Plan) -> str:
 
 def _layers(plan: Plan) -> str:
     units = plan.setup.units
+    if not plan.setup.machine.devices:
+        return "No GPU is in use."
     if plan.gpu_units == units:
         return f"Every layer: {plural(units - 1, 'block')} + the output layer."
     return f"{plan.gpu_units} of {units} layers: the most whose attention and cache fit."

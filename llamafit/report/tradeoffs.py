@@ -26,7 +26,7 @@ def _otherwise(plan: Plan, **settings: Any) -> str:
     other = evaluate(plan.setup, plan.settings._replace(**settings))
     if not other or not other.fits:
         return "would not fit"
-    slower = f"about {1 - plan.token_s / other.token_s:.0%} slower"
+    slower = f"about {max(1 - plan.token_s / other.token_s, 0.01):.0%} slower"
     if other.spilled_bytes > plan.spilled_bytes:
         more = format_size(other.spilled_bytes - plan.spilled_bytes)
         return f"would put {more}{' more' if plan.spilled_bytes else ''} on the host, {slower}"
@@ -73,7 +73,7 @@ def spill(plan: Plan) -> str:
 def cards(plan: Plan) -> str:
     placement = plan.placement
     unused = [d.name for d in plan.setup.machine.devices if d not in placement.devices]
-    if unused and placement.devices:
+    if unused and plan.gpu_units:
         return f"{', '.join(unused)} left out: the plan is faster without."
     if can_pipeline(plan.setup, placement) and not placement.pipelined:
         return "No pipelining: its buffers do not fit, so long prompts use one card at a time."
@@ -99,7 +99,7 @@ def projector(plan: Plan) -> str:
     machine, request = plan.setup.machine, plan.setup.request
     if not plan.settings.projector_on_host or request.projector_offload is False:
         return ""
-    if projector_device(machine, request) not in machine.listed:
+    if projector_device(plan.setup) not in machine.listed:
         return "Projector on the host: it can only use the first GPU." if machine.devices else ""
     instead = _otherwise(plan, projector_on_host=False)
     return f"Projector on the host, which slows images: on the GPU it {instead}."

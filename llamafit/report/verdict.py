@@ -28,8 +28,20 @@ class Verdict(NamedTuple):
         """The --margin that would have held."""
         if self.failure or self.held:
             return self.tried_margin_bytes
-        excess = max(reading.excess_bytes for reading in self.readings if reading.over)
-        return round_up(excess + 1, _MARGIN_STEP_BYTES)
+        over = [r for r in self.readings if r.over and self._has_margin(r)]
+        return max((round_up(r.excess_bytes + 1, _MARGIN_STEP_BYTES) for r in over), default=None)
+
+    @property
+    def ram_bytes(self) -> int | None:
+        """Beside discrete cards the host has no margin: a lower --ram leaves it the room."""
+        for reading in self.readings:
+            if reading.over and not self._has_margin(reading):
+                excess = round_up(reading.excess_bytes, _MARGIN_STEP_BYTES)
+                return max(reading.pool.available_bytes - excess, 0)
+        return None
+
+    def _has_margin(self, reading: Reading) -> bool:
+        return bool(reading.pool.device) or len(self.readings) == 1
 
 
 def show_verdict(page: Page, verdict: Verdict) -> None:
@@ -63,6 +75,8 @@ def show_verdict(page: Page, verdict: Verdict) -> None:
         page.prose(f"The plan did not hold. --margin {margin // MIB}M {how}.", 0, BAD)
     elif verdict.out_of_memory:
         page.prose("No wider --margin held either. Try a shorter context or a smaller quant.", 0)
+    if (ram := verdict.ram_bytes) is not None:
+        page.prose(f"The host went over. --ram {ram // MIB}M would leave room for that.", 0, BAD)
 
 
 def verdict_object(verdict: Verdict) -> Object:
@@ -71,5 +85,6 @@ def verdict_object(verdict: Verdict) -> Object:
         "measured": {reading.pool.name: reading.measured_bytes for reading in verdict.readings},
         "failure": verdict.failure,
         "margin_needed": verdict.margin_bytes,
+        "ram_needed": verdict.ram_bytes,
         "untested": verdict.refused,
     }

@@ -25,8 +25,13 @@ LABELS = {
 
 
 def summary(plan: Plan) -> str:
-    model = plan.setup.model
-    parts = [model.name, model.quant, f"{plan.settings.context:,} tokens", where(plan)]
+    model, settings = plan.setup.model, plan.settings
+    tokens = (
+        f"{settings.streams} × {settings.cells:,}"
+        if settings.streams > 1
+        else f"{settings.context:,}"
+    )
+    parts = [model.name, model.quant, f"{tokens} tokens", where(plan)]
     return " · ".join(filter(None, parts))
 
 

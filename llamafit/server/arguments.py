@@ -105,6 +105,8 @@ def _from_words(words: tuple[str, ...], dialect: Dialect, label: str = "") -> Ar
     if flag is None:
         if len(given) < dialect.arities.get(name, 0):
             raise InputError(f"{label} needs a value.")
+        if given and dialect.arities.get(name, flags.usual_arity(name)) == 0:
+            raise InputError(f"{label} takes no value.")
         return Argument(words)
     if flag.read is None:
         if given:
@@ -128,6 +130,8 @@ def _spelling(flag: Flag, given: tuple[str, ...], value: Any, dialect: Dialect) 
     """llama-server reads 32k as 32, and knows Q8_0 only in lower case."""
     if flag.key == "gpu_layers" and value == values.ALL_LAYERS:
         return (given[0].lower(),) if dialect.output_first else ("999",)
+    if value is None and flag.key != "flash":
+        return ("-1",)  # `auto`, in the form that every build reads
     if type(value) is int or (type(value) is str and flag.read is not str):
         return (str(value),)
     return (given[0].lower(),) if flag.key == "flash" else given

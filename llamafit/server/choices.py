@@ -136,7 +136,7 @@ def _addons(plan: Plan) -> Iterator[_Words]:
     request, listed = setup.request, setup.machine.listed
     if not listed:
         return
-    if plan.settings.projector_on_host and request.projector_offload is not False:
+    if plan.settings.projector_on_host and request.projector_offload is None:
         yield ("--no-mmproj-offload",)
     if setup.draft:
         names = tuple(device.name for device in draft_devices(setup))

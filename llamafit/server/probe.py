@@ -22,14 +22,15 @@ _CACHE = re.compile(r"llama_kv_cache\w*: size = +([\d.]+) MiB")
 _WINDOW_CACHE = re.compile(r"creating +SWA KV cache")
 _NO_FLASH = "Flash Attention was auto, set to disabled"
 _CANNOT_LOAD = re.compile(r"error loading model: (.*)")
+_BAD_ARGUMENT = re.compile(r"error while handling argument .*|invalid argument: .*")
 _GAVE_UP = re.compile(
     r"failed to fit params|fitting params to free memory took|error while trying to fit"
 )
 _KEPT = re.compile("|".join([_ROW.pattern, _CACHE.pattern, _WINDOW_CACHE.pattern, _NO_FLASH]))
 
 
-class CannotLoadError(InputError):
-    """The build refuses the model itself, whatever the plan."""
+class RefusedError(InputError):
+    """The build refuses the model or a flag, whatever the plan."""
 
 
 def measure(
@@ -73,9 +74,13 @@ def _run(build: Build, model_path: str, shaping: list[str]) -> str:
     if _NO_FLASH in kept or HOST in parse(kept).rows:
         return kept
     if refusal := _CANNOT_LOAD.search(output.text):
-        raise CannotLoadError(
+        raise RefusedError(
             f"this llama-server cannot load {model_path}: {refusal[1][:300].rstrip('.')}. "
             "If the model is newer than the build, update llama.cpp."
+        )
+    if refusal := _BAD_ARGUMENT.search(output.text):
+        raise RefusedError(
+            f"this llama-server refuses a flag: {refusal[0][:300].rstrip('.')}. See its --help."
         )
     errors = [line for line in lines if re.search(r"error|failed|assert", line, re.IGNORECASE)]
     how = how_it_ended(output) if output.timed_out or output.status else "printed no table"

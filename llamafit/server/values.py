@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Callable
 
 from llamafit.request import Override
@@ -12,6 +13,11 @@ DENSE_TENSORS = r"\.ffn_(up|down|gate)\."
 ALL_LAYERS = 999_999
 _MOST_LAYERS = 4096
 
+# C++ patterns have these, and Python's do not.
+_POSIX_CLASSES = {
+    "digit": "0-9", "d": "0-9", "lower": "a-z", "upper": "A-Z", "alpha": "a-zA-Z",
+    "alnum": "a-zA-Z0-9", "w": r"\w", "punct": "._", "xdigit": "0-9a-fA-F",
+}  # fmt: skip
 _TRUE, _FALSE = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
 
 
@@ -116,8 +122,12 @@ def overrides(text: str) -> tuple[Override, ...]:
         pattern, equals, buffer = rule.partition("=")
         if not equals or not buffer:
             raise ValueError("PATTERN=CPU or PATTERN=DEVICE, with no comma inside a pattern")
+        pattern = re.sub(r"\[:(\w+):\]", lambda m: _POSIX_CLASSES.get(m[1], m[0]), pattern)
         try:
-            re.compile(pattern)
+            if re.search(r"(?<!\\)\(\?[^:=!]", pattern):
+                raise re.error("llama-server knows only (?:, (?= and (?!")
+            with warnings.catch_warnings(action="ignore"):
+                re.compile(pattern)
         except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"a regular expression before the = ({error})") from None
         rules.append(Override(pattern, buffer))

@@ -5,6 +5,10 @@ import subprocess
 import pytest
 
 from llamafit.machine import neighbours
+from llamafit.planner.policy import solve
+from llamafit.proof.meter import Reading
+from llamafit.report.verdict import Verdict
+from llamafit.units import MIB
 from tests import support
 from tests.support import zoo
 
@@ -69,9 +73,24 @@ def test_ctrl_c_stops_the_server():
 
 @pytest.mark.parametrize(
     ("card", "flags"),
-    [("8.6:vmm=0", "-ctk q8_0"), ("8.6:vmm=0", "-fa off"), ("6.1", "-c 2k"), ("7.5", "-c 2k")],
+    [
+        ("8.6:vmm=0", "-c 16k -np 1 -ctk q8_0"),
+        ("8.6:vmm=0", "-c 4k -np 1 -fa off"),
+        ("6.1", "-c 1k"),
+        ("7.5", "-c 1k"),
+        ("8.6", "-c 1k -bs"),
+        ("8.6", "-c 2k --embeddings -ub 2048 --pooling none"),
+    ],
 )
-def test_cards_that_need_more_scratch(card, flags):
-    cards = [f"A:7000:{card}:late=256"]
-    result = check("llama-3.1-8b", "cuda-7880", f"{flags} --cache-ram 0 --margin 0", cards)
-    assert result.returncode == 0, result.stdout
+def test_what_the_dry_run_does_not_show(card, flags):
+    flags += " --cache-ram 0 --json"
+    report = json.loads(
+        check("llama-3.2-1b", "cuda-7880", flags, [f"A:7000:{card}:late=320"]).stdout
+    )
+    assert all(report["measured"][pool["name"]] <= pool["planned"] for pool in report["pools"])
+
+
+def test_a_host_that_went_over_beside_a_card_is_told_its_ram():
+    card, host = solve(support.setup("llama-3.1-8b", support.machine(12, ram_gib=4), "-c 8k")).pools
+    verdict = Verdict([Reading(card, 0), Reading(host, host.planned_bytes + 1024 * MIB)], [])
+    assert (verdict.held, verdict.margin_bytes, verdict.ram_bytes) == (False, None, 3072 * MIB)

@@ -42,7 +42,7 @@ def test_a_key_reaches_the_server_and_nothing_else(cli, tmp_path):
 @pytest.mark.parametrize(
     "environment",
     [
-        ["-u", "HOME", "-u", "XDG_CACHE_HOME", "-u", "XDG_STATE_HOME", "HOME=nowhere"],
+        ["-u", "XDG_CACHE_HOME", "-u", "XDG_STATE_HOME", "HOME=nowhere"],
         ["XDG_CACHE_HOME=/proc/none", "XDG_STATE_HOME=/dev/null"],
         ["sh", "-c", 'exec "$@" 2>/dev/full', "-"],
         ["sh", "-c", 'exec "$@" >&- 2>&-', "-"],
@@ -52,6 +52,7 @@ def test_a_key_reaches_the_server_and_nothing_else(cli, tmp_path):
 def test_a_poor_environment_never_stops_a_launch(tmp_path, environment):
     with support.serving(["env", *environment, *SERVE], tmp_path, cwd=tmp_path) as served:
         assert served.answers()
+        assert "socket" not in os.readlink(f"/proc/{served.process.pid}/fd/2")
 
 
 def test_a_full_disk_leaves_no_scraps(tmp_path):

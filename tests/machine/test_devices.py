@@ -157,3 +157,10 @@ def test_a_card_that_is_already_full(lab):
     wholly = support.run("flags", *flags, "--json", before=support.on_cards("A:8000:8.9:used=7990"))
     assert wholly.returncode == 3 and "CUDA_VISIBLE_DEVICES" in wholly.stderr
     assert json.loads(wholly.stdout)["fits"] is False
+
+
+def test_a_limit_above_what_is_free_is_taken_with_a_warning(cli, script):
+    flags = "--server", script(devices=[RTX]), "--no-probe", "--vram", "24G", "--json"
+    result = cli("flags", support.zoo("llama-3.1-8b"), *flags)
+    assert result.json["pools"][0]["available"] == 24 * GIB
+    assert "more than is free" in result.json["warnings"][0]

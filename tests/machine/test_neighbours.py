@@ -47,7 +47,10 @@ def test_records_that_are_ignored(cli, changes):
     assert cli("explain").status == 0
 
 
-@pytest.mark.parametrize(("flags", "started"), [("-c 8k", 2), ("-c 32k -ctk f16 --gpu-only", 1)])
+@pytest.mark.parametrize(
+    ("flags", "started"),
+    [("-c 8k", 2), ("-c 32k -ctk f16 --gpu-only", 1), ("--vram 10G --gpu-only", 1)],
+)
 def test_two_servers_in_the_same_second(lab, tmp_path, flags, started):
     ledger = tmp_path / "ledger.json"
     support.run("--version", before=support.on_cards("A:14000:8.9:late=256", ledger=ledger))

@@ -165,3 +165,12 @@ def test_each_failure_names_its_cause(cli, hub):
     hub.stop()
     close_session()
     assert cli("explain", "-hf", "lab/large").is_error(1, "cannot connect")
+
+
+@pytest.mark.parametrize(
+    "setting", ["ALL_PROXY=socks://127.0.0.1:1", "HF_ENDPOINT=http://[", "SSL_CERT_FILE=/none"]
+)
+def test_a_network_setting_that_cannot_work(hub, setting):
+    result = support.run("explain", "-hf", "lab/tiny", "--gpu", "8G", before=["env", setting])
+    assert result.returncode == 2 and result.stderr.count("\n") == 1
+    assert setting.partition("=")[0] in result.stderr

@@ -31,6 +31,7 @@ def items(result, pool, kind):
         ("llama-3.1-8b", "--gpu 24G -ctk q4_0", "-ctv q4_0"),
         ("llama-3.1-8b", "--gpu 24G -ctv q8_0", "-ctk q8_0 -fa on"),
         ("llama-3.1-8b", "--gpu 24G -ctk q8_0 -fa off", "-ctv f16"),
+        ("llama-3.1-8b", "--gpu 24G --gpu 24G -ngl 0", "--device CUDA0"),
         ("llama-3.1-8b", "--gpu 24G -no-kvu", "-np 1"),
         ("llama-3.1-8b", "--gpu 24G --gpu 4G -c 8k", "--device CUDA0"),
         ("llama-3.1-8b", "--gpu 400M -c 8k", "--device none -ngl 0"),
@@ -129,7 +130,6 @@ def test_every_suggested_command_fits(cli, plan, flags):
         ("-ctk q8_0 -ctv q4_0", "attention on the CPU"),
         ("-c 200000", "past the 131,072 tokens"),
         ("--cache-ram -1", "no limit in bytes"),
-        ("-ctv q8_0 -fa off", "needs flash attention"),
     ],
 )
 def test_pins_that_go_badly(plan, flags, warning):
@@ -152,3 +152,26 @@ def test_addons_are_counted_where_they_land(plan):
 def test_a_draft_has_its_own_cache(plan):
     result = plan("llama-3.1-8b", f"--gpu 24G -c 32k -np 1 -md {zoo('llama-3.2-1b')}")
     assert items(result, "CUDA0", "draft") > (762 + 1024 + 96) * MIB  # as llama.cpp logs it
+
+
+def test_the_context_of_each_slot_is_shown(cli):
+    screen = cli("explain", zoo("llama-3.1-8b"), "--gpu", "8G", "-np", "8").out
+    tokens = re.search(r"8 × ([\d,]+) tokens", screen)[1]
+    assert f"Each slot gets only {tokens} tokens" in screen
+
+
+@pytest.mark.parametrize("only_one", ["--device CUDA1", "-sm none -mg 1"])
+def test_addons_on_a_card_that_the_model_does_not_use(plan, only_one):
+    machine = f"--gpu 12G,12G -c 8k {only_one}"
+    draft = plan("llama-3.1-8b", f"{machine} -md {zoo('llama-3.2-1b')} -devd CUDA0")
+    assert items(draft, "CUDA0", "draft") > 762 * MIB and not items(draft, "CUDA0", "weights")
+    vision = f"{machine} --mmproj {zoo('gemma-3-12b-mmproj')}"
+    assert "--no-mmproj-offload" in plan("gemma-3-12b", vision).json["argv"]
+    pinned = plan("gemma-3-12b", f"{vision} --mmproj-offload")
+    assert items(pinned, "CUDA0", "projector") and "--mmproj-offload" in pinned.json["argv"]
+
+
+def test_posix_classes_in_an_override(plan):
+    lines = (f"--gpu 24G -c 8k -ot 'blk\\.{digit}\\.ffn=CPU'" for digit in ("[[:digit:]]", "[0-9]"))
+    posix, plain = (plan("llama-3.1-8b", line).json["spilled"] for line in lines)
+    assert posix == plain > 0

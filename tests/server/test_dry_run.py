@@ -100,3 +100,14 @@ def test_an_unknown_architecture_holds_on_a_tight_card(tmp_path):
         assert "rests on the dry run" in served.log.read_text()
     (card,) = json.loads(ledger.read_text())["cards"]
     assert card["failures"] == 0 and card["min_free"] < 640 * MIB and context > 16384
+
+
+@pytest.mark.parametrize("build", ["cpu-7423", "cpu-9222"])
+def test_auto_is_understood_by_every_build(cli, build):
+    flags = "-np", "auto", "-ngl", "auto", "--server", support.server(build), "--json"
+    assert sources(cli("flags", zoo("tiny-swa"), *flags))["kv"] == "measured"
+
+
+def test_a_flag_that_the_build_refuses(cli):
+    flags = "-ot", "ffn=CPU_nonsense", "--server", support.server("cpu-9222")
+    assert cli("flags", zoo("tiny-swa"), *flags).is_error(2, "unknown buffer type")
