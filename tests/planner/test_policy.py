@@ -10,6 +10,7 @@ from llamafit.planner.policy import solve
 from llamafit.server.choices import choices
 from llamafit.units import GIB, MIB
 from tests import support
+from tests.lab.hollow.writer import write_file
 from tests.support import zoo
 
 
@@ -175,3 +176,10 @@ def test_posix_classes_in_an_override(plan):
     lines = (f"--gpu 24G -c 8k -ot 'blk\\.{digit}\\.ffn=CPU'" for digit in ("[[:digit:]]", "[0-9]"))
     posix, plain = (plan("llama-3.1-8b", line).json["spilled"] for line in lines)
     assert posix == plain > 0
+
+
+def test_control_vectors_follow_their_blocks(plan, tmp_path):
+    path = write_file(tmp_path / "vector.gguf", {"general.architecture": "controlvector"}, [])
+    result = plan("llama-3.1-8b", f"--gpu 24G -ngl 17 --control-vector-scaled {path}:0.5")
+    assert items(result, "host", "lora") == 16 * 4096 * 4  # llama.cpp keeps one f32 vector a block
+    assert plan("llama-3.1-8b", "--control-vector gone.gguf").is_error(2, "gone.gguf")
