@@ -33,11 +33,17 @@ main()
 def simulated(cards):
     """The environment of these cards, so that the simulator's own start is in no timing."""
     dump = subprocess.run([*support.on_cards(*cards), "env", "-0"], capture_output=True, text=True)
-    return dict(entry.split("=", 1) for entry in dump.stdout.split("\0") if entry)
+    variables = dict(entry.split("=", 1) for entry in dump.stdout.split("\0") if entry)
+    return variables | {"LLAMAFIT_SERVER": support.server("cuda-7880")}
+
+
+def uncached():
+    return os.environ | {"XDG_CACHE_HOME": os.devnull}
 
 
 def to_exit(argv, cards):
-    environment = simulated(cards) if cards else None
+    """With no cards it is a first run, which walks the whole header."""
+    environment = simulated(cards) if cards else uncached()
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     return lambda: subprocess.run(argv, env=environment, check=True, **quiet)
 
@@ -113,7 +119,8 @@ def time_serve(folder):
 
 def peak_mib(path, *flags):
     argv = [sys.executable, "-c", PEAK, "explain", str(path), *flags]
-    return int(subprocess.run(argv, capture_output=True, text=True).stderr.split()[-1]) / 1024
+    result = subprocess.run(argv, env=uncached(), capture_output=True, text=True)
+    return int(result.stderr.split()[-1]) / 1024
 
 
 def measure_memory():
@@ -152,7 +159,6 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a server is stopped too
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_CACHE_HOME"] = os.environ["XDG_STATE_HOME"] = folder
-        os.environ["LLAMAFIT_SERVER"] = support.server("cuda-7880")
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
         parts = {
             "explain": time_explain,

@@ -94,7 +94,7 @@ def _peak_bytes(phases: Phases, masks: tuple[int, int], copied: int, cache_copy:
         ffn = copied + max(
             hole + cache_copy + phases.attention * bool(cache_copy), phases.ffn + whole_block
         )
-        ffn += min(phases.ffn, hole) // 4
+        ffn += min(phases.ffn, hole) // 4 + 2 * phases.hidden
     return mask + 3 * phases.hidden + max(attention, ffn)
 
 
