@@ -1,4 +1,4 @@
-"""Install conda-forge's llama.cpp into a folder: get_llama_cpp.py FOLDER [VERSION [BUILD]].
+"""Install conda-forge's llama.cpp into a folder: get_llama_cpp.py FOLDER [==VERSION [BUILD]].
 
 Needs py-rattler. The solver takes a CUDA build where it finds a driver, or CONDA_OVERRIDE_CUDA.
 """
