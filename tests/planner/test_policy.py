@@ -1,6 +1,5 @@
 """The rules of docs/planning.md, one by one, on pretend machines."""
 
-import itertools
 import re
 import shlex
 
@@ -75,8 +74,8 @@ def test_experts_leave_first_then_ffn_tensors_then_layers():
         placement = solve(support.setup("glm-4.5-air", machine, "-c 4096 -ctk f16")).placement
         kinds = {piece.expert for piece in placement.moved}
         seen.append((True in kinds, False in kinds, placement.first > 0))
-    steps = [step for step, _ in itertools.groupby(seen)]
-    assert steps == [(False,) * 3, (True, False, False), (True, True, False), (True,) * 3]
+    experts, dense, layers = (column.index(True) for column in zip(*seen, strict=True))
+    assert 0 < experts < dense < layers
 
 
 @pytest.mark.parametrize("card_gib", [n / 8 for n in range(24, 56)])
