@@ -69,8 +69,8 @@ def outcome_of(job: Job, paths: Mapping[str, str], plan: Plan) -> Outcome:
     return Outcome(plan, command, [*warnings(plan), *unknown_flags(job.arguments, job.dialect)])
 
 
-def make_outcome(job: Job, files: Files, machine: Machine | None = None) -> Outcome:
-    return outcome_of(job, files.paths, _plan(job, files, make_setup(job, files, machine)))
+def make_outcome(job: Job, files: Files) -> Outcome:
+    return outcome_of(job, files.paths, _plan(job, files, make_setup(job, files)))
 
 
 def _plan(job: Job, files: Files, setup: Setup) -> Plan:
