@@ -28,7 +28,8 @@ def run(words: list[str]) -> int:
         return 0
     job.require_plannable()
     with output.refusals_as_json(job):
-        if job.request.hf_repo and not any(wanted_model(job.request)[1:3]):
+        wanted = wanted_model(job.request) if job.request.hf_repo else None
+        if wanted and not (wanted.tag or wanted.file):
             from llamafit.cli.quants import explain_quants
 
             return explain_quants(job)
@@ -67,7 +68,7 @@ def _explain_servers(job: Job) -> None:
     running = [launch for launch in launches if launch.process()]
     cards = read_cards() if running else []
     shown: list[tuple[neighbours.Launch, dict[str, int | None] | None]]
-    shown = [(launch, neighbours.in_use_bytes(launch, cards)) for launch in running]
+    shown = [(launch, neighbours.resident_bytes(launch, cards)) for launch in running]
     shown = shown or [(launch, None) for launch in launches[-1:]]
     if job.options.json:
         servers = [launch_object(*entry) for entry in shown]

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from llamafit.cli.job import Job
 from llamafit.cli.planning import Outcome
@@ -22,17 +22,20 @@ def ways_out(job: Job, outcome: Outcome) -> list[Suggestion]:
     return [] if outcome.plan.fits else suggestions(outcome.plan, invocation)
 
 
-def json_of(job: Job, outcome: Outcome) -> Object:
+def json_of(job: Job, outcome: Outcome, found: list[Suggestion] | None = None) -> Object:
     """Secrets are real only where the point of the output is to be run."""
     runnable = job.command == "flags" or job.options.dry_run
-    return plan_object(*outcome, ways_out(job, outcome), runnable and may_start(job, outcome))
+    found = ways_out(job, outcome) if found is None else found
+    return plan_object(*outcome, found, runnable and may_start(job, outcome))
 
 
 def may_start(job: Job, outcome: Outcome) -> bool:
     return outcome.plan.fits or (job.options.force and job.command != "explain")
 
 
-def announce(job: Job, outcome: Outcome, table: bool = True) -> None:
+def announce(
+    job: Job, outcome: Outcome, table: bool = True, found: Sequence[Suggestion] = ()
+) -> None:
     """On stderr, whose loss is no reason not to start."""
     plan, warnings = outcome.plan, outcome.warnings
     with contextlib.suppress(OSError):
@@ -43,17 +46,19 @@ def announce(job: Job, outcome: Outcome, table: bool = True) -> None:
                 page.line()
         page.warnings(warnings)
         if not may_start(job, outcome):
-            show_refusal(page, plan, ways_out(job, outcome))
+            show_refusal(page, plan, found)
         elif not plan.fits:
             page.warnings([f"Going on by --force, though it does not fit. {words.shortfall(plan)}"])
 
 
 def conclude(job: Job, outcome: Outcome, table: bool = True) -> int:
     """Print what the options ask for. The status is 0 if the plan may be started."""
+    refused = not may_start(job, outcome)
+    found = ways_out(job, outcome) if refused or job.options.json else []
     if job.options.json:
-        print_json(json_of(job, outcome))
-    announce(job, outcome, table)
-    if not may_start(job, outcome):
+        print_json(json_of(job, outcome, found))
+    announce(job, outcome, table, found)
+    if refused:
         return DoesNotFitError.status
     if job.options.dry_run and not job.options.json:
         print_command(outcome.command)

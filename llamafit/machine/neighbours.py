@@ -109,6 +109,15 @@ def in_use_bytes(launch: Launch, cards: Sequence[Card]) -> dict[str, int | None]
     return used
 
 
+def resident_bytes(launch: Launch, cards: Sequence[Card]) -> dict[str, int | None]:
+    """As `in_use_bytes`, with the mapped weights as planned: what compares with the plan."""
+    used = in_use_bytes(launch, cards)
+    return {
+        promise.name: None if (size := used[promise.name]) is None else size + promise.mapped_bytes
+        for promise in launch.promises
+    }
+
+
 class Neighbours:
     """Made before free memory is read: what a server takes in between counts twice, not never."""
 

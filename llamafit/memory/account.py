@@ -80,9 +80,7 @@ class Account:
             role = role._replace(idle=start == end, output=output, pipelined=pipelined)
             tally.update(self.overhead(device, role))
         for device in self.setup.machine.others:
-            tally[device.name, "driver"] = device.driver_bytes * (
-                self.settled_bytes(device.name) > 0
-            )
+            tally.update(self.overhead(device, Role(idle=True)))
         if layout.tied and layout.output and not self._loads_output_again(placement):
             tally[HOST, "weights"] -= layout.output.size_bytes
         tally.update(self._host_overhead(placement, lead_role if lead else None))

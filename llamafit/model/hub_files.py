@@ -84,7 +84,7 @@ def projector_for(model: str, paths: Collection[str]) -> str | None:
 
 
 def endpoint() -> str:
-    """Checked before the hub's client is imported, which a malformed one would break."""
+    """The hub's address, or an InputError that names the variable."""
     given = {
         name: url for name in ("MODEL_ENDPOINT", "HF_ENDPOINT") if (url := os.environ.get(name))
     }

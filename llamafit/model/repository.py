@@ -15,20 +15,15 @@ from llamafit.request import Request
 
 
 def is_offline(request: Request) -> bool:
-    """Everything that may go online asks this first, so the hub's address is checked here."""
-    hub_files.endpoint()
-    return request.offline or os.environ.get("HF_HUB_OFFLINE", "").upper() in (
-        "1",
-        "ON",
-        "YES",
-        "TRUE",
-    )
+    setting = os.environ.get("HF_HUB_OFFLINE", "")
+    return request.offline or setting.upper() in ("1", "ON", "YES", "TRUE")
 
 
 class Repository:
     """The hub's client is imported only when the network is needed: that takes 0.3 s."""
 
     def __init__(self, name: str, request: Request) -> None:
+        hub_files.endpoint()  # a malformed one would break the import of the client
         self.name, self.token, self.offline = name, request.hf_token, is_offline(request)
         self._parts = hub_files.cached_files(name)
         self.cached = {  # the server finds shards by name, so they have to be in one snapshot

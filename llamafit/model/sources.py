@@ -7,7 +7,7 @@ from typing import NamedTuple
 from llamafit.errors import InputError
 from llamafit.model.files import Download, File, LocalFile, locate, read_local, read_parts
 from llamafit.model.header import Source, read_header
-from llamafit.model.hub_files import Wanted, read_wanted
+from llamafit.model.hub_files import Wanted, endpoint, read_wanted
 from llamafit.model.repository import Repository, is_offline
 from llamafit.request import Request
 from llamafit.text import without_credentials
@@ -81,6 +81,7 @@ def _open(path: str | None, url: str | None, request: Request) -> File:
     name = without_credentials(url)
     if not url.startswith(("https://", "http://")):
         raise InputError(f"{name} is not a URL. Give one that starts with https://.")
+    endpoint()  # a malformed one would break the import of the client
     if is_offline(request):
         raise InputError(f"offline, so {name} cannot be read. Name a local file instead.")
     from llamafit.model.remote import RemoteFile

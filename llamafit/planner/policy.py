@@ -206,6 +206,14 @@ def _grown(base: Plan, slots: int) -> Plan:
     return with_context(top) or largest(range(above, top, CONTEXT_STEP), with_context) or base
 
 
+def lowered_ubatch(plan: Plan) -> bool:
+    """Whether llamafit made the micro-batch smaller than the server would have."""
+    request, settings = plan.setup.request, plan.settings
+    return not request.ubatch and settings.ubatch < min(
+        DEFAULT_UBATCH, request.batch, settings.context
+    )
+
+
 def cache_is_in_ram(plan: Plan) -> bool:
     return plan.host.bytes_of("kv") > 0
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from llamafit.machine.devices import parse_listing
-from llamafit.machine.neighbours import Launch, in_use_bytes
+from llamafit.machine.neighbours import Launch, resident_bytes
 from llamafit.machine.nvml import Card, read_cards
 from llamafit.machine.pools import HOST
 from llamafit.planner.plan import Plan, Pool
@@ -37,7 +37,7 @@ class Meter:
         self._free_before = {card.uuid: card.free_bytes for card in cards_before}
 
     def sample(self, cards: Sequence[Card]) -> None:
-        used = in_use_bytes(self.launch, cards)
+        used = resident_bytes(self.launch, cards)
         free = {card.uuid: card.free_bytes for card in cards}
         for promise in self.launch.promises:
             size = used[promise.name]
@@ -45,7 +45,6 @@ class Meter:
             if size is None and before and now is not None:  # Windows, or a container's PIDs
                 size = max(before - now - promise.context_bytes, 0)
             if size is not None:
-                size += promise.mapped_bytes
                 self.peaks[promise.name] = max(self.peaks.get(promise.name, 0), size)
 
     @contextlib.contextmanager

@@ -7,18 +7,14 @@ from llamafit.machine.known import short_name
 from llamafit.machine.neighbours import Launch
 from llamafit.machine.pools import Machine
 from llamafit.report.as_json import Object
-from llamafit.report.page import BAD, GOOD, HEADING, Cell, Page, bar, styled
+from llamafit.report.page import BAD, GOOD, HEADING, Page, bar, titles
 from llamafit.units import format_size
 
 Used = Mapping[str, int | None]
 
 
-def _titles(*titles: str) -> list[Cell]:
-    return [styled(title, HEADING) for title in titles]
-
-
 def show_machine(page: Page, machine: Machine) -> None:
-    rows = [_titles("Pool", "", "Total", "Available", "Bandwidth")]
+    rows = [titles("Pool", "", "Total", "Available", "Bandwidth")]
     for device in machine.devices:
         name = short_name(device.description)[:24] + " (shares RAM)" * device.unified
         sizes = map(format_size, (device.total_bytes, device.free_bytes))
@@ -28,7 +24,7 @@ def show_machine(page: Page, machine: Machine) -> None:
         ["Host", "RAM", *map(format_size, (machine.ram_total_bytes, machine.ram_bytes)), ""]
     )
     page.table(rows, "<<>")
-    if unused := [n for n in machine.listed if all(n != d.name for d in machine.devices)]:
+    if unused := [device.name for device in machine.others]:
         page.prose(f"Listed by llama-server but not used: {', '.join(unused)}.")
     page.warnings(machine.warnings)
 
@@ -41,13 +37,12 @@ def show_launch(page: Page, launch: Launch, used: Used | None) -> None:
     page.prose(f"{state}; started {started} with")
     page.command(launch.flags, 4)
     page.line()
-    rows = [_titles("Pool", "Planned peak", *(() if used is None else ("In use now", "")))]
+    rows = [titles("Pool", "Planned peak", *(() if used is None else ("In use now", "")))]
     for promise in launch.promises:
         rows.append([promise.name.replace("host", "Host"), format_size(promise.planned_bytes)])
         if used is not None and (size := used[promise.name]) is None:
             rows[-1] += ["not reported", ""]
         elif used is not None and size is not None:
-            size += promise.mapped_bytes
             style = BAD if size > promise.planned_bytes else GOOD
             rows[-1] += [format_size(size), bar(size / max(promise.planned_bytes, 1), 12, style)]
     page.table(rows, "<>")
@@ -56,8 +51,7 @@ def show_launch(page: Page, launch: Launch, used: Used | None) -> None:
 def launch_object(launch: Launch, used: Used | None) -> Object:
     pools = []
     for promise in launch.promises:
-        size = used[promise.name] if used else None
-        in_use = None if size is None else size + promise.mapped_bytes
+        in_use = used[promise.name] if used else None
         pools.append({"name": promise.name, "planned": promise.planned_bytes, "used": in_use})
     return {
         "pid": launch.pid,

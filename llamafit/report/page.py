@@ -25,6 +25,10 @@ def styled(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
+def titles(*texts: str) -> list[Cell]:
+    return [styled(text, HEADING) for text in texts]
+
+
 def bar(share: float, width: int, style: str) -> Text:
     full, part = divmod(round(min(share, 1) * width * 8), 8)
     filled = "█" * full + _EIGHTHS[part]

@@ -6,7 +6,7 @@ from llamafit.planner.quants import Quant
 from llamafit.planner.speed import is_known
 from llamafit.report import words
 from llamafit.report.as_json import Object
-from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled
+from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Page, styled, titles
 from llamafit.units import format_size, format_tokens
 
 
@@ -16,9 +16,7 @@ def show_quants(page: Page, repo: str, quants: Sequence[Quant], best: Quant | No
     best_s = min((plan.token_s for plan in fitting), default=0)
     page.prose(repo, 0, HEADING)
     page.line()
-    rows: list[list[Cell]] = [
-        [styled(title, HEADING) for title in ("  Quant", "Size", "Where", "Context", "Speed")]
-    ]
+    rows = [titles("  Quant", "Size", "Where", "Context", "Speed")]
     for quant in quants:
         plan = quant.plan
         cells = [

@@ -9,6 +9,7 @@ from llamafit.planner.policy import (
     DEFAULT_UBATCH,
     cache_is_in_ram,
     largest_context,
+    lowered_ubatch,
     pinned_context,
     useful_context,
 )
@@ -89,10 +90,10 @@ def slots(plan: Plan) -> str:
 
 
 def ubatch(plan: Plan) -> str:
-    request, settings = plan.setup.request, plan.settings
-    if request.ubatch or settings.ubatch >= min(DEFAULT_UBATCH, request.batch, settings.context):
+    if not lowered_ubatch(plan):
         return ""
-    return f"Micro-batch of {settings.ubatch}, which slows prompts: {DEFAULT_UBATCH} would not fit."
+    size = plan.settings.ubatch
+    return f"Micro-batch of {size}, which slows prompts: {DEFAULT_UBATCH} would not fit."
 
 
 def projector(plan: Plan) -> str:

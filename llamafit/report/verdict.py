@@ -5,7 +5,7 @@ from typing import NamedTuple
 from llamafit.proof.meter import Reading
 from llamafit.report import words
 from llamafit.report.as_json import Object
-from llamafit.report.page import BAD, GOOD, HEADING, QUIET, Cell, Page, styled
+from llamafit.report.page import BAD, GOOD, QUIET, Page, styled, titles
 from llamafit.report.table import gib
 from llamafit.units import MIB, format_size, round_up
 
@@ -45,9 +45,7 @@ class Verdict(NamedTuple):
 
 
 def show_verdict(page: Page, verdict: Verdict) -> None:
-    rows: list[list[Cell]] = [
-        [styled(t, HEADING) for t in ("GiB", "Planned", "Margin", "Measured", "")]
-    ]
+    rows = [titles("GiB", "Planned", "Margin", "Measured", "")]
     for reading in verdict.readings:
         pool, measured = reading
         if measured is None:

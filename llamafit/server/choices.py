@@ -9,7 +9,7 @@ from llamafit.memory.account import draft_devices, may_repack, metal_needs_copy
 from llamafit.model.types import is_quantized
 from llamafit.planner.evaluate import can_pipeline
 from llamafit.planner.plan import Plan
-from llamafit.planner.policy import DEFAULT_UBATCH
+from llamafit.planner.policy import lowered_ubatch
 from llamafit.server import flags
 from llamafit.server.arguments import Argument
 
@@ -99,9 +99,7 @@ def _cache(plan: Plan) -> Iterator[_Words]:
         yield "-np", settings.slots
     if settings.unified and not request.unified:
         yield ("-kvu",)
-    if not request.ubatch and settings.ubatch < min(
-        DEFAULT_UBATCH, request.batch, settings.context
-    ):
+    if lowered_ubatch(plan):
         yield "-ub", settings.ubatch
     if request.flash is None:
         is_switch = setup.dialect.arities.get("-fa") == 0
