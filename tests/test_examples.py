@@ -38,6 +38,12 @@ def test_the_quickstart_answers_and_stops(cli, tmp_path, monkeypatch):
         served.process.terminate()
         assert served.process.wait(60) == 0
 
+    # Unlike a hollow model, a real one answers the workload's noise with any bytes at all.
+    (model,) = (tmp_path / "quickstart").glob("*.gguf")
+    flags = "--server", support.server("cpu-9222"), "-c", "1k", "--cache-ram", "100", "--json"
+    report = cli("check", model, *flags).json
+    assert report["held"] and report["untested"] == []
+
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_outside_the_checkout_serves(tmp_path, source):

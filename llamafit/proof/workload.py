@@ -65,7 +65,8 @@ def _conversations(plan: Plan, history: list[int]) -> Iterator[Step]:
 
 
 def _completion(stage: str, prompt: object, work: int, **more: int) -> Step:
-    body = {"prompt": prompt, "n_predict": 2, "ignore_eos": True, **more}
+    # Left to itself, a model may answer noise with half a character, which some builds refuse.
+    body = {"prompt": prompt, "n_predict": 2, "logit_bias": [["a", 1000]], **more}
     return Step(stage, "/completion", body, work)
 
 
