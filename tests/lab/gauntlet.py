@@ -20,8 +20,9 @@ import tempfile
 import threading
 import time
 import tomllib
+import urllib.error
 import urllib.request
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +41,15 @@ class Case:
     flags: str = ""
     gpus: list[str] = field(default_factory=list)
     build: str = "cuda-7880"
-    workload: str = "fill"  # "fill", "chats" or "none"
+    workload: str = "fill"  # "fill", "chats", "shift", "embed", "burst" or "none"
+    mapped: bool = True  # keeps the weights mapped, since copying gigabytes is slow here
     ram_mib: int = 0  # host memory allowed, integrated cards included; 0 is the machine's own
     max_host_mib: int = 0  # weights and KV cache allowed off the cards; 0 is unchecked
     max_idle_mib: int = 0  # VRAM a card may leave unused at its peak; 0 is unchecked
     refuse: bool = False  # no plan exists, so the right answer is a refusal
     min_context: int = 0
+    min_ubatch: int = 0
+    min_pinned_mib: int = 0  # host memory from which a card can upload directly
     clients: int = 1  # contexts filled at once
     chats: int = 6
     turns: int = 3
@@ -57,6 +61,8 @@ class Result:
     outcome: str = "no start"
     ready_s: float = 0
     context: int = 0
+    ubatch: int = 0
+    pinned_mib: int = 0
     host_mib: int = 0  # weights and KV cache that are not on a card
     least_free_mib: list[int] = field(default_factory=list)
     peak_ram_mib: int = 0
@@ -97,8 +103,9 @@ def call(url: str, body: dict[str, Any] | None = None) -> Any:
         return json.load(reply)
 
 
-def complete(url: str, prompt: list[int] | list[list[int]]) -> Any:
-    return call(f"{url}/completion", {"prompt": prompt, "n_predict": 1, "ignore_eos": True})
+def complete(url: str, prompt: list[int] | list[list[int]], reply_tokens: int = 1) -> Any:
+    body = {"prompt": prompt, "n_predict": reply_tokens, "ignore_eos": True}
+    return call(f"{url}/completion", body)
 
 
 def tokens(seed: int, count: int) -> list[int]:
@@ -120,9 +127,28 @@ def chats(url: str, case: Case) -> float:
     return round(reused / reusable, 2)
 
 
+def work(url: str, case: Case, result: Result) -> None:
+    full = result.context - 16
+    match case.workload:
+        case "fill":
+            complete(url, [tokens(i, full) for i in range(case.clients)])
+        case "chats":
+            result.reused = chats(url, case)
+            for seed in (2, 3, 4):  # the largest states that the prompt cache can be handed
+                complete(url, tokens(seed, full))
+        case "shift":  # generate past the end of the context
+            complete(url, tokens(1, full), reply_tokens=40)
+        case "embed":
+            call(f"{url}/v1/embeddings", {"input": [tokens(1, min(full, 2000))]})
+        case "burst":  # many short requests in one batch
+            complete(url, [tokens(i, 20) for i in range(case.clients)], reply_tokens=4)
+
+
 def command(case: Case, launcher: str | None, model: Path, port: int, ledger: Path) -> list[str]:
     flags = shlex.split(case.flags.format(zoo=model.parent))
     flags += ["--host", "127.0.0.1", "--port", str(port)]
+    if case.build == "debian":
+        flags += ["-lv", "4"]  # late builds log their buffers only at this level
     if launcher is None:
         words = ["llama-server", "-m", str(model), *flags]
     else:
@@ -164,6 +190,10 @@ def run(case: Case, launcher: str | None, zoo: Path, folder: Path) -> Result:
         "XDG_STATE_HOME": str(folder / "state"),
         "SIMGPU_CACHE": str(LAB / "simgpu"),
     }
+    if case.mapped and case.gpus:
+        env |= (
+            {"LLAMA_ARG_LOAD_MODE": "mmap"} if case.build == "debian" else {"LLAMA_ARG_MMAP": "1"}
+        )
     result, started = Result(), time.monotonic()
     with log_path.open("wb") as log_file:
         words = command(case, launcher, model, port, ledger)
@@ -177,21 +207,18 @@ def run(case: Case, launcher: str | None, zoo: Path, folder: Path) -> Result:
             result.ready_s = round(time.monotonic() - started, 1)
             result.outcome = "died"
             result.context = call(f"{url}/props")["default_generation_settings"]["n_ctx"]
-            if case.workload == "fill":
-                complete(url, [tokens(i, result.context - 16) for i in range(case.clients)])
-            elif case.workload == "chats":
-                result.reused = chats(url, case)
-                for seed in (2, 3, 4):  # the largest states that the prompt cache can be handed
-                    complete(url, tokens(seed, result.context - 16))
+            work(url, case, result)
             result.outcome = "held"
         elif process.poll() == DOES_NOT_FIT:
             result.outcome = "refused"
     except TimeoutError:
         result.outcome = "timed out"
+    except urllib.error.HTTPError as error:
+        result.outcome = f"HTTP {error.code}"
     except OSError:
         pass  # the server went away mid-request, and the outcome already says so
     finally:
-        if process.poll() is None:
+        with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
@@ -199,11 +226,13 @@ def run(case: Case, launcher: str | None, zoo: Path, folder: Path) -> Result:
     if watchdog.killed:
         result.outcome = "out of RAM"
     if case.gpus and result.ready_s:
-        cards = json.loads(ledger.read_text())["cards"]
+        counted = json.loads(ledger.read_text())
+        cards, result.pinned_mib = counted["cards"], counted["pinned_host"]["peak"] // MIB
         result.least_free_mib = [card["min_free"] // MIB for card in cards]
         if result.outcome == "held" and any(card["failures"] for card in cards):
             result.outcome = "degraded"  # an allocation failed and the server did without
         log = log_path.read_text(errors="replace")
+        result.ubatch = int((re.findall(r"n_ubatch += (\d+)", log) or [0])[-1])
         off_card = model.stat().st_size / MIB - logged_mib(log, r"CUDA\d+ +model")
         result.host_mib = round(max(off_card, 0) + logged_mib(log, "CPU +KV"))
     return result
@@ -216,6 +245,10 @@ def shortfalls(case: Case, ours: Result, stock: Result | None) -> list[str]:
     found = []
     if ours.context < case.min_context:
         found.append(f"context {ours.context} is under {case.min_context}")
+    if ours.ubatch < case.min_ubatch:
+        found.append(f"-ub {ours.ubatch} is under {case.min_ubatch}")
+    if ours.pinned_mib < case.min_pinned_mib:
+        found.append("the host's weights are not pinned")
     if case.max_host_mib and ours.host_mib > case.max_host_mib:
         found.append(f"{ours.host_mib} MiB on the host, where {case.max_host_mib} is enough")
     if case.max_idle_mib and max(ours.least_free_mib) > case.max_idle_mib:
@@ -223,14 +256,14 @@ def shortfalls(case: Case, ours: Result, stock: Result | None) -> list[str]:
     if ours.reused is not None and ours.reused < 0.6:
         found.append(f"only {ours.reused:.0%} of the history was reused")
     comparable = stock and stock.outcome == "held" and ours.context <= stock.context
-    if stock and comparable and ours.host_mib > stock.host_mib:
+    if stock and comparable and ours.ubatch <= stock.ubatch and ours.host_mib > stock.host_mib:
         found.append(f"{ours.host_mib} MiB on the host against stock's {stock.host_mib}")
     return found
 
 
 def show(name: str, who: str, result: Result) -> None:
     figures = " ".join(f"{k}={v}" for k, v in asdict(result).items() if v and k != "outcome")
-    print(f"{name:<20}{who:<10}{result.outcome:<12}{figures}", flush=True)
+    print(f"{name:<24}{who:<10}{result.outcome:<12}{figures}", flush=True)
 
 
 def main() -> int:
@@ -239,6 +272,7 @@ def main() -> int:
     parser.add_argument("--llamafit", default="llamafit", help="the command under test")
     parser.add_argument("--only", choices=["stock", "llamafit"], help="run one side")
     parser.add_argument("--cases", type=Path, default=HERE / "cases.toml")
+    parser.add_argument("--build", help="run every case on this build, such as debian")
     parser.add_argument("--zoo", type=Path, default=LAB / "zoo")
     args = parser.parse_args()
     table = tomllib.loads(args.cases.read_text())
@@ -252,6 +286,7 @@ def main() -> int:
     failed, names = [], args.names or list(table)
     for name in names:
         case, stock = Case(name, **table[name]), None
+        case = replace(case, build=args.build or case.build)
         if args.only != "llamafit" and not case.refuse:
             stock = run(case, None, args.zoo, folder)
             show(name, "stock", stock)
@@ -260,7 +295,7 @@ def main() -> int:
             show(name, "llamafit", ours)
             if found := shortfalls(case, ours, stock):
                 failed.append(name)
-                print(f"{'':<20}FALLS SHORT: {'; '.join(found)}")
+                print(f"{'':<24}FALLS SHORT: {'; '.join(found)}")
     if args.only != "stock":
         print(f"{len(names) - len(failed)} of {len(names)} cases hold", *failed, sep="; ")
     return 1 if failed else 0
