@@ -6,14 +6,12 @@ import statistics
 import sys
 from typing import NamedTuple
 
-from llamafit.cli.job import read_job
-from llamafit.cli.planning import make_setup
-from llamafit.machine.pools import HOST
-from llamafit.model.sources import open_files
-from llamafit.planner.policy import can_quantize, solve
+import llamafit
+from llamafit.core.machine import HOST
+from llamafit.core.units import MIB
+from llamafit.planner.choices import can_quantize
 from llamafit.server import probe
-from llamafit.server.choices import choices
-from llamafit.units import MIB
+from llamafit.server.build import read_server
 from tests import support
 
 CARD = "Simulated:900000:8.9"
@@ -42,36 +40,35 @@ class Sample(NamedTuple):
 
 
 def compare(path, build, flags):
-    """Every item of one set of flags. The dry run does not map the file, so nor does the plan."""
-    words = [path, "--server", support.server(build), "--ram", "2T", "--no-mmap", *flags.split()]
-    job = read_job("explain", words)
-    setup = make_setup(job, open_files(job.request))
-    if job.request.type_k == "q8_0" and not can_quantize(setup):
-        return
-    plan = solve(setup)
-    measured = probe.measure(job.server(), path, [*job.arguments, *choices(plan)], [CARD])
+    """Every item of one set of flags. The probe does not map the file, so nor does the plan."""
+    words, server = ["--no-mmap", *flags.split()], read_server(support.server(build), os.environ)
+    plan = llamafit.plan(path, words, server=server.path, ram="2T", no_probe=True)
+    items = [item for pool in plan.to_dict()["pools"] for item in pool["items"]]
+    arguments = support.arguments(plan.argv[1:], server.capabilities)
+    measured = probe.measure(server, [path], arguments, [CARD])
+    # With no GPU in use, the BLAS backend reports the CPU's compute buffer a second time.
+    twice = measured.rows.keys() == {HOST} and "BLAS" in server.list_devices(None)
     case = f"{os.path.basename(path)} {flags}"
     for place, row in measured.rows.items():
-        twice = place == HOST and setup.machine.blas and not plan.placement.devices
         for kind, ours, theirs in (
             ("weights", ["weights"], row.model_bytes),
             ("cache", ["kv", "recurrent"], row.context_bytes),
             ("compute", ["compute"], row.compute_bytes // (2 if twice else 1)),
         ):
-            ours_mib = sum(plan.tally[place, each] for each in ours) / MIB
-            yield Sample(case, place, kind, ours_mib, theirs // MIB)
+            size = sum(i["bytes"] for i in items if i["place"] == place and i["kind"] in ours)
+            yield Sample(case, place, kind, size / MIB, theirs // MIB)
 
 
 def samples(name):
     model = support.model(name)
     build, offloads = "cuda-7880", ["-ngl 999", f"-ngl {len(model.blocks) // 2}"]
-    offloads += [f"-ncmoe {len(model.blocks) // 2}"] * bool(model.experts)
+    if model.experts:
+        offloads.append(f"-ncmoe {len(model.blocks) // 2}")
+    kinds = ("f16", "q8_0") if can_quantize(support.inputs(name, support.machine(80))) else ("f16",)
     if model.architecture in TOO_NEW_FOR_CUDA:
         build, offloads = "cpu-9222", [""]
-    for context, kind, slots, offload in itertools.product(
-        CONTEXTS, ("f16", "q8_0"), (1, 4), offloads
-    ):
-        flags = f"-c {context} -ctk {kind} -np {slots} {'-kvu' * (slots > 1)} {offload}"
+    for context, kind, slots, offload in itertools.product(CONTEXTS, kinds, (1, 4), offloads):
+        flags = f"-c {context} -ctk {kind} -np {slots} {'-kvu' if slots > 1 else ''} {offload}"
         yield from compare(support.zoo(name), build, flags)
 
 

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from llamafit.machine.pools import Device
+from llamafit.core.machine import Device
+from llamafit.core.units import GIB
 from llamafit.planner.policy import solve
-from llamafit.planner.speed import Clock
-from llamafit.units import GIB
+from llamafit.speed.timer import TurnTimer
+from llamafit.speed.turn import Turn
 from tests import support
 
 # Device, backend, GB/s, cards, model, the published file's GiB where the zoo's quant differs,
@@ -35,8 +36,8 @@ def estimate(backend, gbps, cards, name, size_gib, flags):
         Device(f"GPU{i}", "", size, size, backend, bandwidth_gbps=gbps) for i in range(cards)
     )
     machine = replace(support.machine(), devices=tuple(devices))
-    plan = solve(support.setup(model, machine, f"-c 1024 {flags}"))
-    return 1 / Clock(plan.setup, plan.settings, depth=0).token_s(plan.placement)
+    plan = solve(support.inputs(model, machine, f"-c 1024 {flags}"))
+    return TurnTimer(plan.config, Turn(0, 1, 0)).estimate(plan.placement).generation_tps
 
 
 def main():

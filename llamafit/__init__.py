@@ -1,3 +1,27 @@
 """Plans llama-server's memory for its whole life, then starts it."""
 
-__version__ = "0.1.0"
+import importlib
+from typing import TYPE_CHECKING
+
+from llamafit.core.errors import DoesNotFitError, InputError, LlamafitError, ServerError
+from llamafit.core.version import __version__
+
+if TYPE_CHECKING:
+    from llamafit.api import Plan, plan
+
+__all__ = [
+    "DoesNotFitError",
+    "InputError",
+    "LlamafitError",
+    "Plan",
+    "ServerError",
+    "__version__",
+    "plan",
+]
+
+
+def __getattr__(name: str) -> object:
+    """The planner is imported on first use, so that the command line can first guard Ctrl-C."""
+    if name in ("Plan", "plan"):
+        return getattr(importlib.import_module("llamafit.api"), name)
+    raise AttributeError(f"module 'llamafit' has no attribute '{name}'")

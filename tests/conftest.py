@@ -13,9 +13,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from llamafit import cli as command_line
+from llamafit.core.units import GIB
+from llamafit.launch import running
 from llamafit.machine import detect
 from llamafit.machine.host import Ram
-from llamafit.units import GIB
 from tests import support
 
 settings.register_profile(
@@ -85,6 +86,7 @@ def cli(monkeypatch):
     """Runs the command line in this process, on a machine with 64 GiB, no GPU and no server."""
     monkeypatch.setattr(detect, "detect_ram", lambda: Ram(64 * GIB, 56 * GIB))
     monkeypatch.setattr(detect, "read_cards", list)
+    monkeypatch.setattr(running, "read_cards", list)
     monkeypatch.setattr(detect, "_is_apple_silicon", bool)
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(locale, "getencoding", lambda: "UTF-8")
@@ -114,7 +116,7 @@ def script(lab, tmp_path):
         if devices is not None:
             text = "\n  ".join(["Available devices:", *devices])
             cases["listing"] = f"printf '%s\\n' {shlex.quote(text)}; exit"
-        patterns = {"help": "*--help*", "listing": "*--list-devices*", "dry_run": '*"--fit on"*'}
+        patterns = {"help": "*--help*", "listing": "*--list-devices*", "probe": '*"--fit on"*'}
         lines = [f"{patterns[kind]}) {code} ;;" for kind, code in cases.items()]
         path = tmp_path / "llama-server"
         real = shlex.quote(support.server(build))

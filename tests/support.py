@@ -14,13 +14,14 @@ from pathlib import Path
 
 import psutil
 
-from llamafit.machine.pools import Device, Machine
-from llamafit.memory.setup import Setup
+from llamafit.core.capabilities import Capabilities
+from llamafit.core.machine import Device, Machine
+from llamafit.core.units import GIB
 from llamafit.model.files import read_parts
 from llamafit.model.shape import read_model
+from llamafit.planner.inputs import PlanInputs
 from llamafit.server.arguments import read_arguments, split_line, to_request
-from llamafit.server.dialect import Dialect
-from llamafit.units import GIB
+from llamafit.server.help_text import parse_help
 
 ROOT = Path(__file__).resolve().parent.parent
 LAB = Path(os.environ.get("LLAMAFIT_LAB") or Path.home() / ".cache/llamafit-lab")
@@ -127,15 +128,24 @@ def machine(*cards_gib, ram_gib=64, **more):
     return Machine(devices, ram, ram, listed=names, **more)
 
 
-def arguments(line, dialect=None):
-    dialect = dialect or Dialect()
+@functools.cache
+def capabilities(build):
+    """Those of one of the lab's builds."""
+    command = [*on_cards(RTX_3060), server(build), "--help"]
+    return parse_help(subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL))
+
+
+def arguments(line, build=None):
+    build = build or Capabilities()
     words = line.split() if isinstance(line, str) else line
-    return read_arguments(split_line(words, {}, dialect), dialect)
+    return read_arguments(split_line(words, {}, build), build, {})
 
 
-def setup(name, on, flags="", dialect=None, gpu_only=False):
-    request = to_request(arguments(flags, dialect), gpu_only)
-    return Setup(model(name) if isinstance(name, str) else name, request, on, dialect or Dialect())
+def inputs(name, on, flags="", build=None, gpu_only=False):
+    request = to_request(arguments(flags, build), gpu_only)
+    return PlanInputs(
+        model(name) if isinstance(name, str) else name, request, on, build or Capabilities()
+    )
 
 
 def has_ended(process):

@@ -5,16 +5,18 @@ import re
 import pytest
 
 from llamafit import __version__
-from llamafit.cli import COMMANDS
-from llamafit.cli.options import OPTIONS
-from llamafit.machine.neighbours import Launch, Promise
+from llamafit.cli.app import COMMANDS
+from llamafit.core.options import OPTIONS
+from llamafit.launch.check.verdict import Verdict
+from llamafit.launch.running import ServerStatus
+from llamafit.machine.neighbours import LaunchRecord, Promise
 from llamafit.model import header
 from llamafit.planner.plan import AT_START, LATER
 from llamafit.planner.policy import solve
 from llamafit.planner.quants import Quant
-from llamafit.report.machine import launch_object
 from llamafit.report.quants import quant_object
-from llamafit.report.verdict import Verdict, verdict_object
+from llamafit.report.servers import server_object
+from llamafit.report.verdict import verdict_object
 from tests import support
 from tests.support import ROOT
 
@@ -47,12 +49,14 @@ def keys_in(value):
 
 def test_the_json_page_has_exactly_the_fields(cli):
     model = support.zoo("llama-3.1-8b")
-    plan = solve(support.setup("tiny-dense", support.machine()))
+    plan = solve(support.inputs("tiny-dense", support.machine()))
     objects = [
         cli("explain", model, "--gpu", "8G", "--gpu-only", "-c", "128k", "--json").json,
         cli("devices", "--gpu", "8G", "--json").json,
         cli("explain", "--json").json,
-        launch_object(Launch(1, 0, 0, "", [], [Promise("", "", "", 0, 0, 0, 0, 0)]), None),
+        server_object(
+            ServerStatus(LaunchRecord(1, 0, 0, "", [], [Promise("", "", "", 0, 0, 0, 0, 0)]), None)
+        ),
         {"quants": quant_object(Quant("", "", plan), None)},
         verdict_object(Verdict([], [])),
     ]

@@ -1,10 +1,12 @@
 import subprocess
 import sys
 
+import platformdirs
 import pytest
+from platformdirs import macos, unix, windows
 
-from llamafit import store, text
-from llamafit.units import GIB, MIB, parse_size, parse_sizes, parse_tokens
+from llamafit.core import store, text
+from llamafit.core.units import GIB, MIB, parse_size, parse_sizes, parse_tokens
 
 
 @pytest.mark.parametrize(
@@ -51,19 +53,32 @@ def test_windows_quoting(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("system", "expected"),
+    ("system", "places", "expected"),
     [
-        ("linux", "/home/u/.local/state/llamafit"),
-        ("darwin", "/home/u/Library/Application Support/llamafit"),
-        ("win32", "/local/llamafit/state"),
+        ("linux", unix.Unix, "/home/u/.local/state/llamafit"),
+        ("darwin", macos.MacOS, "/home/u/Library/Application Support/llamafit"),
+        ("win32", windows.Windows, "/local/llamafit/state"),
     ],
 )
-def test_state_folder(monkeypatch, system, expected):
+def test_the_state_folder_is_where_0_1_0_had_it(monkeypatch, system, places, expected):
     monkeypatch.delenv("XDG_STATE_HOME")
     monkeypatch.setenv("HOME", "/home/u")
-    monkeypatch.setenv("LOCALAPPDATA", "/local")
+    monkeypatch.setattr(windows, "get_win_folder", lambda _: "/local")
     monkeypatch.setattr(sys, "platform", system)
+    monkeypatch.setattr(platformdirs, "PlatformDirs", places)
     assert store.folder("state").as_posix() == expected
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
+def test_the_launch_lock_is_the_one_that_0_1_0_takes():
+    import fcntl
+
+    with (
+        store.launch_lock(),
+        (store.folder("state") / "launch.lock").open("ab") as file,
+        pytest.raises(BlockingIOError),
+    ):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def test_a_damaged_cache_entry_is_forgotten():

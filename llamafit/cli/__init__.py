@@ -1,13 +1,11 @@
 """The command line. Imports wait until a command needs them, since every start pays for them."""
 
 import contextlib
-import importlib
 import os
 import sys
 
-from llamafit.errors import InputError, LlamafitError
+from llamafit.core.errors import LlamafitError
 
-COMMANDS = ("serve", "explain", "flags", "check", "devices")
 _INTERRUPTED, _CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
@@ -18,7 +16,9 @@ def main() -> None:
             os.set_inheritable(descriptor, True)
             setattr(sys, name, os.fdopen(descriptor, "w"))
     try:
-        status = _run(sys.argv[1:])
+        from llamafit.cli.app import run
+
+        status = run(sys.argv[1:])
         sys.stdout.flush()
     except KeyboardInterrupt:
         status = _INTERRUPTED
@@ -30,18 +30,8 @@ def main() -> None:
     sys.exit(status)
 
 
-def _run(words: list[str]) -> int:
-    if words[:1] and words[0] in COMMANDS:
-        return int(importlib.import_module(f"llamafit.cli.{words[0]}").run(words[1:]))
-    if words[:1] and words[0] not in ("-h", "--help", "--version", "completion"):
-        raise InputError(f"start with a command: {', '.join(COMMANDS)}. See llamafit --help.")
-    from llamafit.cli.help import run
-
-    return run(words)
-
-
 def _fail(message: str, status: int) -> int:
-    from llamafit.text import is_ascii, printable
+    from llamafit.core.text import is_ascii, printable
 
     line = f"llamafit: {printable(message)}"
     with contextlib.suppress(OSError):

@@ -1,21 +1,28 @@
-"""`llamafit devices`: the memory that llamafit sees."""
+"""`llamafit devices`."""
 
 import sys
 
-from llamafit.cli.job import read_job
-from llamafit.errors import InputError
+import typer
+
+from llamafit.cli.options import job_command, job_of
+from llamafit.core.errors import InputError
 from llamafit.report.as_json import machine_object, print_json
 from llamafit.report.machine import show_machine
 from llamafit.report.page import Page
 
+app = typer.Typer()
 
-def run(words: list[str]) -> int:
-    job = read_job("devices", words)
-    for argument in job.arguments:
-        if argument.origin == "line" and argument.key not in ("rpc", "devices"):
-            raise InputError(
-                "devices takes no model, and of the server's flags only --rpc and --device."
-            )
+
+@job_command(
+    app, usage="", unlisted=["--gpu-only", "--no-probe", "--force", "--dry-run", "--quiet"]
+)
+def devices(context: typer.Context) -> int:
+    """Show the memory that llamafit sees."""
+    job = job_of(context)
+    if any(a.key not in ("placement.rpc", "placement.devices") for a in job.line_arguments):
+        raise InputError(
+            "devices takes no model, and of the server's flags only --rpc and --device."
+        )
     if job.options.json:
         print_json(machine_object(job.machine()))
     else:

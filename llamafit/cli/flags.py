@@ -1,23 +1,27 @@
-"""`llamafit flags`: the server's arguments, one per line."""
+"""`llamafit flags`."""
 
-from llamafit.cli import output
-from llamafit.cli.job import read_job
-from llamafit.cli.planning import make_outcome
-from llamafit.errors import InputError
-from llamafit.model.sources import open_files
+import typer
+
+from llamafit.cli.options import job_command, job_of
+from llamafit.cli.output import PlanPrinter, print_lines, refusals_as_json
+from llamafit.core.errors import InputError
+from llamafit.launch.planning import plan_job
+
+app = typer.Typer()
 
 
-def run(words: list[str]) -> int:
-    job = read_job("flags", words)
-    job.require_plannable()
-    with output.refusals_as_json(job):
-        outcome = make_outcome(job, open_files(job.request))
-    if unset := outcome.command.unset:
-        outcome.warnings.append(f"Run the server without {', '.join(unset)} in its environment.")
-    status = output.conclude(job, outcome, table=False)
-    if not (status or job.options.json or job.options.dry_run):
-        arguments = outcome.command.argv(secrets=True)[1:]
+@job_command(app, unlisted=["--quiet"], needs_server=True)
+def flags(context: typer.Context) -> int:
+    """Print the server's arguments, one per line."""
+    job = job_of(context)
+    with refusals_as_json(job):
+        planned = plan_job(job)
+    if unset := planned.command.unset:
+        planned.warnings.append(f"Run the server without {', '.join(unset)} in its environment.")
+    status = PlanPrinter("flags", job, planned).conclude(table=False)
+    if status == 0 and not (job.options.json or job.options.dry_run):
+        arguments = planned.command.argv(secrets=True)[1:]
         if any("\n" in argument for argument in arguments):
             raise InputError("an argument has a line break, so it cannot be one line. Use --json.")
-        output.print_lines(arguments)
+        print_lines(arguments)
     return status

@@ -1,102 +1,128 @@
-"""llamafit's own options. Click never reads a real line: it would split -ncmoe into -n -c."""
+"""Gives a Typer command llamafit's options, and keeps llama-server's words away from Typer.
+
+Typer never sees the whole line: it would read -ncmoe as -n -c, and `--alias --json` as two options.
+"""
 
 import os
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar, TypeVar
 
-from llamafit.errors import InputError
-from llamafit.machine.pools import BACKENDS
-from llamafit.request import Options, PretendDevice
-from llamafit.units import parse_size, parse_sizes, split_sizes
+import typer
+from typer.core import TyperCommand, TyperOption
 
+from llamafit.core.capabilities import Capabilities
+from llamafit.core.errors import InputError
+from llamafit.core.options import OPTIONS, Option, Options, make_options
+from llamafit.launch.job import Job, job_for_line, search_server
+from llamafit.server.arguments import split_line
 
-class Option(NamedTuple):
-    name: str
-    metavar: str  # empty for a switch
-    read: Callable[[str], Any]
-    help: str
+Function = TypeVar("Function", bound=Callable[..., int])
 
-    @property
-    def field(self) -> str:
-        return self.name[2:].replace("-", "_")
-
-    @property
-    def variable(self) -> str:
-        return f"LLAMAFIT_{self.field.upper()}"
-
-
-def _switch(text: str) -> bool:
-    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
-        raise ValueError("1 or 0")
-    return text.lower() in ("1", "true", "yes", "on")
-
-
-def _pretend(text: str) -> PretendDevice:
-    name, _, size_text = text.rpartition(":")
-    backends = {backend.lower(): backend for backend in BACKENDS}
-    if name and name.strip().lower() not in backends:
-        raise ValueError(f"SIZE or BACKEND:SIZE, with one of {', '.join(backends)}")
-    size_bytes = parse_size(size_text).size_bytes
-    if not size_bytes:
-        raise ValueError("a size such as 24G")
-    return PretendDevice(backends[name.strip().lower() or "cuda"], size_bytes)
-
-
-def _pretend_list(text: str) -> tuple[PretendDevice, ...]:
-    return tuple(map(_pretend, split_sizes(text)))
-
-
-# fmt: off
-OPTIONS = (
-    Option("--server", "PATH", str, "The llama-server to use. Default: the one on PATH."),
-    Option("--vram", "SIZE[,SIZE...]", parse_sizes, "The most that it may take of each GPU."),
-    Option("--ram", "SIZE", parse_size, "The most that it may take of RAM."),
-    Option("--margin", "SIZE", parse_size, "Kept free on each device, on top of the plan."),
-    Option("--gpu", "[BACKEND:]SIZE", _pretend_list, "A pretend card. Repeat it for more."),
-    Option("--unified", "[BACKEND:]SIZE", _pretend, "A pretend machine with unified memory."),
-    Option("--gpu-only", "", _switch, "Shrink or refuse rather than use the host for layers."),
-    Option("--no-probe", "", _switch, "Skip the dry run."),
-    Option("--force", "", _switch, "Go on though the plan does not fit or cannot be made."),
-    Option("--dry-run", "", _switch, "Print the quoted command and stop."),
-    Option("--json", "", _switch, "Print one JSON object on stdout."),
-    Option("--quiet", "", _switch, "Print no table, only warnings and errors."),
+MODEL_USAGE = "MODEL [LLAMA-SERVER FLAGS]"
+BY_NAME = {option.name: option for option in OPTIONS}
+ARITIES = {o.name: 1 if o.metavar else 0 for o in OPTIONS} | {"--help": 0, "-h": 0}
+_MODEL_EPILOG = (
+    "MODEL is a GGUF file or a URL; -m and -hf REPO[:QUANT] work too. Every flag that is not "
+    "listed here goes to llama-server, and the plan is solved around it. Each option has a "
+    "variable, such as LLAMAFIT_RAM for --ram."
 )
-# fmt: on
-ARITIES = {option.name: int(bool(option.metavar)) for option in OPTIONS} | {"--help": 0, "-h": 0}
-_PRETEND = ("--gpu", "--unified")
 
 
-def options_of(command: str) -> list[Option]:
-    real_only = command in ("serve", "check")
-    return [option for option in OPTIONS if not (real_only and option.name in _PRETEND)]
+def job_command(
+    app: typer.Typer,
+    usage: str = MODEL_USAGE,
+    unlisted: Collection[str] = (),
+    starts_server: bool = False,
+    needs_server: bool = False,
+) -> Callable[[Function], Function]:
+    """Registers a command that finds its `Job` with `job_of`.
+
+    The `unlisted` options do nothing in it. They are accepted, and left out of its help.
+    """
+
+    class Command(JobCommand):
+        pass
+
+    Command.usage, Command.unlisted = usage, unlisted
+    Command.starts_server, Command.needs_server = starts_server, starts_server or needs_server
+    return app.command(cls=Command, epilog=_MODEL_EPILOG if "MODEL" in usage else None)
 
 
-def read_options(command: str, groups: Iterable[tuple[str, ...]]) -> Options:
-    """The line wins over the variables. One that pretends is not read by a real start."""
-    allowed = {option.name: option for option in options_of(command)}
-    inherited = {
-        option.field: _read(option, option.variable, text)
-        for option in allowed.values()
-        if (text := os.environ.get(option.variable))
-    }
-    typed: dict[str, Any] = {}
-    for name, *values in groups:
-        if not (option := allowed.get(name)):
+def job_of(context: typer.Context) -> Job:
+    job: Job = context.obj
+    return job
+
+
+class _TextOption(TyperOption):
+    """Collects an option's texts, for its row of `OPTIONS` to read. A switch's text is 1 or 0."""
+
+    def value_from_envvar(self, ctx: Any) -> list[str] | None:
+        text = self.resolve_envvar_value(ctx)
+        return [text] if text else None  # not cut at spaces, which a size or a name may have
+
+    def make_metavar(self, ctx: Any) -> str:
+        return self.metavar or ""
+
+
+class JobCommand(TyperCommand):
+    usage: ClassVar[str]
+    unlisted: ClassVar[Collection[str]]
+    starts_server: ClassVar[bool]  # so it takes no pretend machine, from a variable either
+    needs_server: ClassVar[bool]
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.options = [o for o in OPTIONS if not (self.starts_server and o.pretends)]
+        for option in self.options:
+            self.params.append(
+                _TextOption(
+                    param_decls=[option.field, option.name],
+                    metavar=option.metavar,
+                    help=option.help,
+                    envvar=option.variable,
+                    multiple=True,
+                    hidden=option.name in self.unlisted,
+                )
+            )
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *self.usage.split()]
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """The line is split twice: only the server that it names knows which flags take a value."""
+        own = split_line(args, ARITIES, Capabilities()).own
+        if ctx.resilient_parsing:  # for completion
+            return super().parse_args(ctx, [])
+        if ("--help",) in own or ("-h",) in own:
+            return super().parse_args(ctx, ["--help"])
+        environment = dict(os.environ)
+        named = [group[1] for group in own if group[0] == "--server" and group[1:]]
+        path = named[-1] if named else environment.get(BY_NAME["--server"].variable)
+        found = search_server(path, environment)
+        line = split_line(args, ARITIES, found.build)
+        super().parse_args(ctx, [self._as_one_word(*group) for group in line.own])
+        options = self._take_options(ctx, line.own)
+        ctx.obj = job_for_line(line, options, found, environment, self.needs_server)
+        return []
+
+    def _as_one_word(self, name: str, value: str | None = None) -> str:
+        option = BY_NAME.get(name)
+        if option is None:
+            return name
+        if option not in self.options:
             raise InputError(
                 f"{name} describes a pretend machine, for explain and flags. "
                 "To limit a real one, use --vram and --ram."
             )
-        if option.metavar and not values:
+        if value is None and option.metavar:
             raise InputError(f"{name} needs a value: {option.metavar}.")
-        value = _read(option, name, values[0] if values else "1")
-        typed[option.field] = typed.get("gpu", ()) + value if name == "--gpu" else value
-    if typed.keys() & {"gpu", "unified"}:
-        inherited = {key: value for key, value in inherited.items() if f"--{key}" not in _PRETEND}
-    return Options(**inherited | typed)
+        return f"{name}={'1' if value is None else value}"
 
-
-def _read(option: Option, label: str, text: str) -> Any:
-    try:
-        return option.read(text)
-    except ValueError as error:
-        raise InputError(f"{label} takes {error}, not '{text}'.") from None
+    def _take_options(self, ctx: Any, typed: list[tuple[str, ...]]) -> Options:
+        given: dict[Option, list[str]] = {}
+        inherited: dict[Option, list[str]] = {}
+        for option in self.options:
+            if texts := ctx.params.pop(option.field):
+                from_variable = ctx.get_parameter_source(option.field).name == "ENVIRONMENT"
+                (inherited if from_variable else given)[option] = texts
+        return make_options(given, inherited, typed)

@@ -1,68 +1,66 @@
-"""What serve, flags and check print of a plan before they act on it."""
+"""What the commands print of a plan before they act on it."""
 
 import contextlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
 
-from llamafit.cli.job import Job
-from llamafit.cli.planning import Outcome
-from llamafit.errors import DoesNotFitError
+from llamafit.core.errors import DoesNotFitError
+from llamafit.core.text import shell_line
+from llamafit.launch.job import Job
+from llamafit.launch.planning import PlannedLaunch
+from llamafit.launch.suggestions import Suggestion, suggestions
 from llamafit.report import words
-from llamafit.report.as_json import Object, plan_object, planless, print_json
+from llamafit.report.as_json import JsonObject, plan_object, planless, print_json
 from llamafit.report.page import Page
-from llamafit.report.refusal import Invocation, Suggestion, show_refusal, suggestions
+from llamafit.report.refusal import show_refusal
 from llamafit.report.table import show_table
 from llamafit.server.command import Command, without_variables
-from llamafit.text import shell_line
 
 
-def ways_out(job: Job, outcome: Outcome) -> list[Suggestion]:
-    invocation = Invocation(job.command, job.arguments, job.own)
-    return [] if outcome.plan.fits else suggestions(outcome.plan, invocation)
+class PlanPrinter:
+    def __init__(self, command_name: str, job: Job, planned: PlannedLaunch) -> None:
+        self.command_name, self.job, self.planned = command_name, job, planned
+        # --force starts a server that does not fit, and `explain` starts none.
+        self.goes_on = planned.plan.fits if command_name == "explain" else planned.may_start(job)
 
+    def suggestions(self) -> list[Suggestion]:
+        return suggestions(self.job, self.planned.plan, self.command_name)
 
-def json_of(job: Job, outcome: Outcome, found: list[Suggestion] | None = None) -> Object:
-    """Secrets are real only where the point of the output is to be run."""
-    runnable = job.command == "flags" or job.options.dry_run
-    found = ways_out(job, outcome) if found is None else found
-    return plan_object(*outcome, found, runnable and may_start(job, outcome))
+    def json_object(self, found: Sequence[Suggestion] | None = None) -> JsonObject:
+        """Secrets are real only where the point of the output is to be run."""
+        runnable = self.command_name == "flags" or self.job.options.dry_run
+        found = self.suggestions() if found is None else found
+        return plan_object(self.planned, found, secrets=runnable and self.goes_on)
 
+    def announce(self, table: bool = True, found: Sequence[Suggestion] = ()) -> None:
+        """On stderr, whose loss is no reason not to start."""
+        plan, warnings, options = self.planned.plan, self.planned.warnings, self.job.options
+        with contextlib.suppress(OSError):
+            page = Page(sys.stderr)
+            if table and not (options.quiet or options.json):
+                show_table(page, plan)
+                if warnings or self.goes_on:
+                    page.line()
+            page.warnings(warnings)
+            if not self.goes_on:
+                show_refusal(page, plan, found)
+            elif not plan.fits:
+                shortfall = words.shortfall(plan)
+                page.warnings([f"Going on by --force, though it does not fit. {shortfall}"])
 
-def may_start(job: Job, outcome: Outcome) -> bool:
-    return outcome.plan.fits or (job.options.force and job.command != "explain")
-
-
-def announce(
-    job: Job, outcome: Outcome, table: bool = True, found: Sequence[Suggestion] = ()
-) -> None:
-    """On stderr, whose loss is no reason not to start."""
-    plan, warnings = outcome.plan, outcome.warnings
-    with contextlib.suppress(OSError):
-        page = Page(sys.stderr)
-        if table and not (job.options.quiet or job.options.json):
-            show_table(page, plan)
-            if warnings or may_start(job, outcome):
-                page.line()
-        page.warnings(warnings)
-        if not may_start(job, outcome):
-            show_refusal(page, plan, found)
-        elif not plan.fits:
-            page.warnings([f"Going on by --force, though it does not fit. {words.shortfall(plan)}"])
-
-
-def conclude(job: Job, outcome: Outcome, table: bool = True) -> int:
-    """Print what the options ask for. The status is 0 if the plan may be started."""
-    refused = not may_start(job, outcome)
-    found = ways_out(job, outcome) if refused or job.options.json else []
-    if job.options.json:
-        print_json(json_of(job, outcome, found))
-    announce(job, outcome, table, found)
-    if refused:
-        return DoesNotFitError.status
-    if job.options.dry_run and not job.options.json:
-        print_command(outcome.command)
-    return 0
+    def conclude(self, table: bool = True) -> int:
+        """Print what the options ask for. The status is 0 if the plan may be started."""
+        options = self.job.options
+        found = self.suggestions() if options.json or not self.goes_on else []
+        if options.json:
+            print_json(self.json_object(found))
+        self.announce(table, found)
+        if not self.goes_on:
+            return DoesNotFitError.status
+        if options.dry_run and not options.json:
+            print_command(self.planned.command)
+        return 0
 
 
 def print_command(command: Command) -> None:

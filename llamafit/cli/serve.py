@@ -1,54 +1,40 @@
-"""`llamafit serve`: plan, print the table, and become llama-server."""
+"""`llamafit serve`."""
 
-import os
 import sys
 
-from llamafit import store
-from llamafit.cli import output
-from llamafit.cli.job import Job, read_job
-from llamafit.cli.planning import Outcome, fetch, make_outcome
-from llamafit.cli.record import record
+import typer
+
+from llamafit.cli.options import job_command, job_of
+from llamafit.cli.output import PlanPrinter, print_command, refusals_as_json
+from llamafit.launch.job import Job
+from llamafit.launch.serving import UnplannedLaunch, become_server, plan_and_claim, unplanned_launch
 from llamafit.report.as_json import planless, print_json
 from llamafit.report.page import Page
-from llamafit.server import flags, process
-from llamafit.server.command import build_command
+
+app = typer.Typer()
 
 
-def run(words: list[str]) -> int:
-    job = read_job("serve", words)
-    if any(name in flags.QUESTIONS for argument in job.arguments for name in argument.words[:1]):
-        return _pass_through(job, [])
-    if job.options.force and (why := job.unplannable()):
-        return _pass_through(job, [f"Starting with no plan: {why}."])
-    job.require_plannable()
-    with output.refusals_as_json(job):
-        outcome = _plan_and_record(job)
-    status = output.conclude(job, outcome)
-    if not status and not job.options.dry_run:
-        process.become(outcome.command.argv(secrets=True), outcome.command.environment())
+@job_command(app, starts_server=True)
+def serve(context: typer.Context) -> int:
+    """Plan, print the table on stderr, and become llama-server."""
+    job = job_of(context)
+    if unplanned := unplanned_launch(job):
+        _print_unplanned(job, unplanned)
+        command, status = unplanned.command, 0
+    else:
+        with refusals_as_json(job):
+            planned = plan_and_claim(job)
+        command, status = planned.command, PlanPrinter("serve", job, planned).conclude()
+    if status == 0 and not job.options.dry_run:
+        become_server(job, command)
     return status
 
 
-def _plan_and_record(job: Job) -> Outcome:
-    files = fetch(job)
-    if isinstance(files, Outcome):
-        return files
-    if job.options.dry_run:
-        return make_outcome(job, files)
-    with store.launch_lock():
-        outcome = make_outcome(job, files)
-        if output.may_start(job, outcome):
-            record(outcome, os.getpid())
-    return outcome
-
-
-def _pass_through(job: Job, warnings: list[str]) -> int:
-    command = build_command(job.server().path, job.dialect, job.arguments)
+def _print_unplanned(job: Job, unplanned: UnplannedLaunch) -> None:
+    command, warnings = unplanned
     Page(sys.stderr).warnings(warnings)
     if job.options.json:
-        print_json(planless(fits=None, argv=command.argv(job.options.dry_run), warnings=warnings))
+        argv = command.argv(secrets=job.options.dry_run)
+        print_json(planless(fits=None, argv=argv, warnings=warnings))
     elif job.options.dry_run:
-        output.print_command(command)
-    if not job.options.dry_run:
-        process.become(command.argv(secrets=True), command.environment())
-    return 0
+        print_command(command)

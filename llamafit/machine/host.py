@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import psutil
 
-from llamafit.units import GIB, MIB
+from llamafit.core.units import GIB, MIB
 
 
 class Ram(NamedTuple):
@@ -18,6 +18,11 @@ class Ram(NamedTuple):
 def reserve_bytes(total_bytes: int) -> int:
     """What is kept back for the rest of the machine."""
     return min(max(total_bytes // 10, GIB), 8 * GIB)
+
+
+def metal_limit_bytes(ram_bytes: int) -> int:
+    """macOS's default for recommendedMaxWorkingSetSize."""
+    return ram_bytes * 3 // 4 if ram_bytes > 32 * GIB else ram_bytes * 2 // 3
 
 
 def detect_ram(root: Path = Path("/")) -> Ram:

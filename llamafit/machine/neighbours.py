@@ -9,10 +9,10 @@ from typing import Any
 
 import psutil
 
-from llamafit import store
+from llamafit.core import store
+from llamafit.core.machine import HOST
 from llamafit.machine.host import private_bytes
-from llamafit.machine.nvml import Card
-from llamafit.machine.pools import HOST
+from llamafit.machine.nvml import NvmlCard
 
 RECORD_VERSION = 1
 
@@ -32,7 +32,7 @@ class Promise:
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchRecord:
     pid: int
     process_start: float  # with the PID, this names one process for good
     started_at: float
@@ -54,7 +54,7 @@ def process_start(process: psutil.Process) -> float:
     return process.create_time() - (psutil.boot_time() if psutil.LINUX else 0)
 
 
-def save(launch: Launch) -> None:
+def save(launch: LaunchRecord) -> None:
     for path, earlier in _records():
         if not earlier.process():
             with contextlib.suppress(OSError):
@@ -64,12 +64,12 @@ def save(launch: Launch) -> None:
         store.write_json(state / f"launch-{launch.pid}-{launch.process_start:.0f}.json", record)
 
 
-def launches() -> list[Launch]:
+def launches() -> list[LaunchRecord]:
     """The running servers and those that ended since the last launch, the oldest first."""
     return sorted((launch for _, launch in _records()), key=lambda launch: launch.started_at)
 
 
-def _records() -> list[tuple[Path, Launch]]:
+def _records() -> list[tuple[Path, LaunchRecord]]:
     state, found = store.folder("state"), []
     with contextlib.suppress(OSError):
         for path in state.glob("launch-*.json") if state else ():
@@ -78,7 +78,7 @@ def _records() -> list[tuple[Path, Launch]]:
     return found
 
 
-def _launch(record: Any) -> Launch:
+def _launch(record: Any) -> LaunchRecord:
     if record["version"] != RECORD_VERSION or not 0 <= record["started_at"] < 1 << 34:
         raise ValueError("not a record that this release can read")
     sizes = ("planned_bytes", "start_bytes", "free_bytes", "context_bytes", "mapped_bytes")
@@ -86,7 +86,7 @@ def _launch(record: Any) -> Launch:
         Promise(str(p["name"]), str(p["identity"]), str(p["pool"]), *(int(p[k]) for k in sizes))
         for p in record["promises"]
     ]
-    return Launch(
+    return LaunchRecord(
         int(record["pid"]),
         float(record["process_start"]),
         float(record["started_at"]),
@@ -96,7 +96,7 @@ def _launch(record: Any) -> Launch:
     )
 
 
-def in_use_bytes(launch: Launch, cards: Sequence[Card]) -> dict[str, int | None]:
+def in_use_bytes(launch: LaunchRecord, cards: Sequence[NvmlCard]) -> dict[str, int | None]:
     """What a running server holds of each promise; None where the driver does not tell."""
     process, pids = launch.process(), {launch.pid}
     with contextlib.suppress(psutil.Error):
@@ -109,7 +109,7 @@ def in_use_bytes(launch: Launch, cards: Sequence[Card]) -> dict[str, int | None]
     return used
 
 
-def resident_bytes(launch: Launch, cards: Sequence[Card]) -> dict[str, int | None]:
+def resident_bytes(launch: LaunchRecord, cards: Sequence[NvmlCard]) -> dict[str, int | None]:
     """As `in_use_bytes`, with the mapped weights as planned: what compares with the plan."""
     used = in_use_bytes(launch, cards)
     return {
@@ -121,7 +121,7 @@ def resident_bytes(launch: Launch, cards: Sequence[Card]) -> dict[str, int | Non
 class Neighbours:
     """Made before free memory is read: what a server takes in between counts twice, not never."""
 
-    def __init__(self, cards: Sequence[Card]) -> None:
+    def __init__(self, cards: Sequence[NvmlCard]) -> None:
         running = [
             launch for launch in launches() if launch.pid != os.getpid() and launch.process()
         ]

@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Card:
+class NvmlCard:
     name: str
     uuid: str | None
     total_bytes: int | None  # None where the card has no memory of its own
@@ -17,7 +17,7 @@ class Card:
     process_bytes: tuple[tuple[int, int], ...] = ()  # (pid, bytes)
 
 
-def read_cards() -> list[Card]:
+def read_cards() -> list[NvmlCard]:
     """In PCI order, whatever CUDA_VISIBLE_DEVICES says."""
     try:
         import pynvml as nvml
@@ -30,12 +30,12 @@ def read_cards() -> list[Card]:
         except (nvml.NVMLError, OSError, ValueError):
             return None
 
-    def read(handle: object) -> Card:
+    def read(handle: object) -> NvmlCard:
         memory = ask(nvml.nvmlDeviceGetMemoryInfo, handle)
         bus_bits = ask(nvml.nvmlDeviceGetMemoryBusWidth, handle)
         clock_mhz = ask(nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_MEM)
         processes = ask(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
-        return Card(
+        return NvmlCard(
             name=ask(nvml.nvmlDeviceGetName, handle) or "",
             uuid=ask(nvml.nvmlDeviceGetUUID, handle),
             total_bytes=memory.total if memory else None,

@@ -1,1 +1,1 @@
-"""A model and its settings in, bytes per device out. No I/O."""
+"""One resolved configuration in, bytes by place out. No I/O."""

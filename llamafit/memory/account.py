@@ -1,257 +1,210 @@
 """Adds up what a placement takes on each device and on the host."""
 
-from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
-from llamafit.machine.devices import named
-from llamafit.machine.pools import HOST, Device
-from llamafit.memory import compute
+from llamafit.core.machine import HOST, Device
+from llamafit.core.units import MIB
+from llamafit.memory import compute, outputs, scratch
 from llamafit.memory.caches import cell_bytes, size_caches
-from llamafit.memory.growth import Saved, size_saved
+from llamafit.memory.configuration import Configuration
+from llamafit.memory.draft import draft_configuration, draft_placements
+from llamafit.memory.loading import loads_tied_output_again
+from llamafit.memory.placement import DeviceRole, Placement, Tally, bytes_at
 from llamafit.memory.projector import tally_projector
-from llamafit.memory.setup import Placement, Role, Settings, Setup, Tally
-from llamafit.request import Request
-from llamafit.units import MIB
+from llamafit.memory.snapshots import SlotSnapshot, size_snapshot
 
-PROCESS_BYTES = 200 * MIB
-_VOCABULARY_ENTRY_BYTES = 400  # a token's text, its merges and the tables that find them
+_VOCABULARY_ENTRY_BYTES = 400  # fitted: a token's text, its merges and the tables that find them
 _SAMPLER_ENTRY_BYTES = 12
-_CELL_BYTES = 64  # a cell's position and sequences (llama_kv_cells)
+_CELL_RECORD_BYTES = 64  # a cell's position and sequences (llama_kv_cells)
 
 
-def gpu_units(setup: Setup, gpu_layers: int) -> tuple[int, int]:
-    """The first unit that -ngl offloads, and the one after the last (load_tensors)."""
-    end = setup.units
-    if gpu_layers < setup.units and not setup.dialect.output_first:
-        end -= 1
-    return max(end - gpu_layers, 0), end
+class _LayerSums(NamedTuple):
+    kind: str
+    follows_layer: bool  # or else it stays on the host
+    before: list[int]  # running sums, as in `WeightLayout`
 
 
-def is_mapped(setup: Setup, placement: Placement) -> bool:
-    """Whether weights on the host are pages of the file, rather than a copy of it."""
-    request = setup.request
-    if request.load_mode not in (None, "auto"):
-        return request.load_mode in ("mmap", "mmap+mlock")
-    if request.mmap is False or request.direct_io:
-        return False
-    if setup.dialect.late:
-        return not any(d.unified and d.backend != "Metal" for d in placement.devices)
-    return request.mmap or not metal_needs_copy(setup, placement)
+class MemoryAccount:
+    """The sums for one configuration. The search and the final plan both use them."""
 
-
-def metal_needs_copy(setup: Setup, placement: Placement) -> bool:
-    """Earlier builds hand Metal the file from its first tensor to its last, host ones too."""
-    overridden = bool(placement.moved or setup.request.overrides)
-    on_metal = any(device.backend == "Metal" for device in placement.devices)
-    return on_metal and overridden and not setup.dialect.late
-
-
-def may_repack(setup: Setup, placement: Placement) -> bool:
-    """Mirrors make_cpu_buft_list: a GPU's pinned buffer comes before the repacked one."""
-    pinned = any(device.backend not in ("Metal", "RPC") for device in placement.devices)
-    return setup.request.repack is not False and (setup.request.no_host or not pinned)
-
-
-class Account:
-    """The sums for one choice of settings. The search and the final plan both use them."""
-
-    def __init__(self, setup: Setup, settings: Settings) -> None:
-        self.setup, self.settings, self.layout = setup, settings, setup.layout
-        self.caches = size_caches(setup, settings)
+    def __init__(self, config: Configuration) -> None:
+        self.config, self.layout = config, config.layout
+        self.caches = size_caches(config)
 
     def tally(self, placement: Placement) -> Tally:
         """Everything but the checkpoints and the prompt cache."""
-        tally, layout = Tally(), self.layout
-        self._add_units(tally, HOST, 0, placement.first)
-        self._add_units(tally, HOST, placement.end, self.setup.units)
-        lead = next((d for d in placement.devices if d.backend != "RPC"), None)
-        experts = any(piece.expert for piece in placement.moved)
-        dense = any(not piece.expert for piece in placement.moved)
-        lead_role = self.lead_role(placement.first, placement.end, experts, dense)
+        tally, config, layout = Tally(), self.config, self.layout
+        self._add_layers(tally, HOST, 0, placement.first)
+        self._add_layers(tally, HOST, placement.end, config.layer_count)
+        lead = placement.lead
+        lead_role = self.lead_role(
+            placement.first,
+            placement.end,
+            moves_experts=any(tensor.expert for tensor in placement.moved),
+            moves_dense=any(not tensor.expert for tensor in placement.moved),
+        )
         for device, start, end in placement.ranges():
-            self._add_units(tally, device.name, start, end)
-            for piece in placement.moved:
-                if start <= piece.unit < end:
-                    for kind, size in (("weights", piece.size_bytes), ("lora", piece.lora_bytes)):
-                        tally[device.name, kind] -= size
-                        tally[HOST, kind] += size
-            role = lead_role if device is lead else Role()
-            output, pipelined = start < end == self.setup.units, placement.pipelined
-            role = role._replace(idle=start == end, output=output, pipelined=pipelined)
+            self._add_layers(tally, device.name, start, end)
+            moved = [tensor for tensor in placement.moved if start <= tensor.layer < end]
+            for kind, size in (
+                ("weights", sum(tensor.size_bytes for tensor in moved)),
+                ("lora", sum(tensor.lora_bytes for tensor in moved)),
+            ):
+                tally[device.name, kind] -= size
+                tally[HOST, kind] += size
+            role = (lead_role if device is lead else DeviceRole())._replace(
+                idle=start == end,
+                output=start < end == config.layer_count,
+                pipelined=placement.pipelined,
+            )
             tally.update(self.overhead(device, role))
-        for device in self.setup.machine.others:
-            tally.update(self.overhead(device, Role(idle=True)))
-        if layout.tied and layout.output and not self._loads_output_again(placement):
+        for device in config.machine.others:
+            tally.update(self.overhead(device, DeviceRole(idle=True)))
+        if layout.tied and layout.output and not loads_tied_output_again(config, placement):
             tally[HOST, "weights"] -= layout.output.size_bytes
         tally.update(self._host_overhead(placement, lead_role if lead else None))
         tally.update(self.settled)
         return +tally
 
-    def lead_role(self, first: int, end: int, experts: bool, dense: bool) -> Role:
-        """What the first GPU copies from the host, when these kinds of tensor are there."""
-        setup, layout = self.setup, self.layout
-        if not setup.request.op_offload:
-            return Role(lead=True)
-        copied = max(
+    def lead_role(self, first: int, end: int, moves_experts: bool, moves_dense: bool) -> DeviceRole:
+        """What the first GPU copies from the host, when layers `first` to `end` are offloaded."""
+        config, layout = self.config, self.layout
+        if not config.host_weights.op_offload:
+            return DeviceRole(lead=True)
+        copied_bytes = max(
             layout.largest_placed_bytes,
-            layout.largest_expert_bytes * experts,
-            layout.largest_dense_bytes * dense,
-            layout.largest_block_bytes * (first > 0),
+            layout.largest_expert_bytes if moves_experts else 0,
+            layout.largest_dense_bytes if moves_dense else 0,
+            layout.largest_block_bytes if first > 0 else 0,
         )
-        copies_cache = first > 0 or not setup.request.kv_offload
-        copies_output = not first < end == setup.units
-        return Role(
-            True, copied_bytes=copied, copies_cache=copies_cache, copies_output=copies_output
+        return DeviceRole(
+            lead=True,
+            copied_bytes=copied_bytes,
+            copies_cache=first > 0 or not config.cache.offload,
+            copies_output=not first < end == config.layer_count,
         )
 
     @cached_property
     def device_before(self) -> list[int]:
-        """Running sums of what the units take on the device that has them."""
-        rows = [before for _, follows, before in self._rows if follows]
+        """Running sums of what the layers take on the device that has them."""
+        rows = [sums.before for sums in self._layer_sums if sums.follows_layer]
         return [sum(column) for column in zip(*rows, strict=True)]
 
-    def overhead(self, device: Device, role: Role) -> Tally:
-        """What a device takes beside its units."""
-        setup, settings, name = self.setup, self.settings, device.name
-        tally = Tally()
+    def overhead(self, device: Device, role: DeviceRole) -> Tally:
+        """What a device takes beside its layers."""
+        config, name, tally = self.config, device.name, Tally()
         if role.idle and not role.lead:
-            tally[name, "driver"] = device.driver_bytes * (self.settled_bytes(name) > 0)
+            if self.settled_bytes(name):
+                tally[name, "driver"] = config.machine.driver_bytes(device)
             return tally
-        tally[name, "compute"] = compute.device_bytes(setup, settings, self.caches, device, role)
-        tally[name, "scratch"] = compute.scratch_bytes(setup, settings, device, role)
-        tally[name, "driver"] = device.driver_bytes
-        if role.output or role.copies_output:
-            tally[name, "output"] = compute.sampling_bytes(setup, settings)
-        if setup.adapters:
-            # Changing the set of adapters reserves the graph again, with their products in it.
-            tally[name, "lora"] = (
-                8 * settings.ubatch * max(setup.model.ffn_width, setup.model.width)
-            )
-        if setup.request.mtp and role.output:  # a second context, for the NextN blocks alone
-            own = Role(lead=True, output=True, pipelined=role.pipelined)
-            graph_bytes = compute.device_bytes(setup, settings, self.caches, device, own)
+        tally[name, "compute"] = compute.device_bytes(config, self.caches, device, role)
+        tally[name, "scratch"] = scratch.device_bytes(config, device, role)
+        tally[name, "driver"] = config.machine.driver_bytes(device)
+        if role.computes_logits:
+            tally[name, "output"] = outputs.sampling_bytes(config)
+        if config.loras:
+            tally[name, "lora"] = compute.lora_graph_bytes(config)
+        if config.uses_own_nextn and role.output:  # a second context, for the NextN blocks alone
+            own = DeviceRole(lead=True, output=True, pipelined=role.pipelined)
+            graph_bytes = compute.device_bytes(config, self.caches, device, own)
             tally[name, "draft"] = graph_bytes + tally[name, "scratch"]
         if role.copied_bytes:
-            tally[name, "kv"] = setup.request.expert_cache_mib * MIB
+            tally[name, "kv"] = config.host_weights.expert_cache_mib * MIB
         return self._corrected(tally, name)
 
-    def _corrected(self, tally: Tally, place: str) -> Tally:
-        for (where, kind), residual in self.setup.correction.residuals.items():
-            if where == place:  # a residual of other settings must not cancel a whole buffer
-                floor = -tally[place, kind] if kind == "compute" else residual
-                tally[place, kind] += max(residual, floor)
-        return tally
-
     def settled_bytes(self, place: str) -> int:
-        return sum(size for (where, _), size in self.settled.items() if where == place)
+        return bytes_at(self.settled, place)
 
     @cached_property
     def settled(self) -> Tally:
-        """What has its place whichever way the layers are dealt."""
-        tally = tally_projector(self.setup, self.settings)
+        """What has its place however the layers are split."""
+        tally = tally_projector(self.config)
         tally.update(self.layout.placed_bytes)
         tally.update(self._tally_draft())
         return tally
 
     @cached_property
-    def saved(self) -> Saved:
-        setup, token_bytes = self.setup, 0
-        if self._draft:
-            token_bytes = self._draft.caches.full_cell_bytes + self._draft.caches.window_cell_bytes
-        elif setup.request.mtp:
-            nextn = (block for block in setup.model.blocks if block.nextn)
-            token_bytes = sum(cell_bytes(setup, self.settings, block) for block in nextn)
-        return size_saved(setup, self.settings, self.caches, token_bytes)
+    def snapshot(self) -> SlotSnapshot:
+        config, draft_token_bytes = self.config, 0
+        if draft := self._draft_account:
+            draft_token_bytes = draft.caches.full_cell_bytes + draft.caches.window_cell_bytes
+        elif config.uses_own_nextn:
+            nextn = (block for block in config.model.blocks if block.nextn)
+            draft_token_bytes = sum(cell_bytes(config, block) for block in nextn)
+        return size_snapshot(config, self.caches, draft_token_bytes)
+
+    def _corrected(self, tally: Tally, place: str) -> Tally:
+        for (where, kind), residual in self.config.correction.residuals.items():
+            if where == place:  # a residual of other settings must not cancel a whole buffer
+                floor = -tally[place, kind] if kind == "compute" else residual
+                tally[place, kind] += max(residual, floor)
+        return tally
 
     @cached_property
-    def _rows(self) -> list[tuple[str, bool, list[int]]]:
-        """Each kind that units hold, whether it follows them to a device, and its running sums."""
-        layout, caches, request = self.layout, self.caches, self.setup.request
+    def _layer_sums(self) -> list[_LayerSums]:
+        config, layout, caches = self.config, self.layout, self.caches
         # Control vectors are summed into one f32 vector a block.
-        vector_bytes = 4 * self.setup.model.width * bool(request.control_vectors)
-        lora_before = [size + unit * vector_bytes for unit, size in enumerate(layout.lora_before)]
+        vector_bytes = 4 * config.model.width if config.has_control_vectors else 0
+        lora_before = [size + layer * vector_bytes for layer, size in enumerate(layout.lora_before)]
         return [
-            ("weights", True, layout.size_before),
-            ("lora", True, lora_before),
-            ("kv", request.kv_offload, caches.kv_before),
-            ("recurrent", request.kv_offload, caches.recurrent_before),
-            ("draft", request.kv_offload, caches.draft_before),
+            _LayerSums("weights", True, layout.size_before),
+            _LayerSums("lora", True, lora_before),
+            _LayerSums("kv", config.cache.offload, caches.kv_before),
+            _LayerSums("recurrent", config.cache.offload, caches.recurrent_before),
+            _LayerSums("draft", config.cache.offload, caches.draft_before),
         ]
 
-    def _add_units(self, tally: Tally, place: str, start: int, end: int) -> None:
-        for kind, follows, before in self._rows:
-            tally[place if follows else HOST, kind] += before[end] - before[start]
+    def _add_layers(self, tally: Tally, place: str, start: int, end: int) -> None:
+        for kind, follows_layer, before in self._layer_sums:
+            tally[place if follows_layer else HOST, kind] += before[end] - before[start]
 
-    def _loads_output_again(self, placement: Placement) -> bool:
-        """A tied output layer on the host shares the embedding, unless its buffer differs."""
-        setup = self.setup
-        if placement.first < placement.end == setup.units:
-            return True
-        if may_repack(setup, placement):
-            if self.layout.output_is_repacked(setup.machine.arm) and not self.settings.paging:
-                return True
-        elif placement.devices and not is_mapped(setup, placement):
-            return True
-        return setup.model.traits.reloads_embedding and not is_mapped(setup, placement)
-
-    def _host_overhead(self, placement: Placement, lead_role: Role | None) -> Tally:
-        setup, settings, tally = self.setup, self.settings, Tally()
-        output = not placement.first < placement.end == setup.units
-        has_work = (
-            output or placement.first > 0 or placement.moved or self.layout.largest_placed_bytes
+    def _host_overhead(self, placement: Placement, lead_role: DeviceRole | None) -> Tally:
+        config, tally = self.config, Tally()
+        has_output = not placement.first < placement.end == config.layer_count
+        has_tensors = bool(placement.moved or self.layout.largest_placed_bytes)
+        gpu_takes_prompts = lead_role is not None and config.host_weights.op_offload
+        runs_layers = (has_output or placement.first > 0 or has_tensors) and not gpu_takes_prompts
+        role = DeviceRole(
+            output=has_output,
+            pipelined=placement.pipelined,
+            copies_cache=lead_role is not None and lead_role.copies_cache,
         )
-        runs_layers = bool(has_work) and not (lead_role and setup.request.op_offload)
-        copies_cache = bool(lead_role and lead_role.copies_cache)
-        role = Role(output=output, pipelined=placement.pipelined, copies_cache=copies_cache)
-        tally[HOST, "compute"] = compute.host_bytes(setup, settings, role, runs_layers)
-        tally[HOST, "output"] = compute.output_bytes(setup, settings)
-        tally[HOST, "output"] += compute.sampling_bytes(setup, settings) * output
-        tally[HOST, "scratch"] = compute.blas_bytes(setup) if runs_layers else 0
-        per_entry = _VOCABULARY_ENTRY_BYTES + _SAMPLER_ENTRY_BYTES * settings.slots
-        tally[HOST, "process"] = PROCESS_BYTES + per_entry * setup.model.vocabulary
-        tally[HOST, "process"] += _CELL_BYTES * settings.context * setup.model.has_kv
-        if setup.request.mtp:
+        tally[HOST, "compute"] = compute.host_bytes(config, role, runs_layers)
+        tally[HOST, "output"] = outputs.buffer_bytes(config)
+        if has_output:
+            tally[HOST, "output"] += outputs.sampling_bytes(config)
+        if runs_layers:
+            tally[HOST, "scratch"] = scratch.blas_bytes(config)
+        tally[HOST, "process"] = _process_bytes(config)
+        if config.uses_own_nextn:
             tally[HOST, "draft"] = tally[HOST, "compute"] + tally[HOST, "output"]
         return self._corrected(tally, HOST)
 
     @cached_property
-    def _draft(self) -> "Account | None":
-        """Mirrors common_base_params_to_speculative."""
-        setup, request, settings = self.setup, self.setup.request, self.settings
-        if not setup.draft:
-            return None
-        own = Request(overrides=request.draft_overrides, kv_offload=request.kv_offload)
-        settings = settings._replace(type_k=request.draft_type_k, type_v=request.draft_type_v)
-        if setup.dialect.draft_per_slot:
-            settings = settings._replace(context=request.draft_context or settings.cells, slots=1)
-        machine = replace(setup.machine, blas=False)
-        return Account(Setup(setup.draft, own, machine, setup.dialect), settings)
+    def _draft_account(self) -> "MemoryAccount | None":
+        config = self.config
+        return MemoryAccount(draft_configuration(config, config.draft)) if config.draft else None
 
     def _tally_draft(self) -> Tally:
-        """Spread over several devices, it is counted whole on each: its split follows ours."""
-        tally, draft = Tally(), self._draft
-        if not draft:
+        tally, config, account = Tally(), self.config, self._draft_account
+        if not account or not config.draft:
             return tally
-        layers = self.setup.request.draft_gpu_layers
-        first, end = gpu_units(draft.setup, draft.setup.units if layers is None else layers)
-        placements = [Placement((d,), (end - first,), first) for d in draft_devices(self.setup)]
-        contexts = self.settings.slots if self.setup.dialect.draft_per_slot else 1
-        for placement in placements or [Placement((), (), draft.setup.units)]:
+        contexts = config.cache.slots if config.build.has_draft_context_per_slot else 1
+        for placement in draft_placements(account.config, config.draft):
             part = Tally()
-            for (place, kind), size in draft.tally(placement).items():
+            for (place, kind), size in account.tally(placement).items():
                 if kind == "process":
-                    part[place, "draft"] += size - PROCESS_BYTES
+                    part[place, "draft"] += size - config.machine.assumptions.process_bytes
                 elif kind != "driver":
                     part[place, "draft"] += size if kind == "weights" else size * contexts
             tally |= part
         return tally
 
 
-def draft_devices(setup: Setup) -> list[Device]:
-    """Those that the user named, or else the one with the most room."""
-    devices, names = setup.machine.devices, setup.request.draft_devices
-    if not setup.draft:
-        return []
-    if names is not None:
-        return named(setup.machine.all_devices, names, "--device-draft")
-    return sorted(devices, key=lambda d: (d.backend == "RPC", -d.free_bytes))[:1]
+def _process_bytes(config: Configuration) -> int:
+    per_entry = _VOCABULARY_ENTRY_BYTES + _SAMPLER_ENTRY_BYTES * config.cache.slots
+    size = config.machine.assumptions.process_bytes + per_entry * config.model.vocabulary
+    if config.model.has_kv:
+        size += _CELL_RECORD_BYTES * config.cache.context
+    return size

@@ -3,14 +3,14 @@
 from itertools import accumulate
 from typing import NamedTuple
 
-from llamafit.memory.setup import Settings, Setup
+from llamafit.core.cache_types import CACHE_TYPES
+from llamafit.core.units import round_up
+from llamafit.memory.configuration import CELL_PADDING, Configuration
 from llamafit.model.shape import Block
-from llamafit.model.types import CACHE_TYPES
-from llamafit.units import round_up
 
 
-class Caches(NamedTuple):
-    """Running sums over the units, as in `Layout`."""
+class CacheSizes(NamedTuple):
+    """The lists are running sums over the layers, as in `WeightLayout`."""
 
     kv_before: list[int]
     recurrent_before: list[int]
@@ -21,60 +21,83 @@ class Caches(NamedTuple):
     slot_state_bytes: int
 
 
-def full_cells(setup: Setup, settings: Settings) -> int:
-    if setup.model.largest_state_bytes and setup.dialect.hybrid_streams_are_whole:
-        return round_up(settings.context, 256)
-    return settings.cells
+def full_cells(config: Configuration) -> int:
+    if config.model.largest_state_bytes and config.build.hybrid_slots_get_whole_context:
+        return round_up(config.cache.context, CELL_PADDING)
+    return config.cache.cells
 
 
-def window_cells(setup: Setup, settings: Settings) -> int:
+def window_cells(config: Configuration) -> int:
     """Mirrors the constructor of llama_kv_cache_iswa."""
-    if not setup.model.window or setup.request.swa_full:
-        return settings.cells if setup.model.window else 0
-    windows = setup.model.window * (settings.slots if settings.unified else 1)
-    return round_up(min(settings.cells, windows + settings.ubatch), 256)
+    window, cache = config.model.window, config.cache
+    if not window:
+        return 0
+    if cache.swa_full:
+        return cache.cells
+    windows = window * cache.slots if cache.shared else window
+    return round_up(min(cache.cells, windows + config.ubatch), CELL_PADDING)
 
 
-def cell_bytes(setup: Setup, settings: Settings, block: Block) -> int:
+def block_cells(config: Configuration, block: Block) -> int:
+    return window_cells(config) if block.sliding else full_cells(config)
+
+
+def cell_bytes(config: Configuration, block: Block) -> int:
     """One token in one block. Mirrors the constructor of llama_kv_cache."""
-    model = setup.model
+    model, cache = config.model, config.cache
     k_width, v_width = block.kv_heads * block.head_k, block.kv_heads * block.head_v
-    if model.latent and not setup.dialect.latent_has_v:
+    if model.latent and not config.build.latent_cache_has_v:
         v_width = 0
-    elif v_width and not settings.flash:
+    elif v_width and not cache.flash:
         v_width = max(other.kv_heads * other.head_v for other in model.attention)
-    return (k_width * CACHE_TYPES[settings.type_k] + v_width * CACHE_TYPES[settings.type_v]) // 32
+    return (k_width * CACHE_TYPES[cache.type_k] + v_width * CACHE_TYPES[cache.type_v]) // 32
 
 
-def size_caches(setup: Setup, settings: Settings) -> Caches:
-    model, request, correction = setup.model, setup.request, setup.correction
-    cells = {False: full_cells(setup, settings), True: window_cells(setup, settings)}
-    per_cell = {block: cell_bytes(setup, settings, block) for block in set(model.blocks)}
-    # Mirrors llama_memory_recurrent, which keeps a state for each token that it may take back.
-    undoable = any(
-        kind.startswith("draft-") and kind != "draft-simple" for kind in request.speculation
-    )
-    states = settings.slots * (1 + setup.draft_tokens * (undoable and model.traits.rolls_back))
-    spare_states = settings.slots * (request.speculative and not setup.dialect.late)
-    measured = correction.state_bytes is not None
-    spread_bytes = (correction.state_bytes or 0) // len(model.blocks)
+def size_caches(config: Configuration) -> CacheSizes:
+    blocks, cache, probed_state = config.model.blocks, config.cache, config.correction.state_bytes
+    per_cell = {block: _corrected_cell_bytes(config, block) for block in set(blocks)}
+    per_block = {b: per_cell[b] * block_cells(config, b) * cache.streams for b in per_cell}
+    kv = [0 if block.nextn else per_block[block] for block in blocks]
 
-    kv, recurrent, draft = [], [], []
-    cell_totals = {False: 0, True: 0}
-    for block in model.blocks:
-        cell = 0 if measured and block.sliding else int(per_cell[block] * correction.kv_scale)
-        size = cell * cells[block.sliding] * settings.streams
-        kv.append(0 if block.nextn else size)
-        recurrent.append(spread_bytes if measured else block.state_bytes * states)
-        draft.append(size * (block.nextn and request.mtp) + block.state_bytes * spare_states)
-        cell_totals[block.sliding] += 0 if block.nextn else cell
-    kv_before, recurrent_before, draft_before = (
-        list(accumulate([*sizes, 0], initial=0)) for sizes in (kv, recurrent, draft)
+    if probed_state is None:
+        states = _recurrent_states(config)
+        recurrent = [block.state_bytes * states for block in blocks]
+        slot_state_bytes = sum(block.state_bytes for block in blocks)
+    else:
+        recurrent = [probed_state // len(blocks)] * len(blocks)
+        slot_state_bytes = probed_state // cache.streams  # one slot may hold all of a shared cache
+
+    draft = [0] * len(blocks)
+    if config.speculation and not config.build.keeps_draft_undo_state_in_ram:
+        draft = [block.state_bytes * cache.slots for block in blocks]
+    if config.uses_own_nextn:
+        for index, block in enumerate(blocks):
+            draft[index] += per_block[block] if block.nextn else 0
+
+    return CacheSizes(
+        kv_before=_running_sums(kv),
+        recurrent_before=_running_sums(recurrent),
+        draft_before=_running_sums(draft),
+        largest_kv_bytes=max(kv),
+        full_cell_bytes=sum(per_cell[b] for b in blocks if not b.nextn and not b.sliding),
+        window_cell_bytes=sum(per_cell[b] for b in blocks if not b.nextn and b.sliding),
+        slot_state_bytes=slot_state_bytes,
     )
-    slot_state = sum(block.state_bytes for block in model.blocks)
-    if correction.state_bytes is not None:  # one slot may hold all of a unified cache
-        slot_state = correction.state_bytes // settings.streams
-    full_cell, window_cell = cell_totals[False], cell_totals[True]
-    return Caches(
-        kv_before, recurrent_before, draft_before, max(kv), full_cell, window_cell, slot_state
-    )
+
+
+def _corrected_cell_bytes(config: Configuration, block: Block) -> int:
+    if block.sliding and config.correction.state_bytes is not None:
+        return 0  # the windows are part of the state that the probe found
+    return int(cell_bytes(config, block) * config.correction.kv_scale)
+
+
+def _recurrent_states(config: Configuration) -> int:
+    """Mirrors llama_memory_recurrent, which keeps a state for each token that it may take back."""
+    speculation = config.speculation
+    if speculation and speculation.rolls_back_state and config.model.traits.rolls_back:
+        return config.sampled_tokens
+    return config.cache.slots
+
+
+def _running_sums(block_sizes: list[int]) -> list[int]:
+    return list(accumulate([*block_sizes, 0], initial=0))  # the output layer has no cache

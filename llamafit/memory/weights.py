@@ -1,16 +1,17 @@
 """Which layer each tensor belongs to, and which of them llamafit may move to the host."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from llamafit.machine.pools import HOST
+from llamafit.core.machine import HOST
+from llamafit.core.request import Override
 from llamafit.model.header import Tensor
 from llamafit.model.shape import Model
-from llamafit.request import Override
 
 _INPUTS = ("token_embd.", "position_embd.", "token_types.", "per_layer_token_embd.")
 _BLOCK = re.compile(r"blk\.([0-9]{1,6})\.([^.]*)")
@@ -21,10 +22,10 @@ _REPACKED = ("Q4_0", "Q4_K", "IQ4_NL", "MXFP4", "Q2_K")
 _REPACKED_ON_ARM = (*_REPACKED, "Q5_K", "Q6_K", "Q8_0")
 
 
-class Piece(NamedTuple):
+class MovableTensor(NamedTuple):
     """A matrix with its bias and scale: the smallest thing that llamafit moves."""
 
-    unit: int
+    layer: int
     stem: str
     expert: bool
     size_bytes: int
@@ -33,19 +34,19 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
-    """The `*_before` lists are running sums: units a to b hold `list[b] - list[a]`."""
+class WeightLayout:
+    """The `*_before` lists are running sums: layers a to b hold `list[b] - list[a]`."""
 
     size_before: list[int]
     lora_before: list[int]
     read_before: list[float]
-    experts: tuple[Piece, ...]
-    dense: tuple[Piece, ...]
+    experts: tuple[MovableTensor, ...]
+    dense: tuple[MovableTensor, ...]
     # Tensors whose place is settled: the inputs, and those that the user's overrides match.
     placed_bytes: Counter[tuple[str, str]]  # by place and kind
     placed_read: dict[str, float]
     overridden_bytes: int  # on the host
-    overridden_units: set[int]
+    overridden_layers: set[int]
     placed_expert_bytes: int  # on the host
     largest_placed_bytes: int  # on the host
     largest_dense_bytes: int
@@ -69,85 +70,122 @@ def repacked_bytes(model: Model, arm: bool) -> int:
     )
 
 
+class _LoadedTensor(NamedTuple):
+    layer: int
+    stem: str  # the name's part after the block; empty outside the blocks
+    size_bytes: int
+    lora_bytes: int
+    read_bytes: float
+    is_input: bool
+    is_nextn: bool
+    place: str | None  # None: it follows its layer
+
+
 @lru_cache(maxsize=4)
 def lay_out(
     model: Model,
     overrides: tuple[Override, ...],
-    adapters: tuple[tuple[str, int], ...],
+    loras: tuple[tuple[str, int], ...],
     loads_nextn: bool,
-) -> Layout:
+) -> WeightLayout:
     """Mirrors llama_model_loader::create_tensor."""
-    output_unit = len(model.blocks)
-    rules = [(re.compile(pattern), buffer) for pattern, buffer in overrides]
-    lora: Counter[str] = Counter()
-    for base, size_bytes in adapters:
-        lora[base] += size_bytes
     by_name = {tensor.name: tensor for tensor in model.tensors}
     tied = "output.weight" not in by_name and model.traits.cache
     output = by_name.get("token_embd.weight" if tied else "output.weight")
+    loaded = _loaded_tensors(model, output if tied else None, overrides, loras)
+    tensors = [tensor for tensor in loaded if loads_nextn or not tensor.is_nextn]
 
-    sizes, loras, reads = (
-        [0] * (output_unit + 1),
-        [0] * (output_unit + 1),
-        [0.0] * (output_unit + 1),
-    )
-    pieces: dict[tuple[int, str], Piece] = {}
-    placed: Counter[tuple[str, str]] = Counter()
+    by_layer: list[list[_LoadedTensor]] = [[] for _ in range(model.layer_count)]
+    placed_bytes: Counter[tuple[str, str]] = Counter()
     placed_read: dict[str, float] = {}
-    overridden = placed_experts = largest_placed = largest_block = 0
-    overridden_units = set()
-    # A tied model loads its embedding a second time, as the output layer.
-    loaded = [(tensor, tensor.name.startswith(_INPUTS)) for tensor in model.tensors]
-    for tensor, is_input in loaded + ([(output, False)] if tied and output else []):
-        block = _BLOCK.match(tensor.name)
-        unit, stem = (min(int(block[1]), output_unit), block[2]) if block else (output_unit, "")
-        nextn = unit < output_unit and model.blocks[unit].nextn
-        if nextn and not loads_nextn:
-            continue
-        expert = bool(_EXPERTS.fullmatch(stem))
-        size, extra = tensor.size_bytes, lora[tensor.name]
-        share = min(model.experts_used / model.experts, 1) if expert and model.experts else 1
-        read = 0 if is_input or nextn else size * share
-        place = next((buffer for rule, buffer in rules if rule.search(tensor.name)), None)
-        if place or is_input:
-            place = place_of(place or "CPU")
-            placed[place, "weights"] += size
-            placed[place, "lora"] += extra
-            placed_read[place] = placed_read.get(place, 0) + read
-            if place == HOST and not is_input:
-                largest_placed = max(largest_placed, size)
-                overridden += size
-                overridden_units.add(unit)
-                placed_experts += size * expert
-            continue
-        sizes[unit] += size
-        loras[unit] += extra
-        reads[unit] += read
-        if block and not nextn:
-            largest_block = max(largest_block, size)
-        if expert or _DENSE.fullmatch(stem):
-            *_, size_so_far, lora_so_far, read_so_far = pieces.get((unit, stem), (0, 0, 0.0))
-            pieces[unit, stem] = Piece(
-                unit, stem, expert, size + size_so_far, extra + lora_so_far, read + read_so_far
-            )
+    for tensor in tensors:
+        if tensor.place:
+            placed_bytes[tensor.place, "weights"] += tensor.size_bytes
+            placed_bytes[tensor.place, "lora"] += tensor.lora_bytes
+            placed_read[tensor.place] = placed_read.get(tensor.place, 0) + tensor.read_bytes
+        else:
+            by_layer[tensor.layer].append(tensor)
+    overridden = [tensor for tensor in tensors if tensor.place == HOST and not tensor.is_input]
+    following = [tensor for tensor in tensors if not tensor.place]
+    in_blocks = [tensor for tensor in following if tensor.stem and not tensor.is_nextn]
+    experts, dense = _movable(following, expert=True), _movable(following, expert=False)
 
-    experts = tuple(sorted(piece for piece in pieces.values() if piece.expert))
-    dense = tuple(sorted(piece for piece in pieces.values() if not piece.expert))
-    return Layout(
-        size_before=list(accumulate(sizes, initial=0)),
-        lora_before=list(accumulate(loras, initial=0)),
-        read_before=list(accumulate(reads, initial=0.0)),
+    def running_sums(field: str) -> list[Any]:
+        sums = (sum(getattr(tensor, field) for tensor in layer) for layer in by_layer)
+        return list(accumulate(sums, initial=0))
+
+    return WeightLayout(
+        size_before=running_sums("size_bytes"),
+        lora_before=running_sums("lora_bytes"),
+        read_before=running_sums("read_bytes"),
         experts=experts,
         dense=dense,
-        placed_bytes=+placed,
+        placed_bytes=+placed_bytes,
         placed_read=placed_read,
-        overridden_bytes=overridden,
-        overridden_units=overridden_units,
-        placed_expert_bytes=placed_experts,
-        largest_placed_bytes=largest_placed,
-        largest_dense_bytes=max((piece.size_bytes for piece in dense), default=0),
-        largest_expert_bytes=max((piece.size_bytes for piece in experts), default=0),
-        largest_block_bytes=largest_block,
+        overridden_bytes=sum(tensor.size_bytes for tensor in overridden),
+        overridden_layers={tensor.layer for tensor in overridden},
+        placed_expert_bytes=sum(t.size_bytes for t in overridden if _EXPERTS.fullmatch(t.stem)),
+        largest_placed_bytes=_largest_bytes(overridden),
+        largest_dense_bytes=_largest_bytes(dense),
+        largest_expert_bytes=_largest_bytes(experts),
+        largest_block_bytes=_largest_bytes(in_blocks),
         output=output,
         tied=tied,
     )
+
+
+def _loaded_tensors(
+    model: Model,
+    tied_output: Tensor | None,
+    overrides: tuple[Override, ...],
+    loras: tuple[tuple[str, int], ...],
+) -> Iterator[_LoadedTensor]:
+    rules = [(re.compile(pattern), buffer) for pattern, buffer in overrides]
+    lora_bytes: Counter[str] = Counter()
+    for base, size_bytes in loras:
+        lora_bytes[base] += size_bytes
+    output_layer = len(model.blocks)
+    used_share = min(model.experts_used / model.experts, 1) if model.experts else 1
+
+    def load(tensor: Tensor, is_input: bool) -> _LoadedTensor:
+        layer, stem = output_layer, ""
+        if block := _BLOCK.match(tensor.name):
+            layer, stem = min(int(block[1]), output_layer), block[2]
+        is_nextn = layer < output_layer and model.blocks[layer].nextn
+        read_bytes = tensor.size_bytes * (used_share if _EXPERTS.fullmatch(stem) else 1)
+        if is_input or is_nextn:
+            read_bytes = 0
+        place = HOST if is_input else None
+        if buffer := next((buffer for rule, buffer in rules if rule.search(tensor.name)), None):
+            place = place_of(buffer)
+        sizes = tensor.size_bytes, lora_bytes[tensor.name], read_bytes
+        return _LoadedTensor(layer, stem, *sizes, is_input, is_nextn, place)
+
+    for tensor in model.tensors:
+        yield load(tensor, is_input=tensor.name.startswith(_INPUTS))
+    if tied_output:  # the embedding is loaded a second time, as the output layer
+        yield load(tied_output, is_input=False)
+
+
+def _movable(tensors: list[_LoadedTensor], expert: bool) -> tuple[MovableTensor, ...]:
+    """The experts or the dense FFN matrices, each joined with its bias and scale."""
+    pattern = _EXPERTS if expert else _DENSE
+    parts: dict[tuple[int, str], list[_LoadedTensor]] = defaultdict(list)
+    for tensor in tensors:
+        if pattern.fullmatch(tensor.stem):
+            parts[tensor.layer, tensor.stem].append(tensor)
+    return tuple(
+        MovableTensor(
+            layer,
+            stem,
+            expert,
+            size_bytes=sum(part.size_bytes for part in group),
+            lora_bytes=sum(part.lora_bytes for part in group),
+            read_bytes=sum(part.read_bytes for part in group),
+        )
+        for (layer, stem), group in sorted(parts.items())
+    )
+
+
+def _largest_bytes(tensors: Sequence[_LoadedTensor | MovableTensor]) -> int:
+    return max((tensor.size_bytes for tensor in tensors), default=0)

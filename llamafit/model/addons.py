@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from llamafit.errors import InputError
+from llamafit.core.errors import InputError
 from llamafit.model.header import Header
 from llamafit.model.keys import Keys
 

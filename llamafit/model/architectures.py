@@ -1,7 +1,7 @@
 """What llama.cpp knows about each architecture that the file does not say.
 
 Mirrors `load_arch_hparams` and `llama_model::create_memory`. An architecture that is not here
-is sized on the safe side and then corrected by the dry run.
+is sized on the safe side and then corrected by the probe.
 """
 
 from typing import Literal, NamedTuple
@@ -27,7 +27,7 @@ class Architecture(NamedTuple):
     never_loads_nextn: bool = False
     reloads_embedding: bool = False  # a tied output is a second copy even on the host
     needs_f16: bool = False  # loses much quality with a q8_0 cache
-    needs_dry_run: bool = False  # has caches with rules of their own
+    needs_probe: bool = False  # has caches with rules of their own
 
 
 def _each(names: str, architecture: Architecture) -> dict[str, Architecture]:
@@ -84,11 +84,11 @@ ARCHITECTURES = {
     ),
     **_each("arwkv7 rwkv6 rwkv6qwen2 rwkv7", Architecture(state="rwkv", recurrent="all")),
     "kimi-linear": Architecture(state="kda"),
-    # Caches that only the dry run sizes
-    **_each("deepseek32 glm-dsa", Architecture(never_loads_nextn=True, needs_dry_run=True)),
-    "deepseek4": Architecture(needs_dry_run=True),
-    **_each("minimax-m3 qwen4exp", Architecture(needs_dry_run=True)),
+    # Caches that only the probe sizes
+    **_each("deepseek32 glm-dsa", Architecture(never_loads_nextn=True, needs_probe=True)),
+    "deepseek4": Architecture(needs_probe=True),
+    **_each("minimax-m3 qwen4exp", Architecture(needs_probe=True)),
 }
 
 # A full cache in every block, and beside it whatever recurrent state the metadata describes.
-UNKNOWN = Architecture(state="ssm", recurrent="beside", rolls_back=True, needs_dry_run=True)
+UNKNOWN = Architecture(state="ssm", recurrent="beside", rolls_back=True, needs_probe=True)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from llamafit import store
-from llamafit.errors import InputError
-from llamafit.model.header import Header, Source, Spans, read_header
+from llamafit.core import store
+from llamafit.core.errors import InputError
+from llamafit.model.header import Header, Source, TokenizerSpans, read_header
 
 SHARD = re.compile(r"-([0-9]{5})-of-([0-9]{5})\.gguf(?=$|\?)")
 _COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-")
@@ -107,7 +107,7 @@ def locate(path: str) -> str:
 
 
 def read_parts(
-    name: str, open_part: Callable[[str], Source] = LocalFile, spans: Spans | None = None
+    name: str, open_part: Callable[[str], Source] = LocalFile, spans: TokenizerSpans | None = None
 ) -> Header:
     sources = [open_part(part) for part in shard_names(name)]
     first, *others = (read_header(source, spans) for source in sources)

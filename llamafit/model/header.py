@@ -5,9 +5,9 @@ import struct
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from llamafit.errors import InputError
-from llamafit.model.types import TENSOR_TYPES
-from llamafit.units import KIB, MIB, format_size, round_up
+from llamafit.core.errors import InputError
+from llamafit.core.units import KIB, MIB, format_size, round_up
+from llamafit.model.types import type_tables
 
 # Each limit is at least ten times what any published model needs.
 MAX_KEYS = 16_384
@@ -53,10 +53,10 @@ class Header:
 
 # The start of a string array -> its length in bytes and its end. The quants of one repository
 # share a tokenizer, so with this only the first of them is downloaded.
-Spans = dict[bytes, tuple[int, bytes]]
+TokenizerSpans = dict[bytes, tuple[int, bytes]]
 
 
-def read_header(source: Source, spans: Spans | None = None) -> Header:
+def read_header(source: Source, spans: TokenizerSpans | None = None) -> Header:
     cursor = _Cursor(source, {} if spans is None else spans)
     _check_format(source, cursor.peek(KIB))
     tensor_count, key_count = cursor.unpack("8xQQ")
@@ -85,12 +85,12 @@ def _sized(source: Source, rows: list[_Row], data_offset: int) -> tuple[Tensor, 
     """A tensor of a type that we do not know reaches to the next one, or to the file's end."""
     rows.sort()
     ends = [row.offset for row in rows[1:]] + [source.size_bytes - data_offset]
-    tensors, needed_bytes = [], 0
+    tensors, needed_bytes, known_types = [], 0, type_tables().tensor_types
     for row, end in zip(rows, ends, strict=False):
         elements = math.prod(row.shape)
         type_name, size_bytes = f"type {row.type_id}", max(end - row.offset, elements // 16)
-        if row.type_id in TENSOR_TYPES:
-            type_name, block, block_bytes = TENSOR_TYPES[row.type_id]
+        if row.type_id in known_types:
+            type_name, block, block_bytes = known_types[row.type_id]
             size_bytes = elements // block * block_bytes
         tensors.append(Tensor(row.name, row.shape, type_name, size_bytes))
         needed_bytes = max(needed_bytes, data_offset + row.offset + size_bytes)
@@ -136,7 +136,7 @@ def _check_format(source: Source, start: bytes) -> None:
 class _Cursor:
     """Holds one chunk of the file at a time, so memory does not grow with the vocabulary."""
 
-    def __init__(self, source: Source, spans: Spans) -> None:
+    def __init__(self, source: Source, spans: TokenizerSpans) -> None:
         self.source, self.spans = source, spans
         self.offset = self.chunk_offset = self.kept_bytes = self.strings = 0
         self.chunk = b""

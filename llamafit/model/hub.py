@@ -1,37 +1,32 @@
 """Lists, reads and downloads the files of a Hugging Face repository."""
 
-import logging
 import os
 import shutil
 from collections.abc import Sequence
 
 from huggingface_hub import (
-    constants,
     hf_hub_download,
     hf_hub_url,
     hf_raise_for_status,
 )
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars
 
-from llamafit.errors import DoesNotFitError, LlamafitError, UnreachableError
+from llamafit.core.errors import DoesNotFitError, LlamafitError, UnreachableError
+from llamafit.core.units import format_size
 from llamafit.model.files import Download
-from llamafit.model.hub_files import cache_folder, endpoint
+from llamafit.model.hub_files import HubSettings
 from llamafit.model.remote import TIMEOUT_S, RemoteFile, explained, same_origin, session
-from llamafit.units import format_size
 
 _MOST_PAGES = 200
 
-logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)  # it logs signed URLs
-constants.HF_HUB_DISABLE_TELEMETRY = True  # or it makes a request of its own before ours
 
-
-def list_files(repo: str, token: str | None) -> dict[str, int]:
+def list_files(repo: str, hub: HubSettings) -> dict[str, int]:
     """The size of each GGUF. The client's own listing would sleep through a rate limit."""
     sizes: dict[str, int] = {}
-    url = f"{endpoint()}/api/models/{repo}/tree/main?recursive=true"
+    url = f"{hub.endpoint}/api/models/{repo}/tree/main?recursive=true"
     for _ in range(_MOST_PAGES):
         with explained(repo):
-            headers = build_hf_headers(token=token)
+            headers = build_hf_headers(token=hub.token)
             reply = session().get(url, headers=headers, timeout=TIMEOUT_S)
             hf_raise_for_status(reply)
         try:
@@ -43,18 +38,20 @@ def list_files(repo: str, token: str | None) -> dict[str, int]:
                 f"the answer for {repo} is not a hub's. Check HF_ENDPOINT and any proxy."
             ) from None
         url = reply.links.get("next", {}).get("url", "")
-        if not same_origin(url, endpoint()):
+        if not same_origin(url, hub.endpoint):
             break
     return sizes
 
 
-def open_file(repo: str, path: str, token: str | None) -> RemoteFile:
-    url = hf_hub_url(repo, path, endpoint=endpoint())
-    return RemoteFile(url, f"{repo}/{path}", build_hf_headers(token=token))
+def open_file(repo: str, path: str, hub: HubSettings) -> RemoteFile:
+    url = hf_hub_url(repo, path, endpoint=hub.endpoint)
+    with explained(repo):
+        headers = build_hf_headers(token=hub.token)
+    return RemoteFile(url, f"{repo}/{path}", headers)
 
 
-def check_disk(downloads: Sequence[Download]) -> None:
-    cache = cache_folder()
+def check_disk(downloads: Sequence[Download], hub: HubSettings) -> None:
+    cache = hub.cache
     existing = next(f for f in (cache, *cache.absolute().parents) if os.path.exists(f))
     needed, free = sum(d.size_bytes for d in downloads), shutil.disk_usage(existing).free
     if needed > free:
@@ -64,14 +61,14 @@ def check_disk(downloads: Sequence[Download]) -> None:
         )
 
 
-def download(downloads: Sequence[Download], token: str | None, quiet: bool) -> None:
-    cache = cache_folder()
+def download(downloads: Sequence[Download], hub: HubSettings, quiet: bool) -> None:
+    cache = hub.cache
     if quiet:
         disable_progress_bars()
     for repo, path, _ in downloads:
         try:
             with explained(f"{repo}/{path}"):
-                hf_hub_download(repo, path, cache_dir=cache, token=token, endpoint=endpoint())
+                hf_hub_download(repo, path, cache_dir=cache, token=hub.token, endpoint=hub.endpoint)
         except (OSError, ValueError, RuntimeError) as error:
             cause = getattr(error, "strerror", None) or "the transfer did not finish"
             raise LlamafitError(

@@ -6,11 +6,12 @@ Mirrors llama.cpp's common/download.cpp and common/hf-cache.cpp.
 import contextlib
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from llamafit.errors import InputError
+from llamafit.core.errors import InputError
+from llamafit.core.request import HubRequest
 from llamafit.model.files import SHARD, is_model_name, shard_names
 
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
@@ -18,14 +19,23 @@ _REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _TAG = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?F\d\d|(?:MX|NV)FP\d\w*))$", re.IGNORECASE)
 
 
-class Wanted(NamedTuple):
+class HubSettings(NamedTuple):
+    endpoint: str
+    cache: Path
+    token: str | None
+    offline: bool
+
+
+class HubModel(NamedTuple):
+    """What -hf names."""
+
     repo: str
     tag: str = ""
     file: str = ""
     projector: bool = False
 
 
-class Choice(NamedTuple):
+class ChosenFiles(NamedTuple):
     model: str
     projector: str | None
 
@@ -34,11 +44,11 @@ class Choice(NamedTuple):
         return shard_names(self.model) + ([self.projector] if self.projector else [])
 
 
-def read_wanted(text: str, file: str | None = None, projector: bool = False) -> Wanted:
+def read_hub_model(text: str, file: str | None = None, projector: bool = False) -> HubModel:
     repo, _, tag = text.partition(":")
     if not _REPO.fullmatch(repo) or "--" in repo or ".." in repo:
         raise InputError("-hf takes OWNER/REPOSITORY or OWNER/REPOSITORY:QUANT.")
-    return Wanted(repo, "" if tag == "latest" else tag, file or "", projector)
+    return HubModel(repo, "" if tag == "latest" else tag, file or "", projector)
 
 
 def tag_of(path: str) -> str:
@@ -56,7 +66,7 @@ def models(paths: Collection[str]) -> list[str]:
     return [path for path in paths if is_model_name(path)]
 
 
-def choose(wanted: Wanted, paths: Collection[str]) -> Choice | None:
+def choose(wanted: HubModel, paths: Collection[str]) -> ChosenFiles | None:
     if wanted.file:
         candidates = shard_names(wanted.file)[:1] if wanted.file in paths else []
     else:
@@ -65,7 +75,9 @@ def choose(wanted: Wanted, paths: Collection[str]) -> Choice | None:
         candidates += [] if wanted.tag else models(paths)
     if not candidates:
         return None
-    return Choice(candidates[0], projector_for(candidates[0], paths) if wanted.projector else None)
+    return ChosenFiles(
+        candidates[0], projector_for(candidates[0], paths) if wanted.projector else None
+    )
 
 
 def projector_for(model: str, paths: Collection[str]) -> str | None:
@@ -83,10 +95,18 @@ def projector_for(model: str, paths: Collection[str]) -> str | None:
     return min(found, key=lambda p: (-p.count("/"), abs(bits(p) - bits(model))), default=None)
 
 
-def endpoint() -> str:
+def hub_settings(request: HubRequest, environment: Mapping[str, str]) -> HubSettings:
+    """Read before the hub's client is imported, which a malformed endpoint would break."""
+    offline = environment.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+    return HubSettings(
+        endpoint(environment), cache_folder(environment), request.token, request.offline or offline
+    )
+
+
+def endpoint(environment: Mapping[str, str]) -> str:
     """The hub's address, or an InputError that names the variable."""
     given = {
-        name: url for name in ("MODEL_ENDPOINT", "HF_ENDPOINT") if (url := os.environ.get(name))
+        name: url for name in ("MODEL_ENDPOINT", "HF_ENDPOINT") if (url := environment.get(name))
     }
     for name, url in given.items():
         if not re.fullmatch(r"https?://([^\s\[\]/]+|\[[\da-fA-F:]+\](:\d+)?)(/\S*)?", url):
@@ -94,7 +114,7 @@ def endpoint() -> str:
     return next(iter(given.values()), "https://huggingface.co").rstrip("/")
 
 
-def cache_folder() -> Path:
+def cache_folder(environment: Mapping[str, str]) -> Path:
     for variable, below in (
         ("LLAMA_CACHE", ""),
         ("HF_HUB_CACHE", ""),
@@ -102,14 +122,14 @@ def cache_folder() -> Path:
         ("HF_HOME", "hub"),
         ("XDG_CACHE_HOME", "huggingface/hub"),
     ):
-        if base := os.environ.get(variable):
+        if base := environment.get(variable):
             return Path(os.path.expanduser(base), below)
     return Path(os.path.expanduser("~"), ".cache/huggingface/hub")
 
 
-def cached_files(repo: str) -> dict[str, str]:
+def cached_files(repo: str, cache: Path) -> dict[str, str]:
     """Local paths by name in the repository. Where snapshots overlap, that of `main` wins."""
-    root = cache_folder() / f"models--{repo.replace('/', '--')}"
+    root = cache / f"models--{repo.replace('/', '--')}"
     main, found = "", {}
     with contextlib.suppress(OSError, ValueError):
         main = (root / "refs/main").read_text().strip()

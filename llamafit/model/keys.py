@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from llamafit.errors import InputError
-from llamafit.units import INT32_MAX
+from llamafit.core.errors import InputError
+from llamafit.core.units import INT32_MAX
 
 
 class Keys:

@@ -1,14 +1,15 @@
 """Reads parts of a file on a web server, and turns the network's failures into short errors."""
 
 import contextlib
+import logging
 from collections.abc import Iterator, Mapping
 from urllib.parse import urlsplit
 
-from huggingface_hub import errors, get_session, hf_raise_for_status
+from huggingface_hub import constants, errors, get_session, hf_raise_for_status
 from huggingface_hub.utils import httpx
 
-from llamafit.errors import AccessError, InputError, LlamafitError, UnreachableError
-from llamafit.text import without_credentials
+from llamafit.core.errors import AccessError, InputError, LlamafitError, UnreachableError
+from llamafit.core.text import without_credentials
 
 TIMEOUT_S = 20
 _UNKNOWN_SIZE = 1 << 62
@@ -29,10 +30,25 @@ def same_origin(url: str, other: str) -> bool:
 
 
 @contextlib.contextmanager
+def _quiet_client() -> Iterator[None]:
+    """The client logs signed URLs and sends telemetry. A caller's own settings are put back."""
+    logger = logging.getLogger("huggingface_hub")
+    level, telemetry_is_off = logger.level, constants.HF_HUB_DISABLE_TELEMETRY
+    logger.setLevel(logging.CRITICAL)
+    constants.HF_HUB_DISABLE_TELEMETRY = True
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        constants.HF_HUB_DISABLE_TELEMETRY = telemetry_is_off
+
+
+@contextlib.contextmanager
 def explained(what: str) -> Iterator[None]:
     """The client's own messages are long, and may hold a signed URL."""
     try:
-        yield
+        with _quiet_client():
+            yield
     except (httpx.InvalidURL, httpx.LocalProtocolError, UnicodeError):
         raise InputError(f"cannot ask for {what}: check its URL and the token.") from None
     except (httpx.HTTPError, ConnectionError, errors.LocalEntryNotFoundError) as error:
@@ -117,7 +133,9 @@ class RemoteFile:
                     pieces, start = [], end
                 pieces.append(piece)
                 end += len(piece)
-                if end >= offset + count + (self._reply_end != _UNKNOWN_SIZE):
-                    break  # a range is read to its end, which frees the connection for the next
+                # A range is read to its end, which frees the connection for the next.
+                is_range = self._reply_end != _UNKNOWN_SIZE
+                if end > offset + count or (end == offset + count and not is_range):
+                    break
         self._buffer, self._buffer_offset = b"".join(pieces)[offset - start :], min(offset, end)
         return self._buffer[:count]

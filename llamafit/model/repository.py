@@ -5,52 +5,46 @@ import json
 import os
 from functools import cached_property
 
-from llamafit import store
-from llamafit.errors import InputError, UnreachableError
+from llamafit.core import store
+from llamafit.core.errors import InputError, UnreachableError
 from llamafit.model import hub_files
 from llamafit.model.files import Download, File, LocalFile, read_local, read_parts, shard_names
-from llamafit.model.header import Source, Spans
-from llamafit.model.hub_files import Choice, Wanted
-from llamafit.request import Request
-
-
-def is_offline(request: Request) -> bool:
-    setting = os.environ.get("HF_HUB_OFFLINE", "")
-    return request.offline or setting.upper() in ("1", "ON", "YES", "TRUE")
+from llamafit.model.header import Source, TokenizerSpans
+from llamafit.model.hub_files import ChosenFiles, HubModel, HubSettings
 
 
 class Repository:
     """The hub's client is imported only when the network is needed: that takes 0.3 s."""
 
-    def __init__(self, name: str, request: Request) -> None:
-        hub_files.endpoint()  # a malformed one would break the import of the client
-        self.name, self.token, self.offline = name, request.hf_token, is_offline(request)
-        self._parts = hub_files.cached_files(name)
+    def __init__(self, name: str, settings: HubSettings) -> None:
+        self.name, self.settings = name, settings
+        self._parts = hub_files.cached_files(name, settings.cache)
         self.cached = {  # the server finds shards by name, so they have to be in one snapshot
             path: local
             for path, local in self._parts.items()
             if all(map(os.path.isfile, shard_names(local)))
         }
-        self._spans: Spans = {}
+        self._spans: TokenizerSpans = {}
 
     @cached_property
     def sizes(self) -> dict[str, int]:
         """Every GGUF that is to be had."""
-        if self.offline:
+        if self.settings.offline:
             return {path: os.path.getsize(local) for path, local in self.cached.items()}
         from llamafit.model import hub
 
-        sizes = hub.list_files(self.name, self.token)
+        sizes = hub.list_files(self.name, self.settings)
         store.remember(json.dumps(list(sizes)), "listing", self.name)
         return sizes
 
-    def choose(self, wanted: Wanted) -> Choice:
+    def choose(self, wanted: HubModel) -> ChosenFiles:
         # The last listing tells whether the cache lacks a better match, or a projector.
         listing = store.recall("listing", self.name)
-        usual = wanted if wanted.tag else wanted._replace(tag=hub_files.DEFAULT_TAGS[0])
-        choice = hub_files.choose(
-            *((wanted, json.loads(listing)) if listing else (usual, self.cached))
-        )
+        if listing:
+            choice = hub_files.choose(wanted, json.loads(listing))
+        else:
+            usual = wanted._replace(tag=wanted.tag or hub_files.DEFAULT_TAGS[0])
+            choice = hub_files.choose(usual, self.cached)
         if choice and all(path in self.cached for path in choice.paths):
             return choice
         try:
@@ -62,7 +56,7 @@ class Repository:
             raise InputError(self._no_such(wanted))
         return choice
 
-    def all_paths(self, wanted: Wanted) -> tuple[list[str], list[str]]:
+    def all_paths(self, wanted: HubModel) -> tuple[list[str], list[str]]:
         """Every GGUF, and a warning if that is only what the cache has."""
         try:
             paths, warnings = list(self.sizes), []
@@ -74,12 +68,12 @@ class Repository:
             raise InputError(self._no_such(wanted))
         return paths, warnings
 
-    def _no_such(self, wanted: Wanted) -> str:
+    def _no_such(self, wanted: HubModel) -> str:
         paths = hub_files.models(self.sizes)
         names = paths if wanted.file else dict.fromkeys(map(hub_files.tag_of, paths))
         what = f"file {wanted.file}" if wanted.file else f"quant {wanted.tag}"
         has = f"has no {what}. It has: {', '.join(names)}." if paths else "has no GGUF model."
-        if self.offline:
+        if self.settings.offline:
             return f"offline, and the cache of {self.name} {has} Go online to download it."
         return f"{self.name} {has}" + ("" if paths else " Look for a repository ending in -GGUF.")
 
@@ -97,7 +91,7 @@ class Repository:
                 if local := self._parts.get(part):
                     return LocalFile(local)
                 missing.append(Download(self.name, part, self.sizes[part]))
-                remote = hub.open_file(self.name, part, self.token)
+                remote = hub.open_file(self.name, part, self.settings)
                 return stack.enter_context(contextlib.closing(remote))
 
             header = read_parts(path, open_part, self._spans)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from llamafit.errors import InputError
+from llamafit.core.errors import InputError
 from llamafit.model.architectures import ARCHITECTURES, UNKNOWN, Architecture
 from llamafit.model.header import Header, Skipped, Tensor
 from llamafit.model.keys import Keys
-from llamafit.model.types import QUANT_NAMES
+from llamafit.model.types import type_tables
 
 MAX_BLOCKS = 4096
 
@@ -46,6 +46,11 @@ class Model:
     latent: bool  # MLA: V is a view of K
     state_width: int  # the widest activation of a recurrent block
 
+    @property
+    def layer_count(self) -> int:
+        """What -ngl counts: the blocks, and the output layer after them."""
+        return len(self.blocks) + 1
+
     @cached_property
     def size_bytes(self) -> int:
         return sum(tensor.size_bytes for tensor in self.tensors)
@@ -58,6 +63,10 @@ class Model:
     def attention(self) -> frozenset[Block]:
         """The distinct kinds of block that attend."""
         return frozenset(b for b in self.blocks if b.heads and (b.kv_heads or not b.state_bytes))
+
+    @cached_property
+    def most_heads(self) -> int:
+        return max((block.heads for block in self.attention), default=0)
 
     @cached_property
     def has_kv(self) -> bool:
@@ -80,7 +89,7 @@ def read_model(name: str, header: Header, overrides: Iterable[tuple[str, object]
     width = keys.required("embedding_length")
     return Model(
         name=str(metadata.get("general.name") or os.path.basename(name))[:120],
-        quant=QUANT_NAMES.get(metadata.get("general.file_type", -1), ""),
+        quant=type_tables().quant_names.get(metadata.get("general.file_type", -1), ""),
         architecture=architecture,
         traits=traits,
         tensors=header.tensors,
@@ -149,8 +158,8 @@ def _blocks(keys: Keys, traits: Architecture) -> tuple[Block, ...]:
             "no heads": not kv_heads[i],
             "no heads or FFN": not kv_heads[i] and not ffn_widths[i],
         }[traits.recurrent] and (traits.state is not None and not nextn)
-        attends = traits.recurrent == "beside" or not recurrent
-        attends &= not (traits.recurrent == "no heads or FFN" and ffn_widths[i] and not nextn)
+        only_ffn = traits.recurrent == "no heads or FFN" and ffn_widths[i] > 0 and not nextn
+        attends = (traits.recurrent == "beside" or not recurrent) and not only_ffn
         cached = attends and traits.cache and i < cached_blocks
         head_k, head_v = windowed if sliding[i] else full
         blocks.append(

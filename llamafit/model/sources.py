@@ -2,18 +2,19 @@
 
 import contextlib
 import os
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from llamafit.errors import InputError
+from llamafit.core.errors import InputError
+from llamafit.core.request import HubRequest, Request
+from llamafit.core.text import without_credentials
 from llamafit.model.files import Download, File, LocalFile, locate, read_local, read_parts
 from llamafit.model.header import Source, read_header
-from llamafit.model.hub_files import Wanted, endpoint, read_wanted
-from llamafit.model.repository import Repository, is_offline
-from llamafit.request import Request
-from llamafit.text import without_credentials
+from llamafit.model.hub_files import HubModel, hub_settings, read_hub_model
+from llamafit.model.repository import Repository
 
 
-class Files(NamedTuple):
+class ModelFiles(NamedTuple):
     model: File
     projector: File | None = None
     draft: File | None = None
@@ -36,35 +37,40 @@ class Files(NamedTuple):
         return paths
 
 
-def wanted_model(request: Request) -> Wanted:
+def wanted_model(request: Request) -> HubModel:
     """Beside -hf, llama-server takes -m as the name of a file in the repository."""
-    automatic = request.projector_auto and not (request.projector or request.projector_url)
-    return read_wanted(request.hf_repo or "", request.hf_file or request.model, automatic)
+    model, projector = request.model, request.projector
+    automatic = projector.automatic and not (projector.path or projector.url)
+    return read_hub_model(model.repo or "", model.repo_file or model.path, automatic)
 
 
-def open_files(request: Request) -> Files:
-    if not request.hf_repo:
-        return with_addons(Files(_open(request.model, request.model_url, request)), request)
-    wanted = wanted_model(request)
-    repository = Repository(wanted.repo, request)
-    model, projector = repository.choose(wanted)
-    files = Files(repository.open(model), repository.open(projector) if projector else None)
-    return with_addons(files, request)
+def open_files(request: Request, environment: Mapping[str, str]) -> ModelFiles:
+    if request.model.repo:
+        wanted = wanted_model(request)
+        repository = Repository(wanted.repo, hub_settings(request.hub, environment))
+        model, projector = repository.choose(wanted)
+        files = ModelFiles(
+            repository.open(model), repository.open(projector) if projector else None
+        )
+    else:
+        files = ModelFiles(_open(request.model.path, request.model.url, request.hub, environment))
+    return with_addons(files, request, environment)
 
 
-def with_addons(files: Files, request: Request) -> Files:
-    if request.projector_auto and (request.projector or request.projector_url):
-        files = files._replace(projector=_open(request.projector, request.projector_url, request))
-    if request.draft_repo:
-        wanted = read_wanted(request.draft_repo, request.draft)
-        repository = Repository(wanted.repo, request)
+def with_addons(files: ModelFiles, request: Request, environment: Mapping[str, str]) -> ModelFiles:
+    projector, draft, hub = request.projector, request.draft, request.hub
+    if projector.automatic and (projector.path or projector.url):
+        files = files._replace(projector=_open(projector.path, projector.url, hub, environment))
+    if draft.repo:
+        wanted = read_hub_model(draft.repo, draft.path)
+        repository = Repository(wanted.repo, hub_settings(hub, environment))
         files = files._replace(draft=repository.open(repository.choose(wanted).model))
-    elif request.draft:
-        files = files._replace(draft=_open(request.draft, None, request))
-    for path in _split(request.control_vectors):
+    elif draft.path:
+        files = files._replace(draft=_open(draft.path, None, hub, environment))
+    for path in _split(request.adapters.control_vectors):
         read_header(LocalFile(path))
-    adapters = (File(path, read_header(LocalFile(path)), path) for path in _split(request.adapters))
-    return files._replace(adapters=tuple(adapters))
+    loras = _split(request.adapters.loras)
+    return files._replace(adapters=tuple(File(p, read_header(LocalFile(p)), p) for p in loras))
 
 
 def _split(lists: tuple[str, ...]) -> list[str]:
@@ -74,15 +80,16 @@ def _split(lists: tuple[str, ...]) -> list[str]:
     ]
 
 
-def _open(path: str | None, url: str | None, request: Request) -> File:
+def _open(
+    path: str | None, url: str | None, hub: HubRequest, environment: Mapping[str, str]
+) -> File:
     """Beside a URL, the path is where the server keeps its download."""
     if not url or (path and os.path.isfile(path)):
         return read_local(locate(path or ""))
     name = without_credentials(url)
     if not url.startswith(("https://", "http://")):
         raise InputError(f"{name} is not a URL. Give one that starts with https://.")
-    endpoint()  # a malformed one would break the import of the client
-    if is_offline(request):
+    if hub_settings(hub, environment).offline:
         raise InputError(f"offline, so {name} cannot be read. Name a local file instead.")
     from llamafit.model.remote import RemoteFile
 

@@ -4,13 +4,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from llamafit.machine.pools import HOST, Device
-from llamafit.memory.growth import Limits, Saved
-from llamafit.memory.setup import Placement, Settings, Setup, Tally
+from llamafit.core.machine import HOST, Device
+from llamafit.memory.configuration import Configuration
+from llamafit.memory.placement import Placement, Tally
+from llamafit.memory.snapshots import HostCacheLimits, SlotSnapshot
+from llamafit.planner.decision import Decision
+from llamafit.planner.host_caches import CacheGrade, grade
+from llamafit.planner.inputs import Candidate, PlanInputs
+from llamafit.speed.turn import Speed
 
 AT_START = ("weights", "kv", "recurrent", "compute", "output", "projector", "lora", "draft")
 LATER = ("scratch", "driver", "process", "checkpoints", "prompt_cache")
-IN_DRY_RUN = ("weights", "kv", "recurrent", "compute")
+PROBED_KINDS = ("weights", "kv", "recurrent", "compute")
 _ASSUMED = ("driver", "process")
 
 
@@ -43,21 +48,23 @@ class Pool(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    setup: Setup
-    settings: Settings
+    inputs: PlanInputs
+    candidate: Candidate
+    config: Configuration  # the two above, resolved
     placement: Placement
     tally: Tally
-    saved: Saved
-    limits: Limits
-    token_s: float
+    snapshot: SlotSnapshot
+    limits: HostCacheLimits
+    speed: Speed
     paged_bytes: int = 0  # experts that RAM has no room for; not in the tally
-    measured: bool = False  # a dry run confirmed these very flags
-    notes: tuple[str, ...] = ()  # how the dry run went, where that is worth a warning
+    measured: bool = False  # a probe confirmed these very flags
+    notes: tuple[str, ...] = ()  # how the probe went, where that is worth a warning
+    decisions: tuple[Decision, ...] = ()  # only a finished plan has them
 
     def _items(self, places: list[str]) -> tuple[Item, ...]:
         items = []
         for kind in AT_START + LATER:
-            source = "measured" if self.measured and kind in IN_DRY_RUN else "computed"
+            source = "measured" if self.measured and kind in PROBED_KINDS else "computed"
             source = "assumed" if kind in _ASSUMED else source
             when = "start" if kind in AT_START else "later"
             sizes = ((place, self.tally[place, kind]) for place in places)
@@ -68,9 +75,9 @@ class Plan:
     def device_pools(self) -> list[Pool]:
         """For a unified device this is its ceiling within the host's pool."""
         pools = []
-        for device in self.setup.machine.all_devices:
+        for device in self.inputs.machine.all_devices:
             items = self._items([device.name])
-            if not items and device in self.setup.machine.others:
+            if not items and device in self.inputs.machine.others:
                 continue
             margin = device.margin_bytes if items else 0
             pools.append(Pool(device.name, device, device.free_bytes, margin, items))
@@ -78,16 +85,18 @@ class Plan:
 
     @cached_property
     def host(self) -> Pool:
-        unified = [pool for pool in self.device_pools if pool.device and pool.device.unified]
+        unified = [pool for pool in self.device_pools if pool.device and pool.device.integrated]
         items = self._items([*(pool.name for pool in unified), HOST])
-        machine = self.setup.machine
+        machine = self.inputs.machine
         margin = sum(pool.margin_bytes for pool in unified)
         margin += 0 if machine.devices else machine.margin_bytes
         return Pool(HOST, None, machine.ram_bytes, margin, items)
 
     @property
     def pools(self) -> list[Pool]:
-        discrete = [pool for pool in self.device_pools if pool.device and not pool.device.unified]
+        discrete = [
+            pool for pool in self.device_pools if pool.device and not pool.device.integrated
+        ]
         return [*discrete, self.host]
 
     @cached_property
@@ -97,27 +106,31 @@ class Plan:
     @cached_property
     def fits(self) -> bool:
         return not self.shortfalls and not (
-            self.setup.request.gpu_only and not self.placement.devices
+            self.inputs.request.placement.gpu_only and not self.placement.devices
         )
 
     @property
-    def gpu_units(self) -> int:
+    def gpu_layers(self) -> int:
         return sum(self.placement.counts)
+
+    @cached_property
+    def cache_grade(self) -> CacheGrade:
+        return grade(self.inputs, self.snapshot, self.limits)
 
     @property
     def whole(self) -> bool:
         """Whether llamafit moved nothing to the host beyond what the user put there."""
-        setup = self.setup
-        if not setup.machine.devices:
+        inputs = self.inputs
+        if not inputs.machine.devices:
             return True
-        asked = setup.request.gpu_layers
-        wanted = setup.units if asked is None else min(asked, setup.units)
-        return not self.placement.moved and self.gpu_units == wanted
+        asked = inputs.request.placement.gpu_layers
+        wanted = inputs.model.layer_count if asked is None else min(asked, inputs.model.layer_count)
+        return not self.placement.moved and self.gpu_layers == wanted
 
     @cached_property
     def spilled_bytes(self) -> int:
         """Weights that are read on the host for each token, or would be on a GPU."""
-        layout, placement = self.setup.layout, self.placement
+        layout, placement = self.config.layout, self.placement
         on_devices = layout.size_before[placement.end] - layout.size_before[placement.first]
         moved = sum(piece.size_bytes for piece in placement.moved)
         return layout.size_before[-1] - on_devices + moved + layout.overridden_bytes

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from llamafit.model.types import is_quantized
+from llamafit.core.cache_types import is_quantized
+from llamafit.core.units import format_size
 from llamafit.planner.plan import Plan
-from llamafit.units import format_size
 
 _SHORT_CONTEXT = 4096
 _FLASH_TYPES = ("f16", "bf16", "q8_0", "q4_0")
 
 
 def warnings(plan: Plan) -> list[str]:
-    return [*plan.setup.machine.warnings, *plan.notes, *_of_machine(plan), *_of_pins(plan)]
+    return [*plan.inputs.machine.warnings, *plan.notes, *_of_machine(plan), *_of_pins(plan)]
 
 
 def _of_machine(plan: Plan) -> Iterator[str]:
@@ -22,7 +22,7 @@ def _of_machine(plan: Plan) -> Iterator[str]:
             and device.free_bytes < device.total_bytes // 4
         ):
             yield f"{device.name} is left out: only {format_size(device.free_bytes)} of it is free."
-    machine = plan.setup.machine
+    machine = plan.inputs.machine
     for pool in plan.pools if plan.fits and not machine.pretend else ():
         free = pool.device.detected_bytes if pool.device else machine.detected_ram_bytes
         if free is not None and pool.planned_bytes > free:
@@ -36,25 +36,25 @@ def _of_machine(plan: Plan) -> Iterator[str]:
 
 
 def _of_pins(plan: Plan) -> Iterator[str]:
-    setup, settings = plan.setup, plan.settings
-    model = setup.model
-    on_cuda = any(device.backend in ("CUDA", "ROCm") for device in plan.placement.devices)
-    types = settings.type_k, settings.type_v
-    if on_cuda and settings.flash and model.has_kv:
+    inputs, cache = plan.inputs, plan.config.cache
+    model = inputs.model
+    on_cuda = any(device.traits.has_cuda_kernels for device in plan.placement.devices)
+    types = cache.type_k, cache.type_v
+    if on_cuda and cache.flash and model.has_kv:
         usual = types[0] == types[1] and types[0] in _FLASH_TYPES
-        if "iq4_nl" in types or not (usual or setup.dialect.late):
+        if "iq4_nl" in types or not (usual or inputs.build.mixes_cache_types):
             yield (
                 f"With K as {types[0]} and V as {types[1]}, most builds run attention on the CPU, "
                 f"several times slower. Give both one of {', '.join(_FLASH_TYPES)}."
             )
-    if is_quantized(settings.type_k) and model.traits.needs_f16:
+    if is_quantized(cache.type_k) and model.traits.needs_f16:
         yield "This model is known to lose quality with a quantized KV cache."
-    if settings.context // settings.streams > model.trained_context:
+    if cache.context // cache.streams > model.trained_context:
         yield (
             f"The context is past the {model.trained_context:,} tokens that the model was trained "
             "on. The rest takes memory, and one conversation can use it only with RoPE scaling."
         )
-    if setup.request.context is None and settings.streams > 1 and settings.cells < _SHORT_CONTEXT:
-        yield f"Each slot gets only {settings.cells:,} tokens. Add -kvu to share them, or set -c."
+    if inputs.request.cache.context is None and cache.streams > 1 and cache.cells < _SHORT_CONTEXT:
+        yield f"Each slot gets only {cache.cells:,} tokens. Add -kvu to share them, or set -c."
     if plan.limits.cache_ram_mib < 0:
         yield "--cache-ram -1 has no limit in bytes: many short conversations can pass this plan."

@@ -4,52 +4,53 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from llamafit.machine.pools import HOST, Machine
-from llamafit.planner.plan import Plan, Pool
+from llamafit.core.machine import HOST, Machine
+from llamafit.launch.planning import PlannedLaunch
+from llamafit.launch.suggestions import Suggestion
+from llamafit.planner.plan import Pool
 from llamafit.report import words
-from llamafit.report.decisions import decisions
-from llamafit.report.refusal import Suggestion
-from llamafit.server.command import Command
+from llamafit.report.reasons import explained_flags
 
 SCHEMA = 1
-Object = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
-def print_json(fields: Object) -> None:
+def print_json(fields: JsonObject) -> None:
     print(json.dumps({"schema": SCHEMA, **fields}, indent=1), flush=True)
 
 
 def plan_object(
-    plan: Plan,
-    command: Command,
-    warnings: Sequence[str],
+    planned: PlannedLaunch,
     suggestions: Sequence[Suggestion] = (),
     secrets: bool = False,
-) -> Object:
-    model = plan.setup.model
+) -> JsonObject:
+    plan, command, warnings = planned
+    model = plan.inputs.model
     return {
         "fits": plan.fits,
         "argv": command.argv(secrets),
         "unset": list(command.unset),
         "model": {"name": model.name, "quant": model.quant, "bytes": model.size_bytes},
-        "context": plan.settings.context,
+        "context": plan.candidate.context,
         "spilled": plan.spilled_bytes,
         "tokens_per_second": words.tokens_per_second(plan),
         "pools": [_pool(pool) for pool in plan.pools],
-        "decisions": [decision._asdict() for decision in decisions(plan, command.chosen)],
+        "decisions": [flag._asdict() for flag in explained_flags(plan)],
         "warnings": list(warnings),
         "refusal": None if plan.fits else words.shortfall(plan),
         "suggestions": [suggestion._asdict() for suggestion in suggestions],
     }
 
 
-def planless(**fields: object) -> Object:
+def planless(**fields: object) -> JsonObject:
     """In place of a plan: for a full disk or card, or a line that cannot be planned."""
-    empty: Object = {key: [] for key in ("argv", "pools", "decisions", "warnings", "suggestions")}
+    empty: JsonObject = {
+        key: [] for key in ("argv", "pools", "decisions", "warnings", "suggestions")
+    }
     return {"fits": False, "context": 0, **empty, **fields}
 
 
-def _pool(pool: Pool) -> Object:
+def _pool(pool: Pool) -> JsonObject:
     return {
         "name": pool.name,
         "available": pool.available_bytes,
@@ -68,11 +69,11 @@ def _pool(pool: Pool) -> Object:
     }
 
 
-def machine_object(machine: Machine) -> Object:
+def machine_object(machine: Machine) -> JsonObject:
     pools = [
         {"name": d.name, "total": d.total_bytes, "available": d.free_bytes}
         for d in machine.devices
-        if not d.unified
+        if not d.integrated
     ]
     host = {"name": HOST, "total": machine.ram_total_bytes, "available": machine.ram_bytes}
     devices = [

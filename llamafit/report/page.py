@@ -4,11 +4,11 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-from rich.cells import cell_len
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
-from llamafit.text import is_ascii, printable, shell_line
+from llamafit.core.text import is_ascii, printable, shell_line
 
 # Only the terminal's own colours, which its theme keeps readable on light and dark.
 GOOD, CAUTION, BAD, HEADING, QUIET = "green", "yellow", "bold red", "bold", "dim"
@@ -16,7 +16,8 @@ GOOD, CAUTION, BAD, HEADING, QUIET = "green", "yellow", "bold red", "bold", "dim
 _ASCII = str.maketrans("·×█▉▊▋▌▍▎▏░▄▀", "-x#####....ae")
 _EIGHTHS = ["", *"▏▎▍▌▋▊▉"]
 _WIDEST = 100
-_GAP = "  "
+_GAP = 2  # before each column of a table
+_UNBOUNDED = 10_000
 
 Cell = str | Text
 
@@ -82,22 +83,27 @@ class Page:
         """`align` has < or > for each column, and its last stands for the rest. Columns that
         do not fit go to a further table, under the same first column."""
         texts = [[styled(c) if isinstance(c, str) else c for c in row] for row in rows]
-        widths = [max(cell_len(c.plain) for c in column) for column in zip(*texts, strict=True)]
-        groups, room = [[0]], self.width - len(_GAP) - widths[0]
+        for index, columns in enumerate(self._column_groups(texts)):
+            if index:
+                self.line()
+            table = Table.grid(padding=(0, 0, 0, _GAP), pad_edge=True)
+            for column in columns:
+                is_right = align[min(column, len(align) - 1)] == ">"
+                table.add_column(justify="right" if is_right else "left", no_wrap=True)
+            for row in texts:
+                if len(columns) == 1 or any(row[column].plain for column in columns[1:]):
+                    table.add_row(*(row[column] for column in columns))
+            # Line by line, so that each loses its trailing spaces and is never cut short.
+            options = self.console.options.update_width(_UNBOUNDED)
+            for segments in self.console.render_lines(table, options, pad=False):
+                self.line(Text.assemble(*((part.text, part.style or "") for part in segments)))
+
+    def _column_groups(self, rows: list[list[Text]]) -> list[list[int]]:
+        widths = [_GAP + max(cell.cell_len for cell in cells) for cells in zip(*rows, strict=True)]
+        groups = [[0]]
         for column in range(1, len(widths)):
-            taken = sum(len(_GAP) + widths[c] for c in [*groups[-1][1:], column])
-            if taken > room and len(groups[-1]) > 1:
+            is_full = sum(widths[other] for other in [*groups[-1], column]) > self.width
+            if is_full and len(groups[-1]) > 1:
                 groups.append([0])
             groups[-1].append(column)
-        for group in groups:
-            if group is not groups[0]:
-                self.line()
-            for row in texts:
-                line = Text()
-                for column in group:
-                    padding = " " * (widths[column] - row[column].cell_len)
-                    parts = (row[column], padding)
-                    right = align[min(column, len(align) - 1)] == ">"
-                    line += Text.assemble(_GAP, *(parts[::-1] if right else parts))
-                if len(group) == 1 or any(row[column].plain for column in group[1:]):
-                    self.line(line)
+        return groups

@@ -2,18 +2,31 @@
 
 from collections.abc import Sequence
 
+from llamafit.core.units import format_size, format_tokens
+from llamafit.launch.quants import QuantComparison
 from llamafit.planner.quants import Quant
-from llamafit.planner.speed import is_known
+from llamafit.planner.summary import where
 from llamafit.report import words
-from llamafit.report.as_json import Object
-from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Page, styled, titles
-from llamafit.units import format_size, format_tokens
+from llamafit.report.as_json import JsonObject
+from llamafit.report.page import BAD, CAUTION, GOOD, HEADING, QUIET, Page, styled, titles
 
 
-def show_quants(page: Page, repo: str, quants: Sequence[Quant], best: Quant | None) -> None:
+def show_quants(page: Page, comparison: QuantComparison) -> None:
+    _show_table(page, comparison.repo, comparison.quants, comparison.best)
+    page.warnings(comparison.planned.warnings)
+    if comparison.best:
+        page.heading("Command")
+        page.command(comparison.serve_command)
+    else:
+        tag, _, plan = comparison.quants[0]
+        page.line()
+        page.prose(f"No quant fits. With {tag}: {words.shortfall(plan)}", 0, BAD)
+
+
+def _show_table(page: Page, repo: str, quants: Sequence[Quant], best: Quant | None) -> None:
     fitting = [quant.plan for quant in quants if quant.plan.fits]
-    absolute = all(is_known(plan.placement) for plan in fitting)
-    best_s = min((plan.token_s for plan in fitting), default=0)
+    absolute = all(plan.speed.is_absolute for plan in fitting)
+    best_s = min((plan.speed.turn_seconds for plan in fitting), default=0)
     page.prose(repo, 0, HEADING)
     page.line()
     rows = [titles("  Quant", "Size", "Where", "Context", "Speed")]
@@ -21,29 +34,31 @@ def show_quants(page: Page, repo: str, quants: Sequence[Quant], best: Quant | No
         plan = quant.plan
         cells = [
             f"{'*' if quant is best else ' '} {quant.tag}",
-            format_size(plan.setup.model.size_bytes),
+            format_size(plan.inputs.model.size_bytes),
         ]
-        cells.append(words.where(plan) + ", paging" * bool(plan.paged_bytes))
+        cells.append(f"{where(plan)}, paging" if plan.paged_bytes else where(plan))
         if plan.fits:
-            cells += [format_tokens(plan.settings.context), words.speed(plan, best_s, absolute)]
+            cells += [format_tokens(plan.candidate.context), words.speed(plan, best_s, absolute)]
             style = GOOD if plan.whole and not plan.paged_bytes else CAUTION
         else:
             cells, style = [*cells, "", ""], QUIET
-        rows.append([styled(cell, style + f" {HEADING}" * (quant is best)) for cell in cells])
+        if quant is best:
+            style += f" {HEADING}"
+        rows.append([styled(cell, style) for cell in cells])
     page.table(rows, "<><>")
     if best:
         page.prose(f"* the best that fits; {words.speed_legend(absolute)}", style=QUIET)
 
 
-def quant_object(quant: Quant, best: Quant | None) -> Object:
+def quant_object(quant: Quant, best: Quant | None) -> JsonObject:
     plan = quant.plan
     return {
         "quant": quant.tag,
         "file": quant.path,
-        "bytes": plan.setup.model.size_bytes,
+        "bytes": plan.inputs.model.size_bytes,
         "fits": plan.fits,
         "best": quant is best,
         "spilled": plan.spilled_bytes,
-        "context": plan.settings.context,
+        "context": plan.candidate.context,
         "tokens_per_second": words.tokens_per_second(plan),
     }

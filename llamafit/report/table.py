@@ -1,10 +1,11 @@
 """The breakdown of a plan: a column for each pool and a row for each kind of item."""
 
+from llamafit.core.units import GIB
 from llamafit.planner.plan import AT_START, LATER, Plan, Pool
+from llamafit.planner.summary import summary
 from llamafit.report import words
 from llamafit.report.page import BAD, GOOD, HEADING, QUIET, Cell, Page, bar, styled
 from llamafit.report.tradeoffs import tradeoffs
-from llamafit.units import GIB
 
 _BAR_WIDTH = 12
 _LATER = "Grows later: "
@@ -15,7 +16,7 @@ def gib(size_bytes: int) -> str:
 
 
 def show_table(page: Page, plan: Plan) -> None:
-    page.prose(words.summary(plan), 0, HEADING)
+    page.prose(summary(plan), 0, HEADING)
     page.line()
     pools = [pool for pool in plan.pools if pool.items]
     rows: list[list[Cell]] = [

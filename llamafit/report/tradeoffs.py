@@ -1,128 +1,137 @@
-"""What a plan gave up and what it got for it. Each sentence is empty if nothing was given up."""
+"""What a plan gave up, and why: a sentence for each decision that has an alternative."""
 
-from typing import Any
+from collections.abc import Callable
 
-from llamafit.memory.projector import projector_device
-from llamafit.planner.evaluate import can_pipeline, evaluate
+from llamafit.core.text import plural
+from llamafit.core.units import MIB, format_size
+from llamafit.planner.decision import Alternative, Cause, Decision
 from llamafit.planner.plan import Plan
-from llamafit.planner.policy import (
-    DEFAULT_UBATCH,
-    cache_is_in_ram,
-    largest_context,
-    lowered_ubatch,
-    pinned_context,
-    useful_context,
-)
-from llamafit.text import plural
-from llamafit.units import MIB, format_size
 
 
 def tradeoffs(plan: Plan) -> list[str]:
-    parts = (context, cache_type, spill, cards, slots, ubatch, projector, checkpoints, prompt_cache)
-    return [sentence for part in parts if (sentence := part(plan))]
+    by_setting = {decision.setting: decision for decision in plan.decisions}
+    sentences = (tradeoff(plan, by_setting[s]) for s in _SENTENCES if s in by_setting)
+    return [sentence for sentence in sentences if sentence]
 
 
-def _otherwise(plan: Plan, **settings: Any) -> str:
-    """What would happen with these settings instead."""
-    other = evaluate(plan.setup, plan.settings._replace(**settings))
-    if not other or not other.fits:
-        return "would not fit"
-    slower = f"about {max(1 - plan.token_s / other.token_s, 0.01):.0%} slower"
-    if other.spilled_bytes > plan.spilled_bytes:
-        more = format_size(other.spilled_bytes - plan.spilled_bytes)
-        return f"would put {more}{' more' if plan.spilled_bytes else ''} on the host, {slower}"
-    if other.paged_bytes > plan.paged_bytes:
-        return f"would read more experts from disk, {slower}"
-    return "would leave less RAM for the caches that make a second turn fast"
-
-
-def context(plan: Plan) -> str:
-    setup, tokens = plan.setup, plan.settings.context
-    if pinned_context(setup) or tokens >= largest_context(setup):
+def tradeoff(plan: Plan, decision: Decision) -> str:
+    """Empty where nothing was given up."""
+    if decision.alternative is None:
         return ""
-    if tokens < useful_context(setup):
-        why = "no more fits"
-    elif not plan.whole or plan.paged_bytes:
-        why = "more would cost over 10% of the speed at a short context"
-    elif cache_is_in_ram(plan):
-        why = "more would take RAM that the rest needs"
-    else:
+    return _SENTENCES[decision.setting](plan, decision, decision.alternative)
+
+
+def _would(plan: Plan, cause: Cause, lost: Alternative) -> str:
+    """What the alternative would have done."""
+    slower = f"about {max(1 - plan.speed.turn_seconds / (lost.turn_seconds or 1), 0.01):.0%} slower"
+    match cause:
+        case Cause.SPILLS:
+            size = format_size(lost.spilled_bytes - plan.spilled_bytes)
+            more = " more" if plan.spilled_bytes else ""
+            return f"would put {size}{more} of weights in RAM, {slower}"
+        case Cause.PAGES:
+            return f"would read more experts from disk, {slower}"
+        case Cause.SLOWER:
+            return f"would be {slower}"
+        case Cause.TAKES_RAM:
+            return "would take RAM from the caches that make a second turn fast"
+        case Cause.NOT_WORTH_A_PROBE:
+            return "would gain too little to be worth another probe"
+    return "would not fit"
+
+
+def _context(plan: Plan, decision: Decision, lost: Alternative) -> str:
+    why = {
+        Cause.NO_ROOM: "no more fits",
+        Cause.TAKES_RAM: "more would take RAM that the rest needs",
+        Cause.NOT_WORTH_A_PROBE: "the probe confirmed this, and little more would fit",
+    }.get(decision.cause, "more would cost over 10% of the speed at a short context")
+    if decision.cause is Cause.SPILLS and plan.whole:
         why = "more would not stay on the GPU"
-    return f"{tokens:,} of {largest_context(setup):,} tokens: {why}. Set it with -c."
+    return f"{decision.value:,} of {lost.value:,} tokens: {why}. Set it with -c."
 
 
-def cache_type(plan: Plan) -> str:
-    request = plan.setup.request
-    if request.type_k or request.type_v or plan.settings.type_k == "f16":
-        return ""
-    return f"{plan.settings.type_k} cache: f16 {_otherwise(plan, type_k='f16', type_v='f16')}."
+def _cache_type(plan: Plan, decision: Decision, lost: Alternative) -> str:
+    return f"{decision.value} cache: {lost.value} {_would(plan, decision.cause, lost)}."
 
 
-def spill(plan: Plan) -> str:
-    if plan.whole:
-        return ""
-    moved, parts = plan.placement.moved, []
-    for expert, what in ((True, "experts"), (False, "FFN tensors")):
-        if size := sum(piece.size_bytes for piece in moved if piece.expert == expert):
-            parts.append(f"{format_size(size)} of {what}")
-    if plan.setup.request.gpu_layers is None and plan.gpu_units < plan.setup.units:
-        parts.append(plural(plan.setup.units - plan.gpu_units, "whole layer"))
-        return f"On the host: {', '.join(parts)}. The GPUs have no room for more."
-    return f"On the host: {' and '.join(parts)}, so that attention stays on the GPU."
+def _layers(plan: Plan, decision: Decision, lost: Alternative) -> str:
+    layers = plural(lost.value - decision.value, "whole layer")
+    return f"In RAM: {layers}. The GPUs have no room for more."
 
 
-def cards(plan: Plan) -> str:
-    placement = plan.placement
-    unused = [d.name for d in plan.setup.machine.devices if d not in placement.devices]
-    if unused and plan.gpu_units:
-        return f"{', '.join(unused)} left out: the plan is faster without."
-    if can_pipeline(plan.setup, placement) and not placement.pipelined:
+def _overrides(plan: Plan, decision: Decision, lost: Alternative) -> str:
+    if not decision.value:
         return "No pipelining: its buffers do not fit, so long prompts use one card at a time."
-    return ""
+    parts = []
+    for expert, what in ((True, "experts"), (False, "FFN tensors")):
+        if size := sum(tensor.size_bytes for tensor in decision.value if tensor.expert == expert):
+            parts.append(f"{format_size(size)} of {what}")
+    return f"In RAM: {' and '.join(parts)}, so that attention stays on the GPU."
 
 
-def slots(plan: Plan) -> str:
-    setup, count = plan.setup, plan.settings.slots
-    usual = setup.dialect.default_slots
-    if setup.request.slots or count >= usual or not plan.settings.unified:
+def _devices(plan: Plan, decision: Decision, lost: Alternative) -> str:
+    sentences = []
+    for cause, why in (
+        (Cause.NO_ROOM, "no room for a layer"),
+        (Cause.SLOWER, "the plan is faster without"),
+        (Cause.FOLLOWS_PIN, "-ngl 0 offloads no layer"),
+    ):
+        if names := [device.name for device in lost.value if device.cause is cause]:
+            sentences.append(f"{', '.join(names)} left out: {why}.")
+    return " ".join(sentences)
+
+
+def _slots(plan: Plan, decision: Decision, lost: Alternative) -> str:
+    return f"{plural(decision.value, 'slot')}: {lost.value} {_would(plan, decision.cause, lost)}."
+
+
+def _ubatch(plan: Plan, decision: Decision, lost: Alternative) -> str:
+    instead = _would(plan, decision.cause, lost)
+    return f"Micro-batch of {decision.value}, which slows prompts: {lost.value} {instead}."
+
+
+def _flash(plan: Plan, decision: Decision, lost: Alternative) -> str:
+    return "No flash attention: it does not work for this model here."
+
+
+def _projector(plan: Plan, decision: Decision, lost: Alternative) -> str:
+    if decision.cause is Cause.NO_GPU:
         return ""
-    return f"{plural(count, 'slot')}: {usual} {_otherwise(plan, slots=usual)}."
+    if decision.cause is Cause.UNSUPPORTED:
+        return "Projector on the CPU: it can only use the first GPU."
+    instead = _would(plan, decision.cause, lost)
+    return f"Projector on the CPU, which slows images: on the GPU it {instead}."
 
 
-def ubatch(plan: Plan) -> str:
-    if not lowered_ubatch(plan):
-        return ""
-    size = plan.settings.ubatch
-    return f"Micro-batch of {size}, which slows prompts: {DEFAULT_UBATCH} would not fit."
-
-
-def projector(plan: Plan) -> str:
-    machine, request = plan.setup.machine, plan.setup.request
-    if not plan.settings.projector_on_host or request.projector_offload is False:
-        return ""
-    if projector_device(plan.setup) not in machine.listed:
-        return "Projector on the host: it can only use the first GPU." if machine.devices else ""
-    instead = _otherwise(plan, projector_on_host=False)
-    return f"Projector on the host, which slows images: on the GPU it {instead}."
-
-
-def checkpoints(plan: Plan) -> str:
-    count, usual = plan.limits.checkpoints, plan.setup.dialect.default_checkpoints
-    if plan.setup.request.checkpoints is not None or count >= usual:
-        return ""
-    each = format_size(plan.saved.checkpoint_bytes)
-    if not count:
+def _checkpoints(plan: Plan, decision: Decision, lost: Alternative) -> str:
+    each = format_size(plan.snapshot.checkpoint_bytes)
+    if not decision.value:
         return f"No checkpoints: RAM has no room for {each} each, so most turns start over."
-    return f"{plural(count, 'checkpoint')} a slot, not {usual}: each takes {each} of RAM."
+    count = plural(decision.value, "checkpoint")
+    return f"{count} a slot, not {lost.value}: each takes {each} of RAM."
 
 
-def prompt_cache(plan: Plan) -> str:
-    limit, usual = plan.limits.cache_ram_mib, plan.setup.dialect.default_cache_ram_mib
-    if plan.setup.request.cache_ram_mib is not None or limit >= usual:
-        return ""
-    if not limit:
+def _prompt_cache(plan: Plan, decision: Decision, lost: Alternative) -> str:
+    if not decision.value:
         return (
             "No prompt cache: RAM has no room, so a conversation that loses its slot starts over."
         )
-    sizes = f"{format_size(limit * MIB)}, not {format_size(usual * MIB)}"
+    sizes = f"{format_size(decision.value * MIB)}, not {format_size(lost.value * MIB)}"
     return f"Prompt cache of {sizes}: that is what RAM has room for."
+
+
+# In the order in which the table lists them.
+_SENTENCES: dict[str, Callable[[Plan, Decision, Alternative], str]] = {
+    "cache.context": _context,
+    "cache.type_k": _cache_type,
+    "placement.overrides": _overrides,
+    "placement.gpu_layers": _layers,
+    "placement.devices": _devices,
+    "cache.slots": _slots,
+    "batch.ubatch": _ubatch,
+    "cache.flash": _flash,
+    "projector.offload": _projector,
+    "host_caches.checkpoints": _checkpoints,
+    "host_caches.cache_ram_mib": _prompt_cache,
+}

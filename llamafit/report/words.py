@@ -1,11 +1,9 @@
-"""Short phrases about a plan, shared by the table, the JSON and the launch record."""
+"""Short phrases about a plan, shared by the table and the JSON."""
 
+from llamafit.core.machine import HOST
+from llamafit.core.units import format_size
 from llamafit.machine.known import short_name
-from llamafit.machine.pools import HOST
 from llamafit.planner.plan import Plan, Pool
-from llamafit.planner.speed import is_known
-from llamafit.text import plural
-from llamafit.units import format_size
 
 LABELS = {
     "weights": "Weights",
@@ -24,49 +22,31 @@ LABELS = {
 }
 
 
-def summary(plan: Plan) -> str:
-    model, settings = plan.setup.model, plan.settings
-    tokens = (
-        f"{settings.streams} × {settings.cells:,}"
-        if settings.streams > 1
-        else f"{settings.context:,}"
-    )
-    parts = [model.name, model.quant, f"{tokens} tokens", where(plan)]
-    return " · ".join(filter(None, parts))
-
-
-def where(plan: Plan) -> str:
-    if not plan.fits:
-        return "does not fit"
-    if not plan.gpu_units:
-        return "on the CPU"
-    if plan.spilled_bytes:
-        return f"{format_size(plan.spilled_bytes)} on the host"
-    used = sum(count > 0 for count in plan.placement.counts)
-    gpus = "the GPU" if used == 1 else f"{used} GPUs"
-    return f"all {plural(plan.gpu_units, 'layer')} on {gpus}"
+def place_name(place: str) -> str:
+    return "RAM" if place == HOST else place
 
 
 def pool_title(pool: Pool) -> str:
     if pool.device:
         return f"{pool.name} {short_name(pool.device.description)[:16]}".strip()
     sharing = dict.fromkeys(item.place for item in pool.items if item.place != HOST)
-    return " + ".join(["Host", *sharing])
+    return " + ".join(["RAM", *sharing])
 
 
 def cache_type(plan: Plan) -> str:
-    return "/".join(dict.fromkeys((plan.settings.type_k, plan.settings.type_v)))
+    return "/".join(dict.fromkeys((plan.candidate.type_k, plan.candidate.type_v)))
 
 
 def tokens_per_second(plan: Plan) -> float | None:
-    return round(1 / plan.token_s, 1) if plan.fits and is_known(plan.placement) else None
+    return round(plan.speed.generation_tps, 1) if plan.fits and plan.speed.is_absolute else None
 
 
-def speed(plan: Plan, best_token_s: float, absolute: bool) -> str:
+def speed(plan: Plan, best_turn_seconds: float, absolute: bool) -> str:
     """Relative to the best of those shown, where a device's bandwidth is not known."""
     if not absolute:
-        return f"{best_token_s / plan.token_s:.0%}"
-    return f"{1 / plan.token_s:.{0 if plan.token_s < 0.1 else 1}f} t/s"
+        return f"{best_turn_seconds / plan.speed.turn_seconds:.0%}"
+    tps = plan.speed.generation_tps
+    return f"{tps:.0f} t/s" if tps > 10 else f"{tps:.1f} t/s"
 
 
 def speed_legend(absolute: bool) -> str:
@@ -78,7 +58,7 @@ def shortfall(plan: Plan) -> str:
     for pool in plan.shortfalls:
         margin = f" and a margin of {format_size(pool.margin_bytes)}" if pool.margin_bytes else ""
         sentences.append(
-            f"{'The host' if pool.name == HOST else pool.name} is short by "
+            f"{place_name(pool.name)} is short by "
             f"{format_size(pool.short_bytes)}: it has {format_size(pool.available_bytes)} "
             f"for {format_size(pool.planned_bytes)}{margin}."
         )

@@ -1,1 +1,1 @@
-"""All that knows llama-server: its flags, its dry run and its process."""
+"""All that knows llama-server: its flags, its probe and its process."""

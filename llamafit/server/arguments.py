@@ -4,17 +4,15 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from llamafit.errors import InputError
-from llamafit.request import Request
+from llamafit.core.capabilities import Capabilities
+from llamafit.core.errors import InputError
+from llamafit.core.request import Request
 from llamafit.server import flags, values
-from llamafit.server.dialect import Dialect
 from llamafit.server.flags import Flag
 
-_REQUEST_FIELDS = {field.name for field in fields(Request)}
 _FLAG = re.compile(r"--?[A-Za-z]")
 
 
@@ -31,15 +29,17 @@ class Argument(NamedTuple):
         return self.flag.key if self.flag else None
 
 
-class Line(NamedTuple):
+class SplitLine(NamedTuple):
     own: list[tuple[str, ...]]  # llamafit's options, each with its value
     server: list[tuple[str, ...]]  # llama-server's flags, each with its values
     loose: list[str]
 
 
-def split_line(words: Sequence[str], own_arities: Mapping[str, int], dialect: Dialect) -> Line:
+def split_line(
+    words: Sequence[str], own_arities: Mapping[str, int], build: Capabilities
+) -> SplitLine:
     """A flag's value is whatever comes next, even if it looks like a flag, as in llama-server."""
-    line, rest = Line([], [], []), list(reversed(words))
+    line, rest = SplitLine([], [], []), list(reversed(words))
     while rest:
         word = rest.pop()
         if word == "--":
@@ -50,28 +50,33 @@ def split_line(words: Sequence[str], own_arities: Mapping[str, int], dialect: Di
             continue
         name, equals, attached = word.partition("=")
         name = name.replace("_", "-") if name.startswith("--") else name
-        arity = own_arities.get(name, dialect.arities.get(name, flags.usual_arity(name)))
-        following = rest[-1] if rest else "--end"
-        if arity is None:
-            is_model = following.endswith(".gguf") and not line.loose
-            arity = int(
-                bool(equals) or not (_FLAG.match(following) or following == "--" or is_model)
-            )
-        elif name in ("-fa", "--flash-attn") and not equals:  # once a switch, and still typed so
-            arity = int(following.isalpha() and not os.path.exists(following))
-            arity |= following in ("0", "1", "-1")
+        arity = own_arities.get(name, build.arities.get(name, flags.usual_arity(name)))
+        if rest and not equals and (arity is None or name in ("-fa", "--flash-attn")):
+            arity = 1 if _is_value_of(name, rest[-1], has_model=bool(line.loose)) else 0
         group = [name, attached] if equals else [name]
-        while len(group) <= arity and rest:
+        while rest and len(group) <= (arity or 0):
             group.append(rest.pop())
         (line.own if name in own_arities else line.server).append(tuple(group))
     return line
 
 
-def read_arguments(line: Line, dialect: Dialect) -> list[Argument]:
+def _is_value_of(name: str, word: str, has_model: bool) -> bool:
+    """For a flag that may or may not take the word after it."""
+    if name in ("-fa", "--flash-attn"):  # once a switch, and still typed as one
+        return word in ("0", "1", "-1") or (word.isalpha() and not os.path.exists(word))
+    is_model = word.endswith(".gguf") and not has_model
+    return not (_FLAG.match(word) or word == "--" or is_model)
+
+
+def read_arguments(
+    line: SplitLine, build: Capabilities, environment: Mapping[str, str]
+) -> list[Argument]:
     """Every setting in the order in which the server applies them, so that a later one wins."""
-    typed = [_from_words(group, dialect) for group in line.server]
+    typed = [_from_words(group, build) for group in line.server]
     if line.loose:
-        extra = line.loose[1:] or [a.words[1] for a in typed if a.key in ("model", "hf_repo")]
+        extra = line.loose[1:] or [
+            a.words[1] for a in typed if a.key in ("model.path", "model.repo")
+        ]
         if extra:
             # Not quoted back: a stray word is often the rest of an API key.
             raise InputError(
@@ -79,9 +84,9 @@ def read_arguments(line: Line, dialect: Dialect) -> list[Argument]:
                 "Name one model, and put quotes around a value that has spaces."
             )
         is_url = re.match(r"https?://", line.loose[0])
-        typed.insert(0, _from_words(("-mu" if is_url else "-m", line.loose[0]), dialect))
-    inherited = [*_from_config_files(dialect), *_from_variables(dialect)]
-    if any(argument.key in flags.MODEL_SOURCES - {"hf_file"} for argument in typed):
+        typed.insert(0, _from_words(("-mu" if is_url else "-m", line.loose[0]), build))
+    inherited = [*_from_config_files(build, environment), *_from_variables(build, environment)]
+    if any(argument.key in flags.MODEL_SOURCES - {"model.repo_file"} for argument in typed):
         inherited = [argument for argument in inherited if argument.key not in flags.MODEL_SOURCES]
     return inherited + typed
 
@@ -92,27 +97,27 @@ def to_request(arguments: Iterable[Argument], gpu_only: bool = False) -> Request
         key = argument.key
         if key in flags.ACCUMULATING:
             settings[key] = settings.get(key, ()) + argument.value
-        elif key and key in _REQUEST_FIELDS:
+        elif key and "." in key:
             settings[key] = argument.value
-    if not any(settings.get("split") or ()):
-        settings.pop("split", None)  # all zeros is how llama-server says "not given"
-    return Request(**settings, gpu_only=gpu_only)
+    if not any(settings.get("placement.split") or ()):
+        settings.pop("placement.split", None)  # all zeros is how llama-server says "not given"
+    return Request().changed(settings | {"placement.gpu_only": gpu_only})
 
 
-def _from_words(words: tuple[str, ...], dialect: Dialect, label: str = "") -> Argument:
+def _from_words(words: tuple[str, ...], build: Capabilities, label: str = "") -> Argument:
     name, given = words[0], words[1:]
     flag, label = flags.BY_NAME.get(name), label or name
     if flag is None:
-        if len(given) < dialect.arities.get(name, 0):
+        if len(given) < build.arities.get(name, 0):
             raise InputError(f"{label} needs a value.")
-        if given and dialect.arities.get(name, flags.usual_arity(name)) == 0:
+        if given and build.arities.get(name, flags.usual_arity(name)) == 0:
             raise InputError(f"{label} takes no value.")
         return Argument(words)
     if flag.read is None:
         if given:
             raise InputError(f"{label} takes no value.")
         return Argument(words, flag, False if name in flag.off_names else flag.on)
-    if flag.key == "flash" and not given:
+    if flag.key == "cache.flash" and not given:
         given = ("on",)
     if not given:
         raise InputError(f"{label} needs a value.")
@@ -120,29 +125,31 @@ def _from_words(words: tuple[str, ...], dialect: Dialect, label: str = "") -> Ar
         value = flag.read(given[0])
     except ValueError as error:
         raise InputError(f"{label} takes {error}, not '{given[0]}'.") from None
-    spelled = (name, *_spelling(flag, given, value, dialect))
-    if flag.key == "flash" and dialect.arities.get(name) == 0:
+    spelled = (name, *_spelling(flag, given, value, build))
+    if flag.key == "cache.flash" and build.flash_is_switch:
         spelled = (name,) if value else ()
     return Argument(spelled, flag, value, rewritten=spelled != words)
 
 
-def _spelling(flag: Flag, given: tuple[str, ...], value: Any, dialect: Dialect) -> tuple[str, ...]:
+def _spelling(
+    flag: Flag, given: tuple[str, ...], value: Any, build: Capabilities
+) -> tuple[str, ...]:
     """llama-server reads 32k as 32, and knows Q8_0 only in lower case."""
-    if flag.key == "gpu_layers" and value == values.ALL_LAYERS:
-        return (given[0].lower(),) if dialect.output_first else ("999",)
-    if value is None and flag.key != "flash":
+    if flag.key == "placement.gpu_layers" and value == values.ALL_LAYERS:
+        return (given[0].lower(),) if build.counts_output_layer_first else ("999",)
+    if value is None and flag.key != "cache.flash":
         return ("-1",)  # `auto`, in the form that every build reads
     if type(value) is int or (type(value) is str and flag.read is not str):
         return (str(value),)
-    return (given[0].lower(),) if flag.key == "flash" else given
+    return (given[0].lower(),) if flag.key == "cache.flash" else given
 
 
 def _from_setting(
-    flag: Flag, name: str, text: str, label: str, dialect: Dialect
+    flag: Flag, name: str, text: str, label: str, build: Capabilities
 ) -> Argument | None:
     """A variable or a line of a config file, where a switch too has a value."""
     if flag.read:
-        return _from_words((name, text), dialect, label)
+        return _from_words((name, text), build, label)
     try:
         on = values.truth(text) != (name in flag.off_names)
     except ValueError as error:
@@ -150,41 +157,41 @@ def _from_setting(
     names = flag.names if on else flag.off_names
     if not names:
         return None
-    argument = _from_words((names[0],), dialect)
+    argument = _from_words((names[0],), build)
     # An old build has only the switch that changes its default.
-    return argument if dialect.has(names[0]) else argument._replace(words=())
+    return argument if build.has(names[0]) else argument._replace(words=())
 
 
-def _from_variables(dialect: Dialect) -> Iterator[Argument]:
+def _from_variables(build: Capabilities, environment: Mapping[str, str]) -> Iterator[Argument]:
     for flag in flags.FLAGS:
         for variable in flag.variables:
             negated = variable.replace("LLAMA_ARG_", "LLAMA_ARG_NO_")
-            read = dialect.variables is None or {variable, negated} & dialect.variables
-            name = next((name for name in flag.names if dialect.has(name)), flag.names[0])
+            read = build.variables is None or {variable, negated} & build.variables
+            name = next((name for name in flag.names if build.has(name)), flag.names[0])
             argument = None
-            if not read and flag.key not in flags.MODEL_SOURCES | {"projector_device"}:
+            if not read and flag.key not in flags.MODEL_SOURCES | {"projector.device"}:
                 continue
-            if flag.off_names and negated in os.environ:
-                argument, variable = _from_setting(flag, name, "off", negated, dialect), negated
-            elif os.environ.get(variable):
-                argument = _from_setting(flag, name, os.environ[variable], variable, dialect)
+            if flag.off_names and negated in environment:
+                argument, variable = _from_setting(flag, name, "off", negated, build), negated
+            elif environment.get(variable):
+                argument = _from_setting(flag, name, environment[variable], variable, build)
             if argument:
                 yield argument._replace(origin="variable", variable=variable)
 
 
-def config_files() -> list[Path]:
+def config_files(environment: Mapping[str, str]) -> list[Path]:
     if sys.platform == "win32":
-        folders = [os.environ.get("PROGRAMDATA"), os.environ.get("APPDATA")]
+        folders = [environment.get("PROGRAMDATA"), environment.get("APPDATA")]
     else:
-        folders = ["/etc", os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")]
+        folders = ["/etc", environment.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")]
     return [Path(folder, "llama.cpp", "config.ini") for folder in folders if folder]
 
 
-def _from_config_files(dialect: Dialect) -> Iterator[Argument]:
+def _from_config_files(build: Capabilities, environment: Mapping[str, str]) -> Iterator[Argument]:
     """Keys are flags without their dashes, or variables. Named sections are the router's."""
     by_key = {name.lstrip("-"): name for name in flags.BY_NAME}
     by_key |= {variable: flag.names[0] for flag in flags.FLAGS for variable in flag.variables}
-    for path in config_files():
+    for path in config_files(environment):
         try:
             lines = path.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
         except OSError:
@@ -196,6 +203,6 @@ def _from_config_files(dialect: Dialect) -> Iterator[Argument]:
                 section = line.strip("[] \t")
             elif section in ("*", "default") and (name := by_key.get(key)):
                 flag = flags.BY_NAME[name]
-                argument = _from_setting(flag, name, text, f"{key} in {path}", dialect)
-                if argument and all(map(dialect.has, argument.words[:1])):
+                argument = _from_setting(flag, name, text, f"{key} in {path}", build)
+                if argument and all(map(build.has, argument.words[:1])):
                     yield argument._replace(origin="config")

@@ -4,13 +4,15 @@ import contextlib
 import os
 import shutil
 import signal
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from llamafit import store
-from llamafit.errors import DoesNotFitError, ServerError
+from llamafit.core import store
+from llamafit.core.capabilities import Capabilities
+from llamafit.core.errors import DoesNotFitError, ServerError
 from llamafit.server import process
-from llamafit.server.dialect import Dialect, parse_help
+from llamafit.server.help_text import parse_help
 
 ANSWER_LIMIT_S = 30.0  # Metal compiles its kernels on the first run
 HOW_TO_GET = (
@@ -21,45 +23,50 @@ HOW_TO_GET = (
 
 
 @dataclass(frozen=True)
-class Build:
+class Server:
+    """An installed llama-server."""
+
     path: str
     stamp: object  # changes when the build does
-    dialect: Dialect
+    capabilities: Capabilities
+    # For questions and probes. It lacks the server's settings, which may name a port or a download.
+    environment: Mapping[str, str] = field(repr=False)
 
     def list_devices(self, rpc: str | None) -> str:
+        if not self.capabilities.has("--device"):
+            return ""
         remote = ["--rpc", rpc] if rpc else []
-        return _ask(self.path, *remote, "--list-devices") if self.dialect.has("--device") else ""
+        return _ask(self.path, self.environment, *remote, "--list-devices")
 
 
-def find_server(given: str | None) -> str | None:
+def find_server(given: str | None, environment: Mapping[str, str]) -> str | None:
     if not given:
-        return shutil.which("llama-server")
+        return shutil.which("llama-server", path=environment.get("PATH"))
     path = os.path.expanduser(given)
-    found = shutil.which("llama-server", path=path) if os.path.isdir(path) else shutil.which(path)
+    if os.path.isdir(path):
+        found = shutil.which("llama-server", path=path)
+    else:
+        found = shutil.which(path, path=environment.get("PATH"))
     if not found:
         problem = "is not an executable llama-server" if os.path.exists(path) else "does not exist"
         raise ServerError(f"--server: {given} {problem}. {HOW_TO_GET}")
     return found
 
 
-def read_build(path: str) -> Build:
-    stamp = _stamp(path)
+def read_server(path: str, environment: Mapping[str, str]) -> Server:
+    environment = {k: value for k, value in environment.items() if not k.startswith("LLAMA_")}
+    stamp = _stamp(path, environment)
     remembered = store.recall("help", stamp)
-    text = remembered or _ask(path, "--help")
-    dialect = parse_help(text)
-    if "--ctx-size" not in dialect.arities:
+    text = remembered or _ask(path, environment, "--help")
+    capabilities = parse_help(text)
+    if "--ctx-size" not in capabilities.arities:
         raise ServerError(f"{path} does not answer --help as llama-server does. {HOW_TO_GET}")
     if not remembered:
         store.remember(text, "help", stamp)
-    return Build(path, stamp, dialect)
+    return Server(path, stamp, capabilities, environment)
 
 
-def clean_environment() -> dict[str, str]:
-    """Ours, less the server's settings: those may name a port, a log file or a download."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
-
-
-def _stamp(path: str) -> object:
+def _stamp(path: str, environment: Mapping[str, str]) -> object:
     binary = Path(path).resolve()
     files = [binary]
     with contextlib.suppress(OSError):
@@ -72,13 +79,13 @@ def _stamp(path: str) -> object:
     with contextlib.suppress(OSError), binary.open("rb") as file:
         if file.read(2) == b"#!" or binary.suffix in (".bat", ".cmd"):
             # A wrapper script stays the same while the build behind it changes.
-            lines = _ask(path, "--version").splitlines()
+            lines = _ask(path, environment, "--version").splitlines()
             version = [line for line in lines if line.startswith(("version", "built"))]
     return [store.file_stamp(file) for file in files], version
 
 
-def _ask(path: str, *arguments: str) -> str:
-    output = process.run([path, *arguments], clean_environment(), ANSWER_LIMIT_S)
+def _ask(path: str, environment: Mapping[str, str], *arguments: str) -> str:
+    output = process.run([path, *arguments], environment, ANSWER_LIMIT_S)
     if output.status == 0:
         return output.text
     command = f"`{path} {' '.join(arguments)}`"

@@ -1,22 +1,21 @@
 """The command that starts llama-server: the user's arguments in their order, then ours."""
 
-import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from llamafit.core.capabilities import Capabilities
+from llamafit.core.text import SECRET, without_credentials
 from llamafit.server import flags
 from llamafit.server.arguments import Argument
-from llamafit.server.dialect import Dialect
-from llamafit.text import SECRET, without_credentials
 
 # A file that llamafit has found takes the place of these ways to name it.
 _NAMED_BY = {
     "model": flags.MODEL_SOURCES,
-    "projector": {"projector", "projector_url"},
-    "draft": {"draft", "draft_repo"},
+    "projector": {"projector.path", "projector.url"},
+    "draft": {"draft.path", "draft.repo"},
 }
-_REMOTE = {"hf_repo", "draft_repo", "model_url", "projector_url"}
+_REMOTE = {"model.repo", "draft.repo", "model.url", "projector.url"}
 
 
 @dataclass(frozen=True)
@@ -29,8 +28,8 @@ class Command:
     def argv(self, secrets: bool = False) -> list[str]:
         return [self.program, *words_of(self.passed + self.chosen, secrets)]
 
-    def environment(self) -> dict[str, str]:
-        return {name: value for name, value in os.environ.items() if name not in self.unset}
+    def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
+        return {name: value for name, value in inherited.items() if name not in self.unset}
 
 
 def words_of(arguments: Iterable[Argument], secrets: bool = False) -> Iterator[str]:
@@ -56,7 +55,7 @@ def argument_for(*words: str) -> Argument:
 
 def build_command(
     program: str,
-    dialect: Dialect,
+    build: Capabilities,
     given: Sequence[Argument],
     chosen: Sequence[Argument] = (),
     paths: Mapping[str, str] | None = None,
@@ -66,24 +65,24 @@ def build_command(
     replaced = {key for role in paths for key in _NAMED_BY[role]}
     keys = {argument.key for argument in given}
     if paths and not (keys - replaced) & _REMOTE:
-        replaced.add("hf_token")  # nothing is left to download, and `ps` shows the line
+        replaced.add("hub.token")  # nothing is left to download, and `ps` shows the line
     # What is left of these is `auto` or the like: a real pin is never among our choices.
     replaced |= {a.key for a in chosen if a.key} - flags.ACCUMULATING
 
-    passed = [argument_for(flags.USUAL_NAMES[role], path) for role, path in paths.items()]
-    repos = [a.words[1] for a in given if a.key == "hf_repo"]
+    passed = [argument_for(flags.USUAL_NAMES[f"{role}.path"], path) for role, path in paths.items()]
+    repos = [a.words[1] for a in given if a.key == "model.repo"]
     if repos and "model" in paths and "alias" not in keys:
         passed.append(argument_for("--alias", repos[-1]))  # the name that -hf would have given
     unset = []
     for index, argument in enumerate(given):
         if argument.variable and (argument.rewritten or argument.key in replaced):
             unset.append(argument.variable)
-        if argument.key not in replaced and _goes_on_line(argument, given[index + 1 :], dialect):
+        if argument.key not in replaced and _goes_on_line(argument, given[index + 1 :], build):
             passed.append(argument)
     return Command(program, tuple(passed), tuple(chosen), tuple(unset))
 
 
-def _goes_on_line(argument: Argument, later: Sequence[Argument], dialect: Dialect) -> bool:
+def _goes_on_line(argument: Argument, later: Sequence[Argument], build: Capabilities) -> bool:
     if argument.origin == "line":
         return True
     if argument.origin == "variable" and not argument.rewritten:
@@ -91,12 +90,12 @@ def _goes_on_line(argument: Argument, later: Sequence[Argument], dialect: Dialec
     if argument.key in flags.SECRETS | {"exposure"}:
         return False  # a config file must not open a port that this build would have left shut
     if argument.key in flags.ACCUMULATING:
-        # Only a build with --load-mode reads the config file itself, and would count it twice.
-        return not (argument.origin == "config" and dialect.has("--load-mode"))
+        # A build that reads the config file itself would count it twice.
+        return not (argument.origin == "config" and build.reads_config_file)
     return all(other.key != argument.key for other in later)
 
 
-def unknown_flags(given: Iterable[Argument], dialect: Dialect) -> Iterator[str]:
+def unknown_flags(given: Iterable[Argument], build: Capabilities) -> Iterator[str]:
     for argument in given:
-        if argument.origin == "line" and not all(map(dialect.has, argument.words[:1])):
+        if argument.origin == "line" and not all(map(build.has, argument.words[:1])):
             yield f"This llama-server does not list {argument.words[0]}, and may refuse it."

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from llamafit.model.types import CACHE_TYPES
-from llamafit.request import Override
+from llamafit.core.cache_types import CACHE_TYPES
+from llamafit.core.request import Override
+from llamafit.core.units import parse_tokens
 from llamafit.server import values
-from llamafit.units import parse_tokens
 
 
 class Flag(NamedTuple):
-    key: str  # the Request field that it sets, if there is one of this name
+    key: str  # a setting of the Request, such as `cache.context`; or a plain word, if it has none
     names: tuple[str, ...]
     variables: tuple[str, ...]
     read: Callable[[str], Any] | None  # None for a switch
@@ -32,99 +32,102 @@ def _switch(key: str, names: str, variables: str = "", off: str = "", on: Any = 
 
 
 _cache_type = values.one_of(*CACHE_TYPES)
-_load_mode = values.one_of("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
+_load_mode = values.one_of(
+    "auto", "none", "host_weights.mmap", "host_weights.mlock", "mmap+mlock", "dio"
+)
 _all_experts = (Override(values.EXPERT_TENSORS, "CPU"),)
 _first_experts = values.first_blocks(values.EXPERT_TENSORS)
 
 # fmt: off
-# These shape the tables of the dry run, and are the only ones that it is given.
-SHAPING = (
-    _value("context", "-c --ctx-size", "CTX_SIZE", parse_tokens),
-    _value("slot_context", "--kv-unified-per-slot", "KV_UNIFIED_PER_SLOT", parse_tokens),
-    _value("batch", "-b --batch-size", "BATCH", values.batch),
-    _value("ubatch", "-ub --ubatch-size", "UBATCH", values.batch),
-    _value("slots", "-np --parallel", "N_PARALLEL", values.slots),
-    _switch("unified", "-kvu --kv-unified", "KV_UNIFIED KV_SPLIT", "-no-kvu --no-kv-unified"),
-    _value("type_k", "-ctk --cache-type-k", "CACHE_TYPE_K", _cache_type),
-    _value("type_v", "-ctv --cache-type-v", "CACHE_TYPE_V", _cache_type),
-    _value("flash", "-fa --flash-attn", "FLASH_ATTN", values.on_off_auto),
-    _switch("swa_full", "--swa-full", "SWA_FULL"),
-    _switch("kv_offload", "-kvo --kv-offload", "KV_OFFLOAD", "-nkvo --no-kv-offload"),
-    _switch("embeddings", "--embeddings --embedding", "EMBEDDINGS"),
-    _switch("embeddings", "--reranking --rerank", "RERANKING"),
-    _value("pooling", "--pooling", "POOLING"),
-    _switch("backend_sampling", "-bs --backend-sampling", "BACKEND_SAMPLING"),
-    _value("key_overrides", "--override-kv", "", values.key_overrides),
-    _value("gpu_layers", "-ngl --gpu-layers --n-gpu-layers", "N_GPU_LAYERS", values.layers),
-    _value("split", "--tensor-split -ts", "TENSOR_SPLIT", values.numbers),
-    _value("split_mode", "-sm --split-mode", "SPLIT_MODE",
+# These shape the tables of the probe, and are the only ones that it is given.
+PROBED = (
+    _value("cache.context", "-c --ctx-size", "CTX_SIZE", parse_tokens),
+    _value("cache.slot_context", "--kv-unified-per-slot", "KV_UNIFIED_PER_SLOT", parse_tokens),
+    _value("batch.size", "-b --batch-size", "BATCH", values.batch),
+    _value("batch.ubatch", "-ub --ubatch-size", "UBATCH", values.batch),
+    _value("cache.slots", "-np --parallel", "N_PARALLEL", values.slots),
+    _switch("cache.shared", "-kvu --kv-unified", "KV_UNIFIED KV_SPLIT", "-no-kvu --no-kv-unified"),
+    _value("cache.type_k", "-ctk --cache-type-k", "CACHE_TYPE_K", _cache_type),
+    _value("cache.type_v", "-ctv --cache-type-v", "CACHE_TYPE_V", _cache_type),
+    _value("cache.flash", "-fa --flash-attn", "FLASH_ATTN", values.on_off_auto),
+    _switch("cache.swa_full", "--swa-full", "SWA_FULL"),
+    _switch("cache.offload", "-kvo --kv-offload", "KV_OFFLOAD", "-nkvo --no-kv-offload"),
+    _switch("outputs.embeddings", "--embeddings --embedding", "EMBEDDINGS"),
+    _switch("outputs.embeddings", "--reranking --rerank", "RERANKING"),
+    _value("outputs.pooling", "--pooling", "POOLING"),
+    _switch("outputs.backend_sampling", "-bs --backend-sampling", "BACKEND_SAMPLING"),
+    _value("model.key_overrides", "--override-kv", "", values.key_overrides),
+    _value("placement.gpu_layers", "-ngl --gpu-layers --n-gpu-layers", "N_GPU_LAYERS",
+           values.layers),
+    _value("placement.split", "--tensor-split -ts", "TENSOR_SPLIT", values.numbers),
+    _value("placement.split_mode", "-sm --split-mode", "SPLIT_MODE",
            values.one_of("layer", "none", "row", "tensor")),
-    _value("main_gpu", "-mg --main-gpu", "MAIN_GPU", values.whole(-1)),
-    _value("devices", "--device -dev", "DEVICE", values.devices),
-    _value("overrides", "-ot --override-tensor", "OVERRIDE_TENSOR", values.overrides),
-    _switch("overrides", "--cpu-moe -cmoe", "CPU_MOE", on=_all_experts),
-    _value("overrides", "--n-cpu-moe -ncmoe", "N_CPU_MOE", _first_experts),
-    _value("overrides", "--n-cpu-ffn -ncffn", "N_CPU_FFN",
+    _value("placement.main_gpu", "-mg --main-gpu", "MAIN_GPU", values.whole(-1)),
+    _value("placement.devices", "--device -dev", "DEVICE", values.devices),
+    _value("placement.overrides", "-ot --override-tensor", "OVERRIDE_TENSOR", values.overrides),
+    _switch("placement.overrides", "--cpu-moe -cmoe", "CPU_MOE", on=_all_experts),
+    _value("placement.overrides", "--n-cpu-moe -ncmoe", "N_CPU_MOE", _first_experts),
+    _value("placement.overrides", "--n-cpu-ffn -ncffn", "N_CPU_FFN",
            values.first_blocks(values.DENSE_TENSORS)),
-    _value("expert_cache_mib", "--moe-cache-mib", "MOE_CACHE_MIB", values.whole(0)),
-    _switch("op_offload", "--op-offload", "", "--no-op-offload"),
-    _switch("no_host", "--no-host", "NO_HOST"),
-    _switch("repack", "--repack", "REPACK", "--no-repack -nr"),
-    _value("speculation", "--spec-type", "SPEC_TYPE", values.words),
-    _value("draft_tokens", "--spec-draft-n-max --draft-max --draft --draft-n",
+    _value("host_weights.expert_cache_mib", "--moe-cache-mib", "MOE_CACHE_MIB", values.whole(0)),
+    _switch("host_weights.op_offload", "--op-offload", "", "--no-op-offload"),
+    _switch("host_weights.no_host", "--no-host", "NO_HOST"),
+    _switch("host_weights.repack", "--repack", "REPACK", "--no-repack -nr"),
+    _value("draft.kinds", "--spec-type", "SPEC_TYPE", values.words),
+    _value("draft.tokens", "--spec-draft-n-max --draft-max --draft --draft-n",
            "SPEC_DRAFT_N_MAX DRAFT_MAX", values.whole(0, 4096)),
 )
 
 _OTHER = (
-    _value("model", "-m --model", "MODEL"),
-    _value("model_url", "-mu --model-url", "MODEL_URL"),
-    _value("hf_repo", "-hf -hfr --hf-repo", "HF_REPO"),
-    _value("hf_file", "--hf-file -hff", "HF_FILE"),
-    _value("hf_token", "--hf-token -hft"),
-    _switch("offline", "--offline", "OFFLINE $LLAMA_OFFLINE"),
+    _value("model.path", "-m --model", "MODEL"),
+    _value("model.url", "-mu --model-url", "MODEL_URL"),
+    _value("model.repo", "-hf -hfr --hf-repo", "HF_REPO"),
+    _value("model.repo_file", "--hf-file -hff", "HF_FILE"),
+    _value("hub.token", "--hf-token -hft"),
+    _switch("hub.offline", "--offline", "OFFLINE $LLAMA_OFFLINE"),
     _value("docker_repo", "-dr --docker-repo", "DOCKER_REPO"),
     _value("router", "--models-dir", "MODELS_DIR"),
     _value("router", "--models-preset", "MODELS_PRESET"),
-    _value("rpc", "--rpc", "RPC"),
+    _value("placement.rpc", "--rpc", "RPC"),
     _value("fit", "--fit -fit", "FIT"),
-    _value("margins_mib", "--fit-target -fitt", "FIT_TARGET", values.numbers),
-    _value("least_context", "--fit-ctx -fitc", "FIT_CTX", parse_tokens),
-    _value("checkpoints", "--ctx-checkpoints -ctxcp --swa-checkpoints",
+    _value("placement.margins_mib", "--fit-target -fitt", "FIT_TARGET", values.numbers),
+    _value("cache.least_context", "--fit-ctx -fitc", "FIT_CTX", parse_tokens),
+    _value("host_caches.checkpoints", "--ctx-checkpoints -ctxcp --swa-checkpoints",
            "CTX_CHECKPOINTS SWA_CHECKPOINTS", values.whole(0)),
-    _value("cache_ram_mib", "--cache-ram -cram", "CACHE_RAM", values.mebibytes),
-    _switch("mmap", "--mmap", "MMAP", "--no-mmap"),
-    _switch("mlock", "--mlock", "MLOCK"),
-    _switch("direct_io", "--direct-io -dio", "DIO", "--no-direct-io -ndio"),
-    _value("load_mode", "--load-mode -lm", "LOAD_MODE", _load_mode),
+    _value("host_caches.cache_ram_mib", "--cache-ram -cram", "CACHE_RAM", values.mebibytes),
+    _switch("host_weights.mmap", "--mmap", "MMAP", "--no-mmap"),
+    _switch("host_weights.mlock", "--mlock", "MLOCK"),
+    _switch("host_weights.direct_io", "--direct-io -dio", "DIO", "--no-direct-io -ndio"),
+    _value("host_weights.load_mode", "--load-mode -lm", "LOAD_MODE", _load_mode),
 
-    _value("projector", "--mmproj -mm", "MMPROJ"),
-    _value("projector_url", "--mmproj-url -mmu", "MMPROJ_URL"),
-    _switch("projector_auto", "--mmproj-auto", "MMPROJ_AUTO", "--no-mmproj --no-mmproj-auto"),
-    _switch("projector_offload", "--mmproj-offload", "MMPROJ_OFFLOAD", "--no-mmproj-offload"),
-    _value("projector_device", "--mmproj-device -mmdev", "$MTMD_BACKEND_DEVICE"),
-    _value("image_tokens", "--image-max-tokens", "IMAGE_MAX_TOKENS", values.whole(-1)),
-    _value("adapters", "--lora", "", values.paths),
-    _value("adapters", "--lora-scaled", "", values.scaled_paths),
-    _value("control_vectors", "--control-vector", "", values.paths),
-    _value("control_vectors", "--control-vector-scaled", "", values.scaled_paths),
+    _value("projector.path", "--mmproj -mm", "MMPROJ"),
+    _value("projector.url", "--mmproj-url -mmu", "MMPROJ_URL"),
+    _switch("projector.automatic", "--mmproj-auto", "MMPROJ_AUTO", "--no-mmproj --no-mmproj-auto"),
+    _switch("projector.offload", "--mmproj-offload", "MMPROJ_OFFLOAD", "--no-mmproj-offload"),
+    _value("projector.device", "--mmproj-device -mmdev", "$MTMD_BACKEND_DEVICE"),
+    _value("projector.image_tokens", "--image-max-tokens", "IMAGE_MAX_TOKENS", values.whole(-1)),
+    _value("adapters.loras", "--lora", "", values.paths),
+    _value("adapters.loras", "--lora-scaled", "", values.scaled_paths),
+    _value("adapters.control_vectors", "--control-vector", "", values.paths),
+    _value("adapters.control_vectors", "--control-vector-scaled", "", values.scaled_paths),
 
-    _value("draft", "-md --model-draft --spec-draft-model", "MODEL_DRAFT SPEC_DRAFT_MODEL"),
-    _value("draft_repo", "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
+    _value("draft.path", "-md --model-draft --spec-draft-model", "MODEL_DRAFT SPEC_DRAFT_MODEL"),
+    _value("draft.repo", "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
            "HFD_REPO SPEC_DRAFT_HF_REPO"),
-    _value("draft_context", "-cd --ctx-size-draft --spec-draft-ctx-size",
+    _value("draft.context", "-cd --ctx-size-draft --spec-draft-ctx-size",
            "CTX_SIZE_DRAFT SPEC_DRAFT_CTX_SIZE", parse_tokens),
-    _value("draft_gpu_layers", "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
+    _value("draft.gpu_layers", "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
            "N_GPU_LAYERS_DRAFT", values.layers),
-    _value("draft_devices", "--device-draft -devd --spec-draft-device", "", values.devices),
-    _value("draft_type_k", "-ctkd --cache-type-k-draft --spec-draft-type-k",
+    _value("draft.devices", "--device-draft -devd --spec-draft-device", "", values.devices),
+    _value("draft.type_k", "-ctkd --cache-type-k-draft --spec-draft-type-k",
            "CACHE_TYPE_K_DRAFT SPEC_DRAFT_CACHE_TYPE_K", _cache_type),
-    _value("draft_type_v", "-ctvd --cache-type-v-draft --spec-draft-type-v",
+    _value("draft.type_v", "-ctvd --cache-type-v-draft --spec-draft-type-v",
            "CACHE_TYPE_V_DRAFT SPEC_DRAFT_CACHE_TYPE_V", _cache_type),
-    _value("draft_overrides", "-otd --override-tensor-draft --spec-draft-override-tensor", "",
+    _value("draft.overrides", "-otd --override-tensor-draft --spec-draft-override-tensor", "",
            values.overrides),
-    _switch("draft_overrides", "-cmoed --cpu-moe-draft --spec-draft-cpu-moe",
+    _switch("draft.overrides", "-cmoed --cpu-moe-draft --spec-draft-cpu-moe",
             "CPU_MOE_DRAFT SPEC_DRAFT_CPU_MOE", on=_all_experts),
-    _value("draft_overrides", "-ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe",
+    _value("draft.overrides", "-ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe",
            "N_CPU_MOE_DRAFT SPEC_DRAFT_N_CPU_MOE", _first_experts),
 
     _value("alias", "--alias -a", "ALIAS"),
@@ -136,16 +139,25 @@ _OTHER = (
 )
 # fmt: on
 
-FLAGS = SHAPING + _OTHER
+FLAGS = PROBED + _OTHER
 BY_NAME = {name: flag for flag in FLAGS for name in flag.names + flag.off_names}
 USUAL_NAMES = {flag.key: flag.names[0] for flag in reversed(FLAGS)}
 
 # Repeats of these add up. Of any other flag the last one counts.
 ACCUMULATING = frozenset(
-    ("overrides", "draft_overrides", "key_overrides", "adapters", "control_vectors", "speculation")
+    (
+        "placement.overrides",
+        "draft.overrides",
+        "model.key_overrides",
+        "adapters.loras",
+        "adapters.control_vectors",
+        "draft.kinds",
+    )
 )
-SECRETS = frozenset(("api_key", "hf_token"))
-MODEL_SOURCES = frozenset(("model", "model_url", "hf_repo", "hf_file", "docker_repo"))
+SECRETS = frozenset(("api_key", "hub.token"))
+MODEL_SOURCES = frozenset(
+    ("model.path", "model.url", "model.repo", "model.repo_file", "docker_repo")
+)
 # With one of these the server prints an answer and ends, so there is nothing to plan.
 QUESTIONS = (
     "--version",
@@ -169,7 +181,7 @@ _SWITCHES = """
 def usual_arity(name: str) -> int | None:
     """How many values a flag takes in recent builds, if we know."""
     if flag := BY_NAME.get(name):
-        return int(flag.read is not None)
+        return 0 if flag.read is None else 1
     if name in _SWITCHES.split() or name.startswith("--no-") or is_preset(name):
         return 0
     return 2 if name == "--control-vector-layer-range" else None

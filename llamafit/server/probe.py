@@ -1,19 +1,17 @@
-"""The dry run: llama-server sizes a command's buffers without allocating them, and is stopped."""
+"""The probe: llama-server sizes a command's buffers without allocating them, and is stopped."""
 
 import os
 import re
 from collections.abc import Iterable, Sequence
 
-from llamafit import store
-from llamafit.errors import InputError
-from llamafit.machine.pools import HOST
-from llamafit.model.files import shard_names
-from llamafit.planner.confirm import DryRunError
-from llamafit.planner.correction import Measurement, Row
+from llamafit.core import store
+from llamafit.core.errors import InputError
+from llamafit.core.machine import HOST
+from llamafit.core.probe_result import ProbeError, ProbeResult, ProbeRow
+from llamafit.core.units import MIB
 from llamafit.server import flags, process
 from llamafit.server.arguments import Argument
-from llamafit.server.build import Build, clean_environment, how_it_ended
-from llamafit.units import MIB
+from llamafit.server.build import Server, how_it_ended
 
 LIMIT_S = 30.0
 
@@ -34,28 +32,30 @@ class RefusedError(InputError):
 
 
 def measure(
-    build: Build, model_path: str, arguments: Iterable[Argument], devices: Sequence[object]
-) -> Measurement:
+    server: Server, shards: Sequence[str], arguments: Iterable[Argument], devices: Sequence[object]
+) -> ProbeResult:
     """`devices` only keys the cache: the same flags give other buffers on other hardware."""
-    shaping = [word for a in arguments if a.flag in flags.SHAPING for word in a.words]
-    files = [store.file_stamp(shard) for shard in shard_names(model_path)]
-    tuning = sorted(item for item in os.environ.items() if item[0].startswith("GGML_"))
-    key = "dry run", build.stamp, files, shaping, devices, tuning
+    shaping = [word for a in arguments if a.flag in flags.PROBED for word in a.words]
+    files = [store.file_stamp(shard) for shard in shards]
+    tuning = sorted(item for item in server.environment.items() if item[0].startswith("GGML_"))
+    key = "probe", server.stamp, files, shaping, devices, tuning
     text = store.recall(*key)
     if text is None:
-        text = _run(build, model_path, shaping)
+        text = _run(server, shards[0], shaping)
         store.remember(text, *key)
     return parse(text)
 
 
-def _run(build: Build, model_path: str, shaping: list[str]) -> str:
+def _run(server: Server, model_path: str, shaping: list[str]) -> str:
     """The lines of the log that matter."""
-    argv = [build.path, "-m", model_path, *shaping, "--fit", "on", "-v"]
+    build = server.capabilities
+    argv = [server.path, "-m", model_path, *shaping, "--fit", "on", "-v"]
     argv += ["--host", "127.0.0.1", "--port", "0"]
     # With no mapping, a load that begins before the kill lands reads next to nothing.
-    argv += ["--no-mmap"] if build.dialect.has("--no-mmap") else ["--load-mode", "none"]
-    argv += ["--offline"] * build.dialect.has("--offline")
-    if build.dialect.has("--load-mode"):  # its config file may name a log
+    argv += ["--no-mmap"] if build.has("--no-mmap") else ["--load-mode", "none"]
+    if build.has("--offline"):
+        argv.append("--offline")
+    if build.reads_config_file:  # its config file may name a log
         argv += ["--log-file", os.devnull]
     in_table = False
 
@@ -64,7 +64,7 @@ def _run(build: Build, model_path: str, shaping: list[str]) -> str:
         was_in_table, in_table = in_table, bool(_ROW.search(line))
         return (was_in_table and not in_table) or bool(_GAVE_UP.search(line))
 
-    output = process.run(argv, clean_environment(), LIMIT_S, enough)
+    output = process.run(argv, server.environment, LIMIT_S, enough)
     lines = output.text.splitlines()
     kept = "\n".join(
         line
@@ -84,20 +84,20 @@ def _run(build: Build, model_path: str, shaping: list[str]) -> str:
         )
     errors = [line for line in lines if re.search(r"error|failed|assert", line, re.IGNORECASE)]
     how = how_it_ended(output) if output.timed_out or output.status else "printed no table"
-    raise DryRunError(f"{how}: {errors[0].strip()[:200]}" if errors else how)
+    raise ProbeError(f"{how}: {errors[0].strip()[:200]}" if errors else how)
 
 
-def parse(text: str) -> Measurement:
-    rows: dict[str, Row] = {}
+def parse(text: str) -> ProbeResult:
+    rows: dict[str, ProbeRow] = {}
     plain_bytes, in_window_cache = None, False
     for line in text.splitlines():
         if match := _ROW.search(line):
             place = match[1] if match[6] else HOST  # only a device's row has a total around it
             sizes = (int(mib) * MIB for mib in match.group(3, 4, 5))
             earlier = rows.get(place, (0, 0, 0))
-            rows[place] = Row(*(a + b for a, b in zip(earlier, sizes, strict=True)))
+            rows[place] = ProbeRow(*(a + b for a, b in zip(earlier, sizes, strict=True)))
         elif _WINDOW_CACHE.search(line):
             in_window_cache = True
         elif (match := _CACHE.search(line)) and plain_bytes is None and not in_window_cache:
             plain_bytes = int(float(match[1]) * MIB)
-    return Measurement(rows, plain_bytes, flash=_NO_FLASH not in text)
+    return ProbeResult(rows, plain_bytes, flash=_NO_FLASH not in text)

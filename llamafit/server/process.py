@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, NamedTuple, NoReturn
 
-from llamafit.errors import ServerError
+from llamafit.core.errors import ServerError
 
 _OUTPUT_LINES = 200_000
 

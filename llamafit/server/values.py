@@ -5,8 +5,8 @@ import re
 import warnings
 from collections.abc import Callable
 
-from llamafit.request import Override
-from llamafit.units import INT32_MAX, MIB, parse_size, parse_tokens
+from llamafit.core.request import Override
+from llamafit.core.units import INT32_MAX, MIB, parse_size, parse_tokens
 
 EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 DENSE_TENSORS = r"\.ffn_(up|down|gate)\."

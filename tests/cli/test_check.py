@@ -4,11 +4,11 @@ import subprocess
 
 import pytest
 
+from llamafit.core.units import MIB
+from llamafit.launch.check.meter import PoolReading
+from llamafit.launch.check.verdict import Verdict
 from llamafit.machine import neighbours
 from llamafit.planner.policy import solve
-from llamafit.proof.meter import Reading
-from llamafit.report.verdict import Verdict
-from llamafit.units import MIB
 from tests import support
 from tests.support import zoo
 
@@ -82,7 +82,7 @@ def test_ctrl_c_stops_the_server():
         ("8.6", "-c 2k --embeddings -ub 2048 --pooling none"),
     ],
 )
-def test_what_the_dry_run_does_not_show(card, flags):
+def test_what_the_probe_does_not_show(card, flags):
     flags += " --cache-ram 0 --json"
     report = json.loads(
         check("llama-3.2-1b", "cuda-7880", flags, [f"A:7000:{card}:late=320"]).stdout
@@ -91,6 +91,10 @@ def test_what_the_dry_run_does_not_show(card, flags):
 
 
 def test_a_host_that_went_over_beside_a_card_is_told_its_ram():
-    card, host = solve(support.setup("llama-3.1-8b", support.machine(12, ram_gib=4), "-c 8k")).pools
-    verdict = Verdict([Reading(card, 0), Reading(host, host.planned_bytes + 1024 * MIB)], [])
+    card, host = solve(
+        support.inputs("llama-3.1-8b", support.machine(12, ram_gib=4), "-c 8k")
+    ).pools
+    verdict = Verdict(
+        [PoolReading(card, 0), PoolReading(host, host.planned_bytes + 1024 * MIB)], []
+    )
     assert (verdict.held, verdict.margin_bytes, verdict.ram_bytes) == (False, None, 3072 * MIB)

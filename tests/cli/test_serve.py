@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from llamafit import store
+from llamafit.core import store
 from tests import support
 from tests.support import LLAMAFIT, zoo
 

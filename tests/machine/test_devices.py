@@ -8,18 +8,19 @@ import psutil
 import pynvml
 import pytest
 
+from llamafit.core.options import Options
+from llamafit.core.request import Request
+from llamafit.core.units import GIB, MIB
 from llamafit.machine import detect, nvml
 from llamafit.machine.host import Ram, detect_ram
-from llamafit.machine.nvml import Card
-from llamafit.request import Options, Request
-from llamafit.units import GIB, MIB
+from llamafit.machine.nvml import NvmlCard
 from tests import support
 
 RTX = "CUDA0: NVIDIA GeForce RTX 3080 Ti (11909 MiB, 11650 MiB free)"
 RTX_BY_VULKAN = "Vulkan1: NVIDIA GeForce RTX 3080 Ti (12288 MiB, 11700 MiB free)"
 IGPU = "Vulkan0: Intel(R) UHD Graphics 770 (ADL-S GT1) (48000 MiB, 43000 MiB free)"
 BLAS = "BLAS: Accelerate (0 MiB, 0 MiB free)"
-CARD = Card("NVIDIA GeForce RTX 3080 Ti", "GPU-1", 12 * GIB, 11900 * MIB, (8, 6), 912.0)
+CARD = NvmlCard("NVIDIA GeForce RTX 3080 Ti", "GPU-1", 12 * GIB, 11900 * MIB, (8, 6), 912.0)
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def detected(monkeypatch):
         monkeypatch.setattr(detect, "read_cards", lambda: list(cards))
         monkeypatch.setattr(detect, "detect_ram", lambda: Ram(ram_gib * GIB, (ram_gib - 8) * GIB))
         text = "\n  ".join(["ggml_cuda_init: found devices:\nAvailable devices:", *lines])
-        return detect.detect(Options(**options), Request(), lambda: text)
+        return detect.detect(Options(**options), Request(), lambda: text, {})
 
     return run
 
@@ -77,7 +78,7 @@ def test_a_cpu_only_build_on_a_machine_with_a_gpu(detected):
 def test_a_mac_with_no_server(monkeypatch):
     monkeypatch.setattr(detect, "_is_apple_silicon", lambda: True)
     monkeypatch.setattr(detect, "detect_ram", lambda: Ram(64 * GIB, 50 * GIB))
-    (device,) = detect.detect(Options(), Request(), None).devices
+    (device,) = detect.detect(Options(), Request(), None, {}).devices
     assert (device.backend, device.pool, device.free_bytes) == ("Metal", "host", 48 * GIB)
 
 
@@ -142,12 +143,12 @@ def test_a_cgroup_bounds_ram_and_its_page_cache_is_free(
 
 def test_remote_devices_are_pools(cli, script):
     remote = "RPC0: box:50052 (40000 MiB, 39000 MiB free)"
-    server = script(devices=[RTX, remote], dry_run="echo must not run; exit 1")
+    server = script(devices=[RTX, remote], probe="echo must not run; exit 1")
     flags = "--rpc", "box:50052", "-c", "8k", "--server", server
     result = cli("explain", support.zoo("qwen3-32b"), "--json", *flags)
     assert [pool["name"] for pool in result.json["pools"]] == ["RPC0", "CUDA0", "host"]
     assert result.json["spilled"] == 0 and result.value("--device") == "RPC0,CUDA0"
-    assert "no dry run with --rpc" in result.json["warnings"][0]
+    assert "no probe with --rpc" in result.json["warnings"][0]
 
 
 def test_a_card_that_is_already_full(lab):

@@ -1,14 +1,15 @@
 import contextlib
 import json
 import os
+from dataclasses import asdict
 
 import psutil
 import pytest
 
-from llamafit import store
+from llamafit.core import store
+from llamafit.core.units import GIB
 from llamafit.machine import neighbours
-from llamafit.machine.nvml import Card
-from llamafit.units import GIB
+from llamafit.machine.nvml import NvmlCard
 from tests import support
 from tests.support import LLAMAFIT, zoo
 
@@ -32,7 +33,7 @@ def owed_gib(free_gib, cards=()):
 def test_a_promise_counts_until_it_is_taken():
     record(os.getppid())
     assert [owed_gib(12), owed_gib(9), owed_gib(2)] == [6, 3, 1]
-    card = Card("A", "GPU-1", 12 * GIB, 8 * GIB, process_bytes=((os.getppid(), 4 * GIB),))
+    card = NvmlCard("A", "GPU-1", 12 * GIB, 8 * GIB, process_bytes=((os.getppid(), 4 * GIB),))
     assert owed_gib(8, [card]) == 2
 
 
@@ -70,3 +71,15 @@ def test_two_servers_in_the_same_second(lab, tmp_path, flags, started):
         for server in shown["servers"]:
             card = server["pools"][0]
             assert 0.9 * card["planned"] < card["used"] <= card["planned"]
+
+
+def test_a_record_that_release_0_1_0_wrote_opens_whole(cli):
+    written = json.loads((support.ROOT / "tests/data/launch-0.1.0.json").read_text())
+    store.write_json(store.folder("state") / "launch-1-0.json", written)
+    (opened,) = neighbours.launches()
+    assert written.pop("version") == 1
+    assert {key: asdict(opened)[key] for key in written} == written
+    (shown,) = cli("explain", "--json").json["servers"]
+    assert [p["planned"] for p in shown["pools"]] == [
+        p["planned_bytes"] for p in written["promises"]
+    ]

@@ -1,4 +1,4 @@
-"""Computed sizes against the dry run of a real build. benchmarks/accuracy.py has the whole grid."""
+"""Computed sizes against the probe of a real build. benchmarks/accuracy.py has the whole grid."""
 
 import subprocess
 import sys

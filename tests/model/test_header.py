@@ -7,14 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamafit.errors import InputError
+from llamafit.core.errors import InputError
 from llamafit.model.files import LocalFile
 from llamafit.model.header import Skipped, read_header
 from llamafit.model.shape import read_model
-from llamafit.model.types import QUANT_NAMES, TENSOR_TYPES
+from llamafit.model.types import type_tables
 from llamafit.planner.policy import solve
-from llamafit.report.decisions import decisions
-from llamafit.server.choices import choices
+from llamafit.report.reasons import explained_flags
 from tests import support
 
 
@@ -43,17 +42,17 @@ def test_the_walk_agrees_with_the_gguf_package(name):
             assert (list(value) if isinstance(value, tuple) else value) == fields[key]
 
 
-def test_the_type_tables_agree_with_the_gguf_package():
-    for number, entry in TENSOR_TYPES.items():
-        kind = gguf.GGMLQuantizationType(number)
-        assert entry == (kind.name, *gguf.GGML_QUANT_SIZES[kind])
-    for number, name in QUANT_NAMES.items():
-        assert gguf.LlamaFileType(number).name.partition("_")[2] == name
+def test_types_come_from_the_gguf_package_which_a_warm_start_does_not_import():
+    assert type_tables().tensor_types[gguf.GGMLQuantizationType.NVFP4] == ("NVFP4", 64, 36)
+    assert type_tables().quant_names[gguf.LlamaFileType.MOSTLY_Q1_0] == "Q1_0"
+    words = "explain", support.zoo("tiny-dense"), "--gpu", "8G"
+    cold, warm = (support.run(*words, before=["env", "PYTHONPROFILEIMPORTTIME=1"]) for _ in "12")
+    assert "gguf.constants" in cold.stderr and "gguf.constants" not in warm.stderr
 
 
 def test_an_unknown_type_is_sized_from_the_offsets(monkeypatch):
     expected = [t.n_bytes for t in gguf.GGUFReader(support.zoo("tiny-dense")).tensors]
-    monkeypatch.delitem(TENSOR_TYPES, gguf.GGMLQuantizationType.Q4_K)
+    monkeypatch.delitem(type_tables().tensor_types, gguf.GGMLQuantizationType.Q4_K)
     tensors = read_header(LocalFile(support.zoo("tiny-dense"))).tensors
     assert [t.size_bytes for t in tensors] == expected
     assert "type 12" in {t.type for t in tensors}
@@ -108,8 +107,8 @@ def test_a_damaged_header_gives_a_plan_or_an_input_error(name, damage):
         data[start : start + len(junk)] = junk
     with contextlib.suppress(InputError):
         model = read_model(name, read_header(InMemory(bytes(data), size_bytes)))
-        plan = solve(support.setup(model, support.machine(2)))
-        assert all(decision.reason for decision in decisions(plan, choices(plan)))
+        plan = solve(support.inputs(model, support.machine(2)))
+        assert all(decision.reason for decision in explained_flags(plan))
 
 
 @given(st.sampled_from(["tiny-moe", "tiny-swa", "tiny-hybrid"]), st.data())
@@ -121,6 +120,6 @@ def test_any_value_of_a_key_gives_a_plan_or_an_input_error(name, data):
     changes = data.draw(st.dictionaries(keys, values, max_size=2))
     with contextlib.suppress(InputError):
         plan = solve(
-            support.setup(read_model(name, sound_header, changes.items()), support.machine(2))
+            support.inputs(read_model(name, sound_header, changes.items()), support.machine(2))
         )
-        assert all(decision.reason for decision in decisions(plan, choices(plan)))
+        assert all(decision.reason for decision in explained_flags(plan))

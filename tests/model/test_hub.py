@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import close_session, scan_cache_dir
 
 from llamafit.model import hub_files
-from llamafit.model.hub_files import Wanted
+from llamafit.model.hub_files import HubModel
 from tests import support
 from tests.stand_in_hub import Hub
 from tests.support import zoo
@@ -21,13 +21,13 @@ PATHS = [
 @pytest.mark.parametrize(
     ("wanted", "without", "expected"),
     [
-        (Wanted("a/b"), "", ("m-q4_k_m.gguf", None)),
-        (Wanted("a/b"), "q4_k_m", ("m.Q8_0.gguf", None)),
-        (Wanted("a/b"), "q4_k_m Q8_0", (PATHS[0], None)),
-        (Wanted("a/b", "q4_k", projector=True), "", ("m-Q4_K.gguf", "mmproj-Q8_0.gguf")),
-        (Wanted("a/b", "bf16", projector=True), "", (PATHS[0], PATHS[2])),
-        (Wanted("a/b", file=PATHS[1]), "", (PATHS[0], None)),
-        (Wanted("a/b", "F32"), "", None),
+        (HubModel("a/b"), "", ("m-q4_k_m.gguf", None)),
+        (HubModel("a/b"), "q4_k_m", ("m.Q8_0.gguf", None)),
+        (HubModel("a/b"), "q4_k_m Q8_0", (PATHS[0], None)),
+        (HubModel("a/b", "q4_k", projector=True), "", ("m-Q4_K.gguf", "mmproj-Q8_0.gguf")),
+        (HubModel("a/b", "bf16", projector=True), "", (PATHS[0], PATHS[2])),
+        (HubModel("a/b", file=PATHS[1]), "", (PATHS[0], None)),
+        (HubModel("a/b", "F32"), "", None),
     ],
 )
 def test_the_files_that_llama_server_would_pick(wanted, without, expected):

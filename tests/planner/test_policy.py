@@ -5,9 +5,9 @@ import shlex
 
 import pytest
 
+from llamafit.core.units import GIB, MIB
+from llamafit.launch.flags import chosen_arguments
 from llamafit.planner.policy import solve
-from llamafit.server.choices import choices
-from llamafit.units import GIB, MIB
 from tests import support
 from tests.lab.hollow.writer import write_file
 from tests.support import zoo
@@ -71,7 +71,7 @@ def test_experts_leave_first_then_ffn_tensors_then_layers():
     seen = []
     for tenths in [800, 240, *range(80, 20, -1)]:
         machine = support.machine(tenths / 10, ram_gib=128)
-        placement = solve(support.setup("glm-4.5-air", machine, "-c 4096 -ctk f16")).placement
+        placement = solve(support.inputs("glm-4.5-air", machine, "-c 4096 -ctk f16")).placement
         kinds = {piece.expert for piece in placement.moved}
         seen.append((True in kinds, False in kinds, placement.first > 0))
     experts, dense, layers = (column.index(True) for column in zip(*seen, strict=True))
@@ -80,11 +80,11 @@ def test_experts_leave_first_then_ffn_tensors_then_layers():
 
 @pytest.mark.parametrize("card_gib", [n / 8 for n in range(24, 56)])
 def test_the_override_flag_moves_exactly_the_planned_tensors(card_gib):
-    plan = solve(support.setup("gpt-oss-20b", support.machine(card_gib), "-c 4096"))
-    (words,) = (a.words for a in choices(plan) if a.key == "overrides")
+    plan = solve(support.inputs("gpt-oss-20b", support.machine(card_gib), "-c 4096"))
+    (words,) = (a.words for a in chosen_arguments(plan) if a.key == "placement.overrides")
     rules = support.arguments(words)[0].value
-    names = [t.name for t in plan.setup.model.tensors]
-    planned = tuple(f"blk.{piece.unit}.{piece.stem}." for piece in plan.placement.moved)
+    names = [t.name for t in plan.inputs.model.tensors]
+    planned = tuple(f"blk.{piece.layer}.{piece.stem}." for piece in plan.placement.moved)
     matched = [name for name in names if any(re.search(rule.pattern, name) for rule in rules)]
     assert matched == [name for name in names if name.startswith(planned)]
     assert (words[0] == "-ot") or len(planned) % 3 == 0
@@ -182,3 +182,28 @@ def test_control_vectors_follow_their_blocks(plan, tmp_path):
     result = plan("llama-3.1-8b", f"--gpu 24G -ngl 17 --control-vector-scaled {path}:0.5")
     assert items(result, "host", "lora") == 16 * 4096 * 4  # llama.cpp keeps one f32 vector a block
     assert plan("llama-3.1-8b", "--control-vector gone.gguf").is_error(2, "gone.gguf")
+
+
+def test_a_draft_inherits_the_full_window(plan):
+    line = f"--gpu 80G -c 32k -np 1 -ctk f16 --swa-full -md {zoo('gemma-3-12b')}"
+    # llama.cpp logs 12,288 MiB for this cache with --swa-full, and 6.79 GiB of weights.
+    assert items(plan("gemma-3-12b", line), "CUDA0", "draft") > (12288 + 6900) * MIB
+
+
+def test_a_projector_loses_flash_attention_with_its_model(plan):
+    line = f"--gpu 48G -c 8k --mmproj {zoo('gemma-3-12b-mmproj')}"
+    odd_heads = "--override-kv gemma3.attention.key_length=int:160"
+    chosen, pinned = (
+        plan("gemma-3-12b", f"{line} {odd_heads}"),
+        plan("gemma-3-12b", f"{line} -fa off"),
+    )
+    assert chosen.value("-fa") == "off"
+    assert items(chosen, "CUDA0", "projector") == items(pinned, "CUDA0", "projector")
+
+
+@pytest.mark.parametrize(
+    ("cards", "reason"), [("4G,700M", "no room for a layer"), ("24G,4G", "faster without")]
+)
+def test_why_a_card_is_left_out(plan, cards, reason):
+    decisions = plan("llama-3.1-8b", f"--gpu {cards} -c 8k").json["decisions"]
+    assert reason in next(d["reason"] for d in decisions if d["flag"] == "--device")

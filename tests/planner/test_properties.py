@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import pytest
 
-from llamafit.memory.account import Account
-from llamafit.memory.setup import Placement
+import llamafit
+from llamafit.core.capabilities import Capabilities
+from llamafit.core.units import GIB
+from llamafit.launch.flags import chosen_arguments
+from llamafit.memory.placement import Placement
 from llamafit.model.files import read_parts
 from llamafit.model.shape import read_model
-from llamafit.planner.evaluate import complete
+from llamafit.planner.evaluate import complete, evaluation_of
 from llamafit.planner.policy import solve
 from llamafit.server.arguments import to_request
-from llamafit.server.choices import choices
 from llamafit.server.command import build_command
-from llamafit.server.dialect import Dialect
-from llamafit.units import GIB
 from tests import support
 from tests.lab.hollow import archs
 from tests.lab.hollow.blocks import Dims, Experts
@@ -28,7 +28,7 @@ MODELS = [
 ]  # fmt: skip
 PINS = [
     "-c 20000", "-ngl 12", "-ngl 99", "-ctk q8_0", "-np 2", "-ub 1024", "-fa off", "-ncmoe 5",
-    "--cache-ram 1000", "--ctx-checkpoints 3", "-nkvo", "--swa-full", "-ts 1", "--no-mmap",
+    "--cache-ram 1000", "--ctx-checkpoints 3", "-nkvo", "--swa-full", "-ts 1", "--no-repack",
 ]  # fmt: skip
 
 
@@ -43,30 +43,58 @@ def random_machine(rng, cards, least_gib=1.5, most_gib=16):
 def test_a_plan_stays_within_its_pools_and_keeps_the_pins(seed):
     rng = random.Random(seed)
     pins = " ".join(rng.sample(PINS, rng.randint(0, 3)))
-    dialect = Dialect(late=rng.random() < 0.3)
-    setup = support.setup(rng.choice(MODELS), random_machine(rng, rng.randint(0, 4)), pins, dialect)
-    plan, asked = solve(setup), setup.request
+    build = support.capabilities("debian") if rng.random() < 0.3 else Capabilities()
+    inputs = support.inputs(rng.choice(MODELS), random_machine(rng, rng.randint(0, 4)), pins, build)
+    plan, asked = solve(inputs), inputs.request
 
     limits = {
-        device.name: device.free_bytes - device.margin_bytes for device in setup.machine.devices
+        device.name: device.free_bytes - device.margin_bytes for device in inputs.machine.devices
     }
-    limits["host"] = setup.machine.ram_bytes
+    limits["host"] = inputs.machine.ram_bytes
     taken = {
         name: sum(n for (place, _), n in plan.tally.items() if place == name) for name in limits
     }
     assert plan.fits == all(taken[name] <= limits[name] for name in limits)
 
-    argv = build_command("", dialect, support.arguments(pins), choices(plan)).argv()[1:]
+    argv = build_command("", build, support.arguments(pins), chosen_arguments(plan)).argv()[1:]
     assert argv[: len(pins.split())] == pins.split()
     served = to_request(support.arguments(argv))
-    assert served.overrides[: len(asked.overrides)] == asked.overrides
-    for field, value in vars(asked).items():
-        assert value is None or field == "overrides" or getattr(served, field) == value
-    settings = plan.settings
-    assert (served.context, served.type_k, served.type_v, served.slots) == settings[:4]
-    assert (served.checkpoints, served.cache_ram_mib) == plan.limits
-    if setup.machine.devices:
-        assert min(served.gpu_layers, setup.units) == plan.gpu_units
+    overrides = asked.placement.overrides
+    assert served.placement.overrides[: len(overrides)] == overrides
+    for setting in (a.key for a in support.arguments(pins) if a.key != "placement.overrides"):
+        assert served.get(setting) == asked.get(setting)
+    cache = served.cache
+    assert (cache.context, cache.type_k, cache.type_v, cache.slots) == plan.candidate[:4]
+    assert served.host_caches == plan.limits
+    if inputs.machine.devices:
+        assert min(served.placement.gpu_layers, inputs.model.layer_count) == plan.gpu_layers
+
+
+ADDONS = [
+    ("llama-3.1-8b", f"-md {support.zoo('llama-3.2-1b')}"),
+    ("llama-3.1-8b", f"--lora {support.zoo('llama-3.1-8b-lora')}"),
+    ("gemma-3-12b", f"--mmproj {support.zoo('gemma-3-12b-mmproj')}"),
+    ("qwen3.6-27b-mtp", "--spec-type draft-mtp"),
+]
+
+
+def memory_of(plan):
+    return {
+        p["name"]: {i["kind"]: i["bytes"] for i in p["items"]} for p in plan["pools"] if p["items"]
+    }
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_an_emitted_command_plans_to_the_same_memory(seed):
+    rng = random.Random(seed)
+    name, addon = rng.choice([*ADDONS, *((name, "") for name in MODELS)])
+    pins = " ".join([addon, *rng.sample(PINS, rng.randint(0, 2))]).split()
+    cards = [f"{rng.choice([4, 6, 8, 12, 24])}G" for _ in range(rng.randint(1, 3))]
+    first = llamafit.plan(support.zoo(name), pins, gpu=cards, ram="64G")
+    again = llamafit.plan(None, first.argv[1:], gpu=cards, ram="64G")
+    assert again.fits == first.fits
+    if first.fits:
+        assert memory_of(again.to_dict()) == memory_of(first.to_dict())
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -78,22 +106,28 @@ def test_more_memory_is_never_slower(seed):
     more = int(rng.choice([0.05, 0.5, 4]) * GIB)
     devices[index] = replace(devices[index], free_bytes=devices[index].free_bytes + more)
     large = replace(small, devices=tuple(devices), ram_bytes=small.ram_bytes + rng.choice([0, GIB]))
-    before, after = (solve(support.setup(name, machine, pins)) for machine in (small, large))
-    assert not before.fits or (after.fits and after.token_s <= before.token_s * (1 + 1e-6))
+    before, after = (solve(support.inputs(name, machine, pins)) for machine in (small, large))
+    assert not before.fits or (
+        after.fits and after.speed.turn_seconds <= before.speed.turn_seconds * (1 + 1e-6)
+    )
 
 
 def brute_force_s(plan):
     """Every split and every set of moved tensors, at the first of the policy's steps that fits."""
-    setup = plan.setup
-    account, devices, units = Account(setup, plan.settings), setup.machine.devices, setup.units
-    experts, dense = setup.layout.experts, setup.layout.dense
+    inputs = plan.inputs
+    evaluation, devices, units = (
+        evaluation_of(inputs, plan.candidate),
+        inputs.machine.devices,
+        inputs.model.layer_count,
+    )
+    experts, dense = plan.config.layout.experts, plan.config.layout.dense
 
     def subsets(pieces):
         return [c for n in range(len(pieces) + 1) for c in itertools.combinations(pieces, n)]
 
     steps = [(0, [()]), (0, subsets(experts))]
     for first in range(units):
-        on_gpu = [tuple(p for p in pieces if p.unit >= first) for pieces in (experts, dense)]
+        on_gpu = [tuple(p for p in pieces if p.layer >= first) for pieces in (experts, dense)]
         steps.append(
             (
                 first,
@@ -106,13 +140,13 @@ def brute_force_s(plan):
             if sum(counts) == units - first:
                 used = [pair for pair in zip(devices, counts, strict=True) if pair[1]]
                 plans = (
-                    complete(account, Placement(*zip(*used, strict=True), first, moved))
+                    complete(evaluation, Placement(*zip(*used, strict=True), first, moved))
                     for moved in movings
                 )
-                times += [other.token_s for other in plans if other.fits]
+                times += [other.speed.turn_seconds for other in plans if other.fits]
         if times:
             return min(times)
-    return complete(account, Placement((), (), units)).token_s
+    return complete(evaluation, Placement((), (), units)).speed.turn_seconds
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -124,5 +158,7 @@ def test_within_two_percent_of_brute_force(tmp_path, seed):
         tmp_path / "m.gguf"
     )
     machine = random_machine(rng, rng.randint(1, 2), 1.2, 3.2)
-    plan = solve(support.setup(read_model("m", read_parts(str(path))), machine, "-c 4096 -ctk f16"))
-    assert plan.fits and plan.token_s <= 1.02 * brute_force_s(plan)
+    plan = solve(
+        support.inputs(read_model("m", read_parts(str(path))), machine, "-c 4096 -ctk f16")
+    )
+    assert plan.fits and plan.speed.turn_seconds <= 1.02 * brute_force_s(plan)

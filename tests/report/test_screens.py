@@ -6,19 +6,20 @@ import time
 
 import pytest
 
+from llamafit.core.units import GIB, MIB
+from llamafit.launch.check.meter import PoolReading
+from llamafit.launch.check.verdict import Verdict
 from llamafit.machine import detect, neighbours
-from llamafit.machine.neighbours import Launch, Promise
-from llamafit.machine.nvml import Card
+from llamafit.machine.neighbours import LaunchRecord, Promise
+from llamafit.machine.nvml import NvmlCard
 from llamafit.planner.policy import solve
-from llamafit.proof.meter import Reading
 from llamafit.report.page import Page
-from llamafit.report.verdict import Verdict, show_verdict
-from llamafit.units import GIB, MIB
+from llamafit.report.verdict import show_verdict
 from tests import support
 
 CARDS = [
-    Card("NVIDIA GeForce RTX 4060", "GPU-0", 8188 * MIB, 7988 * MIB, (8, 9), 272.0),
-    Card("NVIDIA GeForce RTX 3060", "GPU-1", 12288 * MIB, 12000 * MIB, (8, 6), 360.0),
+    NvmlCard("NVIDIA GeForce RTX 4060", "GPU-0", 8188 * MIB, 7988 * MIB, (8, 9), 272.0),
+    NvmlCard("NVIDIA GeForce RTX 3060", "GPU-1", 12288 * MIB, 12000 * MIB, (8, 6), 360.0),
 ]
 SCREENS = {
     "one-card": "explain llama-3.1-8b.gguf -c 32k --device CUDA0",
@@ -77,10 +78,10 @@ def test_a_running_server(screen, monkeypatch):
         Promise("Vulkan1", "Vulkan1 A", "Vulkan1", 3 * GIB, 2 * GIB, 4 * GIB, 0, 0),
         Promise("host", "host", "host", 10 * GIB, GIB, 20 * GIB, 0, 300 * MIB),
     ]
-    launch = Launch(4242, 0, 0, "A model · Q4_K_M · 8,192 tokens", ["-c", "8192"], promises)
+    launch = LaunchRecord(4242, 0, 0, "A model · Q4_K_M · 8,192 tokens", ["-c", "8192"], promises)
     monkeypatch.setattr(time, "localtime", time.gmtime)
     monkeypatch.setattr(neighbours, "launches", lambda: [launch])
-    monkeypatch.setattr(Launch, "process", lambda _: True)
+    monkeypatch.setattr(LaunchRecord, "process", lambda _: True)
     used = {"CUDA0": 6 * GIB, "Vulkan1": None, "host": 2 * GIB}
     monkeypatch.setattr(neighbours, "in_use_bytes", lambda *_: used)
     text = plain(screen("explain"))
@@ -88,8 +89,8 @@ def test_a_running_server(screen, monkeypatch):
 
 
 def test_a_verdict(capsys):
-    card, host = solve(support.setup("llama-3.1-8b", support.machine(12), "-c 8k")).pools
-    readings = [Reading(card, card.planned_bytes + 300 * MIB), Reading(host, 9 * GIB)]
+    card, host = solve(support.inputs("llama-3.1-8b", support.machine(12), "-c 8k")).pools
+    readings = [PoolReading(card, card.planned_bytes + 300 * MIB), PoolReading(host, 9 * GIB)]
     show_verdict(Page(sys.stdout), Verdict(readings, []))
     text = capsys.readouterr().out
     assert text == support.expected_screen("verdict", text)

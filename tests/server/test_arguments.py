@@ -9,11 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamafit.cli.options import ARITIES, read_options
-from llamafit.errors import InputError
+from llamafit.cli.options import ARITIES, BY_NAME
+from llamafit.core.capabilities import Capabilities
+from llamafit.core.errors import InputError
 from llamafit.server import flags
 from llamafit.server.arguments import read_arguments, split_line, to_request
-from llamafit.server.dialect import Dialect, parse_help
+from llamafit.server.help_text import parse_help
 from tests import support
 
 MODEL = support.zoo("tiny-moe")
@@ -102,13 +103,13 @@ def test_own_options_have_variables(cli, monkeypatch):
 @pytest.mark.parametrize("build", support.BUILDS)
 def test_every_alias_that_a_build_lists_is_known(lab, build):
     argv = [*support.on_cards(support.RTX_3060), support.server(build), "--help"]
-    dialect = parse_help(text := subprocess.check_output(argv, text=True))
+    build = parse_help(text := subprocess.check_output(argv, text=True))
     for entry in text.splitlines():
-        names = [word for word in entry.replace(",", " ").split()[:6] if word in dialect.arities]
+        names = [word for word in entry.replace(",", " ").split()[:6] if word in build.arities]
         if entry.startswith("-") and names and names[0] in flags.BY_NAME:
             listed = re.match(r"(?:-[\w.-]+,\s+)*-[\w.-]+", entry)[0]
             assert set(listed.replace(",", " ").split()) <= flags.BY_NAME.keys()
-    assert not ARITIES.keys() & dialect.arities.keys() - {"-h", "--help"}
+    assert not ARITIES.keys() & build.arities.keys() - {"-h", "--help"}
 
 
 WORDS = st.sampled_from(
@@ -119,9 +120,11 @@ WORDS = st.sampled_from(
 @given(st.lists(WORDS | st.text(max_size=6) | st.builds("{}={}".format, WORDS, WORDS), max_size=6))
 def test_any_line_is_read_or_refused(words):
     with contextlib.suppress(InputError):
-        line = split_line(words, ARITIES, Dialect())
-        read_options("explain", line.own)
-        request = to_request(arguments := read_arguments(line, Dialect()))
+        line = split_line(words, ARITIES, Capabilities())
+        for name, *texts in line.own:
+            if texts and name in BY_NAME:
+                BY_NAME[name].read(texts, name)
+        request = to_request(arguments := read_arguments(line, Capabilities(), {}))
         # What the server is given means the same as what was typed.
         known = [word for argument in arguments if argument.flag for word in argument.words]
         assert repr(to_request(support.arguments(known))) == repr(request)
@@ -135,7 +138,7 @@ SHAPING = [
     for flag in flags.FLAGS
     if flag.key not in flags.MODEL_SOURCES
     for name in flag.names[:1] + flag.off_names[:1]
-    if "url" not in flag.key and flag.key != "draft_repo"
+    if "url" not in flag.key and flag.key != "draft.repo"
 ]
 
 

@@ -1,4 +1,4 @@
-"""Every build in its own dialect, and builds that are broken."""
+"""Every build in its own build, and builds that are broken."""
 
 import contextlib
 import os
@@ -30,14 +30,14 @@ def test_a_tiny_model_is_served_on_each_build(tmp_path, name, flags):
         props, log = served.call("/props"), served.log.read_text()
     assert props["default_generation_settings"]["n_ctx"] == 2048
     assert props["total_slots"] == (1 if flags or name == "cpu-6441" else 4)
-    assert ("too old for a dry run" in log and "margin is widened" in log) == (name == "cpu-6441")
+    assert ("too old for a probe" in log and "margin is widened" in log) == (name == "cpu-6441")
     assert log.count("Warning:") == (name == "cpu-6441")
 
 
 @pytest.mark.parametrize("name", ["cpu-8646", "cpu-9222"])
 def test_two_software_vulkan_devices(tmp_path, monkeypatch, name):
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0,0")
-    if "Vulkan1" not in build.read_build(support.server(name)).list_devices(None):
+    if "Vulkan1" not in build.read_server(support.server(name), os.environ).list_devices(None):
         pytest.skip("needs Mesa's software Vulkan driver")
     flags = "-c", "8k", "--vram", "1000M", "-lv", "4", "--no-warmup"
     with support.serving(serve("tiny-dense", name, *flags), tmp_path) as served:
@@ -64,8 +64,8 @@ exit"""
 
 def test_the_newest_dialect(cli, script, tmp_path):
     card = "CUDA0: NVIDIA GeForce RTX 4090 (24000 MiB, 23000 MiB free)"
-    seen = tmp_path / "dry-run-arguments"
-    server = script(devices=[card], help=NEWEST_HELP, dry_run=f'echo "$@" >{seen}; exit 1')
+    seen = tmp_path / "probe-arguments"
+    server = script(devices=[card], help=NEWEST_HELP, probe=f'echo "$@" >{seen}; exit 1')
     flags = "--server", server, "-c", "32k", "-np", "4", "-kvu", "--ctx-checkpoints", "2", "--json"
     result = cli("flags", zoo("gemma-3-12b"), *flags)
     card, host = ({i["kind"]: i["bytes"] >> 20 for i in p["items"]} for p in result.json["pools"])

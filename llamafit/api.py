@@ -1,0 +1,120 @@
+"""The public Python interface: `llamafit.plan` and what it returns."""
+
+import copy
+import os
+from collections.abc import Sequence
+from typing import Any, TypedDict, Unpack
+
+from llamafit.core.options import OPTIONS, Option, Options, make_options
+from llamafit.launch.job import Job, read_job
+from llamafit.launch.planning import PlannedLaunch, plan_job
+from llamafit.launch.suggestions import suggestions
+from llamafit.report.as_json import SCHEMA, plan_object
+
+
+class PlanOptions(TypedDict, total=False):
+    """The command line's options, with their values as they would be typed there."""
+
+    server: str | os.PathLike[str] | None
+    vram: str | Sequence[str] | None
+    ram: str | None
+    margin: str | None
+    gpu: str | Sequence[str] | None
+    unified: str | None
+    gpu_only: bool
+    no_probe: bool
+    force: bool
+
+
+class Plan:
+    """How llama-server should be started, and what it will take."""
+
+    def __init__(self, job: Job, planned: PlannedLaunch) -> None:
+        self._job, self._planned = job, planned
+        self._fields: dict[str, Any] | None = None
+
+    @property
+    def fits(self) -> bool:
+        """If False, `to_dict()` has the `refusal` and `suggestions` that would fit."""
+        return self._planned.plan.fits
+
+    @property
+    def argv(self) -> list[str]:
+        """The command, the program first. It is there to be run, so its secrets are real."""
+        return self._planned.command.argv(secrets=True)
+
+    @property
+    def unset(self) -> list[str]:
+        """The variables to take out of the environment before running `argv`."""
+        return list(self._planned.command.unset)
+
+    @property
+    def context(self) -> int:
+        """In tokens, for all slots together."""
+        return self._planned.plan.candidate.context
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._planned.warnings)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `llamafit explain --json` prints. Secrets are masked."""
+        if self._fields is None:
+            ways_out = suggestions(self._job, self._planned.plan, "explain")
+            self._fields = {"schema": SCHEMA, **plan_object(self._planned, ways_out)}
+        return copy.deepcopy(self._fields)
+
+    def __repr__(self) -> str:
+        return f"<llamafit.Plan fits={self.fits} context={self.context}>"
+
+
+def plan(
+    model: str | os.PathLike[str] | None,
+    args: Sequence[str | int | os.PathLike[str]] = (),
+    **options: Unpack[PlanOptions],
+) -> Plan:
+    """Plan a server as `llamafit explain` does. It prints, downloads and starts nothing.
+
+    `model` is a GGUF file, a folder that holds one, or a URL; None if `args` names it, as with
+    `-hf`. `args` are llama-server's flags, one word each. Environment variables count as they do
+    on the command line.
+
+    A plan that does not fit is returned, with `fits` False. Bad input raises `InputError`, and a
+    broken llama-server `ServerError`; both are a `LlamafitError`.
+    """
+    if isinstance(args, str):
+        raise TypeError('args takes a list of words, such as ["-c", "32k"]')
+    words = [str(word) for word in args]
+    if model is not None:
+        path = os.fspath(model)
+        words.insert(0, os.path.join(".", path) if path.startswith("-") else path)
+    environment = dict(os.environ)
+    job = read_job(words, _read_options(dict(options), environment), environment)
+    return Plan(job, plan_job(job))
+
+
+def _read_options(keywords: dict[str, Any], environment: dict[str, str]) -> Options:
+    if unknown := sorted(keywords.keys() - PlanOptions.__annotations__.keys()):
+        raise TypeError(f"plan() got an unexpected keyword argument '{unknown[0]}'")
+    given: dict[Option, list[str]] = {}
+    inherited: dict[Option, list[str]] = {}
+    typed: list[tuple[str, ...]] = []
+    for option in OPTIONS:
+        if texts := _texts(option, keywords.get(option.field)):
+            given[option] = texts
+            if option.metavar:
+                typed += [(option.name, text) for text in texts]
+            elif keywords[option.field]:
+                typed.append((option.name,))
+        elif option.field in PlanOptions.__annotations__ and environment.get(option.variable):
+            inherited[option] = [environment[option.variable]]
+    return make_options(given, inherited, typed)
+
+
+def _texts(option: Option, value: object) -> list[str]:
+    if value is None:
+        return []
+    if not isinstance(value, list | tuple):
+        return [str(value)]
+    texts = [str(item) for item in value]
+    return texts if option.repeats or not texts else [",".join(texts)]

@@ -1,0 +1,60 @@
+"""The Typer app. Each command is the module of its name, which registers itself in its `app`."""
+
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from llamafit.core.errors import InputError
+from llamafit.core.version import __version__
+
+COMMANDS = ("serve", "explain", "flags", "check", "devices", "completion")
+COMPLETE_VARIABLE = "_LLAMAFIT_COMPLETE"
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"llamafit {__version__}")
+        raise typer.Exit
+
+
+def _llamafit(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Plans llama-server's memory for its whole life, then starts it."""
+
+
+def make_app(commands: Sequence[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        callback=_llamafit,
+        add_completion=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in commands:
+        app.add_typer(importlib.import_module(f"llamafit.cli.{name}").app)
+    return app
+
+
+def run(words: list[str]) -> int:
+    """Returns the exit status."""
+    if os.environ.get(COMPLETE_VARIABLE):
+        from llamafit.cli.completion import complete
+
+        return complete(make_app(), os.environ[COMPLETE_VARIABLE])
+    if not words or words[0] not in (*COMMANDS, "-h", "--help", "--version"):
+        raise InputError(f"start with a command: {', '.join(COMMANDS)}. See llamafit --help.")
+    # Only the command that runs is imported.
+    group = typer.main.get_command(make_app(words[:1] if words[0] in COMMANDS else COMMANDS))
+    try:
+        # Typer's own main would print errors in its form, and turn a closed pipe into status 1.
+        with group.make_context("llamafit", words) as context:
+            return int(group.invoke(context) or 0)
+    except typer.Exit as end:
+        return end.exit_code
+    except typer.TyperException as error:
+        raise InputError(" ".join(error.format_message().split())) from None

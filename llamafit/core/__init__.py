@@ -1,0 +1,1 @@
+"""Units, errors, and the records that every layer shares."""

@@ -1,0 +1,61 @@
+"""What differs between llama.cpp's backends. No other module tests a backend's name."""
+
+import re
+from typing import NamedTuple
+
+
+class Backend(NamedTuple):
+    """The defaults stand for a backend that we do not know."""
+
+    device_prefix: str = ""  # where its devices are not named after it
+    is_remote: bool = False
+    is_cpu_library: bool = False  # listed like a device, but has no memory
+    is_fallback: bool = False  # a card that another backend also lists is left to that one
+    has_nvml: bool = False  # NVML describes its cards, and each process pays for a context
+    has_cuda_kernels: bool = False  # shares ggml-cuda's flash attention and its limits
+    has_integer_kernels: bool = False  # multiplies quantized weights without converting them
+    has_pinned_buffer: bool = True  # offers RAM that it can upload from directly
+    has_scratch_pool: bool = True
+    vmm_by_default: bool | None = None  # None where the pool needs no virtual memory management
+    expands_quantized_cache: bool = True  # flash attention works on an f16 copy
+    strands_masks: bool = False  # its allocator never lays the logits over the masks
+    wraps_mapped_file: bool = False  # its buffers are the file's pages, in the process itself
+    has_working_set_limit: bool = False  # lists a share of RAM as its memory
+
+
+DEFAULT_BACKEND = "CUDA"
+APPLE_BACKEND = "Metal"
+
+BACKENDS = {
+    "CUDA": Backend(
+        has_nvml=True, has_cuda_kernels=True, has_integer_kernels=True, vmm_by_default=True
+    ),
+    "ROCm": Backend(has_cuda_kernels=True, vmm_by_default=False),
+    "Vulkan": Backend(is_fallback=True, expands_quantized_cache=False, strands_masks=True),
+    "SYCL": Backend(),
+    "Metal": Backend(
+        device_prefix="MTL",
+        has_pinned_buffer=False,
+        has_scratch_pool=False,
+        wraps_mapped_file=True,
+        has_working_set_limit=True,
+    ),
+    "RPC": Backend(is_remote=True, has_pinned_buffer=False),
+}
+_LISTED = BACKENDS | {"BLAS": Backend(is_cpu_library=True)}
+_UNKNOWN = Backend()
+
+
+def traits_of(backend: str) -> Backend:
+    return _LISTED.get(backend, _UNKNOWN)
+
+
+def backend_of(device_name: str) -> str:
+    """`CUDA` for CUDA0, `Metal` for MTL0, `RPC` for RPC[host:port]."""
+    prefix = re.sub(r"[0-9\[].*", "", device_name)
+    named = (name for name, traits in BACKENDS.items() if traits.device_prefix == prefix)
+    return next(named, prefix) if prefix else prefix
+
+
+def device_name(backend: str, index: int) -> str:
+    return f"{traits_of(backend).device_prefix or backend}{index}"

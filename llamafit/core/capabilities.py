@@ -1,0 +1,61 @@
+"""What a build of llama-server accepts, and how it behaves where builds differ."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, eq=False)
+class Capabilities:
+    """The defaults stand for no build at all: flags that all recent builds have, and where
+    those builds differ, the behaviour that needs more memory."""
+
+    # Flags
+    arities: Mapping[str, int] = field(default_factory=dict)  # of every flag that the build lists
+    variables: frozenset[str] | None = None  # the environment variables that it reads
+    can_probe: bool = True
+    reads_config_file: bool = False
+    counts_output_layer_first: bool = True  # in -ngl; older builds count it last
+    one_slot_needs_kvu: bool = False  # or else -np 1 means four slots
+    cpu_moe_moves_merged_experts: bool = False  # --cpu-moe also matches ffn_gate_up_exps
+    projector_follows_device_flag: bool = False
+
+    # The server's defaults
+    default_slots: int = 4
+    default_batch: int = 2048
+    default_ubatch: int = 512
+    default_checkpoints: int = 32
+    default_cache_ram_mib: int = 8192
+    default_draft_tokens: int = 16
+
+    # Weights
+    skips_unused_nextn: bool = False  # loads NextN blocks only when they draft
+    copies_weights_for_igpu: bool = False  # does not map the file when an iGPU is in use
+    maps_exact_ranges: bool = False  # or else Metal gets the file from its first tensor to its last
+
+    # The KV cache and the compute buffer
+    latent_cache_has_v: bool = False  # MLA allocates a V cache that it never reads
+    hybrid_slots_get_whole_context: bool = False
+    mixes_cache_types: bool = False  # CUDA's flash attention takes K and V of different types
+    has_f16_mask: bool = False  # or else the mask is made as f32 and converted
+    reserves_only_sampled_logits: bool = False  # or else those of a whole micro-batch
+    reserves_f16_cache_copy: bool = False  # or else the copy grows in the scratch pool
+    drops_outgrown_scratch: bool = False  # when an allocation fails
+
+    # Drafts
+    has_draft_context_per_slot: bool = False
+    keeps_draft_undo_state_in_ram: bool = False  # or else on the device
+    checkpoints_omit_draft_cache: bool = False
+
+    # The host's caches
+    has_strict_prompt_cache: bool = False  # evicts before it saves, so --cache-ram is a true limit
+    has_window_sized_checkpoints: bool = False  # or else as large as the window's whole cache
+
+    def has(self, flag: str) -> bool:
+        if self.arities:
+            return flag in self.arities
+        return flag != "--load-mode"  # too new to assume
+
+    @property
+    def flash_is_switch(self) -> bool:
+        """Whether -fa takes no value, and is off unless given."""
+        return self.arities.get("--flash-attn") == 0

@@ -1,0 +1,98 @@
+"""A machine as the planner sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from llamafit.core.assumptions import Assumptions
+from llamafit.core.backends import DEFAULT_BACKEND, Backend, traits_of
+from llamafit.core.errors import InputError
+from llamafit.core.units import MIB
+
+HOST = "host"  # the name of RAM, as a pool and as a place
+
+MARGIN_BYTES = 128 * MIB
+WIDE_MARGIN_BYTES = 512 * MIB
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str
+    total_bytes: int
+    free_bytes: int
+    backend: str = DEFAULT_BACKEND
+    margin_bytes: int = MARGIN_BYTES
+    integrated: bool = False  # draws on the host's pool; free_bytes is its ceiling there
+    bandwidth_gbps: float | None = None
+    capability: tuple[int, int] | None = None  # CUDA's compute capability
+    vmm: bool = True  # without virtual memory management, scratch that is outgrown is kept
+    uuid: str | None = None  # NVML's
+    context_bytes: int = 0  # what a process takes by opening the device
+    limited: bool = False  # free_bytes is the user's limit, which has to cover that context too
+    detected_bytes: int | None = None  # what that limit replaced
+    promised_bytes: int = 0  # already taken off free_bytes for other llamafit servers
+
+    @property
+    def traits(self) -> Backend:
+        return traits_of(self.backend)
+
+    @property
+    def pool(self) -> str:
+        return HOST if self.integrated else self.name
+
+    @property
+    def identity(self) -> str:
+        """Stays the same from one process to the next, as far as we can tell cards apart."""
+        return self.uuid or f"{self.name} {self.description}"
+
+
+def devices_named(devices: Sequence[Device], names: Sequence[str], flag: str) -> list[Device]:
+    by_name = {device.name.lower(): device for device in devices}
+    for name in names:
+        if name.lower() not in by_name:
+            choices = ", ".join([*(device.name for device in devices), "none"])
+            raise InputError(f"{flag} names {name}, which is no device here. It takes {choices}.")
+    return [by_name[name.lower()] for name in names]
+
+
+@dataclass(frozen=True)
+class Machine:
+    devices: tuple[Device, ...]  # those that the server may use, in its order
+    ram_bytes: int  # what this server may take
+    ram_total_bytes: int
+    ram_given: bool = False
+    detected_ram_bytes: int | None = None  # what --ram replaced
+    others: tuple[Device, ...] = ()  # get no layers, but may be named for a draft or a projector
+    margin_bytes: int = 0  # kept free in RAM where no device is used
+    margin_given: bool = False
+    listed: tuple[str, ...] = ()  # every GPU that the server lists
+    blas: bool = False
+    arm: bool = False
+    promised_bytes: int = 0
+    pretend: bool = False
+    assumptions: Assumptions = field(default_factory=Assumptions)
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def has_unified_memory(self) -> bool:
+        return any(device.integrated for device in self.devices)
+
+    @property
+    def all_devices(self) -> tuple[Device, ...]:
+        return self.devices + self.others
+
+    def driver_bytes(self, device: Device) -> int:
+        """What the device's driver takes beside llama.cpp's buffers."""
+        assumed = self.assumptions
+        mib = assumed.driver_mib.get(device.backend, assumed.other_driver_mib)
+        if device.integrated:
+            mib = assumed.integrated_driver_mib.get(device.backend, mib)
+        return mib * MIB + (device.context_bytes if device.limited else 0)
+
+    def with_margin(self, least_bytes: int) -> "Machine":
+        """No margin below this, except where it would be much of a small pool."""
+        devices = tuple(
+            replace(d, margin_bytes=max(d.margin_bytes, min(least_bytes, d.total_bytes // 4)))
+            for d in self.devices
+        )
+        return replace(self, devices=devices, margin_bytes=min(least_bytes, self.ram_bytes // 20))

@@ -1,0 +1,21 @@
+"""What the probe reports: llama-server's own sizes for a command, with nothing allocated."""
+
+from typing import NamedTuple
+
+
+class ProbeError(Exception):
+    """The probe gave no figures. The message says how it ended."""
+
+
+class ProbeRow(NamedTuple):
+    """One line of the server's memory breakdown. Its figures are rounded down to whole MiB."""
+
+    model_bytes: int
+    context_bytes: int
+    compute_bytes: int
+
+
+class ProbeResult(NamedTuple):
+    rows: dict[str, ProbeRow]  # by place
+    plain_cache_bytes: int | None  # the cache that has a cell for each token, if it was logged
+    flash: bool = True  # False: the build turned flash attention off

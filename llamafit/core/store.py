@@ -1,0 +1,100 @@
+"""llamafit's own small files. A folder that is missing, full or read-only is never an error."""
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import platformdirs
+
+from llamafit.core.version import __version__
+
+_CACHE_FILES = 512
+_LOCK_WAIT_S = 120
+
+
+def folder(kind: Literal["cache", "state"]) -> Path | None:
+    """None where the user has no home folder."""
+    base = os.environ.get(f"XDG_{kind.upper()}_HOME", "")
+    if os.path.isabs(base):  # platformdirs would not honour it on Windows
+        return Path(base, "llamafit")
+    places = platformdirs.PlatformDirs("llamafit", appauthor=False, opinion=False)
+    try:
+        path = places.user_cache_path if kind == "cache" else places.user_state_path
+    except (RuntimeError, OSError, ValueError):
+        return None
+    if sys.platform == "win32":  # both are the same folder there
+        path /= kind
+    return path if path.is_absolute() else None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def write_json(path: Path, value: object) -> None:
+    """A reader sees the old file or the new one, never half of either."""
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    try:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            partial.write_text(json.dumps(value))
+            partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def recall(*key: object) -> str | None:
+    """The text that `remember` stored under this key, if it is still whole."""
+    path = _cache_file(key)
+    match path and read_json(path):
+        case {"text": str(text), "digest": digest} if digest == _digest(text):
+            return text
+    return None
+
+
+def remember(text: str, *key: object) -> None:
+    if path := _cache_file(key):
+        write_json(path, {"text": text, "digest": _digest(text)})
+        with contextlib.suppress(OSError):
+            for old in sorted(path.parent.glob("*.json"), key=os.path.getmtime)[:-_CACHE_FILES]:
+                old.unlink()
+
+
+def file_stamp(path: str | Path) -> tuple[object, ...]:
+    """Changes when the file does, which makes it a cache key."""
+    try:
+        stat = os.stat(path)
+    except OSError:
+        return (str(path),)
+    return os.path.realpath(path), stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
+
+
+def _cache_file(key: object) -> Path | None:
+    cache = folder("cache")
+    return cache and cache / f"{_digest((__version__, key))}.json"
+
+
+@contextlib.contextmanager
+def launch_lock() -> Iterator[None]:
+    """Make launches plan one at a time, so that two cannot promise the same memory."""
+    import filelock  # only a real start pays for the import
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, NotImplementedError):  # a timeout is an OSError too
+            if state := folder("state"):
+                state.mkdir(mode=0o700, parents=True, exist_ok=True)
+                stack.enter_context(filelock.FileLock(state / "launch.lock", _LOCK_WAIT_S))
+        yield

@@ -1,0 +1,96 @@
+"""Samples what a running server holds of each pool, and keeps the peaks."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from llamafit.core.machine import HOST
+from llamafit.machine.devices import parse_listing
+from llamafit.machine.neighbours import LaunchRecord, resident_bytes
+from llamafit.machine.nvml import NvmlCard, read_cards
+from llamafit.planner.plan import Plan, Pool
+
+_INTERVAL_S = 0.02
+_ROUNDS_PER_NVML = 10  # a card keeps its peak, and the host's may be brief
+
+
+class PoolReading(NamedTuple):
+    pool: Pool
+    measured_bytes: int | None  # None where nothing reports it
+
+    @property
+    def excess_bytes(self) -> int:
+        return max((self.measured_bytes or 0) - self.pool.planned_bytes, 0)
+
+    @property
+    def over(self) -> bool:
+        """Past the plan and its margin. On the host, RAM that the plan left spare counts too."""
+        pool = self.pool
+        spare_bytes = pool.available_bytes - pool.planned_bytes if pool.name == HOST else 0
+        return self.excess_bytes > max(pool.margin_bytes, spare_bytes)
+
+
+class MemoryMeter:
+    def __init__(self, launch: LaunchRecord, cards_before: Sequence[NvmlCard]) -> None:
+        self.launch, self.peaks = launch, dict[str, int]()
+        self._free_before = {card.uuid: card.free_bytes for card in cards_before}
+
+    def sample(self, cards: Sequence[NvmlCard]) -> None:
+        used = resident_bytes(self.launch, cards)
+        free = {card.uuid: card.free_bytes for card in cards}
+        for promise in self.launch.promises:
+            size = used[promise.name]
+            before, now = self._free_before.get(promise.identity), free.get(promise.identity)
+            if size is None and before and now is not None:  # Windows, or a container's PIDs
+                size = max(before - now - promise.context_bytes, 0)
+            if size is not None:
+                self.peaks[promise.name] = max(self.peaks.get(promise.name, 0), size)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        stop = threading.Event()
+
+        def loop() -> None:
+            while not stop.is_set():
+                self.sample(read_cards() if any(self._free_before) else ())
+                for _ in range(_ROUNDS_PER_NVML):
+                    if not stop.wait(_INTERVAL_S):
+                        self.sample(())
+
+        thread = threading.Thread(target=loop, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+
+    def finish(self, plan: Plan, list_devices: Callable[[], str]) -> None:
+        """While the server still runs. Without NVML, a card shows the fall in its free memory."""
+        self.sample(read_cards())
+        unseen = [d for d in plan.placement.devices if d.name not in self.peaks]
+        if unseen := [d for d in unseen if not d.integrated and not d.limited]:
+            free = {device.name: device.free_bytes for device in parse_listing(list_devices())}
+            for device in unseen:
+                before = device.free_bytes + device.promised_bytes
+                if (fall := before - free.get(device.name, before)) > 0:
+                    self.peaks[device.name] = fall
+
+    def readings(self, plan: Plan) -> list[PoolReading]:
+        shared = [promise for promise in self.launch.promises if promise.pool == HOST]
+        # A unified device that reports nothing is taken at its plan, unless the process holds it.
+        host_bytes = sum(
+            self.peaks.get(
+                promise.name, 0 if _in_process(plan, promise.name) else promise.planned_bytes
+            )
+            for promise in shared
+        )
+        peaks = self.peaks | {HOST: host_bytes}
+        return [PoolReading(pool, peaks.get(pool.name)) for pool in plan.pools if pool.items]
+
+
+def _in_process(plan: Plan, name: str) -> bool:
+    """Metal's buffers, and a software device's, are part of the process's own memory."""
+    device = next((device for device in plan.placement.devices if device.name == name), None)
+    return not device or device.traits.wraps_mapped_file or "llvmpipe" in device.description

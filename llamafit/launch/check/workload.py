@@ -1,0 +1,93 @@
+"""The requests that drive a server to the peak that its plan allows for."""
+
+import base64
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from llamafit.core.units import MIB
+from llamafit.planner.plan import Plan
+
+# With no slot chosen by likeness, each request saves the slot's prompt before it reuses it. So
+# prompts that differ in their last token fill the prompt cache at almost no cost.
+SERVER_FLAGS = (("--slot-prompt-similarity", "0"), ("--no-cache-idle-slots",))
+MOST_SAVED_PROMPTS = 512
+
+_TURN_TOKENS = 72  # the server makes no checkpoint within 64 tokens of the last
+_SPARE_TOKENS = 16
+_IMAGE_PIXELS = 2048
+
+
+class Step(NamedTuple):
+    stage: str
+    path: str
+    body: dict[str, Any]
+    work: int  # about the tokens that it has to process
+
+
+def steps(plan: Plan) -> Iterator[Step]:
+    config, cache = plan.config, plan.config.cache
+    longest = min(plan.snapshot.slot_tokens, config.model.trained_context) - _SPARE_TOKENS
+    if config.outputs.embeddings or not config.model.traits.cache:
+        count = max(min(longest, config.ubatch), 1)
+        inputs = [_tokens(plan, slot, count) for slot in range(cache.slots)]
+        yield Step("Embedding", "/embedding", {"content": inputs}, count * cache.slots)
+        return
+    if config.projector:
+        yield Step("Encoding an image", "/v1/chat/completions", _image_chat(), 1024)
+    share = max(min(plan.snapshot.total_tokens // cache.slots - _SPARE_TOKENS, longest), 2)
+    history = _tokens(plan, 0, share)
+    yield from _conversations(plan, history)
+    if plan.limits.cache_ram_mib:
+        for index in range(min(prompts_to_fill(plan, share), MOST_SAVED_PROMPTS)):
+            ending = [_token(plan, index), _token(plan, index // 200)]
+            yield _completion("Filling the prompt cache", history[:-2] + ending, _TURN_TOKENS)
+    prompts = [_tokens(plan, 1 + stream, max(longest, 1)) for stream in range(cache.streams)]
+    yield _completion("Filling the context", prompts, longest * cache.streams)
+    for slot in range(cache.slots):  # hands the prompt cache the largest entry that it can get
+        yield _completion("Filling the context", _tokens(plan, 300 + slot, 4), 4)
+
+
+def prompts_to_fill(plan: Plan, tokens: int) -> int:
+    entry_bytes = plan.snapshot.entry_bytes(tokens, min(plan.limits.checkpoints, 1))
+    return max(plan.limits.cache_ram_mib, 0) * MIB // max(entry_bytes, 1) + plan.candidate.slots + 1
+
+
+def _conversations(plan: Plan, history: list[int]) -> Iterator[Step]:
+    """A turn for each checkpoint, late in the conversation, where checkpoints are largest."""
+    turns = plan.limits.checkpoints if plan.snapshot.checkpoint_bytes else 0
+    lengths = range(len(history), 0, -_TURN_TOKENS)[: turns + 1][::-1]
+    for slot in range(plan.candidate.slots):
+        for length in lengths:
+            work = length if length == lengths[0] else _TURN_TOKENS
+            yield _completion("Holding conversations", history[:length], work, id_slot=slot)
+
+
+def _completion(stage: str, prompt: object, work: int, **more: int) -> Step:
+    # Left to itself, a model may answer noise with half a character, which some builds refuse.
+    body = {"prompt": prompt, "n_predict": 2, "logit_bias": [["a", 1000]], **more}
+    return Step(stage, "/completion", body, work)
+
+
+def _token(plan: Plan, number: int) -> int:
+    """Low ids are plain text in every vocabulary, once the special ones are passed."""
+    return (40 + number % 200) % max(plan.inputs.model.vocabulary, 1)
+
+
+def _tokens(plan: Plan, seed: int, count: int) -> list[int]:
+    return [_token(plan, seed + i * (seed % 7 + 1) + i * i // 97) for i in range(count)]
+
+
+def _image_chat() -> dict[str, Any]:
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    side = _IMAGE_PIXELS
+    png = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0))
+    png += chunk(b"IDAT", zlib.compress(bytes(side * (side + 1)))) + chunk(b"IEND", b"")
+    image = {"url": f"data:image/png;base64,{base64.b64encode(png).decode()}"}
+    content = [{"type": "image_url", "image_url": image}]
+    return {"messages": [{"role": "user", "content": content}], "max_tokens": 1}

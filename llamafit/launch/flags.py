@@ -1,0 +1,90 @@
+"""A plan's decisions as flags, in the spelling of its build."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+
+from llamafit.memory.weights import MovableTensor
+from llamafit.planner.decision import Decision
+from llamafit.planner.plan import Plan
+from llamafit.server import flags
+from llamafit.server.arguments import Argument
+
+NO_PIPELINE = "^no-pipeline$=CPU"  # matches no tensor, and any override turns the pipeline off
+
+
+def chosen_arguments(plan: Plan) -> list[Argument]:
+    return [argument for _, argument in spelled_decisions(plan)]
+
+
+def spelled_decisions(plan: Plan) -> list[tuple[Decision, Argument]]:
+    """Each decision that the build has a flag for, with that flag."""
+    found = []
+    for decision in plan.decisions:
+        name, *values = _words(plan, decision)
+        flag = flags.BY_NAME[name]
+        spellings = (name, *(flag.off_names if name in flag.off_names else flag.names))
+        if known := next(filter(plan.inputs.build.has, spellings), None):
+            found.append((decision, Argument((known, *values), flag)))
+    return found
+
+
+def _words(plan: Plan, decision: Decision) -> tuple[str, ...]:
+    name, value = flags.USUAL_NAMES[decision.setting], decision.value
+    flag = flags.BY_NAME[name]
+    if decision.setting == "placement.overrides":
+        return _override_words(plan, value)
+    if decision.setting == "cache.flash":
+        return (name,) if plan.inputs.build.flash_is_switch else (name, "on" if value else "off")
+    if flag.read is None:
+        return (name if value else flag.off_names[0],)
+    if isinstance(value, tuple):
+        return name, ",".join(map(str, value)) or "none"
+    return name, str(value)
+
+
+def _override_words(plan: Plan, moved: Sequence[MovableTensor]) -> tuple[str, ...]:
+    if not moved:
+        return "-ot", NO_PIPELINE
+    return _short_override(plan, set(moved)) or ("-ot", _override_rules(moved))
+
+
+def _short_override(plan: Plan, moved: set[MovableTensor]) -> tuple[str, ...] | None:
+    """The flag that moves exactly these tensors, if there is one."""
+    build, layout = plan.inputs.build, plan.config.layout
+    has_merged = any("gate_up" in tensor.stem for tensor in moved)
+    if plan.config.overrides or (has_merged and not build.cpu_moe_moves_merged_experts):
+        return None
+    offloaded = range(plan.placement.first, plan.placement.end)
+    movable = [tensor for tensor in layout.experts + layout.dense if tensor.layer in offloaded]
+    count = str(max(tensor.layer for tensor in moved) + 1)
+    for name, *values in (("--cpu-moe",), ("--n-cpu-moe", count), ("--n-cpu-ffn", count)):
+        flag = flags.BY_NAME[name]
+        rule = re.compile((flag.read(count) if flag.read else flag.on)[0].pattern)
+        matched = {t for t in movable if rule.search(f"blk.{t.layer}.{t.stem}.weight")}
+        if matched == moved and build.has(name):
+            return name, *values
+    return None
+
+
+def _override_rules(moved: Sequence[MovableTensor]) -> str:
+    """One rule for all the blocks that lose the same tensors."""
+    stems: dict[int, list[str]] = defaultdict(list)
+    for tensor in sorted(moved):
+        stems[tensor.layer].append(tensor.stem.removeprefix("ffn_"))
+    layers: dict[str, list[int]] = defaultdict(list)
+    for layer, names in stems.items():
+        layers["|".join(names)].append(layer)
+    rules = (rf"^blk\.({_any_of(blocks)})\.ffn_({names})\.=CPU" for names, blocks in layers.items())
+    return ",".join(rules)
+
+
+def _any_of(numbers: list[int]) -> str:
+    """A pattern such as [0-9]|1[0-4]|17 for these ascending numbers."""
+    parts = []
+    # Along a run of consecutive numbers, the number less its index stays the same.
+    for (tens, _), run in groupby(enumerate(numbers), lambda n: (n[1] // 10, n[1] - n[0])):
+        first, *rest = (number for _, number in run)
+        parts.append(f"{tens or ''}[{first % 10}-{rest[-1] % 10}]" if rest else str(first))
+    return "|".join(parts)

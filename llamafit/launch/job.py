@@ -1,0 +1,111 @@
+"""What every use case starts from: the request, the options and the server that they name."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from llamafit.core.capabilities import Capabilities
+from llamafit.core.errors import InputError, ServerError
+from llamafit.core.machine import Machine
+from llamafit.core.options import Options
+from llamafit.core.request import Request
+from llamafit.machine.detect import detect
+from llamafit.server import flags
+from llamafit.server.arguments import Argument, SplitLine, read_arguments, split_line, to_request
+from llamafit.server.build import HOW_TO_GET, Server, find_server, read_server
+
+
+class ServerSearch(NamedTuple):
+    """The server, or why it is not usable, or neither where none is installed."""
+
+    server: Server | None = None
+    error: ServerError | None = None  # kept back, so that a wrong model is reported first
+
+    @property
+    def build(self) -> Capabilities:
+        return self.server.capabilities if self.server else Capabilities()
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Options
+    arguments: Sequence[Argument]  # llama-server's, from its config files, variables and the line
+    request: Request
+    found: ServerSearch
+    environment: Mapping[str, str] = field(repr=False)
+    needs_server: bool = False  # an explanation does without one
+
+    @property
+    def build(self) -> Capabilities:
+        return self.found.build
+
+    @property
+    def names_model(self) -> bool:
+        model = self.request.model
+        return bool(model.path or model.url or model.repo)
+
+    @property
+    def line_arguments(self) -> list[Argument]:
+        return [argument for argument in self.arguments if argument.origin == "line"]
+
+    def server(self) -> Server:
+        if not self.found.server:
+            raise self.found.error or ServerError(f"no llama-server on PATH. {HOW_TO_GET}")
+        return self.found.server
+
+    def list_devices(self) -> str:
+        return self.server().list_devices(self.request.placement.rpc)
+
+    def machine(self) -> Machine:
+        """Explaining and pretending do without a server, but not with a broken one."""
+        is_absent = not self.found.server and not self.found.error
+        if is_absent and (self.options.pretend or not self.needs_server):
+            return detect(self.options, self.request, None, self.environment)
+        self.server()
+        return detect(self.options, self.request, self.list_devices, self.environment)
+
+    def why_unplannable(self) -> str | None:
+        for argument in self.arguments:
+            name = argument.words[0] if argument.words else ""
+            if flags.is_preset(name):
+                return f"{name} is a built-in preset, which does not say what it loads"
+            if argument.key == "docker_repo":
+                return f"{name} names a model that only llama-server can fetch"
+        if not self.names_model:
+            return "no model is named (without one, llama-server is a router of many)"
+        if self.request.placement.split_mode == "tensor":
+            return "-sm tensor hides the cards behind one device"
+        return None
+
+    def require_plannable(self) -> None:
+        if why := self.why_unplannable():
+            raise InputError(
+                f"cannot plan: {why}. Name a GGUF file or -hf REPO and leave the rest out, "
+                "or start the line as it is with `llamafit serve --force`."
+            )
+
+
+def search_server(given: str | None, environment: Mapping[str, str]) -> ServerSearch:
+    try:
+        path = find_server(given, environment)
+        return ServerSearch(read_server(path, environment) if path else None)
+    except ServerError as error:
+        return ServerSearch(error=error)
+
+
+def read_job(words: Sequence[str], options: Options, environment: Mapping[str, str]) -> Job:
+    """`words` are llama-server's alone, with the model among them."""
+    found = search_server(options.server, environment)
+    return job_for_line(split_line(words, {}, found.build), options, found, environment)
+
+
+def job_for_line(
+    line: SplitLine,
+    options: Options,
+    found: ServerSearch,
+    environment: Mapping[str, str],
+    needs_server: bool = False,
+) -> Job:
+    arguments = read_arguments(line, found.build, environment)
+    request = to_request(arguments, options.gpu_only)
+    return Job(options, arguments, request, found, environment, needs_server)

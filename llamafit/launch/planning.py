@@ -1,0 +1,83 @@
+"""From a job and its files to a plan and its command."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from llamafit.core.cache_types import is_quantized
+from llamafit.core.errors import InputError
+from llamafit.core.machine import HOST, Machine
+from llamafit.launch.flags import chosen_arguments
+from llamafit.launch.job import Job
+from llamafit.launch.probing import probed_plan
+from llamafit.memory.weights import place_of
+from llamafit.model.addons import read_adapter, read_projector
+from llamafit.model.shape import read_model
+from llamafit.model.sources import ModelFiles, open_files
+from llamafit.planner.choices import uses_flash
+from llamafit.planner.inputs import PlanInputs
+from llamafit.planner.plan import Plan
+from llamafit.planner.warnings import warnings
+from llamafit.server.command import Command, build_command, unknown_flags
+
+
+class PlannedLaunch(NamedTuple):
+    plan: Plan
+    command: Command
+    warnings: list[str]
+
+    def may_start(self, job: Job) -> bool:
+        return self.plan.fits or job.options.force
+
+
+def plan_job(job: Job) -> PlannedLaunch:
+    """Downloads nothing: a model that is not here is planned from its remote header."""
+    job.require_plannable()
+    return plan_launch(job, open_files(job.request, job.environment))
+
+
+def plan_launch(job: Job, files: ModelFiles, machine: Machine | None = None) -> PlannedLaunch:
+    """With the probe, where one can be had. `machine` defaults to the job's own."""
+    plan = probed_plan(job, files, plan_inputs(job, files, machine))
+    return with_command(job, files.paths, plan)
+
+
+def with_command(job: Job, paths: Mapping[str, str], plan: Plan) -> PlannedLaunch:
+    program = job.found.server.path if job.found.server else "llama-server"
+    command = build_command(program, job.build, job.arguments, chosen_arguments(plan), paths)
+    return PlannedLaunch(plan, command, [*warnings(plan), *unknown_flags(job.arguments, job.build)])
+
+
+def plan_inputs(job: Job, files: ModelFiles, machine: Machine | None = None) -> PlanInputs:
+    request, (model, projector, draft, adapters) = job.request, files
+    image_tokens = request.projector.image_tokens
+    inputs = PlanInputs(
+        model=read_model(model.name, model.header, request.model.key_overrides),
+        projector=projector and read_projector(projector.name, projector.header, image_tokens),
+        draft=draft and read_model(draft.name, draft.header),
+        loras=tuple(part for file in adapters for part in read_adapter(file.name, file.header)),
+        request=request,
+        machine=machine or job.machine(),  # after the files, whose faults come first
+        build=job.build,
+    )
+    _check_pins(inputs, job.options.force)
+    return inputs
+
+
+def _check_pins(inputs: PlanInputs, force: bool) -> None:
+    request, machine = inputs.request, inputs.machine
+    for rules, devices in (
+        (request.placement.overrides, machine.devices),
+        (request.draft.overrides, machine.all_devices),
+    ):
+        names = [device.name for device in devices]
+        for _, buffer in rules:
+            if place_of(buffer) not in (*names, HOST):
+                accepted = ", ".join([*names, "CPU"])
+                raise InputError(
+                    f"-ot names {buffer}, which is not in use here. It takes {accepted}."
+                )
+    type_v = request.cache.type_v or "f16"
+    if is_quantized(type_v) and not uses_flash(inputs) and not force:
+        raise InputError(
+            f"-ctv {type_v} needs flash attention, which is off. Use -ctv f16 or -fa on."
+        )

@@ -1,0 +1,41 @@
+"""When a plan is probed, and what happens when it cannot be."""
+
+from llamafit.core.probe_result import ProbeResult
+from llamafit.launch.flags import chosen_arguments
+from llamafit.launch.job import Job
+from llamafit.model.files import shard_names
+from llamafit.model.sources import ModelFiles
+from llamafit.planner.confirm import confirmed, unconfirmed
+from llamafit.planner.inputs import PlanInputs
+from llamafit.planner.plan import Plan
+from llamafit.server import probe
+
+
+def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
+    path = files.model.path
+    if job.request.placement.split_mode == "row":
+        return unconfirmed(inputs, "-sm row is planned as if split by layer, with no probe.")
+    if job.options.pretend or not job.found.server:
+        return unconfirmed(inputs)
+    if not job.build.can_probe:
+        return unconfirmed(
+            inputs, "This llama-server is too old for a probe; update it if you can."
+        )
+    if job.options.no_probe:
+        return unconfirmed(inputs)
+    if not path:
+        return unconfirmed(inputs, "The model is not downloaded, so there is no probe.")
+    if job.request.placement.rpc:
+        return unconfirmed(inputs, "There is no probe with --rpc, since it would use the network.")
+    try:
+        return confirmed(inputs, lambda plan: probe_plan(job, path, plan))
+    except probe.RefusedError as error:
+        if not job.options.force:
+            raise
+        return unconfirmed(inputs, f"Starting though {error}")
+
+
+def probe_plan(job: Job, model_path: str, plan: Plan) -> ProbeResult:
+    hardware = [(device.name, device.description) for device in plan.inputs.machine.devices]
+    arguments = [*job.arguments, *chosen_arguments(plan)]
+    return probe.measure(job.server(), shard_names(model_path), arguments, hardware)

@@ -1,0 +1,91 @@
+"""`explain -hf REPO` with no quant: plans each of its files, and picks the one to download."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from llamafit.core.errors import AccessError, InputError
+from llamafit.core.options import OPTIONS
+from llamafit.launch.job import Job
+from llamafit.launch.planning import PlannedLaunch, plan_inputs, with_command
+from llamafit.model import hub_files
+from llamafit.model.files import File
+from llamafit.model.repository import Repository
+from llamafit.model.sources import ModelFiles, wanted_model, with_addons
+from llamafit.planner.confirm import unconfirmed
+from llamafit.planner.quants import Quant, best
+from llamafit.server.command import argument_for, words_of
+
+
+class QuantComparison(NamedTuple):
+    repo: str
+    quants: list[Quant]  # from small to large
+    best: Quant | None  # None where none fits
+    job: Job  # for the best quant, or else the smallest
+    planned: PlannedLaunch
+
+    @property
+    def serve_command(self) -> list[str]:
+        """With the typed options that a real start would take as well."""
+        options = self.job.options
+        left_out = {"--json", "--dry-run", *(option.name for option in OPTIONS if option.pretends)}
+        if options.pretend:
+            left_out.add("--ram")
+        own = [word for group in options.typed if group[0] not in left_out for word in group]
+        return ["llamafit", "serve", *words_of(self.job.line_arguments), *own]
+
+
+def names_no_quant(job: Job) -> bool:
+    wanted = wanted_model(job.request) if job.request.model.repo else None
+    return wanted is not None and not (wanted.tag or wanted.file)
+
+
+def compare_quants(job: Job) -> QuantComparison:
+    job.require_plannable()
+    wanted = wanted_model(job.request)
+    repository = Repository(wanted.repo, hub_files.hub_settings(job.request.hub, job.environment))
+    paths, warnings = repository.all_paths(wanted)
+    results = list(_plan_each(job, repository, paths))
+    quants = [result for result in results if isinstance(result, Quant)]
+    errors = [result for result in results if isinstance(result, InputError)]
+    if not quants:
+        raise errors[-1]
+    quants.sort(key=lambda quant: quant.plan.inputs.model.size_bytes)
+    chosen = best(quants)
+    shown = chosen or quants[0]
+    job = _naming(job, shown, paths)
+    planned = with_command(job, {}, shown.plan)
+    planned.warnings.extend([*warnings, *(f"Left out: {error}" for error in errors)])
+    return QuantComparison(wanted.repo, quants, chosen, job, planned)
+
+
+def _plan_each(job: Job, repository: Repository, paths: list[str]) -> Iterator[Quant | InputError]:
+    machine, wants_projector = job.machine(), wanted_model(job.request).projector
+    projectors: dict[str | None, File | None] = {None: None}
+    addons = None
+    for path in hub_files.models(paths):
+        projector = hub_files.projector_for(path, paths) if wants_projector else None
+        if projector and projector not in projectors:
+            projectors[projector] = repository.open(projector)
+        try:
+            model = repository.open(path)
+            addons = addons or with_addons(ModelFiles(model), job.request, job.environment)
+            files = addons._replace(
+                model=model, projector=addons.projector or projectors[projector]
+            )
+            yield Quant(hub_files.tag_of(path), path, unconfirmed(plan_inputs(job, files, machine)))
+        except AccessError:
+            raise
+        except InputError as error:
+            yield error
+
+
+def _naming(job: Job, quant: Quant, paths: Sequence[str]) -> Job:
+    """The job with this quant on its line."""
+    wanted = wanted_model(job.request)
+    naming = [argument_for("-hf", f"{wanted.repo}:{quant.tag}")]
+    # The tag alone may name another file first, as Q4_K_M does beside UD-Q4_K_M.
+    by_tag = hub_files.choose(wanted._replace(tag=quant.tag), paths)
+    if not by_tag or by_tag.model != quant.path:
+        naming = [argument_for("-hf", wanted.repo), argument_for("--hf-file", quant.path)]
+    return replace(job, arguments=[*naming, *(a for a in job.arguments if a.key != "model.repo")])

@@ -1,0 +1,122 @@
+"""The one input of the memory model: every setting resolved, whoever chose it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from llamafit.core.capabilities import Capabilities
+from llamafit.core.machine import Device, Machine
+from llamafit.core.request import HostWeights, Outputs, Override
+from llamafit.core.units import round_up
+from llamafit.memory.weights import WeightLayout, lay_out
+from llamafit.model.addons import Projector
+from llamafit.model.shape import Model
+
+CELL_PADDING = 256  # llama.cpp rounds every count of cells up to this
+
+
+class CacheSettings(NamedTuple):
+    context: int
+    type_k: str = "f16"
+    type_v: str = "f16"
+    slots: int = 4
+    shared: bool = True  # one cache for all slots
+    flash: bool = True
+    swa_full: bool = False
+    offload: bool = True
+    slot_context: int | None = None  # the most that one slot may take of a shared cache
+
+    @property
+    def streams(self) -> int:
+        """How many separate caches there are."""
+        return 1 if self.shared else self.slots
+
+    @property
+    def cells(self) -> int:
+        """Of one stream. Mirrors the constructor of llama_context."""
+        per_stream = round_up(self.context, CELL_PADDING) // self.streams
+        return round_up(max(per_stream, 1), CELL_PADDING)
+
+    @property
+    def slot_tokens(self) -> int:
+        """The longest conversation that one slot can hold."""
+        return min(self.cells, self.slot_context or self.cells)
+
+
+class Speculation(NamedTuple):
+    """What drafting of any kind asks of the main model's context."""
+
+    tokens: int  # drafted at a time
+    uses_own_nextn: bool  # MTP: a second context runs the model's NextN blocks
+    rolls_back_state: bool  # a recurrent model keeps a state for each drafted token
+
+
+class DraftSettings(NamedTuple):
+    """What a separate draft model does not inherit."""
+
+    model: Model
+    devices: tuple[Device, ...]
+    gpu_layers: int | None  # None: all
+    context: int | None  # None: a slot's
+    overrides: tuple[Override, ...]
+    type_k: str
+    type_v: str
+
+
+class PlacedProjector(NamedTuple):
+    projector: Projector
+    place: str
+
+
+@dataclass(frozen=True)
+class ProbeCorrection:
+    """What a probe showed that the header did not."""
+
+    flash: bool = True  # False: the build turns flash attention off on these devices
+    kv_scale: float = 1
+    # The part of the cache that does not grow with the context, for all slots together. When it
+    # is known it replaces the computed windows and recurrent state.
+    state_bytes: int | None = None
+    residuals: Mapping[tuple[str, str], int] = field(default_factory=dict)  # by place and kind
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """A server as it would be started, but for where its layers go: that is the `Placement`."""
+
+    model: Model
+    build: Capabilities
+    machine: Machine
+    cache: CacheSettings
+    ubatch: int = 512
+    outputs: Outputs = Outputs()
+    host_weights: HostWeights = HostWeights()
+    paging: bool = False  # experts in RAM may be dropped and read from disk again
+    overrides: tuple[Override, ...] = ()  # the user's; llamafit's own are in the placement
+    speculation: Speculation | None = None
+    draft: DraftSettings | None = None
+    projector: PlacedProjector | None = None
+    loras: tuple[tuple[str, int], ...] = ()  # (base tensor, bytes)
+    has_control_vectors: bool = False
+    correction: ProbeCorrection = ProbeCorrection()
+
+    @cached_property
+    def layout(self) -> WeightLayout:
+        skips_nextn = self.build.skips_unused_nextn or self.model.traits.never_loads_nextn
+        loads_nextn = self.uses_own_nextn or not skips_nextn
+        return lay_out(self.model, self.overrides, self.loras, loads_nextn)
+
+    @property
+    def layer_count(self) -> int:
+        return self.model.layer_count
+
+    @property
+    def uses_own_nextn(self) -> bool:
+        return self.speculation is not None and self.speculation.uses_own_nextn
+
+    @property
+    def sampled_tokens(self) -> int:
+        """How many tokens' logits one step of generation reads, over all slots."""
+        drafted = self.speculation.tokens if self.speculation else 0
+        return self.cache.slots * (1 + drafted)

@@ -1,0 +1,64 @@
+"""How the weights that stay in RAM are held: as the file's pages, or as a copy."""
+
+from llamafit.memory.configuration import Configuration
+from llamafit.memory.placement import Placement
+from llamafit.memory.weights import repacked_bytes
+
+
+def is_mapped(config: Configuration, placement: Placement) -> bool:
+    """Whether weights on the host are pages of the file, rather than a copy of it."""
+    asked = config.host_weights
+    if asked.load_mode not in (None, "auto"):
+        return asked.load_mode in ("mmap", "mmap+mlock")
+    if asked.mmap is False or asked.direct_io:
+        return False
+    if config.build.copies_weights_for_igpu:
+        return not any(d.integrated and not d.traits.wraps_mapped_file for d in placement.devices)
+    return asked.mmap or not metal_needs_copy(config, placement)
+
+
+def metal_needs_copy(config: Configuration, placement: Placement) -> bool:
+    """Earlier builds hand Metal the file from its first tensor to its last, host ones too."""
+    overridden = bool(placement.moved or config.overrides)
+    wraps_file = any(device.traits.wraps_mapped_file for device in placement.devices)
+    return wraps_file and overridden and not config.build.maps_exact_ranges
+
+
+def may_repack(config: Configuration, placement: Placement) -> bool:
+    """Mirrors make_cpu_buft_list: a GPU's pinned buffer comes before the repacked one."""
+    has_pinned_buffer = any(device.traits.has_pinned_buffer for device in placement.devices)
+    asked = config.host_weights
+    return asked.repack is not False and (asked.no_host or not has_pinned_buffer)
+
+
+def loads_tied_output_again(config: Configuration, placement: Placement) -> bool:
+    """A tied output layer on the host shares the embedding, unless its buffer differs."""
+    if placement.first < placement.end == config.layer_count:
+        return True
+    if may_repack(config, placement):
+        if config.layout.output_is_repacked(config.machine.arm) and not config.paging:
+            return True
+    elif placement.devices and not is_mapped(config, placement):
+        return True
+    return config.model.traits.reloads_embedding and not is_mapped(config, placement)
+
+
+def mapped_bytes(config: Configuration, placement: Placement, host_weight_bytes: int) -> int:
+    """The part of the host's weights that is pages of the file."""
+    if not is_mapped(config, placement):
+        return 0
+    if may_repack(config, placement) and not config.paging:
+        return max(host_weight_bytes - repacked_bytes(config.model, config.machine.arm), 0)
+    return host_weight_bytes
+
+
+def pageable_bytes(config: Configuration, placement: Placement) -> int:
+    """The host's experts, if they are pages of the file that the system may drop."""
+    asked, layout = config.host_weights, config.layout
+    locked = asked.mlock or "mlock" in (asked.load_mode or "")
+    repacked = asked.repack and may_repack(config, placement)
+    if locked or repacked or not is_mapped(config, placement):
+        return 0
+    in_host_layers = (tensor for tensor in layout.experts if tensor.layer < placement.first)
+    experts = (*in_host_layers, *(tensor for tensor in placement.moved if tensor.expert))
+    return layout.placed_expert_bytes + sum(tensor.size_bytes for tensor in experts)

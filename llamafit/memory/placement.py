@@ -1,0 +1,72 @@
+"""Where the layers go, and the sums of bytes that follow from it."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from llamafit.core.machine import Device
+from llamafit.memory.configuration import Configuration
+from llamafit.memory.weights import MovableTensor
+
+# Bytes by place (a device's name, or HOST) and kind of item.
+Tally = Counter[tuple[str, str]]
+
+
+def bytes_at(tally: Tally, place: str) -> int:
+    return sum(size for (where, _), size in tally.items() if where == place)
+
+
+class Placement(NamedTuple):
+    """Layers from `first` on go to the devices in order; the rest stay on the host."""
+
+    devices: tuple[Device, ...]
+    counts: tuple[int, ...]
+    first: int
+    moved: tuple[MovableTensor, ...] = ()  # taken from their device to the host by an override
+    pipelined: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.first + sum(self.counts)
+
+    @property
+    def lead(self) -> Device | None:
+        """The first local GPU. It prepares the inputs, and does every upload."""
+        return next((device for device in self.devices if not device.traits.is_remote), None)
+
+    def ranges(self) -> list[tuple[Device, int, int]]:
+        ranges, start = [], self.first
+        for device, count in zip(self.devices, self.counts, strict=True):
+            ranges.append((device, start, start + count))
+            start += count
+        return ranges
+
+
+class DeviceRole(NamedTuple):
+    """What a device does besides running its own layers, as far as it changes its buffers."""
+
+    lead: bool = False
+    idle: bool = False  # has no layers
+    output: bool = False  # holds the output layer
+    pipelined: bool = False
+    # For long prompts the lead does the host's work too, on copies of the host's tensors.
+    copied_bytes: int = 0
+    copies_cache: bool = False
+    copies_output: bool = False
+
+    @property
+    def computes_logits(self) -> bool:
+        return self.output or self.copies_output
+
+
+def without_gpus(config: Configuration) -> Placement:
+    return Placement((), (), config.layer_count)
+
+
+def offloaded_range(config: Configuration, gpu_layers: int | None) -> tuple[int, int]:
+    """The first layer that -ngl offloads, and the one after the last (load_tensors)."""
+    end = config.layer_count
+    if gpu_layers is None or gpu_layers >= end:
+        return 0, end
+    if not config.build.counts_output_layer_first:
+        end -= 1
+    return max(end - gpu_layers, 0), end

@@ -1,0 +1,78 @@
+"""Host memory that the server takes as it is used: context checkpoints and the prompt cache."""
+
+from typing import NamedTuple
+
+from llamafit.core.units import MIB
+from llamafit.memory.caches import CacheSizes, window_cells
+from llamafit.memory.configuration import Configuration
+
+_CELL_HEADER_BYTES = 12
+_SHORT_CONVERSATION = 2048  # what --cache-ram -1, which only limits tokens, is taken to fill with
+
+
+class HostCacheLimits(NamedTuple):
+    checkpoints: int
+    cache_ram_mib: int
+
+
+class SlotSnapshot(NamedTuple):
+    """The sizes of what the server saves of a slot."""
+
+    slots: int
+    slot_tokens: int
+    total_tokens: int
+    token_bytes: int
+    state_bytes: int  # windows and recurrent state, which do not grow with the conversation
+    checkpoint_bytes: int  # 0 where the model makes none
+    spare_checkpoints: int  # speculation keeps one of its own
+    strict: bool  # the prompt cache evicts before it saves
+
+    def entry_bytes(self, tokens: int, checkpoints: int) -> int:
+        """One conversation in the prompt cache. Mirrors server_prompt_cache::alloc."""
+        tokens = min(tokens, self.slot_tokens)
+        return tokens * self.token_bytes + self.state_bytes + checkpoints * self.checkpoint_bytes
+
+    def checkpoints_bytes(self, limits: HostCacheLimits) -> int:
+        return self.slots * (limits.checkpoints + self.spare_checkpoints) * self.checkpoint_bytes
+
+    def prompt_cache_bytes(self, limits: HostCacheLimits) -> int:
+        largest = self.entry_bytes(self.slot_tokens, limits.checkpoints)
+        limit = limits.cache_ram_mib * MIB
+        if not limit or not largest:
+            return 0
+        if limit < 0:
+            conversations = -(-self.total_tokens // _SHORT_CONVERSATION)
+            return (
+                conversations * self.entry_bytes(_SHORT_CONVERSATION, limits.checkpoints) + largest
+            )
+        # Otherwise an entry is made before any is evicted, and one always stays.
+        return limit if self.strict else max(limit, largest) + largest
+
+
+def size_snapshot(
+    config: Configuration, caches: CacheSizes, draft_token_bytes: int = 0
+) -> SlotSnapshot:
+    """Mirrors llama_kv_cache::state_write and the server's create_checkpoint."""
+    model, build, cache = config.model, config.build, config.cache
+    saved_cells = min(window_cells(config), cache.slot_tokens)
+    if build.has_window_sized_checkpoints:
+        saved_cells = min(saved_cells, model.window)
+    window_bytes = saved_cells * (caches.window_cell_bytes + _CELL_HEADER_BYTES)
+    state_bytes = window_bytes + caches.slot_state_bytes
+    makes_checkpoints = caches.slot_state_bytes or (model.window and not cache.swa_full)
+    checkpoint_bytes = state_bytes if makes_checkpoints else 0
+    if build.has_draft_context_per_slot:
+        draft_token_bytes = 0  # such builds do not save the draft's cache
+    elif checkpoint_bytes and not build.checkpoints_omit_draft_cache:
+        checkpoint_bytes += draft_token_bytes * cache.slot_tokens
+    header_bytes = _CELL_HEADER_BYTES if caches.full_cell_bytes else 0
+    return SlotSnapshot(
+        slots=cache.slots,
+        slot_tokens=cache.slot_tokens,
+        total_tokens=cache.cells * cache.streams,
+        token_bytes=caches.full_cell_bytes + header_bytes + draft_token_bytes,
+        state_bytes=state_bytes,
+        checkpoint_bytes=checkpoint_bytes,
+        spare_checkpoints=1 if config.speculation else 0,
+        strict=build.has_strict_prompt_cache,
+    )

@@ -1,0 +1,134 @@
+"""What the planner is given, what it chooses, and the configuration that the two make."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from llamafit.core.capabilities import Capabilities
+from llamafit.core.machine import HOST, Device, Machine, devices_named
+from llamafit.core.request import Request
+from llamafit.memory.configuration import (
+    CacheSettings,
+    Configuration,
+    DraftSettings,
+    PlacedProjector,
+    ProbeCorrection,
+    Speculation,
+)
+from llamafit.model.addons import Projector
+from llamafit.model.shape import Model
+from llamafit.speed.turn import Turn
+
+
+@dataclass(frozen=True)
+class PlanInputs:
+    model: Model
+    request: Request
+    machine: Machine
+    build: Capabilities
+    projector: Projector | None = None
+    draft: Model | None = None
+    loras: tuple[tuple[str, int], ...] = ()  # (base tensor, bytes)
+    correction: ProbeCorrection = ProbeCorrection()
+    turn: Turn = Turn(prompt=0, reply=1, depth=2048)
+
+    def with_settings(self, changes: dict[str, Any]) -> "PlanInputs":
+        """As if the user had given these settings too; None takes one away."""
+        request = self.request.changed(changes)
+        return replace(self, request=request, draft=self.draft if request.draft.has_file else None)
+
+
+class Candidate(NamedTuple):
+    """One choice of every setting that the policy decides, the user's pins among them."""
+
+    context: int
+    type_k: str = "f16"
+    type_v: str = "f16"
+    slots: int = 4
+    shared_cache: bool = True
+    ubatch: int = 512
+    flash: bool = True
+    projector_on_host: bool = False
+    paging: bool = False  # experts in RAM may be dropped and read from disk again
+
+
+def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
+    """The only place where the request and the choices meet."""
+    request, projector = inputs.request, None
+    if inputs.projector:
+        place = HOST if candidate.projector_on_host else projector_place(inputs)
+        projector = PlacedProjector(inputs.projector, place)
+    cache = CacheSettings(
+        context=candidate.context,
+        type_k=candidate.type_k,
+        type_v=candidate.type_v,
+        slots=candidate.slots,
+        shared=candidate.shared_cache,
+        flash=candidate.flash,
+        swa_full=request.cache.swa_full,
+        offload=request.cache.offload,
+        slot_context=request.cache.slot_context,
+    )
+    return Configuration(
+        model=inputs.model,
+        build=inputs.build,
+        machine=inputs.machine,
+        cache=cache,
+        ubatch=candidate.ubatch,
+        outputs=request.outputs,
+        host_weights=request.host_weights,
+        paging=candidate.paging,
+        overrides=request.placement.overrides,
+        speculation=_speculation(inputs),
+        draft=_draft(inputs),
+        projector=projector,
+        loras=inputs.loras,
+        has_control_vectors=bool(request.adapters.control_vectors),
+        correction=inputs.correction,
+    )
+
+
+def projector_place(inputs: PlanInputs) -> str:
+    """All of it goes to one device, whatever -ngl and --tensor-split say (clip_ctx)."""
+    machine, asked = inputs.machine, inputs.request.projector
+    local = [device for device in machine.all_devices if not device.traits.is_remote]
+    if asked.device:
+        local = [device for device in local if device.name == asked.device]
+    elif not (inputs.build.projector_follows_device_flag and inputs.request.placement.devices):
+        local.sort(key=lambda device: (device.integrated, machine.listed.index(device.name)))
+    if local and (asked.device or asked.offload or local[0] in machine.devices):
+        return local[0].name
+    return HOST
+
+
+def _speculation(inputs: PlanInputs) -> Speculation | None:
+    asked = inputs.request.draft
+    if not asked.is_on:
+        return None
+    return Speculation(
+        tokens=inputs.build.default_draft_tokens if asked.tokens is None else asked.tokens,
+        uses_own_nextn=asked.uses_own_nextn,
+        rolls_back_state=any(k.startswith("draft-") and k != "draft-simple" for k in asked.kinds),
+    )
+
+
+def _draft(inputs: PlanInputs) -> DraftSettings | None:
+    asked = inputs.request.draft
+    if not inputs.draft:
+        return None
+    return DraftSettings(
+        model=inputs.draft,
+        devices=tuple(_draft_devices(inputs)),
+        gpu_layers=asked.gpu_layers,
+        context=asked.context,
+        overrides=asked.overrides,
+        type_k=asked.type_k or "f16",
+        type_v=asked.type_v or "f16",
+    )
+
+
+def _draft_devices(inputs: PlanInputs) -> list[Device]:
+    """Those that the user named, or else the local one with the most room."""
+    machine, names = inputs.machine, inputs.request.draft.devices
+    if names is not None:
+        return devices_named(machine.all_devices, names, "--device-draft")
+    return sorted(machine.devices, key=lambda d: (d.traits.is_remote, -d.free_bytes))[:1]

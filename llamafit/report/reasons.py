@@ -1,0 +1,142 @@
+"""Each flag that llamafit chose, with its reason and its arithmetic."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from llamafit.core.text import plural
+from llamafit.core.units import MIB, format_size
+from llamafit.launch.flags import spelled_decisions
+from llamafit.memory.caches import full_cells, size_caches
+from llamafit.planner.decision import Cause, Decision
+from llamafit.planner.plan import Plan
+from llamafit.report import words
+from llamafit.report.tradeoffs import tradeoff
+
+
+class ExplainedFlag(NamedTuple):
+    flag: str
+    value: str | None
+    reason: str
+
+
+def explained_flags(plan: Plan) -> list[ExplainedFlag]:
+    found = []
+    for decision, argument in spelled_decisions(plan):
+        flag, *values = argument.words
+        reason = _REASONS[decision.setting]
+        if isinstance(reason, str):
+            text = tradeoff(plan, decision) or reason
+        else:
+            text = reason(plan, decision)
+        found.append(ExplainedFlag(flag, values[0] if values else None, text))
+    return found
+
+
+def _total(plan: Plan, kind: str) -> str:
+    return format_size(sum(pool.bytes_of(kind) for pool in plan.pools))
+
+
+def _context(plan: Plan, decision: Decision) -> str:
+    why = tradeoff(plan, decision) or "All that the model was trained on."
+    if decision.cause is Cause.FOLLOWS_PIN:
+        why = "The tokens that you gave each slot, times the slots."
+    caches = size_caches(plan.config)
+    if not caches.full_cell_bytes:
+        return why
+    cells = full_cells(plan.config) * plan.config.cache.streams
+    size = cells * caches.full_cell_bytes
+    windows = caches.kv_before[-1] - size
+    more = f", and {format_size(windows)} of sliding windows" if windows > 0 else ""
+    each = format_size(caches.full_cell_bytes)
+    return f"{why} {cells:,} × {each} = {format_size(size)} of KV cache{more}."
+
+
+def _key_type(plan: Plan, decision: Decision) -> str:
+    if decision.cause is Cause.FOLLOWS_PIN:
+        return "Follows the type that you gave, as far as it can: most builds need a matching pair."
+    if not plan.config.model.has_kv:
+        return "The server's default. This model has no KV cache."
+    return tradeoff(plan, decision) or f"Full quality, in {_total(plan, 'kv')}."
+
+
+def _value_type(plan: Plan, decision: Decision) -> str:
+    return f"The cache is {words.cache_type(plan)}: V follows K where it can."
+
+
+def _layers(plan: Plan, decision: Decision) -> str:
+    layer_count = plan.config.layer_count
+    if decision.cause is Cause.NO_GPU:
+        return "No GPU is in use."
+    if decision.cause is Cause.BEST:
+        return f"Every layer: {plural(layer_count - 1, 'block')} + the output layer."
+    return f"{decision.value} of {layer_count} layers: the most whose attention and cache fit."
+
+
+def _split(plan: Plan, decision: Decision) -> str:
+    pools = {pool.name: pool for pool in plan.device_pools}
+    shares = (
+        f"{count} in {format_size(pools[device.name].planned_bytes)} on {device.name}"
+        for device, count in zip(plan.placement.devices, decision.value, strict=True)
+    )
+    return f"The fastest split of the layers that fits: {', '.join(shares)}."
+
+
+def _overrides(plan: Plan, decision: Decision) -> str:
+    why, moved = tradeoff(plan, decision), decision.value
+    if not moved:
+        return f"Matches no tensor, and so turns pipelining off. {why}"
+    read = format_size(sum(tensor.read_bytes for tensor in moved))
+    return f"{why} A token reads {read} of these {plural(len(moved), 'tensor')}."
+
+
+def _slots(plan: Plan, decision: Decision) -> str:
+    return tradeoff(plan, decision) or f"{plural(decision.value, 'request')} at a time."
+
+
+def _prompt_cache(plan: Plan, decision: Decision) -> str:
+    why = tradeoff(plan, decision) or "The server's default fits."
+    peak, limit = plan.snapshot.prompt_cache_bytes(plan.limits), decision.value * MIB
+    if peak <= limit:
+        return why
+    return (
+        f"{why} This build saves a conversation before it drops one: "
+        f"{format_size(limit)} + {format_size(peak - limit)} = {format_size(peak)} at the peak."
+    )
+
+
+def _checkpoints(plan: Plan, decision: Decision) -> str:
+    snapshot = plan.snapshot
+    if not snapshot.checkpoint_bytes:
+        return "The server's default. This model makes none."
+    why = tradeoff(plan, decision) or "The server's default fits."
+    slots, count = plural(snapshot.slots, "slot"), decision.value + snapshot.spare_checkpoints
+    each = format_size(snapshot.checkpoint_bytes)
+    return f"{why} {slots} × {count} × {each} = {_total(plan, 'checkpoints')}."
+
+
+def _draft_layers(plan: Plan, decision: Decision) -> str:
+    return f"All of the draft: {_total(plan, 'draft')} with its cache."
+
+
+# A plain text stands where the decision gave nothing up.
+_REASONS: dict[str, str | Callable[[Plan, Decision], str]] = {
+    "placement.gpu_layers": _layers,
+    "placement.devices": "Only the devices that the plan counts on.",
+    "placement.split": _split,
+    "placement.overrides": _overrides,
+    "cache.context": _context,
+    "cache.type_k": _key_type,
+    "cache.type_v": _value_type,
+    "cache.slots": _slots,
+    "cache.shared": "The slots share one cache, so any of them may use the whole context.",
+    "cache.flash": "The plan needs flash attention, and `auto` could turn it off.",
+    "batch.ubatch": "The size that the plan was made for.",
+    "host_caches.cache_ram_mib": _prompt_cache,
+    "host_caches.checkpoints": _checkpoints,
+    "host_weights.repack": "Repacked weights are a copy in RAM, which could not be read from disk.",
+    "host_weights.mmap": "With the file mapped, this build gives Metal the CPU's tensors too.",
+    "fit": "The server's own fitting would change the plan.",
+    "projector.offload": "The plan uses no GPU.",
+    "draft.devices": "The draft stays whole on the device that has the most room.",
+    "draft.gpu_layers": _draft_layers,
+}

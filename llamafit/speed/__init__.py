@@ -1,0 +1,1 @@
+"""One resolved configuration in, seconds out. No I/O."""
