@@ -32,9 +32,7 @@ def _switch(key: str, names: str, variables: str = "", off: str = "", on: Any = 
 
 
 _cache_type = values.one_of(*CACHE_TYPES)
-_load_mode = values.one_of(
-    "auto", "none", "host_weights.mmap", "host_weights.mlock", "mmap+mlock", "dio"
-)
+_load_mode = values.one_of("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
 _all_experts = (Override(values.EXPERT_TENSORS, "CPU"),)
 _first_experts = values.first_blocks(values.EXPERT_TENSORS)
 

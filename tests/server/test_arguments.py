@@ -36,6 +36,7 @@ def line(cli):
         ("MODEL -- --seed -1 --temp -0.5", "--seed -1 --temp -0.5"),
         ("MODEL --alias --json -ctk Q8_0", "--alias --json -ctk q8_0"),
         ("-fa MODEL", "-fa on"),
+        ("MODEL -lm MMAP -lm mlock", "-lm mmap -lm mlock"),
         ("MODEL --cache-ram 1,5G", "--cache-ram 1536"),
         ("MODEL --new-flag 'a b' --new-switch", "--new-flag 'a b' --new-switch"),
     ],
