@@ -20,7 +20,9 @@ class Assumptions:
     cuda_context_bytes: int = 300 * MIB  # taken before --list-devices reports, but not before NVML
     process_bytes: int = 200 * MIB  # llama-server itself
 
-    ram_gbps: float = 60.0  # two channels of DDR5. Only the firmware knows the real figure
+    ram_gbps: float = 76.8  # the peak of two channels of DDR5-4800. Only the firmware knows better
+    cpu_tflops: float = 0.72  # what eight cores reach on a prompt
+    upload_gbps: float | None = None  # of pinned weights to the first card; None: its link's rate
     disk_gbps: float = 2.0
     card_gbps: float = 400.0  # of a card that we do not know
     integrated_gbps: float = 200.0

@@ -23,7 +23,11 @@ class Device:
     backend: str = DEFAULT_BACKEND
     margin_bytes: int = MARGIN_BYTES
     integrated: bool = False  # draws on the host's pool; free_bytes is its ceiling there
-    bandwidth_gbps: float | None = None
+    bandwidth_gbps: float | None = None  # the peak of its memory
+    tflops: float | None = None  # the peak of its shaders, in FP32
+    architecture: str = ""  # as the catalogue names it, such as ada or rdna3
+    link_gbps: float | None = None  # what its link to RAM really carries
+    speed_source: str = "catalogue"  # of those figures, where the bandwidth is known
     capability: tuple[int, int] | None = None  # CUDA's compute capability
     vmm: bool = True  # without virtual memory management, scratch that is outgrown is kept
     uuid: str | None = None  # NVML's

@@ -90,6 +90,8 @@ class Configuration:
     machine: Machine
     cache: CacheSettings
     ubatch: int = 512
+    batch: int = 2048
+    split_mode: str = "layer"
     outputs: Outputs = Outputs()
     host_weights: HostWeights = HostWeights()
     paging: bool = False  # experts in RAM may be dropped and read from disk again
@@ -110,6 +112,11 @@ class Configuration:
     @property
     def layer_count(self) -> int:
         return self.model.layer_count
+
+    @property
+    def generates(self) -> bool:
+        """False for a server that only embeds or reranks."""
+        return self.model.traits.cache and not self.outputs.embeddings
 
     @property
     def uses_own_nextn(self) -> bool:

@@ -63,6 +63,17 @@ def place_of(buffer: str) -> str:
     return HOST if buffer.startswith("CPU") or buffer.endswith("_Host") else buffer
 
 
+def layer_and_stem(model: Model, tensor: Tensor) -> tuple[int, str]:
+    """A tensor outside the blocks has no stem, and counts to the output layer."""
+    if block := _BLOCK.match(tensor.name):
+        return min(int(block[1]), len(model.blocks)), block[2]
+    return len(model.blocks), ""
+
+
+def is_expert(stem: str) -> bool:
+    return bool(_EXPERTS.fullmatch(stem))
+
+
 def repacked_bytes(model: Model, arm: bool) -> int:
     types = _REPACKED_ON_ARM if arm else _REPACKED
     return sum(
@@ -124,7 +135,7 @@ def lay_out(
         placed_read=placed_read,
         overridden_bytes=sum(tensor.size_bytes for tensor in overridden),
         overridden_layers={tensor.layer for tensor in overridden},
-        placed_expert_bytes=sum(t.size_bytes for t in overridden if _EXPERTS.fullmatch(t.stem)),
+        placed_expert_bytes=sum(t.size_bytes for t in overridden if is_expert(t.stem)),
         largest_placed_bytes=_largest_bytes(overridden),
         largest_dense_bytes=_largest_bytes(dense),
         largest_expert_bytes=_largest_bytes(experts),
@@ -148,11 +159,9 @@ def _loaded_tensors(
     used_share = min(model.experts_used / model.experts, 1) if model.experts else 1
 
     def load(tensor: Tensor, is_input: bool) -> _LoadedTensor:
-        layer, stem = output_layer, ""
-        if block := _BLOCK.match(tensor.name):
-            layer, stem = min(int(block[1]), output_layer), block[2]
+        layer, stem = layer_and_stem(model, tensor)
         is_nextn = layer < output_layer and model.blocks[layer].nextn
-        read_bytes = tensor.size_bytes * (used_share if _EXPERTS.fullmatch(stem) else 1)
+        read_bytes = tensor.size_bytes * (used_share if is_expert(stem) else 1)
         if is_input or is_nextn:
             read_bytes = 0
         place = HOST if is_input else None

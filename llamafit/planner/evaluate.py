@@ -12,7 +12,8 @@ from llamafit.planner.inputs import Candidate, PlanInputs, resolve
 from llamafit.planner.placement import overfull, place
 from llamafit.planner.plan import Plan
 from llamafit.planner.split_search import Evaluation, kept_devices
-from llamafit.speed.timer import TurnTimer, device_gbps, host_gbps
+from llamafit.speed.processors import device_gbps, host_gbps
+from llamafit.speed.timer import TurnTimer
 
 _PAGING_CACHE_SHARE = 0.1  # of RAM: all the rest is better spent on experts
 _LEAST_RESIDENT_SHARE = 0.1  # of the host's experts; with less, every token waits for the disk

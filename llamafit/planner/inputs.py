@@ -74,6 +74,8 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
         machine=inputs.machine,
         cache=cache,
         ubatch=candidate.ubatch,
+        batch=request.batch.size or max(inputs.build.default_batch, candidate.ubatch),
+        split_mode=request.placement.split_mode,
         outputs=request.outputs,
         host_weights=request.host_weights,
         paging=candidate.paging,

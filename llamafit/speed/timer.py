@@ -1,44 +1,45 @@
-"""The planner's cost: the time of a reply, as bytes read over bandwidth."""
+"""The planner's cost: the time of one turn, which is a prompt and the reply to it."""
 
-from functools import lru_cache
-from itertools import accumulate
+from math import ceil
+from typing import NamedTuple
 
-from llamafit.core.machine import HOST, Device, Machine
+from llamafit.core.machine import HOST, Device
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.placement import Placement
-from llamafit.model.shape import Model
-from llamafit.speed.turn import Speed, Turn
-
-# Fitted to published speeds (docs/figures.md).
-_BANDWIDTH_SHARE = 0.85
-_BLOCK_LAUNCH_S = {"CUDA": 0.00006, "Vulkan": 0.0001, "ROCm": 0.00015, "Metal": 0.0002}
-_OTHER_BLOCK_LAUNCH_S = 0.00015
-_CARD_HANDOVER_S = 0.0001
-_CPU_HANDOVER_S = 0.001  # waking the CPU's threads, and doing without whole-graph launches
-_NETWORK_HANDOVER_S = 0.002
+from llamafit.speed import cards
+from llamafit.speed.constants import FITTED, Constants
+from llamafit.speed.drafting import Drafting, drafting_of
+from llamafit.speed.passes import Pass
+from llamafit.speed.prices import Prices, conditions_of
+from llamafit.speed.turn import SOURCES, Speed, Turn
+from llamafit.speed.workload import Parts, shares_of, workload_of
 
 
-def device_gbps(machine: Machine, device: Device) -> float:
-    assumed = machine.assumptions
-    unknown_gbps = assumed.integrated_gbps if device.integrated else assumed.card_gbps
-    return device.bandwidth_gbps or unknown_gbps
+class _Phase(NamedTuple):
+    """The prompt or the reply: so many passes of one kind."""
+
+    batch: Pass
+    passes: float
 
 
-def host_gbps(machine: Machine) -> float:
-    """A CPU reaches about half of what the GPU beside it gets from the same memory."""
-    shared = (device_gbps(machine, d) / 2 for d in machine.devices if d.integrated)
-    return min([machine.assumptions.ram_gbps, *shared])
+class _DeviceCosts(NamedTuple):
+    """What `device_seconds` needs for one device, over the whole turn."""
+
+    before: list[float]  # running sums over the layers
+    moving: Parts  # what it adds to move weights from the device to RAM
+    visits: float
 
 
 class TurnTimer:
-    def __init__(self, config: Configuration, turn: Turn) -> None:
-        self.config, self.turn, self._weights = config, turn, config.layout.read_before
-        self._host_byte_s = _byte_s(host_gbps(config.machine))
-        self._cache = _cache_reads(config.model, min(turn.depth, config.cache.cells))
-        self._host_cache = self._cache
-        if config.machine.devices:
-            # Attention that was pushed off a GPU is costed with the context full, where it hurts.
-            self._host_cache = _cache_reads(config.model, config.cache.cells)
+    def __init__(self, config: Configuration, turn: Turn, constants: Constants = FITTED) -> None:
+        self.config, self.turn, self._constants = config, turn, constants
+        self._work = workload_of(config.model, constants)
+        self._shares = shares_of(config.model, config.layout)
+        self._drafting = drafting_of(config, constants)
+        self._prompt = _prompt_phase(config, turn)
+        self._reply = _reply_phase(config, turn, self._drafting)
+        self._prices: dict[str | None, tuple[Prices, Prices]] = {}
+        self._device_costs: dict[tuple[str, str | None], _DeviceCosts] = {}
 
     def device_seconds(
         self,
@@ -49,58 +50,119 @@ class TurnTimer:
         moved_read_bytes: float,
         lead: Device | None,
     ) -> float:
-        """The turn's time in these layers, of which some tensors were moved to the host.
+        """The turn's time in these layers, of which some tensors were moved to RAM.
 
-        A token reads `moved_read_bytes` of those; `lead` is the card that uploads them.
+        A token reads `moved_read_bytes` of those; `lead` is the card that uploads them. The times
+        of the devices add up: what a pipeline saves, and drafting, are only in `estimate`.
         """
         if start == end:
             return 0
-        on_device = self._weights[end] - self._weights[start] - moved_read_bytes
-        on_host = moved_read_bytes
-        if self.config.cache.offload:
-            on_device += self._cache[end] - self._cache[start]
-        else:
-            on_host += self._host_cache[end] - self._host_cache[start]
-        fixed_s = (end - start) * _BLOCK_LAUNCH_S.get(device.backend, _OTHER_BLOCK_LAUNCH_S)
-        fixed_s += _NETWORK_HANDOVER_S if device.traits.is_remote else _CARD_HANDOVER_S
-        token_s = fixed_s + on_device * self._device_byte_s(device) + on_host * self._host_byte_s
-        return token_s * self.turn.reply
+        key = device.name, lead.name if lead else None
+        if key not in self._device_costs:
+            self._device_costs[key] = self._costs_on(device, lead)
+        before, moving, visits = self._device_costs[key]
+        seconds = before[end] - before[start] + visits
+        if moved_bytes:
+            seconds += moving.of(self._work.weight_shares(moved_bytes, moved_read_bytes))
+        return seconds
 
     def estimate(self, placement: Placement, paged_share: float = 0) -> Speed:
-        """`paged_share` of the host's experts is on disk when it is needed."""
-        config, layout, reply = self.config, self.config.layout, self.turn.reply
-        on_host = layout.placed_read.get(HOST, 0)
-        for start, end in ((0, placement.first), (placement.end, config.layer_count)):
-            on_host += self._weights[end] - self._weights[start]
-            on_host += self._host_cache[end] - self._host_cache[start]
-        token_s = on_host * self._host_byte_s
-        for device, start, end in placement.ranges():
-            moved = [tensor for tensor in placement.moved if start <= tensor.layer < end]
-            size, read = sum(t.size_bytes for t in moved), sum(t.read_bytes for t in moved)
-            token_s += self.device_seconds(device, start, end, size, read, placement.lead) / reply
-            token_s += layout.placed_read.get(device.name, 0) * self._device_byte_s(device)
-            on_host += read
-        token_s += on_host * paged_share * _byte_s(config.machine.assumptions.disk_gbps)
-        if on_host or not token_s:
-            token_s += _CPU_HANDOVER_S
-        used = [device for device, start, end in placement.ranges() if start < end]
-        known = bool(used) and all(device.bandwidth_gbps for device in used)
-        return Speed(0, 1 / token_s, token_s * reply, "catalogue" if known else "assumed")
+        """`paged_share` of the experts in RAM is on disk when it is needed."""
+        for_prompt, for_reply = self._prices_with(placement.lead)
+        moved = self._moved_shares(placement)
+        micro_batch = self._pass_seconds(for_prompt, placement, moved, paged_share)
+        step = self._pass_seconds(for_reply, placement, moved, paged_share)
+        if self._drafting:
+            micro_batch += self._drafting.prompt_seconds(for_prompt, placement)
+            step += self._drafting.step_seconds(for_reply, placement)
+        tokens_per_step = self._drafting.tokens_per_step if self._drafting else 1
+        return Speed(
+            prompt_tps=self._prompt.batch.tokens / micro_batch,
+            generation_tps=tokens_per_step / step if self.config.generates else 0,
+            turn_seconds=self._prompt.passes * micro_batch + self._reply.passes * step,
+            source=_weakest_source(placement),
+        )
 
-    def _device_byte_s(self, device: Device) -> float:
-        return _byte_s(device_gbps(self.config.machine, device))
+    def _prices_with(self, lead: Device | None) -> tuple[Prices, Prices]:
+        """For the prompt and for the reply."""
+        key = lead.name if lead else None
+        if key not in self._prices:
+            conditions = conditions_of(self.config, lead, self._constants)
+            self._prices[key] = (
+                Prices(self._work, self._prompt.batch, conditions),
+                Prices(self._work, self._reply.batch, conditions),
+            )
+        return self._prices[key]
+
+    def _costs_on(self, device: Device, lead: Device | None) -> _DeviceCosts:
+        holding, moving, visits = Parts(), Parts(), 0.0
+        for prices, phase in zip(self._prices_with(lead), (self._prompt, self._reply), strict=True):
+            on_device = prices.on_device(device)
+            holding = holding.plus(on_device.times(phase.passes))
+            moving = moving.plus(prices.moved_to_ram.minus(on_device).times(phase.passes))
+            visits += cards.visit_seconds(device, self.config.model, phase.batch) * phase.passes
+        return _DeviceCosts([holding.of(shares) for shares in self._shares.before], moving, visits)
+
+    def _moved_shares(self, placement: Placement) -> list[Parts]:
+        """For each device, the shares of the model that llamafit moved from it to RAM."""
+        shares = []
+        for _, start, end in placement.ranges():
+            tensors = [tensor for tensor in placement.moved if start <= tensor.layer < end]
+            size_bytes = sum(tensor.size_bytes for tensor in tensors)
+            read_bytes = sum(tensor.read_bytes for tensor in tensors)
+            shares.append(self._work.weight_shares(size_bytes, read_bytes))
+        return shares
+
+    def _pass_seconds(
+        self, prices: Prices, placement: Placement, moved: list[Parts], paged_share: float
+    ) -> float:
+        shares, config = self._shares, self.config
+        held = [
+            (device, shares.between(start, end).minus(gone))
+            for (device, start, end), gone in zip(placement.ranges(), moved, strict=True)
+            if start < end
+        ]
+        seconds = cards.seconds_together(config, prices, held, placement.pipelined)
+        for device in config.machine.all_devices:
+            if device.name in shares.placed:
+                seconds += prices.on_device(device).of(shares.placed[device.name])
+
+        layers = shares.between(0, placement.first)
+        layers = layers.plus(shares.between(placement.end, config.layer_count))
+        tensors = Parts.total([shares.placed.get(HOST, Parts()), *moved])
+        if any(layers) or any(tensors):
+            seconds += prices.in_ram.of(layers) + prices.moved_to_ram.of(tensors)
+            seconds += prices.paged.of(layers.plus(tensors)) * paged_share
+        return seconds
 
 
-@lru_cache(maxsize=64)
-def _cache_reads(model: Model, tokens: int) -> list[int]:
-    """Running sums, at f16 for every type: a smaller type spends the gain on unpacking."""
-    reads = []
-    for block in model.blocks:
-        width = block.kv_heads * (block.head_k + (0 if model.latent else block.head_v))
-        cells = min(tokens, model.window) if block.sliding else tokens
-        reads.append(0 if block.nextn else 2 * width * cells + 2 * block.state_bytes)
-    return list(accumulate([*reads, 0], initial=0))
+def _prompt_phase(config: Configuration, turn: Turn) -> _Phase:
+    prompt = max(turn.prompt, 1)
+    passes = ceil(prompt / config.ubatch)
+    tokens = prompt / passes
+    if not config.model.traits.cache:  # an encoder: every token of an input sees all the others
+        depth: float = min(prompt, config.model.trained_context)
+    else:
+        depth = prompt / 2 + (turn.depth if config.generates else 0)
+        if not config.cache.flash:  # the scores that the mask hides are computed too
+            depth += tokens / 2
+        depth = min(depth, config.cache.slot_tokens)
+    batch = Pass(tokens, sequences=1, depth=depth, outputs=1 / passes, queued=passes)
+    return _Phase(batch, passes=turn.users * turn.prompt / tokens)
 
 
-def _byte_s(gbps: float) -> float:
-    return 1 / (gbps * _BANDWIDTH_SHARE * 1e9)
+def _reply_phase(config: Configuration, turn: Turn, drafting: Drafting | None) -> _Phase:
+    """Each step takes one token of every busy slot, and those drafted for it."""
+    busy = min(turn.users, config.cache.slots)
+    tokens = busy * (1 + drafting.tokens) if drafting else busy
+    depth = min(turn.depth + turn.prompt + turn.reply / 2, config.cache.slot_tokens)
+    steps = turn.reply * turn.users / busy if config.generates else 0
+    if drafting:
+        steps /= drafting.tokens_per_step
+    return _Phase(Pass(tokens, sequences=busy, depth=depth, outputs=tokens), steps)
+
+
+def _weakest_source(placement: Placement) -> str:
+    used = [device for device, start, end in placement.ranges() if start < end]
+    sources = (device.speed_source if device.bandwidth_gbps else "assumed" for device in used)
+    return max(sources, key=SOURCES.index, default="assumed")

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+SOURCES = ("measured", "catalogue", "assumed")  # the best first
+
 
 class Turn(NamedTuple):
     """One request, in tokens."""
@@ -9,13 +11,14 @@ class Turn(NamedTuple):
     prompt: int
     reply: int
     depth: int  # what the context holds already
+    users: int = 1  # so many such requests at once
 
 
 class Speed(NamedTuple):
     prompt_tps: float
-    generation_tps: float
+    generation_tps: float  # for each user; 0 for a server that only embeds or reranks
     turn_seconds: float  # the cost of a plan
-    source: str  # of the weakest figure that it rests on: measured, catalogue or assumed
+    source: str  # the weakest among those of its GPUs' figures
 
     @property
     def is_absolute(self) -> bool:

@@ -1,0 +1,80 @@
+"""What drafting gains and costs. The model checks several drafted tokens in one pass."""
+
+from dataclasses import dataclass
+
+from llamafit.core.machine import Device
+from llamafit.memory.configuration import Configuration
+from llamafit.memory.placement import Placement
+from llamafit.speed.constants import Constants
+from llamafit.speed.passes import Pass
+from llamafit.speed.prices import Prices
+from llamafit.speed.workload import Parts, Workload, workload_of
+
+# Assumed: a small model of the same family, on ordinary text. Code does better, and prose worse.
+_SEPARATE_ACCEPTANCE = 0.7
+# A draft ends where the drafter grows unsure, however many tokens it is allowed.
+_MOST_DRAFTED = 4
+
+
+@dataclass(frozen=True)
+class Drafting:
+    config: Configuration
+    work: Workload  # the drafter's
+    tokens: int  # drafted for each step
+    acceptance: float
+
+    @property
+    def tokens_per_step(self) -> float:
+        """The drafted tokens up to the first wrong one, and the model's own after them."""
+        return sum(self.acceptance**count for count in range(self.tokens + 1))
+
+    def prompt_seconds(self, main: Prices, placement: Placement) -> float:
+        """The drafter reads each micro-batch of the prompt too."""
+        return self._pass_seconds(main, main.batch, placement)
+
+    def step_seconds(self, main: Prices, placement: Placement) -> float:
+        users = main.batch.sequences
+        one_token = main.batch._replace(tokens=users, outputs=users)
+        bookkeeping = users * main.conditions.constants.draft_token_seconds
+        return self.tokens * (self._pass_seconds(main, one_token, placement) + bookkeeping)
+
+    def _pass_seconds(self, main: Prices, batch: Pass, placement: Placement) -> float:
+        prices = Prices(self.work, batch, main.conditions)
+        device, on_device = self._place(placement)
+        seconds = sum(prices.in_ram)
+        if device:
+            seconds += prices.on_device(device).minus(prices.in_ram).of(on_device)
+        return seconds
+
+    def _place(self, placement: Placement) -> tuple[Device | None, Parts]:
+        """The drafter's device, and the shares of the drafter that lie on it."""
+        config, everything = self.config, Parts._make([1] * len(Parts._fields))
+        if config.draft:
+            layers, asked = config.draft.model.layer_count, config.draft.gpu_layers
+            share = 1 if asked is None else min(asked / layers, 1)
+            return next(iter(config.draft.devices), None), everything.times(share)
+        last = len(config.model.blocks) - 1  # the NextN blocks come last
+        holders = (device for device, start, end in placement.ranges() if start <= last < end)
+        moved = any(tensor.layer == last for tensor in placement.moved)
+        if moved or last in config.layout.overridden_layers:
+            everything = everything._replace(experts=0)
+        return next(holders, None), everything
+
+
+def drafting_of(config: Configuration, constants: Constants) -> Drafting | None:
+    """None also for drafts from n-grams, which cost little and gain only where text repeats."""
+    speculation = config.speculation
+    if not speculation or speculation.tokens < 1 or not config.generates:
+        return None
+    drafter = config.draft.model if config.draft else config.model
+    has_nextn = any(block.nextn for block in drafter.blocks)
+    if not config.draft and not (speculation.uses_own_nextn and has_nextn):
+        return None
+    # MTP, EAGLE and their like are trained on the model itself, and guess better.
+    is_head = speculation.rolls_back_state
+    return Drafting(
+        config,
+        work=workload_of(drafter, constants, nextn=is_head and has_nextn),
+        tokens=min(speculation.tokens, _MOST_DRAFTED),
+        acceptance=constants.mtp_acceptance if is_head else _SEPARATE_ACCEPTANCE,
+    )

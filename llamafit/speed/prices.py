@@ -1,0 +1,136 @@
+"""What each part of a model costs in one pass, by where it lies.
+
+These rules follow llama.cpp's scheduler. `GGML_SCHED_DEBUG=2` prints its choices.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+from llamafit.core.cache_types import CACHE_TYPES
+from llamafit.core.machine import Device, Machine
+from llamafit.memory.configuration import Configuration
+from llamafit.memory.loading import is_mapped
+from llamafit.memory.placement import Placement
+from llamafit.speed import processors
+from llamafit.speed.constants import Constants
+from llamafit.speed.passes import CacheFormat, Pass, cache_bytes, compute_seconds, weight_bytes
+from llamafit.speed.workload import Parts, Workload
+
+OFFLOAD_TOKENS = 32  # from this many tokens on, a GPU works on copies of the weights in RAM
+FLASH_TYPES = ("f16", "bf16", "q8_0", "q4_0")  # CUDA's kernels take these in every build
+_BLOCK_VALUES = 32  # CACHE_TYPES gives the bytes of this many
+
+
+class Conditions(NamedTuple):
+    """What decides the prices, beside the model and the pass."""
+
+    machine: Machine
+    constants: Constants
+    cache: CacheFormat
+    cache_in_ram: bool
+    cuda_lacks_kernel: bool
+    helper: Device | None  # the GPU that takes over the CPU's work for long prompts
+    upload_byte_seconds: float  # from the weights in RAM to that GPU
+
+
+def conditions_of(config: Configuration, lead: Device | None, constants: Constants) -> Conditions:
+    cache = config.cache
+    helper = lead if config.host_weights.op_offload else None
+    return Conditions(
+        config.machine,
+        constants,
+        CacheFormat(
+            key_bytes=CACHE_TYPES[cache.type_k] / _BLOCK_VALUES,
+            value_bytes=CACHE_TYPES[cache.type_v] / _BLOCK_VALUES,
+            flash=cache.flash,
+        ),
+        cache_in_ram=not cache.offload,
+        cuda_lacks_kernel=cuda_lacks_kernel(config),
+        helper=helper,
+        upload_byte_seconds=_upload_byte_seconds(config, helper, constants) if helper else 0,
+    )
+
+
+def cuda_lacks_kernel(config: Configuration) -> bool:
+    """Whether CUDA and ROCm leave flash attention to the CPU, for these types of K and V."""
+    cache = config.cache
+    if not cache.flash or not config.model.has_kv:
+        return False
+    if "iq4_nl" in (cache.type_k, cache.type_v):
+        return True
+    usual = cache.type_k == cache.type_v and cache.type_k in (*FLASH_TYPES, "f32")
+    return not usual and not config.build.mixes_cache_types
+
+
+def _upload_byte_seconds(config: Configuration, lead: Device, constants: Constants) -> float:
+    """A card fetches pinned weights itself. Others the driver first copies to a buffer."""
+    measured_gbps = config.machine.assumptions.upload_gbps
+    seconds = 1e-9 / measured_gbps if measured_gbps else processors.link_byte_seconds(lead)
+    mapped = is_mapped(config, Placement((lead,), (0,), 0))
+    if not lead.integrated and (mapped or config.host_weights.no_host):
+        seconds += 1e-9 / constants.staging_gbps
+    return seconds
+
+
+class Prices:
+    """Each price is the seconds that the whole model's part would take there."""
+
+    def __init__(self, work: Workload, batch: Pass, conditions: Conditions) -> None:
+        self.work, self.batch, self.conditions = work, batch, conditions
+        self.helper = conditions.helper if batch.tokens >= OFFLOAD_TOKENS else None
+        self._cache_bytes = cache_bytes(work, batch, conditions.cache)
+        self._on_devices: dict[str, Parts] = {}
+
+    def on_device(self, device: Device) -> Parts:
+        """For the layers that a GPU holds."""
+        if device.name not in self._on_devices:
+            self._on_devices[device.name] = self._on_gpu(device, self.conditions.cache_in_ram)
+        return self._on_devices[device.name]
+
+    @cached_property
+    def in_ram(self) -> Parts:
+        """For whole layers in RAM."""
+        if not self.helper:
+            return self._on_cpu
+        weights = weight_bytes(self.work, self.batch)
+        uploads = weights.times(self.conditions.upload_byte_seconds)
+        # Only the last token of a prompt needs logits, which is too few for the GPU to take over.
+        return self._on_gpu(self.helper, True).plus(uploads)._replace(output=self._on_cpu.output)
+
+    @cached_property
+    def moved_to_ram(self) -> Parts:
+        """For weights in RAM whose layer is on a GPU, which hands over and waits."""
+        handovers = self.work.blocks * self.conditions.constants.handover_seconds
+        return self.in_ram.plus(Parts(dense=handovers, experts=handovers))
+
+    @property
+    def paged(self) -> Parts:
+        """On top of `in_ram`, for weights that first have to be read from disk."""
+        experts = weight_bytes(self.work, self.batch).experts
+        return Parts(experts=experts * 1e-9 / self.conditions.machine.assumptions.disk_gbps)
+
+    @cached_property
+    def _on_cpu(self) -> Parts:
+        cpu = processors.cpu(self.conditions.machine, self.conditions.constants)
+        return compute_seconds(self.work, self.batch, self.conditions.cache, cpu)
+
+    def _on_gpu(self, device: Device, cache_in_ram: bool) -> Parts:
+        conditions = self.conditions
+        gpu = processors.gpu(conditions.machine, device, conditions.constants)
+        seconds = compute_seconds(self.work, self.batch, conditions.cache, gpu)
+        attends_on_cpu = conditions.cuda_lacks_kernel and device.traits.has_cuda_kernels
+        if cache_in_ram and not conditions.cache.flash and not self.helper:
+            attends_on_cpu = True  # without flash attention a few tokens go to their cache
+        if attends_on_cpu:
+            seconds = seconds._replace(
+                blocks=seconds.blocks + self.work.blocks * conditions.constants.handover_seconds,
+                full_attention=self._on_cpu.full_attention,
+                window_attention=self._on_cpu.window_attention,
+            )
+        # A cache that lies on the other side crosses the link whole, in every pass.
+        copies = self._cache_bytes.times(processors.link_byte_seconds(device))
+        if attends_on_cpu == cache_in_ram:
+            copies = copies._replace(full_attention=0, window_attention=0)
+        if not cache_in_ram:
+            copies = copies._replace(recurrence=0)
+        return seconds.plus(copies)

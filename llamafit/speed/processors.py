@@ -1,0 +1,107 @@
+"""The rates that llama.cpp reaches on a GPU, on the CPU and on the link between them."""
+
+from math import inf
+from typing import NamedTuple
+
+from llamafit.core.machine import Device, Machine
+from llamafit.speed.constants import Constants
+
+_GIGA, _TERA = 1e9, 1e12
+
+# A device of which these are not known is taken for a middling one.
+_UNKNOWN_TFLOPS_PER_GBPS = 0.04
+_UNKNOWN_LINK_GBPS = 12.0  # PCIe 3.0 x16, or 4.0 x8
+
+# The CPU's attention, as shares of its rate for matrices. Fitted by hand to the sweeps of depth
+# in llama.cpp's pull request 19012 and in ik_llama.cpp's 934 (the table for llama.cpp).
+_CPU_BATCH_ATTENTION_SHARE = 0.22
+_CPU_TOKEN_ATTENTION_SHARE = 0.06
+_CPU_PADDING_TOKENS = 48  # fitted by hand to the first: experts run at half the dense rate
+_CPU_BLOCK_SECONDS = 30e-6  # assumed: the threads meet after each of a block's operations
+
+
+class AttentionRates(NamedTuple):
+    token_flops: float
+    batch_flops: float
+
+
+class Processor(NamedTuple):
+    """Rates are for each second, and are those reached, not the maker's."""
+
+    bytes_per_second: float
+    vector_flops: float  # for a single token
+    matrix_flops: float  # for each further token
+    attention: AttentionRates
+    quantized_attention: AttentionRates
+    attention_tile_tokens: float
+    block_seconds: float
+    padding_tokens: float
+    activation_seconds: float
+    expert_activation_seconds: float
+    state_byte_seconds: float
+
+
+def device_gbps(machine: Machine, device: Device) -> float:
+    """The peak rate of its memory."""
+    assumed = machine.assumptions
+    unknown_gbps = assumed.integrated_gbps if device.integrated else assumed.card_gbps
+    return device.bandwidth_gbps or unknown_gbps
+
+
+def host_gbps(machine: Machine) -> float:
+    """A CPU reaches about half of what the GPU beside it gets from the same memory."""
+    shared = (device_gbps(machine, device) / 2 for device in machine.devices if device.integrated)
+    return min([machine.assumptions.ram_gbps, *shared])
+
+
+def gpu(machine: Machine, device: Device, constants: Constants) -> Processor:
+    gbps = device_gbps(machine, device)
+    backend = constants.backend(device.backend)
+    architecture = constants.architecture(device.architecture)
+    bytes_per_second = gbps * _GIGA * backend.bandwidth_share
+    fp32 = (device.tflops or gbps * _UNKNOWN_TFLOPS_PER_GBPS) * _TERA
+    matrix_flops = fp32 * architecture.matrix_multiple * backend.matrix_factor
+    batch_attention = fp32 * architecture.attention_multiple * backend.attention_factor
+    return Processor(
+        bytes_per_second=bytes_per_second,
+        vector_flops=fp32 * architecture.vector_multiple,
+        matrix_flops=matrix_flops,
+        attention=AttentionRates(fp32 * backend.token_attention_share, batch_attention),
+        quantized_attention=AttentionRates(
+            fp32 * backend.quantized_token_attention_share,
+            batch_attention * backend.quantized_attention_factor,
+        ),
+        attention_tile_tokens=backend.attention_tile_tokens,
+        block_seconds=backend.block_seconds,
+        padding_tokens=backend.padding_tokens,
+        activation_seconds=constants.activation_bytes / bytes_per_second,
+        expert_activation_seconds=constants.expert_activation_bytes / bytes_per_second,
+        state_byte_seconds=constants.recurrent_flops / 4 / fp32,
+    )
+
+
+def cpu(machine: Machine, constants: Constants) -> Processor:
+    flops = machine.assumptions.cpu_tflops * _TERA
+    attention = AttentionRates(
+        flops * _CPU_TOKEN_ATTENTION_SHARE, flops * _CPU_BATCH_ATTENTION_SHARE
+    )
+    return Processor(
+        bytes_per_second=host_gbps(machine) * _GIGA * constants.ram_share,
+        vector_flops=flops * constants.cpu_vector_share,
+        matrix_flops=flops,
+        attention=attention,
+        quantized_attention=attention,
+        attention_tile_tokens=inf,  # part of the shares above
+        block_seconds=_CPU_BLOCK_SECONDS,
+        padding_tokens=_CPU_PADDING_TOKENS,
+        activation_seconds=0,  # `cpu_tflops` is measured on whole models, and so includes it
+        expert_activation_seconds=0,
+        state_byte_seconds=constants.recurrent_flops / 4 / flops,
+    )
+
+
+def link_byte_seconds(device: Device) -> float:
+    """One byte between pinned RAM and the device."""
+    if device.integrated and device.bandwidth_gbps:
+        return 2 / (device.bandwidth_gbps * _GIGA)  # a copy within the same memory
+    return 1 / ((device.link_gbps or _UNKNOWN_LINK_GBPS) * _GIGA)

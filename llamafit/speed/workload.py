@@ -1,0 +1,254 @@
+"""The work that a model makes of one token, and how that work is spread over its layers."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from itertools import accumulate
+from math import prod
+from operator import add, mul, sub
+from typing import NamedTuple
+
+from llamafit.core.machine import HOST
+from llamafit.memory.weights import WeightLayout, is_expert, layer_and_stem
+from llamafit.model.header import Tensor
+from llamafit.model.shape import Block, Model
+from llamafit.speed.constants import FITTED, Constants
+
+# A NextN block's own embedding and output matrix, which stand in for the model's.
+_NEXTN_VOCABULARIES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")
+
+
+class Parts(NamedTuple):
+    """One figure for each part of a model: its seconds, its bytes, or a share of it."""
+
+    blocks: float = 0  # what it costs to start their kernels
+    dense: float = 0
+    experts: float = 0
+    output: float = 0
+    full_attention: float = 0
+    window_attention: float = 0
+    recurrence: float = 0
+
+    @staticmethod
+    def total(many: Iterable["Parts"]) -> "Parts":
+        return reduce(Parts.plus, many, Parts())
+
+    def plus(self, other: "Parts") -> "Parts":
+        return Parts._make(map(add, self, other))
+
+    def minus(self, other: "Parts") -> "Parts":
+        return Parts._make(map(sub, self, other))
+
+    def times(self, factor: float) -> "Parts":
+        return Parts._make([part * factor for part in self])
+
+    def of(self, shares: "Parts") -> float:
+        """The total for these shares of the model."""
+        return float(sum(map(mul, self, shares)))
+
+
+class Matrices(NamedTuple):
+    size_bytes: float
+    flops: float  # to multiply one token by all of them
+    vector_flops: float  # the same with the unpacking, which a batch does once for all its tokens
+    activations: float  # the values that go in and come out
+
+
+class Attention(NamedTuple):
+    """All blocks of one kind together, for each token that is attended to."""
+
+    flops: float
+    keys: float
+    values: float
+    heads: float
+    window: int  # 0: none
+    latent: bool  # MLA: all heads read one narrow cache
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    blocks: int
+    launches: float  # in dense blocks
+    unfused_launches: float  # the same without flash attention
+    dense: Matrices
+    experts: Matrices
+    output: Matrices
+    full_attention: Attention
+    window_attention: Attention
+    state_bytes: float
+    expert_share: float  # of the experts, which one token uses
+    expert_evenness: float
+
+    def experts_in_use(self, tokens: float) -> float:
+        """The share of the experts that some token of a micro-batch is routed to.
+
+        Were all equally popular, 512 tokens would use nearly all. On real text a quarter or
+        more stay idle, which is what a gamma distribution of their popularity gives.
+        """
+        share, evenness = self.expert_share, self.expert_evenness
+        idle: float = (1 + max(tokens - 1, 0) * share / evenness) ** -evenness
+        return 1 - (1 - share) * idle
+
+    def weight_shares(self, size_bytes: float, read_bytes: float) -> Parts:
+        """The shares that some weights make up, told from how much of them one token reads."""
+        expert_bytes = 0.0
+        if self.expert_share < 1:
+            expert_bytes = min((size_bytes - read_bytes) / (1 - self.expert_share), size_bytes)
+        dense_bytes = max(read_bytes - expert_bytes * self.expert_share, 0)
+        return Parts(
+            dense=_share(dense_bytes, self.dense.size_bytes),
+            experts=_share(expert_bytes, self.experts.size_bytes),
+        )
+
+
+class Shares(NamedTuple):
+    """Where a model's work lies."""
+
+    before: list[Parts]  # running sums over the layers
+    placed: Mapping[str, Parts]  # the weights that the user's overrides send to each place
+
+    def between(self, start: int, end: int) -> Parts:
+        return self.before[end].minus(self.before[start])
+
+
+class _Totals(NamedTuple):
+    size_bytes: int
+    flops: int
+    k_quant_flops: int
+    i_quant_flops: int
+    activations: int
+
+    def matrices(self, constants: Constants) -> Matrices:
+        unpacking = self.k_quant_flops * constants.k_quant_unpacking
+        unpacking += self.i_quant_flops * constants.i_quant_unpacking
+        return Matrices(self.size_bytes, self.flops, self.flops + unpacking, self.activations)
+
+
+class _Weights(NamedTuple):
+    dense: _Totals
+    experts: _Totals
+    output: _Totals
+    expert_layers: frozenset[int]
+
+
+@lru_cache(maxsize=64)
+def workload_of(model: Model, constants: Constants, nextn: bool = False) -> Workload:
+    """With `nextn`, that of the blocks that draft tokens in place of the model's other blocks."""
+    weights, full, window = _weights(model, nextn), *_attention(model, nextn)
+    blocks = [block for block in model.blocks if block.nextn == nextn]
+    recurrent = [block.state_bytes for block in blocks if block.state_bytes]
+    launches = len(blocks) + len(weights.expert_layers) * constants.expert_block_launches
+    launches += len(recurrent) * constants.recurrent_block_launches
+    attending = len(blocks) - len(recurrent)
+    return Workload(
+        blocks=len(blocks),
+        launches=launches,
+        unfused_launches=launches + attending * constants.unfused_block_launches,
+        dense=weights.dense.matrices(constants),
+        experts=weights.experts.matrices(constants),
+        output=weights.output.matrices(constants),
+        full_attention=full,
+        window_attention=window,
+        state_bytes=sum(recurrent),
+        expert_share=min(model.experts_used / model.experts, 1) if model.experts else 1,
+        expert_evenness=constants.expert_evenness,
+    )
+
+
+@lru_cache(maxsize=64)
+def _weights(model: Model, nextn: bool) -> _Weights:
+    dense, experts, expert_layers = [], [], set()
+    sparse = model.experts_used < model.experts
+    for tensor in model.tensors:
+        layer, stem = layer_and_stem(model, tensor)
+        if layer == len(model.blocks) or model.blocks[layer].nextn != nextn:
+            continue
+        if sparse and is_expert(stem):
+            experts.append(tensor)
+            expert_layers.add(layer)
+        elif not tensor.name.endswith(_NEXTN_VOCABULARIES):
+            dense.append(tensor)
+    by_name = {tensor.name: tensor for tensor in model.tensors}
+    output = by_name.get("output.weight") or by_name.get("token_embd.weight")
+    outputs = [output] if output and model.traits.cache else []
+    return _Weights(_totals(dense), _totals(experts), _totals(outputs), frozenset(expert_layers))
+
+
+def _totals(tensors: Iterable[Tensor]) -> _Totals:
+    size_bytes = activations = 0
+    flops: Counter[str] = Counter()
+    for tensor in tensors:
+        size_bytes += tensor.size_bytes
+        if len(tensor.shape) > 1 and tensor.name.endswith(".weight"):
+            flops[tensor.type] += 2 * prod(tensor.shape)
+            activations += sum(tensor.shape[:2]) * prod(tensor.shape[2:])
+    k_quants = sum(count for name, count in flops.items() if name.endswith("_K"))
+    i_quants = sum(count for name, count in flops.items() if name.startswith("IQ"))
+    return _Totals(size_bytes, flops.total(), k_quants, i_quants, activations)
+
+
+@lru_cache(maxsize=64)
+def _attention(model: Model, nextn: bool) -> tuple[Attention, Attention]:
+    kinds = []
+    for sliding in (False, True):
+        blocks = [
+            block
+            for block in model.blocks
+            if block in model.attention and (block.nextn, block.sliding) == (nextn, sliding)
+        ]
+        # A block without a cache of its own reads that of an earlier block of its kind.
+        shared_heads = max((block.kv_heads for block in blocks), default=0)
+        keys = sum((block.kv_heads or shared_heads) * block.head_k for block in blocks)
+        values = sum((block.kv_heads or shared_heads) * block.head_v for block in blocks)
+        kinds.append(
+            Attention(
+                flops=sum(map(_attention_flops, blocks)),
+                keys=keys,
+                values=0 if model.latent else values,
+                heads=sum(block.heads for block in blocks),
+                window=model.window if sliding else 0,
+                latent=model.latent,
+            )
+        )
+    return kinds[0], kinds[1]
+
+
+def _attention_flops(block: Block) -> int:
+    return 2 * block.heads * (block.head_k + block.head_v)
+
+
+@lru_cache(maxsize=64)
+def shares_of(model: Model, layout: WeightLayout) -> Shares:
+    work = workload_of(model, FITTED)  # for its totals, which no constant changes
+    running = [block for block in model.blocks if not block.nextn]
+    layers = []
+    for layer, block in enumerate(model.blocks):
+        if block.nextn:
+            layers.append(Parts())
+            continue
+        size_bytes = layout.size_before[layer + 1] - layout.size_before[layer]
+        read_bytes = layout.read_before[layer + 1] - layout.read_before[layer]
+        flops = _attention_flops(block) if block in model.attention else 0
+        layers.append(
+            work.weight_shares(size_bytes, read_bytes)._replace(
+                blocks=1 / len(running),
+                full_attention=0 if block.sliding else _share(flops, work.full_attention.flops),
+                window_attention=_share(flops, work.window_attention.flops) if block.sliding else 0,
+                recurrence=_share(block.state_bytes, work.state_bytes),
+            )
+        )
+    output_bytes = layout.read_before[-1] - layout.read_before[-2]
+    layers.append(Parts(output=min(_share(output_bytes, work.output.size_bytes), 1)))
+    placed = {
+        place: work.weight_shares(
+            layout.overridden_bytes if place == HOST else layout.placed_bytes[place, "weights"],
+            read_bytes,
+        )
+        for place, read_bytes in layout.placed_read.items()
+    }
+    return Shares(list(accumulate(layers, Parts.plus, initial=Parts())), placed)
+
+
+def _share(part: float, whole: float) -> float:
+    return part / whole if whole else 0
