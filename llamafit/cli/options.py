@@ -72,6 +72,9 @@ class JobCommand(TyperCommand):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
+        # So far these are the options in the command's own signature, which Typer reads itself.
+        own = [param for param in self.params if isinstance(param, TyperOption)]
+        self.arities = ARITIES | {name: 0 if p.is_flag else 1 for p in own for name in p.opts}
         self.options = [o for o in OPTIONS if not (self.starts_server and o.pretends)]
         for option in self.options:
             self.params.append(
@@ -90,7 +93,7 @@ class JobCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """The line is split twice: only the server that it names knows which flags take a value."""
-        own = split_line(args, ARITIES, Capabilities()).own
+        own = split_line(args, self.arities, Capabilities()).own
         if ctx.resilient_parsing:  # for completion
             return super().parse_args(ctx, [])
         if ("--help",) in own or ("-h",) in own:
@@ -99,7 +102,7 @@ class JobCommand(TyperCommand):
         named = [group[1] for group in own if group[0] == "--server" and group[1:]]
         path = named[-1] if named else environment.get(BY_NAME["--server"].variable)
         found = search_server(path, environment)
-        line = split_line(args, ARITIES, found.build)
+        line = split_line(args, self.arities, found.build)
         super().parse_args(ctx, [self._as_one_word(*group) for group in line.own])
         options = self._take_options(ctx, line.own)
         ctx.obj = job_for_line(line, options, found, environment, self.needs_server)
@@ -108,7 +111,7 @@ class JobCommand(TyperCommand):
     def _as_one_word(self, name: str, value: str | None = None) -> str:
         option = BY_NAME.get(name)
         if option is None:
-            return name
+            return name if value is None else f"{name}={value}"
         if option not in self.options:
             raise InputError(
                 f"{name} describes a pretend machine, for explain and flags. "
