@@ -11,8 +11,7 @@ _COUNT_BEFORE = re.compile(r"([0-9]{1,3})\s*[x×*]\s*(?=\S)", re.IGNORECASE)
 _COUNT_AFTER = re.compile(r"(?:(?<=[0-9gbi])|\s+)[x×*]\s*([0-9]{1,2})$", re.IGNORECASE)
 # A size with a comma inside: 7,5G or 8,192MiB, but not the list 3090,24G.
 _SIZE_WITH_COMMA = re.compile(
-    r"(?:^|(?<=[\s:,x×*]))"
-    r"(?:[0-9]{1,3}(?:,[0-9]{3}){2,}(?![0-9])|[0-9]{0,3},[0-9]{1,3}\s*[gt%]|[0-9]+,[0-9]+\s*[km])",
+    r"(?:^|(?<=[\s:,x×*]))(?:[0-9]{0,3},[0-9]{1,3}\s*[gt%]|[0-9]+,[0-9]+\s*[km])",
     re.IGNORECASE,
 )
 _SIZE = re.compile(r"[-+]?[0-9.,]+\s*(?:%|b|[kmgt]i?b?)|[0-9.,]{8,}", re.IGNORECASE)

@@ -7,15 +7,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from llamafit.units import GIB
+from llamafit.core.units import GIB
 
-_FILE = Path(__file__).with_name("hardware.toml")
+FILE = Path(__file__).with_name("hardware.toml")
 _DEVICE_LINE = "  {"
 
 # Words that tell no two devices apart.
 _FILLER = frozenset(
     "nvidia geforce amd ati radeon intel apple tesla instinct graphics gpu series generation"
-    " edition workstation with design oam vf radv".split()
+    " edition workstation with design oam vf radv mac macbook mini studio air imac".split()
 )
 # Words that people leave out. A name without them counts if only one device can be meant.
 _OMISSIBLE = frozenset("rtx gtx rx arc quadro pro ai ada blackwell pcie jetson agx".split())
@@ -27,11 +27,13 @@ _RESPELLINGS = [
         (r"\((?:r|tm)\)|\bhbm\d\w*|\b\d+[- ]?cores?(?: cpu)?", " "),
         (r"mobile|notebook|with max-q", " laptop "),
         (r"sxm\d", "sxm"),
+        (r"macbook pro|mac pro", " "),
         (r"tisuper", "ti super"),
         (r"\b(rtx|rx|arc|tesla|quadro)(?=[a-z]+\d)", r"\1 "),  # rtxa6000
     ]
 ]
 _SUGGESTIONS = 5
+_LEAST_LIKENESS = 0.6
 
 
 @dataclass(frozen=True)
@@ -158,16 +160,15 @@ def _nearest(name: str) -> list[str]:
         words = _words(text) - _OMISSIBLE
         return "".join(w for w in re.findall(r"[a-z]+|[0-9]+", text.lower()) if w in words)
 
-    def likeness(row: Hardware) -> float:
-        typed = _words(name)
-        return max(
-            SequenceMatcher(None, essence(name), essence(spelling)).ratio()
-            + len(typed & _words(spelling)) / 4
-            for spelling in (row.name, *row.also)
-        )
+    def likeness(spelling: str) -> float:
+        shared = (_words(name) & _words(spelling)) - _OMISSIBLE
+        same_model = any(word.isdigit() and len(word) > 2 for word in shared)
+        ratio = SequenceMatcher(None, essence(name), essence(spelling)).ratio()
+        return ratio + 1 if same_model else ratio
 
-    ranked = sorted(everything(), key=likeness, reverse=True)
-    return list(dict.fromkeys(row.name for row in ranked))[:_SUGGESTIONS]
+    scores = {row.name: max(map(likeness, (row.name, *row.also))) for row in everything()}
+    near = [name for name, score in scores.items() if score >= _LEAST_LIKENESS]
+    return sorted(near, key=scores.__getitem__, reverse=True)[:_SUGGESTIONS]
 
 
 @cache
@@ -177,7 +178,7 @@ def _rows_containing(clue: str) -> tuple[Hardware, ...]:
 
     lines = [
         line
-        for line in _FILE.read_text(encoding="utf-8").splitlines()
+        for line in FILE.read_text(encoding="utf-8").splitlines()
         if not line.startswith(_DEVICE_LINE) or clue in _quoted_in(line)
     ]
     rows = []
