@@ -61,6 +61,12 @@ def parse_cards(text: str) -> tuple[PretendDevice, ...]:
     return tuple(cards)
 
 
+def decimal_commas(text: str) -> list[str]:
+    """The sizes such as 20,6G in a list. One such as 8,192M groups thousands."""
+    sizes = re.findall(r"(?<![0-9.])[0-9]{1,3},[0-9]{1,2}\s*(?:[gt]i?b?|%)", text, re.IGNORECASE)
+    return sizes + re.findall(r"(?<![0-9.])[0-9]{4,},[0-9]{4,}\s*mi?b?", text, re.IGNORECASE)
+
+
 def _counted(text: str) -> tuple[int, str]:
     backend, rest = _backend_and_rest(text)
     match = _COUNT_BEFORE.match(rest) or _COUNT_AFTER.search(rest)

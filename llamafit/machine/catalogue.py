@@ -42,7 +42,7 @@ class Hardware:
 
     name: str
     architecture: str
-    backend: str
+    backends: tuple[str, ...]  # the usual one first
     memory_gib: tuple[int, ...]
     bandwidth_gbps: float
     tflops: float
@@ -55,13 +55,17 @@ class Hardware:
     ecc: bool = False
     cores: int | None = None
 
+    @property
+    def backend(self) -> str:
+        return self.backends[0]
+
 
 class UnclearNameError(ValueError):
     """A name means no device, or several. `choices` are names that would do."""
 
-    def __init__(self, problem: str, choices: Sequence[str]) -> None:
+    def __init__(self, problem: str, choices: Sequence[str], is_known: bool = True) -> None:
         super().__init__(problem)
-        self.choices = list(choices)
+        self.choices, self.is_known = list(choices), is_known
 
 
 def everything() -> tuple[Hardware, ...]:
@@ -84,7 +88,7 @@ def choose(name: str, memory_bytes: int | None = None) -> tuple[Hardware, int]:
     memory_bytes = memory_bytes or size_in(name)
     rows = _matches(name.lower())
     if not rows:
-        raise UnclearNameError("is not in the catalogue", _nearest(name))
+        raise UnclearNameError("is not in the catalogue", _nearest(name), is_known=False)
     if memory_bytes:
         rows = [row for row in rows if round(memory_bytes / GIB) in row.memory_gib] or rows
     if len({row.name for row in rows}) > 1:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from llamafit.core.hardware_options import Link
+
 
 @dataclass(frozen=True)
 class NvmlCard:
@@ -15,6 +17,8 @@ class NvmlCard:
     bandwidth_gbps: float | None = None
     drives_display: bool = False
     process_bytes: tuple[tuple[int, int], ...] = ()  # (pid, bytes)
+    tflops: float | None = None
+    link: Link | None = None
 
 
 def read_cards() -> list[NvmlCard]:
@@ -35,6 +39,11 @@ def read_cards() -> list[NvmlCard]:
         bus_bits = ask(nvml.nvmlDeviceGetMemoryBusWidth, handle)
         clock_mhz = ask(nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_MEM)
         processes = ask(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+        cores = ask(nvml.nvmlDeviceGetNumGpuCores, handle)
+        core_mhz = ask(nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_SM)
+        # An idle link drops to a lower generation, and the card's own width may exceed its slot's.
+        generation = ask(nvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
+        lanes = ask(nvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
         return NvmlCard(
             name=ask(nvml.nvmlDeviceGetName, handle) or "",
             uuid=ask(nvml.nvmlDeviceGetUUID, handle),
@@ -44,6 +53,8 @@ def read_cards() -> list[NvmlCard]:
             bandwidth_gbps=bus_bits / 8 * clock_mhz * 2 / 1000 if bus_bits and clock_mhz else None,
             drives_display=bool(ask(nvml.nvmlDeviceGetDisplayActive, handle)),
             process_bytes=tuple((p.pid, p.usedGpuMemory) for p in processes if p.usedGpuMemory),
+            tflops=round(cores * 2 * core_mhz / 1e6, 1) if cores and core_mhz else None,
+            link=Link(generation, lanes) if generation and lanes else None,
         )
 
     ask(nvml.nvmlInit)  # if this fails, so does the count
