@@ -21,6 +21,9 @@ class PlanOptions(TypedDict, total=False):
     margin: str | None
     gpu: str | Sequence[str] | None
     unified: str | None
+    system_ram: str | None
+    ram_speed: str | None
+    pcie: str | None
     gpu_only: bool
     no_probe: bool
     force: bool

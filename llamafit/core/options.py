@@ -4,14 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from llamafit.core.backends import BACKENDS, DEFAULT_BACKEND
+from llamafit.core import hardware_options as hardware
 from llamafit.core.errors import InputError
-from llamafit.core.units import Size, parse_size, parse_sizes, split_sizes
-
-
-class PretendDevice(NamedTuple):
-    backend: str
-    size_bytes: int
+from llamafit.core.hardware_options import Link, PretendDevice, RamSpeed
+from llamafit.core.units import Size, parse_size, parse_sizes
 
 
 @dataclass(frozen=True)
@@ -24,6 +20,9 @@ class Options:
     margin: Size | None = None
     gpu: tuple[PretendDevice, ...] = ()
     unified: PretendDevice | None = None
+    system_ram: int | None = None  # in bytes
+    ram_speed: RamSpeed | None = None
+    pcie: Link | None = None
     gpu_only: bool = False
     no_probe: bool = False
     force: bool = False
@@ -31,10 +30,11 @@ class Options:
     json: bool = False
     quiet: bool = False
     typed: tuple[tuple[str, ...], ...] = ()  # each name with its text, to repeat in a suggestion
+    decimal_commas: tuple[tuple[str, str], ...] = ()  # each list option with such a size, as 20,6G
 
     @property
     def pretend(self) -> bool:
-        return bool(self.gpu or self.unified)
+        return bool(self.gpu or self.unified or self.system_ram)
 
 
 class Option(NamedTuple):
@@ -70,31 +70,22 @@ def _switch(text: str) -> bool:
     return text.lower() in ("1", "true", "yes", "on")
 
 
-def _pretend(text: str) -> PretendDevice:
-    name, _, size_text = text.rpartition(":")
-    backends = {backend.lower(): backend for backend in BACKENDS}
-    if name and name.strip().lower() not in backends:
-        raise ValueError(f"SIZE or BACKEND:SIZE, with one of {', '.join(backends)}")
-    size_bytes = parse_size(size_text).size_bytes
-    if not size_bytes:
-        raise ValueError("a size such as 24G")
-    return PretendDevice(backends.get(name.strip().lower(), DEFAULT_BACKEND), size_bytes)
-
-
-def _pretend_list(text: str) -> tuple[PretendDevice, ...]:
-    return tuple(map(_pretend, split_sizes(text)))
-
-
 # fmt: off
 OPTIONS = (
     Option("--server", "PATH", str, "The llama-server to use. Default: the one on PATH."),
     Option("--vram", "SIZE[,SIZE...]", parse_sizes, "The most that it may take of each GPU."),
     Option("--ram", "SIZE", parse_size, "The most that it may take of RAM."),
     Option("--margin", "SIZE", parse_size, "Kept free on each device, on top of the plan."),
-    Option("--gpu", "[BACKEND:]SIZE", _pretend_list, "A pretend card. Repeat it for more.",
+    Option("--gpu", "[COUNTx][BACKEND:]NAME[:SIZE]", hardware.parse_cards,
+           "A pretend card, by name or size: 3090, 2x24G. Repeat it for more.",
            repeats=True, pretends=True),
-    Option("--unified", "[BACKEND:]SIZE", _pretend, "A pretend machine with unified memory.",
-           pretends=True),
+    Option("--unified", "[BACKEND:]NAME[:SIZE]", hardware.parse_device,
+           'A pretend machine with unified memory, such as "M4 Max:64G".', pretends=True),
+    Option("--system-ram", "SIZE", hardware.parse_installed,
+           "The RAM that is installed in a pretend machine.", pretends=True),
+    Option("--ram-speed", "SPEED", hardware.parse_ram_speed,
+           "The speed of the RAM: DDR4-3200, DDR5-4800x8 or 80GB/s."),
+    Option("--pcie", "GENxLANES", hardware.parse_link, "The first card's link, such as 4x16."),
     Option("--gpu-only", "", _switch, "Shrink or refuse rather than put layers in RAM."),
     Option("--no-probe", "", _switch, "Do not ask llama-server to confirm the plan's sizes."),
     Option("--force", "", _switch, "Go on though the plan does not fit or cannot be made."),
@@ -117,4 +108,10 @@ def make_options(
         values.pop("gpu", None)
         values.pop("unified", None)
     values |= {option.field: option.read(texts, option.name) for option, texts in given.items()}
-    return Options(**values, typed=tuple(typed))
+    commas = [
+        (option.name, size)
+        for option, texts in {**inherited, **given}.items()
+        if option.field in ("gpu", "vram") and option.field in values
+        for size in hardware.decimal_commas(" ".join(texts))
+    ]
+    return Options(**values, typed=tuple(typed), decimal_commas=tuple(commas))

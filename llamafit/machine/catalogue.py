@@ -13,12 +13,15 @@ FILE = Path(__file__).with_name("hardware.toml")
 _DEVICE_LINE = "  {"
 
 # Words that tell no two devices apart.
-_FILLER = frozenset(
-    "nvidia geforce amd ati radeon intel apple tesla instinct graphics gpu series generation"
-    " edition workstation with design oam vf radv mac macbook mini studio air imac".split()
-)
+_FILLER = frozenset((
+    "nvidia", "geforce", "tesla", "amd", "ati", "radeon", "instinct", "radv", "intel", "apple",
+    "mac", "macbook", "imac", "mini", "studio", "air", "graphics", "gpu", "series", "generation",
+    "edition", "workstation", "with", "design", "oam", "vf",
+))  # fmt: skip
 # Words that people leave out. A name without them counts if only one device can be meant.
-_OMISSIBLE = frozenset("rtx gtx rx arc quadro pro ai ada blackwell pcie jetson agx".split())
+_OMISSIBLE = frozenset(
+    ("rtx", "gtx", "rx", "arc", "quadro", "pro", "ai", "ada", "blackwell", "pcie", "jetson", "agx")
+)
 _SIZE_IN_NAME = re.compile(r"\b(\d{1,3}) ?gi?b?\b")
 _CORES_IN_NAME = re.compile(r"\b(\d{1,2})[- ]?cores?\b(?! cpu)")
 _RESPELLINGS = [

@@ -64,7 +64,6 @@ def from_catalogue(device: Device, hardware: Hardware) -> Device:
         architecture=hardware.architecture,
         capability=device.capability or hardware.capability,
         link_gbps=Link(*hardware.pcie).gbps if hardware.pcie else None,
-        speed_source="catalogue",
     )
 
 
@@ -84,8 +83,6 @@ def _from_driver(device: Device, card: NvmlCard) -> Device:
     )
     if card.link and not device.integrated:
         device = replace(device, link_gbps=card.link.gbps)
-    if device.bandwidth_gbps and device.tflops:
-        device = replace(device, speed_source="catalogue")
     return device
 
 

@@ -76,7 +76,12 @@ def test_an_unclear_name_lists_the_nearest(typed, problem, choices):
         ("NVIDIA H100 80GB HBM3", 81090, "H100 SXM", 3352),
         ("Tesla V100-PCIE-32GB", 32494, "Tesla V100 PCIe", 897),
         ("NVIDIA RTX 4000 SFF Ada Generation", 20475, "RTX 4000 SFF Ada", 280),
-        ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", 97250, "RTX PRO 6000 Blackwell", 1792),
+        (
+            "NVIDIA RTX PRO 6000 Blackwell Workstation Edition",
+            97250,
+            "RTX PRO 6000 Blackwell",
+            1792,
+        ),
         ("AMD Radeon RX 9070 XT (RADV GFX1201)", 16304, "Radeon RX 9070 XT", 640),
         ("AMD Radeon Graphics (RADV GFX1201)", 32624, "Radeon AI PRO R9700", 640),
         ("AMD Radeon Graphics (RADV GFX1151)", 126976, "Radeon 8060S", 256),
