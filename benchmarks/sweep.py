@@ -46,7 +46,9 @@ DRAFT = f"-md {support.zoo('qwen3-0.6b')}"
 MODELS = (
     Model("llama-3.2-1b", 32),
     Model("qwen3-0.6b", 112, add_ons=(DRAFT,), embeds=True),
-    Model("llama-3.1-8b", 128, add_ons=(f"--lora {support.zoo('llama-3.1-8b-lora')}",), embeds=True),
+    Model(
+        "llama-3.1-8b", 128, add_ons=(f"--lora {support.zoo('llama-3.1-8b-lora')}",), embeds=True
+    ),
     Model("gemma-3-12b", 64, add_ons=(f"--mmproj {support.zoo('gemma-3-12b-mmproj')}",)),
     Model("gpt-oss-20b", 24),
     Model("qwen3-30b-a3b", 96),
@@ -110,7 +112,9 @@ def draw_case(seed, number):
             flags += sometimes(draw, 0.15, "--spec-type ngram-map-k")
         flags += sometimes(draw, 0.1 if "-sm" not in flags else 0, "--backend-sampling")
     # The host's caches take real memory and time here, and no card's.
-    return Case(number, build, model.name, cards, [*flags, "--cache-ram", "0", "--swa-checkpoints", "0"])
+    return Case(
+        number, build, model.name, cards, [*flags, "--cache-ram", "0", "--swa-checkpoints", "0"]
+    )
 
 
 def tokens(seed, count):
@@ -131,7 +135,10 @@ def image_chat(side=1024):
     png += chunk(b"IDAT", zlib.compress(bytes(side * (side + 1)))) + chunk(b"IEND", b"")
     image = {"url": f"data:image/png;base64,{base64.b64encode(png).decode()}"}
     content = [{"type": "image_url", "image_url": image}]
-    return "/v1/chat/completions", {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+    return "/v1/chat/completions", {
+        "messages": [{"role": "user", "content": content}],
+        "max_tokens": 1,
+    }
 
 
 def requests(flags, plan, context, slots):

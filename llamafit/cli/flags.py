@@ -31,7 +31,7 @@ def flags(
         planned.warnings.append(f"Run llama-{tool} without {', '.join(unset)} in its environment.")
     status = PlanPrinter("flags", job, planned).conclude(table=False)
     if status == 0 and not (job.options.json or job.options.dry_run):
-        arguments = planned.command.argv(secrets=True)[1:]
+        arguments = planned.command.argv(secrets=True)[len(planned.command.program) :]
         if any("\n" in argument for argument in arguments):
             raise InputError("an argument has a line break, so it cannot be one line. Use --json.")
         print_lines(arguments)

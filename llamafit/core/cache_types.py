@@ -7,5 +7,10 @@ CACHE_TYPES = {
 }  # fmt: skip
 
 
+def bytes_of_32(type_name: str) -> int:
+    """A fork's own type is taken to be as large as f16, until a probe measures it."""
+    return CACHE_TYPES.get(type_name, CACHE_TYPES["f16"])
+
+
 def is_quantized(type_name: str) -> bool:
     return type_name.lower() not in ("f32", "f16", "bf16")

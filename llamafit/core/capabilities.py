@@ -12,6 +12,7 @@ class Capabilities:
     # Flags
     arities: Mapping[str, int] = field(default_factory=dict)  # of every flag that the build lists
     variables: frozenset[str] | None = None  # the environment variables that it reads
+    cache_types: tuple[str, ...] = ()  # what its help lists for -ctk, a fork's own among them
     can_probe: bool = True
     reads_config_file: bool = False
     counts_output_layer_first: bool = True  # in -ngl; older builds count it last
@@ -26,6 +27,7 @@ class Capabilities:
     default_checkpoints: int = 32
     default_cache_ram_mib: int = 8192
     default_draft_tokens: int = 16
+    shifts_context_by_default: bool = False
 
     # Weights
     skips_unused_nextn: bool = False  # loads NextN blocks only when they draft
@@ -40,6 +42,15 @@ class Capabilities:
     reserves_only_sampled_logits: bool = False  # or else those of a whole micro-batch
     reserves_f16_cache_copy: bool = False  # or else the copy grows in the scratch pool
     drops_outgrown_scratch: bool = False  # when an allocation fails
+    rotates_quantized_cache: bool = True  # so a shift takes two f32 copies of K, and not one
+    pooling_skips_logits: bool = False  # or else pooled embeddings compute them for every token
+    # The compute capabilities that it has CUDA kernels for. Only the probe tells; None: unknown.
+    cuda_architectures: tuple[tuple[int, int], ...] | None = None
+    forces_cublas: bool = False  # was compiled never to use the integer kernels
+
+    # -sm tensor
+    tensor_split_takes_quantized_cache: bool = False
+    cuts_shared_experts: bool = False  # or else every card has a copy
 
     # Drafts
     has_draft_context_per_slot: bool = False

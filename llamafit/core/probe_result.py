@@ -1,6 +1,7 @@
 """What the probe reports: llama-server's own sizes for a command, with nothing allocated."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 
 class ProbeError(Exception):
@@ -19,3 +20,4 @@ class ProbeResult(NamedTuple):
     rows: dict[str, ProbeRow]  # by place
     plain_cache_bytes: int | None  # the cache that has a cell for each token, if it was logged
     flash: bool = True  # False: the build turned flash attention off
+    capabilities: Mapping[str, Any] = {}  # the fields of `Capabilities` that its log settles

@@ -41,6 +41,8 @@ class CacheRequest(NamedTuple):
     flash: bool | None = None
     swa_full: bool = False
     offload: bool = True
+    shift: bool | None = None  # --context-shift
+    reuse_tokens: int = 0  # --cache-reuse
 
 
 class BatchRequest(NamedTuple):
@@ -93,6 +95,7 @@ class ProjectorRequest(NamedTuple):
     offload: bool | None = None
     device: str | None = None
     image_tokens: int | None = None
+    batch_tokens: int | None = None  # of the images that are encoded together
 
 
 class AdapterRequest(NamedTuple):
@@ -104,6 +107,7 @@ class DraftRequest(NamedTuple):
     path: str | None = None
     repo: str | None = None
     kinds: tuple[str, ...] = ()  # the values of --spec-type
+    ngram_tokens: tuple[tuple[str, int], ...] = ()  # how many each n-gram kind drafts
     tokens: int | None = None
     context: int | None = None
     gpu_layers: int | None = None

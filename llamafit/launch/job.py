@@ -12,7 +12,7 @@ from llamafit.core.request import Request
 from llamafit.machine.detect import detect
 from llamafit.server import flags
 from llamafit.server.arguments import Argument, SplitLine, read_arguments, split_line, to_request
-from llamafit.server.build import HOW_TO_GET, Server, find_server, read_server
+from llamafit.server.build import HOW_TO_GET, Server, find_server, has_commands, read_server
 
 
 class ServerSearch(NamedTuple):
@@ -69,6 +69,8 @@ class Job:
             name = argument.words[0] if argument.words else ""
             if flags.is_preset(name):
                 return f"{name} is a built-in preset, which does not say what it loads"
+            if argument.problem:
+                return f"llamafit does not know the value of {name}"
             if argument.key == "docker_repo":
                 return f"{name} names a model that only llama-server can fetch"
         if not self.names_model:
@@ -86,10 +88,13 @@ class Job:
 
 
 def search_server(given: str | None, environment: Mapping[str, str]) -> ServerSearch:
+    path = None
     try:
         path = find_server(given, environment)
         return ServerSearch(read_server(path, environment) if path else None)
     except ServerError as error:
+        if path and not given and has_commands(path):
+            return ServerSearch()  # other projects install a `llama` too
         return ServerSearch(error=error)
 
 
@@ -106,6 +111,6 @@ def job_for_line(
     environment: Mapping[str, str],
     needs_server: bool = False,
 ) -> Job:
-    arguments = read_arguments(line, found.build, environment)
+    arguments = read_arguments(line, found.build, environment, options.force)
     request = to_request(arguments, options.gpu_only)
     return Job(options, arguments, request, found, environment, needs_server)

@@ -31,6 +31,6 @@ def for_tool(name: str, job: Job, planned: PlannedLaunch) -> PlannedLaunch:
         names = ", ".join(dict.fromkeys(left_out))
         warnings = [*warnings, f"Left out, since llama-{name} has no such flag: {names}."]
     command = replace(
-        command, program=tool.program, passed=tuple(arguments), chosen=(), unset=unset
+        command, program=(tool.program,), passed=tuple(arguments), chosen=(), unset=unset
     )
     return PlannedLaunch(plan, command, warnings)

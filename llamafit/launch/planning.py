@@ -42,7 +42,7 @@ def plan_launch(job: Job, files: ModelFiles, machine: Machine | None = None) -> 
 
 
 def with_command(job: Job, paths: Mapping[str, str], plan: Plan) -> PlannedLaunch:
-    program = job.found.server.path if job.found.server else "llama-server"
+    program = job.found.server.program if job.found.server else ("llama-server",)
     command = build_command(program, job.build, job.arguments, chosen_arguments(plan), paths)
     return PlannedLaunch(plan, command, [*warnings(plan), *unknown_flags(job.arguments, job.build)])
 

@@ -25,8 +25,6 @@ def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
         return unconfirmed(inputs)
     if not path:
         return unconfirmed(inputs, "The model is not downloaded, so there is no probe.")
-    if job.request.placement.rpc:
-        return unconfirmed(inputs, "There is no probe with --rpc, since it would use the network.")
     try:
         return confirmed(inputs, lambda plan: probe_plan(job, path, plan))
     except probe.RefusedError as error:

@@ -27,7 +27,7 @@ def unplanned_launch(job: Job) -> UnplannedLaunch | None:
         warnings = [f"Starting with no plan: {why}."]
     else:
         return None
-    return UnplannedLaunch(build_command(job.server().path, job.build, job.arguments), warnings)
+    return UnplannedLaunch(build_command(job.server().program, job.build, job.arguments), warnings)
 
 
 def plan_and_claim(job: Job) -> PlannedLaunch:

@@ -3,7 +3,7 @@
 from itertools import accumulate
 from typing import NamedTuple
 
-from llamafit.core.cache_types import CACHE_TYPES
+from llamafit.core.cache_types import bytes_of_32
 from llamafit.core.units import round_up
 from llamafit.memory.configuration import CELL_PADDING, Configuration
 from llamafit.model.shape import Block
@@ -50,7 +50,7 @@ def cell_bytes(config: Configuration, block: Block) -> int:
         v_width = 0
     elif v_width and not cache.flash:
         v_width = max(other.kv_heads * other.head_v for other in model.attention)
-    return (k_width * CACHE_TYPES[cache.type_k] + v_width * CACHE_TYPES[cache.type_v]) // 32
+    return (k_width * bytes_of_32(cache.type_k) + v_width * bytes_of_32(cache.type_v)) // 32
 
 
 def size_caches(config: Configuration) -> CacheSizes:

@@ -10,6 +10,7 @@ from llamafit.memory.caches import size_caches
 from llamafit.memory.configuration import Configuration, ProbeCorrection
 from llamafit.planner.decide import with_decisions
 from llamafit.planner.evaluate import complete, evaluation_of
+from llamafit.planner.evidence import with_probed_capabilities
 from llamafit.planner.plan import Plan
 
 _AGREES = 0.02  # of the cache; within this the computed shape of it is taken to be right
@@ -17,6 +18,7 @@ _AGREES = 0.02  # of the cache; within this the computed shape of it is taken to
 
 def corrected(plan: Plan, result: ProbeResult) -> Plan:
     """The same flags, with the measured figures in place of ours and the host's caches redone."""
+    plan = with_probed_capabilities(plan, result)
     config = replace(plan.config, correction=ProbeCorrection(flash=plan.config.correction.flash))
     correction = _cache_shape(config, result)
     # The probe never maps the file, which decides whether a tied embedding is counted twice.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil
+from pathlib import Path
 
 from llamafit.core.machine import HOST
 from llamafit.core.units import format_size, format_tokens
@@ -41,7 +42,7 @@ def show_explanation(
     show_speed(page, plan)
     page.heading("Command, confirmed by the probe" if plan.measured else "Command")
     if not job.options.server:
-        command = replace(command, program="llama-server")
+        command = replace(command, program=(Path(command.program[0]).stem, *command.program[1:]))
     page.command(without_variables(command.unset, command.argv()))
 
 

@@ -23,6 +23,7 @@ class Argument(NamedTuple):
     origin: Literal["line", "variable", "config"] = "line"
     variable: str | None = None
     rewritten: bool = False  # the server would misread it as it was given
+    problem: str | None = None  # why its value could not be read
 
     @property
     def key(self) -> str | None:
@@ -69,9 +70,12 @@ def _is_value_of(name: str, word: str, has_model: bool) -> bool:
 
 
 def read_arguments(
-    line: SplitLine, build: Capabilities, environment: Mapping[str, str]
+    line: SplitLine, build: Capabilities, environment: Mapping[str, str], force: bool = False
 ) -> list[Argument]:
-    """Every setting in the order in which the server applies them, so that a later one wins."""
+    """Every setting in the order in which the server applies them, so that a later one wins.
+
+    `force`: a value that we do not know is passed on.
+    """
     typed = [_from_words(group, build) for group in line.server]
     if line.loose:
         extra = line.loose[1:] or [
@@ -88,19 +92,35 @@ def read_arguments(
     inherited = [*_from_config_files(build, environment), *_from_variables(build, environment)]
     if any(argument.key in flags.MODEL_SOURCES - {"model.repo_file"} for argument in typed):
         inherited = [argument for argument in inherited if argument.key not in flags.MODEL_SOURCES]
-    return inherited + typed
+    return [_passed_on(argument, force) for argument in inherited + typed]
+
+
+def _passed_on(argument: Argument, force: bool) -> Argument:
+    if not argument.problem:
+        return argument
+    if not force:
+        raise InputError(f"{argument.problem} --force passes it on as it is.")
+    if argument.key in flags.CACHE_TYPE_KEYS:  # its size has a safe bound, so it can be planned
+        return argument._replace(value=argument.words[1], problem=None)
+    return argument
 
 
 def to_request(arguments: Iterable[Argument], gpu_only: bool = False) -> Request:
     settings: dict[str, Any] = {}
     for argument in arguments:
         key = argument.key
-        if key in flags.ACCUMULATING:
+        if argument.problem:
+            continue
+        if key == "reranking":
+            settings |= {"outputs.embeddings": True, "outputs.pooling": "rank"}
+        elif key in flags.ACCUMULATING:
             settings[key] = settings.get(key, ()) + argument.value
         elif key and "." in key:
             settings[key] = argument.value
     if not any(settings.get("placement.split") or ()):
         settings.pop("placement.split", None)  # all zeros is how llama-server says "not given"
+    if settings.get("batch.ubatch") == values.WHOLE_BATCH:
+        settings["batch.ubatch"] = settings.get("batch.size") or Capabilities().default_batch
     return Request().changed(settings | {"placement.gpu_only": gpu_only})
 
 
@@ -121,10 +141,13 @@ def _from_words(words: tuple[str, ...], build: Capabilities, label: str = "") ->
         given = ("on",)
     if not given:
         raise InputError(f"{label} needs a value.")
+    read = flag.read
+    if flag.key in flags.CACHE_TYPE_KEYS and build.cache_types:
+        read = values.one_of(*build.cache_types)
     try:
-        value = flag.read(given[0])
+        value = read(given[0])
     except ValueError as error:
-        raise InputError(f"{label} takes {error}, not '{given[0]}'.") from None
+        return Argument(words, flag, problem=f"{label} takes {error}, not '{given[0]}'.")
     spelled = (name, *_spelling(flag, given, value, build))
     if flag.key == "cache.flash" and build.flash_is_switch:
         spelled = (name,) if value else ()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 from collections.abc import Mapping
@@ -10,11 +11,13 @@ from pathlib import Path
 
 from llamafit.core import store
 from llamafit.core.capabilities import Capabilities
-from llamafit.core.errors import DoesNotFitError, ServerError
+from llamafit.core.errors import DoesNotFitError, InputError, ServerError
 from llamafit.server import process
 from llamafit.server.help_text import parse_help
+from llamafit.server.history import build_number
 
 ANSWER_LIMIT_S = 30.0  # Metal compiles its kernels on the first run
+_PROGRAMS = ("llama-server", "llama")
 HOW_TO_GET = (
     "Install llama.cpp (`brew install llama.cpp`, `winget install llama.cpp`, "
     "`conda install -c conda-forge llama.cpp`, or github.com/ggml-org/llama.cpp/releases), "
@@ -24,13 +27,18 @@ HOW_TO_GET = (
 
 @dataclass(frozen=True)
 class Server:
-    """An installed llama-server."""
+    """An installed llama-server, or the `llama` program of the official installer."""
 
     path: str
     stamp: object  # changes when the build does
     capabilities: Capabilities
     # For questions and probes. It lacks the server's settings, which may name a port or a download.
     environment: Mapping[str, str] = field(repr=False)
+
+    @property
+    def program(self) -> tuple[str, ...]:
+        """The words that start it."""
+        return _program(self.path)
 
     def list_devices(self, rpc: str | None) -> str:
         if not self.capabilities.has("--device"):
@@ -41,10 +49,10 @@ class Server:
 
 def find_server(given: str | None, environment: Mapping[str, str]) -> str | None:
     if not given:
-        return shutil.which("llama-server", path=environment.get("PATH"))
-    path = os.path.expanduser(given)
+        return _find_in(environment.get("PATH"))
+    path = os.path.expanduser(given if os.path.exists(given) else given.removesuffix(" serve"))
     if os.path.isdir(path):
-        found = shutil.which("llama-server", path=path)
+        found = _find_in(path)
     else:
         found = shutil.which(path, path=environment.get("PATH"))
     if not found:
@@ -53,17 +61,37 @@ def find_server(given: str | None, environment: Mapping[str, str]) -> str | None
     return found
 
 
+def _find_in(folders: str | None) -> str | None:
+    return next(filter(None, (shutil.which(name, path=folders) for name in _PROGRAMS)), None)
+
+
+def has_commands(path: str) -> bool:
+    """Whether this is `llama`, of which the server is one command."""
+    return Path(path).stem.lower() == "llama"
+
+
+def _program(path: str) -> tuple[str, ...]:
+    return (path, "serve") if has_commands(path) else (path,)
+
+
 def read_server(path: str, environment: Mapping[str, str]) -> Server:
     environment = {k: value for k, value in environment.items() if not k.startswith("LLAMA_")}
     stamp = _stamp(path, environment)
-    remembered = store.recall("help", stamp)
-    text = remembered or _ask(path, environment, "--help")
-    capabilities = parse_help(text)
-    if "--ctx-size" not in capabilities.arities:
-        raise ServerError(f"{path} does not answer --help as llama-server does. {HOW_TO_GET}")
-    if not remembered:
-        store.remember(text, "help", stamp)
-    return Server(path, stamp, capabilities, environment)
+    text = store.recall("version and help", stamp)
+    if text is None:
+        text = _ask(path, environment, "--help")
+        if "--ctx-size" not in parse_help(text).arities:
+            raise ServerError(f"{path} does not answer --help as llama-server does. {HOW_TO_GET}")
+        text = f"{_version(path, environment)}\n{text}"
+        store.remember(text, "version and help", stamp)
+    return Server(path, stamp, parse_help(text, build_number(text)), environment)
+
+
+def _version(path: str, environment: Mapping[str, str]) -> str:
+    """Empty if it does not tell: the help is enough to plan with."""
+    output = process.run([*_program(path), "--version"], environment, ANSWER_LIMIT_S)
+    lines = output.text.splitlines()
+    return "\n".join(line for line in lines if line.startswith(("version", "built")))
 
 
 def _stamp(path: str, environment: Mapping[str, str]) -> object:
@@ -79,16 +107,21 @@ def _stamp(path: str, environment: Mapping[str, str]) -> object:
     with contextlib.suppress(OSError), binary.open("rb") as file:
         if file.read(2) == b"#!" or binary.suffix in (".bat", ".cmd"):
             # A wrapper script stays the same while the build behind it changes.
-            lines = _ask(path, environment, "--version").splitlines()
-            version = [line for line in lines if line.startswith(("version", "built"))]
+            version = _version(path, environment)
     return [store.file_stamp(file) for file in files], version
 
 
 def _ask(path: str, environment: Mapping[str, str], *arguments: str) -> str:
-    output = process.run([path, *arguments], environment, ANSWER_LIMIT_S)
+    argv = [*_program(path), *arguments]
+    output = process.run(argv, environment, ANSWER_LIMIT_S)
     if output.status == 0:
         return output.text
-    command = f"`{path} {' '.join(arguments)}`"
+    command = f"`{' '.join(argv)}`"
+    if unreached := re.search(r"Failed to connect to (\S+)", output.text):
+        raise InputError(
+            f"--rpc: no ggml-rpc-server of this build's version answers at {unreached[1]}. "
+            "Start it, or take it out of --rpc."
+        )
     if "out of memory" in output.text:
         raise DoesNotFitError(
             f"a GPU is so full that {command} cannot even open it. Stop what is using the card, "

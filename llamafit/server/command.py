@@ -20,13 +20,13 @@ _REMOTE = {"model.repo", "draft.repo", "model.url", "projector.url"}
 
 @dataclass(frozen=True)
 class Command:
-    program: str
+    program: tuple[str, ...]  # `llama-server`, or `llama serve`
     passed: tuple[Argument, ...]
     chosen: tuple[Argument, ...]
     unset: tuple[str, ...]  # variables that the server would misread, or that the line replaces
 
     def argv(self, secrets: bool = False) -> list[str]:
-        return [self.program, *words_of(self.passed + self.chosen, secrets)]
+        return [*self.program, *words_of(self.passed + self.chosen, secrets)]
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         return {name: value for name, value in inherited.items() if name not in self.unset}
@@ -54,7 +54,7 @@ def argument_for(*words: str) -> Argument:
 
 
 def build_command(
-    program: str,
+    program: Sequence[str],
     build: Capabilities,
     given: Sequence[Argument],
     chosen: Sequence[Argument] = (),
@@ -79,7 +79,7 @@ def build_command(
             unset.append(argument.variable)
         if argument.key not in replaced and _goes_on_line(argument, given[index + 1 :], build):
             passed.append(argument)
-    return Command(program, tuple(passed), tuple(chosen), tuple(unset))
+    return Command(tuple(program), tuple(passed), tuple(chosen), tuple(unset))
 
 
 def _goes_on_line(argument: Argument, later: Sequence[Argument], build: Capabilities) -> bool:

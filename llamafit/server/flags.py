@@ -33,16 +33,18 @@ def _switch(key: str, names: str, variables: str = "", off: str = "", on: Any = 
 
 _cache_type = values.one_of(*CACHE_TYPES)
 _load_mode = values.one_of("auto", "none", "mmap", "mlock", "mmap+mlock", "dio")
+_MAP_KINDS = ("ngram-simple", "ngram-map-k", "ngram-map-k4v")
 _all_experts = (Override(values.EXPERT_TENSORS, "CPU"),)
 _first_experts = values.first_blocks(values.EXPERT_TENSORS)
 
 # fmt: off
 # These shape the tables of the probe, and are the only ones that it is given.
 PROBED = (
+    _value("placement.rpc", "--rpc", "RPC"),  # first, since other flags name its devices
     _value("cache.context", "-c --ctx-size", "CTX_SIZE", parse_tokens),
     _value("cache.slot_context", "--kv-unified-per-slot", "KV_UNIFIED_PER_SLOT", parse_tokens),
     _value("batch.size", "-b --batch-size", "BATCH", values.batch),
-    _value("batch.ubatch", "-ub --ubatch-size", "UBATCH", values.batch),
+    _value("batch.ubatch", "-ub --ubatch-size", "UBATCH", values.ubatch),
     _value("cache.slots", "-np --parallel", "N_PARALLEL", values.slots),
     _switch("cache.shared", "-kvu --kv-unified", "KV_UNIFIED KV_SPLIT", "-no-kvu --no-kv-unified"),
     _value("cache.type_k", "-ctk --cache-type-k", "CACHE_TYPE_K", _cache_type),
@@ -51,7 +53,7 @@ PROBED = (
     _switch("cache.swa_full", "--swa-full", "SWA_FULL"),
     _switch("cache.offload", "-kvo --kv-offload", "KV_OFFLOAD", "-nkvo --no-kv-offload"),
     _switch("outputs.embeddings", "--embeddings --embedding", "EMBEDDINGS"),
-    _switch("outputs.embeddings", "--reranking --rerank", "RERANKING"),
+    _switch("reranking", "--reranking --rerank", "RERANKING"),
     _value("outputs.pooling", "--pooling", "POOLING"),
     _switch("outputs.backend_sampling", "-bs --backend-sampling", "BACKEND_SAMPLING"),
     _value("model.key_overrides", "--override-kv", "", values.key_overrides),
@@ -72,6 +74,11 @@ PROBED = (
     _switch("host_weights.no_host", "--no-host", "NO_HOST"),
     _switch("host_weights.repack", "--repack", "REPACK", "--no-repack -nr"),
     _value("draft.kinds", "--spec-type", "SPEC_TYPE", values.words),
+    _switch("draft.kinds", "--spec-default", on=("ngram-mod",)),
+    _value("draft.ngram_tokens", "--spec-ngram-mod-n-max", "", values.drafted_by("ngram-mod")),
+    _value("draft.ngram_tokens", "--spec-ngram-size-m", "", values.drafted_by(*_MAP_KINDS)),
+    *(_value("draft.ngram_tokens", f"--spec-{kind}-size-m", "", values.drafted_by(kind))
+      for kind in _MAP_KINDS),
     _value("draft.tokens", "--spec-draft-n-max --draft-max --draft --draft-n",
            "SPEC_DRAFT_N_MAX DRAFT_MAX", values.whole(0, 4096)),
 )
@@ -86,12 +93,13 @@ _OTHER = (
     _value("docker_repo", "-dr --docker-repo", "DOCKER_REPO"),
     _value("router", "--models-dir", "MODELS_DIR"),
     _value("router", "--models-preset", "MODELS_PRESET"),
-    _value("placement.rpc", "--rpc", "RPC"),
     _value("fit", "--fit -fit", "FIT"),
-    _value("placement.margins_mib", "--fit-target -fitt", "FIT_TARGET", values.numbers),
+    _value("placement.margins_mib", "--fit-target -fitt", "FIT_TARGET", values.margins),
+    _switch("cache.shift", "--context-shift", "CONTEXT_SHIFT", "--no-context-shift"),
+    _value("cache.reuse_tokens", "--cache-reuse", "CACHE_REUSE", values.count),
     _value("cache.least_context", "--fit-ctx -fitc", "FIT_CTX", parse_tokens),
     _value("host_caches.checkpoints", "--ctx-checkpoints -ctxcp --swa-checkpoints",
-           "CTX_CHECKPOINTS SWA_CHECKPOINTS", values.whole(0)),
+           "CTX_CHECKPOINTS SWA_CHECKPOINTS", values.count),
     _value("host_caches.cache_ram_mib", "--cache-ram -cram", "CACHE_RAM", values.mebibytes),
     _switch("host_weights.mmap", "--mmap", "MMAP", "--no-mmap"),
     _switch("host_weights.mlock", "--mlock", "MLOCK"),
@@ -104,6 +112,8 @@ _OTHER = (
     _switch("projector.offload", "--mmproj-offload", "MMPROJ_OFFLOAD", "--no-mmproj-offload"),
     _value("projector.device", "--mmproj-device -mmdev", "$MTMD_BACKEND_DEVICE"),
     _value("projector.image_tokens", "--image-max-tokens", "IMAGE_MAX_TOKENS", values.whole(-1)),
+    _value("projector.batch_tokens", "--mtmd-batch-max-tokens", "MTMD_BATCH_MAX_TOKENS",
+           values.count),
     _value("adapters.loras", "--lora", "", values.paths),
     _value("adapters.loras", "--lora-scaled", "", values.scaled_paths),
     _value("adapters.control_vectors", "--control-vector", "", values.paths),
@@ -130,6 +140,8 @@ _OTHER = (
 
     _value("alias", "--alias -a", "ALIAS"),
     _value("api_key", "--api-key", "API_KEY $LLAMA_API_KEY"),
+    _value("connect_code", "--connect-code"),
+    _value("mcp_servers", "--mcp-servers-json", "MCP_SERVERS_JSON"),  # may hold their tokens
     # How the server meets the world. `check` replaces all of these with its own.
     *(_value("exposure", f"--{name}", name.upper().replace("-", "_"))
       for name in ("host", "port", "api-prefix", "api-key-file", "ssl-key-file", "ssl-cert-file")),
@@ -150,9 +162,11 @@ ACCUMULATING = frozenset(
         "adapters.loras",
         "adapters.control_vectors",
         "draft.kinds",
+        "draft.ngram_tokens",
     )
 )
-SECRETS = frozenset(("api_key", "hub.token"))
+SECRETS = frozenset(("api_key", "hub.token", "connect_code", "mcp_servers"))
+CACHE_TYPE_KEYS = frozenset(("cache.type_k", "cache.type_v", "draft.type_k", "draft.type_v"))
 MODEL_SOURCES = frozenset(
     ("model.path", "model.url", "model.repo", "model.repo_file", "docker_repo")
 )
@@ -170,9 +184,11 @@ QUESTIONS = (
 # Only for when there is no build to ask which flags take no value.
 _SWITCHES = """
     --jinja --metrics --props --slots --verbose -v --log-verbose --log-disable --log-prefix
-    --log-timestamps --cont-batching -cb -nocb --context-shift --warmup --webui --ui --special -sp
+    --log-timestamps --cont-batching -cb -nocb --warmup --webui --ui --special -sp
     --ignore-eos --check-tensors --cache-prompt --cache-idle-slots --lora-init-without-apply --perf
-    --escape -e --spm-infill --reuse-port --prefill-assistant
+    --escape -e --spm-infill --reuse-port --prefill-assistant --log-jsonl --cors-credentials
+    --spec-draft-backend-sampling --ui-mcp-proxy --webui-mcp-proxy -ag --agent -no-ag
+    --models-autoload --reasoning-preserve --skip-chat-parsing
 """
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from llamafit.core import store
 from llamafit.core.errors import InputError
@@ -18,13 +19,17 @@ LIMIT_S = 30.0
 _ROW = re.compile(r"\|\s+- (\S+).*?(\d+) = +(\d+) \+ +(\d+) \+ +(\d+)(\)?)[^|]*\|\s*$")
 _CACHE = re.compile(r"llama_kv_cache\w*: size = +([\d.]+) MiB")
 _WINDOW_CACHE = re.compile(r"creating +SWA KV cache")
-_NO_FLASH = "Flash Attention was auto, set to disabled"
+_NO_FLASH = re.compile("Flash Attention (was auto|not supported), set to disabled")
+_CUDA_OPTIONS = re.compile(r"\bCUDA : (.*?)(?:\| \w+ : |$)")
+_OUTPUT_LIMIT = re.compile(r"llama_context: n_outputs_max +=")
+_NO_ROW_SPLIT = re.compile(r"device (\S+) does not support split buffers")
 _CANNOT_LOAD = re.compile(r"error loading model: (.*)")
 _BAD_ARGUMENT = re.compile(r"error while handling argument .*|invalid argument: .*")
 _GAVE_UP = re.compile(
     r"failed to fit params|fitting params to free memory took|error while trying to fit"
 )
-_KEPT = re.compile("|".join([_ROW.pattern, _CACHE.pattern, _WINDOW_CACHE.pattern, _NO_FLASH]))
+_KEPT = (_ROW, _CACHE, _WINDOW_CACHE, _NO_FLASH, _CUDA_OPTIONS, _OUTPUT_LIMIT)
+_MAY_BE_KEPT = re.compile(r"MiB|\||Flash Attention|n_outputs_max")  # spares the slow patterns
 
 
 class RefusedError(InputError):
@@ -49,7 +54,7 @@ def measure(
 def _run(server: Server, model_path: str, shaping: list[str]) -> str:
     """The lines of the log that matter."""
     build = server.capabilities
-    argv = [server.path, "-m", model_path, *shaping, "--fit", "on", "-v"]
+    argv = [*server.program, "-m", model_path, *shaping, "--fit", "on", "-v"]
     argv += ["--host", "127.0.0.1", "--port", "0"]
     # With no mapping, a load that begins before the kill lands reads next to nothing.
     argv += ["--no-mmap"] if build.has("--no-mmap") else ["--load-mode", "none"]
@@ -57,6 +62,8 @@ def _run(server: Server, model_path: str, shaping: list[str]) -> str:
         argv.append("--offline")
     if build.reads_config_file:  # its config file may name a log
         argv += ["--log-file", os.devnull]
+    if build.has("--no-log-jsonl"):  # or ask for JSON lines
+        argv.append("--no-log-jsonl")
     in_table = False
 
     def enough(line: str) -> bool:
@@ -69,10 +76,14 @@ def _run(server: Server, model_path: str, shaping: list[str]) -> str:
     kept = "\n".join(
         line
         for line in lines
-        if ("MiB" in line or "|" in line or _NO_FLASH in line) and _KEPT.search(line)
+        if _MAY_BE_KEPT.search(line) and any(pattern.search(line) for pattern in _KEPT)
     )
-    if _NO_FLASH in kept or HOST in parse(kept).rows:
+    if _NO_FLASH.search(kept) or HOST in parse(kept).rows:
         return kept
+    if refusal := _NO_ROW_SPLIT.search(output.text):
+        raise RefusedError(
+            f"this llama-server has no -sm row for {refusal[1]}. Use -sm tensor or -sm layer."
+        )
     if refusal := _CANNOT_LOAD.search(output.text):
         raise RefusedError(
             f"this llama-server cannot load {model_path}: {refusal[1][:300].rstrip('.')}. "
@@ -100,4 +111,16 @@ def parse(text: str) -> ProbeResult:
             in_window_cache = True
         elif (match := _CACHE.search(line)) and plain_bytes is None and not in_window_cache:
             plain_bytes = int(float(match[1]) * MIB)
-    return ProbeResult(rows, plain_bytes, flash=_NO_FLASH not in text)
+    return ProbeResult(rows, plain_bytes, not _NO_FLASH.search(text), _capabilities(text))
+
+
+def _capabilities(text: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if _OUTPUT_LIMIT.search(text):  # the f16 mask came a few days before that line
+        found |= {"reserves_only_sampled_logits": True, "has_f16_mask": True}
+    if options := _CUDA_OPTIONS.search(text):
+        found["forces_cublas"] = "FORCE_CUBLAS = 1" in options[1]
+        if listed := re.search(r"ARCHS = (\d+(?:,\d+)*)", options[1]):
+            numbers = map(int, listed[1].split(","))  # 860 is 8.6
+            found["cuda_architectures"] = tuple(divmod(number // 10, 10) for number in numbers)
+    return found

@@ -1,5 +1,6 @@
 """Readers for the values of llama-server's flags. A ValueError says what is accepted."""
 
+import contextlib
 import math
 import re
 import warnings
@@ -11,7 +12,9 @@ from llamafit.core.units import INT32_MAX, MIB, parse_size, parse_tokens
 EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 DENSE_TENSORS = r"\.ffn_(up|down|gate)\."
 ALL_LAYERS = 999_999
+WHOLE_BATCH = 0  # as a value of -ub
 _MOST_LAYERS = 4096
+_NEGATIVE = re.compile(r"-0*[1-9][0-9]{0,8}")
 
 # C++ patterns have these, and Python's do not.
 _POSIX_CLASSES = {
@@ -31,11 +34,21 @@ def whole(least: int, most: int = INT32_MAX) -> Callable[[str], int]:
     return read
 
 
+def count(text: str) -> int:
+    """Of something that the server turns off at zero or below."""
+    return 0 if _NEGATIVE.fullmatch(text) else whole(0)(text)
+
+
+def drafted_by(*kinds: str) -> Callable[[str], tuple[tuple[str, int], ...]]:
+    return lambda text: tuple((kind, whole(0, 4096)(text)) for kind in kinds)
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def read(text: str) -> str:
-        if text.lower() not in choices:
-            raise ValueError("one of " + ", ".join(choices))
-        return text.lower()
+        for choice in choices:
+            if choice.lower() == text.lower():
+                return choice
+        raise ValueError("one of " + ", ".join(choices))
 
     return read
 
@@ -58,8 +71,12 @@ def batch(text: str) -> int:
     return count
 
 
+def ubatch(text: str) -> int:
+    return WHOLE_BATCH if text == "0" or _NEGATIVE.fullmatch(text) else batch(text)
+
+
 def slots(text: str) -> int | None:
-    if text.lower() in ("auto", "-1"):
+    if text.lower() == "auto" or _NEGATIVE.fullmatch(text):
         return None
     return whole(1, 256)(text)
 
@@ -67,7 +84,7 @@ def slots(text: str) -> int | None:
 def layers(text: str) -> int | None:
     if text.lower() in ("auto", "-1"):
         return None
-    if text.lower() in ("all", "-2"):
+    if text.lower() == "all" or _NEGATIVE.fullmatch(text):
         return ALL_LAYERS
     if not re.fullmatch(r"[0-9]{1,9}", text):
         raise ValueError("a number of layers, all or auto")
@@ -75,8 +92,8 @@ def layers(text: str) -> int | None:
 
 
 def mebibytes(text: str) -> int:
-    if re.fullmatch(r"-1|[0-9]{1,9}", text):
-        return int(text)
+    if re.fullmatch(r"-?[0-9]{1,9}", text):
+        return max(int(text), -1)
     try:
         size = parse_size(text)
     except ValueError:
@@ -94,6 +111,16 @@ def numbers(text: str) -> tuple[float, ...]:
     if not all(math.isfinite(value) and 0 <= value < 1e12 for value in values):
         raise ValueError("a number for each device, such as 3,1")
     return values
+
+
+def margins(text: str) -> tuple[float, ...]:
+    """In MiB. The server takes a unit too, and ignores it."""
+    with contextlib.suppress(ValueError):
+        return numbers(text)
+    sizes = tuple(mebibytes(part) for part in re.split(r"[,/]+", text.strip(",/")))
+    if min(sizes) < 0:
+        raise ValueError("a number of MiB for each device")
+    return sizes
 
 
 def words(text: str) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ These rules follow llama.cpp's scheduler. `GGML_SCHED_DEBUG=2` prints its choice
 from functools import cached_property
 from typing import NamedTuple
 
-from llamafit.core.cache_types import CACHE_TYPES
+from llamafit.core.cache_types import bytes_of_32
 from llamafit.core.machine import Device, Machine
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.loading import is_mapped
@@ -18,7 +18,7 @@ from llamafit.speed.workload import Parts, Workload
 
 OFFLOAD_TOKENS = 32  # from this many tokens on, a GPU works on copies of the weights in RAM
 FLASH_TYPES = ("f16", "bf16", "q8_0", "q4_0")  # CUDA's kernels take these in every build
-_BLOCK_VALUES = 32  # CACHE_TYPES gives the bytes of this many
+_BLOCK_VALUES = 32  # `bytes_of_32` gives the bytes of this many
 
 
 class Conditions(NamedTuple):
@@ -40,8 +40,8 @@ def conditions_of(config: Configuration, lead: Device | None, constants: Constan
         config.machine,
         constants,
         CacheFormat(
-            key_bytes=CACHE_TYPES[cache.type_k] / _BLOCK_VALUES,
-            value_bytes=CACHE_TYPES[cache.type_v] / _BLOCK_VALUES,
+            key_bytes=bytes_of_32(cache.type_k) / _BLOCK_VALUES,
+            value_bytes=bytes_of_32(cache.type_v) / _BLOCK_VALUES,
             flash=cache.flash,
         ),
         cache_in_ram=not cache.offload,

@@ -56,7 +56,7 @@ def test_a_plan_stays_within_its_pools_and_keeps_the_pins(seed):
     }
     assert plan.fits == all(taken[name] <= limits[name] for name in limits)
 
-    argv = build_command("", build, support.arguments(pins), chosen_arguments(plan)).argv()[1:]
+    argv = build_command([""], build, support.arguments(pins), chosen_arguments(plan)).argv()[1:]
     assert argv[: len(pins.split())] == pins.split()
     served = to_request(support.arguments(argv))
     overrides = asked.placement.overrides

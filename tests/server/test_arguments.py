@@ -38,6 +38,8 @@ def line(cli):
         ("-fa MODEL", "-fa on"),
         ("MODEL -lm MMAP -lm mlock", "-lm mmap -lm mlock"),
         ("MODEL --cache-ram 1,5G", "--cache-ram 1536"),
+        ("MODEL -ngl -5 -ctxcp -1 -cram -2", "-ngl -5 -ctxcp 0 -cram -1"),
+        ("MODEL -ub 0 -fitt 1G --spec-default", "-ub 0 -fitt 1G --spec-default"),
         ("MODEL --new-flag 'a b' --new-switch", "--new-flag 'a b' --new-switch"),
     ],
 )

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from llamafit.server import build, process
+from llamafit.server import build, history, process
 from tests import support
 from tests.support import LLAMAFIT, zoo
 
@@ -56,23 +56,82 @@ def test_addons_load_for_real(tmp_path):
             assert served.answers()
 
 
-# The newest builds have --load-mode in place of the mmap flags, and --n-cpu-ffn.
-NEWEST_HELP = """$real --help | grep -vE '^(--mmap|--mlock|-dio)'
-printf '%-40s%s\\n' '-lm,   --load-mode MODE' 'how to load' '-ncffn, --n-cpu-ffn N' 'FFN on the CPU'
-exit"""
+@pytest.fixture
+def llama(tmp_path, monkeypatch, cli):
+    """The official installer's one program, on PATH."""
+    (path := tmp_path / "llama").write_text(
+        f'#!/bin/sh\n[ "$1" = serve ] || exit 1\nshift\nexec {support.server("cpu-9222")} "$@"\n'
+    )
+    path.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    return path
 
 
-def test_the_newest_dialect(cli, script, tmp_path):
-    card = "CUDA0: NVIDIA GeForce RTX 4090 (24000 MiB, 23000 MiB free)"
-    seen = tmp_path / "probe-arguments"
-    server = script(devices=[card], help=NEWEST_HELP, probe=f'echo "$@" >{seen}; exit 1')
-    flags = "--server", server, "-c", "32k", "-np", "4", "-kvu", "--ctx-checkpoints", "2", "--json"
-    result = cli("flags", zoo("gemma-3-12b"), *flags)
-    card, host = ({i["kind"]: i["bytes"] >> 20 for i in p["items"]} for p in result.json["pools"])
-    # What such a build logs: 157 MiB of compute, and 320 MiB for a checkpoint.
-    assert 157 - 32 <= card["compute"] <= 157 * 1.1
-    assert (host["checkpoints"], host["prompt_cache"]) == (4 * 2 * 320, 8192)
-    assert "--load-mode none" in seen.read_text() and "--no-mmap" not in seen.read_text()
+def test_llama_serve_is_a_server(llama, tmp_path):
+    with support.serving([*LLAMAFIT, "serve", zoo("tiny-swa"), "-c", "1k"], tmp_path) as served:
+        assert served.answers()
+        assert "Warning" not in served.log.read_text()
+
+
+def test_llama_comes_after_llama_server_and_may_be_named(cli, llama, script):
+    def program(*words):
+        return cli("flags", zoo("tiny-swa"), "--no-probe", "--json", *words).json["argv"][:2]
+
+    for name in (llama, llama.parent, "llama serve"):
+        assert program("--server", name) == [str(llama), "serve"]
+    assert cli("flags", zoo("tiny-swa"), "--no-probe").out.startswith("-m\n")
+    server = script()
+    assert program() == [str(server), "-m"]
+
+
+def test_another_projects_llama_is_not_a_broken_server(cli, llama):
+    llama.write_text("#!/bin/sh\necho 'usage: llama {model,stack}'; exit 2\n")
+    assert cli("explain", zoo("tiny-swa")).status == 0
+    assert cli("serve", zoo("tiny-swa")).is_error(4, "no llama-server on PATH")
+
+
+SUMMER = {"--fit", "--no-mmap", "--checkpoint-min-step", "--sse-ping-interval"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "version", "copy_reserved", "strict"),
+    [
+        (SUMMER, "version: 9700 (abc)", True, False),
+        (SUMMER, "version: 9950 (abc)", True, True),
+        (SUMMER, "version: 9485 (abc)", False, False),
+        (SUMMER, "version: 181 (abc)", False, False),  # conda's count
+        (SUMMER | {"--load-mode"}, "version: 181 (abc)", True, True),
+        ({"--fit", "--spec-draft-n-max"}, "version: 9950 (abc)", False, False),  # a fork's count
+        ({"--fit", "--load-mode"}, "version: 1.1.0-dev (build 12774, commit a)", True, True),
+        ({"--fit", "--load-mode"}, "", True, True),
+    ],
+)
+def test_a_number_is_believed_where_the_help_agrees(flags, version, copy_reserved, strict):
+    found = history.dated_capabilities(flags, history.build_number(version))
+    assert found["reserves_f16_cache_copy"] == copy_reserved
+    assert found["has_strict_prompt_cache"] == strict
+
+
+def test_a_forks_cache_type_is_planned_on_the_safe_side(cli, script):
+    def kv_bytes(server, *flags):
+        line = zoo("tiny-dense"), "--server", server, "-c", "8k", "--no-probe", "--json", *flags
+        result = cli("flags", *line)
+        assert result.value("-ctv") == flags[1]
+        return next(i["bytes"] for i in result.json["pools"][0]["items"] if i["kind"] == "kv")
+
+    server = script(help="$real --help | sed 's/q5_0, q5_1/&, q8_KV/'; exit")
+    assert kv_bytes(server, "-ctv", "q8_KV") == kv_bytes(server, "-ctv", "f16")
+    assert kv_bytes(server, "-ctv", "turbo3", "--force") == kv_bytes(server, "-ctv", "f16")
+    assert cli("flags", zoo("tiny-dense"), "--server", server, "-ctv", "turbo3").is_error(
+        2, "q8_KV", "--force"
+    )
+
+
+def test_force_passes_on_a_value_that_we_do_not_know(cli):
+    line = "serve", zoo("tiny-dense"), "--server", support.server("cpu-9222"), "-sm", "graph"
+    assert cli(*line).is_error(2, "-sm", "--force")
+    result = cli(*line, "--force", "--dry-run")
+    assert result.out.endswith("-sm graph\n") and "no plan" in result.err
 
 
 def test_an_old_build_counts_the_output_layer_last(cli, script):

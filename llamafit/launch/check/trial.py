@@ -20,7 +20,7 @@ from llamafit.server import process
 from llamafit.server.command import Command, argument_for, words_of
 from llamafit.server.flags import FLAGS
 
-_PRIVATE = ("exposure", "api_key")
+_PRIVATE = ("exposure", "api_key", "connect_code")
 # An abort often loses the line that says which CUDA error it was.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfDeviceMemory|failed to allocate|bad_alloc|(CUDA|ROCm) error", re.I

@@ -1,0 +1,88 @@
+"""Dates a build, and knows which behaviour came when.
+
+A build number counts the commits in the builder's checkout, so conda's builds print one below 200
+and a fork prints its own. The flags in the help give a range of dates. A number is believed only
+inside that range, and without one the build is taken to be the oldest that the help allows.
+"""
+
+import re
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+_NUMBER = re.compile(r"^version: (?:\S+ \(build |b?)(\d{1,7})[ ,)]", re.MULTILINE)
+
+
+class _Sign(NamedTuple):
+    """A flag that came after one build and no later than another."""
+
+    flag: str
+    after: int
+    by: int
+
+
+_SIGNS = (
+    _Sign("--fit", 6441, 7423),
+    _Sign("--no-kv-unified", 7423, 7880),
+    _Sign("--checkpoint-every-n-tokens", 7880, 8646),
+    _Sign("--spec-draft-n-max", 8863, 9100),
+    _Sign("--checkpoint-min-step", 9222, 9450),
+    _Sign("--sse-ping-interval", 9442, 9479),
+    _Sign("--cors-origins", 9900, 10566),
+    _Sign("--load-mode", 9900, 10566),
+)
+_WITHOUT_NO_MMAP = 10600  # that flag went in September 2026
+_LATEST_WITH_NO_MMAP = 11668
+
+# The first build that is known to have each capability, and the pull request that brought it.
+_SINCE = {
+    "cpu_moe_moves_merged_experts": 8646,
+    "drops_outgrown_scratch": 8863,  # 22155
+    "has_f16_mask": 9442,  # 23764
+    "reserves_only_sampled_logits": 9479,  # 23861
+    "has_window_sized_checkpoints": 9479,  # 23981
+    "tensor_split_takes_quantized_cache": 9479,  # 23792
+    "reserves_f16_cache_copy": 9489,  # 23907
+    "has_strict_prompt_cache": 9900,  # 25070
+    "skips_unused_nextn": 10300,  # 26296
+    "pooling_skips_logits": 11669,
+    "cuts_shared_experts": 11669,
+}
+# These are known only to have come before --no-mmap went.
+_UNDATED = (
+    "projector_follows_device_flag",
+    "copies_weights_for_igpu",
+    "maps_exact_ranges",
+    "mixes_cache_types",
+    "keeps_draft_undo_state_in_ram",
+    "checkpoints_omit_draft_cache",
+)
+_ROTATION_SIGN_AFTER = 7880  # it came (21038) just after --checkpoint-every-n-tokens
+
+
+def build_number(version_text: str) -> int | None:
+    """From `version: 9222 (hash)` or `version: 0.7.0 (build 11669, commit hash)`."""
+    match = _NUMBER.search(version_text)
+    return int(match[1]) if match else None
+
+
+def dated_capabilities(flags: Container[str], number: int | None) -> dict[str, Any]:
+    """Fields of `Capabilities`, for a build whose help lists these flags."""
+    earliest, latest = _range_of_builds(flags)
+    # This one costs memory, so it is assumed from the earliest date at which it may have come.
+    found = {"rotates_quantized_cache": earliest >= _ROTATION_SIGN_AFTER}
+    if number is not None and earliest <= number and (latest is None or number <= latest):
+        earliest = number
+    found |= {name: earliest >= since for name, since in _SINCE.items()}
+    return found | dict.fromkeys(_UNDATED, _lost_no_mmap(flags))
+
+
+def _lost_no_mmap(flags: Container[str]) -> bool:
+    return "--load-mode" in flags and "--no-mmap" not in flags
+
+
+def _range_of_builds(flags: Container[str]) -> tuple[int, int | None]:
+    if _lost_no_mmap(flags):
+        return _WITHOUT_NO_MMAP, None
+    earliest = max((sign.after for sign in _SIGNS if sign.flag in flags), default=0)
+    missing = (sign.by - 1 for sign in _SIGNS if sign.after > earliest)
+    return earliest, min(missing, default=_LATEST_WITH_NO_MMAP)
