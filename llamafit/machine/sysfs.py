@@ -1,0 +1,92 @@
+"""What Linux's AMD and Intel drivers say of their GPUs, under /sys/class/drm."""
+
+import contextlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from llamafit.machine import chips
+
+_INTEL_IGPU_ADDRESS = "0000:00:02."
+
+
+@dataclass(frozen=True)
+class DrmGpu:
+    vendor: str
+    pci_id: str
+    integrated: bool | None
+    # amdgpu only. On an integrated GPU its "VRAM" is the carve-out, and GTT is RAM it may borrow.
+    vram_bytes: int = 0
+    vram_used_bytes: int = 0
+    gtt_bytes: int = 0
+
+
+def read_gpus(root: Path = Path("/")) -> list[DrmGpu]:
+    """Empty on any other system, under WSL, and in a container without /sys."""
+    gpus = []
+    with contextlib.suppress(OSError):
+        for card in sorted((root / "sys/class/drm").iterdir()):
+            # card0-DP-1 is a connector of card0, and renderD128 the same GPU again.
+            if re.fullmatch(r"card\d+", card.name) and (gpu := _read_gpu(card / "device")):
+                gpus.append(gpu)
+    return gpus
+
+
+def _read_gpu(folder: Path) -> DrmGpu | None:
+    vendor, pci_id = (_text(folder / name).removeprefix("0x") for name in ("vendor", "device"))
+    if vendor == chips.INTEL:
+        integrated = chips.by_pci_id(vendor, pci_id)
+        if integrated is None:  # a virtual machine may put a card at this address, so ids go first
+            integrated = folder.resolve().name.startswith(_INTEL_IGPU_ADDRESS)
+        return DrmGpu(vendor, pci_id, integrated)
+    if vendor == chips.AMD:
+        return DrmGpu(
+            vendor,
+            pci_id,
+            _is_apu(folder, pci_id),
+            vram_bytes=_number(folder / "mem_info_vram_total"),
+            vram_used_bytes=_number(folder / "mem_info_vram_used"),
+            gtt_bytes=_number(folder / "mem_info_gtt_total"),
+        )
+    return None
+
+
+def _is_apu(folder: Path, pci_id: str) -> bool | None:
+    """amdgpu has a sensor for the northbridge's voltage only on an APU."""
+    labels = [_text(label) for label in folder.glob("hwmon/hwmon*/in[01]_label")]
+    if "vddnb" in labels:
+        return True
+    if "vddgfx" in labels:
+        return False
+    return chips.by_pci_id(chips.AMD, pci_id)
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _number(path: Path) -> int:
+    text = _text(path)
+    return int(text) if text.isdecimal() else 0
+
+
+def gpu_listed_as(description: str, total_bytes: int, gpus: list[DrmGpu]) -> DrmGpu | None:
+    """The server lists no PCI address, so the match is by maker, and then by id or by size."""
+    if not gpus:
+        return None
+    vendor, pci_id = chips.vendor_of(description), chips.pci_id_in(description)
+    candidates = [gpu for gpu in gpus if gpu.vendor == vendor and pci_id in (None, gpu.pci_id)]
+    if candidates and all(gpu.vram_bytes for gpu in candidates):
+        return min(candidates, key=lambda gpu: _size_mismatch(gpu, total_bytes))
+    kinds = {gpu.integrated for gpu in candidates}
+    return candidates[0] if len(kinds) == 1 else None
+
+
+def _size_mismatch(gpu: DrmGpu, total_bytes: int) -> int:
+    sizes = [gpu.vram_bytes]
+    if gpu.integrated:  # ROCm lists one of its two parts, and Vulkan their sum
+        sizes += [gpu.gtt_bytes, gpu.vram_bytes + gpu.gtt_bytes]
+    return min(abs(size - total_bytes) for size in sizes)
