@@ -5,24 +5,53 @@ from dataclasses import replace
 from typing import TypeVar
 
 from llamafit.core.errors import InputError
-from llamafit.core.machine import Device, Machine
+from llamafit.core.machine import CarveOut, Device, Evidence, Machine
 from llamafit.core.options import Options
 from llamafit.core.request import PlacementRequest, Request
 from llamafit.core.text import plural
 from llamafit.core.units import MIB, Size, format_size
-from llamafit.machine.devices import in_use
+from llamafit.machine import chips
+from llamafit.machine.commas import comma_warnings
 from llamafit.machine.host import reserve_bytes
+from llamafit.machine.pretend import with_installed_ram
+from llamafit.machine.rates import with_given_rates
+from llamafit.machine.selection import given_evidence, in_use, overruled_kinds, with_kind
 
 T = TypeVar("T")
 
 
+def with_overruled_kinds(machine: Machine, options: Options) -> Machine:
+    """For a machine that was described, not detected."""
+    kinds = overruled_kinds(machine.all_devices, options)
+    devices = []
+    for device in machine.as_listed:
+        if (integrated := kinds.get(device.name)) is not None:
+            device = with_kind(device, integrated, given_evidence(integrated))
+        devices.append(device)
+    return replace(machine, devices=tuple(devices), others=())
+
+
 def with_budgets(machine: Machine, options: Options, request: Request) -> Machine:
+    machine = with_device_budgets(machine, options, request)
+    if options.system_ram:
+        machine = with_installed_ram(machine, options.system_ram)
+    if options.margin:
+        machine = replace(machine, margin_bytes=options.margin.of(machine.ram_total_bytes))
+    if options.ram:
+        machine = _with_ram(machine, options.ram.of(machine.ram_total_bytes))
+    machine = with_given_rates(machine, options)
+    commas = comma_warnings(options, len(machine.devices))
+    return replace(machine, warnings=(*machine.warnings, *commas, *_promised(machine)))
+
+
+def with_device_budgets(machine: Machine, options: Options, request: Request) -> Machine:
+    """`machine.devices` has every listed device. The result has those in use."""
     asked = request.placement
     devices = in_use(machine.devices, request)
     _check_counts(devices, options, asked)
     for index, device in enumerate(devices):
         if limit := _for_device(options.vram, index):
-            device = _limited(device, limit)
+            device = _limited(device, limit, machine.ram_total_bytes)
         if options.margin:
             device = replace(device, margin_bytes=options.margin.of(device.total_bytes))
         elif (target_mib := _for_device(asked.margins_mib or (), index)) is not None:
@@ -32,16 +61,12 @@ def with_budgets(machine: Machine, options: Options, request: Request) -> Machin
         devices = _main_gpu(devices, asked.main_gpu)
 
     used = {device.name for device in devices}
-    machine = replace(
+    return replace(
         machine,
         devices=tuple(devices),
         others=tuple(device for device in machine.devices if device.name not in used),
-        margin_bytes=options.margin.of(machine.ram_total_bytes) if options.margin else 0,
-        margin_given=bool(options.margin or asked.margins_mib),
+        margin_given=machine.margin_given or bool(options.margin or asked.margins_mib),
     )
-    if options.ram:
-        machine = _with_ram(machine, options.ram.of(machine.ram_total_bytes))
-    return replace(machine, warnings=(*machine.warnings, *_promised(machine)))
 
 
 def _for_device(values: Sequence[T], index: int) -> T | None:
@@ -50,11 +75,25 @@ def _for_device(values: Sequence[T], index: int) -> T | None:
     return values[index] if index < len(values) else None
 
 
-def _limited(device: Device, limit: Size) -> Device:
-    free, detected = limit.of(device.total_bytes), device.free_bytes + device.context_bytes
+def _limited(device: Device, limit: Size, ram_bytes: int) -> Device:
+    free, detected = limit.of(device.total_bytes), device.detected_bytes
+    if detected is None:
+        detected = device.free_bytes + device.context_bytes
     if device.promised_bytes:  # a limit does not give away what a neighbour was promised
         free = min(free, detected)
+    elif device.integrated:
+        device = replace(device, carve_out=_carve_out_for(device, free, ram_bytes))
     return replace(device, free_bytes=free, limited=True, detected_bytes=detected)
+
+
+def _carve_out_for(device: Device, limit_bytes: int, ram_bytes: int) -> CarveOut | None:
+    """As on a card, a limit counts even where less seems to be free."""
+    if found := device.carve_out:
+        free_bytes = max(found.free_bytes, min(limit_bytes, found.total_bytes))
+        return replace(found, free_bytes=free_bytes)
+    if limit_bytes > ram_bytes and chips.vendor_of(device.description) == chips.AMD:
+        return CarveOut(limit_bytes, limit_bytes, Evidence("given", "--vram is more than RAM"))
+    return None
 
 
 def _main_gpu(devices: list[Device], index: int) -> list[Device]:

@@ -35,9 +35,9 @@ def with_carve_out(device: Device, ram: Ram, drm: DrmGpu | None) -> Device:
 
 def _from_driver(device: Device, drm: DrmGpu) -> CarveOut | None:
     # Where an iGPU may borrow more than was set aside, the kernel gives ROCm only what it borrows.
-    if drm.gtt_bytes > drm.vram_bytes and _is_about(device.total_bytes, drm.gtt_bytes):
-        if device.traits.has_one_memory_kind:
-            return None
+    lists_loan = drm.gtt_bytes > drm.vram_bytes and _is_about(device.total_bytes, drm.gtt_bytes)
+    if lists_loan and device.traits.has_one_memory_kind:
+        return None
     free_bytes = max(drm.vram_bytes - drm.vram_used_bytes, 0)
     return CarveOut(drm.vram_bytes, free_bytes, Evidence("reported", "Linux's amdgpu driver"))
 
@@ -45,7 +45,7 @@ def _from_driver(device: Device, drm: DrmGpu) -> CarveOut | None:
 def _from_listing(device: Device, size_bytes: int, ram: Ram, evidence: Evidence) -> CarveOut:
     used_bytes = device.total_bytes - device.free_bytes
     # Some ROCm builds list the system's available RAM as free, which says nothing of a carve-out.
-    lists_ram = device.traits.has_one_memory_kind and _is_about(device.free_bytes, ram.free_bytes)
+    lists_ram = device.traits.has_one_memory_kind and _is_about(device.free_bytes, ram.available_bytes)
     if lists_ram and device.free_bytes < size_bytes * 3 // 4:
         used_bytes = _DESKTOP_BYTES
     return CarveOut(size_bytes, max(size_bytes - used_bytes, 0), evidence)

@@ -2,19 +2,26 @@
 
 import platform
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from llamafit.core.backends import APPLE_BACKEND, device_name
+from llamafit.core.assumptions import Assumptions
+from llamafit.core.backends import APPLE_BACKEND, DEFAULT_BACKEND, device_name
 from llamafit.core.machine import HOST, Device, Machine
 from llamafit.core.options import Options
 from llamafit.core.request import Request
-from llamafit.machine import devices as listing
-from llamafit.machine.budgets import with_budgets
-from llamafit.machine.host import Ram, detect_ram, metal_limit_bytes
+from llamafit.core.units import MIB
+from llamafit.machine.budgets import with_budgets, with_overruled_kinds
+from llamafit.machine.devices import Readings, describe, guess_listing, visible_cards
+from llamafit.machine.host import Ram, detect_ram
+from llamafit.machine.listing import DeviceLister, Listed, ask_for_listing, parse_listing
+from llamafit.machine.macos import default_metal_limit_bytes
 from llamafit.machine.neighbours import Neighbours
 from llamafit.machine.nvml import NvmlCard, read_cards
 from llamafit.machine.pretend import pretend_machine
+from llamafit.machine.rates import with_rates
+from llamafit.machine.selection import overruled_kinds
+from llamafit.machine.sysfs import read_gpus
 
 _NO_SERVER = "No llama-server was found, so its devices are a guess and there is no probe."
 
@@ -22,44 +29,83 @@ _NO_SERVER = "No llama-server was found, so its devices are a guess and there is
 def detect(
     options: Options,
     request: Request,
-    list_devices: Callable[[], str] | None,
+    lister: DeviceLister | None,
     environment: Mapping[str, str],
 ) -> Machine:
-    """`list_devices` asks the server, where there is one."""
-    if options.pretend:
-        return with_budgets(pretend_machine(options, detect_ram()), options, request)
-    cards = read_cards()
-    visible = listing.visible_cards(cards, environment)
-    neighbours = Neighbours(cards)
-    text = list_devices() if list_devices else None
-    ram = detect_ram()
-    listed = _guessed(visible, ram) if text is None else listing.parse_listing(text)
-    blas = any(device.traits.is_cpu_library for device in listed)
-    gpus = listing.describe(listed, visible + cards, ram.total_bytes)
-    gpus = [device for device in gpus if device.total_bytes]
+    """`lister` is the server, where there is one."""
+    if options.gpu or options.unified:
+        machine = with_overruled_kinds(pretend_machine(options, detect_ram()), options)
+    else:
+        machine = _real_machine(options, lister, environment)
+    return with_budgets(machine, options, request)
 
-    devices = []
-    for device in gpus:
-        # CUDA's figure for unified memory is the host's, so it is lowered with the host's.
-        mirrors_host = device.integrated and device.traits.has_nvml
-        owed = 0 if mirrors_host else neighbours.owed_bytes(device.identity, device.free_bytes)
-        free = max(device.free_bytes - owed, 0)
-        devices.append(replace(device, free_bytes=free, promised_bytes=owed))
-    owed = neighbours.owed_bytes(HOST, ram.usable_bytes)
+
+def _real_machine(
+    options: Options, lister: DeviceLister | None, environment: Mapping[str, str]
+) -> Machine:
+    cards = read_cards()
+    visible = visible_cards(cards, environment)
+    neighbours = Neighbours(cards)
+    if lister:
+        text = ask_for_listing(
+            lister, visible + cards, lambda card: _has_room(card, neighbours), environment
+        )
+        listed, ram = parse_listing(text), detect_ram()
+    else:
+        ram = detect_ram()
+        listed = [Listed(device) for device in _guessed(visible, ram)]
+    gpus = [entry for entry in listed if not entry.device.traits.is_cpu_library]
+    readings = Readings(_system(), ram, visible + cards, read_gpus(), environment)
+    devices = describe(gpus, readings, overruled_kinds([gpu.device for gpu in gpus], options))
+    devices = with_rates(devices, readings.cards, ram.total_bytes)
     machine = Machine(
         devices=tuple(devices),
-        ram_bytes=max(ram.usable_bytes - owed, 0),
+        ram_bytes=ram.usable_bytes,
         ram_total_bytes=ram.total_bytes,
-        listed=tuple(device.name for device in gpus),
-        blas=blas,
+        listed=tuple(device.name for device in devices),
+        blas=len(gpus) < len(listed),
         arm=platform.machine().lower() in ("arm64", "aarch64"),
-        promised_bytes=owed,
+        system=readings.system,
     )
-    if text is None:
+    if not lister:
         machine = replace(machine, warnings=(_NO_SERVER,))
-    elif not gpus:
+    elif not devices:
         machine = replace(machine, warnings=_unused_gpus(visible))
-    return with_budgets(machine, options, request)
+    return _among(machine, neighbours, options.alone)
+
+
+def _has_room(card: NvmlCard, neighbours: Neighbours) -> bool:
+    """Whether a new process could open the card and run on it, with nothing that was promised."""
+    if card.free_bytes is None:
+        return True
+    assumed = Assumptions()
+    least_bytes = assumed.cuda_context_bytes + assumed.driver_mib[DEFAULT_BACKEND] * MIB
+    return card.free_bytes - neighbours.owed_bytes(card.uuid or "", card.free_bytes) >= least_bytes
+
+
+def _among(machine: Machine, neighbours: Neighbours, alone: bool) -> Machine:
+    """Less what running servers may still take; or, if `alone`, with all that they have."""
+    devices = []
+    for device in machine.devices:
+        # CUDA's figure for unified memory is RAM's, so it is lowered with RAM's.
+        mirrors_ram = device.integrated and device.traits.has_nvml
+        owed = 0 if mirrors_ram else neighbours.owed_bytes(device.identity, device.free_bytes)
+        devices.append(device.with_promise(owed))
+    owed = neighbours.owed_bytes(HOST, machine.ram_bytes)
+    machine = replace(
+        machine,
+        devices=tuple(devices),
+        ram_bytes=machine.ram_bytes - owed,
+        promised_bytes=owed,
+        neighbours=neighbours.described(devices),
+    )
+    return machine.without(machine.neighbours if alone else ())
+
+
+def _system() -> str:
+    if sys.platform == "linux" and "microsoft" in platform.release().lower():
+        return "wsl"
+    return {"darwin": "macos", "win32": "windows"}.get(sys.platform, sys.platform)
 
 
 def _is_apple_silicon() -> bool:
@@ -68,11 +114,9 @@ def _is_apple_silicon() -> bool:
 
 def _guessed(cards: Sequence[NvmlCard], ram: Ram) -> list[Device]:
     if _is_apple_silicon():
-        ceiling = metal_limit_bytes(ram.total_bytes)
-        return [
-            Device(device_name(APPLE_BACKEND, 0), "Apple silicon", ceiling, ceiling, APPLE_BACKEND)
-        ]
-    return listing.guess_listing(cards)
+        limit = default_metal_limit_bytes(ram.total_bytes)
+        return [Device(device_name(APPLE_BACKEND, 0), "Apple silicon", limit, limit, APPLE_BACKEND)]
+    return guess_listing(cards)
 
 
 def _unused_gpus(cards: Sequence[NvmlCard]) -> tuple[str, ...]:

@@ -1,36 +1,31 @@
-"""Turns the server's list of devices and NVML's cards into the devices that a plan may use."""
+"""Completes the server's list of devices from NVML, from Linux's drivers and from the tables."""
 
-import re
-import sys
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from llamafit.core.assumptions import Assumptions
-from llamafit.core.backends import DEFAULT_BACKEND, backend_of, device_name, traits_of
-from llamafit.core.machine import WIDE_MARGIN_BYTES, Device, devices_named
-from llamafit.core.request import Request
-from llamafit.core.units import GIB, MIB
-from llamafit.machine import known
+from llamafit.core.backends import DEFAULT_BACKEND, device_name
+from llamafit.core.machine import WIDE_MARGIN_BYTES, Device
+from llamafit.core.units import GIB
+from llamafit.machine import chips
+from llamafit.machine.carve_out import with_carve_out
+from llamafit.machine.host import Ram
+from llamafit.machine.kinds import Clues, Kind, kind_of
+from llamafit.machine.listing import Listed, match_cards
 from llamafit.machine.nvml import NvmlCard
+from llamafit.machine.selection import given_evidence, with_kind
+from llamafit.machine.sysfs import DrmGpu, gpu_listed_as
 
-_LISTED = re.compile(r"^ +(\S+?): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
-_VMM = re.compile(r"^ +Device (\d+): .*VMM: (yes|no)", re.MULTILINE)
 
+class Readings(NamedTuple):
+    """What the system says, apart from the server."""
 
-def parse_listing(text: str) -> list[Device]:
-    """The output of --list-devices. BLAS is in it too, with no memory."""
-    devices, has_vmm = [], dict(_VMM.findall(text))
-    for name, description, total_mib, free_mib in _LISTED.findall(text):
-        backend = backend_of(name)
-        total, free = int(total_mib) * MIB, int(free_mib) * MIB
-        vmm = traits_of(backend).vmm_by_default
-        if vmm is None:
-            vmm = True
-        elif logged := has_vmm.get(name.removeprefix(backend)):
-            vmm = logged == "yes"
-        devices.append(Device(name, description, total, min(free, total), backend, vmm=vmm))
-    return devices
+    system: str
+    ram: Ram
+    cards: Sequence[NvmlCard]  # the likeliest first
+    drm_gpus: list[DrmGpu]
+    environment: Mapping[str, str]
 
 
 def visible_cards(cards: Sequence[NvmlCard], environment: Mapping[str, str]) -> list[NvmlCard]:
@@ -60,61 +55,69 @@ def guess_listing(cards: Sequence[NvmlCard]) -> list[Device]:
     ]
 
 
-def describe(listed: Sequence[Device], cards: Sequence[NvmlCard], ram_bytes: int) -> list[Device]:
-    """Add what the list leaves out, from NVML and from the devices' names.
+def describe(
+    listed: Sequence[Listed], readings: Readings, overruled: Mapping[str, bool]
+) -> list[Device]:
+    """The GPUs of the list. `overruled` has the kinds that the user gave, True for integrated."""
+    devices = [entry.device for entry in listed]
+    names = [device.description if device.traits.has_nvml else None for device in devices]
+    described = []
+    for entry, card in zip(listed, match_cards(names, readings.cards), strict=True):
+        device = _with_card(entry.device, card, readings.system)
+        drm = gpu_listed_as(device.description, device.total_bytes, readings.drm_gpus)
+        target = None if "HSA_OVERRIDE_GFX_VERSION" in readings.environment else entry.target
+        if (given := overruled.get(device.name)) is not None:
+            kind = Kind(given, given_evidence(given))
+        else:
+            ram_bytes = readings.ram.visible_bytes
+            kind = kind_of(Clues(device, devices, ram_bytes, entry.uma, target, card, drm))
+        device = with_kind(device, *kind)
+        if device.integrated:
+            device = _sized_as_integrated(device, drm, readings)
+        elif card:
+            device = _sized_by_card(device, card)
+        if device.total_bytes or not device.can_open:
+            described.append(device)
+    return described
 
-    `cards` has the likeliest first: CUDA keeps PCI order among cards of one name.
-    """
-    devices, unmatched = [], list(cards)
-    for device in listed:
-        namesakes = [card for card in unmatched if card.name == device.description]
-        card = namesakes[0] if namesakes and device.traits.has_nvml else None
-        unmatched = [other for other in unmatched if other is not card]
-        devices.append(_described(device, card, ram_bytes))
-    return devices
 
-
-def _described(device: Device, card: NvmlCard | None, ram_bytes: int) -> Device:
-    total, free = device.total_bytes, device.free_bytes
-    context = Assumptions().cuda_context_bytes if device.traits.has_nvml else 0
-    integrated = not device.traits.is_remote and known.is_integrated(device.description)
-    if card and card.total_bytes is None:  # NVML has no figure for memory that is the host's
-        integrated = integrated or total == 0 or abs(total - ram_bytes) < ram_bytes // 8
-    if integrated and device.traits.has_nvml:
-        total = free = total or ram_bytes  # its "free" is the host's, which is counted there
-    elif integrated and not device.traits.has_working_set_limit and total > ram_bytes * 5 // 4:
-        # Most of it is carved out in the firmware, where the host cannot see it. The rest is
-        # the half of the host's RAM that the driver may borrow, and is left to the host.
-        integrated, free = False, max(free - ram_bytes // 2, 0)
-    elif card and card.free_bytes is not None:
-        if 0 < card.free_bytes - free < GIB:  # more is another program's doing
-            context = card.free_bytes - free
-        free = min(free, card.free_bytes)  # with managed memory the list shows the host's
-    shared = sys.platform == "win32" or (card is not None and card.drives_display)
+def _with_card(device: Device, card: NvmlCard | None, system: str) -> Device:
+    shows_desktop = system in ("windows", "wsl") or (card is not None and card.drives_display)
     return replace(
         device,
-        total_bytes=total,
-        free_bytes=free,
-        integrated=integrated,
-        context_bytes=context,
-        margin_bytes=WIDE_MARGIN_BYTES if shared else device.margin_bytes,
-        bandwidth_gbps=(card and card.bandwidth_gbps) or known.bandwidth_gbps(device.description),
-        capability=card.capability if card else None,
+        context_bytes=Assumptions().cuda_context_bytes if device.traits.has_nvml else 0,
+        margin_bytes=WIDE_MARGIN_BYTES if shows_desktop else device.margin_bytes,
+        capability=(card and card.capability) or device.capability,
         uuid=card.uuid if card else None,
     )
 
 
-def in_use(devices: Sequence[Device], request: Request) -> list[Device]:
-    """Mirrors llama_prepare_model_devices, before -sm none."""
-    if request.placement.devices is not None:
-        return devices_named(devices, request.placement.devices, "--device")
-    local: list[Device] = []
-    seen: Counter[tuple[str, str]] = Counter()
-    for device in sorted(devices, key=lambda device: device.traits.is_fallback):
-        name = known.plain_name(device.description)
-        seen[name, device.backend] += 1
-        kept = sum(known.plain_name(other.description) == name for other in local)
-        if not device.traits.is_remote and (seen[name, device.backend] > kept or not name):
-            local.append(device)  # otherwise another backend has listed this card
-    discrete = [device for device in local if not known.is_integrated(device.description)]
-    return [device for device in devices if device.traits.is_remote] + (discrete or local)
+def _sized_by_card(device: Device, card: NvmlCard) -> Device:
+    if card.total_bytes is None or card.free_bytes is None:
+        return device
+    if not device.can_open:  # this may be below zero: what a process would lack to open it
+        free = card.free_bytes - device.context_bytes
+        return replace(device, total_bytes=card.total_bytes, free_bytes=free)
+    context = card.free_bytes - device.free_bytes
+    return replace(
+        device,
+        context_bytes=context if 0 < context < GIB else device.context_bytes,  # more is not ours
+        free_bytes=min(device.free_bytes, card.free_bytes),  # with managed memory it lists RAM's
+    )
+
+
+def _sized_as_integrated(device: Device, drm: DrmGpu | None, readings: Readings) -> Device:
+    ram, total = readings.ram, device.total_bytes
+    if not total and device.kind_is_guessed:
+        return device
+    # CUDA lists RAM's free memory, which is counted there. Others list nothing at all.
+    if device.traits.has_nvml or not total:
+        total = total or ram.total_bytes
+        return replace(device, total_bytes=total, free_bytes=total, can_open=True)
+    # Managed memory comes from RAM, whatever the firmware has set aside.
+    is_managed = "GGML_CUDA_ENABLE_UNIFIED_MEMORY" in readings.environment
+    if is_managed and device.traits.has_cuda_kernels:
+        return replace(device, total_bytes=ram.total_bytes, free_bytes=ram.total_bytes)
+    if chips.vendor_of(device.description) == chips.AMD:
+        return with_carve_out(device, ram, drm)
+    return device

@@ -1,6 +1,7 @@
 """The RAM that a new process can count on: the machine's, bounded by its cgroups."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -8,11 +9,20 @@ from typing import NamedTuple
 import psutil
 
 from llamafit.core.units import GIB, MIB
+from llamafit.machine import macos, windows
 
 
 class Ram(NamedTuple):
     total_bytes: int
     usable_bytes: int
+    # The machine's own figures, whatever a container allows, or 0 where they are not known.
+    system_bytes: int = 0
+    available_bytes: int = 0
+    installed_bytes: int = 0  # with what the firmware hides from the system
+
+    @property
+    def visible_bytes(self) -> int:
+        return self.system_bytes or self.total_bytes
 
 
 def reserve_bytes(total_bytes: int) -> int:
@@ -20,19 +30,18 @@ def reserve_bytes(total_bytes: int) -> int:
     return min(max(total_bytes // 10, GIB), 8 * GIB)
 
 
-def metal_limit_bytes(ram_bytes: int) -> int:
-    """macOS's default for recommendedMaxWorkingSetSize."""
-    return ram_bytes * 3 // 4 if ram_bytes > 32 * GIB else ram_bytes * 2 // 3
-
-
-def detect_ram(root: Path = Path("/")) -> Ram:
+def detect_ram(root: Path = Path("/"), platform: str = sys.platform) -> Ram:
     memory = psutil.virtual_memory()
-    total, usable = memory.total, memory.available - reserve_bytes(memory.total)
+    available = memory.available
+    if platform == "darwin":
+        available = macos.available_bytes(memory)
+    installed = windows.installed_ram_bytes() if platform == "win32" else None
+    total, usable = memory.total, available - reserve_bytes(memory.total)
     for limit, used in _cgroups(root):
         if limit < memory.total:  # a container has little else in it to keep memory for
             total = min(total, limit)
             usable = min(usable, limit - used - min(max(limit // 50, 32 * MIB), GIB))
-    return Ram(total, max(usable, 0))
+    return Ram(total, max(usable, 0), memory.total, available, installed or 0)
 
 
 def _cgroups(root: Path) -> Iterator[tuple[int, int]]:

@@ -89,13 +89,15 @@ def _guessed(clues: Clues) -> Kind:
 def _guess(clues: Clues) -> tuple[bool, str]:
     device = clues.device
     vendor = chips.vendor_of(device.description)
+    if device.traits.has_nvml and not _is_all_of_ram(device.total_bytes, clues):
+        return False, "nothing says that it shares RAM"
     if _has_twin(clues):
         return False, "it is one of several alike"
     if vendor == chips.AMD and _has_card_size(device) and not _is_half_of_ram(clues):
         return False, "its size is that of a card"
     if vendor != chips.AMD and device.total_bytes > clues.ram_bytes * 1.1:  # AMD has carve-outs
         return False, "it lists more memory than there is RAM"
-    if "Graphics" in device.description or _is_half_of_ram(clues) and vendor == chips.AMD:
+    if "Graphics" in device.description or (vendor == chips.AMD and _is_half_of_ram(clues)):
         return True, "its name is the one that most integrated GPUs have"
     if not device.traits.has_nvml and _is_all_of_ram(device.total_bytes, clues):
         return True, "it lists about as much memory as there is RAM"

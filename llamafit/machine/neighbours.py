@@ -2,15 +2,18 @@
 
 import contextlib
 import os
+import sys
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from llamafit.core import store
-from llamafit.core.machine import HOST
+from llamafit.core.machine import HOST, Device, Neighbour
 from llamafit.machine.host import private_bytes
 from llamafit.machine.nvml import NvmlCard
 
@@ -29,6 +32,7 @@ class Promise:
     free_bytes: int  # before the launch
     context_bytes: int  # the CUDA context, which is beside the plan
     mapped_bytes: int  # the part that is pages of the model's file
+    carved_bytes: int = 0  # the part that is in an iGPU's carve-out, and so not in RAM
 
 
 @dataclass(frozen=True)
@@ -82,10 +86,12 @@ def _launch(record: Any) -> LaunchRecord:
     if record["version"] != RECORD_VERSION or not 0 <= record["started_at"] < 1 << 34:
         raise ValueError("not a record that this release can read")
     sizes = ("planned_bytes", "start_bytes", "free_bytes", "context_bytes", "mapped_bytes")
-    promises = [
-        Promise(str(p["name"]), str(p["identity"]), str(p["pool"]), *(int(p[k]) for k in sizes))
-        for p in record["promises"]
-    ]
+    promises = []
+    for fields in record["promises"]:
+        names = [str(fields[key]) for key in ("name", "identity", "pool")]
+        counts = {key: int(fields[key]) for key in sizes}
+        carved = int(dict(fields).get("carved_bytes", 0))
+        promises.append(Promise(names[0], names[1], names[2], **counts, carved_bytes=carved))
     return LaunchRecord(
         int(record["pid"]),
         float(record["process_start"]),
@@ -122,12 +128,17 @@ class Neighbours:
     """Made before free memory is read: what a server takes in between counts twice, not never."""
 
     def __init__(self, cards: Sequence[NvmlCard]) -> None:
-        running = [
-            launch for launch in launches() if launch.pid != os.getpid() and launch.process()
+        self.servers = [
+            (launch, in_use_bytes(launch, cards))
+            for launch in launches()
+            if launch.pid != os.getpid() and launch.process()
         ]
+        if sys.platform == "darwin":  # its available RAM includes what programs hold
+            for _, used in self.servers:
+                used[HOST] = 0
         self.holdings = [
             (promise, used[promise.name])
-            for launch, used in ((launch, in_use_bytes(launch, cards)) for launch in running)
+            for launch, used in self.servers
             for promise in launch.promises
         ]
 
@@ -136,12 +147,12 @@ class Neighbours:
         owed = 0
         unseen = []
         for promise, used in self.holdings:
-            if identity not in (promise.identity, promise.pool if identity == HOST else None):
+            if not (share := _share_of(promise, identity)):
                 continue
             if used is None:
-                unseen.append(promise)
+                unseen.append(share)
             else:
-                owed += max(promise.planned_bytes - used, 0)
+                owed += max(share.planned_bytes - used, 0)
         if unseen:
             # The fall in free memory since they started is all that shows what they have loaded.
             before = max(
@@ -151,3 +162,28 @@ class Neighbours:
             contexts = sum(promise.context_bytes for promise in unseen)
             owed += sum(promise.planned_bytes for promise in unseen) + contexts - loaded
         return owed
+
+    def described(self, devices: Sequence[Device]) -> tuple[Neighbour, ...]:
+        places = {device.identity: device.name for device in devices} | {HOST: HOST}
+        found = []
+        for launch, used in self.servers:
+            claims: Counter[str] = Counter()
+            for promise, (identity, place) in product(launch.promises, places.items()):
+                if share := _share_of(promise, identity):
+                    held = max(share.planned_bytes, used[promise.name] or 0)
+                    claims[place] += held + share.context_bytes
+            found.append(Neighbour(launch.pid, launch.summary, dict(claims)))
+        return tuple(found)
+
+
+def _share_of(promise: Promise, identity: str) -> Promise | None:
+    """The part of a promise that falls on this device, or on the host."""
+    if promise.identity == identity:
+        return promise
+    if identity == HOST == promise.pool:
+        return replace(
+            promise,
+            planned_bytes=promise.planned_bytes - promise.carved_bytes,
+            start_bytes=max(promise.start_bytes - promise.carved_bytes, 0),
+        )
+    return None

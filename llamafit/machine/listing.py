@@ -1,0 +1,144 @@
+"""Reads the server's list of devices, and gets one even where a card is too full to open.
+
+To report a card's free memory the server opens it, which takes a few hundred MiB for a moment. On a
+full card some builds abort, and on a nearly full one a running server could miss that memory.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from llamafit.core.backends import backend_of, device_name, traits_of
+from llamafit.core.errors import DoesNotFitError
+from llamafit.core.machine import Device
+from llamafit.core.units import MIB
+from llamafit.core.visibility import showing_only
+from llamafit.machine.nvml import NvmlCard
+
+_LISTED = re.compile(r"^ +(\S+?): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
+# CUDA and ROCm log these as they start. ROCm has its target in place of the capability.
+_FOUND = re.compile(r"found \d+ (\w+) devices")
+_CARD = re.compile(
+    r" Device (?P<index>\d+): (?P<name>.*?), "
+    r"(?:compute capability (?P<major>\d+)\.(?P<minor>\d+)|(?P<target>gfx\w+))"
+    r"(?:.*VMM: (?P<vmm>yes|no))?"
+)
+_UMA = re.compile(r"ggml_(vulkan): (\d+) = .*\| uma: ([01])")
+
+
+class DeviceLister(Protocol):
+    """The server, as far as this layer needs it."""
+
+    def list_devices(self, variables: Mapping[str, str]) -> str:
+        """The output of --list-devices, with these added to the environment."""
+
+    def log_backends(self) -> str:
+        """What the backends log as they start, without opening any card."""
+
+
+class Listed(NamedTuple):
+    """A line of the list, with what its backend logged about it."""
+
+    device: Device
+    uma: bool | None = None
+    target: str | None = None
+
+
+def parse_listing(text: str) -> list[Listed]:
+    """BLAS is in the list too, with no memory."""
+    cards = _logged_cards(text)
+    umas = {f"{backend}{index}": uma == "1" for backend, index, uma in _UMA.findall(text)}
+    found = []
+    for name, description, total_mib, free_mib in _LISTED.findall(text):
+        backend = backend_of(name)
+        traits, logged = traits_of(backend), cards.get(name, {})
+        total, free = int(total_mib) * MIB, int(free_mib) * MIB
+        vmm = logged["vmm"] == "yes" if logged.get("vmm") else traits.vmm_by_default is not False
+        capability = None
+        if traits.has_nvml and logged.get("major"):
+            capability = int(logged["major"]), int(logged["minor"])
+        device = Device(
+            name,
+            description,
+            total,
+            min(free, total),
+            backend,
+            vmm=vmm,
+            capability=capability,
+            can_open=bool(total) or not traits.has_cuda_kernels,
+        )
+        found.append(Listed(device, umas.get(name.lower()), logged.get("target")))
+    return found
+
+
+def _logged_cards(text: str) -> dict[str, dict[str, str]]:
+    """By device name. The first mention counts."""
+    cards: dict[str, dict[str, str]] = {}
+    backend = None
+    for line in text.splitlines():
+        if found := _FOUND.search(line):
+            backend = found[1]
+        elif card := _CARD.search(line):
+            owner = backend or ("ROCm" if card["target"] else "CUDA")
+            cards.setdefault(device_name(owner, int(card["index"])), card.groupdict(""))
+    return cards
+
+
+def ask_for_listing(
+    lister: DeviceLister,
+    cards: Sequence[NvmlCard],
+    has_room: Callable[[NvmlCard], bool],
+    environment: Mapping[str, str],
+) -> str:
+    """A card that was not opened is in it with no memory, as late builds list such a card.
+
+    `cards` has the likeliest first.
+    """
+    if not all(map(has_room, cards)):
+        log = lister.log_backends()
+        logged = _logged_cards(log)
+        matched = match_cards([card["name"] for card in logged.values()], cards)
+        roomy = [index for index, card in enumerate(matched) if not card or has_room(card)]
+        if len(roomy) < len(logged):
+            return _listing_of(roomy, log, lister, environment)
+    try:
+        return lister.list_devices({})
+    except DoesNotFitError:  # with no NVML to say which card is full, try them one by one
+        log = lister.log_backends()
+        if not (count := len(_logged_cards(log))):
+            raise
+        roomy = [index for index in range(count) if _opens(index, lister, environment)]
+        return _listing_of(roomy, log, lister, environment)
+
+
+def _opens(index: int, lister: DeviceLister, environment: Mapping[str, str]) -> bool:
+    try:
+        lister.list_devices(showing_only([index], environment))
+    except DoesNotFitError:
+        return False
+    return True
+
+
+def _listing_of(
+    indices: list[int], log: str, lister: DeviceLister, environment: Mapping[str, str]
+) -> str:
+    """Lists only these cards, and gives them back the names that they have beside the others."""
+    text = lister.list_devices(showing_only(indices, environment))
+    logged = _logged_cards(log)
+    rows = {name: rest for name, *rest in _LISTED.findall(text)}
+    shown = {index: rows.get(name) for index, name in zip(indices, logged, strict=False)}
+    lines = []
+    for index, (name, card) in enumerate(logged.items()):
+        description, total_mib, free_mib = shown.get(index) or (card["name"], 0, 0)
+        lines.append(f"  {name}: {description} ({total_mib} MiB, {free_mib} MiB free)")
+    others = _LISTED.sub(lambda row: "" if row[1] in logged else row[0], text)
+    return "\n".join([log, *lines, others])
+
+
+def match_cards(names: Sequence[str | None], cards: Sequence[NvmlCard]) -> list[NvmlCard | None]:
+    """NVML's card for each name. CUDA keeps PCI order among cards of one name, as NVML does."""
+    matched: list[NvmlCard | None] = []
+    for name in names:
+        unmatched = (card for card in cards if not any(card is taken for taken in matched))
+        matched.append(next((card for card in unmatched if card.name == name), None))
+    return matched
