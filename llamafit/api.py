@@ -24,6 +24,9 @@ class PlanOptions(TypedDict, total=False):
     system_ram: str | None
     ram_speed: str | None
     pcie: str | None
+    discrete: str | Sequence[str] | None
+    integrated: str | Sequence[str] | None
+    alone: bool
     gpu_only: bool
     no_probe: bool
     force: bool

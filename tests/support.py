@@ -160,3 +160,16 @@ def expected_screen(name, shown):
     if os.environ.get("UPDATE_SCREENS"):
         path.write_text(shown)
     return path.read_text()
+
+
+class Lister:
+    """Stands in for a server that prints this for --list-devices."""
+
+    def __init__(self, text):
+        self.text = text
+
+    def list_devices(self, variables):
+        return self.text
+
+    def log_backends(self):
+        return ""

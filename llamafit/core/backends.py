@@ -21,6 +21,8 @@ class Backend(NamedTuple):
     strands_masks: bool = False  # its allocator never lays the logits over the masks
     wraps_mapped_file: bool = False  # its buffers are the file's pages, in the process itself
     has_working_set_limit: bool = False  # lists a share of RAM as its memory
+    has_one_memory_kind: bool = False  # on an iGPU it uses the carve-out or borrowed RAM, not both
+    marks_igpus: bool = False  # in every build, so that the server leaves them out beside a card
 
 
 DEFAULT_BACKEND = "CUDA"
@@ -30,8 +32,10 @@ BACKENDS = {
     "CUDA": Backend(
         has_nvml=True, has_cuda_kernels=True, has_integer_kernels=True, vmm_by_default=True
     ),
-    "ROCm": Backend(has_cuda_kernels=True, vmm_by_default=False),
-    "Vulkan": Backend(is_fallback=True, expands_quantized_cache=False, strands_masks=True),
+    "ROCm": Backend(has_cuda_kernels=True, has_one_memory_kind=True, vmm_by_default=False),
+    "Vulkan": Backend(
+        is_fallback=True, marks_igpus=True, expands_quantized_cache=False, strands_masks=True
+    ),
     "SYCL": Backend(),
     "Metal": Backend(
         device_prefix="MTL",

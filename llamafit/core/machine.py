@@ -1,6 +1,6 @@
 """A machine as the planner sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from llamafit.core.assumptions import Assumptions
@@ -12,6 +12,30 @@ HOST = "host"  # the name of RAM, as a pool and as a place
 
 MARGIN_BYTES = 128 * MIB
 WIDE_MARGIN_BYTES = 512 * MIB
+
+
+@dataclass(frozen=True)
+class Evidence:
+    source: str  # given, measured, reported, catalogue or assumed
+    detail: str  # a phrase for a person
+
+
+@dataclass(frozen=True)
+class CarveOut:
+    """RAM that the firmware has set aside for an iGPU. The iGPU fills it before it borrows more."""
+
+    total_bytes: int
+    free_bytes: int
+    evidence: Evidence
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """A running server that llamafit started."""
+
+    pid: int
+    summary: str
+    claimed_bytes: Mapping[str, int]  # by place: what it holds or may still take
 
 
 @dataclass(frozen=True)
@@ -35,6 +59,13 @@ class Device:
     limited: bool = False  # free_bytes is the user's limit, which has to cover that context too
     detected_bytes: int | None = None  # what that limit replaced
     promised_bytes: int = 0  # already taken off free_bytes for other llamafit servers
+    evidence: Evidence | None = None  # for `integrated`; a pretend device has none
+    carve_out: CarveOut | None = None
+    can_open: bool = True  # False: it is too full for one more process
+
+    @property
+    def kind_is_guessed(self) -> bool:
+        return self.evidence is not None and self.evidence.source == "assumed"
 
     @property
     def traits(self) -> Backend:
@@ -48,6 +79,23 @@ class Device:
     def identity(self) -> str:
         """Stays the same from one process to the next, as far as we can tell cards apart."""
         return self.uuid or f"{self.name} {self.description}"
+
+    def carved_bytes(self, size_bytes: int) -> int:
+        """The part of so much of its memory that does not come out of RAM."""
+        return min(size_bytes, self.carve_out.free_bytes) if self.carve_out else 0
+
+    def with_promise(self, size_bytes: int) -> "Device":
+        """Less this much for other servers. A negative size gives it back."""
+        carve_out = self.carve_out
+        if carve_out:
+            free_bytes = min(max(carve_out.free_bytes - size_bytes, 0), carve_out.total_bytes)
+            carve_out = replace(carve_out, free_bytes=free_bytes)
+        return replace(
+            self,
+            free_bytes=min(self.free_bytes - size_bytes, self.total_bytes),
+            promised_bytes=max(self.promised_bytes + size_bytes, 0),
+            carve_out=carve_out,
+        )
 
 
 def devices_named(devices: Sequence[Device], names: Sequence[str], flag: str) -> list[Device]:
@@ -76,6 +124,8 @@ class Machine:
     pretend: bool = False
     assumptions: Assumptions = field(default_factory=Assumptions)
     warnings: tuple[str, ...] = ()
+    system: str = "linux"  # or macos, windows, wsl
+    neighbours: tuple[Neighbour, ...] = ()
 
     @property
     def has_unified_memory(self) -> bool:
@@ -84,6 +134,46 @@ class Machine:
     @property
     def all_devices(self) -> tuple[Device, ...]:
         return self.devices + self.others
+
+    @property
+    def as_listed(self) -> list[Device]:
+        order = {name: index for index, name in enumerate(self.listed)}
+        return sorted(self.all_devices, key=lambda device: order.get(device.name, len(order)))
+
+    @property
+    def has_doubtful_devices(self) -> bool:
+        """Whether the server, left to choose among several, might not take the plan's."""
+        sources = {device.evidence.source for device in self.all_devices if device.evidence}
+        return len(self.listed) > 1 and not sources <= {"reported", "catalogue"}
+
+    @property
+    def can_pin_ram(self) -> bool:
+        """Windows limits pinned RAM, and pinning opens the first card even if that is not used."""
+        first_is_full = any(not device.can_open for device in self.as_listed[:1])
+        return self.system not in ("windows", "wsl") and not first_is_full
+
+    def without(self, stopped: Sequence[Neighbour]) -> "Machine":
+        """As it would be once these servers had ended. No free figure is left below zero."""
+
+        def claimed_bytes(place: str) -> int:
+            return sum(neighbour.claimed_bytes.get(place, 0) for neighbour in stopped)
+
+        def freed(device: Device) -> Device:
+            if not device.limited:
+                device = device.with_promise(-claimed_bytes(device.name))
+            return replace(device, free_bytes=max(device.free_bytes, 0))
+
+        ram_bytes = self.ram_bytes
+        if not self.ram_given:
+            ram_bytes = max(min(ram_bytes + claimed_bytes(HOST), self.ram_total_bytes), 0)
+        return replace(
+            self,
+            devices=tuple(map(freed, self.devices)),
+            others=tuple(map(freed, self.others)),
+            ram_bytes=ram_bytes,
+            promised_bytes=max(self.promised_bytes - claimed_bytes(HOST), 0),
+            neighbours=tuple(n for n in self.neighbours if n not in stopped),
+        )
 
     def driver_bytes(self, device: Device) -> int:
         """What the device's driver takes beside llama.cpp's buffers."""

@@ -23,6 +23,9 @@ class Options:
     system_ram: int | None = None  # in bytes
     ram_speed: RamSpeed | None = None
     pcie: Link | None = None
+    discrete: tuple[str, ...] = ()
+    integrated: tuple[str, ...] = ()
+    alone: bool = False
     gpu_only: bool = False
     no_probe: bool = False
     force: bool = False
@@ -70,6 +73,13 @@ def _switch(text: str) -> bool:
     return text.lower() in ("1", "true", "yes", "on")
 
 
+def _device_names(text: str) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in text.split(","))
+    if not all(names):
+        raise ValueError("a device's name, such as Vulkan0")
+    return names
+
+
 # fmt: off
 OPTIONS = (
     Option("--server", "PATH", str, "The llama-server to use. Default: the one on PATH."),
@@ -86,6 +96,10 @@ OPTIONS = (
     Option("--ram-speed", "SPEED", hardware.parse_ram_speed,
            "The speed of the RAM: DDR4-3200, DDR5-4800x8 or 80GB/s."),
     Option("--pcie", "GENxLANES", hardware.parse_link, "The first card's link, such as 4x16."),
+    Option("--discrete", "DEVICE", _device_names, "This GPU has memory of its own.", repeats=True),
+    Option("--integrated", "DEVICE", _device_names, "This GPU shares RAM.", repeats=True),
+    Option("--alone", "", _switch, "Plan as if the running llamafit servers had stopped.",
+           pretends=True),
     Option("--gpu-only", "", _switch, "Shrink or refuse rather than put layers in RAM."),
     Option("--no-probe", "", _switch, "Do not ask llama-server to confirm the plan's sizes."),
     Option("--force", "", _switch, "Go on though the plan does not fit or cannot be made."),

@@ -53,8 +53,11 @@ class Job:
             raise self.found.error or ServerError(f"no llama-server on PATH. {HOW_TO_GET}")
         return self.found.server
 
-    def list_devices(self) -> str:
-        return self.server().list_devices(self.request.placement.rpc)
+    def list_devices(self, variables: Mapping[str, str]) -> str:
+        return self.server().list_devices(self.request.placement.rpc, variables)
+
+    def log_backends(self) -> str:
+        return self.server().log_backends()
 
     def machine(self) -> Machine:
         """Explaining and pretending do without a server, but not with a broken one."""
@@ -62,7 +65,7 @@ class Job:
         if is_absent and (self.options.pretend or not self.needs_server):
             return detect(self.options, self.request, None, self.environment)
         self.server()
-        return detect(self.options, self.request, self.list_devices, self.environment)
+        return detect(self.options, self.request, self, self.environment)
 
     def why_unplannable(self) -> str | None:
         for argument in self.arguments:

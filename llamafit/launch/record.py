@@ -31,6 +31,7 @@ def _promises(plan: Plan) -> list[Promise]:
             free_bytes=device.free_bytes + device.promised_bytes,
             context_bytes=0 if device.limited else device.context_bytes,
             mapped_bytes=0,
+            carved_bytes=device.carved_bytes(pool.planned_bytes),
         )
         for pool in plan.device_pools
         if (device := pool.device) and pool.items

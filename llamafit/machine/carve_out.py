@@ -45,7 +45,9 @@ def _from_driver(device: Device, drm: DrmGpu) -> CarveOut | None:
 def _from_listing(device: Device, size_bytes: int, ram: Ram, evidence: Evidence) -> CarveOut:
     used_bytes = device.total_bytes - device.free_bytes
     # Some ROCm builds list the system's available RAM as free, which says nothing of a carve-out.
-    lists_ram = device.traits.has_one_memory_kind and _is_about(device.free_bytes, ram.available_bytes)
+    lists_ram = device.traits.has_one_memory_kind and _is_about(
+        device.free_bytes, ram.available_bytes
+    )
     if lists_ram and device.free_bytes < size_bytes * 3 // 4:
         used_bytes = _DESKTOP_BYTES
     return CarveOut(size_bytes, max(size_bytes - used_bytes, 0), evidence)

@@ -64,7 +64,9 @@ def by_name(description: str) -> bool | None:
 
 def vendor_of(description: str) -> str | None:
     vendors: dict[str, str] = _table()["vendors"]
-    return next((vendor for vendor, name in vendors.items() if _is_named(description, [name])), None)
+    return next(
+        (vendor for vendor, name in vendors.items() if _is_named(description, [name])), None
+    )
 
 
 def pci_id_in(description: str) -> str | None:

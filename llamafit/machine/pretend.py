@@ -11,7 +11,7 @@ from llamafit.core.options import Options
 from llamafit.core.spelling import nearest
 from llamafit.machine import catalogue
 from llamafit.machine.catalogue import Hardware
-from llamafit.machine.host import Ram, metal_limit_bytes, reserve_bytes
+from llamafit.machine.host import Ram, reserve_bytes
 from llamafit.machine.rates import from_catalogue
 
 _ECC_SHARE = 16  # error correction takes one byte in this many
@@ -60,7 +60,7 @@ def _unified_machine(pretend: PretendDevice, installed_bytes: int | None) -> Mac
         raise InputError("--unified and --system-ram both give the size of the RAM. Give it once.")
     device = replace(_device(_backend(pretend, hardware), 0, size_bytes, hardware), integrated=True)
     if device.traits.has_working_set_limit:
-        device = replace(device, free_bytes=metal_limit_bytes(size_bytes))
+        device = replace(device, free_bytes=default_metal_limit_bytes(size_bytes))
     # Apple's and NVIDIA's machines with unified memory all have Arm processors.
     arm = device.traits.has_working_set_limit or bool(hardware and hardware.capability)
     machine = Machine((device,), size_bytes, size_bytes, listed=(device.name,), arm=arm)

@@ -84,14 +84,14 @@ def after_probe(devices: Sequence[Device], used: Collection[str]) -> list[Device
     local = distinct_gpus(devices)
     left_out = [device for device in local if device.name not in used]
     known_cards = [d for d in local if d.name in used and not (d.integrated or d.kind_is_guessed)]
+    used_are_cards = bool(left_out or known_cards)
     learnt = []
     for device in devices:
         is_open = device in local and (not device.evidence or device.evidence.source != "given")
         if is_open and device in left_out and (device.kind_is_guessed or not device.integrated):
             device = with_kind(device, True, Evidence("measured", "llama-server leaves it out"))
-        elif is_open and device.kind_is_guessed and device.traits.marks_igpus:
-            if left_out or known_cards:
-                evidence = Evidence("measured", "llama-server takes it for a card")
-                device = with_kind(device, False, evidence)
+        elif is_open and used_are_cards and device.kind_is_guessed and device.traits.marks_igpus:
+            evidence = Evidence("measured", "llama-server takes it for a card")
+            device = with_kind(device, False, evidence)
         learnt.append(device)
     return learnt

@@ -6,7 +6,7 @@ from llamafit.core.units import KIB
 
 
 def installed_ram_bytes() -> int | None:
-    """The modules in the firmware's tables, a carve-out included. None where those are malformed."""
+    """The modules in the firmware's tables, a carve-out included. None if they are malformed."""
     kibibytes = ctypes.c_ulonglong()
     try:
         kernel = vars(ctypes)["WinDLL"]("kernel32")

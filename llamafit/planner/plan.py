@@ -42,6 +42,11 @@ class Pool(NamedTuple):
     def short_bytes(self) -> int:
         return max(self.planned_bytes + self.margin_bytes - self.available_bytes, 0)
 
+    @property
+    def carved_bytes(self) -> int:
+        taken_bytes = self.planned_bytes + self.margin_bytes
+        return self.device.carved_bytes(taken_bytes) if self.device else 0
+
     def bytes_of(self, *kinds: str) -> int:
         return sum(item.size_bytes for item in self.items if item.kind in kinds)
 
@@ -90,7 +95,9 @@ class Plan:
         machine = self.inputs.machine
         margin = sum(pool.margin_bytes for pool in unified)
         margin += 0 if machine.devices else machine.margin_bytes
-        return Pool(HOST, None, machine.ram_bytes, margin, items)
+        # Only its own iGPU can use a carve-out, so it counts as far as that fills it.
+        carved = sum(pool.carved_bytes for pool in unified)
+        return Pool(HOST, None, machine.ram_bytes + carved, margin, items)
 
     @property
     def pools(self) -> list[Pool]:

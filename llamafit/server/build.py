@@ -40,11 +40,17 @@ class Server:
         """The words that start it."""
         return _program(self.path)
 
-    def list_devices(self, rpc: str | None) -> str:
+    def list_devices(self, rpc: str | None, variables: Mapping[str, str]) -> str:
+        """Verbose, since late builds log only then what kind each device is."""
         if not self.capabilities.has("--device"):
             return ""
         remote = ["--rpc", rpc] if rpc else []
-        return _ask(self.path, self.environment, *remote, "--list-devices")
+        return _ask(self.path, {**self.environment, **variables}, "-v", *remote, "--list-devices")
+
+    def log_backends(self) -> str:
+        """Naming a device starts the backends, and --version ends the run before one is opened."""
+        argv = [*self.program, "-v", "--device", "CUDA0", "--version"]
+        return process.run(argv, self.environment, ANSWER_LIMIT_S).text
 
 
 def find_server(given: str | None, environment: Mapping[str, str]) -> str | None:

@@ -78,7 +78,9 @@ def test_a_record_that_release_0_1_0_wrote_opens_whole(cli):
     store.write_json(store.folder("state") / "launch-1-0.json", written)
     (opened,) = neighbours.launches()
     assert written.pop("version") == 1
-    assert {key: asdict(opened)[key] for key in written} == written
+    since_added = {"carved_bytes": 0}
+    expected = written | {"promises": [promise | since_added for promise in written["promises"]]}
+    assert {key: asdict(opened)[key] for key in written} == expected
     (shown,) = cli("explain", "--json").json["servers"]
     assert [p["planned"] for p in shown["pools"]] == [
         p["planned_bytes"] for p in written["promises"]

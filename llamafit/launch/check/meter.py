@@ -2,11 +2,11 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from llamafit.core.machine import HOST
-from llamafit.machine.devices import parse_listing
+from llamafit.machine.listing import parse_listing
 from llamafit.machine.neighbours import LaunchRecord, resident_bytes
 from llamafit.machine.nvml import NvmlCard, read_cards
 from llamafit.planner.plan import Plan, Pool
@@ -66,12 +66,13 @@ class MemoryMeter:
             stop.set()
             thread.join()
 
-    def finish(self, plan: Plan, list_devices: Callable[[], str]) -> None:
+    def finish(self, plan: Plan, list_devices: Callable[[Mapping[str, str]], str]) -> None:
         """While the server still runs. Without NVML, a card shows the fall in its free memory."""
         self.sample(read_cards())
         unseen = [d for d in plan.placement.devices if d.name not in self.peaks]
         if unseen := [d for d in unseen if not d.integrated and not d.limited]:
-            free = {device.name: device.free_bytes for device in parse_listing(list_devices())}
+            listed = [entry.device for entry in parse_listing(list_devices({}))]
+            free = {device.name: device.free_bytes for device in listed if device.can_open}
             for device in unseen:
                 before = device.free_bytes + device.promised_bytes
                 if (fall := before - free.get(device.name, before)) > 0:
