@@ -12,6 +12,7 @@ from llamafit.core.spelling import nearest
 from llamafit.machine import catalogue
 from llamafit.machine.catalogue import Hardware
 from llamafit.machine.host import Ram, reserve_bytes
+from llamafit.machine.macos import default_metal_limit_bytes
 from llamafit.machine.rates import from_catalogue
 
 _ECC_SHARE = 16  # error correction takes one byte in this many
