@@ -25,7 +25,9 @@ def spelled_decisions(plan: Plan) -> list[tuple[Decision, Argument]]:
         name, *values = _words(plan, decision)
         flag = flags.BY_NAME[name]
         spellings = (name, *(flag.off_names if name in flag.off_names else flag.names))
-        if known := next(filter(plan.inputs.build.has, spellings), None):
+        build = plan.inputs.build
+        # With no build to ask, every flag is taken to be there.
+        if known := next(filter(build.has, spellings), None) if build.arities else name:
             found.append((decision, Argument((known, *values), flag)))
     return found
 

@@ -7,6 +7,7 @@ from llamafit.memory.caches import CacheSizes, window_cells
 from llamafit.memory.configuration import Configuration
 
 _CELL_HEADER_BYTES = 12
+_SHORTEST_WORTH_SAVING = 512
 _SHORT_CONVERSATION = 2048  # what --cache-ram -1, which only limits tokens, is taken to fill with
 
 
@@ -31,6 +32,12 @@ class SlotSnapshot(NamedTuple):
         """One conversation in the prompt cache. Mirrors server_prompt_cache::alloc."""
         tokens = min(tokens, self.slot_tokens)
         return tokens * self.token_bytes + self.state_bytes + checkpoints * self.checkpoint_bytes
+
+    def least_prompt_cache_bytes(self, checkpoints: int) -> int:
+        """The peak of the smallest prompt cache that is of any use, and that keeps to its limit."""
+        if self.strict:
+            return self.entry_bytes(_SHORTEST_WORTH_SAVING, min(checkpoints, 1))
+        return 2 * self.entry_bytes(self.slot_tokens, checkpoints)
 
     def checkpoints_bytes(self, limits: HostCacheLimits) -> int:
         return self.slots * (limits.checkpoints + self.spare_checkpoints) * self.checkpoint_bytes

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from llamafit.core.units import GIB, round_up
 from llamafit.planner import choices, policy
+from llamafit.planner.automatic_context import largest
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 
@@ -57,7 +58,7 @@ def _changes(inputs: PlanInputs) -> Iterator[tuple[str, dict[str, Any]]]:
     request = inputs.request
     if context := choices.pinned_context(inputs):
         shorter = range(choices.CONTEXT_STEP, context, choices.CONTEXT_STEP)
-        if plan := policy.largest(shorter, lambda c: _with(inputs, {"cache.context": c})):
+        if plan := largest(shorter, lambda c: _with(inputs, {"cache.context": c})):
             yield "A shorter context", {"cache.context": plan.candidate.context}
     for keys, why in _DROPPABLE.items():
         if any(map(request.is_given, keys)):

@@ -1,13 +1,21 @@
 """The values that each setting may take, given the user's pins, the model and the build."""
 
+from dataclasses import replace
+
 from llamafit.core.cache_types import is_quantized
 from llamafit.core.machine import HOST
-from llamafit.planner.inputs import PlanInputs, projector_place
+from llamafit.core.turn import Turn
+from llamafit.core.units import round_up
+from llamafit.memory.configuration import CELL_PADDING
+from llamafit.planner.inputs import Candidate, PlanInputs, projector_place
 
 USEFUL_CONTEXT = 8192
 CONTEXT_STEP = 1024
 ALL_DRAFT_LAYERS = 999  # the word `all` is too new for some builds
+WORTH_IT = 1.1  # how much faster a plan must be to justify giving something up
 NOTICEABLE = 1.001  # a smaller ratio of two times is rounding
+_SMALLER_UBATCHES = (256, 128)
+_LARGER_UBATCHES = (1024, 2048, 4096, 8192)
 _LARGEST_CONTEXT = 1 << 30
 # ggml-cuda/fattn.cu. For another head size `-fa auto` turns flash attention off.
 _CUDA_HEAD_SIZES = (40, 64, 72, 80, 96, 112, 128, 192, 256, 320, 512, 576)
@@ -15,6 +23,8 @@ _CUDA_HEAD_SIZES = (40, 64, 72, 80, 96, 112, 128, 192, 256, 320, 512, 576)
 
 def pinned_context(inputs: PlanInputs) -> int | None:
     asked = inputs.request.cache
+    if asked.context is None and inputs.users and inputs.users.context:
+        return inputs.users.conversations * round_up(inputs.users.context, CELL_PADDING)
     if asked.context is None and asked.slot_context:
         return asked.slot_context * (asked.slots or inputs.build.default_slots)
     return inputs.model.trained_context if asked.context == 0 else asked.context
@@ -22,16 +32,23 @@ def pinned_context(inputs: PlanInputs) -> int | None:
 
 def largest_context(inputs: PlanInputs) -> int:
     """The trained context, for each slot that has a cache of its own."""
-    streams = 1 if shares_cache(inputs) else inputs.request.cache.slots or 1
-    return min(inputs.model.trained_context * streams, _LARGEST_CONTEXT)
+    streams = 1 if shares_cache(inputs) else slot_counts(inputs)[0]
+    return min(inputs.model.trained_context * streams, inputs.longest_context or _LARGEST_CONTEXT)
 
 
 def useful_context(inputs: PlanInputs) -> int:
-    return min(inputs.request.cache.least_context or USEFUL_CONTEXT, largest_context(inputs))
+    """An automatic context goes below this only to fit at all."""
+    each = USEFUL_CONTEXT
+    if inputs.turn != Turn():  # the user's own turn is to be held whole
+        each = max(each, round_up(inputs.turn.tokens, CONTEXT_STEP))
+    wanted = each * inputs.users.conversations if inputs.users else each
+    return min(inputs.request.cache.least_context or wanted, largest_context(inputs))
 
 
 def shares_cache(inputs: PlanInputs) -> bool:
     asked, build = inputs.request.cache, inputs.build
+    if inputs.users:
+        return inputs.users.conversations == 1 and build.one_slot_needs_kvu
     if asked.slots is None:
         return build.has("--kv-unified") and asked.shared is not False
     return bool(asked.shared) or (asked.slots == 1 and build.one_slot_needs_kvu)
@@ -56,8 +73,30 @@ def can_quantize(inputs: PlanInputs) -> bool:
     return inputs.model.has_kv and whole_blocks and uses_flash(inputs)
 
 
-def cache_types(inputs: PlanInputs, may_quantize: bool) -> list[tuple[str, str]]:
-    """Pairs for K and V, the best first."""
+def can_quantize_draft(inputs: PlanInputs) -> bool:
+    """With a block or two, as in an MTP file, attention's f16 copy would take back the gain."""
+    asked, draft = inputs.request.draft, inputs.draft
+    if not draft or asked.type_k or asked.type_v or "draft-mtp" in asked.kinds:
+        return False
+    has_many_blocks = len([block for block in draft.blocks if block.kv_heads]) > 2
+    as_main = replace(inputs, model=draft)
+    return (
+        has_many_blocks
+        and inputs.build.has("-ctkd")
+        and uses_flash(inputs)
+        and can_quantize(as_main)
+    )
+
+
+def cache_types(inputs: PlanInputs, may_quantize: bool) -> list[tuple[str, str, str]]:
+    """For K, V and the draft, the best first. The draft's goes first: it changes no answer."""
+    best, *others = _main_cache_types(inputs, may_quantize)
+    if not can_quantize_draft(inputs):
+        return [(*pair, "f16") for pair in (best, *others)]
+    return [(*best, "f16"), *((*pair, "q8_0") for pair in (best, *others))]
+
+
+def _main_cache_types(inputs: PlanInputs, may_quantize: bool) -> list[tuple[str, str]]:
     type_k, type_v = inputs.request.cache.type_k, inputs.request.cache.type_v
     # One that is given leads the other, since most builds need a matching pair.
     if type_v:
@@ -74,6 +113,8 @@ def cache_types(inputs: PlanInputs, may_quantize: bool) -> list[tuple[str, str]]
 def slot_counts(inputs: PlanInputs) -> list[int]:
     """The most first."""
     model, asked, most = inputs.model, inputs.request.cache, inputs.build.default_slots
+    if inputs.users:
+        return [inputs.users.conversations]
     if asked.slots or asked.slot_context:
         return [asked.slots or most]
     if not shares_cache(inputs):
@@ -93,10 +134,42 @@ def projector_on_host(inputs: PlanInputs) -> list[bool]:
     return [False, True]
 
 
-def batch_size(inputs: PlanInputs) -> int:
-    return inputs.request.batch.size or inputs.build.default_batch
-
-
 def usual_ubatch(inputs: PlanInputs) -> int:
     """What the server would take with no -ub."""
-    return min(inputs.build.default_ubatch, batch_size(inputs))
+    return min(inputs.build.default_ubatch, inputs.request.batch.size or inputs.build.default_batch)
+
+
+def needs_whole_input(inputs: PlanInputs) -> bool:
+    """Whether an input has to fit in one micro-batch, as an encoder's must."""
+    return inputs.request.outputs.embeddings or not inputs.model.traits.cache
+
+
+def first_ubatch(inputs: PlanInputs, context: int) -> int:
+    """The user's -ub, or else the one that the search starts from."""
+    asked = inputs.request.batch
+    ubatch = asked.ubatch or usual_ubatch(inputs)
+    ubatch = min(ubatch, asked.size or ubatch)  # without the user's -b, ours follows -ub
+    return min(ubatch, context) if inputs.model.traits.cache else ubatch
+
+
+def with_input_ubatch(inputs: PlanInputs, candidate: Candidate) -> Candidate:
+    """For a candidate whose context has changed: a micro-batch that depends on it follows."""
+    if needs_whole_input(inputs) or inputs.request.batch.ubatch:
+        return candidate._replace(ubatch=first_ubatch(inputs, candidate.context))
+    return candidate
+
+
+def smaller_ubatches(inputs: PlanInputs) -> list[int]:
+    # An image, too, has to fit in one micro-batch.
+    if inputs.request.batch.ubatch or needs_whole_input(inputs) or inputs.projector:
+        return []
+    return [ubatch for ubatch in _SMALLER_UBATCHES if ubatch < usual_ubatch(inputs)]
+
+
+def larger_ubatches(inputs: PlanInputs, candidate: Candidate, turn: Turn) -> list[int]:
+    """Up to the first that holds the whole prompt."""
+    asked = inputs.request.batch
+    if asked.ubatch or needs_whole_input(inputs) or candidate.ubatch < usual_ubatch(inputs):
+        return []
+    most = min(asked.size or candidate.context, candidate.context)
+    return [u for u in _LARGER_UBATCHES if candidate.ubatch < u <= most and u // 2 < turn.prompt]

@@ -14,6 +14,7 @@ from llamafit.memory.loading import may_repack, metal_needs_copy
 from llamafit.planner import choices
 from llamafit.planner.decision import Alternative, Cause, Decision, LeftOut
 from llamafit.planner.evaluate import can_pipeline, evaluate
+from llamafit.planner.host_caches import choose_limits
 from llamafit.planner.inputs import projector_place
 from llamafit.planner.placement import has_room_for_a_layer
 from llamafit.planner.plan import Plan
@@ -29,21 +30,35 @@ def with_decisions(plan: Plan) -> Plan:
 
 def _against(plan: Plan, setting: str, value: Any, lost: Any, **changes: Any) -> Decision:
     """A decision for `value` over `lost`, whose candidate has these changes."""
-    other = evaluate(plan.inputs, plan.candidate._replace(**changes))
+    # The room that is left for other programs is not to be what makes an alternative lose.
+    candidate = plan.candidate._replace(**changes)
+    if plan.whole:
+        candidate = candidate._replace(leaves_cards_open=False)
+    other = evaluate(plan.inputs, choices.with_input_ubatch(plan.inputs, candidate))
     if not other or not other.fits:
         return Decision(setting, value, Cause.NO_ROOM, Alternative(lost))
+    seconds = other.cost * plan.speed.turn_seconds / plan.cost  # for the plan's own turn
+    alternative = Alternative(lost, other.spilled_bytes, seconds, other.speed.prompt_tps)
+    return Decision(setting, value, _why_it_lost(plan, other), alternative)
+
+
+def _why_it_lost(plan: Plan, other: Plan) -> Cause:
     if other.spilled_bytes > plan.spilled_bytes:
-        cause = Cause.SPILLS
-    elif other.paged_bytes > plan.paged_bytes:
-        cause = Cause.PAGES
-    elif other.speed.turn_seconds > plan.speed.turn_seconds * choices.NOTICEABLE:
-        cause = Cause.SLOWER
-    elif other.host.bytes_of("kv") or other.cache_grade < plan.cache_grade:
-        cause = Cause.TAKES_RAM
-    else:
-        cause = Cause.NOT_WORTH_A_PROBE if plan.measured else Cause.SLOWER
-    alternative = Alternative(lost, other.spilled_bytes, other.speed.turn_seconds)
-    return Decision(setting, value, cause, alternative)
+        return Cause.SPILLS
+    if other.paged_bytes > plan.paged_bytes:
+        return Cause.PAGES
+    if other.context == plan.context and other.cost > plan.cost * choices.NOTICEABLE:
+        return Cause.SLOWER
+    if other.host.bytes_of("kv") or other.cache_grade < plan.cache_grade:
+        return Cause.TAKES_RAM
+    if not plan.whole:
+        return Cause.SLOWER
+    if other.context == plan.context and not choices.pinned_context(plan.inputs):
+        return Cause.SHORTENS_CONTEXT
+    keeping_open = other.candidate._replace(leaves_cards_open=True)
+    if not evaluate(plan.inputs, keeping_open, whole=True):
+        return Cause.LEAVES_ROOM
+    return Cause.NOT_WORTH_A_PROBE
 
 
 def _placement(plan: Plan) -> Iterator[Decision]:
@@ -74,8 +89,11 @@ def _layers(plan: Plan) -> Decision:
 def _devices(plan: Plan, names: tuple[str, ...]) -> Decision:
     unused = [device for device in plan.inputs.machine.devices if device.name not in names]
     left_out = tuple(LeftOut(device.name, _why_unused(plan, device)) for device in unused)
-    if not left_out:
-        return Decision("placement.devices", names, Cause.REQUIRED)
+    usual_order = tuple(d.name for d in plan.inputs.machine.devices if d.name in names)
+    if not left_out:  # another order has a worse link first
+        return Decision(
+            "placement.devices", names, Cause.REQUIRED if names == usual_order else Cause.SLOWER
+        )
     return Decision("placement.devices", names, left_out[0].cause, Alternative(left_out))
 
 
@@ -99,7 +117,9 @@ def _cache(plan: Plan) -> Iterator[Decision]:
         )
     if asked.slots is None:
         usual = plan.inputs.build.default_slots
-        if chosen.slots >= usual:
+        if plan.inputs.users:
+            yield Decision("cache.slots", chosen.slots, Cause.FOLLOWS_PIN)
+        elif chosen.slots >= usual:
             yield Decision("cache.slots", chosen.slots, Cause.BEST)
         elif chosen.shared_cache:
             yield _against(plan, "cache.slots", chosen.slots, usual, slots=usual)
@@ -113,6 +133,10 @@ def _context(plan: Plan) -> Decision:
     tokens, most = plan.candidate.context, choices.largest_context(plan.inputs)
     if choices.pinned_context(plan.inputs):
         return Decision("cache.context", tokens, Cause.FOLLOWS_PIN)
+    if tokens >= most and most == plan.inputs.longest_context:
+        trained = Alternative(choices.largest_context(replace(plan.inputs, longest_context=None)))
+        if trained.value > tokens:
+            return Decision("cache.context", tokens, Cause.LEAVES_ROOM, trained)
     if tokens >= most:
         return Decision("cache.context", tokens, Cause.BEST)
     longer = min(tokens + choices.CONTEXT_STEP, most)
@@ -129,9 +153,15 @@ def _key_type(plan: Plan) -> Decision:
 
 
 def _batch(plan: Plan) -> Iterator[Decision]:
-    usual, chosen = choices.usual_ubatch(plan.inputs), plan.candidate
-    if not plan.inputs.request.batch.ubatch and chosen.ubatch < min(usual, chosen.context):
-        yield _against(plan, "batch.ubatch", chosen.ubatch, usual, ubatch=usual)
+    inputs, chosen = plan.inputs, plan.candidate.ubatch
+    asked, usual = inputs.request.batch, choices.usual_ubatch(inputs)
+    if not asked.ubatch and chosen not in (usual, min(usual, plan.context)):
+        if choices.needs_whole_input(inputs):
+            yield Decision("batch.ubatch", chosen, Cause.REQUIRED)
+        else:
+            yield _against(plan, "batch.ubatch", chosen, usual, ubatch=usual)
+    if not asked.size and chosen > inputs.build.default_batch:
+        yield Decision("batch.size", chosen, Cause.REQUIRED)
 
 
 def _flash(plan: Plan) -> Iterator[Decision]:
@@ -159,14 +189,34 @@ def _host(plan: Plan) -> Iterator[Decision]:
             continue
         if value >= usual:
             yield Decision(setting, value, Cause.BEST)
+        elif not plan.config.generates:
+            yield Decision(setting, value, Cause.UNUSED)
         else:
-            yield Decision(setting, value, Cause.NO_ROOM, Alternative(usual))
+            yield Decision(setting, value, _why_host_cache_is_small(plan), Alternative(usual))
+    if plan.candidate.pinned:
+        yield _pinning(plan)
     asked, config = request.host_weights, plan.config
     if config.paging and asked.repack is None and may_repack(config, plan.placement):
         yield Decision("host_weights.repack", False, Cause.REQUIRED)
     if asked.mmap is None and metal_needs_copy(config, plan.placement):
         yield Decision("host_weights.mmap", False, Cause.REQUIRED)
     yield Decision("fit", "off", Cause.REQUIRED)
+
+
+def _why_host_cache_is_small(plan: Plan) -> Cause:
+    inputs = plan.inputs
+    unbounded = replace(
+        inputs, machine=replace(inputs.machine, ram_given=True), host_cache_bytes=None
+    )
+    room_bytes = plan.host.spare_bytes + plan.host.bytes_of("checkpoints", "prompt_cache")
+    would_be_larger = choose_limits(unbounded, plan.snapshot, room_bytes) != plan.limits
+    return Cause.LEAVES_ROOM if would_be_larger else Cause.NO_ROOM
+
+
+def _pinning(plan: Plan) -> Decision:
+    if plan.inputs.build.has("--load-mode") or not plan.inputs.build.arities:
+        return _against(plan, "host_weights.load_mode", "none", "mmap", pinned=False)
+    return _against(plan, "host_weights.mmap", False, True, pinned=False)
 
 
 def _addons(plan: Plan) -> Iterator[Decision]:
@@ -182,5 +232,9 @@ def _addons(plan: Plan) -> Iterator[Decision]:
         is_open = request.draft.devices is None and request.placement.split_mode != "none"
         if is_open and names != machine.listed:
             yield Decision("draft.devices", names, Cause.BEST)
+        if plan.candidate.draft_type != "f16":
+            chosen = plan.candidate.draft_type
+            yield _against(plan, "draft.type_k", chosen, "f16", draft_type="f16")
+            yield Decision("draft.type_v", chosen, Cause.REQUIRED)
         if request.draft.gpu_layers is None:
             yield Decision("draft.gpu_layers", choices.ALL_DRAFT_LAYERS, Cause.BEST)

@@ -15,6 +15,9 @@ class Cause(Enum):
     PAGES = auto()  # the alternative reads more experts from disk
     SLOWER = auto()
     TAKES_RAM = auto()  # the alternative takes RAM that the host's caches or other programs need
+    LEAVES_ROOM = auto()  # the alternative fits, but leaves too little for other programs
+    SHORTENS_CONTEXT = auto()
+    UNUSED = auto()  # this server would make no use of the alternative
     NOT_WORTH_A_PROBE = auto()  # the alternative gains too little to be confirmed
 
 
@@ -24,6 +27,7 @@ class Alternative(NamedTuple):
     value: Any
     spilled_bytes: int = 0
     turn_seconds: float = 0
+    prompt_tps: float = 0
 
 
 class LeftOut(NamedTuple):

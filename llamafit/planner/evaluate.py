@@ -11,7 +11,7 @@ from llamafit.planner.host_caches import choose_limits
 from llamafit.planner.inputs import Candidate, PlanInputs, resolve
 from llamafit.planner.placement import overfull, place
 from llamafit.planner.plan import Plan
-from llamafit.planner.split_search import Evaluation, kept_devices
+from llamafit.planner.split_search import Evaluation, kept_devices, kept_open_bytes
 from llamafit.speed.processors import device_gbps, host_gbps
 from llamafit.speed.timer import TurnTimer
 
@@ -21,7 +21,10 @@ _LEAST_RESIDENT_SHARE = 0.1  # of the host's experts; with less, every token wai
 
 def evaluation_of(inputs: PlanInputs, candidate: Candidate) -> Evaluation:
     config = resolve(inputs, candidate)
-    return Evaluation(inputs, candidate, MemoryAccount(config), TurnTimer(config, inputs.turn))
+    turn = inputs.turn.within(config.cache.slot_tokens)
+    if inputs.users:
+        turn = turn._replace(users=inputs.users.conversations)
+    return Evaluation(inputs, candidate, MemoryAccount(config), TurnTimer(config, turn))
 
 
 def evaluate(inputs: PlanInputs, candidate: Candidate, whole: bool = False) -> Plan | None:
@@ -30,12 +33,41 @@ def evaluate(inputs: PlanInputs, candidate: Candidate, whole: bool = False) -> P
     `whole`: nothing may move to the host that the user did not put there.
     """
     evaluation, plan = evaluation_of(inputs, candidate), None
+    whole = whole or inputs.request.placement.gpu_only
     for devices in _device_choices(evaluation):
-        if placement := place(evaluation, devices, whole or inputs.request.placement.gpu_only):
+        if placement := place(evaluation, devices, whole):
             plan = _with_pipelining(evaluation, placement)
             if plan.fits:
-                break
+                return _with_best_link_first(evaluation, plan, devices, whole)
     return plan
+
+
+def _with_best_link_first(
+    evaluation: Evaluation, plan: Plan, devices: list[Device], whole: bool
+) -> Plan:
+    """The first card does every upload, so its link sets the speed of prompts."""
+    lead, asked, projector = (
+        plan.placement.lead,
+        plan.inputs.request.placement,
+        plan.config.projector,
+    )
+    is_order_pinned = asked.devices or asked.split or asked.split_mode != "layer"
+    # Late builds put the projector on whichever card is named first.
+    if (
+        not lead
+        or not plan.spilled_bytes
+        or is_order_pinned
+        or (projector and projector.place != HOST)
+    ):
+        return plan
+    local = [device for device in devices if not device.traits.is_remote]
+    best = max(local, key=lambda device: device.link_gbps or 0)
+    if not lead.link_gbps or (best.link_gbps or 0) <= lead.link_gbps:
+        return plan
+    order = sorted(devices, key=lambda device: (not device.traits.is_remote, device is not best))
+    placement = place(evaluation, order, whole)
+    other = placement and complete(evaluation, placement)
+    return other if other and other.fits and other.cost < plan.cost else plan
 
 
 def evaluate_anyway(inputs: PlanInputs, candidate: Candidate) -> Plan:
@@ -75,7 +107,13 @@ def _with_pipelining(evaluation: Evaluation, placement: Placement) -> Plan:
     plan = complete(evaluation, placement)
     if can_pipeline(evaluation.inputs, placement):
         pipelined = complete(evaluation, placement._replace(pipelined=True))
-        if pipelined.fits and (pipelined.limits.cache_ram_mib or not plan.limits.cache_ram_mib):
+        keeps_prompt_cache = pipelined.limits.cache_ram_mib or not plan.limits.cache_ram_mib
+        keeps_cards_open = all(
+            pool.spare_bytes >= kept_open_bytes(evaluation, pool.device)
+            for pool in pipelined.device_pools
+            if pool.device and pool.items
+        )
+        if pipelined.fits and keeps_prompt_cache and keeps_cards_open:
             return pipelined
     return plan
 
@@ -92,9 +130,10 @@ def complete(evaluation: Evaluation, placement: Placement) -> Plan:
         tally=account.tally(placement),
         snapshot=snapshot,
         limits=HostCacheLimits(0, 0),
+        turn=timer.turn,
         speed=timer.estimate(placement),
     )
-    room = bare.host.available_bytes - bare.host.margin_bytes - bare.host.planned_bytes
+    room = bare.host.spare_bytes
     pageable = pageable_bytes(config, placement) if config.paging else 0
     spare = room + int(pageable * (1 - _LEAST_RESIDENT_SHARE))
     cache_room = max(room, min(spare, int(bare.host.available_bytes * _PAGING_CACHE_SHARE)))
@@ -108,5 +147,7 @@ def complete(evaluation: Evaluation, placement: Placement) -> Plan:
         paged = caches.total() - room
         tally = plan.tally - Tally({(HOST, "weights"): paged})
         speed = timer.estimate(placement, paged / pageable)
-        return replace(plan, tally=tally, paged_bytes=paged, speed=speed)
+        return replace(
+            plan, tally=tally, paged_bytes=paged, paged_share=paged / pageable, speed=speed
+        )
     return plan

@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-from llamafit.core.units import MIB
+from llamafit.core.units import MIB, round_up
 from llamafit.memory.snapshots import HostCacheLimits, SlotSnapshot
 from llamafit.planner.inputs import PlanInputs
 
 ORDINARY_TOKENS = 8192
 A_COUPLE = 2
-_SHORT_TOKENS = 512
 
 
 class CacheGrade(NamedTuple):
@@ -26,6 +25,8 @@ class CacheGrade(NamedTuple):
 
 
 def grade(inputs: PlanInputs, snapshot: SlotSnapshot, limits: HostCacheLimits) -> CacheGrade:
+    if not _holds_conversations(inputs):
+        return CacheGrade(True, True, True, True)
     request, build = inputs.request, inputs.build
     checkpoints, cache_bytes = limits.checkpoints, limits.cache_ram_mib * MIB
     if (
@@ -36,16 +37,46 @@ def grade(inputs: PlanInputs, snapshot: SlotSnapshot, limits: HostCacheLimits) -
         checkpoints = A_COUPLE
     if request.host_caches.cache_ram_mib is not None or not build.default_cache_ram_mib:
         return CacheGrade(checkpoints > 0, True, checkpoints >= A_COUPLE, True)
-    wanted = min(
-        2 * snapshot.entry_bytes(ORDINARY_TOKENS, limits.checkpoints),
-        build.default_cache_ram_mib * MIB,
-    )
+    wanted = _two_conversations_mib(inputs, snapshot, limits.checkpoints) * MIB
     return CacheGrade(
         checkpoints > 0, cache_bytes > 0, checkpoints >= A_COUPLE, cache_bytes >= wanted
     )
 
 
 def choose_limits(inputs: PlanInputs, snapshot: SlotSnapshot, room_bytes: int) -> HostCacheLimits:
+    """`room_bytes` is the RAM that the rest of the plan leaves. Half of it stays free."""
+    asked = inputs.request.host_caches
+    if not _holds_conversations(inputs):
+        return HostCacheLimits(asked.checkpoints or 0, asked.cache_ram_mib or 0)
+    if inputs.host_cache_bytes is not None:
+        room_bytes = min(room_bytes, inputs.host_cache_bytes)
+    elif not inputs.machine.ram_given:
+        room_bytes = min(room_bytes, max(room_bytes // 2, _enough_bytes(inputs, snapshot)))
+    return _best_within(inputs, snapshot, room_bytes)
+
+
+def _holds_conversations(inputs: PlanInputs) -> bool:
+    return inputs.model.traits.cache and not inputs.request.outputs.embeddings
+
+
+def _two_conversations_mib(inputs: PlanInputs, snapshot: SlotSnapshot, checkpoints: int) -> int:
+    size_bytes = 2 * snapshot.entry_bytes(ORDINARY_TOKENS, checkpoints)
+    return min(round_up(size_bytes, MIB) // MIB, inputs.build.default_cache_ram_mib)
+
+
+def _enough_bytes(inputs: PlanInputs, snapshot: SlotSnapshot) -> int:
+    """For two checkpoints and two conversations, or for what the user set in their place."""
+    checkpoints, cache_ram_mib = inputs.request.host_caches
+    if checkpoints is None:
+        checkpoints = min(A_COUPLE, inputs.build.default_checkpoints)
+    if cache_ram_mib is None:
+        cache_ram_mib = _two_conversations_mib(inputs, snapshot, checkpoints)
+    limits = HostCacheLimits(checkpoints, cache_ram_mib)
+    # A limit is in whole MiB, so one more covers its rounding.
+    return snapshot.checkpoints_bytes(limits) + snapshot.prompt_cache_bytes(limits) + MIB
+
+
+def _best_within(inputs: PlanInputs, snapshot: SlotSnapshot, room_bytes: int) -> HostCacheLimits:
     """The best limits that fit the room, up to the server's defaults; else the least allowed."""
     pinned, default = inputs.request.host_caches.checkpoints, inputs.build.default_checkpoints
     if pinned is not None or not snapshot.checkpoint_bytes:
@@ -70,9 +101,8 @@ def _cache_ram_mib(
     if inputs.request.host_caches.cache_ram_mib is not None:
         return inputs.request.host_caches.cache_ram_mib
     room_bytes -= snapshot.checkpoints_bytes(HostCacheLimits(checkpoints, 0))
-    if snapshot.strict:
-        least = snapshot.entry_bytes(_SHORT_TOKENS, min(checkpoints, 1))
-    else:  # no limit below the largest entry holds, and one more entry comes on top
-        least = snapshot.entry_bytes(snapshot.slot_tokens, checkpoints)
-        room_bytes -= least
-    return min(room_bytes // MIB, inputs.build.default_cache_ram_mib) if room_bytes >= least else 0
+    if room_bytes < snapshot.least_prompt_cache_bytes(checkpoints):
+        return 0
+    if not snapshot.strict:  # one more entry comes on top of the limit
+        room_bytes -= snapshot.entry_bytes(snapshot.slot_tokens, checkpoints)
+    return min(room_bytes // MIB, inputs.build.default_cache_ram_mib)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from llamafit.core.capabilities import Capabilities
 from llamafit.core.machine import HOST, Device, Machine, devices_named
 from llamafit.core.request import Request
+from llamafit.core.turn import Turn, Users
 from llamafit.memory.configuration import (
     CacheSettings,
     Configuration,
@@ -16,7 +17,6 @@ from llamafit.memory.configuration import (
 )
 from llamafit.model.addons import Projector
 from llamafit.model.shape import Model
-from llamafit.speed.turn import Turn
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,11 @@ class PlanInputs:
     draft: Model | None = None
     loras: tuple[tuple[str, int], ...] = ()  # (base tensor, bytes)
     correction: ProbeCorrection = ProbeCorrection()
-    turn: Turn = Turn(prompt=0, reply=1, depth=2048)
+    turn: Turn = Turn()
+    users: Users | None = None
+    # Ceilings for a model that shares its machine. Unlike pins, they leave the choice open.
+    longest_context: int | None = None  # of an automatic context
+    host_cache_bytes: int | None = None  # for the checkpoints and the prompt cache together
 
     def with_settings(self, changes: dict[str, Any]) -> "PlanInputs":
         """As if the user had given these settings too; None takes one away."""
@@ -49,6 +53,9 @@ class Candidate(NamedTuple):
     flash: bool = True
     projector_on_host: bool = False
     paging: bool = False  # experts in RAM may be dropped and read from disk again
+    pinned: bool = False  # the weights in RAM are a copy that a card can upload directly
+    draft_type: str = "f16"  # of the draft's cache, where the user gave none
+    leaves_cards_open: bool = False  # keeps room on each card for another process to open it
 
 
 def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
@@ -57,6 +64,9 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
     if inputs.projector:
         place = HOST if candidate.projector_on_host else projector_place(inputs)
         projector = PlacedProjector(inputs.projector, place)
+    host_weights = request.host_weights
+    if candidate.pinned:
+        host_weights = host_weights._replace(load_mode="none")
     cache = CacheSettings(
         context=candidate.context,
         type_k=candidate.type_k,
@@ -77,11 +87,11 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
         batch=request.batch.size or max(inputs.build.default_batch, candidate.ubatch),
         split_mode=request.placement.split_mode,
         outputs=request.outputs,
-        host_weights=request.host_weights,
+        host_weights=host_weights,
         paging=candidate.paging,
         overrides=request.placement.overrides,
         speculation=_speculation(inputs),
-        draft=_draft(inputs),
+        draft=_draft(inputs, candidate),
         projector=projector,
         loras=inputs.loras,
         has_control_vectors=bool(request.adapters.control_vectors),
@@ -113,7 +123,7 @@ def _speculation(inputs: PlanInputs) -> Speculation | None:
     )
 
 
-def _draft(inputs: PlanInputs) -> DraftSettings | None:
+def _draft(inputs: PlanInputs, candidate: Candidate) -> DraftSettings | None:
     asked = inputs.request.draft
     if not inputs.draft:
         return None
@@ -123,8 +133,8 @@ def _draft(inputs: PlanInputs) -> DraftSettings | None:
         gpu_layers=asked.gpu_layers,
         context=asked.context,
         overrides=asked.overrides,
-        type_k=asked.type_k or "f16",
-        type_v=asked.type_v or "f16",
+        type_k=asked.type_k or candidate.draft_type,
+        type_v=asked.type_v or candidate.draft_type,
     )
 
 

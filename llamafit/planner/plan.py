@@ -1,10 +1,12 @@
 """A plan, and its memory pool by pool."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from llamafit.core.machine import HOST, Device
+from llamafit.core.turn import Turn
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.placement import Placement, Tally
 from llamafit.memory.snapshots import HostCacheLimits, SlotSnapshot
@@ -39,8 +41,13 @@ class Pool(NamedTuple):
         return sum(item.size_bytes for item in self.items)
 
     @property
+    def spare_bytes(self) -> int:
+        """Beyond the plan and its margin. Negative where the pool is short."""
+        return self.available_bytes - self.margin_bytes - self.planned_bytes
+
+    @property
     def short_bytes(self) -> int:
-        return max(self.planned_bytes + self.margin_bytes - self.available_bytes, 0)
+        return max(-self.spare_bytes, 0)
 
     @property
     def carved_bytes(self) -> int:
@@ -60,8 +67,10 @@ class Plan:
     tally: Tally
     snapshot: SlotSnapshot
     limits: HostCacheLimits
-    speed: Speed
+    turn: Turn  # as much of the one that was asked for as the context holds
+    speed: Speed  # of that turn
     paged_bytes: int = 0  # experts that RAM has no room for; not in the tally
+    paged_share: float = 0  # of the experts in RAM
     measured: bool = False  # a probe confirmed these very flags
     notes: tuple[str, ...] = ()  # how the probe went, where that is worth a warning
     decisions: tuple[Decision, ...] = ()  # only a finished plan has them
@@ -117,6 +126,16 @@ class Plan:
         )
 
     @property
+    def context(self) -> int:
+        return self.candidate.context
+
+    @property
+    def cost(self) -> float:
+        """The seconds of the turn that was asked for, even where only part of it was timed."""
+        asked, timed = self.inputs.turn, self.turn
+        return self.speed.turn_seconds * (asked.prompt + asked.reply) / (timed.prompt + timed.reply)
+
+    @property
     def gpu_layers(self) -> int:
         return sum(self.placement.counts)
 
@@ -134,6 +153,11 @@ class Plan:
         wanted = inputs.model.layer_count if asked is None else min(asked, inputs.model.layer_count)
         return not self.placement.moved and self.gpu_layers == wanted
 
+    @property
+    def is_all_in_one_place(self) -> bool:
+        """Whether the GPUs have every weight, or the machine has only its CPU."""
+        return not self.spilled_bytes or not self.inputs.machine.devices
+
     @cached_property
     def spilled_bytes(self) -> int:
         """Weights that are read on the host for each token, or would be on a GPU."""
@@ -141,3 +165,13 @@ class Plan:
         on_devices = layout.size_before[placement.end] - layout.size_before[placement.first]
         moved = sum(piece.size_bytes for piece in placement.moved)
         return layout.size_before[-1] - on_devices + moved + layout.overridden_bytes
+
+
+def best_served(plans: Iterable[Plan]) -> Plan:
+    """The first with good host caches, or else the first of those with the best."""
+    seen = []
+    for plan in plans:
+        if all(plan.cache_grade):
+            return plan
+        seen.append(plan)
+    return max(seen, key=lambda plan: plan.cache_grade)

@@ -1,17 +1,16 @@
 """Chooses the context, the cache type, the slots and the rest. The rules: docs/planning.md."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from llamafit.planner import choices
-from llamafit.planner.choices import CONTEXT_STEP
+from llamafit.planner.automatic_context import largest, with_longest_context
+from llamafit.planner.choices import CONTEXT_STEP, WORTH_IT
 from llamafit.planner.decide import with_decisions
 from llamafit.planner.evaluate import evaluate, evaluate_anyway
 from llamafit.planner.inputs import Candidate, PlanInputs
-from llamafit.planner.plan import Plan
-
-WORTH_IT = 1.1  # how much faster a plan must be to justify giving something up
+from llamafit.planner.plan import Plan, best_served
+from llamafit.planner.prompts import with_best_ubatch, with_pinning
 
 
 class Concession(NamedTuple):
@@ -20,7 +19,7 @@ class Concession(NamedTuple):
     may_quantize: bool = False  # q8_0 even for a model that suffers from it
     short_context: bool = False
     paging: bool = False
-    ubatch: int = 512
+    ubatch: int | None = None  # below the usual one
 
 
 def solve(inputs: PlanInputs) -> Plan:
@@ -37,7 +36,7 @@ def best_fitting(inputs: PlanInputs) -> Plan | None:
         else:
             plan = _choose_context(inputs, concession)
         if plan:
-            return plan
+            return with_pinning(plan)
     return None
 
 
@@ -52,37 +51,25 @@ def _concessions(inputs: PlanInputs) -> Iterator[Concession]:
         yield (concession := concession._replace(short_context=True))
     if model.experts and not machine.ram_given and not machine.has_unified_memory:
         yield (concession := concession._replace(paging=True))
-    # An embedding's input and an image have to fit in one micro-batch.
-    needs_whole_input = request.outputs.embeddings or inputs.projector or not model.traits.cache
-    if not request.batch.ubatch and not needs_whole_input:
-        yield concession._replace(ubatch=256)
-        yield concession._replace(ubatch=128)
+    for ubatch in choices.smaller_ubatches(inputs):
+        yield concession._replace(ubatch=ubatch)
 
 
 def _groups(inputs: PlanInputs, context: int, concession: Concession) -> Iterator[list[Candidate]]:
     """The candidates to try, the most preferred first. A group differs only in its slots."""
-    ubatch = min(inputs.request.batch.ubatch or concession.ubatch, choices.batch_size(inputs))
     base = Candidate(
         context=context,
         shared_cache=choices.shares_cache(inputs),
-        ubatch=min(ubatch, context) if inputs.model.traits.cache else ubatch,
+        ubatch=concession.ubatch or choices.first_ubatch(inputs, context),
         flash=choices.uses_flash(inputs),
         paging=concession.paging,
     )
     for on_host in choices.projector_on_host(inputs):
-        for type_k, type_v in choices.cache_types(inputs, concession.may_quantize):
-            group = base._replace(projector_on_host=on_host, type_k=type_k, type_v=type_v)
+        for type_k, type_v, draft_type in choices.cache_types(inputs, concession.may_quantize):
+            group = base._replace(
+                projector_on_host=on_host, type_k=type_k, type_v=type_v, draft_type=draft_type
+            )
             yield [group._replace(slots=slots) for slots in choices.slot_counts(inputs)]
-
-
-def _best_served(plans: Iterable[Plan]) -> Plan:
-    """The first with good caches, or else the first of those with the best."""
-    seen = []
-    for plan in plans:
-        if all(plan.cache_grade):
-            return plan
-        seen.append(plan)
-    return max(seen, key=lambda plan: plan.cache_grade)
 
 
 def _choose(
@@ -91,70 +78,51 @@ def _choose(
     """The most preferred plan that no other beats by enough to be worth what it gives up."""
     groups: list[list[Plan]] = []
     for candidates in _groups(inputs, context, concession):
-        groups.append([])
-        for candidate in candidates:
-            if (plan := evaluate(inputs, candidate, whole)) and plan.fits:
-                groups[-1].append(plan)
-                if plan.whole and all(plan.cache_grade):
-                    break
-        if any(plan.whole and not plan.paged_bytes for plan in groups[-1]):
+        groups.append(_plans_of_group(inputs, candidates, whole))
+        if any(_needs_nothing_more(plan) for plan in groups[-1]):
             break  # giving up more would bring nothing back onto a GPU
-    best_s = min((plan.speed.turn_seconds for group in groups for plan in group), default=0)
+    best_cost = min((plan.cost for group in groups for plan in group), default=0)
     for group in groups:
-        if fast_enough := [p for p in group if p.speed.turn_seconds <= best_s * WORTH_IT]:
-            return _best_served(fast_enough)
+        if fast_enough := [plan for plan in group if plan.cost <= best_cost * WORTH_IT]:
+            return best_served(fast_enough)
     return None
+
+
+def _needs_nothing_more(plan: Plan) -> bool:
+    has_small_ubatch = plan.candidate.ubatch < choices.first_ubatch(plan.inputs, plan.context)
+    return plan.whole and not plan.paged_bytes and not has_small_ubatch
+
+
+def _plans_of_group(inputs: PlanInputs, candidates: list[Candidate], whole: bool) -> list[Plan]:
+    """Those that fit, the most slots first, each with its best micro-batch."""
+    plans = []
+    for candidate in candidates:
+        if (plan := evaluate(inputs, candidate, whole)) and plan.fits:
+            plans.append(plan)
+            if plan.whole and all(plan.cache_grade):
+                break
+    if not plans or (whole and plans[-1].is_all_in_one_place):
+        return plans  # an automatic context has the first claim on the room that is left
+    # Slots hardly change which micro-batch is best, so it is searched for once.
+    *others, last = plans
+    tuned = with_best_ubatch(last, whole)
+    if tuned is last:
+        return plans
+    ubatch = tuned.candidate.ubatch
+    again = (evaluate(inputs, plan.candidate._replace(ubatch=ubatch), whole) for plan in others)
+    return [*(plan for plan in again if plan and plan.fits), tuned]
 
 
 def _choose_context(inputs: PlanInputs, concession: Concession) -> Plan | None:
     useful = choices.useful_context(inputs)
     base = _choose(inputs, useful, concession, whole=True) or _choose(inputs, useful, concession)
     if base:
-        fewer = (slots for slots in choices.slot_counts(inputs) if slots <= base.candidate.slots)
-        return _best_served(_grown(base, slots) for slots in fewer)
+        plan = with_longest_context(base)
+        return with_best_ubatch(plan, whole=True) if base.is_all_in_one_place else plan
     if concession.short_context:
         shorter = range(CONTEXT_STEP, useful, CONTEXT_STEP)
         return largest(shorter, lambda context: _choose(inputs, context, concession))
     return None
-
-
-def _grown(base: Plan, slots: int) -> Plan:
-    """The base plan with the largest context that costs it little."""
-    inputs, top = base.inputs, choices.largest_context(base.inputs)
-
-    def with_context(context: int) -> Plan | None:
-        plan = evaluate(inputs, base.candidate._replace(context=context, slots=slots), base.whole)
-        if not plan or not plan.fits or not _leaves_room(plan, base):
-            return None
-        if base.whole and not base.paged_bytes:
-            return plan
-        return plan if plan.speed.turn_seconds <= base.speed.turn_seconds * WORTH_IT else None
-
-    above = (base.candidate.context // CONTEXT_STEP + 1) * CONTEXT_STEP
-    return with_context(top) or largest(range(above, top, CONTEXT_STEP), with_context) or base
-
-
-def _leaves_room(plan: Plan, base: Plan) -> bool:
-    """A cache in RAM takes at most half of what the weights leave, and not the caches' share."""
-    if not plan.host.bytes_of("kv"):
-        return True
-    left_bytes = plan.host.available_bytes - plan.host.bytes_of("weights")
-    context_bytes = plan.host.bytes_of("kv", "compute", "scratch")
-    keeps_caches = plan.cache_grade.essentials >= base.cache_grade.essentials
-    return context_bytes <= left_bytes // 2 and keeps_caches
-
-
-def largest(contexts: range, plan_for: Callable[[int], Plan | None]) -> Plan | None:
-    """The plan of the largest of these contexts that has one."""
-    found = []
-
-    def has_none(context: int) -> bool:
-        found.append(plan := plan_for(context))
-        return plan is None
-
-    if contexts and not has_none(contexts[0]):
-        bisect_left(contexts, True, lo=1, key=has_none)
-    return next((plan for plan in reversed(found) if plan), None)
 
 
 def _nearest(inputs: PlanInputs) -> Plan:

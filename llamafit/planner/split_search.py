@@ -53,6 +53,16 @@ def kept_devices(evaluation: Evaluation, devices: Sequence[Device]) -> set[str]:
     return kept
 
 
+def kept_open_bytes(evaluation: Evaluation, device: Device) -> int:
+    """Left free beside the margin, unless the user has said how much of the card to leave."""
+    machine = evaluation.inputs.machine
+    if not evaluation.candidate.leaves_cards_open or machine.margin_given:
+        return 0
+    if device.integrated or device.limited or device.traits.is_remote:
+        return 0
+    return max(device.context_bytes, machine.assumptions.cuda_context_bytes)
+
+
 def split_boundaries(shares: Sequence[float], count: int, first: int, end: int) -> list[int]:
     """Where --tensor-split puts the boundaries. Mirrors load_tensors, float32 included."""
     padded = map(_f32, [*shares, *[0.0] * count][:count])
@@ -72,7 +82,7 @@ class LayerSplitSearch:
     def __init__(
         self, evaluation: Evaluation, devices: Sequence[Device], first: int, end: int, spill: Spill
     ) -> None:
-        self.account, self.timer = evaluation.account, evaluation.timer
+        self.evaluation, self.account, self.timer = evaluation, evaluation.account, evaluation.timer
         self.devices, self.first, self.end = devices, first, end
         self.layer_count = self.account.config.layer_count
         self.pinned_split = evaluation.inputs.request.placement.split
@@ -123,7 +133,8 @@ class LayerSplitSearch:
         role = (self.lead_role if lead else DeviceRole())._replace(idle=idle, output=output)
         taken = self.account.overhead(device, role).total()
         taken += self.account.settled_bytes(device.name)
-        return device.free_bytes - (device.margin_bytes + taken if taken else 0)
+        kept_free = device.margin_bytes + kept_open_bytes(self.evaluation, device)
+        return device.free_bytes - (kept_free + taken if taken else 0)
 
     def _short_bytes(self, index: int, start: int, end: int) -> int:
         """What the device has to give up of the movable tensors to hold these layers."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from llamafit.core.cache_types import is_quantized
 from llamafit.core.units import format_size
+from llamafit.planner.choices import pinned_context
 from llamafit.planner.plan import Plan
 
 _SHORT_CONTEXT = 4096
@@ -54,7 +55,17 @@ def _of_pins(plan: Plan) -> Iterator[str]:
             f"The context is past the {model.trained_context:,} tokens that the model was trained "
             "on. The rest takes memory, and one conversation can use it only with RoPE scaling."
         )
-    if inputs.request.cache.context is None and cache.streams > 1 and cache.cells < _SHORT_CONTEXT:
+    if pinned_context(inputs) is None and cache.streams > 1 and cache.cells < _SHORT_CONTEXT:
         yield f"Each slot gets only {cache.cells:,} tokens. Add -kvu to share them, or set -c."
+    yield from _of_batch(plan)
     if plan.limits.cache_ram_mib < 0:
         yield "--cache-ram -1 has no limit in bytes: many short conversations can pass this plan."
+
+
+def _of_batch(plan: Plan) -> Iterator[str]:
+    size, ubatch = plan.inputs.request.batch
+    if size and ubatch and ubatch > size:
+        yield (
+            f"-ub {ubatch} is above -b {size}, so llama-server lowers it to {size}. "
+            f"Give -b {ubatch}, or leave -b out."
+        )

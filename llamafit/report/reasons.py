@@ -12,6 +12,8 @@ from llamafit.planner.plan import Plan
 from llamafit.report import words
 from llamafit.report.tradeoffs import tradeoff
 
+_NO_CONVERSATIONS = "A server that only embeds or reranks has no conversation to keep."
+
 
 class ExplainedFlag(NamedTuple):
     flag: str
@@ -39,7 +41,7 @@ def _total(plan: Plan, kind: str) -> str:
 def _context(plan: Plan, decision: Decision) -> str:
     why = tradeoff(plan, decision) or "All that the model was trained on."
     if decision.cause is Cause.FOLLOWS_PIN:
-        why = "The tokens that you gave each slot, times the slots."
+        why = "The tokens that you gave each conversation, times their number."
     caches = size_caches(plan.config)
     if not caches.full_cell_bytes:
         return why
@@ -60,6 +62,8 @@ def _key_type(plan: Plan, decision: Decision) -> str:
 
 
 def _value_type(plan: Plan, decision: Decision) -> str:
+    if not plan.config.model.has_kv:
+        return "The same."
     return f"The cache is {words.cache_type(plan)}: V follows K where it can."
 
 
@@ -90,10 +94,30 @@ def _overrides(plan: Plan, decision: Decision) -> str:
 
 
 def _slots(plan: Plan, decision: Decision) -> str:
+    if plan.inputs.users:
+        return "A slot for each user, with a context that the others cannot take."
     return tradeoff(plan, decision) or f"{plural(decision.value, 'request')} at a time."
 
 
+def _shared_cache(plan: Plan, decision: Decision) -> str:
+    slots = plan.candidate.slots
+    if slots == 1 or not plan.config.model.has_kv:
+        return "One cache, as the server has by default."
+    return (
+        f"The {slots} slots share one context. Any of them may use all of it, but requests that "
+        "together need more all fail. --users gives each conversation its own."
+    )
+
+
+def _devices(plan: Plan, decision: Decision) -> str:
+    if decision.cause is Cause.SLOWER and not decision.alternative:
+        return f"{decision.value[0]} comes first: it has the best link, and does every upload."
+    return tradeoff(plan, decision) or "Only the devices that the plan counts on."
+
+
 def _prompt_cache(plan: Plan, decision: Decision) -> str:
+    if decision.cause is Cause.UNUSED:
+        return _NO_CONVERSATIONS
     why = tradeoff(plan, decision) or "The server's default fits."
     peak, limit = plan.snapshot.prompt_cache_bytes(plan.limits), decision.value * MIB
     if peak <= limit:
@@ -106,6 +130,8 @@ def _prompt_cache(plan: Plan, decision: Decision) -> str:
 
 def _checkpoints(plan: Plan, decision: Decision) -> str:
     snapshot = plan.snapshot
+    if decision.cause is Cause.UNUSED:
+        return _NO_CONVERSATIONS
     if not snapshot.checkpoint_bytes:
         return "The server's default. This model makes none."
     why = tradeoff(plan, decision) or "The server's default fits."
@@ -121,16 +147,20 @@ def _draft_layers(plan: Plan, decision: Decision) -> str:
 # A plain text stands where the decision gave nothing up.
 _REASONS: dict[str, str | Callable[[Plan, Decision], str]] = {
     "placement.gpu_layers": _layers,
-    "placement.devices": "Only the devices that the plan counts on.",
+    "placement.devices": _devices,
     "placement.split": _split,
     "placement.overrides": _overrides,
     "cache.context": _context,
     "cache.type_k": _key_type,
     "cache.type_v": _value_type,
     "cache.slots": _slots,
-    "cache.shared": "The slots share one cache, so any of them may use the whole context.",
+    "cache.shared": _shared_cache,
     "cache.flash": "The plan needs flash attention, and `auto` could turn it off.",
-    "batch.ubatch": "The size that the plan was made for.",
+    "batch.ubatch": "An input has to fit in one micro-batch, so that takes the whole context.",
+    "batch.size": "The server would lower -ub to this.",
+    "host_weights.load_mode": "The weights in RAM are pinned.",
+    "draft.type_k": "A smaller cache for the draft changes no answer.",
+    "draft.type_v": "V follows K.",
     "host_caches.cache_ram_mib": _prompt_cache,
     "host_caches.checkpoints": _checkpoints,
     "host_weights.repack": "Repacked weights are a copy in RAM, which could not be read from disk.",

@@ -35,6 +35,10 @@ def _would(plan: Plan, cause: Cause, lost: Alternative) -> str:
             return f"would be {slower}"
         case Cause.TAKES_RAM:
             return "would take RAM from the caches that make a second turn fast"
+        case Cause.SHORTENS_CONTEXT:
+            return "would shorten the context"
+        case Cause.LEAVES_ROOM:
+            return "would leave no room for another program to open the card"
         case Cause.NOT_WORTH_A_PROBE:
             return "would gain too little to be worth another probe"
     return "would not fit"
@@ -44,6 +48,7 @@ def _context(plan: Plan, decision: Decision, lost: Alternative) -> str:
     why = {
         Cause.NO_ROOM: "no more fits",
         Cause.TAKES_RAM: "more would take RAM that the rest needs",
+        Cause.LEAVES_ROOM: "the rest is left for other programs",
         Cause.NOT_WORTH_A_PROBE: "the probe confirmed this, and little more would fit",
     }.get(decision.cause, "more would cost over 10% of the speed at a short context")
     if decision.cause is Cause.SPILLS and plan.whole:
@@ -87,8 +92,30 @@ def _slots(plan: Plan, decision: Decision, lost: Alternative) -> str:
 
 
 def _ubatch(plan: Plan, decision: Decision, lost: Alternative) -> str:
+    if decision.value > lost.value:
+        return f"Micro-batch of {decision.value}, not {lost.value}: {_prompt_gain(plan, lost)}."
     instead = _would(plan, decision.cause, lost)
-    return f"Micro-batch of {decision.value}, which slows prompts: {lost.value} {instead}."
+    return f"Micro-batch of {decision.value}: {lost.value} {instead}."
+
+
+def _pinning(plan: Plan, decision: Decision, lost: Alternative) -> str:
+    return f"The weights in RAM are pinned: {_prompt_gain(plan, lost)}. The start is slower."
+
+
+def _prompt_gain(plan: Plan, lost: Alternative) -> str:
+    if not lost.prompt_tps:
+        return "prompts are faster"
+    ratio, saved = (
+        plan.speed.prompt_tps / lost.prompt_tps,
+        1 - plan.speed.turn_seconds / lost.turn_seconds,
+    )
+    prompts = f"{ratio:.1f} times as fast" if ratio >= 1.5 else f"{ratio - 1:.0%} faster"
+    return f"prompts are about {prompts}, and a turn {saved:.0%} shorter"
+
+
+def _draft_cache_type(plan: Plan, decision: Decision, lost: Alternative) -> str:
+    instead = _would(plan, decision.cause, lost)
+    return f"{decision.value} cache for the draft, which changes no answer: {lost.value} {instead}."
 
 
 def _flash(plan: Plan, decision: Decision, lost: Alternative) -> str:
@@ -107,18 +134,30 @@ def _projector(plan: Plan, decision: Decision, lost: Alternative) -> str:
 def _checkpoints(plan: Plan, decision: Decision, lost: Alternative) -> str:
     each = format_size(plan.snapshot.checkpoint_bytes)
     if not decision.value:
-        return f"No checkpoints: RAM has no room for {each} each, so most turns start over."
+        return f"No checkpoints, so most turns start over: each takes {each}, {_ram_left(plan)}."
     count = plural(decision.value, "checkpoint")
     return f"{count} a slot, not {lost.value}: each takes {each} of RAM."
 
 
 def _prompt_cache(plan: Plan, decision: Decision, lost: Alternative) -> str:
     if not decision.value:
+        least = format_size(plan.snapshot.least_prompt_cache_bytes(plan.limits.checkpoints))
         return (
-            "No prompt cache: RAM has no room, so a conversation that loses its slot starts over."
+            "No prompt cache, so a conversation that loses its slot starts over: "
+            f"the smallest would take {least}, {_ram_left(plan)}."
         )
     sizes = f"{format_size(decision.value * MIB)}, not {format_size(lost.value * MIB)}"
+    if decision.cause is Cause.LEAVES_ROOM:
+        return f"Prompt cache of {sizes}, to leave RAM for other programs."
     return f"Prompt cache of {sizes}: that is what RAM has room for."
+
+
+def _ram_left(plan: Plan) -> str:
+    if plan.inputs.host_cache_bytes is not None:
+        return (
+            f"and this model's share of RAM for it is {format_size(plan.inputs.host_cache_bytes)}"
+        )
+    return f"and RAM has {format_size(max(plan.host.spare_bytes, 0))} to spare"
 
 
 # In the order in which the table lists them.
@@ -130,6 +169,9 @@ _SENTENCES: dict[str, Callable[[Plan, Decision, Alternative], str]] = {
     "placement.devices": _devices,
     "cache.slots": _slots,
     "batch.ubatch": _ubatch,
+    "host_weights.load_mode": _pinning,
+    "host_weights.mmap": _pinning,
+    "draft.type_k": _draft_cache_type,
     "cache.flash": _flash,
     "projector.offload": _projector,
     "host_caches.checkpoints": _checkpoints,

@@ -1,17 +1,12 @@
-"""The request that a plan is timed for, and how long it takes."""
+"""How long a turn takes."""
 
 from typing import NamedTuple
 
+from llamafit.core.turn import Turn
+
+__all__ = ["SOURCES", "Speed", "Turn"]
+
 SOURCES = ("measured", "catalogue", "assumed")  # the best first
-
-
-class Turn(NamedTuple):
-    """One request, in tokens."""
-
-    prompt: int
-    reply: int
-    depth: int  # what the context holds already
-    users: int = 1  # so many such requests at once
 
 
 class Speed(NamedTuple):

@@ -1,0 +1,86 @@
+"""The two choices that set the speed of prompts: the micro-batch, and pinning."""
+
+from llamafit.memory.loading import is_mapped
+from llamafit.planner import choices
+from llamafit.planner.evaluate import complete, evaluate, evaluation_of
+from llamafit.planner.inputs import resolve
+from llamafit.planner.plan import Plan
+from llamafit.speed.timer import TurnTimer
+
+_UBATCH_WORTH_IT = 1.05  # how much faster a turn must be to leave the server's default
+_LARGER_WORTH_IT = 1.01  # of two larger sizes, the smaller stays unless the other gains this
+_FREED_SHARE = 0.25  # of the spill: with buffers smaller than this, shrinking them gains nothing
+_SPARE_RAM_SHARE = 0.25  # of the available RAM, which pinning leaves beside the rest of the plan
+_PINNED_TURN_WORTH_IT = 1.01
+
+
+def with_best_ubatch(plan: Plan, whole: bool) -> Plan:
+    """The placement is solved again for each size that could be faster. `whole`: as `evaluate`."""
+    stays_whole = whole or plan.is_all_in_one_place
+    best = _best_larger(plan, stays_whole)
+    if not stays_whole and _buffers_crowd_out_weights(plan):
+        for ubatch in choices.smaller_ubatches(plan.inputs):
+            other = _with_ubatch(plan, ubatch, whole=False)
+            if other and other.cost * _UBATCH_WORTH_IT <= plan.cost and other.cost < best.cost:
+                best = other
+    return best
+
+
+def _best_larger(plan: Plan, whole: bool) -> Plan:
+    found: list[Plan] = []
+    to_beat_s = plan.speed.turn_seconds / _UBATCH_WORTH_IT
+    for ubatch in reversed(choices.larger_ubatches(plan.inputs, plan.candidate, plan.turn)):
+        # Its buffers can only push weights out, so the present placement bounds its time.
+        config = resolve(plan.inputs, plan.candidate._replace(ubatch=ubatch))
+        bound = TurnTimer(config, plan.turn).estimate(plan.placement, plan.paged_share)
+        if bound.turn_seconds > to_beat_s:
+            break  # and so would each smaller size be
+        other = _with_ubatch(plan, ubatch, whole)
+        if other and other.speed.turn_seconds <= to_beat_s:
+            found.append(other)
+            to_beat_s = min(to_beat_s, other.speed.turn_seconds * _LARGER_WORTH_IT)
+    return found[-1] if found else plan
+
+
+def _with_ubatch(plan: Plan, ubatch: int, whole: bool) -> Plan | None:
+    other = evaluate(plan.inputs, plan.candidate._replace(ubatch=ubatch), whole)
+    if not other or not other.fits:
+        return None
+    return other if other.cache_grade.essentials >= plan.cache_grade.essentials else None
+
+
+def _buffers_crowd_out_weights(plan: Plan) -> bool:
+    if plan.whole:
+        return False
+    if plan.gpu_layers < plan.config.layer_count:
+        return True
+    buffer_bytes = sum(pool.bytes_of("compute", "scratch") for pool in plan.device_pools)
+    return buffer_bytes >= plan.spilled_bytes * _FREED_SHARE
+
+
+def with_pinning(plan: Plan) -> Plan:
+    """A card uploads pinned weights directly, and mapped ones through the driver's buffer.
+
+    Pinning leaves replies as they are, so its gain is judged on the prompt.
+    """
+    if not _may_pin(plan):
+        return plan
+    evaluation = evaluation_of(plan.inputs, plan.candidate._replace(pinned=True))
+    pinned = complete(evaluation, plan.placement)
+    faster_prompts = pinned.speed.prompt_tps >= plan.speed.prompt_tps * choices.WORTH_IT
+    faster_turn = pinned.cost * _PINNED_TURN_WORTH_IT <= plan.cost
+    return pinned if pinned.fits and faster_prompts and faster_turn else plan
+
+
+def _may_pin(plan: Plan) -> bool:
+    asked, lead, host = plan.inputs.request.host_weights, plan.placement.lead, plan.host
+    if asked.load_mode not in (None, "auto") or asked.mmap is not None or asked.mlock:
+        return False  # the user has chosen
+    if not lead or lead.integrated or not lead.traits.has_pinned_buffer or asked.no_host:
+        return False
+    if not plan.spilled_bytes or plan.config.paging or not is_mapped(plan.config, plan.placement):
+        return False
+    # The system can never take pinned memory back, not even for a moment.
+    needed_bytes = host.planned_bytes - host.bytes_of("checkpoints", "prompt_cache")
+    has_room = needed_bytes <= host.available_bytes * (1 - _SPARE_RAM_SHARE)
+    return has_room and plan.inputs.machine.can_pin_ram
