@@ -1,5 +1,7 @@
 """The two choices that set the speed of prompts: the micro-batch, and pinning."""
 
+from typing import Any
+
 from llamafit.memory.loading import is_mapped
 from llamafit.planner import choices
 from llamafit.planner.evaluate import complete, evaluate, evaluation_of
@@ -11,7 +13,6 @@ _UBATCH_WORTH_IT = 1.05  # how much faster a turn must be to leave the server's 
 _LARGER_WORTH_IT = 1.01  # of two larger sizes, the smaller stays unless the other gains this
 _FREED_SHARE = 0.25  # of the spill: with buffers smaller than this, shrinking them gains nothing
 _SPARE_RAM_SHARE = 0.25  # of the available RAM, which pinning leaves beside the rest of the plan
-_PINNED_TURN_WORTH_IT = 1.01
 
 
 def with_best_ubatch(plan: Plan, whole: bool) -> Plan:
@@ -31,9 +32,7 @@ def _best_larger(plan: Plan, whole: bool) -> Plan:
     to_beat_s = plan.speed.turn_seconds / _UBATCH_WORTH_IT
     for ubatch in reversed(choices.larger_ubatches(plan.inputs, plan.candidate, plan.turn)):
         # Its buffers can only push weights out, so the present placement bounds its time.
-        config = resolve(plan.inputs, plan.candidate._replace(ubatch=ubatch))
-        bound = TurnTimer(config, plan.turn).estimate(plan.placement, plan.paged_share)
-        if bound.turn_seconds > to_beat_s:
+        if _seconds_with(plan, ubatch=ubatch) > to_beat_s:
             break  # and so would each smaller size be
         other = _with_ubatch(plan, ubatch, whole)
         if other and other.speed.turn_seconds <= to_beat_s:
@@ -61,15 +60,24 @@ def _buffers_crowd_out_weights(plan: Plan) -> bool:
 def with_pinning(plan: Plan) -> Plan:
     """A card uploads pinned weights directly, and mapped ones through the driver's buffer.
 
-    Pinning leaves replies as they are, so its gain is judged on the prompt.
+    The gain is judged at the usual micro-batch. A larger one hides the uploads of a long prompt,
+    but not those of the short ones that follow it in a conversation.
     """
     if not _may_pin(plan):
         return plan
+    ubatch = min(plan.candidate.ubatch, choices.first_ubatch(plan.inputs, plan.context))
+    mapped_s = _seconds_with(plan, ubatch=ubatch)
+    if _seconds_with(plan, ubatch=ubatch, pinned=True) * choices.WORTH_IT > mapped_s:
+        return plan
     evaluation = evaluation_of(plan.inputs, plan.candidate._replace(pinned=True))
     pinned = complete(evaluation, plan.placement)
-    faster_prompts = pinned.speed.prompt_tps >= plan.speed.prompt_tps * choices.WORTH_IT
-    faster_turn = pinned.cost * _PINNED_TURN_WORTH_IT <= plan.cost
-    return pinned if pinned.fits and faster_prompts and faster_turn else plan
+    return pinned if pinned.fits else plan
+
+
+def _seconds_with(plan: Plan, **changes: Any) -> float:
+    """The time of a turn with these changes to the candidate, if no weight had to move for them."""
+    config = resolve(plan.inputs, plan.candidate._replace(**changes))
+    return TurnTimer(config, plan.turn).estimate(plan.placement, plan.paged_share).turn_seconds
 
 
 def _may_pin(plan: Plan) -> bool:

@@ -48,7 +48,7 @@ def _context(plan: Plan, decision: Decision, lost: Alternative) -> str:
     why = {
         Cause.NO_ROOM: "no more fits",
         Cause.TAKES_RAM: "more would take RAM that the rest needs",
-        Cause.LEAVES_ROOM: "the rest is left for other programs",
+        Cause.LEAVES_ROOM: "more would leave no room for other programs",
         Cause.NOT_WORTH_A_PROBE: "the probe confirmed this, and little more would fit",
     }.get(decision.cause, "more would cost over 10% of the speed at a short context")
     if decision.cause is Cause.SPILLS and plan.whole:
