@@ -14,6 +14,9 @@ class Backend(NamedTuple):
     has_nvml: bool = False  # NVML describes its cards, and each process pays for a context
     has_cuda_kernels: bool = False  # shares ggml-cuda's flash attention and its limits
     has_integer_kernels: bool = False  # multiplies quantized weights without converting them
+    most_unconverted_rows: int = 8  # without those: in a larger batch it converts a weight
+    converts_output_weight: bool = True  # or else its shaders read that one as it is
+    has_split_buffers: bool = False  # which -sm row needs
     has_pinned_buffer: bool = True  # offers RAM that it can upload from directly
     has_scratch_pool: bool = True
     vmm_by_default: bool | None = None  # None where the pool needs no virtual memory management
@@ -30,13 +33,29 @@ APPLE_BACKEND = "Metal"
 
 BACKENDS = {
     "CUDA": Backend(
-        has_nvml=True, has_cuda_kernels=True, has_integer_kernels=True, vmm_by_default=True
+        has_nvml=True,
+        has_cuda_kernels=True,
+        has_integer_kernels=True,
+        has_split_buffers=True,
+        vmm_by_default=True,
     ),
-    "ROCm": Backend(has_cuda_kernels=True, has_one_memory_kind=True, vmm_by_default=False),
+    "ROCm": Backend(
+        most_unconverted_rows=128,
+        has_split_buffers=True,
+        has_cuda_kernels=True,
+        has_one_memory_kind=True,
+        vmm_by_default=False,
+    ),
     "Vulkan": Backend(
-        is_fallback=True, marks_igpus=True, expands_quantized_cache=False, strands_masks=True
+        converts_output_weight=False,
+        is_fallback=True,
+        marks_igpus=True,
+        expands_quantized_cache=False,
+        strands_masks=True,
     ),
-    "SYCL": Backend(),
+    "SYCL": Backend(
+        has_split_buffers=True,
+    ),
     "Metal": Backend(
         device_prefix="MTL",
         has_pinned_buffer=False,
@@ -44,7 +63,7 @@ BACKENDS = {
         wraps_mapped_file=True,
         has_working_set_limit=True,
     ),
-    "RPC": Backend(is_remote=True, has_pinned_buffer=False),
+    "RPC": Backend(most_unconverted_rows=128, is_remote=True, has_pinned_buffer=False),
 }
 _LISTED = BACKENDS | {"BLAS": Backend(is_cpu_library=True)}
 _UNKNOWN = Backend()

@@ -1,7 +1,7 @@
 """When a plan is probed, and what happens when it cannot be."""
 
 from llamafit.core.probe_result import ProbeResult
-from llamafit.launch.flags import chosen_arguments
+from llamafit.launch.flags import NO_PIPELINE, chosen_arguments
 from llamafit.launch.job import Job
 from llamafit.model.files import shard_names
 from llamafit.model.sources import ModelFiles
@@ -9,12 +9,12 @@ from llamafit.planner.confirm import confirmed, unconfirmed
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 from llamafit.server import probe
+from llamafit.server.arguments import Argument
+from llamafit.server.command import argument_for
 
 
 def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
     path = files.model.path
-    if job.request.placement.split_mode == "row":
-        return unconfirmed(inputs, "-sm row is planned as if split by layer, with no probe.")
     if job.options.pretend or not job.found.server:
         return unconfirmed(inputs)
     if not job.build.can_probe:
@@ -35,5 +35,13 @@ def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
 
 def probe_plan(job: Job, model_path: str, plan: Plan) -> ProbeResult:
     hardware = [(device.name, device.description) for device in plan.inputs.machine.devices]
-    arguments = [*job.arguments, *chosen_arguments(plan)]
+    arguments = [*job.arguments, *chosen_arguments(plan), *_as_split_by_layer(plan)]
     return probe.measure(job.server(), shard_names(model_path), arguments, hardware)
+
+
+def _as_split_by_layer(plan: Plan) -> list[Argument]:
+    """-sm tensor prints no table. A split by layer has the same caches and the same graph."""
+    if plan.config.split_mode != "tensor":
+        return []
+    groups = [("-sm", "layer"), ("-ot", NO_PIPELINE), ("--no-op-offload",)]
+    return [argument_for(*words) for words in groups]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from llamafit.core.machine import HOST, Device
 from llamafit.core.units import MIB
-from llamafit.memory import compute, outputs, scratch
+from llamafit.memory import compute, late_graphs, outputs, scratch
 from llamafit.memory.caches import cell_bytes, size_caches
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.draft import draft_configuration, draft_placements
@@ -13,6 +13,7 @@ from llamafit.memory.loading import loads_tied_output_again
 from llamafit.memory.placement import DeviceRole, Placement, Tally, bytes_at
 from llamafit.memory.projector import tally_projector
 from llamafit.memory.snapshots import SlotSnapshot, size_snapshot
+from llamafit.memory.spread import Spread, role_with_shares
 
 _VOCABULARY_ENTRY_BYTES = 400  # fitted: a token's text, its merges and the tables that find them
 _SAMPLER_ENTRY_BYTES = 12
@@ -58,7 +59,9 @@ class MemoryAccount:
                 output=start < end == config.layer_count,
                 pipelined=placement.pipelined,
             )
-            tally.update(self.overhead(device, role))
+            tally.update(self.overhead(device, role_with_shares(config, placement, role)))
+        if placement.shares:
+            tally.update(self._spread.moves(placement))
         for device in config.machine.others:
             tally.update(self.overhead(device, DeviceRole(idle=True)))
         if layout.tied and layout.output and not loads_tied_output_again(config, placement):
@@ -111,7 +114,10 @@ class MemoryAccount:
             tally[name, "draft"] = graph_bytes + tally[name, "scratch"]
         if role.copied_bytes:
             tally[name, "kv"] = config.host_weights.expert_cache_mib * MIB
-        return self._corrected(tally, name)
+        tally = self._corrected(tally, name)
+        later_bytes = late_graphs.device_bytes(config, self.caches, device, role)
+        tally[name, "scratch"] += max(later_bytes - tally[name, "compute"], 0)
+        return tally
 
     def settled_bytes(self, place: str) -> int:
         return bytes_at(self.settled, place)
@@ -179,7 +185,16 @@ class MemoryAccount:
         tally[HOST, "process"] = _process_bytes(config)
         if config.uses_own_nextn:
             tally[HOST, "draft"] = tally[HOST, "compute"] + tally[HOST, "output"]
-        return self._corrected(tally, HOST)
+        tally = self._corrected(tally, HOST)
+        later_bytes = late_graphs.host_bytes(
+            config, placement.first > 0 or not config.cache.offload
+        )
+        tally[HOST, "scratch"] += max(later_bytes - tally[HOST, "compute"], 0)
+        return tally
+
+    @cached_property
+    def _spread(self) -> Spread:
+        return Spread(self.config, self.caches)
 
     @cached_property
     def _draft_account(self) -> "MemoryAccount | None":

@@ -21,7 +21,7 @@ _CUT_GRAPH_FFN_SHARE = 0.25  # a copied tensor larger than the mask's hole
 _STRANDED_MASK_SHARE = 0.4  # of the logits, how much the masks may lie in front of on a card
 _HOST_STRANDED_MASK_SHARE = 0.5
 
-_PIPELINE_COPIES = 4  # GGML_SCHED_MAX_COPIES
+PIPELINE_COPIES = 4  # GGML_SCHED_MAX_COPIES
 
 
 class _Phases(NamedTuple):
@@ -76,7 +76,7 @@ def device_bytes(
         share = 1 if device.traits.strands_masks else _STRANDED_MASK_SHARE
         peak = max(peak, _logits_peak_bytes(phases, masks, copied, share))
     if role.pipelined:
-        peak += (_PIPELINE_COPIES - 1) * masks.input_bytes
+        peak += (PIPELINE_COPIES - 1) * masks.input_bytes
         peak += _PIPELINE_ACTIVATIONS * phases.activation + max(phases.recurrent, phases.ffn // 2)
     return peak
 
@@ -85,7 +85,7 @@ def host_bytes(config: Configuration, role: DeviceRole, runs_layers: bool) -> in
     """`runs_layers`: the CPU does its part of a long prompt itself."""
     phases = _phases(config)
     masks = _masks(config, phases)
-    peak = masks.input_bytes * (_PIPELINE_COPIES if role.pipelined else 1) + 2 * phases.activation
+    peak = masks.input_bytes * (PIPELINE_COPIES if role.pipelined else 1) + 2 * phases.activation
     if runs_layers:
         peak = max(peak, _block_peak_bytes(phases, masks, 0, 0))
         if role.output:

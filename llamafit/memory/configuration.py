@@ -26,6 +26,7 @@ class CacheSettings(NamedTuple):
     swa_full: bool = False
     offload: bool = True
     slot_context: int | None = None  # the most that one slot may take of a shared cache
+    shifts: bool = False  # --context-shift or --cache-reuse
 
     @property
     def streams(self) -> int:
@@ -50,6 +51,7 @@ class Speculation(NamedTuple):
     tokens: int  # drafted at a time
     uses_own_nextn: bool  # MTP: a second context runs the model's NextN blocks
     rolls_back_state: bool  # a recurrent model keeps a state for each drafted token
+    ngram_tokens: int = 0  # drafted at a time from the text itself, which keeps no state
 
 
 class DraftSettings(NamedTuple):

@@ -23,6 +23,8 @@ class Placement(NamedTuple):
     first: int
     moved: tuple[MovableTensor, ...] = ()  # taken from their device to the host by an override
     pipelined: bool = False
+    # With -sm row or tensor, --tensor-split: each device has its share of every layer's slices.
+    shares: tuple[float, ...] = ()
 
     @property
     def end(self) -> int:

@@ -3,6 +3,7 @@
 Vulkan and SYCL keep scratch of a like size. Metal's is in its compute buffer.
 """
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,15 +12,19 @@ from llamafit.core.machine import Device
 from llamafit.core.units import MIB, round_up
 from llamafit.memory.compute import attended_cells, f16_cache_copy_bytes
 from llamafit.memory.configuration import CELL_PADDING, Configuration
+from llamafit.memory.conversion import conversion_bytes
+from llamafit.memory.outputs import logit_rows
 from llamafit.memory.placement import DeviceRole
+from llamafit.model.header import Tensor
 from llamafit.model.shape import Model
 
 # Fitted on simulated cards: the kernels' partial results, which do not grow with the input.
 _MATRIX_FIXUP_BYTES = 8 * MIB
 _ATTENTION_FIXUP_BYTES = 18 * MIB
-
-_INTEGER_KERNELS_FROM = (8, 0)  # the compute capability; the lab's builds have none below it
-_FAST_F16_FROM = (7, 0)
+# Fitted to -sm row: a card holds another's input as f32 and as q8_1, and its slice of the result.
+_ROW_SPLIT_BYTES_PER_VALUE = 6
+# Assumed for -sm tensor: what a library such as NCCL keeps on each card. Simulated cards have none.
+_COLLECTIVE_BYTES = 256 * MIB
 
 
 class _WidestMatrices(NamedTuple):
@@ -27,37 +32,59 @@ class _WidestMatrices(NamedTuple):
 
     quantized_input: int  # padded, and times the experts used
     float_widths: int  # input plus output
-    largest_elements: int
+    widths: int  # of any plain matrix
+    largest: tuple[Tensor, ...]  # one of each type
 
 
 def device_bytes(config: Configuration, device: Device, role: DeviceRole) -> int:
     if not device.traits.has_scratch_pool:
         return 0
     needs = [*_matrix_needs(config, device), _attention_bytes(config, device)]
-    output = config.layout.output
-    if role.computes_logits and output and output.type in ("F16", "BF16"):
-        rows = config.ubatch if config.outputs.embeddings else config.sampled_tokens
-        needs.append(2 * rows * (config.model.width + config.model.vocabulary))
-    return max(needs) if device.vmm else sum(needs)
+    if role.computes_logits or config.split_mode == "row":
+        needs.append(_output_bytes(config, device))
+    return (max(needs) if device.vmm else sum(needs)) + _exchange_bytes(config)
 
 
 def blas_bytes(config: Configuration) -> int:
     """The BLAS backend expands each weight to f32 before it multiplies a long prompt by it."""
-    return 4 * _widest_matrices(config.model).largest_elements if config.machine.blas else 0
+    if not config.machine.blas:
+        return 0
+    matrices = _widest_matrices(config.model).largest
+    return 4 * max((tensor.shape[0] * tensor.shape[1] for tensor in matrices), default=0)
 
 
 def _matrix_needs(config: Configuration, device: Device) -> list[int]:
-    model, tokens, matrices = config.model, config.ubatch, _widest_matrices(config.model)
-    needs = [
+    tokens, matrices = config.ubatch, _widest_matrices(config.model)
+    converted = (conversion_bytes(config.build, device, t, tokens) for t in matrices.largest)
+    return [
         9 * tokens * matrices.quantized_input // 8 + _MATRIX_FIXUP_BYTES,  # as q8_1: 36 bytes to 32
         2 * tokens * matrices.float_widths,
+        max(converted, default=0),
     ]
-    capability = device.capability or _INTEGER_KERNELS_FROM
-    if not device.traits.has_integer_kernels or capability < _INTEGER_KERNELS_FROM:
-        # With no integer kernel for the card, a whole weight is expanded to f16, or to f32.
-        elements = matrices.largest_elements + tokens * (model.width + model.ffn_width)
-        needs.append(elements * (4 if capability < _FAST_F16_FROM else 2))
-    return needs
+
+
+def _output_bytes(config: Configuration, device: Device) -> int:
+    """The output weight is the largest by far, but is mostly multiplied by a few tokens."""
+    output, rows = config.layout.output, logit_rows(config)
+    if not output or len(output.shape) < 2:
+        return 0
+    size = 2 * rows * sum(output.shape) if output.type in ("F16", "BF16") else 0
+    if device.traits.converts_output_weight:
+        size = max(size, conversion_bytes(config.build, device, output, rows))
+    return size
+
+
+def _exchange_bytes(config: Configuration) -> int:
+    """What the cards hand each other when they share every layer."""
+    model, cards = config.model, len(config.machine.devices)
+    if config.split_mode == "row" and cards > 1:
+        blocks = _ROW_SPLIT_BYTES_PER_VALUE * config.ubatch * _widest_matrices(model).widths
+        return max(blocks, 4 * logit_rows(config) * model.vocabulary)
+    if config.split_mode == "tensor" and cards > 1:
+        # Partial sums are added in rounds of pairs, each with a buffer of its own.
+        sums = math.ceil(math.log2(cards)) * 4 * config.ubatch * model.width
+        return sums + _COLLECTIVE_BYTES
+    return 0
 
 
 def _attention_bytes(config: Configuration, device: Device) -> int:
@@ -83,11 +110,15 @@ def _outgrown_cells(cells: int) -> int:
 
 @lru_cache(maxsize=4)
 def _widest_matrices(model: Model) -> _WidestMatrices:
-    quantized = floats = elements = 0
-    for name, shape, type_name, _ in model.tensors:
+    quantized = floats = widths = 0
+    largest: dict[str, Tensor] = {}
+    for tensor in sorted(model.tensors, key=lambda tensor: math.prod(tensor.shape[:2])):
+        name, shape, type_name, _ = tensor
         if len(shape) < 2 or not (name.startswith("blk.") and name.endswith(".weight")):
             continue
-        elements = max(elements, shape[0] * shape[1])
+        largest[type_name] = tensor
+        if len(shape) == 2:
+            widths = max(widths, sum(shape))
         if "exps" in name:
             uses, float_copies = model.experts_used, 3  # experts are gathered into f32 copies first
         else:
@@ -96,4 +127,4 @@ def _widest_matrices(model: Model) -> _WidestMatrices:
             quantized = max(quantized, round_up(shape[0], 512) * uses)
         elif type_name != "F32":
             floats = max(floats, (shape[0] + shape[1]) * float_copies * uses)
-    return _WidestMatrices(quantized, floats, elements)
+    return _WidestMatrices(quantized, floats, widths, tuple(largest.values()))

@@ -54,6 +54,7 @@ class WeightLayout:
     largest_block_bytes: int  # of any tensor in a block
     output: Tensor | None
     tied: bool
+    following: tuple[tuple[int, str, Tensor], ...]  # those that go with a layer, and their stems
 
     def output_is_repacked(self, arm: bool) -> bool:
         return bool(self.output and self.output.type in (_REPACKED_ON_ARM if arm else _REPACKED))
@@ -82,6 +83,7 @@ def repacked_bytes(model: Model, arm: bool) -> int:
 
 
 class _LoadedTensor(NamedTuple):
+    source: Tensor
     layer: int
     stem: str  # the name's part after the block; empty outside the blocks
     size_bytes: int
@@ -142,6 +144,7 @@ def lay_out(
         largest_block_bytes=_largest_bytes(in_blocks),
         output=output,
         tied=tied,
+        following=tuple((tensor.layer, tensor.stem, tensor.source) for tensor in following),
     )
 
 
@@ -168,7 +171,7 @@ def _loaded_tensors(
         if buffer := next((buffer for rule, buffer in rules if rule.search(tensor.name)), None):
             place = place_of(buffer)
         sizes = tensor.size_bytes, lora_bytes[tensor.name], read_bytes
-        return _LoadedTensor(layer, stem, *sizes, is_input, is_nextn, place)
+        return _LoadedTensor(tensor, layer, stem, *sizes, is_input, is_nextn, place)
 
     for tensor in model.tensors:
         yield load(tensor, is_input=tensor.name.startswith(_INPUTS))

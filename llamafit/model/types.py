@@ -34,6 +34,12 @@ def type_tables() -> TypeTables:
     return TypeTables({number: TensorType(*row) for number, *row in types}, dict(quants))
 
 
+def block_elements(type_name: str) -> int:
+    """How many values a type packs together."""
+    kinds = type_tables().tensor_types.values()
+    return next((kind.block_elements for kind in kinds if kind.name == type_name), 1)
+
+
 def _read_from_gguf() -> str:
     from gguf.constants import GGML_QUANT_SIZES, LlamaFileType
 

@@ -24,7 +24,10 @@ def corrected(plan: Plan, result: ProbeResult) -> Plan:
     # The probe never maps the file, which decides whether a tied embedding is counted twice.
     unmapped = config.host_weights._replace(mmap=False, load_mode=None)
     as_probed = replace(config, correction=correction, host_weights=unmapped)
-    tally = MemoryAccount(as_probed).tally(plan.placement)
+    # The table shows -sm row as a split by layer, and -sm tensor is probed as one.
+    by_layer = plan.placement._replace(shares=())
+    tally = MemoryAccount(as_probed).tally(by_layer)
+    is_exact = config.split_mode != "tensor"
 
     residuals = {}
     for place, row in result.rows.items():
@@ -37,11 +40,11 @@ def corrected(plan: Plan, result: ProbeResult) -> Plan:
             (cache_kind, tally[place, "kv"] + tally[place, "recurrent"], row.context_bytes),
             ("compute", tally[place, "compute"], compute),
         ):
-            if not theirs <= ours < theirs + MIB:
+            if ours < theirs or (is_exact and ours >= theirs + MIB):
                 residuals[place, kind] = theirs + MIB - 1 - ours
     inputs = replace(plan.inputs, correction=replace(correction, residuals=residuals))
     checked = complete(evaluation_of(inputs, plan.candidate), plan.placement)
-    return with_decisions(replace(checked, measured=True))
+    return with_decisions(replace(checked, measured=is_exact))
 
 
 def _cache_shape(config: Configuration, result: ProbeResult) -> ProbeCorrection:

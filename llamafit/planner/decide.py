@@ -69,7 +69,7 @@ def _placement(plan: Plan) -> Iterator[Decision]:
     if asked.devices is None and asked.split_mode != "none" and names != machine.listed:
         yield _devices(plan, names)
     if not asked.split and len(names) > 1 and plan.gpu_layers:
-        yield Decision("placement.split", placement.counts, Cause.BEST)
+        yield Decision("placement.split", placement.shares or placement.counts, Cause.BEST)
     if placement.moved:
         yield Decision("placement.overrides", placement.moved, Cause.NO_ROOM, Alternative(()))
     elif can_pipeline(plan.inputs, placement) and not placement.pipelined:

@@ -18,6 +18,11 @@ from llamafit.memory.configuration import (
 from llamafit.model.addons import Projector
 from llamafit.model.shape import Model
 
+# How many tokens each kind drafts at a time, unless a flag says.
+_NGRAM_TOKENS = {
+    "ngram-mod": 64, "ngram-simple": 48, "ngram-map-k": 48, "ngram-map-k4v": 48, "ngram-cache": 8,
+}  # fmt: skip
+
 
 @dataclass(frozen=True)
 class PlanInputs:
@@ -67,6 +72,8 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
     host_weights = request.host_weights
     if candidate.pinned:
         host_weights = host_weights._replace(load_mode="none")
+    if request.placement.split_mode == "tensor":  # its one joint device takes no work from RAM
+        request = request.changed({"host_weights.op_offload": False})
     cache = CacheSettings(
         context=candidate.context,
         type_k=candidate.type_k,
@@ -77,6 +84,7 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
         swa_full=request.cache.swa_full,
         offload=request.cache.offload,
         slot_context=request.cache.slot_context,
+        shifts=_shifts(inputs),
     )
     return Configuration(
         model=inputs.model,
@@ -85,7 +93,7 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
         cache=cache,
         ubatch=candidate.ubatch,
         batch=request.batch.size or max(inputs.build.default_batch, candidate.ubatch),
-        split_mode=request.placement.split_mode,
+        split_mode=_split_mode(inputs),
         outputs=request.outputs,
         host_weights=host_weights,
         paging=candidate.paging,
@@ -97,6 +105,20 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
         has_control_vectors=bool(request.adapters.control_vectors),
         correction=inputs.correction,
     )
+
+
+def _shifts(inputs: PlanInputs) -> bool:
+    asked = inputs.request.cache
+    shift = inputs.build.shifts_context_by_default if asked.shift is None else asked.shift
+    return shift or asked.reuse_tokens > 0
+
+
+def _split_mode(inputs: PlanInputs) -> str:
+    """Where a backend cannot split rows, a build either splits by layer or refuses the probe."""
+    mode = inputs.request.placement.split_mode
+    if mode == "row" and not all(d.traits.has_split_buffers for d in inputs.machine.devices):
+        return "layer"
+    return mode
 
 
 def projector_place(inputs: PlanInputs) -> str:
@@ -120,7 +142,14 @@ def _speculation(inputs: PlanInputs) -> Speculation | None:
         tokens=inputs.build.default_draft_tokens if asked.tokens is None else asked.tokens,
         uses_own_nextn=asked.uses_own_nextn,
         rolls_back_state=any(k.startswith("draft-") and k != "draft-simple" for k in asked.kinds),
+        ngram_tokens=_ngram_tokens(inputs),
     )
+
+
+def _ngram_tokens(inputs: PlanInputs) -> int:
+    asked = inputs.request.draft
+    tokens = _NGRAM_TOKENS | dict(asked.ngram_tokens)
+    return max((tokens.get(kind, 0) for kind in asked.kinds), default=0)
 
 
 def _draft(inputs: PlanInputs, candidate: Candidate) -> DraftSettings | None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from llamafit.core.machine import Device
+from llamafit.core.units import GIB
 from llamafit.memory.account import MemoryAccount
 from llamafit.memory.placement import (
     DeviceRole,
@@ -17,6 +18,7 @@ from llamafit.memory.placement import (
     offloaded_range,
     without_gpus,
 )
+from llamafit.planner.share_search import place_by_shares
 from llamafit.planner.split_search import (
     Evaluation,
     LayerSplitSearch,
@@ -24,6 +26,8 @@ from llamafit.planner.split_search import (
     kept_devices,
     split_boundaries,
 )
+
+_SHARED_MODES = ("row", "tensor")  # every device has a share of each layer
 
 
 def place(evaluation: Evaluation, devices: Sequence[Device], whole: bool) -> Placement | None:
@@ -33,6 +37,8 @@ def place(evaluation: Evaluation, devices: Sequence[Device], whole: bool) -> Pla
         return None if asked.gpu_only else without_gpus(config)
     if asked.gpu_layers == 0 and (helping := _for_prompts_only(evaluation, devices)):
         return helping
+    if config.split_mode in _SHARED_MODES and asked.gpu_layers != 0:
+        return place_by_shares(evaluation, devices, whole)
 
     def search(gpu_layers: int | None, spill: Spill) -> LayerSplitSearch:
         return LayerSplitSearch(evaluation, devices, *offloaded_range(config, gpu_layers), spill)
@@ -80,7 +86,12 @@ def overfull(evaluation: Evaluation) -> Placement:
     shares = asked.split or [max(device.free_bytes, 1) for device in devices]
     counts = tuple(b - a for a, b in pairwise(split_boundaries(shares, len(devices), first, end)))
     movable = () if asked.gpu_only else config.layout.experts + config.layout.dense
-    return Placement(devices, counts, first, tuple(t for t in movable if first <= t.layer < end))
+    placement = Placement(
+        devices, counts, first, tuple(t for t in movable if first <= t.layer < end)
+    )
+    if config.split_mode in _SHARED_MODES and first < end:
+        return placement._replace(shares=tuple(asked.split or (max(s // GIB, 1) for s in shares)))
+    return placement
 
 
 def has_room_for_a_layer(account: MemoryAccount, placement: Placement, device: Device) -> bool:

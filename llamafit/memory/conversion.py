@@ -1,0 +1,53 @@
+"""Weights that a device expands to floats before it multiplies by them, in its scratch pool.
+
+It does so where it has no kernel for the weight's own type. That depends on the card, on the
+cards that the build was compiled for, and on how many tokens are multiplied at once
+(ggml_cuda_should_use_mmq).
+"""
+
+from llamafit.core.cache_types import is_quantized
+from llamafit.core.capabilities import Capabilities
+from llamafit.core.machine import Device
+from llamafit.model.header import Tensor
+
+_MOST_VECTOR_ROWS = 8  # up to here, every type has a kernel on every card
+_NO_INTEGER_KERNEL = ("IQ1_M", "TQ1_0", "TQ2_0")
+# Compute capabilities
+_USUAL = (8, 0)  # every build has kernels from here on, and a card that we do not know is this new
+_INTEGER_TENSOR_CORES = (7, 5)
+_F16_TENSOR_CORES = (7, 0)
+_INTEGER_DOT_PRODUCT = (6, 1)
+_P100 = (6, 0)  # the only older card with fast f16
+_MOST_DOT_PRODUCT_ROWS = 63  # beyond this, f16 tensor cores are preferred
+
+
+def conversion_bytes(build: Capabilities, device: Device, weight: Tensor, rows: int) -> int:
+    """The converted weight, with its input and its result. 0 if it is used as it is."""
+    if rows <= _MOST_VECTOR_ROWS or not _is_converted(build, device, weight.type, rows):
+        return 0
+    inputs, results = weight.shape[:2]
+    if weight.type == "BF16" or not _has_fast_f16(device):
+        return 4 * inputs * results  # the activations are f32 already
+    return 2 * (inputs * results + rows * (inputs + results))
+
+
+def _has_fast_f16(device: Device) -> bool:
+    capability = device.capability or _USUAL
+    return capability >= _F16_TENSOR_CORES or capability == _P100
+
+
+def _is_converted(build: Capabilities, device: Device, type_name: str, rows: int) -> bool:
+    capability = device.capability or _USUAL
+    if not is_quantized(type_name):
+        slow_f16 = type_name == "F16" and not _has_fast_f16(device)
+        return slow_f16 or (type_name == "BF16" and capability < _USUAL)
+    if type_name in _NO_INTEGER_KERNEL or build.forces_cublas:
+        return True
+    if not device.traits.has_integer_kernels:
+        return rows > device.traits.most_unconverted_rows
+    compiled = build.cuda_architectures or (_USUAL,)
+    kernels = max((each for each in compiled if each <= capability), default=(0, 0))
+    if kernels >= _INTEGER_TENSOR_CORES:
+        return False
+    prefers_f16 = capability >= _F16_TENSOR_CORES and rows > _MOST_DOT_PRODUCT_ROWS
+    return kernels < _INTEGER_DOT_PRODUCT or prefers_f16

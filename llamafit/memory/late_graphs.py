@@ -1,0 +1,67 @@
+"""Graphs that the server first builds while it answers, and that may outgrow its compute buffer.
+
+The buffer is then freed and a larger one is allocated, so only the difference is new. If that
+allocation fails, the server crashes.
+"""
+
+from dataclasses import replace
+
+from llamafit.core.cache_types import bytes_of_32, is_quantized
+from llamafit.core.machine import Device
+from llamafit.memory import compute
+from llamafit.memory.caches import CacheSizes, block_cells, window_cells
+from llamafit.memory.configuration import Configuration
+from llamafit.memory.outputs import embeds_without_logits, only_embeds
+from llamafit.memory.placement import DeviceRole
+
+_POSITION_BYTES = 4  # how far each cell is shifted
+
+
+def device_bytes(
+    config: Configuration, caches: CacheSizes, device: Device, role: DeviceRole
+) -> int:
+    """The largest such graph, or 0."""
+    sizes = [_shift_bytes(config, role) if config.cache.offload and not role.idle else 0]
+    if not config.model.traits.cache and config.cache.context < config.ubatch:
+        # An encoder reserves for one context, and later joins several inputs in a micro-batch.
+        sizes.append(compute.device_bytes(config, caches, device, role))
+    if role.computes_logits and embeds_without_logits(config) and not only_embeds(config):
+        # The first request for text brings back the logits of a whole micro-batch.
+        with_logits = replace(config, build=replace(config.build, pooling_skips_logits=False))
+        sizes.append(compute.device_bytes(with_logits, caches, device, role))
+    return max(sizes)
+
+
+def host_bytes(config: Configuration, has_cache: bool) -> int:
+    return _shift_bytes(config, DeviceRole(output=True)) if has_cache else 0
+
+
+def can_shift(config: Configuration) -> bool:
+    """Whether --context-shift or --cache-reuse is on, and the server will not turn it off."""
+    model, cache = config.model, config.cache
+    if not cache.shifts or not model.has_kv or config.projector:
+        return False
+    has_short_window = model.window and window_cells(config) < cache.cells
+    # Qwen's hybrids have positions of several axes, or turn only a small part of each head.
+    return not has_short_window and model.traits.recurrent != "interval"
+
+
+def _shift_bytes(config: Configuration, role: DeviceRole) -> int:
+    """A shift turns one block's K at a time, as f32 if it is quantized (build_rope_shift)."""
+    model, cache = config.model, config.cache
+    if not is_quantized(cache.type_k) or not can_shift(config):
+        return 0
+    elements = cache.streams * max(
+        block_cells(config, b) * b.kv_heads * (b.head_k - b.head_v if model.latent else b.head_k)
+        for b in model.attention
+    )
+    f32_bytes, quantized_bytes = 4 * elements, elements * bytes_of_32(cache.type_k) // 32
+    f32_copies = 2 if config.build.rotates_quantized_cache else 1
+    size = f32_copies * f32_bytes + _POSITION_BYTES * cache.cells * cache.streams
+    # At a boundary between two cards, the steps of one block's shift alternate between them.
+    if role.pipelined:
+        passed_bytes = (2 * f32_copies - 1) * f32_bytes + quantized_bytes
+        size += compute.PIPELINE_COPIES * passed_bytes
+    elif len(config.machine.devices) > 1 and not role.output:
+        size += quantized_bytes
+    return size

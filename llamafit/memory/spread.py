@@ -1,0 +1,238 @@
+"""`-sm row` and `-sm tensor`, which cut tensors into slices and spread them over the devices.
+
+The account first puts each layer on one device, as `-sm layer` does. This module then moves the
+slices to where they really are.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from llamafit.core.machine import Device
+from llamafit.core.units import MIB, round_up
+from llamafit.memory.caches import CacheSizes
+from llamafit.memory.configuration import Configuration
+from llamafit.memory.placement import DeviceRole, Placement, Tally
+from llamafit.memory.weights import WeightLayout
+from llamafit.model.header import Tensor
+from llamafit.model.shape import Block, Model
+from llamafit.model.types import block_elements
+
+# The tensors that -sm tensor cuts, by what decides where (llama_meta_device_get_split_state).
+_BY_HEADS = re.compile(r"attn_(q|k|v|qkv|gate|output)|ssm_(out|conv1d|alpha|beta|ba)")
+_BY_FFN_WIDTH = re.compile(r"ffn_(up|gate|down|gate_up)(_exps)?")
+_BY_SHARED_WIDTH = re.compile(r"ffn_(up|gate|down)_shexp")
+_LEAST_SLICE = 128  # elements or rows: the kernels are slow on less
+_PAGE_BYTES = 2 * MIB  # CUDA rounds an allocation of over half a page up to whole pages
+
+
+class _Cut(NamedTuple):
+    """An axis that is cut at multiples of `step`. Device `rotation` gets the first slice."""
+
+    length: int
+    step: int
+    rotation: int = 0
+
+
+class _Part(NamedTuple):
+    layer: int
+    stem: str
+    kind: str
+    size_bytes: int
+    cut: _Cut | None  # None: every device has a whole copy
+
+
+def role_with_shares(config: Configuration, placement: Placement, role: DeviceRole) -> DeviceRole:
+    """No device is idle, and with -sm tensor each runs the whole graph on its slices."""
+    if not placement.shares:
+        return role
+    if config.split_mode == "row":
+        return role._replace(idle=False)
+    return DeviceRole(lead=True, output=placement.end == config.layer_count)
+
+
+class Spread:
+    """The slices of one configuration."""
+
+    def __init__(self, config: Configuration, caches: CacheSizes) -> None:
+        self.config = config
+        self.by_rows = config.split_mode == "row"
+        count = len(config.machine.devices)
+        if self.by_rows:
+            self.parts = _matrices(config.layout)
+        else:
+            cuts = _head_cuts(config.model, count)
+            splits_shared = config.build.cuts_shared_experts
+            self.parts = _weights(config.model, config.layout, count, splits_shared)
+            self.parts += _per_layer("lora", config.layout.lora_before, [None] * len(cuts))
+            if config.cache.offload:
+                self.parts += _caches(config.model, caches, cuts)
+        self._sums: dict[object, tuple[dict[str, list[int]], Counter[_Part]]] = {}
+
+    def moves(self, placement: Placement) -> Tally:
+        """What each device gains, or loses if negative, against a split by layer."""
+        tally = Tally()
+        before, alike = self._summed(placement)
+        for device, start, end in placement.ranges():
+            for kind, sums in before.items():
+                tally[device.name, kind] -= sums[end] - sums[start]
+        owners = self._row_owners(placement) if self.by_rows else placement.devices
+        shares = (*placement.shares, *[0.0] * len(owners))[: len(owners)]
+        for part, count in alike.items():
+            for device, fraction in zip(owners, _fractions(part.cut, shares), strict=True):
+                size = math.ceil(part.size_bytes * fraction)
+                if self.by_rows and size > _PAGE_BYTES // 2:  # each slice is an allocation
+                    size = round_up(size, _PAGE_BYTES)
+                tally[device.name, part.kind] += size * count
+        if self.by_rows and self.config.draft:  # its rows are spread too, whatever its device
+            for device, share in zip(owners, shares, strict=True):
+                size = self.config.draft.model.size_bytes
+                tally[device.name, "draft"] += int(size * share / sum(shares))
+        return tally
+
+    def _row_owners(self, placement: Placement) -> Sequence[Device]:
+        """Split buffers read --tensor-split in the backend's own order, and ignore --device."""
+        machine, backend = self.config.machine, placement.devices[0].backend
+        owners = [device for device in machine.all_devices if device.backend == backend]
+        return sorted(owners, key=lambda device: machine.listed.index(device.name))
+
+    def _summed(self, placement: Placement) -> tuple[dict[str, list[int]], Counter[_Part]]:
+        """Of the parts that are on devices: their running sums by kind, and how many are alike."""
+        key = placement.first, placement.end, placement.moved
+        if key not in self._sums:
+            moved = {(tensor.layer, tensor.stem) for tensor in placement.moved}
+            sizes: dict[str, list[int]] = {}
+            alike: Counter[_Part] = Counter()
+            for part in self.parts:
+                if placement.first <= part.layer < placement.end and part[:2] not in moved:
+                    by_layer = sizes.setdefault(part.kind, [0] * self.config.layer_count)
+                    by_layer[part.layer] += part.size_bytes
+                    alike[_Part(0, "", *part[2:])] += 1
+            before = {kind: list(accumulate(each, initial=0)) for kind, each in sizes.items()}
+            self._sums[key] = before, alike
+        return self._sums[key]
+
+
+@lru_cache(maxsize=4096)
+def _fractions(cut: _Cut | None, shares: tuple[float, ...]) -> list[float]:
+    count = len(shares)
+    if cut is None:
+        return [1.0] * count
+    order = [(cut.rotation + index) % count for index in range(count)]
+    sums = list(accumulate(shares[device] for device in order))
+    ends = [int(cut.length * total / sums[-1]) // cut.step * cut.step for total in sums[:-1]]
+    fractions = [0.0] * count
+    for device, (start, end) in zip(order, pairwise([0, *ends, cut.length]), strict=True):
+        fractions[device] = (end - start) / cut.length
+    return fractions
+
+
+@lru_cache(maxsize=4)
+def _matrices(layout: WeightLayout) -> tuple[_Part, ...]:
+    """-sm row cuts plain matrices. Experts, the cache and all else stay with their layer."""
+    return tuple(
+        _Part(layer, stem, "weights", tensor.size_bytes, _Cut(tensor.shape[1], _LEAST_SLICE))
+        for layer, stem, tensor in layout.following
+        if _is_matrix(tensor)
+    )
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    """One that is too small to give each card some rows stays whole."""
+    if not tensor.name.endswith(".weight") or math.prod(tensor.shape[2:]) > 1:
+        return False
+    return len(tensor.shape) > 1 and min(tensor.shape[:2]) > _LEAST_SLICE
+
+
+@lru_cache(maxsize=4)
+def _weights(
+    model: Model, layout: WeightLayout, count: int, splits_shared: bool
+) -> tuple[_Part, ...]:
+    head_cuts, rotations, named = _head_cuts(model, count), _rotations(model, count), _named(model)
+
+    def ffn_cut(layer: int, *stems: str) -> _Cut | None:
+        for down in filter(None, (named.get(f"blk.{layer}.{stem}.weight") for stem in stems)):
+            return _Cut(down.shape[0], _step(down), rotations[layer])
+        return None
+
+    def cut(layer: int, stem: str, tensor: Tensor) -> _Cut | None:
+        if tensor.name == "output.weight":  # a tied one keeps its name, and is not cut
+            return _Cut(tensor.shape[-1], 1, len(model.blocks) % count)
+        if layer == len(model.blocks) or not tensor.name.endswith(".weight"):
+            return None
+        if _BY_HEADS.fullmatch(stem):
+            return head_cuts[layer]
+        if _BY_FFN_WIDTH.fullmatch(stem):
+            return ffn_cut(layer, "ffn_down_exps" if stem.endswith("_exps") else "ffn_down")
+        if splits_shared and _BY_SHARED_WIDTH.fullmatch(stem):
+            return ffn_cut(layer, "ffn_down_shexp")
+        return None
+
+    return tuple(
+        _Part(layer, stem, "weights", tensor.size_bytes, cut(layer, stem, tensor))
+        for layer, stem, tensor in layout.following
+    )
+
+
+def _caches(model: Model, caches: CacheSizes, cuts: Sequence[_Cut | None]) -> tuple[_Part, ...]:
+    if model.traits.needs_probe or model.latent:  # we do not know how these are cut
+        cuts = [None] * len(cuts)
+    return (
+        *_per_layer("kv", caches.kv_before, cuts),
+        *_per_layer("recurrent", caches.recurrent_before, cuts),
+        *_per_layer("draft", caches.draft_before, cuts),
+    )
+
+
+def _per_layer(kind: str, before: list[int], cuts: Sequence[_Cut | None]) -> tuple[_Part, ...]:
+    sizes = (end - start for start, end in pairwise(before))
+    parts = (_Part(i, "", kind, *pair) for i, pair in enumerate(zip(sizes, cuts, strict=False)))
+    return tuple(part for part in parts if part.size_bytes)
+
+
+@lru_cache(maxsize=4)
+def _head_cuts(model: Model, count: int) -> list[_Cut | None]:
+    """For each block. A KV head stays whole, with the query heads that read it."""
+    named, cuts = _named(model), []
+    for layer, (block, rotation) in enumerate(
+        zip(model.blocks, _rotations(model, count), strict=True)
+    ):
+        cut = None
+        if block.state_bytes and (out := named.get(f"blk.{layer}.ssm_out.weight")):
+            key_width = (model.state_width - out.shape[0]) // 2
+            cut = _Cut(key_width, _step(out), rotation) if key_width > 0 else None
+        elif block.heads and (out := named.get(f"blk.{layer}.attn_output.weight")):
+            width = block.heads * block.head_k
+            group = width // _kv_heads(model, block)
+            cut = _Cut(width, math.lcm(group, _step(out)), rotation) if group else None
+        cuts.append(cut)
+    return cuts
+
+
+def _kv_heads(model: Model, block: Block) -> int:
+    """A block that reads another's cache has that block's heads."""
+    alike = (other.kv_heads for other in model.attention if other.sliding == block.sliding)
+    return block.kv_heads or max(alike, default=0) or block.heads
+
+
+def _rotations(model: Model, count: int) -> list[int]:
+    """Blocks of one kind take turns in who gets the first slice, which evens out the rounding."""
+    seen: Counter[tuple[bool, bool]] = Counter()
+    rotations = []
+    for block in model.blocks:
+        kind = bool(block.state_bytes), block.sliding
+        rotations.append(seen[kind] % count)
+        seen[kind] += 1
+    return rotations
+
+
+def _named(model: Model) -> dict[str, Tensor]:
+    return {tensor.name: tensor for tensor in model.tensors}
+
+
+def _step(tensor: Tensor) -> int:
+    return math.lcm(block_elements(tensor.type), _LEAST_SLICE)
