@@ -1,50 +1,96 @@
-"""The speed estimate against published decode speeds: python -m benchmarks.published_speeds"""
+"""The speed estimate against published runs: python -m benchmarks.published_speeds
 
-from dataclasses import replace
+Each group of runs is predicted by constants that were fitted without it.
+"""
 
-from llamafit.core.machine import Device
-from llamafit.core.units import GIB
-from llamafit.planner.policy import solve
-from llamafit.speed.timer import TurnTimer
-from llamafit.speed.turn import Turn
-from tests import support
+import argparse
+import math
+import pprint
+import statistics
+import subprocess
+import sys
+from pathlib import Path
 
-# Device, backend, GB/s, cards, model, the published file's GiB where the zoo's quant differs,
-# flags, and tokens per second. docs/figures.md has the sources.
-ROWS = [
-    ("RTX 4090", "CUDA", 1008, 1, "llama-3.1-8b", None, "", 130.58),
-    ("Two RTX 3090", "CUDA", 936, 2, "llama-3.3-70b", None, "", 16.57),
-    ("RX 7900 XTX", "ROCm", 960, 1, "qwen3-32b", 17.48, "", 26.07),
-    ("DGX Spark", "CUDA", 273, 1, "gpt-oss-20b", None, "", 83.43),
-    ("DGX Spark", "CUDA", 273, 1, "gpt-oss-120b", None, "", 58.72),
-    ("DGX Spark", "CUDA", 273, 1, "qwen3-30b-a3b", 30.25, "", 61.06),
-    ("M2 Ultra", "Metal", 800, 1, "glm-4.7-flash", 29.65, "", 59.58),
-    ("Strix Halo", "Vulkan", 256, 1, "gpt-oss-120b", None, "", 55.57),
-    ("RTX 2080", "CUDA", 448, 1, "qwen3-30b-a3b", None, "-ncmoe 36", 36.7),
-    ("RTX 5060 Ti", "CUDA", 448, 1, "qwen3.5-35b-a3b", None, "-ncmoe 14", 52),
-]
+import numpy as np
+
+from benchmarks.speeds import fitting
+from benchmarks.speeds.runs import PHASES, all_runs, points_of
+from llamafit.machine import catalogue
+from llamafit.speed import fitted
+from llamafit.speed.constants import FITTED, constants_from
+
+HEADER = '''"""Written by `python -m benchmarks.published_speeds --write`. See constants.py."""'''
+HELD_OUT = {
+    "group": lambda run: run["group"],
+    "gpu": lambda run: catalogue.recognise(run["gpus"][0]).name,
+}
 
 
-def estimate(backend, gbps, cards, name, size_gib, flags):
-    model = support.model(name)
-    if size_gib:
-        scale = size_gib * GIB / model.size_bytes
-        tensors = (t._replace(size_bytes=int(t.size_bytes * scale)) for t in model.tensors)
-        model = replace(model, tensors=tuple(tensors))
-    size = 24 * GIB if cards > 1 else 100 * GIB
-    devices = (
-        Device(f"GPU{i}", "", size, size, backend, bandwidth_gbps=gbps) for i in range(cards)
+def log_errors(values, points):
+    constants = constants_from(values)
+    return [point.log_error(constants) for point in points]
+
+
+def held_out_errors(fit, slopes, key):
+    """For each point, by a fit from the starting values that saw nothing of the same key."""
+    keys = np.array([key(point.run) for point in fit.points])
+    errors = np.zeros(len(keys))
+    for name in dict.fromkeys(keys):
+        errors[keys == name] = fit.residuals(fit.solve(keys != name, slopes))[keys == name]
+    return errors
+
+
+def summary(points, errors, phase):
+    sizes = sorted(
+        abs(math.expm1(e)) for p, e in zip(points, errors, strict=True) if p.phase == phase
     )
-    machine = replace(support.machine(), devices=tuple(devices))
-    plan = solve(support.inputs(model, machine, f"-c 1024 {flags}"))
-    return TurnTimer(plan.config, Turn(0, 1, 0)).estimate(plan.placement).generation_tps
+    if not sizes:
+        return f"{'':>5}{'':>8}{'':>8}"
+    ninth_decile = sizes[math.ceil(0.9 * len(sizes)) - 1]
+    return f"{len(sizes):>5}{statistics.median(sizes):>8.1%}{ninth_decile:>8.0%}"
+
+
+def show(label, points, errors, keep=lambda point: True):
+    chosen = [index for index, point in enumerate(points) if keep(point)]
+    points, errors = [points[i] for i in chosen], [errors[i] for i in chosen]
+    print(f"{label:<34}" + "   ".join(summary(points, errors, phase) for phase in PHASES))
+
+
+def write_constants(shifts):
+    values = pprint.pformat(fitting.as_values(shifts, digits=3), sort_dicts=False)
+    Path(fitted.__file__).write_text(f"{HEADER}\n\nVALUES = {values}\n")
+    subprocess.run([sys.executable, "-m", "ruff", "format", "-q", fitted.__file__], check=True)
 
 
 def main():
-    for device, *inputs, published in ROWS:
-        ours = estimate(*inputs)
-        label = f"{inputs[3]} {inputs[5]}"
-        print(f"{device:<14}{label:<28}{published:7.1f}{ours:7.1f}{ours / published - 1:+7.0%}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write", action="store_true", help="fit to all runs, and keep the result")
+    parser.add_argument("--hold-out", choices=HELD_OUT, default="group", help="what a fit omits")
+    options = parser.parse_args()
+
+    runs = all_runs()
+    points = [point for run in runs for point in points_of(run)]
+    fit, everything = fitting.Fit(points, log_errors), np.ones(len(points))
+    slopes = fit.slopes(np.zeros(len(fitting.STARTS)))
+    if options.write:
+        write_constants(fit.solve(everything, fit.slopes(fit.solve(everything, slopes))))
+        return
+
+    errors = held_out_errors(fit, slopes, HELD_OUT[options.hold_out])
+    print(f"{'':<34}{'Generation':>21}   {'Prompts':>21}")
+    print(f"{'':<34}" + "   ".join([f"{'runs':>5}{'median':>8}{'90%':>8}"] * len(PHASES)))
+    for group in dict.fromkeys(point.run["group"] for point in points):
+        show(group, points, errors, lambda point, group=group: point.run["group"] == group)
+    print()
+    show(f"All, each {options.hold_out} held out", points, errors)
+    show("  with weights in RAM", points, errors, lambda point: point.spills)
+    show("  at depth", points, errors, lambda point: point.turn.depth)
+    show("  on several cards", points, errors, lambda point: len(point.run["gpus"]) > 1)
+    show("All, by the starting values", points, fit.residuals(np.zeros(len(fitting.STARTS))))
+    show("All, by the constants in use", points, [point.log_error(FITTED) for point in points])
+    print(
+        f"{sum(not run['gpus'] for run in runs)} of {len(runs)} runs name no GPU and are left out."
+    )
 
 
 if __name__ == "__main__":

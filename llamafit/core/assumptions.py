@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from llamafit.core.units import MIB
 
+CORE_TFLOPS = 0.09  # what one core of a desktop CPU reaches on a prompt, with quantized weights
+
 
 @dataclass(frozen=True)
 class Assumptions:
@@ -21,7 +23,7 @@ class Assumptions:
     process_bytes: int = 200 * MIB  # llama-server itself
 
     ram_gbps: float = 76.8  # the peak of two channels of DDR5-4800. Only the firmware knows better
-    cpu_tflops: float = 0.72  # what eight cores reach on a prompt
+    cpu_tflops: float = 8 * CORE_TFLOPS
     upload_gbps: float | None = None  # of pinned weights to the first card; None: its link's rate
     disk_gbps: float = 2.0
     card_gbps: float = 400.0  # of a card that we do not know

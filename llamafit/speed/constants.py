@@ -1,14 +1,14 @@
 """The fitted constants of the speed model: what each one means, and its value.
 
-The values are in `fitted.json`, which `python -m benchmarks.published_speeds --write` makes. One
+The values are in `fitted.py`, which `python -m benchmarks.published_speeds --write` makes. One
 that no published run bears on stays at its starting value in `benchmarks/speeds/fitting.py`.
 """
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
+
+from llamafit.speed.fitted import VALUES
 
 OTHER = "other"  # the entry for a backend or an architecture that has none of its own
 
@@ -79,5 +79,4 @@ def constants_from(values: Mapping[str, Any]) -> Constants:
     return Constants(backends, architectures, **values["general"])
 
 
-FITTED_FILE = Path(__file__).with_name("fitted.json")
-FITTED = constants_from(json.loads(FITTED_FILE.read_text()))
+FITTED = constants_from(VALUES)

@@ -148,7 +148,7 @@ def _prompt_phase(config: Configuration, turn: Turn) -> _Phase:
             depth += tokens / 2
         depth = min(depth, config.cache.slot_tokens)
     batch = Pass(tokens, sequences=1, depth=depth, outputs=1 / passes, queued=passes)
-    return _Phase(batch, passes=turn.users * turn.prompt / tokens)
+    return _Phase(batch, passes=turn.users * passes)
 
 
 def _reply_phase(config: Configuration, turn: Turn, drafting: Drafting | None) -> _Phase:

@@ -1,0 +1,50 @@
+"""The constants in use against published runs. The benchmark gives the errors on unseen ones."""
+
+import math
+import statistics
+
+import pytest
+
+from benchmarks.speeds.runs import all_runs, points_of
+from llamafit.speed.constants import FITTED
+
+RUNS = {run["id"]: run for run in all_runs()}
+
+
+def point(run_id, phase):
+    return next(point for point in points_of(RUNS[run_id]) if point.phase == phase)
+
+
+@pytest.mark.parametrize(("phase", "aim"), [("generation", 0.12), ("prompt", 0.25)])
+def test_the_median_error_is_within_the_aim(phase, aim):
+    points = [point for run in RUNS.values() for point in points_of(run) if point.phase == phase]
+    errors = [abs(math.expm1(point.log_error(FITTED))) for point in points]
+    assert len(errors) > 200 and statistics.median(errors) < aim
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "phase"),
+    [
+        pytest.param("ub-3090-oss120-2", "ub-3090-oss120-3", "prompt", id="-ub, experts in RAM"),
+        pytest.param("ub-7600-q35-1", "ub-7600-q35-3", "prompt", id="-ub, pinned"),
+        pytest.param("small-ub-4090-l8-6", "small-ub-4090-l8-4", "prompt", id="-ub 128, dense"),
+        pytest.param(
+            "small-ub-3090-gemma4-6",
+            "small-ub-3090-gemma4-8",
+            "prompt",
+            id="-ub, experts on a card",
+        ),
+        pytest.param("ngl-q5000-q27-1", "ngl-q5000-q27-5", "generation", id="layers in RAM"),
+        pytest.param("depth-spark-q30-1", "depth-spark-q30-5", "prompt", id="a prompt at depth"),
+        pytest.param("depth-m2u-glm47-1", "depth-m2u-glm47-5", "generation", id="MLA at depth"),
+        pytest.param("mtp-strix-rocm-q27-1", "mtp-strix-rocm-q27-3", "generation", id="MTP, dense"),
+        pytest.param("mtp-strix-rocm-q36-1", "mtp-strix-rocm-q36-3", "generation", id="MTP, MoE"),
+        pytest.param("sm-gemma4-31b-1", "sm-gemma4-31b-2", "prompt", id="a pipeline"),
+        pytest.param("sm-gemma4-31b-1", "sm-gemma4-31b-3", "generation", id="-sm tensor"),
+        pytest.param("users-spark-q30-1", "users-spark-q30-4", "generation", id="16 users"),
+    ],
+)
+def test_a_setting_changes_the_speed_as_published(before, after, phase):
+    before, after = point(before, phase), point(after, phase)
+    estimated = after.estimated_tps(FITTED) / before.estimated_tps(FITTED)
+    assert estimated == pytest.approx(after.published_tps / before.published_tps, rel=0.17)
