@@ -141,7 +141,7 @@ class Fit:
         return np.array([(self.residuals(shifts + step) - base) / _STEP for step in steps]).T
 
     def solve(self, kept, slopes, steps=8):
-        """From the starting values, on the points that are `kept`. The slopes change little on the way."""
+        """From the starting values, on the points that are `kept`. One set of slopes serves."""
         shifts = np.zeros(len(STARTS))
         for _ in range(steps):
             residuals = self.split @ self.residuals(shifts)

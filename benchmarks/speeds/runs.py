@@ -1,4 +1,4 @@
-"""Turns the published runs of runs.jsonl into what the speed model takes. README.md has the keys."""
+"""Turns runs.jsonl into what the speed model takes. README.md has its keys."""
 
 import json
 import math
