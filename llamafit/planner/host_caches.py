@@ -51,7 +51,9 @@ def choose_limits(inputs: PlanInputs, snapshot: SlotSnapshot, room_bytes: int) -
     if inputs.host_cache_bytes is not None:
         room_bytes = min(room_bytes, inputs.host_cache_bytes)
     elif not inputs.machine.ram_given:
-        room_bytes = min(room_bytes, max(room_bytes // 2, _enough_bytes(inputs, snapshot)))
+        room_bytes = min(
+            room_bytes, max(room_bytes // 2, _least_bytes(inputs, snapshot, room_bytes))
+        )
     return _best_within(inputs, snapshot, room_bytes)
 
 
@@ -64,16 +66,18 @@ def _two_conversations_mib(inputs: PlanInputs, snapshot: SlotSnapshot, checkpoin
     return min(round_up(size_bytes, MIB) // MIB, inputs.build.default_cache_ram_mib)
 
 
-def _enough_bytes(inputs: PlanInputs, snapshot: SlotSnapshot) -> int:
-    """For two checkpoints and two conversations, or for what the user set in their place."""
+def _least_bytes(inputs: PlanInputs, snapshot: SlotSnapshot, room_bytes: int) -> int:
+    """For two checkpoints and two conversations; where those do not fit, the smallest cache."""
     checkpoints, cache_ram_mib = inputs.request.host_caches
     if checkpoints is None:
         checkpoints = min(A_COUPLE, inputs.build.default_checkpoints)
-    if cache_ram_mib is None:
-        cache_ram_mib = _two_conversations_mib(inputs, snapshot, checkpoints)
-    limits = HostCacheLimits(checkpoints, cache_ram_mib)
-    # A limit is in whole MiB, so one more covers its rounding.
-    return snapshot.checkpoints_bytes(limits) + snapshot.prompt_cache_bytes(limits) + MIB
+    mib = _two_conversations_mib(inputs, snapshot, checkpoints)
+    limits = HostCacheLimits(checkpoints, mib if cache_ram_mib is None else cache_ram_mib)
+    checkpoint_bytes = snapshot.checkpoints_bytes(limits) + MIB  # a limit is rounded down to MiB
+    enough_bytes = checkpoint_bytes + snapshot.prompt_cache_bytes(limits)
+    if enough_bytes <= room_bytes or cache_ram_mib is not None:
+        return enough_bytes
+    return checkpoint_bytes + snapshot.least_prompt_cache_bytes(checkpoints)
 
 
 def _best_within(inputs: PlanInputs, snapshot: SlotSnapshot, room_bytes: int) -> HostCacheLimits:
@@ -92,7 +96,13 @@ def _best_within(inputs: PlanInputs, snapshot: SlotSnapshot, room_bytes: int) ->
         for limits in options
         if snapshot.checkpoints_bytes(limits) + snapshot.prompt_cache_bytes(limits) <= room_bytes
     ]
-    return max(fitting, key=lambda limits: grade(inputs, snapshot, limits), default=options[-1])
+    grades = {limits: grade(inputs, snapshot, limits) for limits in fitting}
+    if not grades:
+        return options[-1]
+    top = max(grades.values())
+    best = [limits for limits in fitting if grades[limits] == top]
+    # A saved conversation holds its checkpoints, so many would keep it out of a small cache.
+    return best[-1] if top.a_prompt_cache and not top.two_conversations else best[0]
 
 
 def _cache_ram_mib(

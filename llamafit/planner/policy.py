@@ -9,6 +9,7 @@ from llamafit.planner.choices import CONTEXT_STEP, WORTH_IT
 from llamafit.planner.decide import with_decisions
 from llamafit.planner.evaluate import evaluate, evaluate_anyway
 from llamafit.planner.inputs import Candidate, PlanInputs
+from llamafit.planner.pipeline import with_balanced_pipeline
 from llamafit.planner.plan import Plan, best_served
 from llamafit.planner.prompts import with_best_ubatch, with_pinning
 
@@ -24,11 +25,12 @@ class Concession(NamedTuple):
 
 def solve(inputs: PlanInputs) -> Plan:
     """The best plan that fits, or else the one that comes nearest, with its decisions."""
-    return with_decisions(best_fitting(inputs) or _nearest(inputs))
+    plan = best_fitting(inputs)
+    return with_decisions(with_balanced_pipeline(plan) if plan else _nearest(inputs))
 
 
 def best_fitting(inputs: PlanInputs) -> Plan | None:
-    """For comparing plans: it leaves their decisions out."""
+    """For comparing plans: it leaves out their decisions, and the last gain of a pipeline."""
     context = choices.pinned_context(inputs)
     for concession in _concessions(inputs):
         if context:
@@ -84,7 +86,8 @@ def _choose(
     best_cost = min((plan.cost for group in groups for plan in group), default=0)
     for group in groups:
         if fast_enough := [plan for plan in group if plan.cost <= best_cost * WORTH_IT]:
-            return best_served(fast_enough)
+            # A slot that nobody asked for is not worth the first weight that leaves the GPUs.
+            return best_served([plan for plan in fast_enough if plan.whole] or fast_enough)
     return None
 
 

@@ -80,8 +80,15 @@ class LayerSplitSearch:
     """Splits the layers from `first` to `end` over the devices, with one kind of spill allowed."""
 
     def __init__(
-        self, evaluation: Evaluation, devices: Sequence[Device], first: int, end: int, spill: Spill
+        self,
+        evaluation: Evaluation,
+        devices: Sequence[Device],
+        first: int,
+        end: int,
+        spill: Spill,
+        pipelined: bool = False,
     ) -> None:
+        self.pipelined = pipelined
         self.evaluation, self.account, self.timer = evaluation, evaluation.account, evaluation.timer
         self.devices, self.first, self.end = devices, first, end
         self.layer_count = self.account.config.layer_count
@@ -106,14 +113,22 @@ class LayerSplitSearch:
             bounds = [self.first]
             for index in range(len(self.devices)):
                 bounds.append(self._furthest(index, bounds[-1]))
-        all_fit = all(self._fits(index, *run) for index, run in enumerate(pairwise(bounds)))
-        return bounds if all_fit and bounds[-1] == self.end else None
+        return bounds if bounds[-1] == self.end and self.all_fit(bounds) else None
+
+    def all_fit(self, bounds: Sequence[int]) -> bool:
+        return all(self._fits(index, *run) for index, run in enumerate(pairwise(bounds)))
 
     def fastest(self) -> Placement:
+        return self.placement_of(self.fastest_split())
+
+    def fastest_split(self) -> list[int]:
         """Only for a search that has `any_split`."""
         bounds = self.any_split() or []
         if not self.pinned_split and len(self.devices) > 1:
-            bounds = self._search(bounds)
+            return self._search(bounds)
+        return bounds
+
+    def placement_of(self, bounds: Sequence[int]) -> Placement:
         devices, counts = [], []
         moved: list[MovableTensor] = []
         for index, (start, end) in enumerate(pairwise(bounds)):
@@ -126,11 +141,12 @@ class LayerSplitSearch:
             if self.movable:
                 moved += self.movable.tensors_for(start, end, self._short_bytes(index, start, end))
         first = self.first if devices else self.layer_count
-        return Placement(tuple(devices), tuple(counts), first, tuple(moved))
+        return Placement(tuple(devices), tuple(counts), first, tuple(moved), self.pipelined)
 
     def _find_room_bytes(self, index: int, lead: bool, idle: bool, output: bool) -> int:
         device = self.devices[index]
-        role = (self.lead_role if lead else DeviceRole())._replace(idle=idle, output=output)
+        role = self.lead_role if lead else DeviceRole()
+        role = role._replace(idle=idle, output=output, pipelined=self.pipelined)
         taken = self.account.overhead(device, role).total()
         taken += self.account.settled_bytes(device.name)
         kept_free = device.margin_bytes + kept_open_bytes(self.evaluation, device)

@@ -46,11 +46,19 @@ def test_choices(plan, name, flags, expected):
     assert [result.value(flag) for flag in words[::2]] == words[1::2]
 
 
-def test_an_automatic_context_is_the_largest_that_stays_on_the_gpu(plan):
-    context = plan("llama-3.1-8b", "--gpu 12G").json["context"]
-    assert context % 1024 == 0
-    assert plan("llama-3.1-8b", f"--gpu 12G -ctk f16 -c {context}").json["spilled"] == 0
-    assert plan("llama-3.1-8b", f"--gpu 12G -ctk f16 -c {context + 1024}").json["spilled"] > 0
+def test_an_automatic_context_stays_on_the_gpu_and_leaves_room_to_open_it(plan):
+    result = plan("llama-3.1-8b", "--gpu 12G").json
+    card = result["pools"][0]
+    assert result["context"] % 1024 == 0 and result["spilled"] == 0
+    # A CUDA context takes about 300 MiB, and 1,024 more tokens would take 128.
+    assert 300 * MIB <= card["available"] - card["planned"] - card["margin"] < 440 * MIB
+
+
+def test_with_a_margin_an_automatic_context_is_the_largest_that_stays_on_the_gpu(plan):
+    line = "--gpu 12G --margin 128M -ctk f16 -ub 512"
+    context = plan("llama-3.1-8b", line).json["context"]
+    assert plan("llama-3.1-8b", f"{line} -c {context}").json["spilled"] == 0
+    assert plan("llama-3.1-8b", f"{line} -c {context + 1024}").json["spilled"] > 0
 
 
 def test_an_automatic_context_in_shared_ram_takes_half_of_what_is_left(plan):
