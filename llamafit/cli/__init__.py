@@ -18,7 +18,7 @@ def main() -> None:
     try:
         from llamafit.cli.app import run
 
-        status = run(sys.argv[1:])
+        status = run(sys.argv[1:], sys.argv[0])
         sys.stdout.flush()
     except KeyboardInterrupt:
         status = _INTERRUPTED
@@ -31,9 +31,10 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> int:
+    from llamafit.core.secrets import without_typed_keys
     from llamafit.core.text import is_ascii, printable
 
-    line = f"llamafit: {printable(message)}"
+    line = f"llamafit: {printable(without_typed_keys(message, sys.argv))}"
     with contextlib.suppress(OSError):
         if is_ascii(sys.stderr):
             line = line.encode("ascii", "backslashreplace").decode()

@@ -8,10 +8,15 @@ from typing import Annotated
 import typer
 
 from llamafit.core.errors import InputError
+from llamafit.core.secrets import masked
+from llamafit.core.spelling import nearest
 from llamafit.core.version import __version__
+from llamafit.server.stand_in import SERVER_NAME, is_named_as_server, refuse_to_be_asked
 
 COMMANDS = ("serve", "explain", "flags", "check", "devices", "completion")
 COMPLETE_VARIABLE = "_LLAMAFIT_COMPLETE"
+# What other programs call our commands.
+_ELSEWHERE = {"run": "serve", "start": "serve", "plan": "explain", "ps": "explain", "ls": "list"}
 
 
 def _show_version(wanted: bool) -> None:
@@ -40,19 +45,32 @@ def make_app(commands: Sequence[str] = COMMANDS) -> typer.Typer:
     return app
 
 
-def run(words: list[str]) -> int:
-    """Returns the exit status."""
+def _no_such_command(words: list[str]) -> InputError:
+    first = words[0] if words else ""
+    if meant := _ELSEWHERE.get(first) or nearest(first, (*COMMANDS, "--help", "--version")):
+        return InputError(f"{masked(first)} is no command. Did you mean `llamafit {meant}`?")
+    return InputError(f"start with a command: {', '.join(COMMANDS)}. See llamafit --help.")
+
+
+def run(words: list[str], program: str = "llamafit") -> int:
+    """Returns the exit status. `program` is the path by which llamafit was started."""
+    refuse_to_be_asked(os.environ)
+    name = "llamafit"
+    if is_named_as_server(program):
+        # After `--`, a request for help is the server's, which is what its caller expects.
+        asks_for_help = "--help" in words or "-h" in words
+        name, words = SERVER_NAME, ["serve", "--", *words] if asks_for_help else ["serve", *words]
     if os.environ.get(COMPLETE_VARIABLE):
         from llamafit.cli.completion import complete
 
         return complete(make_app(), os.environ[COMPLETE_VARIABLE])
     if not words or words[0] not in (*COMMANDS, "-h", "--help", "--version"):
-        raise InputError(f"start with a command: {', '.join(COMMANDS)}. See llamafit --help.")
+        raise _no_such_command(words)
     # Only the command that runs is imported.
     group = typer.main.get_command(make_app(words[:1] if words[0] in COMMANDS else COMMANDS))
     try:
         # Typer's own main would print errors in its form, and turn a closed pipe into status 1.
-        with group.make_context("llamafit", words) as context:
+        with group.make_context(name, words) as context:
             return int(group.invoke(context) or 0)
     except typer.Exit as end:
         return end.exit_code

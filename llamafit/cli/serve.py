@@ -7,9 +7,11 @@ import typer
 from llamafit.cli.options import job_command, job_of
 from llamafit.cli.output import PlanPrinter, print_command, refusals_as_json
 from llamafit.launch.job import Job
+from llamafit.launch.port import require_free_port
 from llamafit.launch.serving import UnplannedLaunch, become_server, plan_and_claim, unplanned_launch
 from llamafit.report.as_json import planless, print_json
 from llamafit.report.page import Page
+from llamafit.server.stand_in import SERVER_NAME
 
 app = typer.Typer()
 
@@ -18,7 +20,9 @@ app = typer.Typer()
 def serve(context: typer.Context) -> int:
     """Plan, print the table on stderr, and become llama-server."""
     job = job_of(context)
-    if unplanned := unplanned_launch(job):
+    require_free_port(job)
+    stands_in = context.find_root().info_name == SERVER_NAME
+    if unplanned := unplanned_launch(job, stands_in):
         _print_unplanned(job, unplanned)
         command, status = unplanned.command, 0
     else:

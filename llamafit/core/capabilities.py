@@ -21,6 +21,7 @@ class Capabilities:
     projector_follows_device_flag: bool = False
 
     # The server's defaults
+    default_port: int = 8080
     default_slots: int = 4
     default_batch: int = 2048
     default_ubatch: int = 512

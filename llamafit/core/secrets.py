@@ -36,3 +36,12 @@ def masked_words(words: Sequence[str]) -> list[str]:
     if len(words) > 1 and takes_secret(words[0]):
         return [words[0], SECRET]
     return [masked(word) for word in words]
+
+
+def without_typed_keys(message: str, words: Sequence[str]) -> str:
+    """For a message that may quote any word of the line, such as a path with a key after it."""
+    for word in words:
+        for match in _INSIDE_A_WORD.finditer(word):
+            if takes_secret(match[1]):
+                message = message.replace(word[match.start() :], match[0] + SECRET)
+    return message

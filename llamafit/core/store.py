@@ -7,14 +7,19 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import platformdirs
 
+from llamafit.core.errors import LlamafitError
 from llamafit.core.version import __version__
 
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
 _CACHE_FILES = 512
-_LOCK_WAIT_S = 120
+_LOCK_SILENCE_S = 1.0
+_LOCK_WAIT_S = 600  # several large models, each with its probes, from a slow disk
 
 
 def folder(kind: Literal["cache", "state"]) -> Path | None:
@@ -48,8 +53,7 @@ def write_json(path: Path, value: object) -> None:
             partial.write_text(json.dumps(value))
             partial.replace(path)
     finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+        _remove(partial)
 
 
 def recall(*key: object) -> str | None:
@@ -93,8 +97,39 @@ def launch_lock() -> Iterator[None]:
     import filelock  # only a real start pays for the import
 
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError, NotImplementedError):  # a timeout is an OSError too
+        with contextlib.suppress(OSError, NotImplementedError):
             if state := folder("state"):
                 state.mkdir(mode=0o700, parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(state / "launch.lock", _LOCK_WAIT_S))
+                lock, holder = filelock.FileLock(state / "launch.lock"), state / "launch.holder"
+                _wait_for(lock, holder)
+                stack.callback(lock.release)
+                write_json(holder, os.getpid())
+                stack.callback(_remove, holder)
         yield
+
+
+def _wait_for(lock: "BaseFileLock", holder: Path) -> None:
+    import logging
+
+    with contextlib.suppress(TimeoutError):
+        lock.acquire(timeout=_LOCK_SILENCE_S)
+        return
+    # Where no logging is set up, as on the command line, this is one plain line on stderr.
+    logging.getLogger("llamafit").warning("Waiting for %s to finish planning.", _holder(holder))
+    try:
+        lock.acquire(timeout=_LOCK_WAIT_S)
+    except TimeoutError:
+        raise LlamafitError(
+            f"{_holder(holder)} has been planning for {_LOCK_WAIT_S // 60} minutes, and "
+            "launches plan one at a time. End it, or resume it if it is stopped, and try again."
+        ) from None
+
+
+def _holder(path: Path) -> str:
+    pid = read_json(path)
+    return f"another llamafit (PID {pid})" if isinstance(pid, int) else "another llamafit"
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

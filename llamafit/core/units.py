@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 INT32_MAX = (1 << 31) - 1
+HIGHEST_PORT = 65535
 
 _UNITS = {"": 1, "k": KIB, "m": MIB, "g": GIB, "t": 1 << 40}
 _SIZE = re.compile(r"([0-9]{0,15}[.,]?[0-9]{0,15})\s*(%|b|[kmgt](?:i?b?)|)")

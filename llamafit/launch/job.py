@@ -9,6 +9,7 @@ from llamafit.core.errors import InputError, ServerError
 from llamafit.core.machine import Machine
 from llamafit.core.options import Options
 from llamafit.core.request import Request
+from llamafit.launch.typos import require_known_flags
 from llamafit.machine.detect import detect
 from llamafit.server import flags
 from llamafit.server.arguments import Argument, SplitLine, read_arguments, split_line, to_request
@@ -114,6 +115,8 @@ def job_for_line(
     environment: Mapping[str, str],
     needs_server: bool = False,
 ) -> Job:
+    if not options.force:
+        require_known_flags(line, found.server)
     arguments = read_arguments(line, found.build, environment, options.force)
     request = to_request(arguments, options.gpu_only)
     return Job(options, arguments, request, found, environment, needs_server)

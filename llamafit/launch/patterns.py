@@ -8,7 +8,8 @@ from collections.abc import Iterable
 
 from llamafit.core.errors import InputError
 from llamafit.core.request import Override
-from llamafit.core.text import without_credentials
+from llamafit.core.secrets import masked
+from llamafit.model.shape import Model
 
 LIMIT_S = 2.0  # of CPU time. A sound pattern takes milliseconds on the largest model
 _MOST_SAFE_REPEATS = 2
@@ -28,11 +29,11 @@ for pattern in patterns:
 """
 
 
-def require_quick(overrides: Iterable[Override], tensor_names: Iterable[str], flag: str) -> None:
+def require_quick(overrides: Iterable[Override], model: Model, flag: str) -> None:
     doubtful = [pattern for pattern, _ in overrides if _may_backtrack(pattern)]
-    if doubtful and (slow := _first_slow(doubtful, list(tensor_names))):
+    if doubtful and (slow := _first_slow(doubtful, [tensor.name for tensor in model.tensors])):
         raise InputError(
-            f"the {flag} pattern '{without_credentials(slow)}' takes too long to match, and would "
+            f"the {flag} pattern '{masked(slow)}' takes too long to match, and would "
             "stall llama-server too. Use fewer repeats, and none inside another as in (.*)*."
         )
 

@@ -8,6 +8,7 @@ from llamafit.core.errors import InputError
 from llamafit.core.machine import HOST, Machine
 from llamafit.launch.flags import chosen_arguments
 from llamafit.launch.job import Job
+from llamafit.launch.patterns import require_quick
 from llamafit.launch.probing import probed_plan
 from llamafit.memory.weights import place_of
 from llamafit.model.addons import read_adapter, read_projector
@@ -60,6 +61,8 @@ def plan_inputs(job: Job, files: ModelFiles, machine: Machine | None = None) -> 
         build=job.build,
     )
     _check_pins(inputs, job.options.force)
+    require_quick(request.placement.overrides, inputs.model, "-ot")
+    require_quick(request.draft.overrides, inputs.draft or inputs.model, "-otd")
     return inputs
 
 

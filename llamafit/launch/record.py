@@ -6,6 +6,7 @@ import psutil
 
 from llamafit.core.machine import HOST
 from llamafit.launch.planning import PlannedLaunch
+from llamafit.machine.fate import read_kill_counts
 from llamafit.machine.neighbours import LaunchRecord, Promise, process_start, save
 from llamafit.memory.loading import mapped_bytes
 from llamafit.planner.plan import AT_START, Plan
@@ -16,7 +17,10 @@ from llamafit.server.command import words_of
 def record(planned: PlannedLaunch, pid: int) -> LaunchRecord:
     plan, chosen = planned.plan, list(words_of(planned.command.chosen))
     start = process_start(psutil.Process(pid))
-    save(launch := LaunchRecord(pid, start, time.time(), summary(plan), chosen, _promises(plan)))
+    launch = LaunchRecord(
+        pid, start, time.time(), summary(plan), chosen, _promises(plan), read_kill_counts()
+    )
+    save(launch)
     return launch
 
 

@@ -19,11 +19,14 @@ class UnplannedLaunch(NamedTuple):
     warnings: list[str]
 
 
-def unplanned_launch(job: Job) -> UnplannedLaunch | None:
-    """For a question such as --version, or for --force with a line that cannot be planned."""
+def unplanned_launch(job: Job, stands_in: bool = False) -> UnplannedLaunch | None:
+    """For a question such as --version, or for --force with a line that cannot be planned.
+
+    Where llamafit `stands_in` for llama-server, its caller has no way to give --force.
+    """
     if any(name in flags.QUESTIONS for argument in job.arguments for name in argument.words[:1]):
         warnings = []
-    elif job.options.force and (why := job.why_unplannable()):
+    elif (job.options.force or stands_in) and (why := job.why_unplannable()):
         warnings = [f"Starting with no plan: {why}."]
     else:
         return None

@@ -44,8 +44,8 @@ def detect_ram(root: Path = Path("/"), platform: str = sys.platform) -> Ram:
     return Ram(total, max(usable, 0), memory.total, available, installed or 0)
 
 
-def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
-    """The limit and the unreclaimable use of each cgroup above this process."""
+def cgroup_folders(root: Path) -> Iterator[tuple[Path, int]]:
+    """The folder and the version of each memory cgroup above this process, the nearest first."""
     try:
         lines = (root / "proc/self/cgroup").read_text(errors="replace").splitlines()
     except OSError:
@@ -53,19 +53,27 @@ def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
     for line in lines:
         controllers, _, path = line.partition(":")[2].partition(":")
         if "memory" in controllers.split(","):
-            mount, usage, prefix = "sys/fs/cgroup/memory", "memory.usage_in_bytes", "total_"
-            limits = ["memory.limit_in_bytes"]
+            mount, version = "sys/fs/cgroup/memory", 1
         elif not controllers:
-            mount, usage, prefix = "sys/fs/cgroup", "memory.current", ""
-            limits = ["memory.max", "memory.high"]  # past the second, a process crawls
+            mount, version = "sys/fs/cgroup", 2
         else:
             continue
         group = Path(path.lstrip("/"))
-        for folder in (root / mount / above for above in (group, *group.parents)):
-            for limit in limits:
-                with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-                    limit_bytes = int((folder / limit).read_text())
-                    yield limit_bytes, _unreclaimable_bytes(folder, usage, prefix)
+        for above in (group, *group.parents):
+            yield root / mount / above, version
+
+
+def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
+    """The limit and the unreclaimable use of each cgroup above this process."""
+    for folder, version in cgroup_folders(root):
+        if version == 1:
+            usage, prefix, limits = "memory.usage_in_bytes", "total_", ["memory.limit_in_bytes"]
+        else:  # past memory.high, a process crawls
+            usage, prefix, limits = "memory.current", "", ["memory.max", "memory.high"]
+        for limit in limits:
+            with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+                limit_bytes = int((folder / limit).read_text())
+                yield limit_bytes, _unreclaimable_bytes(folder, usage, prefix)
 
 
 def _unreclaimable_bytes(folder: Path, usage: str, prefix: str) -> int:

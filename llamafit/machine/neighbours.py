@@ -5,7 +5,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ import psutil
 
 from llamafit.core import store
 from llamafit.core.machine import HOST, Device, Neighbour
+from llamafit.machine.fate import KillCounts, kill_counts_from
 from llamafit.machine.host import private_bytes
 from llamafit.machine.nvml import NvmlCard
 
 RECORD_VERSION = 1
+_MOST_BYTES = 1 << 56
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class LaunchRecord:
     summary: str
     flags: list[str]  # llamafit's choices only: the user's own may hold secrets
     promises: list[Promise]
+    kill_counts: KillCounts = field(default_factory=KillCounts)
 
     def process(self) -> psutil.Process | None:
         with contextlib.suppress(psutil.Error, ValueError, OverflowError):
@@ -89,8 +92,8 @@ def _launch(record: Any) -> LaunchRecord:
     promises = []
     for fields in record["promises"]:
         names = [str(fields[key]) for key in ("name", "identity", "pool")]
-        counts = {key: int(fields[key]) for key in sizes}
-        carved = int(dict(fields).get("carved_bytes", 0))
+        counts = {key: _size(fields[key]) for key in sizes}
+        carved = _size(dict(fields).get("carved_bytes", 0))
         promises.append(Promise(names[0], names[1], names[2], **counts, carved_bytes=carved))
     return LaunchRecord(
         int(record["pid"]),
@@ -99,7 +102,14 @@ def _launch(record: Any) -> LaunchRecord:
         str(record["summary"]),
         [str(word) for word in record["flags"]],
         promises,
+        kill_counts_from(record.get("kill_counts")),
     )
+
+
+def _size(value: Any) -> int:
+    if not -_MOST_BYTES < (size := int(value)) < _MOST_BYTES:
+        raise ValueError("no size of a real machine")
+    return max(size, 0)
 
 
 def in_use_bytes(launch: LaunchRecord, cards: Sequence[NvmlCard]) -> dict[str, int | None]:

@@ -10,6 +10,7 @@ from huggingface_hub.utils import httpx
 
 from llamafit.core.errors import AccessError, InputError, LlamafitError, UnreachableError
 from llamafit.core.text import without_credentials
+from llamafit.core.units import HIGHEST_PORT
 
 TIMEOUT_S = 20
 _UNKNOWN_SIZE = 1 << 62
@@ -17,12 +18,23 @@ _UNKNOWN_SIZE = 1 << 62
 
 def session() -> httpx.Client:
     try:
-        return get_session()
+        client = get_session()
     except (ImportError, ValueError, OSError) as error:
         raise InputError(
             f"cannot set up the network: {without_credentials(str(error)).rstrip('.')}. "
             "Check ALL_PROXY, HTTPS_PROXY and SSL_CERT_FILE."
         ) from None
+    if _check_port not in client.event_hooks["request"]:
+        client.event_hooks["request"].append(_check_port)
+    return client
+
+
+def _check_port(request: httpx.Request) -> None:
+    """The system would wrap a port that is too high around, and dial another."""
+    port = request.url.port
+    if port is not None and not 0 < port <= HIGHEST_PORT:
+        url = without_credentials(str(request.url))
+        raise InputError(f"{url} has port {port}. Ports go from 1 to {HIGHEST_PORT}.")
 
 
 def same_origin(url: str, other: str) -> bool:

@@ -1,5 +1,8 @@
 """Lines, paragraphs and tables for a person to read. No text is ever taken as markup."""
 
+import contextlib
+import os
+import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TextIO
@@ -15,7 +18,7 @@ GOOD, CAUTION, BAD, HEADING, QUIET = "green", "yellow", "bold red", "bold", "dim
 
 _ASCII = str.maketrans("·×█▉▊▋▌▍▎▏░▄▀", "-x#####....ae")
 _EIGHTHS = ["", *"▏▎▍▌▋▊▉"]
-_WIDEST = 100
+_NARROWEST, _USUAL_WIDTH, _WIDEST = 20, 80, 100
 _GAP = 2  # before each column of a table
 _UNBOUNDED = 10_000
 
@@ -41,12 +44,21 @@ class _Console(Console):
         raise BrokenPipeError  # rich would exit, and so keep `serve` from starting
 
 
+def console_for(stream: TextIO) -> Console:
+    """Its size is given, since rich prints nothing where COLUMNS or a terminal says 0."""
+    columns = shutil.get_terminal_size((0, 0)).columns  # COLUMNS, or else stdout's terminal
+    with contextlib.suppress(OSError, ValueError):
+        columns = columns or os.get_terminal_size(stream.fileno()).columns
+    width = min(max(columns or _USUAL_WIDTH, _NARROWEST), _WIDEST)
+    return _Console(file=stream, highlight=False, width=width, height=25)
+
+
 class Page:
     """Paragraphs wrap only on a terminal, so that a log keeps each on one line."""
 
     def __init__(self, stream: TextIO) -> None:
-        self.console = _Console(file=stream, highlight=False)
-        self.width = min(self.console.width, _WIDEST) if self.console.is_terminal else 80
+        self.console = console_for(stream)
+        self.width = self.console.width if self.console.is_terminal else _USUAL_WIDTH
         self._ascii = is_ascii(stream)
 
     def line(self, text: Cell = "", style: str = "") -> None:

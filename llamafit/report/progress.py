@@ -1,18 +1,19 @@
 """A progress bar on stderr, for a terminal only."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from llamafit.core.text import printable
+from llamafit.report.page import console_for
 
 
 @contextlib.contextmanager
 def progress_bar(first_stage: str, quiet: bool) -> Iterator[Callable[[str, float], None]]:
     """Gives a function that takes the stage and the share that is done."""
-    console = Console(stderr=True)
+    console = console_for(sys.stderr)
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from llamafit.core.units import format_size
 from llamafit.launch.running import ServerStatus
+from llamafit.machine.fate import Fate
 from llamafit.report.as_json import JsonObject
 from llamafit.report.page import BAD, GOOD, HEADING, Page, bar, titles
 from llamafit.report.words import place_name
@@ -18,10 +19,12 @@ def show_servers(page: Page, statuses: Sequence[ServerStatus]) -> None:
 
 
 def _show_server(page: Page, status: ServerStatus) -> None:
-    launch, used = status
+    launch, used = status.record, status.used_bytes
     started = time.strftime("%Y-%m-%d %H:%M", time.localtime(launch.started_at))
     page.prose(launch.summary, 0, HEADING)
     state = "Last launch, no longer running" if used is None else f"Running as PID {launch.pid}"
+    if status.addresses:
+        state += f" at {' and '.join(status.addresses)}"
     page.prose(f"{state}; started {started} with")
     page.command(launch.flags, 4)
     page.line()
@@ -34,10 +37,37 @@ def _show_server(page: Page, status: ServerStatus) -> None:
             style = BAD if size > promise.planned_bytes else GOOD
             rows[-1] += [format_size(size), bar(size / max(promise.planned_bytes, 1), 12, style)]
     page.table(rows, "<>")
+    if status.fate and (text := _fate_text(status.fate)):
+        page.line()
+        page.prose(text)
+
+
+def _fate_text(fate: Fate) -> str | None:
+    limit = f"its cgroup's limit of {format_size(fate.limit_bytes or 0)}"
+    match fate.cause:
+        case "restart":
+            return "The machine has restarted since."
+        case "cgroup":
+            return (
+                f"It was probably killed: since it started, the kernel has killed a process at "
+                f"{limit}. Raise the limit, or plan for less with --ram."
+            )
+        case "machine":
+            where = f", perhaps at {limit}" if fate.limit_bytes else ""
+            return (
+                "It may have been killed: since it started, the kernel has killed a process for "
+                f"lack of RAM{where}. `journalctl -k` names it."
+            )
+        case "other":
+            return (
+                "The kernel did not kill it for lack of RAM. If you did not stop it, the end of "
+                "its log has the reason."
+            )
+    return None
 
 
 def server_object(status: ServerStatus) -> JsonObject:
-    launch, used = status
+    launch, used = status.record, status.used_bytes
     pools = []
     for promise in launch.promises:
         in_use = used[promise.name] if used else None
@@ -45,6 +75,8 @@ def server_object(status: ServerStatus) -> JsonObject:
     return {
         "pid": launch.pid,
         "running": used is not None,
+        "addresses": list(status.addresses),
+        "ended": _fate_text(status.fate) if status.fate else None,
         "started_at": launch.started_at,
         "summary": launch.summary,
         "flags": launch.flags,

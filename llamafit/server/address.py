@@ -5,16 +5,16 @@ import errno
 import socket
 import sys
 from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
 
-from llamafit.core.errors import InputError, LlamafitError
+import psutil
 
-_HIGHEST_PORT = 65535
+from llamafit.core.errors import LlamafitError
 
 
 def require_free(hosts: Iterable[str], port: int) -> None:
     """Binds as the server would, without listening. In doubt the server has the last word."""
-    if not 0 <= port <= _HIGHEST_PORT:
-        raise InputError(f"--port takes a number up to {_HIGHEST_PORT}, not {port}.")
     for host in hosts:
         failure = None if host.endswith(".sock") else _bind_failure(host, port)
         if failure == errno.EADDRINUSE:
@@ -49,9 +49,36 @@ def _bind_failure(host: str, port: int) -> int | None:
     return errno.EADDRINUSE if errno.EADDRINUSE in failures else next(iter(failures), None)
 
 
-def _user_of(port: int) -> str:
-    import psutil
+def addresses_of(pid: int) -> tuple[str, ...]:
+    """Where a running server listens. The system is asked, since --port 0 is any port."""
+    with contextlib.suppress(psutil.Error, OSError):
+        server = psutil.Process(pid)
+        # Behind a wrapper script, or on Windows, the server is a child. A router's are not it.
+        for process in (server, *server.children(recursive=True)):
+            if found := _listening(process):
+                return found
+    return ()
 
+
+def _listening(process: psutil.Process) -> tuple[str, ...]:
+    words, variables = process.cmdline(), process.environ()
+    has_tls = "--ssl-key-file" in words or "LLAMA_ARG_SSL_KEY_FILE" in variables
+    prefix = variables.get("LLAMA_ARG_API_PREFIX", "")
+    for flag, value in pairwise(words):
+        if flag == "--api-prefix":
+            prefix = value
+    found = set()
+    for entry in process.net_connections("all"):
+        address: Any = entry.laddr  # a path for a UNIX socket
+        if isinstance(address, str) and address.endswith(".sock"):
+            found.add(address)
+        elif entry.status == psutil.CONN_LISTEN:
+            host = f"[{address.ip}]" if ":" in address.ip else address.ip
+            found.add(f"{'https' if has_tls else 'http'}://{host}:{address.port}{prefix}")
+    return tuple(sorted(found))
+
+
+def _user_of(port: int) -> str:
     with contextlib.suppress(psutil.Error, OSError):
         for entry in psutil.net_connections("tcp"):
             listens = entry.status == psutil.CONN_LISTEN and entry.laddr and entry.laddr[1] == port

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from llamafit.core.capabilities import Capabilities
 from llamafit.core.errors import InputError
 from llamafit.core.request import Request
+from llamafit.core.secrets import masked
 from llamafit.server import flags, values
 from llamafit.server.flags import Flag
 
@@ -147,7 +148,7 @@ def _from_words(words: tuple[str, ...], build: Capabilities, label: str = "") ->
     try:
         value = read(given[0])
     except ValueError as error:
-        return Argument(words, flag, problem=f"{label} takes {error}, not '{given[0]}'.")
+        return Argument(words, flag, problem=f"{label} takes {error}, not '{masked(given[0])}'.")
     spelled = (name, *_spelling(flag, given, value, build))
     if flag.key == "cache.flash" and build.flash_is_switch:
         spelled = (name,) if value else ()
@@ -176,7 +177,7 @@ def _from_setting(
     try:
         on = values.truth(text) != (name in flag.off_names)
     except ValueError as error:
-        raise InputError(f"{label} takes {error}, not '{text}'.") from None
+        raise InputError(f"{label} takes {error}, not '{masked(text)}'.") from None
     names = flag.names if on else flag.off_names
     if not names:
         return None

@@ -15,9 +15,10 @@ from llamafit.core.errors import DoesNotFitError, InputError, ServerError
 from llamafit.server import process
 from llamafit.server.help_text import parse_help
 from llamafit.server.history import build_number
+from llamafit.server.stand_in import ASKED_VARIABLE, SERVER_NAME, is_llamafit
 
 ANSWER_LIMIT_S = 30.0  # Metal compiles its kernels on the first run
-_PROGRAMS = ("llama-server", "llama")
+_PROGRAMS = (SERVER_NAME, "llama")
 HOW_TO_GET = (
     "Install llama.cpp (`brew install llama.cpp`, `winget install llama.cpp`, "
     "`conda install -c conda-forge llama.cpp`, or github.com/ggml-org/llama.cpp/releases), "
@@ -58,9 +59,11 @@ def find_server(given: str | None, environment: Mapping[str, str]) -> str | None
         return _find_in(environment.get("PATH"))
     path = os.path.expanduser(given if os.path.exists(given) else given.removesuffix(" serve"))
     if os.path.isdir(path):
-        found = _find_in(path)
+        found = _find_in(path) or shutil.which(SERVER_NAME, path=path)
     else:
         found = shutil.which(path, path=environment.get("PATH"))
+    if found and is_llamafit(found):
+        return _find_in(environment.get("PATH"))
     if not found:
         problem = "is not an executable llama-server" if os.path.exists(path) else "does not exist"
         raise ServerError(f"--server: {given} {problem}. {HOW_TO_GET}")
@@ -68,7 +71,13 @@ def find_server(given: str | None, environment: Mapping[str, str]) -> str | None
 
 
 def _find_in(folders: str | None) -> str | None:
-    return next(filter(None, (shutil.which(name, path=folders) for name in _PROGRAMS)), None)
+    """A link to llamafit is passed over, since the real server is further along."""
+    for name in _PROGRAMS:
+        for folder in (os.defpath if folders is None else folders).split(os.pathsep):
+            found = shutil.which(name, path=folder)
+            if found and not is_llamafit(found):
+                return found
+    return None
 
 
 def has_commands(path: str) -> bool:
@@ -82,6 +91,7 @@ def _program(path: str) -> tuple[str, ...]:
 
 def read_server(path: str, environment: Mapping[str, str]) -> Server:
     environment = {k: value for k, value in environment.items() if not k.startswith("LLAMA_")}
+    environment[ASKED_VARIABLE] = "1"
     stamp = _stamp(path, environment)
     text = store.recall("version and help", stamp)
     if text is None:

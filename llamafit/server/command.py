@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from llamafit.core.capabilities import Capabilities
-from llamafit.core.text import SECRET, without_credentials
+from llamafit.core.secrets import masked, masked_words
+from llamafit.core.text import SECRET
 from llamafit.server import flags
 from llamafit.server.arguments import Argument
 
@@ -39,7 +40,7 @@ def words_of(arguments: Iterable[Argument], secrets: bool = False) -> Iterator[s
         elif argument.key in flags.SECRETS:
             yield from (argument.words[0], SECRET)
         else:
-            yield from map(without_credentials, argument.words)
+            yield from masked_words(argument.words)
 
 
 def without_variables(names: Sequence[str], argv: list[str]) -> list[str]:
@@ -98,4 +99,4 @@ def _goes_on_line(argument: Argument, later: Sequence[Argument], build: Capabili
 def unknown_flags(given: Iterable[Argument], build: Capabilities) -> Iterator[str]:
     for argument in given:
         if argument.origin == "line" and not all(map(build.has, argument.words[:1])):
-            yield f"This llama-server does not list {argument.words[0]}, and may refuse it."
+            yield f"This llama-server does not list {masked(argument.words[0])}, and may refuse it."

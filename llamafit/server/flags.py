@@ -40,7 +40,8 @@ _first_experts = values.first_blocks(values.EXPERT_TENSORS)
 # fmt: off
 # These shape the tables of the probe, and are the only ones that it is given.
 PROBED = (
-    _value("placement.rpc", "--rpc", "RPC"),  # first, since other flags name its devices
+    # First, since other flags name its devices.
+    _value("placement.rpc", "--rpc", "RPC", values.endpoints),
     _value("cache.context", "-c --ctx-size", "CTX_SIZE", parse_tokens),
     _value("cache.slot_context", "--kv-unified-per-slot", "KV_UNIFIED_PER_SLOT", parse_tokens),
     _value("batch.size", "-b --batch-size", "BATCH", values.batch),
@@ -179,6 +180,8 @@ QUESTIONS = (
     "--completion-bash",
     "--license",
     "--usage",
+    "--help",
+    "-h",
 )
 
 # Only for when there is no build to ask which flags take no value.

@@ -45,6 +45,7 @@ def parse_help(text: str, build_number: int | None = None) -> Capabilities:
         cache_types=_allowed_values(entries.get("--cache-type-k", "") + entries.get("-ctv", "")),
         can_probe=can_fit,
         counts_output_layer_first="'auto'" in entries.get("--n-gpu-layers", ""),
+        default_port=default("--port", 8080),
         default_slots=4 if can_fit else 1,
         one_slot_needs_kvu=can_fit and default("--parallel") == 1,
         reads_config_file="--load-mode" in arities,

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 
 from llamafit.core.request import Override
-from llamafit.core.units import INT32_MAX, MIB, parse_size, parse_tokens
+from llamafit.core.units import HIGHEST_PORT, INT32_MAX, MIB, parse_size, parse_tokens
 
 EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 DENSE_TENSORS = r"\.ffn_(up|down|gate)\."
@@ -132,6 +132,13 @@ def devices(text: str) -> tuple[str, ...]:
     if not names or len({name.lower() for name in names}) < len(names):
         raise ValueError("device names such as CUDA0,CUDA1, each once, or none")
     return () if text == "none" else names
+
+
+def endpoints(text: str) -> str:
+    ports = re.findall(r":([0-9]+)\s*(?:,|$)", text)
+    if not all(len(port) <= 5 and 0 < int(port) <= HIGHEST_PORT for port in ports):
+        raise ValueError(f"HOST:PORT, with a port from 1 to {HIGHEST_PORT}")
+    return text
 
 
 def paths(text: str) -> tuple[str, ...]:

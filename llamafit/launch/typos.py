@@ -1,0 +1,80 @@
+"""Stops at a flag that is a slip of the fingers, and names the one that was meant."""
+
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from llamafit.core.errors import InputError
+from llamafit.core.options import OPTIONS
+from llamafit.core.secrets import masked
+from llamafit.core.spelling import nearest
+from llamafit.server import flags, process
+from llamafit.server.arguments import SplitLine
+from llamafit.server.build import ANSWER_LIMIT_S, Server
+
+# What other programs call these, which no likeness of spelling would find.
+_ELSEWHERE = {
+    "--context": "--ctx-size",
+    "--context-size": "--ctx-size",
+    "--context-length": "--ctx-size",
+    "--n-ctx": "--ctx-size",
+    "--num-ctx": "--ctx-size",
+    "--max-model-len": "--ctx-size",
+    "--num-gpu": "--n-gpu-layers",
+    "--flash-attention": "--flash-attn",
+    "--gpus": "--gpu",
+    "--key": "--api-key",
+    "--token": "--hf-token",
+}
+
+
+def require_known_flags(line: SplitLine, server: Server | None) -> None:
+    """A flag that is near none is left to the server, which may be a fork."""
+    for name, *_ in line.server:
+        if len(name.split()) > 1:
+            raise InputError(
+                f"'{masked(name)}' is one word. Give the flag and its value as two words, "
+                "with no quotes around both."
+            )
+        if _is_known(name, server) or not (meant := _meant(name, server)):
+            continue
+        if server and _refuses(server, name):
+            raise InputError(
+                f"{masked(name)} is no flag of this llama-server. Did you mean {meant}?"
+            )
+        # Forks have short flags of their own, and any of those is near one of ours.
+        if not server and (name.startswith("--") or name.lstrip("-") == meant.lstrip("-")):
+            raise InputError(
+                f"{masked(name)} is no flag that llamafit knows. Did you mean {meant}? "
+                "If your llama-server has it, add --force."
+            )
+
+
+def _is_known(name: str, server: Server | None) -> bool:
+    """Also a flag of other builds, which is no slip."""
+    if name in flags.BY_NAME or (server and name in server.capabilities.arities):
+        return True
+    return name in usual_names() or any(name == option.name for option in OPTIONS)
+
+
+def _meant(name: str, server: Server | None) -> str | None:
+    return _ELSEWHERE.get(name) or nearest(name, _likeliest_first(server))
+
+
+def _likeliest_first(server: Server | None) -> Iterator[str]:
+    listed = server.capabilities.arities if server else usual_names()
+    yield from (name for name in flags.BY_NAME if name in listed)
+    yield from (option.name for option in OPTIONS)
+    yield from sorted(listed, key=len)
+
+
+@cache
+def usual_names() -> frozenset[str]:
+    text = Path(flags.__file__).with_name("flag_names.txt").read_text("utf-8")
+    return frozenset(" ".join(text.splitlines()[1:]).split())  # the first line is a comment
+
+
+def _refuses(server: Server, name: str) -> bool:
+    """A build may take a flag that it does not list. If it does, a --version ends it."""
+    argv = [*server.program, name, "--version", "--version", "--version"]
+    return f"invalid argument: {name}" in process.run(argv, server.environment, ANSWER_LIMIT_S).text
