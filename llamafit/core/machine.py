@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from llamafit.core.assumptions import Assumptions
 from llamafit.core.backends import DEFAULT_BACKEND, Backend, traits_of
@@ -12,6 +13,25 @@ HOST = "host"  # the name of RAM, as a pool and as a place
 
 MARGIN_BYTES = 128 * MIB
 WIDE_MARGIN_BYTES = 512 * MIB
+# On top of a driver's measured overhead: another model makes it load other kernels.
+_DRIVER_MARGIN_BYTES = 96 * MIB
+
+
+class Measurement(NamedTuple):
+    """A figure that `tune` or `check` found. `core/measurements.py` has their names."""
+
+    place: str
+    figure: str
+    value: float
+    measured_at: float  # seconds since 1970
+
+
+class Part(NamedTuple):
+    """What must stay the same for the measurements of a place to hold."""
+
+    place: str
+    description: str
+    link: str = ""
 
 
 @dataclass(frozen=True)
@@ -126,6 +146,8 @@ class Machine:
     warnings: tuple[str, ...] = ()
     system: str = "linux"  # or macos, windows, wsl
     neighbours: tuple[Neighbour, ...] = ()
+    parts: tuple[Part, ...] = ()  # only a machine that was detected has them
+    measurements: tuple[Measurement, ...] = ()
 
     @property
     def has_unified_memory(self) -> bool:
@@ -175,13 +197,22 @@ class Machine:
             neighbours=tuple(n for n in self.neighbours if n not in stopped),
         )
 
+    def measured(self, place: str, figure: str) -> float | None:
+        for measurement in self.measurements:
+            if (measurement.place, measurement.figure) == (place, figure):
+                return measurement.value
+        return None
+
     def driver_bytes(self, device: Device) -> int:
         """What the device's driver takes beside llama.cpp's buffers."""
+        context_bytes = device.context_bytes if device.limited else 0
+        if measured_bytes := self.measured(device.name, "driver_bytes"):
+            return int(measured_bytes) + _DRIVER_MARGIN_BYTES + context_bytes
         assumed = self.assumptions
         mib = assumed.driver_mib.get(device.backend, assumed.other_driver_mib)
         if device.integrated:
             mib = assumed.integrated_driver_mib.get(device.backend, mib)
-        return mib * MIB + (device.context_bytes if device.limited else 0)
+        return mib * MIB + context_bytes
 
     def with_margin(self, least_bytes: int) -> "Machine":
         """No margin below this, except where it would be much of a small pool."""

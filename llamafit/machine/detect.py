@@ -16,6 +16,7 @@ from llamafit.machine.devices import Readings, describe, guess_listing, visible_
 from llamafit.machine.host import Ram, detect_ram
 from llamafit.machine.listing import DeviceLister, Listed, ask_for_listing, parse_listing
 from llamafit.machine.macos import default_metal_limit_bytes
+from llamafit.machine.measured import with_profile
 from llamafit.machine.neighbours import Neighbours
 from llamafit.machine.nvml import NvmlCard, read_cards
 from llamafit.machine.pretend import pretend_machine
@@ -71,7 +72,7 @@ def _real_machine(
         machine = replace(machine, warnings=(_NO_SERVER,))
     elif not devices:
         machine = replace(machine, warnings=_unused_gpus(visible))
-    return _among(machine, neighbours, options.alone)
+    return _among(with_profile(machine, cards), neighbours, options.alone)
 
 
 def _has_room(card: NvmlCard, neighbours: Neighbours) -> bool:

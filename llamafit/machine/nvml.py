@@ -19,6 +19,7 @@ class NvmlCard:
     process_bytes: tuple[tuple[int, int], ...] = ()  # (pid, bytes)
     tflops: float | None = None
     link: Link | None = None
+    driver_version: str | None = None
 
 
 def read_cards() -> list[NvmlCard]:
@@ -55,6 +56,7 @@ def read_cards() -> list[NvmlCard]:
             process_bytes=tuple((p.pid, p.usedGpuMemory) for p in processes if p.usedGpuMemory),
             tflops=round(cores * 2 * core_mhz / 1e6, 1) if cores and core_mhz else None,
             link=Link(generation, lanes) if generation and lanes else None,
+            driver_version=ask(nvml.nvmlSystemGetDriverVersion),
         )
 
     ask(nvml.nvmlInit)  # if this fails, so does the count

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from llamafit.core.errors import InputError
 from llamafit.core.hardware_options import Link, RamSpeed
-from llamafit.core.machine import Device, Machine
+from llamafit.core.machine import HOST, Device, Machine
+from llamafit.core.measurements import UPLOAD_FIGURES, without_measurements
 from llamafit.core.options import Options
 from llamafit.machine import catalogue
 from llamafit.machine.catalogue import Hardware
@@ -107,8 +108,9 @@ def with_given_rates(machine: Machine, options: Options) -> Machine:
     """Applies --ram-speed and --pcie to the devices that are in use."""
     shared_gbps = [d.bandwidth_gbps for d in machine.devices if d.integrated and d.bandwidth_gbps]
     if options.ram_speed:
+        machine = without_measurements(machine, HOST, ["ram_gbps"])
         machine = _with_ram_speed(machine, options.ram_speed)
-    elif shared_gbps:  # the CPU reads the same memory
+    elif shared_gbps and not machine.measured(HOST, "ram_gbps"):  # the CPU reads the same memory
         machine = replace(
             machine, assumptions=replace(machine.assumptions, ram_gbps=shared_gbps[0])
         )
@@ -130,6 +132,8 @@ def _with_link(machine: Machine, link: Link) -> Machine:
     cards = [d for d in machine.devices if not d.integrated and not d.traits.is_remote]
     if not cards and machine.pretend:
         raise InputError("--pcie is the link of a card, and this machine has none. Leave it out.")
+    if cards:
+        machine = without_measurements(machine, cards[0].name, UPLOAD_FIGURES)
     devices = tuple(
         replace(device, link_gbps=link.gbps) if cards and device is cards[0] else device
         for device in machine.devices

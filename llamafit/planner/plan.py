@@ -78,12 +78,18 @@ class Plan:
     def _items(self, places: list[str]) -> tuple[Item, ...]:
         items = []
         for kind in AT_START + LATER:
-            source = "measured" if self.measured and kind in PROBED_KINDS else "computed"
-            source = "assumed" if kind in _ASSUMED else source
             when = "start" if kind in AT_START else "later"
-            sizes = ((place, self.tally[place, kind]) for place in places)
-            items += [Item(kind, size, when, source, place) for place, size in sizes if size > 0]
+            for place in places:
+                if (size := self.tally[place, kind]) > 0:
+                    items.append(Item(kind, size, when, self._source(kind, place), place))
         return tuple(items)
+
+    def _source(self, kind: str, place: str) -> str:
+        if kind == "driver" and self.inputs.machine.measured(place, "driver_bytes"):
+            return "measured"
+        if kind in _ASSUMED:
+            return "assumed"
+        return "measured" if self.measured and kind in PROBED_KINDS else "computed"
 
     @cached_property
     def device_pools(self) -> list[Pool]:

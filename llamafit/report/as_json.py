@@ -90,4 +90,9 @@ def machine_object(machine: Machine) -> JsonObject:
         }
         for device in machine.devices
     ]
-    return {"pools": [*pools, host], "devices": devices, "warnings": list(machine.warnings)}
+    return {
+        "pools": [*pools, host],
+        "devices": devices,
+        "measurements": [measurement._asdict() for measurement in machine.measurements],
+        "warnings": list(machine.warnings),
+    }

@@ -3,6 +3,7 @@
 from llamafit.core.machine import Machine
 from llamafit.core.units import format_size
 from llamafit.machine.known import short_name
+from llamafit.report.measurements import show_measurements
 from llamafit.report.page import Page, titles
 
 
@@ -19,6 +20,9 @@ def show_machine(page: Page, machine: Machine) -> None:
     page.table(rows, "<<>")
     if unused := [device.name for device in machine.others]:
         page.prose(f"Listed by llama-server but not used: {', '.join(unused)}.")
+    if machine.measurements:
+        page.line()
+        show_measurements(page, machine.measurements)
     page.warnings(machine.warnings)
 
 

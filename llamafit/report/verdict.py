@@ -26,7 +26,7 @@ def show_verdict(page: Page, verdict: Verdict) -> None:
         rows.append([words.pool_title(pool), *sizes, result])
     page.table(rows, "<>>><")
     page.line()
-    page.warnings(verdict.refused)
+    page.warnings([*verdict.refused, *verdict.warnings])
     if verdict.failure:
         page.prose(verdict.failure, 0, BAD)
     if verdict.held:
@@ -39,6 +39,10 @@ def show_verdict(page: Page, verdict: Verdict) -> None:
         page.prose("No wider --margin held either. Try a shorter context or a smaller quant.", 0)
     if (ram := verdict.ram_bytes) is not None:
         page.prose(f"RAM went over. --ram {ram // MIB}M would leave room for that.", 0, BAD)
+    if verdict.learnt:
+        taken = (f"{format_size(int(m.value))} on {m.place}" for m in verdict.learnt)
+        kept = f"Kept for later plans: the driver takes {', '.join(taken)}."
+        page.prose(kept if verdict.held else f"{kept} They need no --margin for that.", 0)
 
 
 def verdict_object(verdict: Verdict) -> JsonObject:
@@ -49,4 +53,5 @@ def verdict_object(verdict: Verdict) -> JsonObject:
         "margin_needed": verdict.margin_bytes,
         "ram_needed": verdict.ram_bytes,
         "untested": verdict.refused,
+        "learnt": [measurement._asdict() for measurement in verdict.learnt],
     }

@@ -5,8 +5,10 @@ import subprocess
 import pytest
 
 from llamafit.core.units import MIB
+from llamafit.launch.check import run
 from llamafit.launch.check.meter import PoolReading
 from llamafit.launch.check.verdict import Verdict
+from llamafit.launch.trial import TrialServer
 from llamafit.machine import neighbours
 from llamafit.planner.policy import solve
 from tests import support
@@ -45,12 +47,40 @@ def test_embeddings_and_images(name, flags):
 @pytest.mark.parametrize(
     ("flags", "phrase"), [("-c 4k", "would have held"), ("", "held in a further run")]
 )
-def test_a_greedy_driver_is_caught_and_the_named_margin_holds(flags, phrase):
-    card, flags = ["A:3000:8.9:late=700"], f"{flags} --cache-ram 0"
+def test_after_a_greedy_driver_is_caught_the_next_plan_holds(flags, phrase):
+    card, flags = ["A:3000:8.9:late=900"], f"{flags} --cache-ram 0"
     result = check("llama-3.2-1b", "cuda-7880", flags, card)
-    assert result.returncode == 3 and phrase in result.stdout, result
-    margin = result.stdout.partition("--margin ")[2].split()[0]
-    assert check("llama-3.2-1b", "cuda-7880", f"{flags} --margin {margin}", card).returncode == 0
+    assert result.returncode == 3 and phrase in result.stdout and "--margin" in result.stdout
+    report = json.loads(check("llama-3.2-1b", "cuda-7880", f"{flags} --json", card).stdout)
+    (driver,) = (item for item in report["pools"][0]["items"] if item["kind"] == "driver")
+    assert report["held"] and driver["source"] == "measured"
+    assert 900 * MIB < driver["bytes"] < 1100 * MIB
+
+
+def test_a_modest_driver_is_believed_for_the_same_card_and_driver_only(monkeypatch):
+    def driver_mib(card):
+        words = "devices", "--json", "--server", support.server("debian")
+        found = json.loads(support.run(*words, before=support.on_cards(card)).stdout)
+        return [round(measurement["value"] / MIB, -2) for measurement in found["measurements"]]
+
+    card = "A:3000:8.9:late=100"
+    assert "Kept for later" in check("tiny-dense", "debian", "-c 1k -cram 0", [card]).stdout
+    assert driver_mib(card) == [100] and driver_mib("B:3000:8.9") == []
+    monkeypatch.setenv("SIMGPU_DRIVER", "590.1")
+    assert driver_mib(card) == []
+
+
+def test_a_server_that_hangs_is_stopped(cli, monkeypatch):
+    def hang(server):
+        wait_until_ready(server)
+        server.server.send_signal(signal.SIGSTOP)
+
+    wait_until_ready = TrialServer.wait_until_ready
+    monkeypatch.setattr(TrialServer, "wait_until_ready", hang)
+    monkeypatch.setattr(run, "_time_limit_s", lambda plan, step: 0.1)
+    result = cli("check", zoo("tiny-dense"), "--server", support.server("debian"), "--no-probe")
+    assert result.status == 1 and "did not answer" in result.out
+    assert not any(launch.process() for launch in neighbours.launches())
 
 
 def test_a_server_that_dies_of_something_else():

@@ -7,7 +7,9 @@ from typing import Protocol
 
 from llamafit.core import store
 from llamafit.core.units import GIB, MIB, Size
-from llamafit.launch.check import trial
+from llamafit.launch import trial
+from llamafit.launch.check import workload
+from llamafit.launch.check.learning import learn
 from llamafit.launch.check.meter import MemoryMeter
 from llamafit.launch.check.verdict import Verdict
 from llamafit.launch.download import fetch
@@ -16,8 +18,14 @@ from llamafit.launch.planning import PlannedLaunch, plan_launch
 from llamafit.launch.record import record
 from llamafit.machine.nvml import read_cards
 from llamafit.model.sources import ModelFiles
+from llamafit.planner.plan import Plan
 
 _WIDER_MARGINS = (512 * MIB, GIB, 2 * GIB, 4 * GIB)
+
+# A request's time limit is there to end a server that hangs, so it is far beyond any estimate.
+_LEAST_LIMIT_S = 120
+_SLOWEST_SHARE = 0.05  # of the estimated speed
+_SLOWEST_TPS = 20  # for a small model, whose estimate leaves out the server's own work
 
 
 class CheckObserver(Protocol):
@@ -37,11 +45,13 @@ def check(job: Job, observer: CheckObserver) -> tuple[PlannedLaunch, Verdict | N
     if isinstance(files, PlannedLaunch):
         return files, None
     planned, verdict = _try(job, files, observer)
-    if verdict and verdict.out_of_memory:
-        verdict = verdict._replace(
-            tried_margin_bytes=_margin_that_holds(job, files, planned, observer)
-        )
-    return planned, verdict
+    if not verdict:
+        return planned, None
+    survivor = None if verdict.failure else verdict
+    if verdict.out_of_memory and (found := _margin_that_holds(job, files, planned, observer)):
+        margin_bytes, survivor = found
+        verdict = verdict._replace(tried_margin_bytes=margin_bytes)
+    return planned, learn(planned.plan, verdict, survivor)
 
 
 def _try(
@@ -53,23 +63,53 @@ def _try(
             if job.options.dry_run or not planned.may_start(job):
                 return planned, None
             plan = planned.plan
-            running = stack.enter_context(trial.started(plan, planned.command, job.environment))
+            more_flags: list[tuple[str, ...]] = list(workload.SERVER_FLAGS)
+            if not plan.inputs.model.traits.cache:
+                more_flags.append(("--embeddings",))
+            running = stack.enter_context(
+                trial.started(planned.command, job.build, job.environment, more_flags)
+            )
             meter = MemoryMeter(record(planned, running.server.pid), cards)
         if not is_retry:
             observer.started(planned)
         try:
             with meter.running(), observer.progress() as advance:
                 running.wait_until_ready()
-                refused = running.work(plan, advance)
+                refused = _work(running, plan, advance)
             meter.finish(plan, job.list_devices)
         except trial.ServerDiedError as death:
             return planned, Verdict(meter.readings(plan), [], str(death), death.out_of_memory)
         return planned, Verdict(meter.readings(plan), refused)
 
 
+def _work(
+    running: trial.TrialServer, plan: Plan, advance: Callable[[str, float], None]
+) -> list[str]:
+    """Reports each stage and the share that is done. Returns what the server refused."""
+    total, done, refused = sum(step.work for step in workload.steps(plan)), 0, {}
+    for step in workload.steps(plan):
+        advance(step.stage, done / total)
+        limit_s = _time_limit_s(plan, step)
+        try:
+            status, reply = running.call(step.path, step.body, limit_s)
+        except TimeoutError:
+            running.require_no_failed_allocation()
+            why = f"{step.stage}: the server did not answer in {limit_s:.0f} s, and was stopped."
+            raise trial.ServerDiedError(why, out_of_memory=False) from None
+        if status != 200:
+            refused[step.stage] = f"{step.stage} got HTTP {status}: {reply[:160]}"
+        done += step.work
+    running.require_no_failed_allocation()
+    return list(refused.values())
+
+
+def _time_limit_s(plan: Plan, step: workload.Step) -> float:
+    return _LEAST_LIMIT_S + step.work / min(plan.speed.prompt_tps * _SLOWEST_SHARE, _SLOWEST_TPS)
+
+
 def _margin_that_holds(
     job: Job, files: ModelFiles, failed: PlannedLaunch, observer: CheckObserver
-) -> int | None:
+) -> tuple[int, Verdict] | None:
     """A server that died does not tell how much it lacked, so wider margins are tried."""
     widest = max(pool.margin_bytes for pool in failed.plan.pools)
     for margin in (margin for margin in _WIDER_MARGINS if margin > widest):
@@ -79,5 +119,5 @@ def _margin_that_holds(
         if verdict is None:
             return None
         if verdict.held:
-            return margin
+            return margin, verdict
     return None

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from llamafit.core.machine import Measurement
 from llamafit.core.units import MIB, round_up
 from llamafit.launch.check.meter import PoolReading
 
@@ -14,6 +15,8 @@ class Verdict(NamedTuple):
     failure: str | None = None  # how the server died
     out_of_memory: bool = False
     tried_margin_bytes: int | None = None  # a wider margin with which it then held
+    learnt: tuple[Measurement, ...] = ()  # what went into the profile
+    warnings: tuple[str, ...] = ()  # about the profile
 
     @property
     def held(self) -> bool:

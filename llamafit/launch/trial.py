@@ -1,21 +1,21 @@
-"""Runs a plan's server on a private port, through its workload, and stops it."""
+"""Runs a server on a private loopback port with a random key, for `check` and `tune`."""
 
 import contextlib
 import http.client
 import json
+import math
 import re
 import secrets
 import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import IO, NamedTuple
 
+from llamafit.core.capabilities import Capabilities
 from llamafit.core.text import without_credentials
-from llamafit.launch.check import workload
-from llamafit.planner.plan import Plan
 from llamafit.server import process
 from llamafit.server.command import Command, argument_for, words_of
 from llamafit.server.flags import FLAGS
@@ -25,6 +25,7 @@ _PRIVATE = ("exposure", "api_key", "connect_code")
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfDeviceMemory|failed to allocate|bad_alloc|(CUDA|ROCm) error", re.I
 )
+_HEALTH_LIMIT_S = 5
 _KILLED = -9  # as the kernel ends a process when RAM runs out
 
 
@@ -40,34 +41,37 @@ class TrialServer(NamedTuple):
     key: str
     log: IO[bytes]
 
-    def wait_until_ready(self) -> None:
-        """Loading takes as long as the disk does, so only the server's end stops the wait."""
+    def wait_until_ready(self, deadline: float = math.inf) -> None:
+        """Loading takes as long as the disk does, so by default only the server's end stops it."""
         while self.server.poll() is None:
             with contextlib.suppress(OSError, http.client.HTTPException):
-                if self._call("/health", None)[0] == 200:
+                if self._exchange("/health", None, _HEALTH_LIMIT_S)[0] == 200:
                     return
+            if time.monotonic() > deadline:
+                raise TimeoutError
             time.sleep(0.05)
         raise self._died()
 
-    def work(self, plan: Plan, advance: Callable[[str, float], None]) -> list[str]:
-        """Reports each stage and the share that is done. Returns what the server refused."""
-        total, done, refused = sum(step.work for step in workload.steps(plan)), 0, {}
-        for step in workload.steps(plan):
-            advance(step.stage, done / total)
-            try:
-                status, reply = self._call(step.path, step.body)
-            except (OSError, http.client.HTTPException):
-                raise self._died() from None
-            if status != 200:
-                refused[step.stage] = f"{step.stage} got HTTP {status}: {reply[:160]}"
-            done += step.work
+    def call(self, path: str, body: object, limit_s: float) -> tuple[int, str]:
+        """The status and the text of the reply. TimeoutError: there was none within the limit."""
+        if limit_s <= 0:
+            raise TimeoutError
+        try:
+            return self._exchange(path, body, limit_s)
+        except TimeoutError:
+            raise
+        except (OSError, http.client.HTTPException):
+            raise self._died() from None
+
+    def require_no_failed_allocation(self) -> None:
+        """A server can outlive one, with a part of its work undone."""
         if line := self._memory_failure():
             raise ServerDiedError(f"An allocation failed: {line}", True)
-        return list(refused.values())
 
-    def _call(self, path: str, body: object) -> tuple[int, str]:
+    def _exchange(self, path: str, body: object, limit_s: float) -> tuple[int, str]:
         headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=limit_s)
+        with contextlib.closing(connection):
             method, data = ("POST", json.dumps(body)) if body else ("GET", None)
             connection.request(method, path, data, headers)
             reply = connection.getresponse()
@@ -91,14 +95,18 @@ class TrialServer(NamedTuple):
 
 
 @contextlib.contextmanager
-def started(plan: Plan, command: Command, environment: Mapping[str, str]) -> Iterator[TrialServer]:
+def started(
+    command: Command,
+    build: Capabilities,
+    environment: Mapping[str, str],
+    more_flags: Iterable[tuple[str, ...]] = (),
+) -> Iterator[TrialServer]:
+    """Of `more_flags`, the server gets those that its build has."""
     with socket.socket() as finder:
         finder.bind(("127.0.0.1", 0))
         port = finder.getsockname()[1]
-    added = [("--host", "127.0.0.1"), ("--port", str(port)), *workload.SERVER_FLAGS]
-    if not plan.inputs.model.traits.cache:
-        added.append(("--embeddings",))
-    ours = (argument_for(*words) for words in added if plan.inputs.build.has(words[0]))
+    added = [("--host", "127.0.0.1"), ("--port", str(port)), *more_flags]
+    ours = (argument_for(*words) for words in added if build.has(words[0]))
     private = replace(
         command,
         passed=tuple(argument for argument in command.passed if argument.key not in _PRIVATE),

@@ -1,0 +1,73 @@
+"""Says which hardware this is, and so which of the profile's figures are its own."""
+
+import contextlib
+import os
+import platform
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from llamafit.core.machine import HOST, Device, Machine, Measurement, Part
+from llamafit.core.measurements import (
+    DEVICE_FIGURES,
+    HOST_FIGURES,
+    UPLOAD_FIGURES,
+    with_measurements,
+)
+from llamafit.core.units import GIB, MIB
+from llamafit.machine import profile
+from llamafit.machine.nvml import NvmlCard
+from llamafit.machine.profile import Figure, Profile
+
+
+def with_profile(machine: Machine, cards: Sequence[NvmlCard]) -> Machine:
+    """For a machine as it was detected, before any figure of it is replaced."""
+    parts = (_host(machine), *(_device(device, cards) for device in machine.all_devices))
+    kept, warnings = profile.load()
+    found = [
+        Measurement(part.place, name, *figure)
+        for part in parts
+        for name in (HOST_FIGURES if part.place == HOST else DEVICE_FIGURES)
+        if (figure := kept.figures.get(_key(part, name), {}).get(name))
+    ]
+    machine = replace(machine, parts=parts, warnings=(*machine.warnings, *warnings))
+    return with_measurements(machine, found) if found else machine
+
+
+def file_measurements(kept: Profile, machine: Machine, measurements: Iterable[Measurement]) -> None:
+    parts = {part.place: part for part in machine.parts}
+    for place, name, value, measured_at in measurements:
+        figures = kept.figures.setdefault(_key(parts[place], name), {})
+        figures[name] = Figure(value, measured_at)
+
+
+def _key(part: Part, figure: str) -> str:
+    """A card that moves to another slot keeps every figure but its uploads."""
+    if figure in UPLOAD_FIGURES:
+        return f"{part.description}, {part.link}"
+    return part.description
+
+
+def _host(machine: Machine) -> Part:
+    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    ram_gib = round(machine.ram_total_bytes / GIB)
+    return Part(HOST, f"{_processor_name()}, {threads} threads, {ram_gib} GiB of RAM")
+
+
+def _processor_name() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
+        for line in lines:
+            if line.startswith(("model name", "CPU part")):  # on x86, and on ARM
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _device(device: Device, cards: Sequence[NvmlCard]) -> Part:
+    card = next((card for card in cards if device.uuid and card.uuid == device.uuid), None)
+    # Only NVIDIA's driver tells its version. Most others come with the system, and change with it.
+    driver = card.driver_version if card else f"of {platform.system()} {platform.release()}"
+    description = (
+        f"{device.backend} {device.description} ({device.uuid or device.name}), "
+        f"{device.total_bytes // MIB} MiB, driver {driver}"
+    )
+    link = f"link of {device.link_gbps:g} GB/s" if device.link_gbps else "unknown link"
+    return Part(device.name, description, link)
