@@ -6,6 +6,7 @@ import pytest
 
 from llamafit import __version__
 from llamafit.cli.app import COMMANDS
+from llamafit.core.machine import Measurement
 from llamafit.core.options import OPTIONS
 from llamafit.launch.check.verdict import Verdict
 from llamafit.launch.running import ServerStatus
@@ -58,7 +59,7 @@ def test_the_json_page_has_exactly_the_fields(cli):
             ServerStatus(LaunchRecord(1, 0, 0, "", [], [Promise("", "", "", 0, 0, 0, 0, 0)]), None)
         ),
         {"quants": quant_object(Quant("", "", plan), None)},
-        verdict_object(Verdict([], [])),
+        verdict_object(Verdict([], [], learnt=(Measurement("", "", 0, 0),))),
     ]
     assert first_column(page("docs/json.md")) == keys_in(objects)
 
