@@ -27,6 +27,8 @@ class PlanOptions(TypedDict, total=False):
     discrete: str | Sequence[str] | None
     integrated: str | Sequence[str] | None
     alone: bool
+    turn: str | None
+    users: int | str | None
     gpu_only: bool
     no_probe: bool
     force: bool

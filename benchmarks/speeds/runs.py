@@ -12,6 +12,7 @@ from llamafit.core.assumptions import CORE_TFLOPS, Assumptions
 from llamafit.core.backends import device_name
 from llamafit.core.capabilities import Capabilities
 from llamafit.core.machine import Device, Machine
+from llamafit.core.turn import Turn
 from llamafit.core.units import GIB
 from llamafit.machine import catalogue
 from llamafit.machine.rates import from_catalogue
@@ -19,7 +20,6 @@ from llamafit.memory.configuration import Configuration
 from llamafit.memory.placement import Placement, offloaded_range
 from llamafit.planner.inputs import Candidate, resolve
 from llamafit.speed.timer import TurnTimer
-from llamafit.speed.turn import Turn
 from tests import support
 
 RUNS_FILE = Path(__file__).with_name("runs.jsonl")

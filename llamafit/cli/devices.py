@@ -14,7 +14,9 @@ app = typer.Typer()
 
 
 @job_command(
-    app, usage="", unlisted=["--gpu-only", "--no-probe", "--force", "--dry-run", "--quiet"]
+    app,
+    usage="",
+    unlisted=["--turn", "--users", "--gpu-only", "--no-probe", "--force", "--dry-run", "--quiet"],
 )
 def devices(context: typer.Context) -> int:
     """Show the memory that llamafit sees."""

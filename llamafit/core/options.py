@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from llamafit.core import hardware_options as hardware
 from llamafit.core.errors import InputError
 from llamafit.core.hardware_options import Link, PretendDevice, RamSpeed
+from llamafit.core.turn import Turn, Users, parse_turn, parse_users
 from llamafit.core.units import Size, parse_size, parse_sizes
 
 
@@ -26,6 +27,8 @@ class Options:
     discrete: tuple[str, ...] = ()
     integrated: tuple[str, ...] = ()
     alone: bool = False
+    turn: Turn | None = None
+    users: Users | None = None
     gpu_only: bool = False
     no_probe: bool = False
     force: bool = False
@@ -100,6 +103,10 @@ OPTIONS = (
     Option("--integrated", "DEVICE", _device_names, "This GPU shares RAM.", repeats=True),
     Option("--alone", "", _switch, "Plan as if the running llamafit servers had stopped.",
            pretends=True),
+    Option("--turn", "PROMPT:REPLY[@DEPTH]", parse_turn,
+           "The request to be fastest for, in tokens. Default: 4096:512@8192."),
+    Option("--users", "N[:CONTEXT]", parse_users,
+           "N conversations at once, each sure of its own context."),
     Option("--gpu-only", "", _switch, "Shrink or refuse rather than put layers in RAM."),
     Option("--no-probe", "", _switch, "Do not ask llama-server to confirm the plan's sizes."),
     Option("--force", "", _switch, "Go on though the plan does not fit or cannot be made."),

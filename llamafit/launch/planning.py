@@ -6,6 +6,7 @@ from typing import NamedTuple
 from llamafit.core.cache_types import is_quantized
 from llamafit.core.errors import InputError
 from llamafit.core.machine import HOST, Machine
+from llamafit.core.turn import Turn
 from llamafit.launch.flags import chosen_arguments
 from llamafit.launch.job import Job
 from llamafit.launch.patterns import require_quick
@@ -59,11 +60,32 @@ def plan_inputs(job: Job, files: ModelFiles, machine: Machine | None = None) -> 
         request=request,
         machine=machine or job.machine(),  # after the files, whose faults come first
         build=job.build,
+        turn=job.options.turn or Turn(),
+        users=job.options.users,
     )
+    _check_users(inputs)
     _check_pins(inputs, job.options.force)
     require_quick(request.placement.overrides, inputs.model, "-ot")
     require_quick(request.draft.overrides, inputs.draft or inputs.model, "-otd")
     return inputs
+
+
+def _check_users(inputs: PlanInputs) -> None:
+    users, asked = inputs.users, inputs.request.cache
+    if not users:
+        return
+    clashes = {
+        "-np": asked.slots not in (None, users.conversations),
+        "-c": users.context is not None and asked.context is not None,
+        "-kvu": bool(asked.shared),
+        "--kv-unified-per-slot": asked.slot_context is not None,
+    }
+    for flag, is_clash in clashes.items():
+        if is_clash:
+            raise InputError(
+                f"--users gives each conversation a slot and a context, and {flag} says otherwise. "
+                "Leave one of them out, from the environment and llama.cpp's config.ini too."
+            )
 
 
 def _check_pins(inputs: PlanInputs, force: bool) -> None:

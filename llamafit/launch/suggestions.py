@@ -9,8 +9,6 @@ from llamafit.planner.summary import where
 from llamafit.server import flags
 from llamafit.server.command import without_variables, words_of
 
-_OWN_OPTIONS = {"placement.gpu_only": "--gpu-only", "ram_gib": "--ram"}
-
 
 class Suggestion(NamedTuple):
     why: str
@@ -30,14 +28,15 @@ def suggestions(job: Job, plan: Plan, command: str) -> list[Suggestion]:
 
 def _changed(job: Job, way: WayOut, command: str) -> list[str]:
     changes = way.changes
-    stale = {_OWN_OPTIONS[key] for key in changes if key in _OWN_OPTIONS}
+    stale = {name for name, _ in way.options}
+    if "placement.gpu_only" in changes:
+        stale.add("--gpu-only")
     kept = [argument for argument in job.line_arguments if argument.key not in changes]
     argv = ["llamafit", command, *words_of(kept)]
     argv += [word for group in job.options.typed if group[0] not in stale for word in group]
+    argv += [word for option in way.options for word in option]
     for key, value in changes.items():
-        if key == "ram_gib":
-            argv += ["--ram", f"{value}G"]
-        elif value is not None:
+        if value is not None:
             argv += [flags.USUAL_NAMES[key], str(value)]
     variables = [a.variable for a in job.arguments if a.variable and a.key in changes]
     if "placement.gpu_only" in changes and job.environment.get("LLAMAFIT_GPU_ONLY"):

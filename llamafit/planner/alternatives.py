@@ -20,7 +20,7 @@ _DROPPABLE = {
     ("placement.split",): "Let llamafit split the model",
     ("placement.devices",): "Use every device",
     ("placement.overrides",): "Let llamafit choose the tensors to move",
-    ("host_caches.cache_ram_mib", "host_caches.checkpoints"): "Let llamafit size the host's caches",
+    ("host_caches.cache_ram_mib", "host_caches.checkpoints"): "Let llamafit size the caches in RAM",
     ("cache.slots",): "Let llamafit choose the slots",
     ("cache.type_k", "cache.type_v"): "Let llamafit choose the cache type",
     ("cache.flash",): "Use flash attention",
@@ -33,8 +33,9 @@ _DROPPABLE = {
 
 class WayOut(NamedTuple):
     why: str
-    changes: dict[str, Any]  # settings of the Request, and `ram_gib`; None drops what the user gave
+    changes: dict[str, Any]  # settings of the Request; None drops what the user gave
     plan: Plan
+    options: tuple[tuple[str, str], ...] = ()  # llamafit's own, each with its new text
 
 
 def _with(inputs: PlanInputs, changes: dict[str, Any]) -> Plan | None:
@@ -43,7 +44,7 @@ def _with(inputs: PlanInputs, changes: dict[str, Any]) -> Plan | None:
 
 def ways_out(plan: Plan) -> list[WayOut]:
     """The nearest requests that fit, each of them solved."""
-    found = []
+    found = list(_less_for_users(plan.inputs))
     for why, changes in _changes(plan.inputs):
         if fitting := _with(plan.inputs, changes):
             found.append(WayOut(why, changes, fitting))
@@ -56,7 +57,8 @@ def ways_out(plan: Plan) -> list[WayOut]:
 
 def _changes(inputs: PlanInputs) -> Iterator[tuple[str, dict[str, Any]]]:
     request = inputs.request
-    if context := choices.pinned_context(inputs):
+    context = choices.pinned_context(inputs)
+    if context and not (inputs.users and inputs.users.context):
         shorter = range(choices.CONTEXT_STEP, context, choices.CONTEXT_STEP)
         if plan := largest(shorter, lambda c: _with(inputs, {"cache.context": c})):
             yield "A shorter context", {"cache.context": plan.candidate.context}
@@ -67,6 +69,28 @@ def _changes(inputs: PlanInputs) -> Iterator[tuple[str, dict[str, Any]]]:
         yield "A q4_0 cache, at a cost in quality", {"cache.type_k": "q4_0", "cache.type_v": "q4_0"}
 
 
+def _less_for_users(inputs: PlanInputs) -> Iterator[WayOut]:
+    users = inputs.users
+    if not users or not users.context:
+        return
+
+    def plan_for(**changes: int) -> Plan | None:
+        return policy.best_fitting(replace(inputs, users=users._replace(**changes)))
+
+    shorter = range(choices.CONTEXT_STEP, users.context, choices.CONTEXT_STEP)
+    for why, plan in (
+        ("A shorter context for each", largest(shorter, lambda c: plan_for(context=c))),
+        (
+            "Fewer users",
+            largest(range(1, users.conversations), lambda n: plan_for(conversations=n)),
+        ),
+    ):
+        if plan and (fitting := plan.inputs.users):
+            yield WayOut(
+                why, {}, plan, (("--users", f"{fitting.conversations}:{fitting.context}"),)
+            )
+
+
 def _more_ram(plan: Plan) -> Iterator[WayOut]:
     machine = plan.inputs.machine
     if machine.ram_given and plan.shortfalls == [plan.host]:
@@ -74,7 +98,7 @@ def _more_ram(plan: Plan) -> Iterator[WayOut]:
         larger = replace(plan.inputs, machine=replace(machine, ram_bytes=ram_bytes))
         why = "More RAM" if ram_bytes <= machine.ram_total_bytes else "A machine with more RAM"
         if fitting := policy.best_fitting(larger):
-            yield WayOut(why, {"ram_gib": ram_bytes // GIB}, fitting)
+            yield WayOut(why, {}, fitting, (("--ram", f"{ram_bytes // GIB}G"),))
 
 
 ContextGrid = dict[int, dict[str, Plan | None]]

@@ -4,6 +4,7 @@ from math import ceil
 from typing import NamedTuple
 
 from llamafit.core.machine import HOST, Device
+from llamafit.core.turn import Turn
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.placement import Placement
 from llamafit.speed import cards
@@ -11,7 +12,7 @@ from llamafit.speed.constants import FITTED, Constants
 from llamafit.speed.drafting import Drafting, drafting_of
 from llamafit.speed.passes import Pass
 from llamafit.speed.prices import Prices, conditions_of
-from llamafit.speed.turn import SOURCES, Speed, Turn
+from llamafit.speed.turn import SOURCES, Speed
 from llamafit.speed.workload import Parts, shares_of, workload_of
 
 

@@ -2,10 +2,6 @@
 
 from typing import NamedTuple
 
-from llamafit.core.turn import Turn
-
-__all__ = ["SOURCES", "Speed", "Turn"]
-
 SOURCES = ("measured", "catalogue", "assumed")  # the best first
 
 

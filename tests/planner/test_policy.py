@@ -121,6 +121,7 @@ def test_fit_target_is_the_margin_and_fit_ctx_the_floor(plan):
     [
         "--gpu 8G -c 128k -ctk f16 --gpu-only",
         "--gpu 8G -c 8k --ram 100M",
+        "--gpu 12G --users 8:32k --gpu-only",
         "--gpu 2G -ngl 99 -c 64k -np 2 --cache-ram 8192 --ram 8G",
     ],
 )
@@ -152,7 +153,7 @@ def test_addons_are_counted_where_they_land(plan):
     assert (
         936 < items(plan("gemma-3-12b", f"--gpu 24G {vision}"), "CUDA0", "projector") / MIB < 1050
     )
-    tight = plan("gemma-3-12b", f"--gpu 8.7G {vision}")
+    tight = plan("gemma-3-12b", f"--gpu 8.9G {vision}")
     assert "--no-mmproj-offload" in tight.json["argv"] and tight.json["spilled"] == 0
     assert items(tight, "host", "projector") > 936 * MIB
 

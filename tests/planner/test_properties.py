@@ -101,6 +101,7 @@ def test_an_emitted_command_plans_to_the_same_memory(seed):
 def test_more_memory_is_never_slower(seed):
     rng = random.Random(seed)
     pins = f"-c {rng.choice([4096, 32768])} -ctk {rng.choice(['f16', 'q8_0'])} -np 1 -ub 512"
+    pins += " --mmap"  # like the others, a choice that is only made for a gain above a threshold
     name, small = rng.choice(MODELS), random_machine(rng, rng.randint(1, 3), 1, 10)
     devices, index = list(small.devices), rng.randrange(len(small.devices))
     more = int(rng.choice([0.05, 0.5, 4]) * GIB)
