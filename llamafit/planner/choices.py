@@ -10,6 +10,7 @@ from llamafit.memory.configuration import CELL_PADDING
 from llamafit.planner.inputs import Candidate, PlanInputs, projector_place
 
 USEFUL_CONTEXT = 8192
+_USEFUL_SLOT_CONTEXT = 4096  # the least that the server's own --fit leaves a slot
 CONTEXT_STEP = 1024
 ALL_DRAFT_LAYERS = 999  # the word `all` is too new for some builds
 WORTH_IT = 1.1  # how much faster a plan must be to justify giving something up
@@ -41,7 +42,11 @@ def useful_context(inputs: PlanInputs) -> int:
     each = USEFUL_CONTEXT
     if inputs.turn != Turn():  # the user's own turn is to be held whole
         each = max(each, round_up(inputs.turn.tokens, CONTEXT_STEP))
-    wanted = each * inputs.users.conversations if inputs.users else each
+    wanted = each
+    if inputs.users:
+        wanted = each * inputs.users.conversations
+    elif not shares_cache(inputs):
+        wanted = max(each, _USEFUL_SLOT_CONTEXT * slot_counts(inputs)[0])
     return min(inputs.request.cache.least_context or wanted, largest_context(inputs))
 
 

@@ -163,8 +163,9 @@ def test_a_draft_has_its_own_cache(plan):
     assert items(result, "CUDA0", "draft") > (762 + 1024 + 96) * MIB  # as llama.cpp logs it
 
 
-def test_the_context_of_each_slot_is_shown(cli):
-    screen = cli("explain", zoo("llama-3.1-8b"), "--gpu", "8G", "-np", "8").out
+def test_each_slot_gets_a_useful_context_or_a_warning(cli, plan):
+    assert plan("llama-3.1-8b", "--gpu 8G -np 8").json["context"] >= 8 * 4096
+    screen = cli("explain", zoo("llama-3.1-8b"), "--gpu", "6G", "-np", "8", "--gpu-only").out
     tokens = re.search(r"8 × ([\d,]+) tokens", screen)[1]
     assert f"Each slot gets only {tokens} tokens" in screen
 

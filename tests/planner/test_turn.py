@@ -107,7 +107,7 @@ def test_slots_that_nobody_asked_for_cost_a_tenth_of_the_context_at_most(plan, n
 
 
 def test_a_drafts_cache_is_quantized_before_the_models(plan):
-    result = plan("llama-3.1-8b", f"--gpu 14G -c 32k -np 1 -md {zoo('qwen3-0.6b')}")
+    result = plan("llama-3.1-8b", f"--gpu 13G -c 32k -np 1 -md {zoo('qwen3-0.6b')}")
     assert (result.value("-ctk"), result.value("-ctkd"), result.json["spilled"]) == (
         "f16",
         "q8_0",
