@@ -18,13 +18,16 @@ _SIZE = re.compile(r"[-+]?[0-9.,]+\s*(?:%|b|[kmgt]i?b?)|[0-9.,]{8,}", re.IGNOREC
 _TI_CARD = re.compile(r"[0-9]{4}\s*ti", re.IGNORECASE)  # not 4,060 tebibytes
 
 _RAM_MODULES = re.compile(
-    r"(?:(?:lp)?ddr[2-6]x?)?[\s_@-]*([0-9]{3,5})\s*(mhz|mt/?s)?(?:\s*[x×*]\s*([0-9]{1,2}))?"
+    r"(?:(?:lp)?ddr[2-6]x?)?[\s_@–-]*([0-9]{3,5})\s*(mhz|mt/?s)?(?:\s*[x×*]\s*([0-9]{1,2}))?"
 )
 _RAM_RATE = re.compile(r"([0-9]{1,4}(?:[.,][0-9]{1,2})?)\s*(gi?b)(?:/s|ps)")
 _USUAL_CHANNELS = 2
 _CHANNEL_BYTES = 8
+_MOST_TRANSFERS = 14400  # in MT/s. More is the MB/s on a module's label, as in PC4-25600
 
-_LINK = re.compile(r"(?:pcie?)?[\s-]*(?:gen)?\s*([1-6])(?:[.,]0)?\s*[x×*]\s*(1|2|4|8|16)")
+_LINK = re.compile(
+    r"(?:pci[ -]?e(?:xpress)?)?[\s-]*(?:gen)?\s*([1-6])(?:[.,]0)?\s*[x×*]\s*(1|2|4|8|16)"
+)
 # What a copy from pinned memory reaches on one lane of each generation: 78% of the wire's rate.
 _LANE_GBPS = {1: 0.195, 2: 0.39, 3: 0.77, 4: 1.56, 5: 3.1, 6: 6.1}
 
@@ -55,7 +58,7 @@ def parse_cards(text: str) -> tuple[PretendDevice, ...]:
     """A list of [COUNTx][BACKEND:]NAME[:SIZE], where a size can stand for the name."""
     protected = _SIZE_WITH_COMMA.sub(lambda size: size[0].replace(",", "\0"), text)
     cards: list[PretendDevice] = []
-    for item in protected.split(","):
+    for item in re.split("[,;+]", protected):
         count, device = _counted(item.replace("\0", ",").strip())
         cards += [parse_device(device)] * count
     return tuple(cards)
@@ -83,7 +86,8 @@ def parse_device(text: str) -> PretendDevice:
     name, colon, size_text = (part.strip() for part in rest.rpartition(":"))
     if not colon and (_TI_CARD.fullmatch(rest) or not _SIZE.fullmatch(rest)):
         name, size_text = rest, ""
-    if ":" in name or (colon and not size_text) or not (name or size_text):
+    is_malformed = colon and not size_text.isdecimal() and not _SIZE.fullmatch(size_text)
+    if ":" in name or is_malformed or not (name or size_text):
         backends = ", ".join(backend.lower() for backend in BACKENDS)
         raise ValueError(f"[BACKEND:]NAME[:SIZE] or [BACKEND:]SIZE, with one of {backends}")
     size_bytes = parse_size(size_text).size_bytes if size_text else None
@@ -112,9 +116,9 @@ def parse_ram_speed(text: str) -> RamSpeed:
         return RamSpeed(number * (2**30 / 1e9 if rate[2] == "gib" else 1))
     modules = _RAM_MODULES.fullmatch(text)
     # A bare number could be a rate as well.
-    if modules and ("ddr" in text or modules[2]) and int(modules[1]):
+    if modules and ("ddr" in text or modules[2]):
         channels = int(modules[3] or _USUAL_CHANNELS)
-        if channels:
+        if channels and 0 < int(modules[1]) <= _MOST_TRANSFERS:
             return RamSpeed(int(modules[1]) * _CHANNEL_BYTES * channels / 1000, channels)
     raise ValueError("a kind of RAM such as DDR4-3200, DDR5-4800x8 for eight channels, or 80GB/s")
 

@@ -17,17 +17,20 @@ _FILLER = frozenset((
     "nvidia", "geforce", "tesla", "amd", "ati", "radeon", "instinct", "radv", "intel", "apple",
     "mac", "macbook", "imac", "mini", "studio", "air", "graphics", "gpu", "series", "generation",
     "edition", "workstation", "with", "design", "oam", "vf",
+    "asus", "msi", "gigabyte", "evga", "zotac", "pny", "sapphire", "asrock", "xfx", "powercolor",
+    "founders", "fe", "oc",
 ))  # fmt: skip
 # Words that people leave out. A name without them counts if only one device can be meant.
-_OMISSIBLE = frozenset(
-    ("rtx", "gtx", "rx", "arc", "quadro", "pro", "ai", "ada", "blackwell", "pcie", "jetson", "agx")
-)
-_SIZE_IN_NAME = re.compile(r"\b(\d{1,3}) ?gi?b?\b")
+_OMISSIBLE = frozenset((
+    "rtx", "gtx", "quadro", "ada", "blackwell", "pcie", "jetson", "agx",
+    "rx", "pro", "ryzen", "ai", "arc",
+))  # fmt: skip
+_SIZE_IN_NAME = re.compile(r"(?:\b|(?<=ti)|(?<=xt))(?<![.,])(\d{1,3}) ?gi?b?\b")
 _CORES_IN_NAME = re.compile(r"\b(\d{1,2})[- ]?cores?\b(?! cpu)")
 _RESPELLINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"\((?:r|tm)\)|\bhbm\d\w*|\b\d+[- ]?cores?(?: cpu)?", " "),
+        (r"\((?:r|tm)\)|\b(?:hbm|gddr)\d\w*|\b\d+[- ]?cores?(?: cpu)?", " "),
         (r"mobile|notebook|with max-q", " laptop "),
         (r"sxm\d", "sxm"),
         (r"macbook pro|mac pro", " "),

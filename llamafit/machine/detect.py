@@ -58,7 +58,8 @@ def _real_machine(
     gpus = [entry for entry in listed if not entry.device.traits.is_cpu_library]
     readings = Readings(_system(), ram, visible + cards, read_gpus(), environment)
     devices = describe(gpus, readings, overruled_kinds([gpu.device for gpu in gpus], options))
-    devices = with_rates(devices, readings.cards, ram.total_bytes)
+    targets = {gpu.device.name: gpu.target for gpu in gpus}
+    devices = with_rates(devices, readings.cards, ram.total_bytes, targets)
     machine = Machine(
         devices=tuple(devices),
         ram_bytes=ram.usable_bytes,

@@ -1,6 +1,6 @@
 """How fast the parts of a machine are: by the driver, by the catalogue, or as the user says."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from llamafit.core.errors import InputError
@@ -32,9 +32,15 @@ _SAME_MEMORY = 0.1  # a driver lists a little less than the card has
 
 
 def with_rates(
-    devices: Sequence[Device], cards: Sequence[NvmlCard], ram_bytes: int
+    devices: Sequence[Device],
+    cards: Sequence[NvmlCard],
+    ram_bytes: int,
+    targets: Mapping[str, str | None],
 ) -> list[Device]:
-    """Real devices, with their speeds. `cards` has the likeliest first."""
+    """Real devices, with their speeds. `cards` has the likeliest first.
+
+    `targets` has ROCm's code of each chip, which tells what a mere "AMD Radeon Graphics" is.
+    """
     rated, unmatched = [], list(cards)
     slots: list[Slot] | None = None
     for device in devices:
@@ -43,6 +49,8 @@ def with_rates(
             continue
         memory_bytes = ram_bytes if device.integrated else device.total_bytes
         hardware = catalogue.recognise(device.description, memory_bytes)
+        if not hardware and (target := targets.get(device.name)):
+            hardware = catalogue.recognise(target, memory_bytes)
         device = from_catalogue(device, hardware) if hardware else device
         card = _card_of(device, unmatched)
         unmatched = [other for other in unmatched if other is not card]

@@ -1,5 +1,8 @@
 """Pretend machines by name, and the speeds of real devices."""
 
+import subprocess
+import sys
+
 import pytest
 
 import llamafit
@@ -31,6 +34,8 @@ def machine(**texts):
         ("3090x2", [("CUDA0", 24, 936), ("CUDA1", 24, 936)]),
         ("2x24G", [("CUDA0", 24, None), ("CUDA1", 24, None)]),
         ("RTX 4060 Ti:16G", [("CUDA0", 16, 288)]),
+        ("MSI 4060Ti16G OC", [("CUDA0", 16, 288)]),
+        ("3090+3060", [("CUDA0", 24, 936), ("CUDA1", 12, 360)]),
         ("3060Ti", [("CUDA0", 8, 448)]),
         ("3090,24G", [("CUDA0", 24, 936), ("CUDA1", 24, None)]),
         ("4090, R9700", [("CUDA0", 24, 1008), ("ROCm0", 32, 640)]),
@@ -101,7 +106,7 @@ def test_the_speed_of_ram(text, gbps):
     assert machine(ram_speed=text).assumptions.ram_gbps == pytest.approx(gbps)
 
 
-@pytest.mark.parametrize("text", ["3x4", "3.0 x4", "PCIe 3.0 x4", "Gen3x4"])
+@pytest.mark.parametrize("text", ["3x4", "3.0 x4", "PCIe 3.0 x4", "Gen3x4", "PCI Express 3.0 x4"])
 def test_pcie_is_the_first_cards_link(text):
     assert [d.link_gbps for d in machine(gpu="2x3090", pcie=text).devices] == [3.1, 25]
 
@@ -123,6 +128,8 @@ def test_pcie_is_the_first_cards_link(text):
         (["--system-ram", "50%"], ["64G"]),
         (["--ram-speed", "3200"], ["DDR4-3200"]),
         (["--ram-speed", "DDR4-3200x0"], ["DDR4-3200"]),
+        (["--ram-speed", "DDR4-25600"], ["DDR4-3200"]),
+        (["--gpu", "hip:7900 XTX"], ["rocm"]),
         (["--pcie", "16x4"], ["4x16"]),
     ],
 )
@@ -157,9 +164,21 @@ def test_the_library_takes_them_as_keywords():
 
 def test_the_driver_describes_a_card_that_the_catalogue_lacks():
     card = NvmlCard("NVIDIA X", "u", GIB, GIB, (8, 9), 500, tflops=40, link=Link(4, 4))
-    (device,) = rates.with_rates([Device("CUDA0", "NVIDIA X", GIB, GIB)], [card], 64 * GIB)
+    (device,) = rates.with_rates([Device("CUDA0", "NVIDIA X", GIB, GIB)], [card], 64 * GIB, {})
     assert (device.bandwidth_gbps, device.tflops, device.architecture) == (500, 40, "ada")
     assert device.link_gbps == Link(4, 4).gbps
+
+
+def test_a_simulated_card_has_the_link_of_its_slot(lab):
+    cards = support.on_cards("NVIDIA GeForce RTX 3090:24576:8.6:pcie=3x4")
+    code = "from llamafit.machine.nvml import read_cards; print(*read_cards()[0].link)"
+    assert subprocess.check_output([*cards, sys.executable, "-c", code], text=True) == "3 4\n"
+
+
+def test_a_nameless_radeon_is_known_by_its_target():
+    listed = [Device("ROCm0", "AMD Radeon Graphics", 32752 * MIB, 0, "ROCm")]
+    (device,) = rates.with_rates(listed, [], 64 * GIB, {"ROCm0": "gfx906"})
+    assert (device.bandwidth_gbps, device.architecture) == (1024, "gcn")
 
 
 def test_each_card_gets_its_own_slot(monkeypatch):
@@ -170,7 +189,7 @@ def test_each_card_gets_its_own_slot(monkeypatch):
     ]
     monkeypatch.setattr(rates, "read_slots", lambda: slots)
     listed = [Device(f"ROCm{i}", "Radeon RX 7900 XTX", 24560 * MIB, 0, "ROCm") for i in range(3)]
-    assert [d.link_gbps for d in rates.with_rates(listed, [], 64 * GIB)] == [25, 3.1, 25]
+    assert [d.link_gbps for d in rates.with_rates(listed, [], 64 * GIB, {})] == [25, 3.1, 25]
 
 
 def test_sysfs_gives_the_narrowest_hop(tmp_path):
