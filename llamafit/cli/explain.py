@@ -5,7 +5,7 @@ import sys
 import typer
 
 from llamafit.cli.options import job_command, job_of
-from llamafit.cli.output import PlanPrinter, refusals_as_json
+from llamafit.cli.output import PlanPrinter, as_router, refusals_as_json
 from llamafit.core.errors import DoesNotFitError
 from llamafit.launch.job import Job
 from llamafit.launch.planning import plan_job
@@ -26,9 +26,11 @@ app = typer.Typer()
 def explain(context: typer.Context) -> int:
     """Show a plan with its reasons, or what is running."""
     job = job_of(context)
-    if not job.names_model and not job.line_arguments:
+    if not (job.names_model or job.names_router or job.line_arguments):
         _explain_servers(job)
         return 0
+    if (status := as_router("explain", job)) is not None:
+        return status
     with refusals_as_json(job):
         fits = _explain_quants(job) if names_no_quant(job) else _explain_plan(job)
     return 0 if fits else DoesNotFitError.status

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 from llamafit.cli.options import job_command, job_of
-from llamafit.cli.output import PlanPrinter, print_lines, refusals_as_json
-from llamafit.core.errors import InputError
+from llamafit.cli.output import PlanPrinter, as_router, print_arguments, refusals_as_json
 from llamafit.launch.other_tools import for_tool
 from llamafit.launch.planning import plan_job
 
@@ -23,6 +22,8 @@ def flags(
 ) -> int:
     """Print the server's arguments, one per line."""
     job = job_of(context)
+    if tool == "server" and (status := as_router("flags", job)) is not None:
+        return status
     with refusals_as_json(job):
         planned = plan_job(job)
     if tool != "server":
@@ -31,8 +32,5 @@ def flags(
         planned.warnings.append(f"Run llama-{tool} without {', '.join(unset)} in its environment.")
     status = PlanPrinter("flags", job, planned).conclude(table=False)
     if status == 0 and not (job.options.json or job.options.dry_run):
-        arguments = planned.command.argv(secrets=True)[len(planned.command.program) :]
-        if any("\n" in argument for argument in arguments):
-            raise InputError("an argument has a line break, so it cannot be one line. Use --json.")
-        print_lines(arguments)
+        print_arguments(planned.command)
     return status

@@ -22,7 +22,8 @@ MODEL_USAGE = "MODEL [LLAMA-SERVER FLAGS]"
 BY_NAME = {option.name: option for option in OPTIONS}
 ARITIES = {o.name: 1 if o.metavar else 0 for o in OPTIONS} | {"--help": 0, "-h": 0}
 _MODEL_EPILOG = (
-    "MODEL is a GGUF file or a URL; -m and -hf REPO[:QUANT] work too. Every flag that is not "
+    "MODEL is a GGUF file, a URL, or a name that `llamafit list` shows; -m and -hf REPO[:QUANT] "
+    "work too, and so do the router's --models-dir and --models-preset. Every flag that is not "
     "listed here goes to llama-server, and the plan is solved around it. Each option has a "
     "variable, such as LLAMAFIT_RAM for --ram."
 )
@@ -34,6 +35,7 @@ def job_command(
     unlisted: Collection[str] = (),
     starts_server: bool = False,
     needs_server: bool = False,
+    name: str | None = None,
 ) -> Callable[[Function], Function]:
     """Registers a command that finds its `Job` with `job_of`.
 
@@ -45,12 +47,17 @@ def job_command(
 
     Command.usage, Command.unlisted = usage, unlisted
     Command.starts_server, Command.needs_server = starts_server, starts_server or needs_server
-    return app.command(cls=Command, epilog=_MODEL_EPILOG if "MODEL" in usage else None)
+    return app.command(name, cls=Command, epilog=_MODEL_EPILOG if "MODEL" in usage else None)
 
 
 def job_of(context: typer.Context) -> Job:
     job: Job = context.obj
     return job
+
+
+def paths_of(context: typer.Context) -> list[str]:
+    """The plain words of a command whose usage has PATH in place of MODEL."""
+    return list(context.meta["paths"])
 
 
 class _TextOption(TyperOption):
@@ -105,6 +112,8 @@ class JobCommand(TyperCommand):
         line = split_line(args, self.arities, found.build)
         super().parse_args(ctx, [self._as_one_word(*group) for group in line.own])
         options = self._take_options(ctx, line.own)
+        if "PATH" in self.usage:
+            ctx.meta["paths"], line = line.loose, line._replace(loose=[])
         ctx.obj = job_for_line(line, options, found, environment, self.needs_server)
         return []
 

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 
-from llamafit.core.errors import DoesNotFitError
+from llamafit.core.errors import DoesNotFitError, InputError
 from llamafit.core.text import shell_line
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
@@ -65,6 +65,22 @@ class PlanPrinter:
 
 def print_command(command: Command) -> None:
     print_lines([shell_line(without_variables(command.unset, command.argv(secrets=True)))])
+
+
+def print_arguments(command: Command) -> None:
+    arguments = command.argv(secrets=True)[len(command.program) :]
+    if any("\n" in argument for argument in arguments):
+        raise InputError("an argument has a line break, so it cannot be one line. Use --json.")
+    print_lines(arguments)
+
+
+def as_router(command_name: str, job: Job) -> int | None:
+    """The exit status if the line is a router's, which is then dealt with; or else None."""
+    if job.names_model:
+        return None
+    from llamafit.cli.router import run_router  # a single model does not pay for its imports
+
+    return run_router(command_name, job)
 
 
 def print_lines(lines: list[str]) -> None:

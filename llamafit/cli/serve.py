@@ -5,7 +5,7 @@ import sys
 import typer
 
 from llamafit.cli.options import job_command, job_of
-from llamafit.cli.output import PlanPrinter, print_command, refusals_as_json
+from llamafit.cli.output import PlanPrinter, as_router, print_command, refusals_as_json
 from llamafit.launch.job import Job
 from llamafit.launch.port import require_free_port
 from llamafit.launch.serving import UnplannedLaunch, become_server, plan_and_claim, unplanned_launch
@@ -21,6 +21,8 @@ def serve(context: typer.Context) -> int:
     """Plan, print the table on stderr, and become llama-server."""
     job = job_of(context)
     require_free_port(job)
+    if (status := as_router("serve", job)) is not None:
+        return status
     stands_in = context.find_root().info_name == SERVER_NAME
     if unplanned := unplanned_launch(job, stands_in):
         _print_unplanned(job, unplanned)

@@ -62,6 +62,11 @@ class Capabilities:
     has_strict_prompt_cache: bool = False  # evicts before it saves, so --cache-ram is a true limit
     has_window_sized_checkpoints: bool = False  # or else as large as the window's whole cache
 
+    # The router
+    router_shortens_tags: bool = False  # lists the section [a/b:UD-q4_0] as a/b:Q4_0
+    router_loads_drafts: bool = True  # those that lie in a model's subfolder
+    router_opens_cards: bool = False  # and so takes a driver context beside its children's
+
     def has(self, flag: str) -> bool:
         if self.arities:
             return flag in self.arities

@@ -1,5 +1,6 @@
 """What every use case starts from: the request, the options and the server that they name."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -46,6 +47,10 @@ class Job:
         return bool(model.path or model.url or model.repo)
 
     @property
+    def names_router(self) -> bool:
+        return any(argument.key in ("models_dir", "models_preset") for argument in self.arguments)
+
+    @property
     def line_arguments(self) -> list[Argument]:
         return [argument for argument in self.arguments if argument.origin == "line"]
 
@@ -78,7 +83,7 @@ class Job:
             if argument.key == "docker_repo":
                 return f"{name} names a model that only llama-server can fetch"
         if not self.names_model:
-            return "no model is named (without one, llama-server is a router of many)"
+            return "no model is named, and a router would find none"
         if self.request.placement.split_mode == "tensor":
             return "-sm tensor hides the cards behind one device"
         return None
@@ -119,4 +124,14 @@ def job_for_line(
         require_known_flags(line, found.server)
     arguments = read_arguments(line, found.build, environment, options.force)
     request = to_request(arguments, options.gpu_only)
+    model = request.model
+    if model.path and not (model.repo or model.url) and _may_be_name(model.path):
+        from llamafit.launch.names import with_listed_model  # a path does not pay for its imports
+
+        arguments = with_listed_model(arguments, model.path, environment)
+        request = to_request(arguments, options.gpu_only)
     return Job(options, arguments, request, found, environment, needs_server)
+
+
+def _may_be_name(word: str) -> bool:
+    return not (word.endswith(".gguf") or os.path.lexists(os.path.expanduser(word)))

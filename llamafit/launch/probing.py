@@ -1,8 +1,10 @@
 """When a plan is probed, and what happens when it cannot be."""
 
+from llamafit.core.errors import InputError
 from llamafit.core.probe_result import ProbeResult
 from llamafit.launch.flags import NO_PIPELINE, chosen_arguments
 from llamafit.launch.job import Job
+from llamafit.model import ollama
 from llamafit.model.files import shard_names
 from llamafit.model.sources import ModelFiles
 from llamafit.planner.confirm import confirmed, unconfirmed
@@ -15,6 +17,9 @@ from llamafit.server.command import argument_for
 
 def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
     path = files.model.path
+    is_ollamas = ollama.is_blob(path or "")
+    if is_ollamas and not job.options.force:
+        ollama.check_loadable("this model", files.model.header)
     if job.options.pretend or not job.found.server:
         return unconfirmed(inputs)
     if not job.build.can_probe:
@@ -28,6 +33,8 @@ def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
     try:
         return confirmed(inputs, lambda plan: probe_plan(job, path, plan))
     except probe.RefusedError as error:
+        if is_ollamas and not job.options.force:
+            raise InputError(f"{error} {ollama.MAY_BE_OWN_FORMAT}") from None
         if not job.options.force:
             raise
         return unconfirmed(inputs, f"Starting though {error}")

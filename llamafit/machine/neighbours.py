@@ -46,6 +46,7 @@ class LaunchRecord:
     flags: list[str]  # llamafit's choices only: the user's own may hold secrets
     promises: list[Promise]
     kill_counts: KillCounts = field(default_factory=KillCounts)
+    is_router: bool = False  # it holds no model itself: its children do
 
     def process(self) -> psutil.Process | None:
         with contextlib.suppress(psutil.Error, ValueError, OverflowError):
@@ -103,6 +104,7 @@ def _launch(record: Any) -> LaunchRecord:
         [str(word) for word in record["flags"]],
         promises,
         kill_counts_from(record.get("kill_counts")),
+        bool(record.get("is_router")),
     )
 
 
@@ -119,6 +121,8 @@ def in_use_bytes(launch: LaunchRecord, cards: Sequence[NvmlCard]) -> dict[str, i
         pids |= {child.pid for child in process.children(recursive=True)} if process else set()
     used: dict[str, int | None] = {HOST: private_bytes(process) if process else 0}
     for promise in launch.promises:
+        if launch.is_router and len(pids) == 1:
+            used.setdefault(promise.name, 0)
         card = next((card for card in cards if card.uuid == promise.identity), None)
         sizes = [size for pid, size in card.process_bytes if pid in pids] if card else []
         used.setdefault(promise.name, max(sum(sizes) - promise.context_bytes, 0) if sizes else None)

@@ -92,8 +92,9 @@ _OTHER = (
     _value("hub.token", "--hf-token -hft"),
     _switch("hub.offline", "--offline", "OFFLINE $LLAMA_OFFLINE"),
     _value("docker_repo", "-dr --docker-repo", "DOCKER_REPO"),
-    _value("router", "--models-dir", "MODELS_DIR"),
-    _value("router", "--models-preset", "MODELS_PRESET"),
+    _value("models_dir", "--models-dir", "MODELS_DIR"),
+    _value("models_preset", "--models-preset", "MODELS_PRESET"),
+    _value("models_max", "--models-max", "MODELS_MAX", values.whole(0)),
     _value("fit", "--fit -fit", "FIT"),
     _value("placement.margins_mib", "--fit-target -fitt", "FIT_TARGET", values.margins),
     _switch("cache.shift", "--context-shift", "CONTEXT_SHIFT", "--no-context-shift"),
@@ -168,6 +169,7 @@ ACCUMULATING = frozenset(
 )
 SECRETS = frozenset(("api_key", "hub.token", "connect_code", "mcp_servers"))
 CACHE_TYPE_KEYS = frozenset(("cache.type_k", "cache.type_v", "draft.type_k", "draft.type_v"))
+ROUTER_KEYS = frozenset(("models_dir", "models_preset", "models_max"))
 MODEL_SOURCES = frozenset(
     ("model.path", "model.url", "model.repo", "model.repo_file", "docker_repo")
 )

@@ -55,6 +55,8 @@ _UNDATED = (
     "mixes_cache_types",
     "keeps_draft_undo_state_in_ram",
     "checkpoints_omit_draft_cache",
+    "router_shortens_tags",
+    "router_loads_drafts",
 )
 _ROTATION_SIGN_AFTER = 7880  # it came (21038) just after --checkpoint-every-n-tokens
 
@@ -70,6 +72,8 @@ def dated_capabilities(flags: Container[str], number: int | None) -> dict[str, A
     earliest, latest = _range_of_builds(flags)
     # This one costs memory, so it is assumed from the earliest date at which it may have come.
     found = {"rotates_quantized_cache": earliest >= _ROTATION_SIGN_AFTER}
+    # It began at 8248, just after --tags came, and is over in 11669.
+    found["router_opens_cards"] = "--tags" in flags and not _lost_no_mmap(flags)
     if number is not None and earliest <= number and (latest is None or number <= latest):
         earliest = number
     found |= {name: earliest >= since for name, since in _SINCE.items()}

@@ -80,7 +80,7 @@ def test_quiet_json_and_force(cli):
 
 def test_what_cannot_be_planned_passes_through_with_force(cli):
     router = "serve", "--server", support.server("cpu-9222"), "--models-dir", "here"
-    assert cli(*router).is_error(2, "router", "--force")
+    assert cli(*router).is_error(2, "--models-dir", "here")
     assert cli(*router, "--force", "--dry-run").out == f"{router[2]} --models-dir here\n"
 
 

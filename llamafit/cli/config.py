@@ -1,0 +1,47 @@
+"""`llamafit config`."""
+
+import sys
+
+import typer
+
+from llamafit.cli.options import job_command, job_of, paths_of
+from llamafit.cli.output import print_lines
+from llamafit.cli.router import status_without_models
+from llamafit.core.errors import InputError
+from llamafit.launch.configs import llama_swap_config, router_config
+from llamafit.report.as_json import print_json
+from llamafit.report.page import BAD, Page
+from llamafit.report.patience import progress_when_slow
+from llamafit.report.several import NOTHING_TO_SERVE, several_object, show_left_out
+
+app = typer.Typer()
+
+_KINDS = {"router": router_config, "llama-swap": llama_swap_config}
+
+
+@job_command(
+    app,
+    usage="router|llama-swap [PATH...] [LLAMA-SERVER FLAGS]",
+    unlisted=["--force", "--dry-run"],
+)
+def config(context: typer.Context) -> int:
+    """Print a preset for llama-server's router, or a config for llama-swap.
+
+    It has a plan for each model that `llamafit list` shows for the same paths."""
+    job, words = job_of(context), paths_of(context)
+    if not words or words[0] not in _KINDS:
+        raise InputError("config takes `router` or `llama-swap`, and then any folders of models.")
+    with progress_when_slow(job.options.quiet) as on_progress:
+        text, several, warnings, sets = _KINDS[words[0]](job, words[1:], on_progress)
+    page = Page(sys.stderr)
+    show_left_out(page, several.left_out)
+    page.warnings(warnings)
+    if job.options.json:
+        config_text = text if several.launches else None
+        print_json(several_object(several, warnings) | {"config": config_text, "sets": sets})
+    elif several.launches:
+        print_lines([text.removesuffix("\n")])
+    if several.launches:
+        return 0
+    page.prose(NOTHING_TO_SERVE, 0, BAD)
+    return status_without_models(several)

@@ -1,0 +1,85 @@
+"""What `serve`, `explain` and `flags` do with a line that names no model: it is a router's."""
+
+import contextlib
+import sys
+
+from llamafit.cli.output import print_arguments, print_lines, refusals_as_json
+from llamafit.core.errors import DoesNotFitError, InputError
+from llamafit.core.text import shell_line
+from llamafit.launch import router
+from llamafit.launch.job import Job
+from llamafit.launch.router import PlannedRouter
+from llamafit.launch.several import SeveralPlans
+from llamafit.report import several
+from llamafit.report.as_json import print_json
+from llamafit.report.page import BAD, Page
+from llamafit.report.patience import progress_when_slow
+
+
+def run_router(command_name: str, job: Job) -> int | None:
+    """The exit status, or None if there is no router to plan."""
+    models = router.router_models(job)
+    if not models:
+        return None
+    options = job.options
+    plan = router.plan_and_claim_router if command_name == "serve" else router.plan_router
+    with refusals_as_json(job), progress_when_slow(options.quiet) as on_progress:
+        planned = plan(job, models, on_progress)
+    if command_name == "flags":
+        planned.warnings.extend(_environment_warnings(planned))
+    if options.json:
+        is_runnable = command_name == "flags" or options.dry_run
+        print_json(several.router_object(planned, secrets=is_runnable and planned.may_start))
+    _show(command_name, job, planned)
+    if not planned.may_start:
+        return status_without_models(planned.several)
+    if options.dry_run and not options.json:
+        print_lines([shell_line(several.typed_command(planned, secrets=True))])
+    elif command_name == "flags" and not options.json:
+        print_arguments(planned.command)
+    elif command_name == "serve" and not options.dry_run:
+        router.become_router(job, planned)
+    return 0
+
+
+def status_without_models(plans: SeveralPlans) -> int:
+    is_bad_input = all(why.problem for why in plans.left_out.values())
+    return InputError.status if is_bad_input else DoesNotFitError.status
+
+
+def _show(command_name: str, job: Job, planned: PlannedRouter) -> None:
+    options = job.options
+    is_brief = options.quiet or options.json
+    if command_name == "explain" and not (is_brief or options.dry_run):
+        page = Page(sys.stdout)
+        several.show_router(page, planned)
+        _show_faults(page, planned, after_table=True)
+        several.show_details(page, planned)
+        return
+    with contextlib.suppress(OSError):  # the loss of stderr is no reason not to start
+        page, has_table = Page(sys.stderr), command_name == "serve" and not is_brief
+        if has_table:
+            several.show_router(page, planned)
+        _show_faults(page, planned, after_table=has_table)
+        if has_table and planned.may_start:
+            page.line()
+
+
+def _show_faults(page: Page, planned: PlannedRouter, after_table: bool) -> None:
+    left_out = {n: why for n, why in planned.several.left_out.items() if n not in planned.forced}
+    if after_table and planned.several.launches and (left_out or planned.warnings):
+        page.line()
+    several.show_left_out(page, left_out)
+    page.warnings(planned.warnings)
+    if not planned.may_start:
+        page.prose(several.NOTHING_TO_SERVE, 0, BAD)
+
+
+def _environment_warnings(planned: PlannedRouter) -> list[str]:
+    warnings = []
+    if unset := planned.command.unset:
+        warnings.append(f"Run the server without {', '.join(unset)} in its environment.")
+    for name in planned.variables:
+        value = planned.public_variables.get(name, "the preset's hf-token")
+        warnings.append(f"Run the server with {name} set to {value}.")
+    return warnings

@@ -1,0 +1,79 @@
+"""Lets a model be named as `llamafit list` shows it, such as `llama3.1:8b`."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+from llamafit.core import store
+from llamafit.core.errors import InputError
+from llamafit.model import library
+from llamafit.model.library import StoredModel
+from llamafit.server.arguments import Argument
+from llamafit.server.command import argument_for
+
+_MOST_NAMES = 4096
+
+
+def remember(models: Iterable[StoredModel]) -> None:
+    """A folder that the user listed is not searched again, so its names are kept."""
+    paths = {m.name: os.path.abspath(m.path) for m in models if m.source == "folder"}
+    paths |= {m.name: os.path.abspath(m.store) for m in models if m.store}
+    earlier = _remembered()
+    if (state := store.folder("state")) and not paths.items() <= earlier.items():
+        kept = [item for item in earlier.items() if item[0] not in paths] + list(paths.items())
+        store.write_json(state / "names.json", dict(kept[-_MOST_NAMES:]))
+
+
+def _remembered() -> dict[str, str]:
+    """By name, the model's file or the store that has it."""
+    state = store.folder("state")
+    paths = store.read_json(state / "names.json") if state else None
+    if not isinstance(paths, dict):
+        return {}
+    return {name: path for name, path in paths.items() if isinstance(path, str)}
+
+
+def find(name: str, environment: Mapping[str, str]) -> StoredModel | None:
+    remembered = _remembered()
+    path = remembered.get(name, "")
+    if os.path.isfile(path):
+        return StoredModel(name, path)
+    folders = [path] if os.path.isdir(path) else []
+    stored = library.find_models([*folders, *library.usual_folders(environment)])
+    for wanted in (name, f"{name}:latest"):  # Ollama's name for a model with no tag
+        for model in stored:
+            if model.name.casefold() == wanted.casefold():
+                return model
+    nearest = difflib.get_close_matches(name, [*remembered, *(m.name for m in stored)], n=1)
+    if nearest and nearest[0] != name and "/" not in name:
+        raise InputError(
+            f"{name} is no file, and no name that `llamafit list` shows. Did you mean {nearest[0]}?"
+        )
+    return None
+
+
+def flags_for(model: StoredModel, with_projector: bool) -> list[tuple[str, ...]]:
+    found: list[tuple[str, ...]] = [("--model", model.path)]
+    if model.projector and with_projector:
+        found.append(("--mmproj", model.projector))
+    if model.source == "ollama" and model.adapters:  # they are part of what the name means
+        found.append(("--lora", ",".join(model.adapters)))
+    return found
+
+
+def with_listed_model(
+    arguments: Sequence[Argument], name: str, environment: Mapping[str, str]
+) -> list[Argument]:
+    """The arguments with the model's files in place of its name, if it is one."""
+    model = find(name, environment)
+    if not model:
+        return list(arguments)
+    if model.problem:
+        raise InputError(f"{name}: {model.problem}")
+    keys = {argument.key for argument in arguments}
+    chose_projector = keys & {"projector.path", "projector.url", "projector.automatic"}
+    own = flags_for(model, model.owns_companions and not chose_projector)
+    if "alias" not in keys:
+        own.append(("--alias", name))
+    others = [argument for argument in arguments if argument.key != "model.path"]
+    return [*(argument_for(*words) for words in own), *others]

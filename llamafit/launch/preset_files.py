@@ -1,0 +1,140 @@
+"""Turns the commands of several models into one preset, and keeps it where the router finds it."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from llamafit.core import store
+from llamafit.core.errors import InputError, LlamafitError
+from llamafit.core.text import without_credentials
+from llamafit.model.files import SHARD, shard_names
+from llamafit.server import flags, preset
+from llamafit.server.arguments import Argument
+from llamafit.server.preset import Section
+from llamafit.server.router import as_setting
+
+FILE_KEYS = ("model.path", "projector.path", "draft.path")
+_URL_KEYS = ("model.url", "projector.url")
+_KEPT_PRESETS = 256
+
+
+def section_of(arguments: Iterable[Argument]) -> Section:
+    """Raises InputError for a value that a preset cannot hold. Secrets are left out."""
+    section: Section = {}
+    keys: dict[object, str] = {}  # the router takes one value for a flag, under any of its names
+    for argument in arguments:
+        if not argument.words or argument.key in flags.SECRETS:
+            continue
+        key, value = as_setting(argument.words)
+        if argument.key in FILE_KEYS and os.path.isfile(value):
+            value = plain_path(value)
+        _check_value(argument, key, value)
+        if earlier_key := keys.get(argument.flag or key):
+            earlier = section.pop(earlier_key)
+            if argument.key in flags.ACCUMULATING and not (value.isdigit() or value == "true"):
+                value = f"{earlier},{value}"
+        keys[argument.flag or key], section[key] = key, value
+    return section
+
+
+def _check_value(argument: Argument, key: str, value: str) -> None:
+    if argument.key in _URL_KEYS and value != without_credentials(value):
+        raise InputError(
+            f"its `{key}` has a password or a query, which llamafit writes to no file. "
+            "Download the file, and name it by its path."
+        )
+    if len(argument.words) > 2:
+        raise InputError(f"{argument.words[0]} takes two values, and a preset holds only one.")
+    if not preset.can_hold(value):
+        raise InputError(
+            f"a preset cannot hold the value of {argument.words[0]}: it has `;`, `#`, "
+            "a line break or outer spaces. Change it, or put it in a file."
+        )
+
+
+def plain_path(path: str, can_hold: Callable[[str], bool] = preset.can_hold) -> str:
+    """An absolute path to this file that a config can hold: its own, or that of a link to it."""
+    path = os.path.abspath(path)
+    if can_hold(path):
+        return path
+    folder = _folder("links") / _digest(path)
+    with contextlib.suppress(OSError):
+        folder.mkdir(exist_ok=True)
+        links = []
+        for part in shard_names(path):  # the server finds shards by their names
+            ending = SHARD.search(part)
+            links.append(folder / f"model{ending[0] if ending else '.gguf'}")
+            if not links[-1].is_symlink():
+                links[-1].symlink_to(part)
+        if can_hold(str(links[0])):
+            return str(links[0])
+    raise InputError(
+        f"a config cannot hold the path {path}, and no link to it could be made. "
+        "Rename it, to have no `;`, `#` or line break."
+    )
+
+
+def save_preset(text: str) -> str:
+    """The file is named by its contents, so that two routers never write to the same one."""
+    folder = _folder("presets")
+    path, partial = folder / f"{_digest(text)}.ini", folder / f"{os.getpid()}.partial"
+    try:
+        partial.write_bytes(text.encode("utf-8", "surrogateescape"))
+        partial.replace(path)
+    except OSError as error:
+        raise LlamafitError(
+            f"cannot write the router's preset in {folder}: {error.strerror}. "
+            "Make room there, or set XDG_STATE_HOME to another folder."
+        ) from None
+    with contextlib.suppress(OSError):
+        for old in sorted(folder.glob("*.ini"), key=os.path.getmtime)[:-_KEPT_PRESETS]:
+            old.unlink()
+    return str(path)
+
+
+def empty_cache() -> str:
+    """A folder to give the router as its cache, so that it lists only the preset's models."""
+    return str(_folder("router-cache"))
+
+
+def _folder(name: str) -> Path:
+    if state := store.folder("state"):
+        with contextlib.suppress(OSError):
+            state.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (state / name).mkdir(mode=0o700, exist_ok=True)
+            if os.access(state / name, os.W_OK):
+                return state / name
+    return Path(tempfile.mkdtemp(prefix=f"llamafit-{name}-"))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(ascii(text).encode()).hexdigest()[:16]
+
+
+def named_sections(
+    sections: dict[str, Section], shortens_tags: bool, takes_aliases: bool
+) -> Iterator[tuple[str, Section, str | None]]:
+    """Each section under a name that a header can hold, with a warning if that is not its own."""
+    plain = [name for name in sections if _is_plain(name, shortens_tags)]
+    taken = set(plain)
+    for name, section in sections.items():
+        if name in plain:
+            yield name, section, None
+            continue
+        header = preset.section_name(name, taken)
+        taken.add(header)
+        listed = preset.with_short_tag(header) if shortens_tags else header
+        warning = f"A preset cannot hold the name {name}, so the router lists it as {listed}."
+        if takes_aliases and preset.can_hold(name) and "," not in name:
+            section = section | {"alias": ",".join(filter(None, [section.get("alias"), name]))}
+            warning += " Requests may use either."
+        yield header, section, warning
+
+
+def _is_plain(name: str, shortens_tags: bool) -> bool:
+    if shortens_tags and preset.with_short_tag(name) != name:
+        return False
+    return preset.section_name(name, ()) == name

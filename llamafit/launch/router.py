@@ -1,0 +1,285 @@
+"""llama-server's router, with a plan for each of its models.
+
+The router starts its children itself, so the plans go into a preset of llamafit's. That names every
+model by its files, and takes the place of the user's folder and preset: a model that is left out
+of it cannot be loaded.
+"""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NoReturn
+
+from llamafit.core import store
+from llamafit.core.errors import InputError, ServerError
+from llamafit.core.machine import Machine
+from llamafit.core.units import MIB
+from llamafit.launch import preset_files
+from llamafit.launch.download import fetch
+from llamafit.launch.job import Job
+from llamafit.launch.router_models import check_other_settings, list_models
+from llamafit.launch.router_record import record_router
+from llamafit.launch.several import (
+    OpenModel,
+    Progress,
+    SeveralPlans,
+    counts_for,
+    job_for_model,
+    last_value,
+    no_progress,
+    open_model,
+    open_models,
+    plan_several,
+    shared_line,
+)
+from llamafit.planner.pools import RAM_POOLS, SharedPools
+from llamafit.planner.together import LeftOut
+from llamafit.server import flags, process, router
+from llamafit.server.arguments import Argument
+from llamafit.server.command import Command, argument_for, build_command
+from llamafit.server.preset import ALL_MODELS, Section, render_preset
+from llamafit.server.router import ListedModel
+
+_ROUTER_RAM_BYTES = 64 * MIB  # 12 MiB when idle in build 11669; the rest is for requests' bodies
+_NO_MODELS = (
+    "the router would have no models. --models-dir takes a folder of .gguf files, or of one "
+    "subfolder for each model; a preset needs a section with `model` or `hf-repo`."
+)
+_HEADING = "Written by llamafit, which writes it again at each start. Edit your own preset."
+
+
+@dataclass(frozen=True)
+class PlannedRouter:
+    several: SeveralPlans
+    models_max: int
+    command: Command
+    preset_path: str
+    variables: Mapping[str, str] = field(repr=False)  # to be added to the router's environment
+    warnings: list[str]
+    forced: list[str]  # the models that --force keeps with no plan
+
+    @property
+    def may_start(self) -> bool:
+        return bool(self.several.launches or self.forced)
+
+    @property
+    def public_variables(self) -> dict[str, str]:
+        return {name: value for name, value in self.variables.items() if name != "HF_TOKEN"}
+
+
+@dataclass(frozen=True)
+class RouterModels:
+    listed: Sequence[ListedModel]
+    for_all: Section  # what the user's [*] has beside the settings that llamafit understands
+
+
+def router_models(job: Job) -> RouterModels | None:
+    """None unless llama-server would take this line for a router's, with something to serve."""
+    names = [name for argument in job.arguments for name in argument.words[:1]]
+    if any(name in flags.QUESTIONS or flags.is_preset(name) for name in names):
+        return None
+    if job.names_model or last_value(job, "docker_repo"):
+        return None
+    if not job.build.has("--models-preset"):
+        if job.names_router:
+            raise ServerError("this llama-server is too old to be a router. Update llama.cpp.")
+        return None
+    try:
+        listed, for_all = list_models(job)
+        if job.names_router and not listed:
+            raise InputError(_NO_MODELS)
+    except InputError:
+        if not job.options.force:
+            raise
+        return None
+    return RouterModels(listed, for_all) if listed else None
+
+
+def plan_router(
+    job: Job, models: RouterModels, on_progress: Progress = no_progress
+) -> PlannedRouter:
+    machine = job.machine()
+    openers = {m.name: partial(_open, job, m, models.for_all, machine) for m in models.listed}
+    opened, unopened = open_models(openers, on_progress)
+    at_start = [m.name for m in models.listed if m.name in opened and _loads_at_start(m, models)]
+    counts = counts_for(job, len(opened), len(at_start))
+    given = last_value(job, "models_max")
+    if given and 0 < given.value < len(at_start):
+        raise InputError(
+            f"{len(at_start)} models have load-on-startup, and --models-max is {given.value}. "
+            "Raise it, or leave it out."
+        )
+    several = plan_several(opened, router_pools(job, machine), counts, on_progress)
+    several.left_out.update(unopened)
+    # With no limit the router refuses load-on-startup, and a model added later could overfill it.
+    models_max = given.value if given and given.value else several.joint.count
+    return _with_preset(job, models, several, models_max)
+
+
+def router_pools(job: Job, machine: Machine) -> SharedPools:
+    reserved = dict.fromkeys(RAM_POOLS, _ROUTER_RAM_BYTES)
+    if job.build.router_opens_cards:
+        reserved |= {device.name: device.context_bytes for device in machine.all_devices}
+    return SharedPools(machine, reserved)
+
+
+def _loads_at_start(model: ListedModel, models: RouterModels) -> bool:
+    return router.is_true((models.for_all | model.other_settings).get(router.LOAD_ON_STARTUP))
+
+
+def _open(job: Job, model: ListedModel, for_all: Section, machine: Machine) -> OpenModel:
+    check_other_settings(job, for_all | model.other_settings)
+    may_set_role = all(flag.key != "outputs.embeddings" for flag in model.settings)
+    opened = open_model(job_for_model(job, model.settings.values()), job, machine, may_set_role)
+    # Tried now, so that a model whose section cannot be written gets no share of the memory.
+    command = build_command((), job.build, opened.job.arguments, (), opened.files.paths)
+    preset_files.section_of(a for a in command.passed if a not in job.arguments)
+    return opened
+
+
+def _with_preset(
+    job: Job, models: RouterModels, several: SeveralPlans, models_max: int
+) -> PlannedRouter:
+    commands = {name: planned.command for name, planned in several.launches.items()}
+    forced = _forced_commands(job, models, several.left_out) if job.options.force else {}
+    commands |= forced
+    line = _router_line(job, list(commands.values()))
+    kept = [model for model in models.listed if model.name in commands]
+    sections = {model.name: model_section(model, commands[model.name], line) for model in kept}
+    text, warnings = preset_text(job, sections, models.for_all, [_HEADING])
+    path = preset_files.save_preset(text)
+
+    chosen = [argument_for("--models-preset", path), argument_for("--models-max", str(models_max))]
+    if (folder := last_value(job, "models_dir")) and folder.origin == "config":
+        chosen.append(argument_for("--models-dir", ""))
+    unset = [name for command in commands.values() for name in command.unset]
+    unset += [a.variable for a in job.arguments if a.variable and a.key == "models_dir"]
+    program = job.found.server.program if job.found.server else ("llama-server",)
+    command = Command(program, tuple(line), tuple(chosen), tuple(dict.fromkeys(unset)))
+
+    variables = dict(_download_token(commands, line))
+    if any(model.in_cache and model.name not in commands for model in models.listed):
+        variables["LLAMA_CACHE"] = preset_files.empty_cache()
+    warnings = [*several.warnings(), *warnings]
+    if forced:
+        warnings.append(
+            f"By --force, {', '.join(forced)} may be loaded with no plan. "
+            "The router can then run out of memory, or hang."
+        )
+    return PlannedRouter(several, models_max, command, path, variables, warnings, list(forced))
+
+
+def _forced_commands(
+    job: Job, models: RouterModels, left_out: Mapping[str, LeftOut]
+) -> dict[str, Command]:
+    """The models that have no plan, with only the user's own settings."""
+    commands = {}
+    for model in models.listed:
+        if model.name in left_out:
+            try:
+                arguments = job_for_model(job, model.settings.values()).arguments
+                command = build_command((), job.build, arguments)
+                preset_files.section_of(a for a in command.passed if a not in job.arguments)
+            except InputError:
+                continue
+            commands[model.name] = command
+    return commands
+
+
+def _router_line(job: Job, commands: Sequence[Command]) -> list[Argument]:
+    """A flag of the line overrides every section, so one that any plan changes moves into them."""
+    chosen = {argument.key for command in commands for argument in command.chosen}
+
+    def stays(argument: Argument) -> bool:
+        users = [argument in command.passed for command in commands]
+        if argument.key in flags.SECRETS:
+            return any(users)
+        return argument.key not in chosen and all(users)
+
+    return [argument for argument in shared_line(job) if stays(argument)]
+
+
+def model_section(model: ListedModel, command: Command, line: Sequence[Argument] = ()) -> Section:
+    arguments = [a for a in command.passed if a not in line and a.key != "alias"]
+    section = preset_files.section_of([*arguments, *command.chosen])
+    if model.in_cache and all(argument.key != "model.repo" for argument in arguments):
+        section["hf-repo"] = (
+            ""  # the router gives a cached model one, which would override the path
+        )
+    if alias := model.settings.get(flags.BY_NAME["--alias"]):
+        section["alias"] = alias[1]
+    return section | model.other_settings
+
+
+def preset_text(
+    job: Job, sections: dict[str, Section], for_all: Section, comments: Sequence[str]
+) -> tuple[str, list[str]]:
+    """The preset, and the warnings about it."""
+    build = job.build
+    written = {ALL_MODELS: for_all} if for_all else {}
+    warnings = []
+    for name, section, warning in preset_files.named_sections(
+        sections, build.router_shortens_tags, takes_aliases=build.has("--tags")
+    ):
+        written[name] = section
+        warnings += [warning] if warning else []
+    unknown = (key for section in written.values() for key in router.unknown_keys(section, build))
+    for key in dict.fromkeys(unknown):
+        warnings.append(f"This llama-server does not list the key {key}, and may refuse it.")
+    return render_preset(written, comments), warnings
+
+
+def _download_token(
+    commands: Mapping[str, Command], line: Sequence[Argument]
+) -> Iterator[tuple[str, str]]:
+    """A section's token goes into the environment, since the preset holds no secret."""
+    tokens = {
+        argument.words[1]
+        for command in commands.values()
+        for argument in command.passed
+        if argument.key == "hub.token" and argument not in line
+    }
+    if len(tokens) > 1:
+        raise InputError(
+            "the preset has several values of hf-token for models that are not downloaded, and "
+            "llamafit can pass on only one. Download those models first."
+        )
+    for token in tokens:
+        yield "HF_TOKEN", token
+
+
+def plan_and_claim_router(job: Job, models: RouterModels, on_progress: Progress) -> PlannedRouter:
+    """The claim is in this process's name, which the router takes over."""
+    if job.options.dry_run:
+        return plan_router(job, models, on_progress)
+    with store.launch_lock():
+        planned = plan_router(job, models, on_progress)
+        to_fetch = _cut_off_from_cache(planned)
+        if planned.may_start and not to_fetch:
+            record_router(planned.several, planned.command, os.getpid())
+    if not to_fetch:
+        return planned
+    for model in models.listed:
+        if model.name in to_fetch:
+            fetch(job_for_model(job, model.settings.values()))
+    with store.launch_lock():
+        planned = plan_router(job, models, on_progress)
+        record_router(planned.several, planned.command, os.getpid())
+    return planned
+
+
+def _cut_off_from_cache(planned: PlannedRouter) -> list[str]:
+    """The models that the router would download, were the real cache not hidden from it."""
+    if "LLAMA_CACHE" not in planned.variables:
+        return []
+    return [
+        name
+        for name, launch in planned.several.launches.items()
+        if any(argument.key in ("model.repo", "draft.repo") for argument in launch.command.passed)
+    ]
+
+
+def become_router(job: Job, planned: PlannedRouter) -> NoReturn:
+    environment = planned.command.environment(job.environment) | dict(planned.variables)
+    process.become(planned.command.argv(secrets=True), environment)

@@ -1,0 +1,215 @@
+"""Finds the models on this machine: in folders, the hub's cache, LM Studio and Ollama."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from llamafit.core import store
+from llamafit.core.errors import InputError
+from llamafit.model import companions, hub_files, ollama
+from llamafit.model.companions import Kind
+from llamafit.model.files import SHARD, File, read_local, shard_names
+
+_HUB_PREFIX = "models--"
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    name: str
+    path: str  # of its first shard
+    source: Literal["folder", "hub", "ollama"] = "folder"
+    projector: str | None = None
+    drafts: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()
+    file: File | None = None  # None if there is a problem
+    problem: str | None = None
+    store: str | None = None  # the hub's repository or Ollama's store that gives it its name
+
+    @property
+    def owns_companions(self) -> bool:
+        """Whether its name stands for its projector too, and that does not only lie beside it."""
+        return self.source != "folder"
+
+
+class Library(NamedTuple):
+    models: list[StoredModel]
+    strays: list[str]  # projectors, adapters and drafts with no model of theirs beside them
+
+
+def usual_folders(environment: Mapping[str, str]) -> list[Path]:
+    home = Path(os.path.expanduser("~"))
+    folders = [
+        hub_files.cache_folder(environment),
+        *_lm_studio_folders(home),
+        *ollama.usual_stores(environment, home),
+    ]
+    return [folder for folder in folders if os.path.isdir(folder)]
+
+
+def _lm_studio_folders(home: Path) -> Iterator[Path]:
+    homes = [home / ".lmstudio", home / ".cache/lm-studio"]
+    with contextlib.suppress(OSError, ValueError):
+        if moved := (home / ".lmstudio-home-pointer").read_text().strip().strip('"'):
+            homes.insert(0, Path(moved))
+    for folder in homes:
+        match store.read_json(folder / "settings.json"):
+            case {"downloadsFolder": str(chosen)} if chosen:
+                yield Path(chosen)
+        yield folder / "models"
+
+
+def find_models(
+    paths: Iterable[str | Path], on_folder: Callable[[str], None] = lambda folder: None
+) -> list[StoredModel]:
+    """Every GGUF under these paths, by name. No header is read, so companions are among them."""
+    found: dict[tuple[str, str], StoredModel] = {}
+    visited: set[str] = set()
+    for path in map(Path, paths):
+        if not os.path.lexists(path):
+            raise InputError(f"{path} does not exist. Name a folder of models, or a .gguf file.")
+        for model in (
+            _walk(path, visited, on_folder) if os.path.isdir(path) else [_loose(str(path))]
+        ):
+            found.setdefault((model.name, os.path.abspath(model.path)), model)
+    return _with_distinct_names(list(found.values()))
+
+
+def _walk(root: Path, visited: set[str], on_folder: Callable[[str], None]) -> Iterator[StoredModel]:
+    unreadable: list[OSError] = []
+    for folder, subfolders, names in os.walk(root, onerror=unreadable.append, followlinks=True):
+        real = os.path.realpath(folder)
+        below, subfolders[:] = sorted(subfolders), []
+        if real in visited:
+            continue
+        visited.add(real)
+        on_folder(folder)
+        if os.path.basename(folder).startswith(_HUB_PREFIX) and "snapshots" in below:
+            yield from _in_repository(Path(folder))
+            continue
+        if ollama.is_store(Path(folder)):
+            yield from _in_ollama_store(Path(folder))
+            below = [name for name in below if name not in ("manifests", "blobs")]
+        subfolders[:] = below
+        for name in sorted(names):
+            if name.endswith(".gguf") and not name.startswith("._"):  # macOS's resource forks
+                yield _loose(os.path.join(folder, name))
+    for error in unreadable:
+        problem = f"cannot read this folder: {error.strerror}."
+        yield StoredModel(str(error.filename), str(error.filename), problem=problem)
+
+
+def _loose(path: str) -> StoredModel:
+    first = shard_names(path)[0]
+    return StoredModel(_stem(os.path.basename(first)), first)
+
+
+def _stem(path: str) -> str:
+    return SHARD.sub("", path).removesuffix(".gguf") or path
+
+
+def _in_repository(root: Path) -> Iterator[StoredModel]:
+    repo = root.name.removeprefix(_HUB_PREFIX).replace("--", "/")
+    cached = hub_files.cached_files(repo, root.parent)
+    for name, path in cached.items():
+        projector = cached.get(hub_files.projector_for(name, cached) or "")
+        listed = f"{repo}:{hub_files.tag_of(name)}"
+        yield StoredModel(listed, shard_names(path)[0], "hub", projector, store=str(root))
+
+
+def _in_ollama_store(folder: Path) -> Iterator[StoredModel]:
+    for name, path, projectors, adapters, problem in ollama.stored_models(folder):
+        projector = projectors[0] if projectors else None
+        yield StoredModel(
+            name, path, "ollama", projector, adapters=adapters, problem=problem, store=str(folder)
+        )
+
+
+def _with_distinct_names(models: list[StoredModel]) -> list[StoredModel]:
+    """Models of one name are told apart by more and more of their paths."""
+    for depth in range(1, max((len(Path(m.path).absolute().parts) for m in models), default=0) + 1):
+        rivals = Counter(model.name for model in models if _is_named_like_a_model(model))
+        if max(rivals.values(), default=1) == 1:
+            break
+        models = [
+            _named_by_path(model, depth) if rivals[model.name] > 1 else model for model in models
+        ]
+    return sorted(models, key=lambda model: (model.name.casefold(), model.name))
+
+
+def _is_named_like_a_model(model: StoredModel) -> bool:
+    return companions.kind_by_name(model.path) == "model"
+
+
+def _named_by_path(model: StoredModel, depth: int) -> StoredModel:
+    parts = Path(model.path).absolute().parts
+    tail = Path(*parts[-depth:]).as_posix()
+    if depth >= len(parts):  # what is left are a file and the shards of the same name
+        return replace(model, name=tail)
+    if model.source == "hub":
+        return replace(model, name=f"{model.name.partition(':')[0]}:{_stem(tail)}")
+    return replace(model, name=_stem(tail))
+
+
+def read_library(
+    found: Sequence[StoredModel], on_progress: Callable[[str, float], None]
+) -> Library:
+    """Read each header, and give every companion to its model."""
+    models: list[StoredModel] = []
+    others: list[tuple[Kind, StoredModel]] = []
+    for index, stored in enumerate(found):
+        on_progress(f"Reading {stored.name}", index / len(found))
+        stored = with_header(stored)
+        kind = companions.kind_by_header(stored.file.header) if stored.file else "model"
+        if kind == "model":
+            models.append(stored)
+        elif kind != "other":
+            others.append((kind, stored))
+    return _with_companions(models, others)
+
+
+def with_header(model: StoredModel) -> StoredModel:
+    if model.problem:
+        return model
+    try:
+        file = read_local(model.path)
+        if ollama.is_blob(model.path):
+            ollama.check_loadable(model.name, file.header)
+    except InputError as error:
+        return replace(model, problem=str(error))
+    return replace(model, file=file)
+
+
+def _with_companions(models: list[StoredModel], others: list[tuple[Kind, StoredModel]]) -> Library:
+    beside: dict[str, list[str]] = {}  # by folder
+    below: dict[str, list[str]] = {}  # a large quant often has a subfolder of its own
+    for model in models:
+        if model.source != "ollama" and _is_named_like_a_model(model):
+            folder = os.path.dirname(model.path)
+            beside.setdefault(folder, []).append(model.path)
+            below.setdefault(os.path.dirname(folder), []).append(model.path)
+
+    owned: dict[tuple[str, Kind], list[str]] = {}
+    strays = []
+    for kind, other in others:
+        folder = os.path.dirname(other.path)
+        near = beside.get(folder, []) + below.get(folder, [])
+        owners = companions.owners(other.path, near or beside.get(os.path.dirname(folder), []))
+        for owner in owners:
+            owned.setdefault((owner, kind), []).append(other.path)
+        if not owners and not (kind == "projector" and other.source == "hub"):
+            strays.append(other.path)
+
+    def completed(model: StoredModel) -> StoredModel:
+        projectors = owned.get((model.path, "projector"), ())
+        return replace(
+            model,
+            projector=model.projector or companions.best_projector(projectors),
+            drafts=tuple(owned.get((model.path, "draft"), ())),
+            adapters=model.adapters or tuple(owned.get((model.path, "adapter"), ())),
+        )
+
+    return Library([completed(model) for model in models], strays)

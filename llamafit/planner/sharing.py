@@ -1,0 +1,230 @@
+"""Divides a machine among several models, so that any `count` of them fit at once.
+
+1. Every model gets its least plan: a useful context, and no caches in RAM. Where even those are
+   too much, the largest are lowered to a common level. From here on every such set fits.
+2. The models that generate text share what is left in equal parts.
+3. The models that only embed or rerank share what is left then.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from llamafit.core.machine import HOST
+from llamafit.planner import shares
+from llamafit.planner.choices import useful_context
+from llamafit.planner.inputs import PlanInputs
+from llamafit.planner.plan import Plan
+from llamafit.planner.policy import best_fitting
+from llamafit.planner.pools import RAM_POOLS, SharedPools
+from llamafit.planner.shares import Footprint
+
+_BISECTIONS = 6  # finds a model's smallest share to within 2% of the distance searched
+
+
+class Member(NamedTuple):
+    """A model that fits when it has the pools to itself."""
+
+    inputs: PlanInputs
+    alone: Plan
+    least: Plan
+
+    @property
+    def only_embeds(self) -> bool:
+        return self.inputs.request.outputs.embeddings or not self.inputs.model.traits.cache
+
+    def is_harmed_by(self, plan: Plan) -> bool:
+        """Whether this plan pushes the model off the GPU, or leaves it no useful context."""
+        alone = self.alone
+        useful = min(useful_context(self.inputs), alone.candidate.context)
+        return (
+            plan.spilled_bytes > alone.spilled_bytes
+            or plan.paged_bytes > alone.paged_bytes
+            or (plan.candidate.projector_on_host and not alone.candidate.projector_on_host)
+            or plan.candidate.context < useful
+        )
+
+
+def as_member(inputs: PlanInputs, pools: SharedPools) -> Member | None:
+    alone = _plan_within(inputs, pools, pools.capacity)
+    if not alone:
+        return None
+    return Member(inputs, alone, _plan_within(_least(inputs), pools, pools.capacity) or alone)
+
+
+def _least(inputs: PlanInputs) -> PlanInputs:
+    return replace(inputs, longest_context=useful_context(inputs), host_cache_bytes=0)
+
+
+def _plan_within(inputs: PlanInputs, pools: SharedPools, limits: Footprint) -> Plan | None:
+    plan = best_fitting(pools.within(inputs, limits))
+    return plan if plan and pools.holds(plan, limits) else None
+
+
+@dataclass
+class Sharing:
+    """A plan for each model. A member that has none does not fit beside the others."""
+
+    pools: SharedPools
+    members: Mapping[str, Member]
+    count: int
+
+    def __post_init__(self) -> None:
+        self.plans: dict[str, Plan] = {}
+        self.sizes: dict[str, dict[str, int]] = {pool: {} for pool in self.pools.capacity}
+
+    def put(self, name: str, plan: Plan) -> None:
+        self.plans[name] = plan
+        for pool, size in self.pools.footprint(plan).items():
+            self.sizes[pool][name] = size
+
+    def remove(self, name: str) -> None:
+        del self.plans[name]
+        for sizes in self.sizes.values():
+            del sizes[name]
+
+    def peak_bytes(self, pool: str) -> int:
+        return shares.peak_bytes(self.sizes[pool].values(), self.count)
+
+    def room(self, name: str) -> dict[str, int]:
+        """The most that a model may take of each pool while the others stay as they are."""
+        return {
+            pool: shares.room_bytes(name, self.sizes[pool], self.count, capacity)
+            for pool, capacity in self.pools.capacity.items()
+        }
+
+    def harmed(self) -> list[str]:
+        return [
+            name
+            for name, member in self.members.items()
+            if name not in self.plans or member.is_harmed_by(self.plans[name])
+        ]
+
+
+def share(pools: SharedPools, members: Mapping[str, Member], count: int) -> Sharing:
+    return grown(least_sharing(pools, members, count))
+
+
+def least_sharing(pools: SharedPools, members: Mapping[str, Member], count: int) -> Sharing:
+    """Step 1."""
+    kept = dict(members)
+    while True:
+        sharing = Sharing(pools, members, count)
+        for name, member in kept.items():
+            sharing.put(name, member.least if count > 1 else member.alone)
+        if not (obstacle := _squeeze(sharing)):
+            return sharing
+        del kept[obstacle]  # and start again, since the others gave way to it
+
+
+def _squeeze(sharing: Sharing) -> str | None:
+    """Lowers plans until every set fits, or else names the model that must be left out."""
+    count, capacity = sharing.count, sharing.pools.capacity
+    rigid: set[str] = set()  # as small as they can be
+    while overfull := [pool for pool in capacity if sharing.peak_bytes(pool) > capacity[pool]]:
+        levels = {}
+        for pool in overfull:
+            sizes = sharing.sizes[pool]
+            if shares.peak_bytes((sizes[name] for name in rigid), count) > capacity[pool]:
+                return max(sorted(rigid), key=sizes.__getitem__)
+            levels[pool] = shares.level_bytes(sizes, rigid, count, capacity[pool])
+        excess = {
+            name: max(sharing.sizes[pool][name] - level for pool, level in levels.items())
+            for name in sharing.plans
+            if name not in rigid
+        }
+        name = max(excess, key=excess.__getitem__)
+        if not _lower(sharing, name, sharing.room(name) | levels):
+            rigid.add(name)
+    return None
+
+
+def _lower(sharing: Sharing, name: str, limits: Footprint) -> bool:
+    """Brings a model within the limits, or else as near to them as it goes."""
+    inputs, pools = _least(sharing.members[name].inputs), sharing.pools
+    if plan := _plan_within(inputs, pools, limits):
+        sharing.put(name, plan)
+        return True
+    too_little = dict(limits)
+    enough = {pool: max(limit, sharing.sizes[pool][name]) for pool, limit in limits.items()}
+    for _ in range(_BISECTIONS):
+        middle = {pool: (too_little[pool] + enough[pool]) // 2 for pool in limits}
+        if plan := _plan_within(inputs, pools, middle):
+            sharing.put(name, plan)
+            enough = middle
+        else:
+            too_little = middle
+    return False
+
+
+def grown(sharing: Sharing) -> Sharing:
+    """Steps 2 and 3."""
+    if sharing.count > 1:
+        embedders = [name for name in sharing.plans if sharing.members[name].only_embeds]
+        _grow(sharing, [name for name in sharing.plans if name not in embedders])
+        _grow(sharing, embedders)
+    return sharing
+
+
+def _grow(sharing: Sharing, names: Sequence[str]) -> None:
+    count, capacity = sharing.count, sharing.pools.capacity
+    wanted = {name: _wanted_more(sharing, name) for name in names}
+    fair = {
+        pool: shares.fair_shares(sizes, {n: wanted[n][pool] for n in names}, count, capacity[pool])
+        for pool, sizes in sharing.sizes.items()
+    }
+    for name in names:
+        _raise(sharing, name, {pool: fair[pool][name] for pool in capacity})
+    # Plans seldom fill their shares, and a small model is in no largest set. So each may take
+    # what is left on the cards. RAM that a plan left free stays free, for other programs.
+    for name in names:
+        if sharing.plans[name] is not sharing.members[name].alone:
+            ram = shares.room_bytes(name, fair[HOST], count, capacity[HOST])
+            _raise(sharing, name, sharing.room(name) | {HOST: ram})
+            fair[HOST][name] = max(fair[HOST][name], sharing.sizes[HOST][name])
+
+
+def _wanted_more(sharing: Sharing, name: str) -> dict[str, int]:
+    member, pools = sharing.members[name], sharing.pools
+    alone, least = pools.footprint(member.alone), pools.footprint(member.least)
+    cards = [pool for pool in alone if pool not in RAM_POOLS]
+    on_cards = sum(alone[pool] - sharing.sizes[pool][name] for pool in cards)
+    # Twice, because a plan takes at most half of the RAM that its weights leave.
+    in_ram = 2 * (alone[HOST] - least[HOST])
+    return dict.fromkeys(cards, max(on_cards, 0)) | dict.fromkeys(RAM_POOLS, max(in_ram, 0))
+
+
+def _raise(sharing: Sharing, name: str, limits: Footprint) -> None:
+    """Gives a model a better plan within the limits, if there is one."""
+    member, pools, current = sharing.members[name], sharing.pools, sharing.plans[name]
+    if pools.holds(member.alone, limits) and _leaves_half(sharing, member, limits[HOST]):
+        sharing.put(name, member.alone)
+        return
+    # A longer context may cost speed. Where that would be harm, only the caches grow.
+    same_context = replace(member.inputs, longest_context=current.candidate.context)
+    for inputs in (member.inputs, same_context):
+        plan = _plan_within(inputs, pools, limits)
+        if not plan or plan.candidate.context < current.candidate.context:
+            continue
+        if member.is_harmed_by(current) or not member.is_harmed_by(plan):
+            sharing.put(name, plan)
+            return
+
+
+def _leaves_half(sharing: Sharing, member: Member, ram_bytes: int) -> bool:
+    """Whether the model's plan for a whole machine is as modest in this share of RAM."""
+    alone, least = (sharing.pools.footprint(plan)[HOST] for plan in (member.alone, member.least))
+    return sharing.pools.machine.ram_given or alone - least <= (ram_bytes - least) // 2
+
+
+def largest_harmless(
+    pools: SharedPools, members: Mapping[str, Member], least_count: int, most_count: int
+) -> tuple[Sharing, Sharing | None]:
+    """The sharing with the largest count that harms no model, and the one that came after it."""
+    one_more = None
+    for count in range(most_count, least_count, -1):
+        sharing = least_sharing(pools, members, count)
+        if not sharing.harmed():
+            return grown(sharing), one_more
+        one_more = sharing
+    return share(pools, members, least_count), one_more

@@ -1,0 +1,77 @@
+"""Plans for a proxy that can be told exactly which models may run together.
+
+Unlike the router, which only counts, it can keep the embedders beside every model that has room
+for them, and give the whole machine to a model that has not.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import islice
+
+from llamafit.planner import shares
+from llamafit.planner.inputs import PlanInputs
+from llamafit.planner.pools import SharedPools
+from llamafit.planner.sharing import Member, as_member
+from llamafit.planner.together import Confirm, Counts, JointPlan, plan_together
+
+_RESIDENTS_SHARE = 0.25  # of each pool: the most that is kept for embedders at all times
+
+
+def plan_for_sets(
+    models: Mapping[str, PlanInputs], pools: SharedPools, counts: Counts, confirm: Confirm
+) -> JointPlan:
+    members = {name: as_member(inputs, pools) for name, inputs in models.items()}
+    fitting = {name: member for name, member in members.items() if member}
+    residents = _residents(fitting, pools)
+    footprints = [pools.footprint(fitting[name].least) for name in residents]
+    reserved = {pool: sum(sizes[pool] for sizes in footprints) for pool in pools.capacity}
+    the_rest = replace(pools, reserved=reserved)
+
+    sociable = {}
+    for name, member in fitting.items():
+        beside = None if name in residents else as_member(member.inputs, the_rest)
+        # A model that spills fills the cards whatever it is given, and leaves no room for more.
+        if beside and not member.is_harmed_by(beside.alone):
+            sociable[name] = models[name]
+    solitary = {name: models[name] for name in models if name not in (*sociable, *residents)}
+
+    shared = plan_together(sociable, the_rest, counts, confirm)
+    peaks = {
+        pool: shares.peak_bytes(
+            (pools.footprint(p)[pool] for p in shared.plans.values()), shared.count
+        )
+        for pool in pools.capacity
+    }
+    all_residents = Counts(len(residents), len(residents))
+    resident_models = {name: models[name] for name in residents}
+    parts = [
+        shared,
+        plan_together(resident_models, replace(pools, reserved=peaks), all_residents, confirm),
+        plan_together(solitary, pools, Counts(1, 1), confirm),
+    ]
+    plans = {name: plan for part in parts for name, plan in part.plans.items()}
+    left_out = {name: why for part in parts for name, why in part.left_out.items()}
+    return JointPlan(pools, shared.count, {n: plans[n] for n in models if n in plans}, left_out, [])
+
+
+def _residents(members: Mapping[str, Member], pools: SharedPools) -> list[str]:
+    """The embedders that stay loaded beside the other models, the smallest first."""
+    embedders = [name for name, member in members.items() if member.only_embeds]
+    left = {pool: int(size * _RESIDENTS_SHARE) for pool, size in pools.capacity.items()}
+    residents = []
+    for name in sorted(embedders, key=lambda name: members[name].inputs.model.size_bytes):
+        if pools.holds(members[name].least, left):
+            taken = pools.footprint(members[name].least)
+            left = {pool: size - taken[pool] for pool, size in left.items()}
+            residents.append(name)
+    return residents
+
+
+def sets_that_fit(joint: JointPlan, most_members: int, most_sets: int) -> list[tuple[str, ...]]:
+    """Sets of two or more. Where there are too many, those with the smallest models are kept."""
+    footprints = {name: joint.pools.footprint(plan) for name, plan in joint.plans.items()}
+    by_size = dict(
+        sorted(footprints.items(), key=lambda item: joint.plans[item[0]].inputs.model.size_bytes)
+    )
+    found = shares.largest_sets(by_size, joint.pools.capacity, most_members)
+    return list(islice((members for members in found if len(members) > 1), most_sets))

@@ -1,0 +1,129 @@
+"""Plans several models for one machine, and has a probe confirm each within its share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from llamafit.core.errors import InputError
+from llamafit.planner.inputs import PlanInputs
+from llamafit.planner.plan import Plan
+from llamafit.planner.pools import SharedPools
+from llamafit.planner.sharing import Member, Sharing, as_member, largest_harmless
+
+_MOST_ROUNDS = 3
+
+# Finishes the plan of the named model. It raises InputError if the server cannot load that.
+Confirm = Callable[[str, PlanInputs], Plan]
+
+
+class Counts(NamedTuple):
+    """How many models may be loaded at once. The planner chooses between the two."""
+
+    least: int
+    most: int
+
+
+class LeftOut(NamedTuple):
+    """Why a model has no plan."""
+
+    problem: str | None = None  # with its files or its settings
+    nearest: Plan | None = None  # where it does not fit even alone
+    beside: int = 0  # where it fits alone, but not beside this many others
+
+
+class Harm(NamedTuple):
+    """What one more model at once would do to a model."""
+
+    name: str
+    now: Plan
+    then: Plan | None  # None: it would not fit
+
+
+@dataclass(frozen=True)
+class JointPlan:
+    pools: SharedPools
+    count: int
+    plans: dict[str, Plan]
+    left_out: dict[str, LeftOut]
+    harm_of_one_more: list[Harm]
+
+
+def plan_together(
+    models: Mapping[str, PlanInputs], pools: SharedPools, counts: Counts, confirm: Confirm
+) -> JointPlan:
+    return _Rounds(pools, confirm, models).plan(counts)
+
+
+class _Rounds:
+    """A probe can overturn a model's share. The memory is then shared again, with what it found."""
+
+    def __init__(self, pools: SharedPools, confirm: Confirm, models: Mapping[str, PlanInputs]):
+        self.pools, self.confirm = pools, confirm
+        self.members: dict[str, Member] = {}
+        self.left_out: dict[str, LeftOut] = {}
+        for name, inputs in models.items():
+            self._admit(name, inputs)
+
+    def plan(self, counts: Counts) -> JointPlan:
+        for rounds_left in reversed(range(_MOST_ROUNDS)):
+            present = max(len(self.members), 1)
+            sharing, one_more = largest_harmless(
+                self.pools, dict(self.members), *(min(count, present) for count in counts)
+            )
+            settled = [self._settle(sharing, name, rounds_left > 0) for name in list(sharing.plans)]
+            if all(settled):
+                break
+        for name in self.members.keys() - sharing.plans.keys():
+            self.left_out[name] = LeftOut(beside=sharing.count - 1)
+        harms = [
+            Harm(name, sharing.plans[name], one_more.plans.get(name))
+            for name in (one_more.harmed() if one_more else ())
+            if one_more and name in sharing.plans
+        ]
+        return JointPlan(self.pools, sharing.count, sharing.plans, self.left_out, harms)
+
+    def _admit(self, name: str, inputs: PlanInputs) -> None:
+        inputs = replace(inputs, longest_context=None, host_cache_bytes=None)
+        inputs = self.pools.within(inputs, self.pools.capacity)
+        member = None if inputs.model.traits.needs_probe else as_member(inputs, self.pools)
+        if not member:  # the header alone may err on the large side
+            if not (plan := self._confirmed(name, inputs)):
+                return
+            if not (member := as_member(plan.inputs, self.pools)):
+                self._leave_out(name, LeftOut(nearest=plan))
+                return
+        self.members[name] = member
+
+    def _leave_out(self, name: str, why: LeftOut) -> None:
+        self.members.pop(name, None)
+        self.left_out[name] = why
+
+    def _confirmed(self, name: str, inputs: PlanInputs) -> Plan | None:
+        try:
+            return self.confirm(name, inputs)
+        except InputError as error:
+            self._leave_out(name, LeftOut(problem=str(error)))
+            return None
+
+    def _settle(self, sharing: Sharing, name: str, may_share_again: bool) -> bool:
+        """Puts the confirmed plan in place of the computed one. False: that spoils the sharing."""
+        member, computed, room = sharing.members[name], sharing.plans[name], sharing.room(name)
+        plan = self._confirmed(name, computed.inputs)
+        if plan and not self.pools.holds(plan, room):
+            plan = self._confirmed(name, self.pools.within(plan.inputs, room))
+        if not plan:
+            sharing.remove(name)
+            return False
+        holds = self.pools.holds(plan, room)
+        is_worse = (
+            sharing.count > 1 and member.is_harmed_by(plan) and not member.is_harmed_by(computed)
+        )
+        if holds:
+            sharing.put(name, plan)
+        else:
+            sharing.remove(name)
+        if holds and not is_worse:
+            return True
+        if may_share_again:
+            self._admit(name, plan.inputs)
+        return False

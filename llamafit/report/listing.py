@@ -1,0 +1,130 @@
+"""`llamafit list`: a row for each model, and the cells that the router's table has too."""
+
+from collections.abc import Iterable, Iterator
+
+from llamafit.core.text import plural
+from llamafit.core.units import format_size, format_tokens
+from llamafit.launch.library import ListedPlan, Listing
+from llamafit.model.library import StoredModel
+from llamafit.planner.plan import Plan
+from llamafit.report import words
+from llamafit.report.as_json import JsonObject
+from llamafit.report.page import BAD, CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
+
+SPEED_TITLES = ("Prompt", "Reply")
+
+
+def where_cell(plan: Plan) -> Cell:
+    if not plan.fits:
+        return styled("does not fit", BAD)
+    if plan.paged_bytes:
+        return styled("part on disk", CAUTION)
+    if not plan.gpu_layers:
+        return styled("CPU", CAUTION if plan.inputs.machine.devices else "")
+    if plan.spilled_bytes:
+        return styled(f"{format_size(plan.spilled_bytes)} in RAM", CAUTION)
+    used = len([count for count in plan.placement.counts if count])
+    return styled("GPU" if used == 1 else f"{used} GPUs", GOOD)
+
+
+def context_cell(plan: Plan) -> str:
+    return format_tokens(plan.candidate.context) if plan.fits else ""
+
+
+def speed_cells(plan: Plan) -> list[str]:
+    if not plan.fits:
+        return ["", ""]
+    mark = "" if plan.speed.is_absolute else "~"
+    rates = [plan.speed.prompt_tps]
+    if not plan.inputs.request.outputs.embeddings:
+        rates.append(plan.speed.generation_tps)
+    cells = [f"{mark}{rate:,.0f}" if rate >= 10 else f"{mark}{rate:.1f}" for rate in rates]
+    return [*cells, ""][:2]
+
+
+def speed_note(plans: Iterable[Plan]) -> str:
+    note = "Speeds are estimates, in tokens a second"
+    if any(plan.fits and not plan.speed.is_absolute for plan in plans):
+        return f"{note}; ~ marks a rough one, for hardware whose speed is not known."
+    return f"{note}."
+
+
+def show_listing(page: Page, listing: Listing) -> None:
+    if not listing.rows:
+        where = (
+            ", ".join(listing.searched) or "the hub's cache, LM Studio's folder or Ollama's store"
+        )
+        page.prose(f"No GGUF model was found in {where}.", 0, HEADING)
+        page.prose("Name a folder of models, as in: llamafit list ~/models", 0)
+        return
+    rows = [titles("Model", "Size", "Where", "Context", *SPEED_TITLES)]
+    rows += [_row(row) for row in listing.rows]
+    page.table(rows, "<><>")
+    page.line()
+    page.prose(speed_note(row.plan for row in listing.rows if row.plan), style=QUIET)
+    page.prose("Each model is planned by itself. Start one with: llamafit serve MODEL", style=QUIET)
+    _show_notes(page, "Files that go with a model", _companion_notes(listing))
+    problems = ((row.model.name, row.problem) for row in listing.rows if row.problem)
+    _show_notes(page, "Cannot be used", problems)
+    if listing.machine.warnings:
+        page.line()
+        page.warnings(listing.machine.warnings)
+
+
+def _row(row: ListedPlan) -> list[Cell]:
+    model, plan, _ = row
+    if not plan:
+        return [model.name, "", styled("cannot be used", BAD), "", "", ""]
+    size = format_size(plan.inputs.model.size_bytes)
+    return [model.name, size, where_cell(plan), context_cell(plan), *speed_cells(plan)]
+
+
+def _show_notes(page: Page, heading: str, notes: Iterable[tuple[str, str]]) -> None:
+    for index, (name, note) in enumerate(notes):
+        if not index:
+            page.heading(heading)
+        page.prose(f"{name}: {note}")
+
+
+def _companion_notes(listing: Listing) -> Iterator[tuple[str, str]]:
+    for model, _, _ in listing.rows:
+        if companions := list(_companions(model)):
+            yield model.name, ", ".join(companions)
+    for path in listing.strays:
+        yield path, "no model of its name is beside it"
+
+
+def _companions(model: StoredModel) -> Iterator[str]:
+    if model.projector:
+        yield "a projector"
+    for noun, paths in (("draft", model.drafts), ("adapter", model.adapters)):
+        if paths:
+            yield plural(len(paths), noun)
+
+
+def listing_object(listing: Listing) -> JsonObject:
+    return {
+        "models": [_model_object(row) for row in listing.rows],
+        "strays": listing.strays,
+        "searched": listing.searched,
+        "warnings": list(listing.machine.warnings),
+    }
+
+
+def _model_object(row: ListedPlan) -> JsonObject:
+    model, plan, problem = row
+    fitting = plan if plan and plan.fits else None
+    return {
+        "name": model.name,
+        "path": model.path,
+        "source": model.source,
+        "bytes": plan.inputs.model.size_bytes if plan else None,
+        "fits": fitting is not None,
+        "context": fitting.candidate.context if fitting else 0,
+        "spilled": fitting.spilled_bytes if fitting else 0,
+        "speed": fitting.speed._asdict() if fitting else None,
+        "refusal": words.shortfall(plan) if plan and not fitting else problem,
+        "projector": model.projector,
+        "drafts": list(model.drafts),
+        "adapters": list(model.adapters),
+    }

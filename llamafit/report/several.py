@@ -1,0 +1,154 @@
+"""Several models on one machine: their table, and the JSON of a router or a config."""
+
+from collections.abc import Iterator, Mapping
+
+from llamafit.core.text import plural
+from llamafit.core.units import GIB, format_size
+from llamafit.launch.router import PlannedRouter
+from llamafit.launch.several import SeveralPlans
+from llamafit.planner.plan import Plan
+from llamafit.planner.together import Harm, LeftOut
+from llamafit.report import words
+from llamafit.report.as_json import JsonObject, plan_object, planless
+from llamafit.report.listing import SPEED_TITLES, context_cell, speed_cells, speed_note, where_cell
+from llamafit.report.page import BAD, HEADING, QUIET, Cell, Page, styled, titles
+from llamafit.report.table import gib
+from llamafit.server.command import without_variables, words_of
+
+NOTHING_TO_SERVE = "Every model is left out, so there is nothing to serve."
+_MOST_HARMS_NAMED = 3
+
+
+def show_router(page: Page, planned: PlannedRouter) -> None:
+    several = planned.several
+    count, total = several.joint.count, len(several.launches)
+    if not total:
+        return
+    if count == 1:
+        at_once = "one at a time" if total > 1 else "loaded on demand"
+    else:
+        at_once = "all at once" if count >= total else f"any {count} at once"
+    page.prose(f"Router · {plural(total, 'model')} · {at_once}", 0, HEADING)
+    page.line()
+    _show_table(page, several)
+    if cost := cost_of_one_more(several):
+        page.line()
+        page.prose(f"{cost} Choose the number with --models-max.")
+
+
+def _show_table(page: Page, several: SeveralPlans) -> None:
+    pools = several.joint.pools
+    used = [pool for pool in pools.shown if several.peak_bytes(pool)]
+    names = (words.place_name(pool) for pool in used)
+    rows = [titles("Model", "Where", "Context", *names, *SPEED_TITLES)]
+    for name, (plan, *_) in several.launches.items():
+        footprint = pools.footprint(several.joint.plans[name])
+        sizes = [gib(footprint[pool]) if footprint[pool] else "" for pool in used]
+        rows.append([name, where_cell(plan), context_cell(plan), *sizes, *speed_cells(plan)])
+    for label, size_of in (("Peak", several.peak_bytes), ("Available", pools.capacity.__getitem__)):
+        totals: list[Cell] = [styled(f"{size_of(pool) / GIB:.2f}", HEADING) for pool in used]
+        rows.append([styled(label, HEADING), "", "", *totals, "", ""])
+    page.table(rows, "<<>")
+    plans = (planned.plan for planned in several.launches.values())
+    page.prose(f"Memory is in GiB. {speed_note(plans)}", style=QUIET)
+
+
+def show_left_out(page: Page, left_out: Mapping[str, LeftOut]) -> None:
+    for name, why in sorted(left_out.items()):
+        page.prose(f"{name}: {why_left_out(why)}", label=styled("Left out: ", BAD))
+
+
+def show_details(page: Page, planned: PlannedRouter) -> None:
+    """What `explain` adds to the table."""
+    if planned.several.launches:
+        page.heading("Chosen flags")
+    for name, launch in planned.several.launches.items():
+        page.prose(name)
+        page.command(words_of(launch.command.chosen), 4)
+    if planned.may_start:
+        page.heading("Command")
+        page.command(typed_command(planned, secrets=False))
+
+
+def typed_command(planned: PlannedRouter, secrets: bool) -> list[str]:
+    """The command as a person would type it, with its changes to the environment."""
+    command = planned.command
+    settings = [f"{name}={value}" for name, value in planned.public_variables.items()]
+    if settings and not command.unset:
+        return ["env", *settings, *command.argv(secrets)]
+    return without_variables(command.unset, [*settings, *command.argv(secrets)])
+
+
+def why_left_out(why: LeftOut) -> str:
+    if why.nearest:
+        return f"it does not fit. {words.shortfall(why.nearest)}"
+    if why.problem:
+        return why.problem
+    if not why.beside:
+        return "its probes did not settle on a plan that fits."
+    return f"it fits alone, but not beside {plural(why.beside, 'other model')}. Lower --models-max."
+
+
+def cost_of_one_more(several: SeveralPlans) -> str | None:
+    harms = several.joint.harm_of_one_more
+    if not harms:
+        return None
+    costs = [_cost(harm) for harm in harms[:_MOST_HARMS_NAMED]]
+    if rest := len(harms) - len(costs):
+        costs.append(f"{plural(rest, 'other')} would lose too")
+    return f"With {several.joint.count + 1} at once, {'; '.join(costs)}."
+
+
+def _cost(harm: Harm) -> str:
+    name, now, then = harm
+    if not then:
+        return f"{name} would not fit"
+    return f"{name} would {' and '.join(_losses(now, then))}"
+
+
+def _losses(now: Plan, then: Plan) -> Iterator[str]:
+    slowdown = then.speed.turn_seconds / now.speed.turn_seconds
+    longer = f"{slowdown:.1f} times as long" if slowdown >= 2 else f"{slowdown - 1:.0%} longer"
+    time = f", and take {longer}" if slowdown > 1.01 else ""
+    if then.spilled_bytes > now.spilled_bytes:
+        more = " more" if now.spilled_bytes else ""
+        yield f"have {format_size(then.spilled_bytes - now.spilled_bytes)}{more} in RAM{time}"
+    elif then.paged_bytes > now.paged_bytes:
+        yield f"read {format_size(then.paged_bytes)} of experts from disk{time}"
+    elif then.candidate.projector_on_host and not now.candidate.projector_on_host:
+        yield "read images on the CPU"
+    else:
+        yield f"get only {then.candidate.context:,} tokens"
+
+
+def router_object(planned: PlannedRouter, secrets: bool) -> JsonObject:
+    return several_object(planned.several, planned.warnings) | {
+        "argv": planned.command.argv(secrets),
+        "unset": list(planned.command.unset),
+        "set": planned.public_variables,
+        "models_max": planned.models_max,
+        "preset": planned.preset_path,
+        "one_more": cost_of_one_more(planned.several),
+    }
+
+
+def several_object(several: SeveralPlans, warnings: list[str]) -> JsonObject:
+    pools = several.joint.pools
+    models = []
+    for name, planned in several.launches.items():
+        footprint = pools.footprint(several.joint.plans[name])
+        takes = {pool: footprint[pool] for pool in pools.shown}
+        models.append({"name": name, **plan_object(planned), "takes": takes})
+    for name, why in several.left_out.items():
+        models.append({"name": name, **planless(refusal=why_left_out(why))})
+    return planless(
+        fits=bool(several.launches),
+        models=sorted(models, key=lambda model: str(model["name"])),
+        models_max=several.joint.count,
+        pools=[
+            {"name": pool, "available": pools.capacity[pool], "planned": several.peak_bytes(pool)}
+            for pool in pools.shown
+        ],
+        warnings=warnings,
+        refusal=None if several.launches else NOTHING_TO_SERVE,
+    )

@@ -1,0 +1,150 @@
+"""Which models llama-server's router would list, under which names and with which settings.
+
+Mirrors server_models::load_models in tools/server/server-models.cpp.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from llamafit.core.capabilities import Capabilities
+from llamafit.core.errors import InputError
+from llamafit.server import flags
+from llamafit.server.flags import Flag
+from llamafit.server.preset import ALL_MODELS, UNNAMED, Section, with_short_tag
+
+DEFAULT_MODELS_MAX = 4
+LOAD_ON_STARTUP = "load-on-startup"
+
+_PRESET_ONLY_KEYS = (LOAD_ON_STARTUP, "stop-timeout", "dedup-cache-models")
+_DRAFT_PREFIXES = ("mtp-", "dflash-", "dspark-")
+_TRUE, _FALSE = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
+
+_NAME_BY_KEY = {name.lstrip("-"): name for name in flags.BY_NAME} | {
+    variable: flag.names[0] for flag in flags.FLAGS for variable in flag.variables
+}
+
+Words = tuple[str, ...]
+
+
+class ListedModel(NamedTuple):
+    name: str
+    settings: dict[Flag, Words]  # those that llamafit understands; no words for a switch left off
+    other_settings: Section  # the rest of its own section, as it was written
+    in_cache: bool  # the router lists it whatever the preset says
+
+
+def listed_models(
+    cached: Iterable[str], folder: str | None, preset: Mapping[str, Section], build: Capabilities
+) -> list[ListedModel]:
+    cached = list(cached)
+    sources: dict[str, Section] = {name: {"hf-repo": name} for name in cached}
+    if folder:
+        sources |= _in_folder(folder, build)
+    for_all = preset.get(ALL_MODELS, {})
+    sections = {
+        with_short_tag(name) if build.router_shortens_tags else name: section
+        for name, section in sorted(preset.items())
+        if name != ALL_MODELS and (section or name != UNNAMED)
+    }
+    models = []
+    for name in sorted(sources.keys() | sections.keys()):
+        layers = [for_all, sources.get(name, {})]
+        if name in sections:
+            layers += [for_all, sections[name]]
+        settings = dict(item for layer in layers for item in _understood(layer, build))
+        others = other_settings(sections.get(name, {}))
+        models.append(ListedModel(name, settings, others, name in cached))
+    return models
+
+
+def _understood(section: Section, build: Capabilities) -> Iterator[tuple[Flag, Words]]:
+    for key, value in sorted(section.items()):  # of two spellings, the router takes the later
+        name = _NAME_BY_KEY.get(key)
+        if name is None:
+            continue
+        flag = flags.BY_NAME[name]
+        if not key.startswith("LLAMA_") or build.has(name):
+            names: Words = (name,)
+        else:
+            names = flag.names
+        if flag.read:
+            yield flag, (_known_name(names, build), value) if value else ()
+        elif _is_on(value, negated=name in flag.off_names):
+            yield flag, (_known_name(flag.names, build),)
+        else:
+            yield flag, (_known_name(flag.off_names, build),) if flag.off_names else ()
+
+
+def _known_name(names: Words, build: Capabilities) -> str:
+    return next(filter(build.has, names), names[0])
+
+
+def _is_on(value: str, negated: bool) -> bool:
+    return value not in _TRUE if negated else value not in _FALSE
+
+
+def is_true(value: str | None) -> bool:
+    return value in _TRUE
+
+
+def other_settings(section: Section) -> Section:
+    """The settings that move no memory and are no secret."""
+    return {key: value for key, value in section.items() if key not in _NAME_BY_KEY}
+
+
+def unknown_keys(section: Section, build: Capabilities) -> Iterator[str]:
+    if build.variables is None:
+        return
+    for key in section:
+        is_flag = build.has(f"--{key}") or build.has(f"-{key}")
+        is_variable = key.replace("LLAMA_ARG_NO_", "LLAMA_ARG_") in build.variables
+        if not (is_flag or is_variable or key in _PRESET_ONLY_KEYS):
+            yield key
+
+
+def as_setting(words: Words) -> tuple[str, str]:
+    """A flag and its value, as a line of a preset."""
+    return words[0].lstrip("-"), words[1] if words[1:] else "true"
+
+
+def _in_folder(folder: str, build: Capabilities) -> dict[str, Section]:
+    """A loose file is a model, and so is a subfolder."""
+    try:
+        names = sorted(os.listdir(folder))
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or "it is no valid path"
+        raise InputError(f"--models-dir: cannot read {folder}: {cause}.") from None
+    models = {}
+    for name in names:
+        path = os.path.join(folder, name)
+        if os.path.isdir(path):
+            if section := _in_subfolder(path, build):
+                models[name] = section
+        elif name.endswith(".gguf") and _role(name) == "model":
+            models[name.replace(".gguf", "")] = {"model": path}
+    return models
+
+
+def _role(name: str) -> str:
+    if "mmproj" in name:
+        return "mmproj"
+    return "model-draft" if name.startswith(_DRAFT_PREFIXES) else "model"
+
+
+def _in_subfolder(folder: str, build: Capabilities) -> Section | None:
+    """Among several files of one role, the system's order of listing decides, as in the router."""
+    try:
+        names = [name for name in os.listdir(folder) if name.endswith(".gguf")]
+    except OSError:
+        return None
+    section: Section = {}
+    for name in sorted(names, key=lambda name: "-00001-of-" in name):
+        path, role = os.path.join(folder, name), _role(name)
+        if not os.path.isfile(path):
+            continue
+        if role != "model-draft":
+            section[role] = path
+        elif build.router_loads_drafts:
+            section.setdefault(role, path)
+    return section if "model" in section else None
