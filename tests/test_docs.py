@@ -48,13 +48,17 @@ def keys_in(value):
     return {key for item in value for key in keys_in(item)} if isinstance(value, list) else set()
 
 
-def test_the_json_page_has_exactly_the_fields(cli):
+def test_the_json_page_has_exactly_the_fields(cli, tmp_path):
     model = support.zoo("llama-3.1-8b")
+    (tmp_path / "tiny.gguf").symlink_to(support.zoo("tiny-dense"))
     plan = solve(support.inputs("tiny-dense", support.machine()))
     objects = [
         cli("explain", model, "--gpu", "8G", "--gpu-only", "-c", "128k", "--json").json,
         cli("devices", "--gpu", "8G", "--json").json,
         cli("explain", "--json").json,
+        cli("explain", "--models-dir", tmp_path, "--gpu", "8G", "--json").json,
+        cli("config", "llama-swap", tmp_path, "--gpu", "8G", "--json").json,
+        cli("list", tmp_path, "--gpu", "8G", "--json").json,
         server_object(
             ServerStatus(LaunchRecord(1, 0, 0, "", [], [Promise("", "", "", 0, 0, 0, 0, 0)]), None)
         ),

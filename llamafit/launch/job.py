@@ -128,7 +128,7 @@ def job_for_line(
     if model.path and not (model.repo or model.url) and _may_be_name(model.path):
         from llamafit.launch.names import with_listed_model  # a path does not pay for its imports
 
-        arguments = with_listed_model(arguments, model.path, environment)
+        arguments = with_listed_model(arguments, model.path, found.build, environment)
         request = to_request(arguments, options.gpu_only)
     return Job(options, arguments, request, found, environment, needs_server)
 

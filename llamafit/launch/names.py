@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 
 from llamafit.core import store
+from llamafit.core.capabilities import Capabilities
 from llamafit.core.errors import InputError
 from llamafit.model import library
 from llamafit.model.library import StoredModel
-from llamafit.server.arguments import Argument
-from llamafit.server.command import argument_for
+from llamafit.server.arguments import Argument, as_typed
 
 _MOST_NAMES = 4096
 
@@ -62,7 +62,7 @@ def flags_for(model: StoredModel, with_projector: bool) -> list[tuple[str, ...]]
 
 
 def with_listed_model(
-    arguments: Sequence[Argument], name: str, environment: Mapping[str, str]
+    arguments: Sequence[Argument], name: str, build: Capabilities, environment: Mapping[str, str]
 ) -> list[Argument]:
     """The arguments with the model's files in place of its name, if it is one."""
     model = find(name, environment)
@@ -76,4 +76,4 @@ def with_listed_model(
     if "alias" not in keys:
         own.append(("--alias", name))
     others = [argument for argument in arguments if argument.key != "model.path"]
-    return [*(argument_for(*words) for words in own), *others]
+    return [*as_typed(own, build), *others]

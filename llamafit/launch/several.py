@@ -19,8 +19,7 @@ from llamafit.planner.plan import Plan
 from llamafit.planner.pools import SharedPools
 from llamafit.planner.together import Confirm, Counts, JointPlan, LeftOut, plan_together
 from llamafit.server import flags
-from llamafit.server.arguments import Argument, SplitLine, read_arguments, to_request
-from llamafit.server.command import argument_for
+from llamafit.server.arguments import Argument, SplitLine, as_typed, read_arguments, to_request
 from llamafit.server.router import DEFAULT_MODELS_MAX, Words
 
 Progress = Callable[[str, float], None]  # takes the stage, and the share of the work that is done
@@ -118,7 +117,7 @@ def with_files(
 ) -> OpenModel:
     role = _role_flag(files.model.header)
     if role and may_set_role and not job.request.outputs.embeddings:
-        job = _with_arguments(job, [*job.arguments, argument_for(role)])
+        job = _with_arguments(job, [*job.arguments, *as_typed([(role,)], job.build)])
     return OpenModel(job, files, plan_inputs(job, files, _machine_for(job, parent, machine)))
 
 

@@ -28,6 +28,7 @@ class Member(NamedTuple):
     inputs: PlanInputs
     alone: Plan
     least: Plan
+    wanted_ram_bytes: int  # beyond that of its least plan
 
     @property
     def only_embeds(self) -> bool:
@@ -49,7 +50,12 @@ def as_member(inputs: PlanInputs, pools: SharedPools) -> Member | None:
     alone = _plan_within(inputs, pools, pools.capacity)
     if not alone:
         return None
-    return Member(inputs, alone, _plan_within(_least(inputs), pools, pools.capacity) or alone)
+    least = _plan_within(_least(inputs), pools, pools.capacity) or alone
+    # A long context can cost the caches their room, so a short one may want more RAM.
+    short = replace(inputs, longest_context=useful_context(inputs))
+    plans = (alone, _plan_within(short, pools, pools.capacity) or alone)
+    most_ram = max(pools.footprint(plan)[HOST] for plan in plans)
+    return Member(inputs, alone, least, max(most_ram - pools.footprint(least)[HOST], 0))
 
 
 def _least(inputs: PlanInputs) -> PlanInputs:
@@ -186,12 +192,13 @@ def _grow(sharing: Sharing, names: Sequence[str]) -> None:
 
 def _wanted_more(sharing: Sharing, name: str) -> dict[str, int]:
     member, pools = sharing.members[name], sharing.pools
-    alone, least = pools.footprint(member.alone), pools.footprint(member.least)
+    alone = pools.footprint(member.alone)
     cards = [pool for pool in alone if pool not in RAM_POOLS]
     on_cards = sum(alone[pool] - sharing.sizes[pool][name] for pool in cards)
-    # Twice, because a plan takes at most half of the RAM that its weights leave.
-    in_ram = 2 * (alone[HOST] - least[HOST])
-    return dict.fromkeys(cards, max(on_cards, 0)) | dict.fromkeys(RAM_POOLS, max(in_ram, 0))
+    in_ram = member.wanted_ram_bytes
+    if not pools.machine.ram_given:
+        in_ram *= 2  # a plan takes at most half of the RAM that its weights leave
+    return dict.fromkeys(cards, max(on_cards, 0)) | dict.fromkeys(RAM_POOLS, in_ram)
 
 
 def _raise(sharing: Sharing, name: str, limits: Footprint) -> None:

@@ -137,7 +137,7 @@ def several_object(several: SeveralPlans, warnings: list[str]) -> JsonObject:
     models = []
     for name, planned in several.launches.items():
         footprint = pools.footprint(several.joint.plans[name])
-        takes = {pool: footprint[pool] for pool in pools.shown}
+        takes = [{"name": pool, "bytes": footprint[pool]} for pool in pools.shown]
         models.append({"name": name, **plan_object(planned), "takes": takes})
     for name, why in several.left_out.items():
         models.append({"name": name, **planless(refusal=why_left_out(why))})

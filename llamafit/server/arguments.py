@@ -96,6 +96,11 @@ def read_arguments(
     return [_passed_on(argument, force) for argument in inherited + typed]
 
 
+def as_typed(groups: Iterable[tuple[str, ...]], build: Capabilities) -> list[Argument]:
+    """Flags with their values, read as if they were on the line."""
+    return [_from_words(words, build) for words in groups]
+
+
 def _passed_on(argument: Argument, force: bool) -> Argument:
     if not argument.problem:
         return argument
