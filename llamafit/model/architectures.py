@@ -17,17 +17,28 @@ class Architecture(NamedTuple):
     slides_with_blocks: int = 0  # only the size with this many blocks has a window
 
     # Recurrent state: its formula, and which blocks have it in place of a KV cache.
-    state: Literal["ssm", "shortconv", "rwkv", "kda"] | None = None
+    state: Literal["ssm", "shortconv", "rwkv", "kda", "linear", "unknown"] | None = None
     recurrent: Literal["all", "no heads", "no heads or FFN", "interval", "beside"] = "no heads"
+    interval: int = 4  # every so many blocks attend, unless the file says otherwise
+
+    # Sparse attention: an indexer picks the cells to attend to, and caches keys of its own.
+    index_keys: int = 0  # for each cell
+    compresses: bool = False  # beside its window, a block keeps one cell for several tokens
 
     cache: bool = True
     cached_blocks: int = 0  # later blocks share the cache of these
+    keys_are_values: bool = False  # there is no V cache
+    never_shares_cache: bool = False  # with -kvu, every slot gets the whole context to itself
     flash: bool = True
     rolls_back: bool = False  # keeps a state per drafted token
     never_loads_nextn: bool = False
     reloads_embedding: bool = False  # a tied output is a second copy even on the host
     needs_f16: bool = False  # loses much quality with a q8_0 cache
-    needs_probe: bool = False  # has caches with rules of their own
+    needs_probe: bool = False  # has buffers that no formula here was checked against
+
+    # Drafts that only work beside their model.
+    draft_kind: str = ""  # the --spec-type that runs it
+    borrows_cache: bool = False  # attends to the last KV caches of its model
 
 
 def _each(names: str, architecture: Architecture) -> dict[str, Architecture]:
@@ -41,12 +52,15 @@ _PLAIN = """
     jais jais2 llama maincoder minicpm minicpm3 minimax-m2 mistral3 mpt nemotron olmo olmoe
     openelm orion paddleocr pangu-embedded phi2 phi3 phimoe plamo plm qwen qwen2 qwen2moe qwen2vl
     qwen3 qwen3moe qwen3vl qwen3vlmoe refact seed_oss smollm3 stablelm starcoder starcoder2 xverse
+    hrm_text hy_v3 k2-horizon llama-embed nanbeige pockettts qwen3tts talkie
 """
 _NO_CACHE = """
-    bert dream eurobert gemma-embedding jina-bert-v2 jina-bert-v3 llada llada-moe modern-bert
-    neo-bert nomic-bert nomic-bert-moe rnd1 t5encoder wavtokenizer-dec
+    bert dream eurobert gemma-embedding gemma-embedding2 jina-bert-v2 jina-bert-v3 llada llada-moe
+    modern-bert neo-bert nomic-bert nomic-bert-moe rnd1 t5encoder wavtokenizer-dec
 """
 _PERIOD_4 = Architecture(slides=True, period=4)
+_DEEPSEEK_WINDOWS = Architecture(slides=True, period=1, keys_are_values=True)
+_INDEXED = Architecture(index_keys=1, needs_probe=True)
 
 ARCHITECTURES = {
     **_each(_PLAIN, Architecture()),
@@ -66,7 +80,7 @@ ARCHITECTURES = {
     "llama4": _PERIOD_4._replace(default_window=8192, fixed_window=8192),
     **_each("cohere2moe laguna", _PERIOD_4._replace(dense_first=True)),
     "smallthinker": _PERIOD_4._replace(dense_first=True, fixed_window=4096),
-    **_each("granite_swa mimo2 step35", Architecture(slides=True)),
+    **_each("granite_swa maple mimo2 spark2_5 step35", Architecture(slides=True)),
     # Recurrent and hybrid
     **_each("mamba mamba2", Architecture(state="ssm", recurrent="all")),
     **_each("granitehybrid jamba plamo2", Architecture(state="ssm")),
@@ -84,11 +98,26 @@ ARCHITECTURES = {
     ),
     **_each("arwkv7 rwkv6 rwkv6qwen2 rwkv7", Architecture(state="rwkv", recurrent="all")),
     "kimi-linear": Architecture(state="kda"),
-    # Caches that only the probe sizes
-    **_each("deepseek32 glm-dsa", Architecture(never_loads_nextn=True, needs_probe=True)),
-    "deepseek4": Architecture(needs_probe=True),
-    **_each("minimax-m3 qwen4exp", Architecture(needs_probe=True)),
+    **_each("bailingmoe3 kimi-k3", Architecture(state="kda", rolls_back=True)),
+    "minimax-01": Architecture(state="linear", recurrent="interval", interval=8),
+    # Sparse attention
+    "qwen4exp": Architecture(state="ssm", recurrent="interval", rolls_back=True, index_keys=2),
+    "glm5-next": Architecture(state="kda", rolls_back=True, index_keys=3),
+    "deepseek4": _DEEPSEEK_WINDOWS._replace(
+        index_keys=1, compresses=True, never_shares_cache=True, rolls_back=True
+    ),
+    **_each("deepseek32 glm-dsa hy_v4", _INDEXED._replace(never_loads_nextn=True)),
+    "dots3note": _INDEXED._replace(slides=True),
+    "minimax-m3": _INDEXED._replace(index_keys=2),
+    # Drafts
+    "dflash": Architecture(slides=True, draft_kind="draft-dflash"),
+    "eagle3": Architecture(draft_kind="draft-eagle3"),
+    "gemma4-assistant": Architecture(slides=True, draft_kind="draft-mtp", borrows_cache=True),
 }
+# A DFlash or DSpark draft for DeepSeek V4 is made of that model's blocks.
+DEEPSEEK_DFLASH = _DEEPSEEK_WINDOWS._replace(draft_kind="draft-dflash")
 
-# A full cache in every block, and beside it whatever recurrent state the metadata describes.
-UNKNOWN = Architecture(state="ssm", recurrent="beside", rolls_back=True, needs_probe=True)
+# A full cache in every block, and beside it a recurrent state.
+UNKNOWN = Architecture(
+    state="unknown", recurrent="beside", rolls_back=True, index_keys=3, needs_probe=True
+)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from llamafit.core.errors import InputError
 from llamafit.core.request import HubRequest
+from llamafit.model.drafts import FILE_PREFIXES
 from llamafit.model.files import SHARD, is_model_name, shard_names
 
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
@@ -81,18 +82,34 @@ def choose(wanted: HubModel, paths: Collection[str]) -> ChosenFiles | None:
 
 
 def projector_for(model: str, paths: Collection[str]) -> str | None:
-    """The one in the nearest folder above the model, and then the nearest to it in bits."""
+    return _nearest(model, "mmproj", "", paths)
 
-    def bits(path: str) -> int:
-        match = re.search(r"[0-9]{1,3}", tag_of(path))
+
+def choose_draft(wanted: HubModel, kinds: Collection[str], paths: Collection[str]) -> str | None:
+    """The draft file that a repository ships for one of these values of --spec-type."""
+    chosen = choose(wanted, paths)
+    for kind, prefix in FILE_PREFIXES.items():
+        found = _nearest(chosen.model if chosen else "", prefix, wanted.tag, paths)
+        if found and kind in kinds:
+            return shard_names(found)[0]
+    return None
+
+
+def _nearest(model: str, word: str, tag: str, paths: Collection[str]) -> str | None:
+    """The file with this word in the nearest folder above the model. Of several, the one with
+    the tag, or else the nearest in bits (find_best_sibling)."""
+
+    def bits(quant: str) -> int:
+        match = re.search(r"[0-9]{1,3}", quant)
         return int(match[0]) if match else 0
 
-    def folder(path: str) -> str:
-        return path[: path.rfind("/") + 1]
+    def distance(path: str) -> tuple[int, bool, int]:
+        lacks_tag = not tag or f"-{tag}.".upper() not in path.upper()
+        return -path.count("/"), lacks_tag, abs(bits(tag_of(path)) - bits(tag or tag_of(model)))
 
-    found = [p for p in paths if p.endswith(".gguf") and "mmproj" in p]
-    found = [path for path in found if model.startswith(folder(path))]
-    return min(found, key=lambda p: (-p.count("/"), abs(bits(p) - bits(model))), default=None)
+    found = [path for path in paths if path.endswith(".gguf") and word in path]
+    above = [path for path in found if model.startswith(path[: path.rfind("/") + 1])]
+    return min(above, key=distance, default=None)
 
 
 def hub_settings(request: HubRequest, environment: Mapping[str, str]) -> HubSettings:

@@ -28,6 +28,10 @@ class Keys:
             return default if value is None else [self(key)] * count
         return [self._checked(key, item) for item in value[:count]] + default[len(value) :]
 
+    def listed(self, key: str) -> list[int]:
+        value = self.raw(key)
+        return [self._checked(key, item) for item in value] if type(value) is tuple else []
+
     def required(self, key: str, most: int = INT32_MAX) -> int:
         if not 0 < self(key) <= most:
             raise self._error(key, f"between 1 and {most:,}")

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from collections.abc import Collection
 from functools import cached_property
 
 from llamafit.core import store
@@ -55,6 +56,19 @@ class Repository:
         if not choice:
             raise InputError(self._no_such(wanted))
         return choice
+
+    def choose_draft(self, wanted: HubModel, kinds: Collection[str]) -> str | None:
+        """None where the repository ships no draft file of these kinds."""
+        listing = store.recall("listing", self.name)
+        found = hub_files.choose_draft(
+            wanted, kinds, json.loads(listing) if listing else self.cached
+        )
+        if found in self.cached or (listing and not found):
+            return found
+        try:
+            return hub_files.choose_draft(wanted, kinds, self.sizes)
+        except UnreachableError:
+            return hub_files.choose_draft(wanted, kinds, self.cached)
 
     def all_paths(self, wanted: HubModel) -> tuple[list[str], list[str]]:
         """Every GGUF, and a warning if that is only what the cache has."""

@@ -8,9 +8,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from llamafit.core.errors import InputError
-from llamafit.model.architectures import ARCHITECTURES, UNKNOWN, Architecture
+from llamafit.model.architectures import ARCHITECTURES, DEEPSEEK_DFLASH, UNKNOWN, Architecture
 from llamafit.model.header import Header, Skipped, Tensor
 from llamafit.model.keys import Keys
+from llamafit.model.state import INDEXED_RATIO, state_bytes_by_block, state_width
 from llamafit.model.types import type_tables
 
 MAX_BLOCKS = 4096
@@ -24,6 +25,8 @@ class Block(NamedTuple):
     sliding: bool
     state_bytes: int  # one slot's recurrent state
     nextn: bool  # only runs to draft tokens
+    index_width: int = 0  # what an indexer caches beside each cell
+    compression: int = 0  # tokens to one cell of a second cache, which has no window
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +48,9 @@ class Model:
     pools: bool  # one embedding an input, not one a token
     latent: bool  # MLA: V is a view of K
     state_width: int  # the widest activation of a recurrent block
+    residual_streams: int = 1  # hyper-connections carry several, each of the model's width
+    possible_window: int = 0  # the file has a window, and we do not know which blocks use it
+    tapped_layers: int = 0  # of a draft: how many of its model's layers it reads the inputs of
 
     @property
     def layer_count(self) -> int:
@@ -83,8 +89,8 @@ def read_model(name: str, header: Header, overrides: Iterable[tuple[str, object]
     architecture = str(metadata.get("general.architecture", ""))
     keys = Keys(name, metadata, architecture)
     _check_kind(name, header, keys)
-    traits = ARCHITECTURES.get(architecture, UNKNOWN)
-    blocks = _blocks(keys, traits)
+    traits = _traits(keys)
+    blocks = _blocks(keys, traits, _nextn_blocks(keys, header))
     tokens = metadata.get("tokenizer.ggml.tokens")
     width = keys.required("embedding_length")
     return Model(
@@ -103,9 +109,19 @@ def read_model(name: str, header: Header, overrides: Iterable[tuple[str, object]
         experts=keys("expert_count"),
         experts_used=keys("expert_used_count"),
         pools=bool(keys.raw("pooling_type")),
-        latent=bool(keys("attention.key_length_mla") and keys("attention.value_length_mla")),
-        state_width=_conv_width(keys) or (2 * width if any(b.state_bytes for b in blocks) else 0),
+        latent=traits.keys_are_values
+        or bool(keys("attention.key_length_mla") and keys("attention.value_length_mla")),
+        state_width=state_width(keys, traits),
+        residual_streams=keys("hyper_connection.count") or 1,
+        possible_window=keys("attention.sliding_window") if traits is UNKNOWN else 0,
+        tapped_layers=len(keys.listed("target_layers")),
     )
+
+
+def _traits(keys: Keys) -> Architecture:
+    if keys.prefix == "dflash" and keys("hyper_connection.count"):
+        return DEEPSEEK_DFLASH
+    return ARCHITECTURES.get(keys.prefix, UNKNOWN)
 
 
 def _check_kind(name: str, header: Header, keys: Keys) -> None:
@@ -128,12 +144,22 @@ def _check_kind(name: str, header: Header, keys: Keys) -> None:
     raise InputError(f"{name} {problem}")
 
 
-def _blocks(keys: Keys, traits: Architecture) -> tuple[Block, ...]:
+def _nextn_blocks(keys: Keys, header: Header) -> int:
+    """Some files announce NextN blocks that were left out, and end in an ordinary block."""
+    announced = keys("nextn_predict_layers")
+    if not announced:
+        return 0
+    last = f"blk.{keys('block_count') - 1}."
+    names = [tensor.name for tensor in header.tensors if tensor.name.startswith(last)]
+    return 0 if names and not any(".nextn." in name for name in names) else announced
+
+
+def _blocks(keys: Keys, traits: Architecture, nextn_blocks: int) -> tuple[Block, ...]:
     count = keys.required("block_count", MAX_BLOCKS)
     heads = keys.per_block("attention.head_count", count, [0] * count)
     kv_heads = keys.per_block("attention.head_count_kv", count, heads)
     ffn_widths = keys.per_block("feed_forward_length", count, [0] * count)
-    interval = keys("full_attention_interval") or 4
+    interval = keys("full_attention_interval") or traits.interval
     by_interval = keys.per_block(
         "attention.recurrent_layers", count, [(i + 1) % interval for i in range(count)]
     )
@@ -144,9 +170,14 @@ def _blocks(keys: Keys, traits: Architecture) -> tuple[Block, ...]:
         keys("attention.value_length_swa", full[1]),
     )
     sliding = _sliding(keys, traits, count)
-    state_bytes = 4 * _state_floats(keys, traits)
-    main_blocks = count - keys("nextn_predict_layers")
-    cached_blocks = traits.cached_blocks or count - keys("attention.shared_kv_layers")
+    ratios = [0] * count
+    if traits.compresses:
+        ratios = keys.per_block("attention.compress_ratios", count, ratios)
+    index_widths = _index_widths(keys, traits, ratios)
+    state_bytes = state_bytes_by_block(keys, traits, ratios, index_widths)
+    main_blocks = count - nextn_blocks
+    shared_blocks = 0 if traits.borrows_cache else keys("attention.shared_kv_layers")
+    cached_blocks = traits.cached_blocks or count - shared_blocks
 
     blocks = []
     for i in range(count):
@@ -169,11 +200,23 @@ def _blocks(keys: Keys, traits: Architecture) -> tuple[Block, ...]:
                 head_k=head_k,
                 head_v=head_v,
                 sliding=sliding[i] and attends,
-                state_bytes=state_bytes if recurrent else 0,
+                state_bytes=state_bytes[i] if recurrent or ratios[i] else 0,
                 nextn=nextn,
+                index_width=index_widths[i] if cached and kv_heads[i] else 0,
+                compression=ratios[i],
             )
         )
-    return tuple(blocks)
+    # A looped model runs its blocks again, and each run is a layer with a cache of its own.
+    return tuple(blocks) * max(min(keys("num_loops"), MAX_BLOCKS // count), 1)
+
+
+def _index_widths(keys: Keys, traits: Architecture, ratios: list[int]) -> list[int]:
+    width, count = traits.index_keys * keys("attention.indexer.key_length"), len(ratios)
+    if traits.compresses:
+        return [width if ratio == INDEXED_RATIO else 0 for ratio in ratios]
+    # The other blocks reuse the cells that an earlier one picked.
+    has_own = keys.per_block("attention.indexer.types", count, [1] * count)
+    return [width if own else 0 for own in has_own]
 
 
 def _window(keys: Keys, traits: Architecture) -> int:
@@ -195,23 +238,3 @@ def _sliding(keys: Keys, traits: Architecture, count: int) -> list[bool]:
     period = keys(pattern, traits.period)
     dense = 0 if traits.dense_first else period - 1
     return [i % period != dense for i in range(count)] if period else never
-
-
-def _conv_width(keys: Keys) -> int:
-    return keys("ssm.inner_size") + 2 * keys("ssm.group_count") * keys("ssm.state_size")
-
-
-def _state_floats(keys: Keys, traits: Architecture) -> int:
-    """llama_hparams::n_embd_r plus n_embd_s."""
-    width, taps = keys("embedding_length"), max(keys("ssm.conv_kernel", 4) - 1, 0)
-    match traits.state:
-        case "ssm":
-            return taps * _conv_width(keys) + keys("ssm.state_size") * keys("ssm.inner_size")
-        case "shortconv":
-            return width * max(keys("shortconv.l_cache") - 1, 0)
-        case "rwkv":
-            return width * (keys("token_shift_count", 2) + keys("wkv.head_size"))
-        case "kda":
-            head = keys("kda.head_dim", 128)
-            return keys("attention.head_count") * head * (3 * taps + head)
-    return 0

@@ -6,12 +6,17 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from llamafit.core.errors import InputError
-from llamafit.core.request import HubRequest, Request
+from llamafit.core.request import DraftRequest, HubRequest, Request
 from llamafit.core.text import without_credentials
+from llamafit.model.drafts import FILE_PREFIXES
 from llamafit.model.files import Download, File, LocalFile, locate, read_local, read_parts
 from llamafit.model.header import Source, read_header
 from llamafit.model.hub_files import HubModel, hub_settings, read_hub_model
 from llamafit.model.repository import Repository
+
+
+class _ShippedDraft(File):
+    """A draft file that came with -hf, and that no flag names."""
 
 
 class ModelFiles(NamedTuple):
@@ -30,9 +35,10 @@ class ModelFiles(NamedTuple):
 
     @property
     def paths(self) -> dict[str, str]:
-        """The local files by role. The server downloads a hub's projector only with its model."""
+        """The local files by role. The server fetches what comes with a hub's model only by -hf."""
         paths = {role: file.path for role, file in self._by_role().items() if file.path}
-        if self.projector and self.projector.missing:
+        lacks_draft = isinstance(self.draft, _ShippedDraft) and self.draft.missing
+        if lacks_draft or (self.projector and self.projector.missing):
             paths.pop("model", None)
         return paths
 
@@ -50,11 +56,21 @@ def open_files(request: Request, environment: Mapping[str, str]) -> ModelFiles:
         repository = Repository(wanted.repo, hub_settings(request.hub, environment))
         model, projector = repository.choose(wanted)
         files = ModelFiles(
-            repository.open(model), repository.open(projector) if projector else None
+            repository.open(model),
+            repository.open(projector) if projector else None,
+            shipped_draft(repository, wanted, request.draft),
         )
     else:
         files = ModelFiles(_open(request.model.path, request.model.url, request.hub, environment))
     return with_addons(files, request, environment)
+
+
+def shipped_draft(repository: Repository, wanted: HubModel, asked: DraftRequest) -> File | None:
+    """The draft file that --spec-type makes the server fetch from the model's own repository."""
+    if asked.has_file or not FILE_PREFIXES.keys() & set(asked.kinds):
+        return None
+    path = repository.choose_draft(wanted, asked.kinds)
+    return _ShippedDraft(*repository.open(path)) if path else None
 
 
 def with_addons(files: ModelFiles, request: Request, environment: Mapping[str, str]) -> ModelFiles:
@@ -64,7 +80,10 @@ def with_addons(files: ModelFiles, request: Request, environment: Mapping[str, s
     if draft.repo:
         wanted = read_hub_model(draft.repo, draft.path)
         repository = Repository(wanted.repo, hub_settings(hub, environment))
-        files = files._replace(draft=repository.open(repository.choose(wanted).model))
+        # A draft file comes before a whole model; with no --spec-type, one of any kind does.
+        kinds = set(draft.kinds) - {"none"} or set(FILE_PREFIXES)
+        shipped = None if wanted.file else repository.choose_draft(wanted, kinds)
+        files = files._replace(draft=repository.open(shipped or repository.choose(wanted).model))
     elif draft.path:
         files = files._replace(draft=_open(draft.path, None, hub, environment))
     for path in _split(request.adapters.control_vectors):
