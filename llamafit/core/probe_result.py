@@ -18,6 +18,5 @@ class ProbeRow(NamedTuple):
 
 class ProbeResult(NamedTuple):
     rows: dict[str, ProbeRow]  # by place
-    plain_cache_bytes: int | None  # the cache that has a cell for each token, if it was logged
     flash: bool = True  # False: the build turned flash attention off
     capabilities: Mapping[str, Any] = {}  # the fields of `Capabilities` that its log settles

@@ -79,6 +79,7 @@ class HostWeights(NamedTuple):
     """How the weights that stay in RAM are loaded and used."""
 
     load_mode: str | None = None
+    lazy_mode: str | None = None  # which per-layer embedding tables are read from disk
     mmap: bool | None = None
     mlock: bool = False
     direct_io: bool = False
@@ -115,15 +116,12 @@ class DraftRequest(NamedTuple):
     overrides: tuple[Override, ...] = ()
     type_k: str | None = None
     type_v: str | None = None
+    ubatch: int | None = None
+    backend_sampling: bool = True
 
     @property
     def has_file(self) -> bool:
         return bool(self.path or self.repo)
-
-    @property
-    def uses_own_nextn(self) -> bool:
-        """Whether the model's own NextN blocks draft the tokens (MTP)."""
-        return "draft-mtp" in self.kinds and not self.has_file
 
     @property
     def is_on(self) -> bool:

@@ -13,10 +13,11 @@ from llamafit.launch.patterns import require_quick
 from llamafit.launch.probing import probed_plan
 from llamafit.memory.weights import place_of
 from llamafit.model.addons import read_adapter, read_projector
+from llamafit.model.drafts import MTP, can_run_mtp
 from llamafit.model.shape import read_model
 from llamafit.model.sources import ModelFiles, open_files
 from llamafit.planner.choices import uses_flash
-from llamafit.planner.inputs import PlanInputs
+from llamafit.planner.inputs import PlanInputs, draft_kinds
 from llamafit.planner.plan import Plan
 from llamafit.planner.warnings import warnings
 from llamafit.server.command import Command, build_command, unknown_flags
@@ -65,6 +66,8 @@ def plan_inputs(job: Job, files: ModelFiles, machine: Machine | None = None) -> 
     )
     _check_users(inputs)
     _check_pins(inputs, job.options.force)
+    if not job.options.force:
+        _check_drafting(inputs)
     require_quick(request.placement.overrides, inputs.model, "-ot")
     require_quick(request.draft.overrides, inputs.draft or inputs.model, "-otd")
     return inputs
@@ -86,6 +89,17 @@ def _check_users(inputs: PlanInputs) -> None:
                 f"--users gives each conversation a slot and a context, and {flag} says otherwise. "
                 "Leave one of them out, from the environment and llama.cpp's config.ini too."
             )
+
+
+def _check_drafting(inputs: PlanInputs) -> None:
+    """The server finds these out only after it has loaded the weights."""
+    if inputs.model.traits.draft_kind:
+        raise InputError("this file is a draft. Name its model, and pass this file with -md.")
+    if MTP in draft_kinds(inputs) and not can_run_mtp(inputs.draft or inputs.model):
+        raise InputError(
+            f"--spec-type {MTP} needs NextN blocks, and the {'draft' if inputs.draft else 'model'} "
+            "has none. Pass the model's MTP file with -md, or leave the flag out."
+        )
 
 
 def _check_pins(inputs: PlanInputs, force: bool) -> None:

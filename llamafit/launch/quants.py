@@ -11,7 +11,7 @@ from llamafit.launch.planning import PlannedLaunch, plan_inputs, with_command
 from llamafit.model import hub_files
 from llamafit.model.files import File
 from llamafit.model.repository import Repository
-from llamafit.model.sources import ModelFiles, wanted_model, with_addons
+from llamafit.model.sources import ModelFiles, shipped_draft, wanted_model, with_addons
 from llamafit.planner.confirm import unconfirmed
 from llamafit.planner.quants import Quant, best
 from llamafit.server.command import argument_for, words_of
@@ -63,6 +63,11 @@ def _plan_each(job: Job, repository: Repository, paths: list[str]) -> Iterator[Q
     machine, wants_projector = job.machine(), wanted_model(job.request).projector
     projectors: dict[str | None, File | None] = {None: None}
     addons = None
+
+    def draft_for(path: str) -> File | None:
+        wanted = wanted_model(job.request)._replace(tag=hub_files.tag_of(path), file=path)
+        return shipped_draft(repository, wanted, job.request.draft)
+
     for path in hub_files.models(paths):
         projector = hub_files.projector_for(path, paths) if wants_projector else None
         if projector and projector not in projectors:
@@ -71,7 +76,9 @@ def _plan_each(job: Job, repository: Repository, paths: list[str]) -> Iterator[Q
             model = repository.open(path)
             addons = addons or with_addons(ModelFiles(model), job.request, job.environment)
             files = addons._replace(
-                model=model, projector=addons.projector or projectors[projector]
+                model=model,
+                projector=addons.projector or projectors[projector],
+                draft=addons.draft or draft_for(path),
             )
             yield Quant(hub_files.tag_of(path), path, unconfirmed(plan_inputs(job, files, machine)))
         except AccessError:

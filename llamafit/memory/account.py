@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from llamafit.core.machine import HOST, Device
 from llamafit.core.units import MIB
-from llamafit.memory import compute, late_graphs, outputs, scratch
-from llamafit.memory.caches import cell_bytes, size_caches
+from llamafit.memory import compute, draft, late_graphs, outputs, scratch
+from llamafit.memory.caches import size_caches
 from llamafit.memory.configuration import Configuration
-from llamafit.memory.draft import draft_configuration, draft_placements
 from llamafit.memory.loading import loads_tied_output_again
 from llamafit.memory.placement import DeviceRole, Placement, Tally, bytes_at
+from llamafit.memory.probed import compute_residual
 from llamafit.memory.projector import tally_projector
 from llamafit.memory.snapshots import SlotSnapshot, size_snapshot
 from llamafit.memory.spread import Spread, role_with_shares
@@ -38,13 +38,7 @@ class MemoryAccount:
         tally, config, layout = Tally(), self.config, self.layout
         self._add_layers(tally, HOST, 0, placement.first)
         self._add_layers(tally, HOST, placement.end, config.layer_count)
-        lead = placement.lead
-        lead_role = self.lead_role(
-            placement.first,
-            placement.end,
-            moves_experts=any(tensor.expert for tensor in placement.moved),
-            moves_dense=any(not tensor.expert for tensor in placement.moved),
-        )
+        roles = self.roles(placement)
         for device, start, end in placement.ranges():
             self._add_layers(tally, device.name, start, end)
             moved = [tensor for tensor in placement.moved if start <= tensor.layer < end]
@@ -54,21 +48,39 @@ class MemoryAccount:
             ):
                 tally[device.name, kind] -= size
                 tally[HOST, kind] += size
-            role = (lead_role if device is lead else DeviceRole())._replace(
-                idle=start == end,
-                output=start < end == config.layer_count,
-                pipelined=placement.pipelined,
-            )
-            tally.update(self.overhead(device, role_with_shares(config, placement, role)))
+            role = role_with_shares(config, placement, roles[device.name])
+            tally.update(self.overhead(device, role))
         if placement.shares:
             tally.update(self._spread.moves(placement))
         for device in config.machine.others:
             tally.update(self.overhead(device, DeviceRole(idle=True)))
         if layout.tied and layout.output and not loads_tied_output_again(config, placement):
             tally[HOST, "weights"] -= layout.output.size_bytes
-        tally.update(self._host_overhead(placement, lead_role if lead else None))
+        tally.update(self._host_overhead(placement, roles[HOST]))
         tally.update(self.settled)
         return +tally
+
+    def roles(self, placement: Placement) -> dict[str, DeviceRole]:
+        """Of each device in the placement, and of the host."""
+        layer_count, lead = self.config.layer_count, placement.lead
+        lead_role = self.lead_role(
+            placement.first,
+            placement.end,
+            moves_experts=any(tensor.expert for tensor in placement.moved),
+            moves_dense=any(not tensor.expert for tensor in placement.moved),
+        )
+        roles = {
+            device.name: (lead_role if device is lead else DeviceRole())._replace(
+                idle=start == end, output=start < end == layer_count, pipelined=placement.pipelined
+            )
+            for device, start, end in placement.ranges()
+        }
+        roles[HOST] = DeviceRole(
+            output=not placement.first < placement.end == layer_count,
+            pipelined=placement.pipelined,
+            copies_cache=lead is not None and lead_role.copies_cache,
+        )
+        return roles
 
     def lead_role(self, first: int, end: int, moves_experts: bool, moves_dense: bool) -> DeviceRole:
         """What the first GPU copies from the host, when layers `first` to `end` are offloaded."""
@@ -108,13 +120,10 @@ class MemoryAccount:
             tally[name, "output"] = outputs.sampling_bytes(config)
         if config.loras:
             tally[name, "lora"] = compute.lora_graph_bytes(config)
-        if config.uses_own_nextn and role.output:  # a second context, for the NextN blocks alone
-            own = DeviceRole(lead=True, output=True, pipelined=role.pipelined)
-            graph_bytes = compute.device_bytes(config, self.caches, device, own)
-            tally[name, "draft"] = graph_bytes + tally[name, "scratch"]
+        tally[name, "draft"] = self._drafting_bytes(device, role)
         if role.copied_bytes:
             tally[name, "kv"] = config.host_weights.expert_cache_mib * MIB
-        tally = self._corrected(tally, name)
+        tally = self._corrected(tally, name, role)
         later_bytes = late_graphs.device_bytes(config, self.caches, device, role)
         tally[name, "scratch"] += max(later_bytes - tally[name, "compute"], 0)
         return tally
@@ -127,24 +136,22 @@ class MemoryAccount:
         """What has its place however the layers are split."""
         tally = tally_projector(self.config)
         tally.update(self.layout.placed_bytes)
-        tally.update(self._tally_draft())
+        if self.config.draft and not self.config.draft.follows_output:
+            tally.update(self._tally_draft_file(self.config.draft.devices))
         return tally
 
     @cached_property
     def snapshot(self) -> SlotSnapshot:
-        config, draft_token_bytes = self.config, 0
-        if draft := self._draft_account:
-            draft_token_bytes = draft.caches.full_cell_bytes + draft.caches.window_cell_bytes
-        elif config.uses_own_nextn:
-            nextn = (block for block in config.model.blocks if block.nextn)
-            draft_token_bytes = sum(cell_bytes(config, block) for block in nextn)
-        return size_snapshot(config, self.caches, draft_token_bytes)
+        own = self._draft_account
+        has_cache = own and not own.config.model.traits.borrows_cache
+        return size_snapshot(self.config, self.caches, own.snapshot if own and has_cache else None)
 
-    def _corrected(self, tally: Tally, place: str) -> Tally:
+    def _corrected(self, tally: Tally, place: str, role: DeviceRole) -> Tally:
         for (where, kind), residual in self.config.correction.residuals.items():
-            if where == place:  # a residual of other settings must not cancel a whole buffer
-                floor = -tally[place, kind] if kind == "compute" else residual
-                tally[place, kind] += max(residual, floor)
+            if where == place:
+                tally[place, kind] += residual
+        residual = compute_residual(self.config, place, role)
+        tally[place, "compute"] = max(tally[place, "compute"] + residual, 0)
         return tally
 
     @cached_property
@@ -158,34 +165,41 @@ class MemoryAccount:
             _LayerSums("lora", True, lora_before),
             _LayerSums("kv", config.cache.offload, caches.kv_before),
             _LayerSums("recurrent", config.cache.offload, caches.recurrent_before),
-            _LayerSums("draft", config.cache.offload, caches.draft_before),
+            _LayerSums("draft", config.cache.offload, self._draft_before),
         ]
+
+    @cached_property
+    def _draft_before(self) -> list[int]:
+        """Running sums of the state kept to undo a draft, and of the NextN blocks' cache."""
+        undo, own = self.caches.undo_before, self._draft_account
+        if own and self.config.uses_own_nextn:
+            return [sum(pair) for pair in zip(undo, own.caches.kv_before, strict=True)]
+        return undo
 
     def _add_layers(self, tally: Tally, place: str, start: int, end: int) -> None:
         for kind, follows_layer, before in self._layer_sums:
             tally[place if follows_layer else HOST, kind] += before[end] - before[start]
 
-    def _host_overhead(self, placement: Placement, lead_role: DeviceRole | None) -> Tally:
+    def _host_overhead(self, placement: Placement, role: DeviceRole) -> Tally:
         config, tally = self.config, Tally()
-        has_output = not placement.first < placement.end == config.layer_count
         has_tensors = bool(placement.moved or self.layout.largest_placed_bytes)
-        gpu_takes_prompts = lead_role is not None and config.host_weights.op_offload
-        runs_layers = (has_output or placement.first > 0 or has_tensors) and not gpu_takes_prompts
-        role = DeviceRole(
-            output=has_output,
-            pipelined=placement.pipelined,
-            copies_cache=lead_role is not None and lead_role.copies_cache,
-        )
+        gpu_takes_prompts = placement.lead is not None and config.host_weights.op_offload
+        runs_layers = (role.output or placement.first > 0 or has_tensors) and not gpu_takes_prompts
         tally[HOST, "compute"] = compute.host_bytes(config, role, runs_layers)
         tally[HOST, "output"] = outputs.buffer_bytes(config)
-        if has_output:
+        if role.output:
             tally[HOST, "output"] += outputs.sampling_bytes(config)
         if runs_layers:
             tally[HOST, "scratch"] = scratch.blas_bytes(config)
         tally[HOST, "process"] = _process_bytes(config)
-        if config.uses_own_nextn:
-            tally[HOST, "draft"] = tally[HOST, "compute"] + tally[HOST, "output"]
-        tally = self._corrected(tally, HOST)
+        tally[HOST, "draft"] = draft.handover_bytes(config)
+        if config.uses_own_nextn and (own := self._draft_account):
+            tally[HOST, "draft"] += compute.host_bytes(own.config, role, runs_layers)
+            tally[HOST, "draft"] += tally[HOST, "output"]
+        elif config.draft and config.draft.follows_output:
+            devices = draft.devices_of(config, placement)
+            tally[HOST, "draft"] += bytes_at(self._tally_draft_file(devices), HOST)
+        tally = self._corrected(tally, HOST, role)
         later_bytes = late_graphs.host_bytes(
             config, placement.first > 0 or not config.cache.offload
         )
@@ -194,26 +208,30 @@ class MemoryAccount:
 
     @cached_property
     def _spread(self) -> Spread:
-        return Spread(self.config, self.caches)
+        return Spread(self.config, self.caches, self._draft_before)
 
     @cached_property
     def _draft_account(self) -> "MemoryAccount | None":
-        config = self.config
-        return MemoryAccount(draft_configuration(config, config.draft)) if config.draft else None
+        own = draft.draft_configuration(self.config)
+        return MemoryAccount(own) if own else None
 
-    def _tally_draft(self) -> Tally:
-        tally, config, account = Tally(), self.config, self._draft_account
-        if not account or not config.draft:
-            return tally
-        contexts = config.cache.slots if config.build.has_draft_context_per_slot else 1
-        for placement in draft_placements(account.config, config.draft):
-            part = Tally()
-            for (place, kind), size in account.tally(placement).items():
-                if kind == "process":
-                    part[place, "draft"] += size - config.machine.assumptions.process_bytes
-                elif kind != "driver":
-                    part[place, "draft"] += size if kind == "weights" else size * contexts
-            tally |= part
+    def _drafting_bytes(self, device: Device, role: DeviceRole) -> int:
+        """What drafting adds to a device for the role that it has."""
+        config, own = self.config, self._draft_account
+        size = draft.tapped_bytes(config)
+        if own and config.uses_own_nextn and (role.output or role.copied_bytes):
+            role = role._replace(lead=True)  # a context of its own prepares its own inputs
+            size += compute.device_bytes(own.config, own.caches, device, role)
+            size += scratch.device_bytes(own.config, device, role)
+        if config.draft and config.draft.follows_output and role.output:
+            size += bytes_at(self._tally_draft_file((device,)), device.name)
+        return size
+
+    def _tally_draft_file(self, devices: tuple[Device, ...]) -> Tally:
+        tally, config, own = Tally(), self.config, self._draft_account
+        if own and config.draft:
+            for placement in draft.draft_placements(own.config, config.draft, devices):
+                tally |= draft.as_draft(config, own.config, placement, own.tally(placement))
         return tally
 
 

@@ -14,11 +14,16 @@ class CacheSizes(NamedTuple):
 
     kv_before: list[int]
     recurrent_before: list[int]
-    draft_before: list[int]  # the NextN blocks' cache, and state kept to undo a draft
+    undo_before: list[int]  # state kept to undo a draft
     largest_kv_bytes: int
     full_cell_bytes: int  # one token in all blocks without a window
     window_cell_bytes: int
     slot_state_bytes: int
+
+
+def streams(config: Configuration) -> int:
+    """How many separate caches there are."""
+    return config.cache.slots if config.model.traits.never_shares_cache else config.cache.streams
 
 
 def full_cells(config: Configuration) -> int:
@@ -34,7 +39,7 @@ def window_cells(config: Configuration) -> int:
         return 0
     if cache.swa_full:
         return cache.cells
-    windows = window * cache.slots if cache.shared else window
+    windows = window * cache.slots // streams(config)
     return round_up(min(cache.cells, windows + config.ubatch), CELL_PADDING)
 
 
@@ -54,41 +59,63 @@ def cell_bytes(config: Configuration, block: Block) -> int:
 
 
 def size_caches(config: Configuration) -> CacheSizes:
-    blocks, cache, probed_state = config.model.blocks, config.cache, config.correction.state_bytes
-    per_cell = {block: _corrected_cell_bytes(config, block) for block in set(blocks)}
-    per_block = {b: per_cell[b] * block_cells(config, b) * cache.streams for b in per_cell}
-    kv = [0 if block.nextn else per_block[block] for block in blocks]
+    blocks, slots, probed_state = (
+        config.model.blocks,
+        config.cache.slots,
+        config.correction.state_bytes,
+    )
+    per_block = {block: _block_cache(config, block) for block in set(blocks)}
+    caches = [per_block[block] for block in blocks]
+    kv = [cache.stream_bytes * streams(config) for cache in caches]
 
     if probed_state is None:
         states = _recurrent_states(config)
         recurrent = [block.state_bytes * states for block in blocks]
         slot_state_bytes = sum(block.state_bytes for block in blocks)
     else:
-        recurrent = [probed_state // len(blocks)] * len(blocks)
-        slot_state_bytes = probed_state // cache.streams  # one slot may hold all of a shared cache
+        recurrent = [probed_state * slots // len(blocks)] * len(blocks)
+        slot_state_bytes = probed_state
+        if config.cache.shared and not config.build.has_window_sized_checkpoints:
+            slot_state_bytes *= slots  # it may be a window, all of which one slot can fill
 
-    draft = [0] * len(blocks)
+    undo = [0] * len(blocks)
     if config.speculation and not config.build.keeps_draft_undo_state_in_ram:
-        draft = [block.state_bytes * cache.slots for block in blocks]
-    if config.uses_own_nextn:
-        for index, block in enumerate(blocks):
-            draft[index] += per_block[block] if block.nextn else 0
+        undo = [block.state_bytes * slots for block in blocks]
 
     return CacheSizes(
         kv_before=_running_sums(kv),
         recurrent_before=_running_sums(recurrent),
-        draft_before=_running_sums(draft),
+        undo_before=_running_sums(undo),
         largest_kv_bytes=max(kv),
-        full_cell_bytes=sum(per_cell[b] for b in blocks if not b.nextn and not b.sliding),
-        window_cell_bytes=sum(per_cell[b] for b in blocks if not b.nextn and b.sliding),
+        full_cell_bytes=sum(cache.token_bytes for cache in caches),
+        window_cell_bytes=sum(cache.window_cell_bytes for cache in caches),
         slot_state_bytes=slot_state_bytes,
     )
 
 
-def _corrected_cell_bytes(config: Configuration, block: Block) -> int:
-    if block.sliding and config.correction.state_bytes is not None:
-        return 0  # the windows are part of the state that the probe found
-    return int(cell_bytes(config, block) * config.correction.kv_scale)
+class _BlockCache(NamedTuple):
+    stream_bytes: int = 0
+    token_bytes: int = 0  # what grows with the conversation
+    window_cell_bytes: int = 0
+
+
+def _block_cache(config: Configuration, block: Block) -> _BlockCache:
+    if block.nextn:
+        return _BlockCache()  # its cache belongs to the context that drafts
+    correction, cell = config.correction, cell_bytes(config, block)
+    growing_cell = block.index_width * bytes_of_32(config.cache.type_k) // 32
+    if block.compression or not block.sliding:
+        growing_cell += cell
+    growing_cell = int(growing_cell * correction.kv_scale)
+    tokens_a_cell = block.compression or 1
+    growing_cells = round_up(full_cells(config) // tokens_a_cell, CELL_PADDING)
+    # Where a probe found the state, the windows are part of it.
+    window_cell = cell if block.sliding and correction.state_bytes is None else 0
+    return _BlockCache(
+        stream_bytes=growing_cell * growing_cells + window_cell * window_cells(config),
+        token_bytes=growing_cell // tokens_a_cell,
+        window_cell_bytes=window_cell,
+    )
 
 
 def _recurrent_states(config: Configuration) -> int:

@@ -20,6 +20,8 @@ _CUT_GRAPH_SHARE = 0.75  # experts in RAM: of the FFN and of the mask's hole, wh
 _CUT_GRAPH_FFN_SHARE = 0.25  # a copied tensor larger than the mask's hole
 _STRANDED_MASK_SHARE = 0.4  # of the logits, how much the masks may lie in front of on a card
 _HOST_STRANDED_MASK_SHARE = 0.5
+_INDEXER_SCORE_BYTES = 5.3  # for each token and indexed cell: GLM 5.3 Flash with four slots
+_POOLING_ACTIVATIONS = 3.5  # what Flash-Next holds beside them, for its n-gram table and its mixers
 
 PIPELINE_COPIES = 4  # GGML_SCHED_MAX_COPIES
 
@@ -113,11 +115,22 @@ def _phases(config: Configuration) -> _Phases:
     expert = max(3 * model.expert_width, model.expert_width + model.width)
     ffn = row * max(3 * model.ffn_width, model.experts_used * expert)
     recurrent = 4 * row * model.state_width + 2 * config.cache.slots * model.largest_state_bytes
+    activation, mask_cells = (
+        row * model.width * model.residual_streams,
+        cells + window_cells(config),
+    )
+    indexed = (cells // (b.compression or 1) for b in model.attention if b.index_width)
+    attention += int(_INDEXER_SCORE_BYTES * config.ubatch * max(indexed, default=0))
+    held = 0
+    if model.traits.index_keys > 1 and model.residual_streams > 1:
+        # The indexer pools cells in fours, with a mask for each slot that shares them.
+        mask_cells += cells * (config.cache.slots // config.cache.streams) // 4
+        held = int(_POOLING_ACTIVATIONS * activation)
     return _Phases(
-        activation=row * model.width,
-        mask_elements=config.ubatch * (cells + window_cells(config)),
-        attention=attention,
-        ffn=max(ffn, recurrent),
+        activation=activation,
+        mask_elements=config.ubatch * mask_cells,
+        attention=attention + held,
+        ffn=max(ffn, recurrent) + held,
         recurrent=recurrent,
         logits=4 * model.vocabulary * reserved_logit_rows(config) if config.layout.output else 0,
     )

@@ -51,6 +51,12 @@ class Speculation(NamedTuple):
     tokens: int  # drafted at a time
     uses_own_nextn: bool  # MTP: a second context runs the model's NextN blocks
     rolls_back_state: bool  # a recurrent model keeps a state for each drafted token
+    loads_nextn: bool = False  # with MTP the model's NextN blocks load, even beside an MTP file
+    # Of the second context, which a draft file or the NextN blocks run in.
+    type_k: str = "f16"
+    type_v: str = "f16"
+    ubatch: int | None = None  # None: the model's
+    backend_sampling: bool = True
     ngram_tokens: int = 0  # drafted at a time from the text itself, which keeps no state
 
 
@@ -62,8 +68,8 @@ class DraftSettings(NamedTuple):
     gpu_layers: int | None  # None: all
     context: int | None  # None: a slot's
     overrides: tuple[Override, ...]
-    type_k: str
-    type_v: str
+    kind: str | None = None  # its --spec-type; None for a whole model
+    follows_output: bool = False  # goes to the device of the model's output; `devices` is empty
 
 
 class PlacedProjector(NamedTuple):
@@ -71,16 +77,29 @@ class PlacedProjector(NamedTuple):
     place: str
 
 
+class ProbedGraph(NamedTuple):
+    """How far one probe found the compute buffer of one place from the formula."""
+
+    place: str
+    pipelined: bool
+    duties: tuple[bool, ...]  # the rest of the place's role
+    ubatch: int
+    cache: CacheSettings
+    residual_bytes: int
+
+
 @dataclass(frozen=True)
 class ProbeCorrection:
-    """What a probe showed that the header did not."""
+    """What probes showed that the header did not."""
 
     flash: bool = True  # False: the build turns flash attention off on these devices
     kv_scale: float = 1
-    # The part of the cache that does not grow with the context, for all slots together. When it
-    # is known it replaces the computed windows and recurrent state.
+    # One slot's part of what does not grow with the context. When it is known it replaces the
+    # computed windows and recurrent state.
     state_bytes: int | None = None
-    residuals: Mapping[tuple[str, str], int] = field(default_factory=dict)  # by place and kind
+    # Of the weights and the caches in the last probe, by place and kind.
+    residuals: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    graphs: tuple[ProbedGraph, ...] = ()  # of equally like ones, the last counts
 
 
 @dataclass(frozen=True)
@@ -97,6 +116,7 @@ class Configuration:
     outputs: Outputs = Outputs()
     host_weights: HostWeights = HostWeights()
     paging: bool = False  # experts in RAM may be dropped and read from disk again
+    lazy_mode: str = "off"  # which tables stay on disk: `on` any, `auto` the large ones
     overrides: tuple[Override, ...] = ()  # the user's; llamafit's own are in the placement
     speculation: Speculation | None = None
     draft: DraftSettings | None = None
@@ -108,8 +128,8 @@ class Configuration:
     @cached_property
     def layout(self) -> WeightLayout:
         skips_nextn = self.build.skips_unused_nextn or self.model.traits.never_loads_nextn
-        loads_nextn = self.uses_own_nextn or not skips_nextn
-        return lay_out(self.model, self.overrides, self.loras, loads_nextn)
+        loads_nextn = not skips_nextn or bool(self.speculation and self.speculation.loads_nextn)
+        return lay_out(self.model, self.overrides, self.loras, loads_nextn, self.lazy_mode)
 
     @property
     def layer_count(self) -> int:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from llamafit.core.units import MIB
-from llamafit.memory.caches import CacheSizes, window_cells
+from llamafit.memory.caches import CacheSizes, streams, window_cells
 from llamafit.memory.configuration import Configuration
 
 _CELL_HEADER_BYTES = 12
@@ -57,7 +57,7 @@ class SlotSnapshot(NamedTuple):
 
 
 def size_snapshot(
-    config: Configuration, caches: CacheSizes, draft_token_bytes: int = 0
+    config: Configuration, caches: CacheSizes, draft: SlotSnapshot | None = None
 ) -> SlotSnapshot:
     """Mirrors llama_kv_cache::state_write and the server's create_checkpoint."""
     model, build, cache = config.model, config.build, config.cache
@@ -66,17 +66,21 @@ def size_snapshot(
         saved_cells = min(saved_cells, model.window)
     window_bytes = saved_cells * (caches.window_cell_bytes + _CELL_HEADER_BYTES)
     state_bytes = window_bytes + caches.slot_state_bytes
+    if config.correction.state_bytes is None:
+        state_bytes += min(model.possible_window, cache.slot_tokens) * caches.full_cell_bytes
     makes_checkpoints = caches.slot_state_bytes or (model.window and not cache.swa_full)
+    draft_token_bytes = 0
+    if draft and not build.has_draft_context_per_slot:  # such builds do not save the draft's cache
+        draft_token_bytes = draft.token_bytes
+        state_bytes += draft.state_bytes
     checkpoint_bytes = state_bytes if makes_checkpoints else 0
-    if build.has_draft_context_per_slot:
-        draft_token_bytes = 0  # such builds do not save the draft's cache
-    elif checkpoint_bytes and not build.checkpoints_omit_draft_cache:
+    if checkpoint_bytes and not build.checkpoints_omit_draft_cache:
         checkpoint_bytes += draft_token_bytes * cache.slot_tokens
     header_bytes = _CELL_HEADER_BYTES if caches.full_cell_bytes else 0
     return SlotSnapshot(
         slots=cache.slots,
         slot_tokens=cache.slot_tokens,
-        total_tokens=cache.cells * cache.streams,
+        total_tokens=cache.cells * streams(config),
         token_bytes=caches.full_cell_bytes + header_bytes + draft_token_bytes,
         state_bytes=state_bytes,
         checkpoint_bytes=checkpoint_bytes,

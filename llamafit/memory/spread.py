@@ -58,7 +58,7 @@ def role_with_shares(config: Configuration, placement: Placement, role: DeviceRo
 class Spread:
     """The slices of one configuration."""
 
-    def __init__(self, config: Configuration, caches: CacheSizes) -> None:
+    def __init__(self, config: Configuration, caches: CacheSizes, draft_before: list[int]) -> None:
         self.config = config
         self.by_rows = config.split_mode == "row"
         count = len(config.machine.devices)
@@ -70,7 +70,7 @@ class Spread:
             self.parts = _weights(config.model, config.layout, count, splits_shared)
             self.parts += _per_layer("lora", config.layout.lora_before, [None] * len(cuts))
             if config.cache.offload:
-                self.parts += _caches(config.model, caches, cuts)
+                self.parts += _caches(config.model, caches, draft_before, cuts)
         self._sums: dict[object, tuple[dict[str, list[int]], Counter[_Part]]] = {}
 
     def moves(self, placement: Placement) -> Tally:
@@ -178,13 +178,15 @@ def _weights(
     )
 
 
-def _caches(model: Model, caches: CacheSizes, cuts: Sequence[_Cut | None]) -> tuple[_Part, ...]:
+def _caches(
+    model: Model, caches: CacheSizes, draft_before: list[int], cuts: Sequence[_Cut | None]
+) -> tuple[_Part, ...]:
     if model.traits.needs_probe or model.latent:  # we do not know how these are cut
         cuts = [None] * len(cuts)
     return (
         *_per_layer("kv", caches.kv_before, cuts),
         *_per_layer("recurrent", caches.recurrent_before, cuts),
-        *_per_layer("draft", caches.draft_before, cuts),
+        *_per_layer("draft", draft_before, cuts),
     )
 
 

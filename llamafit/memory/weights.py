@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 
 from llamafit.core.machine import HOST
 from llamafit.core.request import Override
+from llamafit.core.units import GIB
 from llamafit.model.header import Tensor
 from llamafit.model.shape import Model
 
 _INPUTS = ("token_embd.", "position_embd.", "token_types.", "per_layer_token_embd.")
+_LAZY_TABLE = "per_layer_token_embd.weight"
+_LARGE_TABLE_BYTES = 4 * GIB  # from which `--lazy-mode auto` leaves a table on disk
 _BLOCK = re.compile(r"blk\.([0-9]{1,6})\.([^.]*)")
 _EXPERTS = re.compile(r"ffn_(up|down|gate|gate_up)_(ch)?exps")
 _DENSE = re.compile(r"ffn_(up|down|gate)(_shexp)?")
@@ -54,6 +57,7 @@ class WeightLayout:
     largest_block_bytes: int  # of any tensor in a block
     output: Tensor | None
     tied: bool
+    on_disk_bytes: int  # a table whose rows are read as they are needed; it is in no other sum
     following: tuple[tuple[int, str, Tensor], ...]  # those that go with a layer, and their stems
 
     def output_is_repacked(self, arm: bool) -> bool:
@@ -75,6 +79,12 @@ def is_expert(stem: str) -> bool:
     return bool(_EXPERTS.fullmatch(stem))
 
 
+def on_disk_bytes(model: Model, lazy_mode: str) -> int:
+    """What --lazy-mode leaves on disk, whatever --load-mode and the overrides say."""
+    size = sum(tensor.size_bytes for tensor in model.tensors if tensor.name == _LAZY_TABLE)
+    return size if lazy_mode == "on" or (lazy_mode == "auto" and size > _LARGE_TABLE_BYTES) else 0
+
+
 def repacked_bytes(model: Model, arm: bool) -> int:
     types = _REPACKED_ON_ARM if arm else _REPACKED
     return sum(
@@ -94,18 +104,21 @@ class _LoadedTensor(NamedTuple):
     place: str | None  # None: it follows its layer
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=8)
 def lay_out(
     model: Model,
     overrides: tuple[Override, ...],
     loras: tuple[tuple[str, int], ...],
     loads_nextn: bool,
+    lazy_mode: str = "off",
 ) -> WeightLayout:
     """Mirrors llama_model_loader::create_tensor."""
     by_name = {tensor.name: tensor for tensor in model.tensors}
     tied = "output.weight" not in by_name and model.traits.cache
     output = by_name.get("token_embd.weight" if tied else "output.weight")
-    loaded = _loaded_tensors(model, output if tied else None, overrides, loras)
+    on_disk = on_disk_bytes(model, lazy_mode)
+    resident = [tensor for tensor in model.tensors if not on_disk or tensor.name != _LAZY_TABLE]
+    loaded = _loaded_tensors(model, resident, output if tied else None, overrides, loras)
     tensors = [tensor for tensor in loaded if loads_nextn or not tensor.is_nextn]
 
     by_layer: list[list[_LoadedTensor]] = [[] for _ in range(model.layer_count)]
@@ -144,12 +157,14 @@ def lay_out(
         largest_block_bytes=_largest_bytes(in_blocks),
         output=output,
         tied=tied,
+        on_disk_bytes=on_disk,
         following=tuple((tensor.layer, tensor.stem, tensor.source) for tensor in following),
     )
 
 
 def _loaded_tensors(
     model: Model,
+    resident: list[Tensor],
     tied_output: Tensor | None,
     overrides: tuple[Override, ...],
     loras: tuple[tuple[str, int], ...],
@@ -173,7 +188,7 @@ def _loaded_tensors(
         sizes = tensor.size_bytes, lora_bytes[tensor.name], read_bytes
         return _LoadedTensor(tensor, layer, stem, *sizes, is_input, is_nextn, place)
 
-    for tensor in model.tensors:
+    for tensor in resident:
         yield load(tensor, is_input=tensor.name.startswith(_INPUTS))
     if tied_output:  # the embedding is loaded a second time, as the output layer
         yield load(tied_output, is_input=False)

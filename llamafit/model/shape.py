@@ -15,6 +15,7 @@ from llamafit.model.state import INDEXED_RATIO, state_bytes_by_block, state_widt
 from llamafit.model.types import type_tables
 
 MAX_BLOCKS = 4096
+_POOLINGS = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
 
 
 class Block(NamedTuple):
@@ -45,12 +46,17 @@ class Model:
     expert_width: int
     experts: int
     experts_used: int
-    pools: bool  # one embedding an input, not one a token
+    pooling: str  # how the file would make one embedding of an input, in the words of --pooling
     latent: bool  # MLA: V is a view of K
     state_width: int  # the widest activation of a recurrent block
     residual_streams: int = 1  # hyper-connections carry several, each of the model's width
     possible_window: int = 0  # the file has a window, and we do not know which blocks use it
     tapped_layers: int = 0  # of a draft: how many of its model's layers it reads the inputs of
+
+    @property
+    def pools(self) -> bool:
+        """One embedding an input, not one a token."""
+        return self.pooling != "none"
 
     @property
     def layer_count(self) -> int:
@@ -108,7 +114,7 @@ def read_model(name: str, header: Header, overrides: Iterable[tuple[str, object]
         expert_width=keys("expert_feed_forward_length") or keys("feed_forward_length"),
         experts=keys("expert_count"),
         experts_used=keys("expert_used_count"),
-        pools=bool(keys.raw("pooling_type")),
+        pooling=_pooling(keys),
         latent=traits.keys_are_values
         or bool(keys("attention.key_length_mla") and keys("attention.value_length_mla")),
         state_width=state_width(keys, traits),
@@ -116,6 +122,11 @@ def read_model(name: str, header: Header, overrides: Iterable[tuple[str, object]
         possible_window=keys("attention.sliding_window") if traits is UNKNOWN else 0,
         tapped_layers=len(keys.listed("target_layers")),
     )
+
+
+def _pooling(keys: Keys) -> str:
+    number = keys.raw("pooling_type")
+    return _POOLINGS.get(number, "none") if isinstance(number, int) else "none"
 
 
 def _traits(keys: Keys) -> Architecture:

@@ -1,54 +1,64 @@
 """Has a probe check the plan, and solves again where the two disagree."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from llamafit.core.machine import WIDE_MARGIN_BYTES
-from llamafit.core.probe_result import ProbeError, ProbeResult
+from llamafit.core.probe_result import ProbeError
 from llamafit.core.units import format_size
 from llamafit.memory.configuration import ProbeCorrection
-from llamafit.planner.correction import corrected
+from llamafit.planner.choices import WORTH_IT
+from llamafit.planner.correction import Measure, corrected
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 from llamafit.planner.policy import solve
 
-MOST_RUNS = 3
+MOST_PLANS = 6  # that are probed in the search for one that holds
+_MOST_PLANS_ONCE_HELD = 3
 # A plan that holds is only given up, at the price of another run, for one this much better.
 _FASTER, _LONGER = 1.02, 1.05
 _LARGEST_HOPELESS_CONTEXT = 1 << 20  # even a probe allocates a record for each cell
 
 
-def confirmed(inputs: PlanInputs, measure: Callable[[Plan], ProbeResult]) -> Plan:
+def confirmed(inputs: PlanInputs, measure: Measure) -> Plan:
+    """The best plan that a probe has confirmed, if any has."""
     plan, held = solve(inputs), None
-    for _ in range(MOST_RUNS):
+    for probed in range(1, MOST_PLANS + 1):
         if not plan.fits and plan.candidate.context > _LARGEST_HOPELESS_CONTEXT:
             return plan
         try:
-            measurement = measure(plan)
+            result = measure(plan)
+            if plan.candidate.flash and not result.flash:
+                plan = solve(replace(inputs, correction=ProbeCorrection(flash=False)))
+                continue
+            checked = _noted(corrected(plan, result, measure))
         except ProbeError as error:
             return held or unconfirmed(plan.inputs, f"The probe {error}".rstrip(".") + ".")
-        if plan.candidate.flash and not measurement.flash:
-            plan = solve(replace(inputs, correction=ProbeCorrection(flash=False)))
-            continue
-        checked = _noted(corrected(plan, measurement))
         held = checked if checked.fits else held
-        plan = solve(checked.inputs)
+        if held and probed >= _MOST_PLANS_ONCE_HELD:
+            return held
+        plan = solve(_at_their_worst(checked.inputs))
         if held and not (plan.fits and _is_better(plan, held)):
             return held
         if not plan.fits:
             same = (plan.candidate, plan.placement) == (checked.candidate, checked.placement)
             return checked if same else _noted(plan)
-    return held or unconfirmed(plan.inputs, f"{MOST_RUNS} probes did not settle on a plan.")
+    return held or unconfirmed(plan.inputs, f"{MOST_PLANS} probes did not settle on a plan.")
+
+
+def _at_their_worst(inputs: PlanInputs) -> PlanInputs:
+    """Of probes with the same settings the largest counts, or two splits could take turns."""
+    graphs = sorted(inputs.correction.graphs, key=lambda graph: graph.residual_bytes)
+    return replace(inputs, correction=replace(inputs.correction, graphs=tuple(graphs)))
 
 
 def _is_better(plan: Plan, held: Plan) -> bool:
-    ratio = plan.candidate.context / held.candidate.context
-    other_policy = plan.candidate._replace(context=0) != held.candidate._replace(context=0)
-    return (
-        other_policy
-        or max(ratio, 1 / ratio) > _LONGER
-        or plan.speed.turn_seconds * _FASTER < held.speed.turn_seconds
-    )
+    """The policy prefers `plan`, but by figures that may no longer admit the one that held."""
+    longer = plan.candidate.context / held.candidate.context
+    slower = plan.speed.turn_seconds / held.speed.turn_seconds
+    other_choices = plan.candidate._replace(context=0) != held.candidate._replace(context=0)
+    if longer <= 1 and slower > (WORTH_IT if other_choices else _FASTER):
+        return False
+    return other_choices or max(longer, 1 / longer) > _LONGER or slower * _FASTER < 1
 
 
 def _noted(plan: Plan) -> Plan:

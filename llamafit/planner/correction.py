@@ -1,5 +1,6 @@
 """Learns from a probe what the header did not tell."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from llamafit.core.machine import HOST
@@ -8,57 +9,100 @@ from llamafit.core.units import MIB
 from llamafit.memory.account import MemoryAccount
 from llamafit.memory.caches import size_caches
 from llamafit.memory.configuration import Configuration, ProbeCorrection
+from llamafit.memory.probed import probed_graph
 from llamafit.planner.decide import with_decisions
+from llamafit.planner.decision import Cause, Decision
 from llamafit.planner.evaluate import complete, evaluation_of
 from llamafit.planner.evidence import with_probed_capabilities
 from llamafit.planner.plan import Plan
 
+Measure = Callable[[Plan], ProbeResult]
+
 _AGREES = 0.02  # of the cache; within this the computed shape of it is taken to be right
+_PAST_ANY_WINDOW = 65536  # cells; a window grows with the context until it is full
 
 
-def corrected(plan: Plan, result: ProbeResult) -> Plan:
+def corrected(plan: Plan, result: ProbeResult, measure: Measure) -> Plan:
     """The same flags, with the measured figures in place of ours and the host's caches redone."""
     plan = with_probed_capabilities(plan, result)
-    config = replace(plan.config, correction=ProbeCorrection(flash=plan.config.correction.flash))
-    correction = _cache_shape(config, result)
+    earlier = plan.config.correction
+    shape = replace(earlier, residuals={}, graphs=())
+    is_unknown = plan.config.model.traits.needs_probe and shape.state_bytes is None
+    if is_unknown or not _cache_agrees(replace(plan.config, correction=shape), result):
+        shape = _cache_shape(plan, measure)
+    learned = _with_residuals(plan, shape, result)
+    learned = replace(learned, graphs=earlier.graphs + learned.graphs)
+    inputs = replace(plan.inputs, correction=learned)
+    checked = complete(evaluation_of(inputs, plan.candidate), plan.placement)
+    return with_decisions(replace(checked, measured=_is_exact(plan.config)))
+
+
+def _with_residuals(plan: Plan, shape: ProbeCorrection, result: ProbeResult) -> ProbeCorrection:
     # The probe never maps the file, which decides whether a tied embedding is counted twice.
-    unmapped = config.host_weights._replace(mmap=False, load_mode=None)
-    as_probed = replace(config, correction=correction, host_weights=unmapped)
+    unmapped = plan.config.host_weights._replace(mmap=False, load_mode=None)
+    config = replace(plan.config, correction=shape, host_weights=unmapped)
+    account = MemoryAccount(config)
     # The table shows -sm row as a split by layer, and -sm tensor is probed as one.
     by_layer = plan.placement._replace(shares=())
-    tally = MemoryAccount(as_probed).tally(by_layer)
-    is_exact = config.split_mode != "tensor"
+    tally, roles = account.tally(by_layer), account.roles(by_layer)
 
-    residuals = {}
-    for place, row in result.rows.items():
-        compute = row.compute_bytes
-        if place == HOST and config.machine.blas and not plan.placement.devices:
-            compute //= 2  # the BLAS backend shares the CPU's buffer, and reports it again
+    def residual(ours: int, theirs: int) -> int:
+        """The probe rounds down to whole MiB."""
+        if ours < theirs or (_is_exact(config) and ours >= theirs + MIB):
+            return theirs + MIB - 1 - ours
+        return 0
+
+    residuals, graphs = {}, []
+    for place, (weights, cache, compute) in result.rows.items():
+        if place == HOST:
+            weights -= config.layout.on_disk_bytes  # the probe counts it as if it were in RAM
+            if config.machine.blas and not plan.placement.devices:
+                compute //= 2  # the BLAS backend shares the CPU's buffer, and reports it again
         cache_kind = "kv" if tally[place, "kv"] or not tally[place, "recurrent"] else "recurrent"
-        for kind, ours, theirs in (
-            ("weights", tally[place, "weights"], row.model_bytes),
-            (cache_kind, tally[place, "kv"] + tally[place, "recurrent"], row.context_bytes),
-            ("compute", tally[place, "compute"], compute),
-        ):
-            if ours < theirs or (is_exact and ours >= theirs + MIB):
-                residuals[place, kind] = theirs + MIB - 1 - ours
-    inputs = replace(plan.inputs, correction=replace(correction, residuals=residuals))
-    checked = complete(evaluation_of(inputs, plan.candidate), plan.placement)
-    return with_decisions(replace(checked, measured=is_exact))
+        our_cache = tally[place, "kv"] + tally[place, "recurrent"]
+        residuals[place, "weights"] = residual(tally[place, "weights"], weights)
+        residuals[place, cache_kind] = residual(our_cache, cache)
+        if place in roles:
+            more = residual(tally[place, "compute"], compute)
+            graphs.append(probed_graph(config, place, roles[place], more))
+    return replace(shape, residuals=residuals, graphs=tuple(graphs))
 
 
-def _cache_shape(config: Configuration, result: ProbeResult) -> ProbeCorrection:
-    """Split the measured cache into a part that grows with the context and one that does not."""
+def _is_exact(config: Configuration) -> bool:
+    return config.split_mode != "tensor"
+
+
+def _probed_cache_bytes(config: Configuration, result: ProbeResult) -> int:
+    total = sum(row.context_bytes for row in result.rows.values())
+    return total - config.host_weights.expert_cache_mib * MIB
+
+
+def _computed_cache_bytes(config: Configuration) -> int:
     caches = size_caches(config)
-    ours = caches.kv_before[-1] + caches.recurrent_before[-1]
-    theirs = sum(row.context_bytes for row in result.rows.values())
-    theirs -= config.host_weights.expert_cache_mib * MIB
-    rounding = len(result.rows) * MIB
-    if abs(theirs - ours) <= ours * _AGREES + rounding and not config.model.traits.needs_probe:
-        return config.correction
-    plain = result.plain_cache_bytes or 0
-    # Whatever is not the plain cache may be in a checkpoint, so that bounds one from above.
-    state_bytes = theirs - plain + rounding if theirs - plain > 0 else 0
-    stateless = replace(config, correction=replace(config.correction, state_bytes=0))
-    ours_plain = size_caches(stateless).kv_before[-1]
-    return replace(config.correction, kv_scale=plain / (ours_plain or 1), state_bytes=state_bytes)
+    return caches.kv_before[-1] + caches.recurrent_before[-1]
+
+
+def _cache_agrees(config: Configuration, result: ProbeResult) -> bool:
+    ours, theirs = _computed_cache_bytes(config), _probed_cache_bytes(config, result)
+    return abs(theirs - ours) <= ours * _AGREES + 2 * len(result.rows) * MIB
+
+
+def _cache_shape(plan: Plan, measure: Measure) -> ProbeCorrection:
+    """Tells the cache that grows from the state that does not, by a context and its double."""
+    config, context = plan.config, _PAST_ANY_WINDOW * plan.config.cache.streams
+    short, long = measure(_with_context(plan, context)), measure(_with_context(plan, 2 * context))
+    growing = max(_probed_cache_bytes(config, long) - _probed_cache_bytes(config, short), 0)
+    # Whatever does not grow may be in a checkpoint, so that bounds one from above.
+    rounding = 2 * MIB * sum(1 for row in short.rows.values() if row.context_bytes)
+    state = max(_probed_cache_bytes(config, short) - growing, 0) + rounding
+
+    stateless = ProbeCorrection(flash=config.correction.flash, state_bytes=0)
+    at_short = replace(config, cache=config.cache._replace(context=context), correction=stateless)
+    scale = growing / (_computed_cache_bytes(at_short) or 1)
+    return replace(stateless, kv_scale=scale, state_bytes=state // config.cache.slots)
+
+
+def _with_context(plan: Plan, context: int) -> Plan:
+    """Only to be probed: its flags have this context, and nothing else of it is redone."""
+    others = (decision for decision in plan.decisions if decision.setting != "cache.context")
+    return replace(plan, decisions=(*others, Decision("cache.context", context, Cause.REQUIRED)))

@@ -10,12 +10,13 @@ from typing import Any
 from llamafit.core.cache_types import is_quantized
 from llamafit.core.machine import HOST, Device
 from llamafit.memory.account import MemoryAccount
+from llamafit.memory.draft import devices_of
 from llamafit.memory.loading import may_repack, metal_needs_copy
 from llamafit.planner import choices
 from llamafit.planner.decision import Alternative, Cause, Decision, LeftOut
 from llamafit.planner.evaluate import can_pipeline, evaluate
 from llamafit.planner.host_caches import choose_limits
-from llamafit.planner.inputs import projector_place
+from llamafit.planner.inputs import draft_kinds, projector_place
 from llamafit.planner.placement import has_room_for_a_layer
 from llamafit.planner.plan import Plan
 
@@ -200,6 +201,7 @@ def _host(plan: Plan) -> Iterator[Decision]:
         yield Decision("host_weights.repack", False, Cause.REQUIRED)
     if asked.mmap is None and metal_needs_copy(config, plan.placement):
         yield Decision("host_weights.mmap", False, Cause.REQUIRED)
+    yield from _from_headers(plan)
     yield Decision("fit", "off", Cause.REQUIRED)
 
 
@@ -219,6 +221,15 @@ def _pinning(plan: Plan) -> Decision:
     return _against(plan, "host_weights.mmap", False, True, pinned=False)
 
 
+def _from_headers(plan: Plan) -> Iterator[Decision]:
+    """What the plan took from the files, and not every server would."""
+    request, kinds = plan.inputs.request, draft_kinds(plan.inputs)
+    if plan.config.lazy_mode == "on" and request.host_weights.lazy_mode is None:
+        yield Decision("host_weights.lazy_mode", "on", Cause.REQUIRED)
+    if not set(kinds) <= set(request.draft.kinds):
+        yield Decision("draft.kinds", kinds, Cause.REQUIRED)
+
+
 def _addons(plan: Plan) -> Iterator[Decision]:
     request, machine = plan.inputs.request, plan.inputs.machine
     if plan.candidate.projector_on_host and request.projector.offload is None:
@@ -228,10 +239,12 @@ def _addons(plan: Plan) -> Iterator[Decision]:
             cause = Cause.UNSUPPORTED if machine.devices else Cause.NO_GPU
             yield Decision("projector.offload", False, cause, Alternative(True))
     if draft := plan.config.draft:
-        names = tuple(device.name for device in draft.devices)
+        names = tuple(device.name for device in devices_of(plan.config, plan.placement))
         is_open = request.draft.devices is None and request.placement.split_mode != "none"
         if is_open and names != machine.listed:
-            yield Decision("draft.devices", names, Cause.BEST)
+            yield Decision(
+                "draft.devices", names, Cause.REQUIRED if draft.follows_output else Cause.BEST
+            )
         if plan.candidate.draft_type != "f16":
             chosen = plan.candidate.draft_type
             yield _against(plan, "draft.type_k", chosen, "f16", draft_type="f16")

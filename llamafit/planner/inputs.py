@@ -15,6 +15,9 @@ from llamafit.memory.configuration import (
     ProbeCorrection,
     Speculation,
 )
+from llamafit.memory.draft import needs_output_device
+from llamafit.memory.weights import on_disk_bytes
+from llamafit.model import drafts
 from llamafit.model.addons import Projector
 from llamafit.model.shape import Model
 
@@ -22,6 +25,8 @@ from llamafit.model.shape import Model
 _NGRAM_TOKENS = {
     "ngram-mod": 64, "ngram-simple": 48, "ngram-map-k": 48, "ngram-map-k4v": 48, "ngram-cache": 8,
 }  # fmt: skip
+
+_CROWDED_RAM_SHARE = 0.75  # a model that takes more leaves too little for its context and caches
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,7 @@ class PlanInputs:
     def with_settings(self, changes: dict[str, Any]) -> "PlanInputs":
         """As if the user had given these settings too; None takes one away."""
         request = self.request.changed(changes)
-        return replace(self, request=request, draft=self.draft if request.draft.has_file else None)
+        return replace(self, request=request, draft=self.draft if request.draft.is_on else None)
 
 
 class Candidate(NamedTuple):
@@ -97,8 +102,9 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
         outputs=request.outputs,
         host_weights=host_weights,
         paging=candidate.paging,
+        lazy_mode=lazy_mode(inputs),
         overrides=request.placement.overrides,
-        speculation=_speculation(inputs),
+        speculation=_speculation(inputs, candidate),
         draft=_draft(inputs, candidate),
         projector=projector,
         loras=inputs.loras,
@@ -134,14 +140,43 @@ def projector_place(inputs: PlanInputs) -> str:
     return HOST
 
 
-def _speculation(inputs: PlanInputs) -> Speculation | None:
+def lazy_mode(inputs: PlanInputs) -> str:
+    """Beside an integrated GPU the server takes `auto` for `off`, since prompts are faster so.
+
+    llamafit then turns it on for a model that would crowd the memory.
+    """
+    asked, machine = inputs.request.host_weights.lazy_mode, inputs.machine
+    if not inputs.build.has("--lazy-mode"):
+        return "off"
+    if asked in ("on", "off"):
+        return asked
+    if not any(d.integrated and not d.traits.wraps_mapped_file for d in machine.devices):
+        return "auto"
+    crowded = inputs.model.size_bytes > _CROWDED_RAM_SHARE * machine.ram_bytes
+    return "on" if not asked and crowded and on_disk_bytes(inputs.model, "auto") else "off"
+
+
+def draft_kinds(inputs: PlanInputs) -> tuple[str, ...]:
+    """Those of --spec-type, or else the one that the draft file's header calls for."""
+    given = tuple(kind for kind in inputs.request.draft.kinds if kind != "none")
+    from_header = drafts.kind_of(inputs.draft) if inputs.draft and not given else None
+    return (from_header,) if from_header else given
+
+
+def _speculation(inputs: PlanInputs, candidate: Candidate) -> Speculation | None:
     asked = inputs.request.draft
     if not asked.is_on:
         return None
+    kinds = draft_kinds(inputs)
     return Speculation(
         tokens=inputs.build.default_draft_tokens if asked.tokens is None else asked.tokens,
-        uses_own_nextn=asked.uses_own_nextn,
-        rolls_back_state=any(k.startswith("draft-") and k != "draft-simple" for k in asked.kinds),
+        uses_own_nextn=drafts.MTP in kinds and not inputs.draft,
+        rolls_back_state=any(k.startswith("draft-") and k != "draft-simple" for k in kinds),
+        loads_nextn=drafts.MTP in kinds,
+        type_k=asked.type_k or candidate.draft_type,
+        type_v=asked.type_v or candidate.draft_type,
+        ubatch=asked.ubatch,
+        backend_sampling=asked.backend_sampling,
         ngram_tokens=_ngram_tokens(inputs),
     )
 
@@ -156,14 +191,18 @@ def _draft(inputs: PlanInputs, candidate: Candidate) -> DraftSettings | None:
     asked = inputs.request.draft
     if not inputs.draft:
         return None
+    # A file with NextN blocks may be a whole model, which is run as one unless MTP is asked for.
+    kind = drafts.MTP if drafts.MTP in draft_kinds(inputs) else inputs.draft.traits.draft_kind
+    by_layer = inputs.request.placement.split_mode != "tensor"
+    follows_output = asked.devices is None and by_layer and needs_output_device(inputs.draft)
     return DraftSettings(
         model=inputs.draft,
-        devices=tuple(_draft_devices(inputs)),
+        devices=() if follows_output else tuple(_draft_devices(inputs)),
         gpu_layers=asked.gpu_layers,
         context=asked.context,
         overrides=asked.overrides,
-        type_k=asked.type_k or candidate.draft_type,
-        type_v=asked.type_v or candidate.draft_type,
+        kind=kind or None,
+        follows_output=follows_output,
     )
 
 
@@ -172,4 +211,6 @@ def _draft_devices(inputs: PlanInputs) -> list[Device]:
     machine, names = inputs.machine, inputs.request.draft.devices
     if names is not None:
         return devices_named(machine.all_devices, names, "--device-draft")
+    if inputs.draft and needs_output_device(inputs.draft):
+        return list(machine.devices)  # -sm tensor puts a slice of what it borrows on each
     return sorted(machine.devices, key=lambda d: (d.traits.is_remote, -d.free_bytes))[:1]

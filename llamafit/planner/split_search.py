@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from llamafit.core.machine import Device
 from llamafit.memory.account import MemoryAccount
+from llamafit.memory.draft import first_joined_layer, may_hold_output
 from llamafit.memory.placement import DeviceRole, Placement
 from llamafit.memory.weights import MovableTensor
 from llamafit.planner.inputs import Candidate, PlanInputs
@@ -93,6 +94,7 @@ class LayerSplitSearch:
         self.devices, self.first, self.end = devices, first, end
         self.layer_count = self.account.config.layer_count
         self.pinned_split = evaluation.inputs.request.placement.split
+        self.joined = first_joined_layer(self.account.config)
         self.kept = kept_devices(evaluation, devices)
         self.lead_role = self.account.lead_role(
             first, end, moves_experts=spill >= Spill.EXPERTS, moves_dense=spill >= Spill.DENSE
@@ -165,13 +167,19 @@ class LayerSplitSearch:
             need -= self.always_moved.total_bytes(start, end)
         return need - room
 
+    def _suits_draft(self, index: int, start: int, end: int) -> bool:
+        if self.pinned_split or end <= max(start, self.joined):
+            return True
+        return end == self.end and may_hold_output(self.account.config, self.devices[index])
+
     def _fits(self, index: int, start: int, end: int) -> bool:
         movable_bytes = self.movable.total_bytes(start, end) if self.movable else 0
-        return self._short_bytes(index, start, end) <= movable_bytes
+        has_room = self._short_bytes(index, start, end) <= movable_bytes
+        return has_room and self._suits_draft(index, start, end)
 
     def _find_seconds(self, index: int, start: int, end: int) -> float:
         short, moved, read = self._short_bytes(index, start, end), 0, 0.0
-        if short > (self.movable.total_bytes(start, end) if self.movable else 0):
+        if not self._fits(index, start, end):
             return inf
         if self.movable:
             moved = self.movable.bytes_for(start, end, short)
@@ -185,7 +193,9 @@ class LayerSplitSearch:
         return seconds + _BALANCE_S * fullness**2
 
     def _furthest(self, index: int, start: int) -> int:
-        ends = range(start + 1, self.end + 1)
+        if self._fits(index, start, self.end):
+            return self.end
+        ends = range(start + 1, self.end)
         return start + bisect_left(ends, True, key=lambda end: not self._fits(index, start, end))
 
     def _search(self, bounds: list[int]) -> list[int]:

@@ -140,6 +140,17 @@ def _checkpoints(plan: Plan, decision: Decision) -> str:
     return f"{why} {slots} × {count} × {each} = {_total(plan, 'checkpoints')}."
 
 
+def _lazy_table(plan: Plan, decision: Decision) -> str:
+    size = format_size(plan.config.layout.on_disk_bytes)
+    return f"A table of {size} stays on disk, and its rows are read as they are needed."
+
+
+def _draft_device(plan: Plan, decision: Decision) -> str:
+    if decision.cause == Cause.REQUIRED:
+        return "The draft uses tensors of the model's last layers, so it runs where they are."
+    return "The draft stays whole on the device that has the most room."
+
+
 def _draft_layers(plan: Plan, decision: Decision) -> str:
     return f"All of the draft: {_total(plan, 'draft')} with its cache."
 
@@ -167,6 +178,8 @@ _REASONS: dict[str, str | Callable[[Plan, Decision], str]] = {
     "host_weights.mmap": "With the file mapped, this build gives Metal the CPU's tensors too.",
     "fit": "The server's own fitting would change the plan.",
     "projector.offload": "The plan uses no GPU.",
-    "draft.devices": "The draft stays whole on the device that has the most room.",
+    "host_weights.lazy_mode": _lazy_table,
+    "draft.kinds": "The kind of draft that the file's header describes.",
+    "draft.devices": _draft_device,
     "draft.gpu_layers": _draft_layers,
 }

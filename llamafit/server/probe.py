@@ -17,8 +17,6 @@ from llamafit.server.build import Server, how_it_ended
 LIMIT_S = 30.0
 
 _ROW = re.compile(r"\|\s+- (\S+).*?(\d+) = +(\d+) \+ +(\d+) \+ +(\d+)(\)?)[^|]*\|\s*$")
-_CACHE = re.compile(r"llama_kv_cache\w*: size = +([\d.]+) MiB")
-_WINDOW_CACHE = re.compile(r"creating +SWA KV cache")
 _NO_FLASH = re.compile("Flash Attention (was auto|not supported), set to disabled")
 _CUDA_OPTIONS = re.compile(r"\bCUDA : (.*?)(?:\| \w+ : |$)")
 _OUTPUT_LIMIT = re.compile(r"llama_context: n_outputs_max +=")
@@ -28,7 +26,7 @@ _BAD_ARGUMENT = re.compile(r"error while handling argument .*|invalid argument: 
 _GAVE_UP = re.compile(
     r"failed to fit params|fitting params to free memory took|error while trying to fit"
 )
-_KEPT = (_ROW, _CACHE, _WINDOW_CACHE, _NO_FLASH, _CUDA_OPTIONS, _OUTPUT_LIMIT)
+_KEPT = (_ROW, _NO_FLASH, _CUDA_OPTIONS, _OUTPUT_LIMIT)
 _MAY_BE_KEPT = re.compile(r"MiB|\||Flash Attention|n_outputs_max")  # spares the slow patterns
 
 
@@ -100,18 +98,13 @@ def _run(server: Server, model_path: str, shaping: list[str]) -> str:
 
 def parse(text: str) -> ProbeResult:
     rows: dict[str, ProbeRow] = {}
-    plain_bytes, in_window_cache = None, False
     for line in text.splitlines():
         if match := _ROW.search(line):
             place = match[1] if match[6] else HOST  # only a device's row has a total around it
             sizes = (int(mib) * MIB for mib in match.group(3, 4, 5))
             earlier = rows.get(place, (0, 0, 0))
             rows[place] = ProbeRow(*(a + b for a, b in zip(earlier, sizes, strict=True)))
-        elif _WINDOW_CACHE.search(line):
-            in_window_cache = True
-        elif (match := _CACHE.search(line)) and plain_bytes is None and not in_window_cache:
-            plain_bytes = int(float(match[1]) * MIB)
-    return ProbeResult(rows, plain_bytes, not _NO_FLASH.search(text), _capabilities(text))
+    return ProbeResult(rows, not _NO_FLASH.search(text), _capabilities(text))
 
 
 def _capabilities(text: str) -> dict[str, Any]:

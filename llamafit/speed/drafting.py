@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from llamafit.core.machine import Device
 from llamafit.memory.configuration import Configuration
+from llamafit.memory.draft import devices_of
 from llamafit.memory.placement import Placement
 from llamafit.speed.constants import Constants
 from llamafit.speed.passes import Pass
@@ -52,7 +53,7 @@ class Drafting:
         if config.draft:
             layers, asked = config.draft.model.layer_count, config.draft.gpu_layers
             share = 1 if asked is None else min(asked / layers, 1)
-            return next(iter(config.draft.devices), None), everything.times(share)
+            return next(iter(devices_of(config, placement)), None), everything.times(share)
         last = len(config.model.blocks) - 1  # the NextN blocks come last
         holders = (device for device, start, end in placement.ranges() if start <= last < end)
         moved = any(tensor.layer == last for tensor in placement.moved)
