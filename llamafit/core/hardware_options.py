@@ -7,27 +7,23 @@ from llamafit.core.backends import BACKENDS
 from llamafit.core.units import parse_size
 
 _MOST_DEVICES = 16  # llama.cpp's limit
-_COUNT_BEFORE = re.compile(r"([0-9]{1,3})\s*[x×*]\s*(?=\S)", re.IGNORECASE)
-_COUNT_AFTER = re.compile(r"(?:(?<=[0-9gbi])|\s+)[x×*]\s*([0-9]{1,2})$", re.IGNORECASE)
+# The patterns are not compiled here, since most starts use none of them.
+_COUNT_BEFORE = r"(?i)([0-9]{1,3})\s*[x×*]\s*(?=\S)"
+_COUNT_AFTER = r"(?i)(?:(?<=[0-9gbi])|\s+)[x×*]\s*([0-9]{1,2})$"
 # A size with a comma inside: 7,5G or 8,192MiB, but not the list 3090,24G.
-_SIZE_WITH_COMMA = re.compile(
-    r"(?:^|(?<=[\s:,x×*]))(?:[0-9]{0,3},[0-9]{1,3}\s*[gt%]|[0-9]+,[0-9]+\s*[km])",
-    re.IGNORECASE,
-)
-_SIZE = re.compile(r"[-+]?[0-9.,]+\s*(?:%|b|[kmgt]i?b?)|[0-9.,]{8,}", re.IGNORECASE)
-_TI_CARD = re.compile(r"[0-9]{4}\s*ti", re.IGNORECASE)  # not 4,060 tebibytes
+_SIZE_WITH_COMMA = r"(?i)(?:^|(?<=[\s:,x×*]))(?:[0-9]{0,3},[0-9]{1,3}\s*[gt%]|[0-9]+,[0-9]+\s*[km])"
+_SIZE = r"(?i)[-+]?[0-9.,]+\s*(?:%|b|[kmgt]i?b?)|[0-9.,]{8,}"
+_TI_CARD = r"(?i)[0-9]{4}\s*ti"  # not 4,060 tebibytes
 
-_RAM_MODULES = re.compile(
+_RAM_MODULES = (
     r"(?:(?:lp)?ddr[2-6]x?)?[\s_@–-]*([0-9]{3,5})\s*(mhz|mt/?s)?(?:\s*[x×*]\s*([0-9]{1,2}))?"
 )
-_RAM_RATE = re.compile(r"([0-9]{1,4}(?:[.,][0-9]{1,2})?)\s*(gi?b)(?:/s|ps)")
+_RAM_RATE = r"([0-9]{1,4}(?:[.,][0-9]{1,2})?)\s*(gi?b)(?:/s|ps)"
 _USUAL_CHANNELS = 2
 _CHANNEL_BYTES = 8
 _MOST_TRANSFERS = 14400  # in MT/s. More is the MB/s on a module's label, as in PC4-25600
 
-_LINK = re.compile(
-    r"(?:pci[ -]?e(?:xpress)?)?[\s-]*(?:gen)?\s*([1-6])(?:[.,]0)?\s*[x×*]\s*(1|2|4|8|16)"
-)
+_LINK = r"(?:pci[ -]?e(?:xpress)?)?[\s-]*(?:gen)?\s*([1-6])(?:[.,]0)?\s*[x×*]\s*(1|2|4|8|16)"
 # What a copy from pinned memory reaches on one lane of each generation: 78% of the wire's rate.
 _LANE_GBPS = {1: 0.195, 2: 0.39, 3: 0.77, 4: 1.56, 5: 3.1, 6: 6.1}
 
@@ -56,7 +52,7 @@ class Link(NamedTuple):
 
 def parse_cards(text: str) -> tuple[PretendDevice, ...]:
     """A list of [COUNTx][BACKEND:]NAME[:SIZE], where a size can stand for the name."""
-    protected = _SIZE_WITH_COMMA.sub(lambda size: size[0].replace(",", "\0"), text)
+    protected = re.sub(_SIZE_WITH_COMMA, lambda size: size[0].replace(",", "\0"), text)
     cards: list[PretendDevice] = []
     for item in re.split("[,;+]", protected):
         count, device = _counted(item.replace("\0", ",").strip())
@@ -72,7 +68,7 @@ def decimal_commas(text: str) -> list[str]:
 
 def _counted(text: str) -> tuple[int, str]:
     backend, rest = _backend_and_rest(text)
-    match = _COUNT_BEFORE.match(rest) or _COUNT_AFTER.search(rest)
+    match = re.match(_COUNT_BEFORE, rest) or re.search(_COUNT_AFTER, rest)
     if not match:
         return 1, text
     if not 1 <= int(match[1]) <= _MOST_DEVICES:
@@ -84,9 +80,9 @@ def _counted(text: str) -> tuple[int, str]:
 def parse_device(text: str) -> PretendDevice:
     backend, rest = _backend_and_rest(text)
     name, colon, size_text = (part.strip() for part in rest.rpartition(":"))
-    if not colon and (_TI_CARD.fullmatch(rest) or not _SIZE.fullmatch(rest)):
+    if not colon and (re.fullmatch(_TI_CARD, rest) or not re.fullmatch(_SIZE, rest)):
         name, size_text = rest, ""
-    is_malformed = colon and not size_text.isdecimal() and not _SIZE.fullmatch(size_text)
+    is_malformed = colon and not size_text.isdecimal() and not re.fullmatch(_SIZE, size_text)
     if ":" in name or is_malformed or not (name or size_text):
         backends = ", ".join(backend.lower() for backend in BACKENDS)
         raise ValueError(f"[BACKEND:]NAME[:SIZE] or [BACKEND:]SIZE, with one of {backends}")
@@ -112,9 +108,9 @@ def parse_installed(text: str) -> int:
 
 def parse_ram_speed(text: str) -> RamSpeed:
     text = text.strip().lower()
-    if (rate := _RAM_RATE.fullmatch(text)) and (number := float(rate[1].replace(",", "."))):
+    if (rate := re.fullmatch(_RAM_RATE, text)) and (number := float(rate[1].replace(",", "."))):
         return RamSpeed(number * (2**30 / 1e9 if rate[2] == "gib" else 1))
-    modules = _RAM_MODULES.fullmatch(text)
+    modules = re.fullmatch(_RAM_MODULES, text)
     # A bare number could be a rate as well.
     if modules and ("ddr" in text or modules[2]):
         channels = int(modules[3] or _USUAL_CHANNELS)
@@ -124,6 +120,6 @@ def parse_ram_speed(text: str) -> RamSpeed:
 
 
 def parse_link(text: str) -> Link:
-    if not (match := _LINK.fullmatch(text.strip().lower())):
+    if not (match := re.fullmatch(_LINK, text.strip().lower())):
         raise ValueError("a generation and its lanes, such as 4x16 or 3x4")
     return Link(int(match[1]), int(match[2]))
