@@ -71,6 +71,8 @@ PROBED = (
     _value("placement.overrides", "--n-cpu-ffn -ncffn", "N_CPU_FFN",
            values.first_blocks(values.DENSE_TENSORS)),
     _value("host_weights.expert_cache_mib", "--moe-cache-mib", "MOE_CACHE_MIB", values.whole(0)),
+    _value("host_weights.lazy_mode", "--lazy-mode -lzm", "LAZY_MODE",
+           values.one_of("auto", "on", "off")),
     _switch("host_weights.op_offload", "--op-offload", "", "--no-op-offload"),
     _switch("host_weights.no_host", "--no-host", "NO_HOST"),
     _switch("host_weights.repack", "--repack", "REPACK", "--no-repack -nr"),
@@ -128,6 +130,9 @@ _OTHER = (
            "CTX_SIZE_DRAFT SPEC_DRAFT_CTX_SIZE", parse_tokens),
     _value("draft.gpu_layers", "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
            "N_GPU_LAYERS_DRAFT", values.layers),
+    _value("draft.ubatch", "--spec-draft-n-ubatch", "SPEC_DRAFT_N_UBATCH", values.whole(0)),
+    _switch("draft.backend_sampling", "--spec-draft-backend-sampling",
+            "SPEC_DRAFT_BACKEND_SAMPLING", "--no-spec-draft-backend-sampling"),
     _value("draft.devices", "--device-draft -devd --spec-draft-device", "", values.devices),
     _value("draft.type_k", "-ctkd --cache-type-k-draft --spec-draft-type-k",
            "CACHE_TYPE_K_DRAFT SPEC_DRAFT_CACHE_TYPE_K", _cache_type),
@@ -192,7 +197,7 @@ _SWITCHES = """
     --log-timestamps --cont-batching -cb -nocb --warmup --webui --ui --special -sp
     --ignore-eos --check-tensors --cache-prompt --cache-idle-slots --lora-init-without-apply --perf
     --escape -e --spm-infill --reuse-port --prefill-assistant --log-jsonl --cors-credentials
-    --spec-draft-backend-sampling --ui-mcp-proxy --webui-mcp-proxy -ag --agent -no-ag
+    --ui-mcp-proxy --webui-mcp-proxy -ag --agent -no-ag
     --models-autoload --reasoning-preserve --skip-chat-parsing
 """
 
