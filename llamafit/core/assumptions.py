@@ -24,7 +24,6 @@ class Assumptions:
 
     ram_gbps: float = 76.8  # the peak of two channels of DDR5-4800. Only the firmware knows better
     cpu_tflops: float = 8 * CORE_TFLOPS
-    upload_gbps: float | None = None  # of pinned weights to the first card; None: its link's rate
     disk_gbps: float = 2.0
     card_gbps: float = 400.0  # of a card that we do not know
     integrated_gbps: float = 200.0

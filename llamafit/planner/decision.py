@@ -19,6 +19,7 @@ class Cause(Enum):
     SHORTENS_CONTEXT = auto()
     UNUSED = auto()  # this server would make no use of the alternative
     NOT_WORTH_A_PROBE = auto()  # the alternative gains too little to be confirmed
+    TUNED = auto()  # `llamafit tune` timed it on this machine, and it won
 
 
 class Alternative(NamedTuple):

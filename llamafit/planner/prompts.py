@@ -63,7 +63,7 @@ def with_pinning(plan: Plan) -> Plan:
     The gain is judged at the usual micro-batch. A larger one hides the uploads of a long prompt,
     but not those of the short ones that follow it in a conversation.
     """
-    if not _may_pin(plan):
+    if not may_pin(plan):
         return plan
     ubatch = min(plan.candidate.ubatch, choices.first_ubatch(plan.inputs, plan.context))
     mapped_s = _seconds_with(plan, ubatch=ubatch)
@@ -80,7 +80,7 @@ def _seconds_with(plan: Plan, **changes: Any) -> float:
     return TurnTimer(config, plan.turn).estimate(plan.placement, plan.paged_share).turn_seconds
 
 
-def _may_pin(plan: Plan) -> bool:
+def may_pin(plan: Plan) -> bool:
     asked, lead, host = plan.inputs.request.host_weights, plan.placement.lead, plan.host
     if asked.load_mode not in (None, "auto") or asked.mmap is not None or asked.mlock:
         return False  # the user has chosen

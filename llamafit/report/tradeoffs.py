@@ -4,14 +4,23 @@ from collections.abc import Callable
 
 from llamafit.core.text import plural
 from llamafit.core.units import MIB, format_size
+from llamafit.launch.flags import spelled_decisions
 from llamafit.planner.decision import Alternative, Cause, Decision
 from llamafit.planner.plan import Plan
+from llamafit.server.command import words_of
+
+TUNED = "`llamafit tune` measured this to be fastest here."
 
 
 def tradeoffs(plan: Plan) -> list[str]:
     by_setting = {decision.setting: decision for decision in plan.decisions}
     sentences = (tradeoff(plan, by_setting[s]) for s in _SENTENCES if s in by_setting)
-    return [sentence for sentence in sentences if sentence]
+    return [sentence for sentence in (*sentences, _tuned(plan)) if sentence]
+
+
+def _tuned(plan: Plan) -> str:
+    tuned = [a for decision, a in spelled_decisions(plan) if decision.cause is Cause.TUNED]
+    return f"{' '.join(words_of(tuned))}: {TUNED}" if tuned else ""
 
 
 def tradeoff(plan: Plan, decision: Decision) -> str:

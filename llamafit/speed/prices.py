@@ -63,13 +63,17 @@ def cuda_lacks_kernel(config: Configuration) -> bool:
 
 
 def _upload_byte_seconds(config: Configuration, lead: Device, constants: Constants) -> float:
+    mapped = is_mapped(config, Placement((lead,), (0,), 0)) or config.host_weights.no_host
+    return 1e-9 / upload_gbps(config.machine, lead, mapped, constants)
+
+
+def upload_gbps(machine: Machine, device: Device, mapped: bool, constants: Constants) -> float:
     """A card fetches pinned weights itself. Others the driver first copies to a buffer."""
-    measured_gbps = config.machine.assumptions.upload_gbps
-    seconds = 1e-9 / measured_gbps if measured_gbps else processors.link_byte_seconds(lead)
-    mapped = is_mapped(config, Placement((lead,), (0,), 0))
-    if not lead.integrated and (mapped or config.host_weights.no_host):
-        seconds += 1e-9 / constants.staging_gbps
-    return seconds
+    link_gbps = 1e-9 / processors.link_byte_seconds(device)
+    if device.integrated or not mapped:
+        return link_gbps
+    measured_gbps = machine.measured(device.name, "mapped_upload_gbps")
+    return measured_gbps or 1 / (1 / link_gbps + 1 / constants.staging_gbps)
 
 
 class Prices:

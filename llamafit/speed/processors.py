@@ -3,7 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
-from llamafit.core.machine import Device, Machine
+from llamafit.core.machine import HOST, Device, Machine
 from llamafit.speed.constants import Constants
 
 _GIGA, _TERA = 1e9, 1e12
@@ -48,8 +48,15 @@ def device_gbps(machine: Machine, device: Device) -> float:
     return device.bandwidth_gbps or unknown_gbps
 
 
+def device_tflops(machine: Machine, device: Device) -> float:
+    """The peak rate of its shaders."""
+    return device.tflops or device_gbps(machine, device) * _UNKNOWN_TFLOPS_PER_GBPS
+
+
 def host_gbps(machine: Machine) -> float:
     """A CPU reaches about half of what the GPU beside it gets from the same memory."""
+    if measured_gbps := machine.measured(HOST, "ram_gbps"):
+        return measured_gbps
     shared = (device_gbps(machine, device) / 2 for device in machine.devices if device.integrated)
     return min([machine.assumptions.ram_gbps, *shared])
 
@@ -59,7 +66,7 @@ def gpu(machine: Machine, device: Device, constants: Constants) -> Processor:
     backend = constants.backend(device.backend)
     architecture = constants.architecture(device.architecture)
     bytes_per_second = gbps * _GIGA * backend.bandwidth_share
-    fp32 = (device.tflops or gbps * _UNKNOWN_TFLOPS_PER_GBPS) * _TERA
+    fp32 = device_tflops(machine, device) * _TERA
     matrix_flops = fp32 * architecture.matrix_multiple * backend.matrix_factor
     batch_attention = fp32 * architecture.attention_multiple * backend.attention_factor
     return Processor(

@@ -3,7 +3,7 @@
 from math import ceil
 from typing import NamedTuple
 
-from llamafit.core.machine import HOST, Device
+from llamafit.core.machine import HOST, Device, Machine
 from llamafit.core.turn import Turn
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.placement import Placement
@@ -71,8 +71,11 @@ class TurnTimer:
         """`paged_share` of the experts in RAM is on disk when it is needed."""
         for_prompt, for_reply = self._prices_with(placement.lead)
         moved = self._moved_shares(placement)
-        micro_batch = self._pass_seconds(for_prompt, placement, moved, paged_share)
-        step = self._pass_seconds(for_reply, placement, moved, paged_share)
+        micro_batch = self._gpu_seconds(for_prompt, placement, moved)
+        micro_batch += self._ram_seconds(for_prompt, placement, moved, paged_share)
+        on_gpus = self._gpu_seconds(for_reply, placement, moved)
+        in_ram = self._ram_seconds(for_reply, placement, moved, paged_share)
+        step = on_gpus + in_ram
         if self._drafting:
             micro_batch += self._drafting.prompt_seconds(for_prompt, placement)
             step += self._drafting.step_seconds(for_reply, placement)
@@ -81,7 +84,7 @@ class TurnTimer:
             prompt_tps=self._prompt.batch.tokens / micro_batch,
             generation_tps=tokens_per_step / step if self.config.generates else 0,
             turn_seconds=self._prompt.passes * micro_batch + self._reply.passes * step,
-            source=_weakest_source(placement),
+            source=_source(self.config.machine, placement, is_mostly_ram=in_ram > on_gpus),
         )
 
     def _prices_with(self, lead: Device | None) -> tuple[Prices, Prices]:
@@ -114,9 +117,7 @@ class TurnTimer:
             shares.append(self._work.weight_shares(size_bytes, read_bytes))
         return shares
 
-    def _pass_seconds(
-        self, prices: Prices, placement: Placement, moved: list[Parts], paged_share: float
-    ) -> float:
+    def _gpu_seconds(self, prices: Prices, placement: Placement, moved: list[Parts]) -> float:
         shares, config = self._shares, self.config
         held = [
             (device, shares.between(start, end).minus(gone))
@@ -127,14 +128,19 @@ class TurnTimer:
         for device in config.machine.all_devices:
             if device.name in shares.placed:
                 seconds += prices.on_device(device).of(shares.placed[device.name])
+        return seconds
 
+    def _ram_seconds(
+        self, prices: Prices, placement: Placement, moved: list[Parts], paged_share: float
+    ) -> float:
+        shares, config = self._shares, self.config
         layers = shares.between(0, placement.first)
         layers = layers.plus(shares.between(placement.end, config.layer_count))
         tensors = Parts.total([shares.placed.get(HOST, Parts()), *moved])
-        if any(layers) or any(tensors):
-            seconds += prices.in_ram.of(layers) + prices.moved_to_ram.of(tensors)
-            seconds += prices.paged.of(layers.plus(tensors)) * paged_share
-        return seconds
+        if not any(layers) and not any(tensors):
+            return 0
+        seconds = prices.in_ram.of(layers) + prices.moved_to_ram.of(tensors)
+        return seconds + prices.paged.of(layers.plus(tensors)) * paged_share
 
 
 def _prompt_phase(config: Configuration, turn: Turn) -> _Phase:
@@ -163,7 +169,11 @@ def _reply_phase(config: Configuration, turn: Turn, drafting: Drafting | None) -
     return _Phase(Pass(tokens, sequences=busy, depth=depth, outputs=tokens), steps)
 
 
-def _weakest_source(placement: Placement) -> str:
+def _source(machine: Machine, placement: Placement, is_mostly_ram: bool) -> str:
+    """A speed is called measured where the side that takes most of a token's time was."""
+    if is_mostly_ram and machine.measured(HOST, "ram_gbps"):
+        return "measured"
     used = [device for device, start, end in placement.ranges() if start < end]
-    sources = (device.speed_source if device.bandwidth_gbps else "assumed" for device in used)
-    return max(sources, key=SOURCES.index, default="assumed")
+    sources = [device.speed_source if device.bandwidth_gbps else "assumed" for device in used]
+    weakest = max(sources, key=SOURCES.index, default="assumed")
+    return "catalogue" if is_mostly_ram and weakest == "measured" else weakest
