@@ -54,7 +54,7 @@ MODELS = (
     Model("qwen3-30b-a3b", 96),
     Model("glm-4.7-flash", 53, modes=()),
     Model("granite-4.0-h-small", 16, modes=()),
-    Model("gemma-4-e4b", 16, builds=("debian",), modes=()),
+    Model("gemma-4-26b-a4b", 40, builds=("debian",), modes=("tensor",)),
     Model("qwen3.6-27b-mtp", 64, builds=("debian",), add_ons=("--spec-type draft-mtp",)),
 )
 
@@ -107,7 +107,9 @@ def draw_case(seed, number):
         flags += ["--embeddings", "--pooling", draw.choice(("last", "mean"))]
     else:
         flags += sometimes(draw, 0.4, "--context-shift", "--cache-reuse 32")
-        flags += sometimes(draw, 0.4, *model.add_ons)
+        # llama.cpp aborts on an adapter with -sm row or tensor.
+        add_ons = [a for a in model.add_ons if not ("-sm" in flags and "--lora" in a)]
+        flags += sometimes(draw, 0.4, *add_ons)
         if not {"-md", "--spec-type"} & set(flags):
             flags += sometimes(draw, 0.15, "--spec-type ngram-map-k")
         flags += sometimes(draw, 0.1 if "-sm" not in flags else 0, "--backend-sampling")
