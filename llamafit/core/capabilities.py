@@ -45,6 +45,7 @@ class Capabilities:
     drops_outgrown_scratch: bool = False  # when an allocation fails
     rotates_quantized_cache: bool = True  # so a shift takes two f32 copies of K, and not one
     pooling_skips_logits: bool = False  # or else pooled embeddings compute them for every token
+    splits_rerank_input: bool = False  # a reranker with a cache takes more than a micro-batch
     # The compute capabilities that it has CUDA kernels for. Only the probe tells; None: unknown.
     cuda_architectures: tuple[tuple[int, int], ...] | None = None
     forces_cublas: bool = False  # was compiled never to use the integer kernels

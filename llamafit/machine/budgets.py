@@ -117,6 +117,8 @@ def _with_ram(machine: Machine, ram_bytes: int) -> Machine:
 def _check_counts(devices: Sequence[Device], options: Options, asked: PlacementRequest) -> None:
     if len(options.vram) > len(devices):
         raise _too_many("--vram", len(options.vram), devices)
+    if options.force and any((asked.split or (1,))[: len(devices) or 1]):
+        return  # llama-server ignores the values that have no device
     most = max(len(devices), 1)  # llama-server takes one value even with no GPU
     if asked.margins_mib and len(asked.margins_mib) > most:
         raise _too_many("--fit-target", len(asked.margins_mib), devices)

@@ -20,8 +20,10 @@ _LARGEST_IMAGE = {
     "gemma4v": (280, 3),
     "lfm2": (256, 2),
 }
+_USUAL_IMAGE = (4096, 2)
 _FIXED_SIZE = "mlp ldp ldpv2 adapter gemma3 gemma3nv idefics3 internvl llama4 cogvlm janus_pro"
 _WINDOW_MASKED = ("qwen2.5vl_merger", "qwen2.5o")
+_JOINS_IMAGES = ("gemma4v", "internvl")
 _AUDIO_FRAMES = 1500
 
 
@@ -41,9 +43,12 @@ class Encoder:
 class Projector:
     size_bytes: int
     encoders: tuple[Encoder, ...]
+    joins_images: bool = False  # late builds encode several at once, up to --mtmd-batch-max-tokens
 
 
-def read_projector(name: str, header: Header, image_tokens: int | None) -> Projector:
+def read_projector(
+    name: str, header: Header, image_tokens: int | None, batch_tokens: int | None = None
+) -> Projector:
     metadata = header.metadata
     if metadata.get("general.architecture") != "clip":
         raise InputError(f"{name} is not a projector. Give --mmproj the model's mmproj file.")
@@ -53,25 +58,34 @@ def read_projector(name: str, header: Header, image_tokens: int | None) -> Proje
         width, heads = keys("embedding_length"), keys("attention.head_count")
         return Encoder(positions, width, keys("feed_forward_length"), heads, gated, masked)
 
-    encoders = []
+    encoders, kind = [], ""
     if metadata.get("clip.has_vision_encoder"):
         keys = Keys(name, metadata, "clip.vision")
         kind = str(keys.raw("projector_type") or metadata.get("clip.projector_type", "mlp"))
-        encoders.append(encoder(keys, _patches(keys, kind, image_tokens), kind in _WINDOW_MASKED))
+        patches = _patches(keys, kind, image_tokens)
+        if batch_tokens and kind in _JOINS_IMAGES:
+            patches = max(patches, batch_tokens * _merge(keys, kind) ** 2)
+        encoders.append(encoder(keys, patches, kind in _WINDOW_MASKED))
     if metadata.get("clip.has_audio_encoder"):
         encoders.append(encoder(Keys(name, metadata, "clip.audio"), _AUDIO_FRAMES))
-    return Projector(sum(tensor.size_bytes for tensor in header.tensors), tuple(encoders))
+    size_bytes = sum(tensor.size_bytes for tensor in header.tensors)
+    return Projector(size_bytes, tuple(encoders), kind in _JOINS_IMAGES)
 
 
 def _patches(keys: Keys, kind: str, image_tokens: int | None) -> int:
     patch = keys("patch_size") or 14
     if kind in _FIXED_SIZE.split():
         return (keys("image_size") // patch) ** 2
-    tokens, merge = _LARGEST_IMAGE.get(kind, (4096, 2))
-    merge = keys("spatial_merge_size") or keys("projector.scale_factor") or merge
+    tokens, merge = _LARGEST_IMAGE.get(kind, _USUAL_IMAGE)[0], _merge(keys, kind)
     if image_tokens:
         return image_tokens * merge**2
     return keys("image_max_pixels") // patch**2 or tokens * merge**2
+
+
+def _merge(keys: Keys, kind: str) -> int:
+    """The patches on each side of a token."""
+    usual = _LARGEST_IMAGE.get(kind, _USUAL_IMAGE)[1]
+    return keys("spatial_merge_size") or keys("projector.scale_factor") or usual
 
 
 def read_adapter(name: str, header: Header) -> list[tuple[str, int]]:

@@ -6,7 +6,7 @@ from llamafit.core.cache_types import is_quantized
 from llamafit.core.machine import HOST
 from llamafit.core.turn import Turn
 from llamafit.core.units import round_up
-from llamafit.memory.configuration import CELL_PADDING
+from llamafit.memory.configuration import CELL_PADDING, CacheSettings
 from llamafit.planner.inputs import Candidate, PlanInputs, projector_place
 
 USEFUL_CONTEXT = 8192
@@ -34,7 +34,11 @@ def pinned_context(inputs: PlanInputs) -> int | None:
 def largest_context(inputs: PlanInputs) -> int:
     """The trained context, for each slot that has a cache of its own."""
     streams = 1 if shares_cache(inputs) else slot_counts(inputs)[0]
-    return min(inputs.model.trained_context * streams, inputs.longest_context or _LARGEST_CONTEXT)
+    each = inputs.model.trained_context
+    if ubatch_follows_context(inputs) and inputs.model.traits.cache:
+        # Every token of such a micro-batch may have logits, which would take the whole card.
+        each = min(each, inputs.request.cache.least_context or USEFUL_CONTEXT)
+    return min(each * streams, inputs.longest_context or _LARGEST_CONTEXT)
 
 
 def useful_context(inputs: PlanInputs) -> int:
@@ -75,6 +79,9 @@ def uses_flash(inputs: PlanInputs) -> bool:
 
 def can_quantize(inputs: PlanInputs) -> bool:
     whole_blocks = all(b.head_k % 32 == b.head_v % 32 == 0 for b in inputs.model.attention)
+    is_tensor_split = inputs.request.placement.split_mode == "tensor"
+    if is_tensor_split and not inputs.build.tensor_split_takes_quantized_cache:
+        return False
     return inputs.model.has_kv and whole_blocks and uses_flash(inputs)
 
 
@@ -144,15 +151,41 @@ def usual_ubatch(inputs: PlanInputs) -> int:
     return min(inputs.build.default_ubatch, inputs.request.batch.size or inputs.build.default_batch)
 
 
+def _pooling(inputs: PlanInputs) -> str:
+    return inputs.request.outputs.pooling or inputs.model.pooling
+
+
 def needs_whole_input(inputs: PlanInputs) -> bool:
-    """Whether an input has to fit in one micro-batch, as an encoder's must."""
-    return inputs.request.outputs.embeddings or not inputs.model.traits.cache
+    """Whether an input has to fit in one micro-batch, as an encoder's must (can_split)."""
+    if not inputs.model.traits.cache:
+        return True
+    if not inputs.request.outputs.embeddings or _pooling(inputs) == "last":
+        return False
+    return not (_pooling(inputs) == "rank" and inputs.build.splits_rerank_input)
+
+
+def ubatch_follows_context(inputs: PlanInputs) -> bool:
+    """Not for a chat model that is only allowed to embed as well: that keeps its long context."""
+    is_embedder = inputs.request.outputs.pooling or inputs.model.pools
+    if inputs.request.batch.ubatch or not needs_whole_input(inputs):
+        return False
+    return bool(is_embedder) or not inputs.model.traits.cache
+
+
+def announced_context(inputs: PlanInputs, context: int) -> int:
+    """The longest input that the server says it takes."""
+    streams = 1 if shares_cache(inputs) else slot_counts(inputs)[0]
+    cache = CacheSettings(context, slots=streams, shared=False)
+    cache = cache._replace(slot_context=inputs.request.cache.slot_context)
+    return min(cache.slot_tokens, inputs.model.trained_context)
 
 
 def first_ubatch(inputs: PlanInputs, context: int) -> int:
     """The user's -ub, or else the one that the search starts from."""
     asked = inputs.request.batch
     ubatch = asked.ubatch or usual_ubatch(inputs)
+    if ubatch_follows_context(inputs):
+        ubatch = max(ubatch, announced_context(inputs, context))
     ubatch = min(ubatch, asked.size or ubatch)  # without the user's -b, ours follows -ub
     return min(ubatch, context) if inputs.model.traits.cache else ubatch
 
@@ -165,6 +198,11 @@ def with_input_ubatch(inputs: PlanInputs, candidate: Candidate) -> Candidate:
 
 
 def smaller_ubatches(inputs: PlanInputs) -> list[int]:
+    """The largest first."""
+    if ubatch_follows_context(inputs) and (context := pinned_context(inputs)):
+        # Where inputs as long as the user's context have no room, shorter ones are still served.
+        sizes = (*reversed(_LARGER_UBATCHES), usual_ubatch(inputs))
+        return [ubatch for ubatch in sizes if ubatch < first_ubatch(inputs, context)]
     # An image, too, has to fit in one micro-batch.
     if inputs.request.batch.ubatch or needs_whole_input(inputs) or inputs.projector:
         return []
@@ -174,7 +212,8 @@ def smaller_ubatches(inputs: PlanInputs) -> list[int]:
 def larger_ubatches(inputs: PlanInputs, candidate: Candidate, turn: Turn) -> list[int]:
     """Up to the first that holds the whole prompt."""
     asked = inputs.request.batch
-    if asked.ubatch or needs_whole_input(inputs) or candidate.ubatch < usual_ubatch(inputs):
+    embeds = inputs.request.outputs.embeddings or needs_whole_input(inputs)
+    if asked.ubatch or embeds or candidate.ubatch < usual_ubatch(inputs):
         return []
     most = min(asked.size or candidate.context, candidate.context)
     return [u for u in _LARGER_UBATCHES if candidate.ubatch < u <= most and u // 2 < turn.prompt]

@@ -238,6 +238,9 @@ def _addons(plan: Plan) -> Iterator[Decision]:
         else:
             cause = Cause.UNSUPPORTED if machine.devices else Cause.NO_GPU
             yield Decision("projector.offload", False, cause, Alternative(True))
+    joins_images = plan.inputs.projector and plan.inputs.projector.joins_images
+    if joins_images and request.projector.batch_tokens is None:
+        yield Decision("projector.batch_tokens", 1, Cause.REQUIRED)
     if draft := plan.config.draft:
         names = tuple(device.name for device in devices_of(plan.config, plan.placement))
         is_open = request.draft.devices is None and request.placement.split_mode != "none"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from llamafit.core.cache_types import is_quantized
 from llamafit.core.units import format_size
-from llamafit.planner.choices import pinned_context
+from llamafit.planner.choices import announced_context, needs_whole_input, pinned_context
 from llamafit.planner.plan import Plan
 
 _SHORT_CONTEXT = 4096
@@ -68,4 +68,10 @@ def _of_batch(plan: Plan) -> Iterator[str]:
         yield (
             f"-ub {ubatch} is above -b {size}, so llama-server lowers it to {size}. "
             f"Give -b {ubatch}, or leave -b out."
+        )
+    longest, announced = plan.config.ubatch, announced_context(plan.inputs, plan.context)
+    if needs_whole_input(plan.inputs) and longest < announced:
+        yield (
+            f"An input to embed or rerank must fit in one micro-batch. The server announces "
+            f"{announced:,} tokens and will refuse more than {longest:,}; -ub and -b raise that."
         )

@@ -52,7 +52,8 @@ def show_layers(page: Page, plan: Plan) -> None:
     rows = {d.name: [_NOTHING] * config.layer_count for d in placement.devices}
     rows[HOST] = [_WHOLE] * config.layer_count
     for device, start, end in placement.ranges():
-        for layer in range(start, end):
+        offloaded = range(placement.first, placement.end)
+        for layer in offloaded if placement.shares else range(start, end):
             on_device, on_host = (_ATTENTION, _TENSORS) if layer in cut else (_WHOLE, _NOTHING)
             rows[device.name][layer], rows[HOST][layer] = on_device, on_host
 
@@ -69,6 +70,8 @@ def show_layers(page: Page, plan: Plan) -> None:
         if start:
             page.line()
         page.table(table, "<")
+    if len(placement.shares) > 1:
+        page.line(f"  With -sm {config.split_mode}, each card has slices of these layers.", QUIET)
     if _TENSORS in rows[HOST]:
         legend = (
             f"{_WHOLE} all of it   {_ATTENTION} attention and the rest   {_TENSORS} moved tensors"

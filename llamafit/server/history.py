@@ -45,6 +45,7 @@ _SINCE = {
     "has_strict_prompt_cache": 9900,  # 25070
     "skips_unused_nextn": 10300,  # 26296
     "pooling_skips_logits": 11669,
+    "splits_rerank_input": 11669,
     "cuts_shared_experts": 11669,
 }
 # These are known only to have come before --no-mmap went.

@@ -53,7 +53,7 @@ def spare_mib(pool, card):
     [
         ("qwen3-0.6b", "debian", [CARD], SHIFT, REUSE, 32),
         ("qwen3-0.6b", "cuda-7880", [CARD], SHIFT, REUSE, 300),  # the pool is for a full context
-        ("qwen3-0.6b", "debian", [CARD] * 3, f"{SHIFT} -ts 1,1,1", REUSE, 2100),  # a pipeline
+        ("llama-3.2-1b", "debian", [CARD] * 3, f"{SHIFT} -ts 1,1,1", REUSE, 1100),  # a pipeline
         ("llama-3.2-1b", "cuda-7880", ["A:9000:6.1"], "-c 4k -np 16", BURST, 32),
         ("llama-3.2-1b", "debian", ["A:9000:6.1"], "-c 4k -np 16", BURST, 32),  # has its kernels
         ("llama-3.2-1b", "debian", ["A:9000:6.0"], "-c 4k -np 1 --spec-default", REPEAT, 32),

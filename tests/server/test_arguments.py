@@ -68,7 +68,7 @@ def test_what_reaches_the_server(line, typed, passed):
         ("--gpu tpu:8G", ["--gpu", "vulkan"]),
         ("--vram 1G,2G", ["--vram", "2 values"]),
         ("other.gguf", ["second model"]),
-        ("-sm tensor", ["-sm tensor", "--force"]),
+        ("-sm tensor -fa off", ["-sm tensor", "-fa on"]),
         ("--gpt-oss-20b-default", ["preset", "--force"]),
     ],
 )
