@@ -1,15 +1,18 @@
 """The command line. Imports wait until a command needs them, since every start pays for them."""
 
 import contextlib
+import gc
 import os
 import sys
 
 from llamafit.core.errors import LlamafitError
 
 _INTERRUPTED, _CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
+_ALLOCATIONS_PER_COLLECTION = 200_000  # at Python's 700, a tenth of a start goes to collecting
 
 
 def main() -> None:
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     for name in ("stdin", "stdout", "stderr"):
         if getattr(sys, name) is None:  # left closed, the server's log would go to a socket
             descriptor = os.open(os.devnull, os.O_RDWR)

@@ -119,6 +119,12 @@ def grid(plan: Plan) -> ContextGrid:
     def cell(context: int, kind: str) -> Plan | None:
         if (context, kind, kind) == chosen:
             return plan if plan.fits else None
-        return _with(inputs, {"cache.context": context, "cache.type_k": kind, "cache.type_v": kind})
+        changes = {"cache.context": context, "cache.type_k": kind, "cache.type_v": kind}
+        if plan.fits and not plan.whole:
+            # Searching for the micro-batch again would take thrice as long, and seldom change it.
+            near = _with(inputs, changes | {"batch.ubatch": plan.candidate.ubatch})
+            if near and not near.paged_bytes:
+                return near
+        return _with(inputs, changes)
 
     return {context: {kind: cell(context, kind) for kind in types} for context in contexts}

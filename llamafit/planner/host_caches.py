@@ -87,20 +87,17 @@ def _best_within(inputs: PlanInputs, snapshot: SlotSnapshot, room_bytes: int) ->
         counts = [default if pinned is None else pinned]
     else:
         counts = list(range(default, -1, -1))
-    options = [
-        HostCacheLimits(count, _cache_ram_mib(inputs, snapshot, count, room_bytes))
-        for count in counts
-    ]
-    fitting = [
-        limits
-        for limits in options
-        if snapshot.checkpoints_bytes(limits) + snapshot.prompt_cache_bytes(limits) <= room_bytes
-    ]
-    grades = {limits: grade(inputs, snapshot, limits) for limits in fitting}
+    grades: dict[HostCacheLimits, CacheGrade] = {}
+    for count in counts:
+        limits = HostCacheLimits(count, _cache_ram_mib(inputs, snapshot, count, room_bytes))
+        if snapshot.checkpoints_bytes(limits) + snapshot.prompt_cache_bytes(limits) <= room_bytes:
+            grades[limits] = grade(inputs, snapshot, limits)
+            if all(grades[limits]):
+                return limits
     if not grades:
-        return options[-1]
+        return limits
     top = max(grades.values())
-    best = [limits for limits in fitting if grades[limits] == top]
+    best = [limits for limits in grades if grades[limits] == top]
     # A saved conversation holds its checkpoints, so many would keep it out of a small cache.
     return best[-1] if top.a_prompt_cache and not top.two_conversations else best[0]
 

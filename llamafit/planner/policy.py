@@ -86,8 +86,7 @@ def _choose(
     best_cost = min((plan.cost for group in groups for plan in group), default=0)
     for group in groups:
         if fast_enough := [plan for plan in group if plan.cost <= best_cost * WORTH_IT]:
-            # A slot that nobody asked for is not worth the first weight that leaves the GPUs.
-            return best_served([plan for plan in fast_enough if plan.whole] or fast_enough)
+            return best_served(fast_enough)
     return None
 
 
@@ -97,23 +96,24 @@ def _needs_nothing_more(plan: Plan) -> bool:
 
 
 def _plans_of_group(inputs: PlanInputs, candidates: list[Candidate], whole: bool) -> list[Plan]:
-    """Those that fit, the most slots first, each with its best micro-batch."""
+    """Those worth choosing from, the most slots first, each with its best micro-batch."""
+    *others, with_fewest = candidates
+    fewest = evaluate(inputs, with_fewest, whole)
+    if not fewest or not fewest.fits:
+        return []
+    # Slots hardly change which micro-batch is best, so that is searched for once. An automatic
+    # context has the first claim on the room beside a model that is whole.
+    if not (whole and fewest.is_all_in_one_place):
+        fewest = with_best_ubatch(fewest, whole)
     plans = []
-    for candidate in candidates:
-        if (plan := evaluate(inputs, candidate, whole)) and plan.fits:
+    for candidate in others:
+        # A slot that nobody asked for is not worth the first weight that leaves the GPUs.
+        plan = evaluate(inputs, fewest.candidate._replace(slots=candidate.slots), fewest.whole)
+        if plan and plan.fits:
             plans.append(plan)
-            if plan.whole and all(plan.cache_grade):
+            if all(plan.cache_grade) and plan.cost <= fewest.cost * WORTH_IT:
                 break
-    if not plans or (whole and plans[-1].is_all_in_one_place):
-        return plans  # an automatic context has the first claim on the room that is left
-    # Slots hardly change which micro-batch is best, so it is searched for once.
-    *others, last = plans
-    tuned = with_best_ubatch(last, whole)
-    if tuned is last:
-        return plans
-    ubatch = tuned.candidate.ubatch
-    again = (evaluate(inputs, plan.candidate._replace(ubatch=ubatch), whole) for plan in others)
-    return [*(plan for plan in again if plan and plan.fits), tuned]
+    return [*plans, fewest]
 
 
 def _choose_context(inputs: PlanInputs, concession: Concession) -> Plan | None:

@@ -109,6 +109,8 @@ class LayerSplitSearch:
 
     def any_split(self) -> list[int] | None:
         """Boundaries that fit, if any do: each device takes all that it can."""
+        if self._least_bytes() > sum(device.free_bytes for device in self.devices):
+            return None  # saves sizing the buffers
         if self.pinned_split:
             bounds = split_boundaries(self.pinned_split, len(self.devices), self.first, self.end)
         else:
@@ -144,6 +146,13 @@ class LayerSplitSearch:
                 moved += self.movable.tensors_for(start, end, self._short_bytes(index, start, end))
         first = self.first if devices else self.layer_count
         return Placement(tuple(devices), tuple(counts), first, tuple(moved), self.pipelined)
+
+    def _least_bytes(self) -> int:
+        """What the layers take of the devices once everything has moved that may."""
+        choosers = filter(None, (self.always_moved, self.movable))
+        movable_bytes = sum(chooser.total_bytes(self.first, self.end) for chooser in choosers)
+        before = self.account.device_before
+        return before[self.end] - before[self.first] - movable_bytes
 
     def _find_room_bytes(self, index: int, lead: bool, idle: bool, output: bool) -> int:
         device = self.devices[index]
