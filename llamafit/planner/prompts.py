@@ -24,6 +24,8 @@ def with_best_ubatch(plan: Plan, whole: bool) -> Plan:
             other = _with_ubatch(plan, ubatch, whole=False)
             if other and other.cost * _UBATCH_WORTH_IT <= plan.cost and other.cost < best.cost:
                 best = other
+                if best.whole and choices.needs_whole_input(plan.inputs):
+                    break  # a smaller one would refuse more inputs
     return best
 
 
