@@ -24,6 +24,7 @@ class PlanOptions(TypedDict, total=False):
     system_ram: str | None
     ram_speed: str | None
     pcie: str | None
+    machine: str | os.PathLike[str] | None
     discrete: str | Sequence[str] | None
     integrated: str | Sequence[str] | None
     alone: bool

@@ -52,10 +52,11 @@ def test_the_json_page_has_exactly_the_fields(cli, tmp_path):
     model = support.zoo("llama-3.1-8b")
     (tmp_path / "tiny.gguf").symlink_to(support.zoo("tiny-dense"))
     plan = solve(support.inputs("tiny-dense", support.machine()))
+    unlisted = {"machine_file": None, "evidence": {"detail": ""}}
     objects = [
         cli("explain", model, "--gpu", "8G", "--gpu-only", "-c", "128k", "--json").json,
-        cli("devices", "--gpu", "8G", "--json").json,
-        cli("explain", "--json").json,
+        cli("devices", "--gpu", "8G", "--json").json | unlisted,
+        cli("explain", "--json").json | unlisted,
         cli("explain", "--models-dir", tmp_path, "--gpu", "8G", "--json").json,
         cli("config", "llama-swap", tmp_path, "--gpu", "8G", "--json").json,
         cli("list", tmp_path, "--gpu", "8G", "--json").json,

@@ -26,7 +26,7 @@ def devices(context: typer.Context) -> int:
             "devices takes no model, and of the server's flags only --rpc and --device."
         )
     if job.options.json:
-        print_json(machine_object(job.machine()))
+        print_json(machine_object(job.machine_file()))
     else:
         show_machine(Page(sys.stdout), job.machine())
     return 0

@@ -62,9 +62,9 @@ def _explain_quants(job: Job) -> bool:
 
 
 def _explain_servers(job: Job) -> None:
-    statuses = [] if job.options.pretend else server_statuses()
+    statuses = [] if job.options.pretend or job.options.alone else server_statuses()
     if job.options.json:
-        machine = {} if statuses else machine_object(job.machine())
+        machine = {} if statuses else machine_object(job.machine_file())
         print_json({"servers": [server_object(status) for status in statuses], **machine})
     elif statuses:
         show_servers(Page(sys.stdout), statuses)

@@ -13,7 +13,7 @@ from typer.core import TyperCommand, TyperOption
 from llamafit.core.capabilities import Capabilities
 from llamafit.core.errors import InputError
 from llamafit.core.options import OPTIONS, Option, Options, make_options
-from llamafit.launch.job import Job, job_for_line, search_server
+from llamafit.launch.job import Job, ServerSearch, job_for_line, search_machine_file, search_server
 from llamafit.server.arguments import split_line
 
 Function = TypeVar("Function", bound=Callable[..., int])
@@ -106,9 +106,7 @@ class JobCommand(TyperCommand):
         if ("--help",) in own or ("-h",) in own:
             return super().parse_args(ctx, ["--help"])
         environment = dict(os.environ)
-        named = [group[1] for group in own if group[0] == "--server" and group[1:]]
-        path = named[-1] if named else environment.get(BY_NAME["--server"].variable)
-        found = search_server(path, environment)
+        found = self._find_build(own, environment)
         line = split_line(args, self.arities, found.build)
         super().parse_args(ctx, [self._as_one_word(*group) for group in line.own])
         options = self._take_options(ctx, line.own)
@@ -116,6 +114,16 @@ class JobCommand(TyperCommand):
             ctx.meta["paths"], line = line.loose, line._replace(loose=[])
         ctx.obj = job_for_line(line, options, found, environment, self.needs_server)
         return []
+
+    def _find_build(self, own: list[tuple[str, ...]], environment: dict[str, str]) -> ServerSearch:
+        typed = {group[0]: group[1] for group in own if group[1:]}
+        machine_file = typed.get("--machine")
+        if not typed.keys() & {"--machine", "--gpu", "--unified"}:
+            machine_file = environment.get(BY_NAME["--machine"].variable)
+        if machine_file and not self.starts_server:
+            return search_machine_file(machine_file)
+        path = typed.get("--server", environment.get(BY_NAME["--server"].variable))
+        return search_server(path, environment)
 
     def _as_one_word(self, name: str, value: str | None = None) -> str:
         option = BY_NAME.get(name)

@@ -24,6 +24,7 @@ class Options:
     system_ram: int | None = None  # in bytes
     ram_speed: RamSpeed | None = None
     pcie: Link | None = None
+    machine: str | None = None
     discrete: tuple[str, ...] = ()
     integrated: tuple[str, ...] = ()
     alone: bool = False
@@ -40,7 +41,7 @@ class Options:
 
     @property
     def pretend(self) -> bool:
-        return bool(self.gpu or self.unified or self.system_ram)
+        return bool(self.gpu or self.unified or self.system_ram or self.machine)
 
 
 class Option(NamedTuple):
@@ -99,6 +100,8 @@ OPTIONS = (
     Option("--ram-speed", "SPEED", hardware.parse_ram_speed,
            "The speed of the RAM: DDR4-3200, DDR5-4800x8 or 80GB/s."),
     Option("--pcie", "GENxLANES", hardware.parse_link, "The first card's link, such as 4x16."),
+    Option("--machine", "FILE", str, "Plan for the machine whose `devices --json` this is.",
+           pretends=True),
     Option("--discrete", "DEVICE", _device_names, "This GPU has memory of its own.", repeats=True),
     Option("--integrated", "DEVICE", _device_names, "This GPU shares RAM.", repeats=True),
     Option("--alone", "", _switch, "Plan as if the running llamafit servers had stopped.",
@@ -115,6 +118,8 @@ OPTIONS = (
     Option("--quiet", "", _switch, "Print no table, only warnings and errors."),
 )
 # fmt: on
+# Each describes a different machine, so any of them replaces the variables of all.
+_WHOLE_MACHINES = ("gpu", "unified", "machine")
 
 
 def make_options(
@@ -124,10 +129,8 @@ def make_options(
 ) -> Options:
     """What is `given` overrides what is `inherited` from the option's environment variable."""
     values = {o.field: o.read(texts, o.variable) for o, texts in inherited.items()}
-    if any(option.field in ("gpu", "unified") for option in given):
-        # These two describe different machines, so either replaces both variables.
-        values.pop("gpu", None)
-        values.pop("unified", None)
+    if any(option.field in _WHOLE_MACHINES for option in given):
+        values = {field: value for field, value in values.items() if field not in _WHOLE_MACHINES}
     values |= {option.field: option.read(texts, option.name) for option, texts in given.items()}
     commas = [
         (option.name, size)

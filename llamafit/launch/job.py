@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from llamafit.core.capabilities import Capabilities
@@ -11,7 +11,8 @@ from llamafit.core.machine import Machine
 from llamafit.core.options import Options
 from llamafit.core.request import Request
 from llamafit.launch.typos import require_known_flags
-from llamafit.machine.detect import detect
+from llamafit.machine.detect import described_machine, detect
+from llamafit.machine.machine_file import MachineFile, read_machine_file
 from llamafit.server import flags
 from llamafit.server.arguments import Argument, SplitLine, read_arguments, split_line, to_request
 from llamafit.server.build import HOW_TO_GET, Server, find_server, has_commands, read_server
@@ -22,10 +23,18 @@ class ServerSearch(NamedTuple):
 
     server: Server | None = None
     error: ServerError | None = None  # kept back, so that a wrong model is reported first
+    elsewhere: MachineFile | None = None  # with --machine, in place of both
 
     @property
     def build(self) -> Capabilities:
+        if self.elsewhere and self.elsewhere.build:
+            return self.elsewhere.build
         return self.server.capabilities if self.server else Capabilities()
+
+    @property
+    def program(self) -> tuple[str, ...]:
+        source = self.elsewhere or self.server
+        return source.program if source else ("llama-server",)
 
 
 @dataclass(frozen=True)
@@ -67,11 +76,21 @@ class Job:
 
     def machine(self) -> Machine:
         """Explaining and pretending do without a server, but not with a broken one."""
+        if self.found.elsewhere:
+            return described_machine(self.found.elsewhere.machine, self.options, self.request)
         is_absent = not self.found.server and not self.found.error
         if is_absent and (self.options.pretend or not self.needs_server):
             return detect(self.options, self.request, None, self.environment)
         self.server()
         return detect(self.options, self.request, self, self.environment)
+
+    def machine_file(self) -> MachineFile:
+        """All that a plan needs of the machine and its build."""
+        if self.found.elsewhere:
+            return replace(self.found.elsewhere, machine=self.machine())
+        server = self.found.server
+        is_llama = server is not None and has_commands(server.path)
+        return MachineFile(self.machine(), server.capabilities if server else None, is_llama)
 
     def why_unplannable(self) -> str | None:
         for argument in self.arguments:
@@ -107,9 +126,16 @@ def search_server(given: str | None, environment: Mapping[str, str]) -> ServerSe
         return ServerSearch(error=error)
 
 
+def search_machine_file(path: str) -> ServerSearch:
+    return ServerSearch(elsewhere=read_machine_file(path))
+
+
 def read_job(words: Sequence[str], options: Options, environment: Mapping[str, str]) -> Job:
     """`words` are llama-server's alone, with the model among them."""
-    found = search_server(options.server, environment)
+    if options.machine:
+        found = search_machine_file(options.machine)
+    else:
+        found = search_server(options.server, environment)
     return job_for_line(split_line(words, {}, found.build), options, found, environment)
 
 

@@ -38,6 +38,8 @@ def _better_on(plan: Plan, machine: Machine) -> Plan | None:
 
 
 def _guesses(job: Job, plan: Plan) -> Iterator[str]:
+    if _has_value_for_each_card(job):  # those would no longer match the cards
+        return
     machine = plan.inputs.machine
     guessed = [device for device in machine.as_listed if device.kind_is_guessed]
     for integrated in (True, False):
@@ -48,17 +50,14 @@ def _guesses(job: Job, plan: Plan) -> Iterator[str]:
             else device
             for device in machine.as_listed
         ]
-        if not alike or _loses_a_given_limit(job, integrated):
-            continue
-        if _better_on(plan, with_devices(job, machine, devices)):
+        if alike and _better_on(plan, with_devices(job, machine, devices)):
             names = ",".join(device.name for device in alike)
             kind = "shares RAM" if integrated else "has memory of its own"
             option = "--discrete" if integrated else "--integrated"
             yield f"This rests on a guess: that {names} {kind}. If not, add {option} {names}."
 
 
-def _loses_a_given_limit(job: Job, integrated: bool) -> bool:
-    """A list with a value for each card would no longer match the cards."""
+def _has_value_for_each_card(job: Job) -> bool:
     placement = job.request.placement
     lists = (job.options.vram, placement.split or (), placement.margins_mib or ())
     return any(len(values) > 1 for values in lists)
@@ -67,10 +66,12 @@ def _loses_a_given_limit(job: Job, integrated: bool) -> bool:
 def _assumed_carve_outs(plan: Plan) -> Iterator[str]:
     needs_more_than_ram = plan.host.planned_bytes > plan.inputs.machine.ram_bytes
     for device in plan.placement.devices if needs_more_than_ram else ():
-        if (found := device.carve_out) and found.evidence.source == "assumed" and not device.limited:
+        found = device.carve_out
+        if found and found.evidence.source == "assumed" and not device.limited:
+            size = format_size(found.total_bytes)
             yield (
-                f"This rests on a guess: that the firmware has set {format_size(found.total_bytes)} "
-                f"aside for {device.name}. If not, give its limit with --vram."
+                f"This rests on a guess: that the firmware has set {size} "
+                f"aside for {device.name}. If it has not, give its limit with --vram."
             )
 
 

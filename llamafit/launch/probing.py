@@ -1,7 +1,12 @@
 """When a plan is probed, and what happens when it cannot be."""
 
+from dataclasses import replace
+
 from llamafit.core.errors import InputError
+from llamafit.core.machine import Machine
 from llamafit.core.probe_result import ProbeResult
+from llamafit.core.units import GIB
+from llamafit.launch import device_check
 from llamafit.launch.flags import NO_PIPELINE, chosen_arguments
 from llamafit.launch.job import Job
 from llamafit.model import ollama
@@ -20,18 +25,19 @@ def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
     is_ollamas = ollama.is_blob(path or "")
     if is_ollamas and not job.options.force:
         ollama.check_loadable("this model", files.model.header)
-    if job.options.pretend or not job.found.server:
-        return unconfirmed(inputs)
-    if not job.build.can_probe:
+    is_described = job.options.pretend or not job.found.server
+    if not job.build.can_probe and (job.found.elsewhere or not is_described):
         return unconfirmed(
             inputs, "This llama-server is too old for a probe; update it if you can."
         )
-    if job.options.no_probe:
+    if is_described or job.options.no_probe:
         return unconfirmed(inputs)
     if not path:
         return unconfirmed(inputs, "The model is not downloaded, so there is no probe.")
+    if full := _full_but_counted_on(inputs):
+        return replace(unconfirmed(inputs), notes=(f"There is no probe while {full} is full.",))
     try:
-        return confirmed(inputs, lambda plan: probe_plan(job, path, plan))
+        return _confirmed_with_devices(job, path, inputs)
     except probe.RefusedError as error:
         if is_ollamas and not job.options.force:
             raise InputError(f"{error} {ollama.MAY_BE_OWN_FORMAT}") from None
@@ -40,10 +46,31 @@ def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
         return unconfirmed(inputs, f"Starting though {error}")
 
 
+def _full_but_counted_on(inputs: PlanInputs) -> str | None:
+    """With --alone or --vram, a plan may count on a card that cannot be opened now."""
+    full = (device for device in inputs.machine.devices if not device.can_open)
+    return next((device.name for device in full if device.free_bytes > GIB), None)
+
+
+def _confirmed_with_devices(job: Job, path: str, inputs: PlanInputs) -> Plan:
+    def confirmed_on(machine: Machine) -> Plan:
+        return confirmed(replace(inputs, machine=machine), lambda plan: probe_plan(job, path, plan))
+
+    machine = device_check.surveyed(job, shard_names(path), inputs.machine)
+    try:
+        return confirmed_on(machine)
+    except device_check.OtherDevicesError as error:
+        # The new plan names its devices, so the server cannot choose otherwise again.
+        return confirmed_on(device_check.with_servers_choice(job, machine, error.used))
+
+
 def probe_plan(job: Job, model_path: str, plan: Plan) -> ProbeResult:
-    hardware = [(device.name, device.description) for device in plan.inputs.machine.devices]
+    machine, devices = plan.inputs.machine, plan.placement.devices
     arguments = [*job.arguments, *chosen_arguments(plan), *_as_split_by_layer(plan)]
-    return probe.measure(job.server(), shard_names(model_path), arguments, hardware)
+    result = device_check.measure(job, shard_names(model_path), arguments, machine, devices)
+    if job.request.placement.devices is None:
+        device_check.check_devices(result, devices, machine)
+    return result
 
 
 def _as_split_by_layer(plan: Plan) -> list[Argument]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from llamafit.core.assumptions import Assumptions
 from llamafit.core.backends import APPLE_BACKEND, DEFAULT_BACKEND, device_name
+from llamafit.core.errors import InputError
 from llamafit.core.machine import HOST, Device, Machine
 from llamafit.core.options import Options
 from llamafit.core.request import Request
@@ -39,6 +40,15 @@ def detect(
     else:
         machine = _real_machine(options, lister, environment)
     return with_budgets(machine, options, request)
+
+
+def described_machine(machine: Machine, options: Options, request: Request) -> Machine:
+    """The machine of a --machine file, under this run's options."""
+    if options.gpu or options.unified:
+        other = "--gpu" if options.gpu else "--unified"
+        raise InputError(f"--machine and {other} describe different machines. Give one of them.")
+    machine = machine.without(machine.neighbours if options.alone else ())
+    return with_budgets(with_overruled_kinds(machine, options), options, request)
 
 
 def _real_machine(

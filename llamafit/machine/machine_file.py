@@ -69,6 +69,7 @@ def _without_private_facts(machine: Machine) -> Machine:
         others=tuple(map(public, machine.others)),
         listed=tuple(names.get(name, name) for name in machine.listed),
         neighbours=tuple(neighbours),
+        parts=(),
         warnings=(),
     )
 
@@ -84,7 +85,8 @@ def read_machine_file(path: str) -> MachineFile:
             _check_number(key, number)
     except (msgspec.ValidationError, ValueError) as error:
         raise InputError(f"--machine: {path} is damaged: {error}. {_HOW_TO_MAKE}") from None
-    return replace(described, machine=replace(described.machine, pretend=True, warnings=()))
+    machine = replace(described.machine, pretend=True, parts=(), warnings=())
+    return replace(described, machine=machine)
 
 
 def _read_fields(path: str) -> dict[str, Any]:
@@ -116,6 +118,9 @@ def _check_devices(machine: Machine) -> None:
         raise ValueError(f"it has more than {_MOST_DEVICES} devices")
     if sorted(names) != sorted(set(machine.listed)):
         raise ValueError("its devices are not those under `listed`, once each")
+    for measured in machine.measurements:
+        if measured.figure != "driver_bytes" and measured.value <= 0:
+            raise ValueError(f"{measured.figure[:40]} cannot be {measured.value}")
     for name in names:
         if name == HOST or not re.fullmatch(r"[A-Za-z]\w{0,30}", name, re.ASCII):
             raise ValueError(f"{name[:40]!r} is no name of a device")

@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
-from llamafit.core.machine import HOST, Machine
+from llamafit.core.machine import HOST
 from llamafit.launch.planning import PlannedLaunch
 from llamafit.launch.suggestions import Suggestion
+from llamafit.machine import machine_file
+from llamafit.machine.machine_file import MachineFile
 from llamafit.planner.plan import Pool
 from llamafit.report import words
 from llamafit.report.reasons import explained_flags
@@ -69,7 +72,9 @@ def _pool(pool: Pool) -> JsonObject:
     }
 
 
-def machine_object(machine: Machine) -> JsonObject:
+def machine_object(described: MachineFile) -> JsonObject:
+    """People attach this to bug reports, so it has nothing private."""
+    machine = described.machine
     pools = [
         {"name": d.name, "total": d.total_bytes, "available": d.free_bytes}
         for d in machine.devices
@@ -79,9 +84,11 @@ def machine_object(machine: Machine) -> JsonObject:
     devices = [
         {
             "name": device.name,
-            "description": device.description,
+            "description": "" if device.traits.is_remote else device.description,
             "backend": device.backend,
             "pool": device.pool,
+            "evidence": device.evidence and asdict(device.evidence),
+            "carve_out": device.carve_out.total_bytes if device.carve_out else 0,
             "total": device.total_bytes,
             "available": device.free_bytes,
             "margin": device.margin_bytes,
@@ -95,4 +102,5 @@ def machine_object(machine: Machine) -> JsonObject:
         "devices": devices,
         "measurements": [measurement._asdict() for measurement in machine.measurements],
         "warnings": list(machine.warnings),
+        **machine_file.to_json(described),
     }

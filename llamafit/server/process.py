@@ -107,7 +107,10 @@ def become(argv: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     try:
         if sys.platform == "win32":  # its exec would return to the shell at once
             process = subprocess.Popen(argv, env=environment)
-            signal.signal(signal.SIGINT, signal.SIG_IGN)  # the console tells the server itself
+            # The console sends Ctrl-C and Ctrl-Break to the server too. Were we to end on them,
+            # the job would kill it before it had shut down.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGBREAK, signal.SIG_IGN)
             with _kill_on_close_job(process.pid):
                 sys.exit(process.wait())
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):

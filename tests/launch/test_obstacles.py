@@ -55,8 +55,13 @@ def test_a_card_that_was_guessed_to_be_an_igpu_is_taken_back(cli, script):
 @pytest.mark.parametrize("build", ["cuda-7880", "debian"])
 def test_a_full_card_blocks_nothing_else(lab, tmp_path, build):
     ledger, server = tmp_path / "ledger.json", ["--server", support.server(build)]
-    shown = support.run("devices", "--json", *server, before=support.on_cards(FULL, FREE, ledger=ledger))
-    found = [(d["name"], d["description"], d["available"] >> 20) for d in json.loads(shown.stdout)["devices"]]
+    shown = support.run(
+        "devices", "--json", *server, before=support.on_cards(FULL, FREE, ledger=ledger)
+    )
+    found = [
+        (d["name"], d["description"], d["available"] >> 20)
+        for d in json.loads(shown.stdout)["devices"]
+    ]
     assert found == [("CUDA0", "A", 0), ("CUDA1", "B", 11700)]
     argv = [*support.joining(ledger), *LLAMAFIT, "serve", zoo("tiny-dense"), "-c", "1k", *server]
     with support.serving(argv, tmp_path) as served:
@@ -69,14 +74,30 @@ def test_a_full_card_is_found_without_nvml(lab, tmp_path):
     (tmp_path / "pynvml.py").write_text("raise ImportError")
     before = ["env", f"PYTHONPATH={tmp_path}", *support.on_cards(FREE, FULL)]
     shown = support.run("devices", "--json", "--server", support.server("cuda-7880"), before=before)
-    assert [device["available"] >> 20 for device in json.loads(shown.stdout)["devices"]] == [11700, 0]
+    assert [device["available"] >> 20 for device in json.loads(shown.stdout)["devices"]] == [
+        11700,
+        0,
+    ]
 
 
 def test_a_neighbour_is_named_spared_and_left_out_by_alone(lab, tmp_path):
     ledger, server = tmp_path / "ledger.json", ["--server", support.server("debian")]
     support.run("--version", before=support.on_cards("A:7000:8.9", ledger=ledger))
     before, line = support.joining(ledger), [zoo("llama-3.1-8b"), "--gpu-only", *server]
-    first = [*before, *LLAMAFIT, "serve", *line, "-c", "10k", "-ctk", "f16", "-np", "1", "-ub", "512"]
+    first = [
+        *before,
+        *LLAMAFIT,
+        "serve",
+        *line,
+        "-c",
+        "10k",
+        "-ctk",
+        "f16",
+        "-np",
+        "1",
+        "-ub",
+        "512",
+    ]
     with support.serving(first, tmp_path) as served:
         assert served.started()
         peak = json.loads(ledger.read_text())["cards"][0]["peak"]["context"]

@@ -50,7 +50,9 @@ def test_the_file_has_nothing_private(cli, script, monkeypatch, tmp_path):
     server = script(devices=[RTX, "RPC0: attic.example:50052 (9000 MiB, 9000 MiB free)"])
     text = cli("devices", "--json", "--server", server).out
     assert "RPC0" in text
-    assert not [word for word in ("5ec2e7", "attic", str(tmp_path), str(support.LAB)) if word in text]
+    assert not [
+        word for word in ("5ec2e7", "attic", str(tmp_path), str(support.LAB)) if word in text
+    ]
 
 
 def test_options_apply_on_top_of_the_file(cli):

@@ -155,7 +155,9 @@ def test_the_cpu_cannot_use_a_carve_out(system):
     assert not solve(support.inputs("llama-3.3-70b", machine, "-c 8k -ngl 0")).fits
 
 
-@pytest.mark.parametrize("line", [strix_halo("ROCm", 98304, 50000), strix_halo("ROCm", 15872, 9000)])
+@pytest.mark.parametrize(
+    "line", [strix_halo("ROCm", 98304, 50000), strix_halo("ROCm", 15872, 9000)]
+)
 def test_vram_is_obeyed_on_a_carve_out(system, line):
     system("linux", 31, 27.5)
     plan = solve(support.inputs("gpt-oss-120b", detected(line, vram=(Size(70 * GIB),)), "-c 8k"))
