@@ -103,8 +103,6 @@ class Job:
                 return f"{name} names a model that only llama-server can fetch"
         if not self.names_model:
             return "no model is named, and a router would find none"
-        if self.request.placement.split_mode == "tensor":
-            return "-sm tensor hides the cards behind one device"
         return None
 
     def require_plannable(self) -> None:
