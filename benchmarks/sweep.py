@@ -14,6 +14,7 @@ import json
 import os
 import random
 import shlex
+import signal
 import struct
 import sys
 import tempfile
@@ -24,18 +25,22 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+import llamafit
 from llamafit.core.units import MIB
 from tests import support
 
 TIGHT_BYTES = 256 * MIB
 DOES_NOT_FIT = 3
-CARD_OVERHEAD_MIB = 800  # CUDA's context, the driver and the margin
+CONTEXT_MIB = 300  # what opening a simulated card takes
+MARGIN_MIB = 128  # the default; giving it turns off the room that an automatic context leaves
+ON_EVERY_CARD = ("driver", "compute", "scratch")
+# The host's caches would take real memory and time here, and nothing on a card.
+EVERY_LINE = f"--json --margin {MARGIN_MIB}M --cache-ram 0 --swa-checkpoints 0".split()
 PLAIN_TOKEN = 64
 
 
 class Model(NamedTuple):
     name: str
-    cache_kib: int  # about what a token takes, to draw cards that are small for the model
     builds: tuple[str, ...] = ("debian", "cuda-7880")
     modes: tuple[str, ...] = ("row", "tensor")  # the split modes that load it
     add_ons: tuple[str, ...] = ()
@@ -44,18 +49,16 @@ class Model(NamedTuple):
 
 DRAFT = f"-md {support.zoo('qwen3-0.6b')}"
 MODELS = (
-    Model("llama-3.2-1b", 32),
-    Model("qwen3-0.6b", 112, add_ons=(DRAFT,), embeds=True),
-    Model(
-        "llama-3.1-8b", 128, add_ons=(f"--lora {support.zoo('llama-3.1-8b-lora')}",), embeds=True
-    ),
-    Model("gemma-3-12b", 64, add_ons=(f"--mmproj {support.zoo('gemma-3-12b-mmproj')}",)),
-    Model("gpt-oss-20b", 24),
-    Model("qwen3-30b-a3b", 96),
-    Model("glm-4.7-flash", 53, modes=()),
-    Model("granite-4.0-h-small", 16, modes=()),
-    Model("gemma-4-26b-a4b", 40, builds=("debian",), modes=("tensor",)),
-    Model("qwen3.6-27b-mtp", 64, builds=("debian",), add_ons=("--spec-type draft-mtp",)),
+    Model("llama-3.2-1b"),
+    Model("qwen3-0.6b", add_ons=(DRAFT,), embeds=True),
+    Model("llama-3.1-8b", add_ons=(f"--lora {support.zoo('llama-3.1-8b-lora')}",), embeds=True),
+    Model("gemma-3-12b", add_ons=(f"--mmproj {support.zoo('gemma-3-12b-mmproj')}",)),
+    Model("gpt-oss-20b"),
+    Model("qwen3-30b-a3b"),
+    Model("glm-4.7-flash", modes=()),
+    Model("granite-4.0-h-small", modes=()),
+    Model("gemma-4-26b-a4b", builds=("debian",), modes=("tensor",)),
+    Model("qwen3.6-27b-mtp", builds=("debian",), add_ons=("--spec-type draft-mtp",)),
 )
 
 
@@ -76,47 +79,53 @@ def sometimes(draw, chance, *choices):
     return draw.choice(choices).split() if choices and draw.random() < chance else []
 
 
-def draw_cards(draw, model):
-    """Room for 2,000 to 24,000 tokens; or, one time in four, too little for the weights."""
-    weights_mib = os.path.getsize(support.zoo(model.name)) // MIB
-    needed_mib = weights_mib + 300 + draw.randint(2000, 24000) * model.cache_kib // 1024
-    if draw.random() < 0.25:
-        needed_mib = weights_mib * draw.uniform(0.85, 1)
-    shares = [draw.uniform(1, 3) for _ in range(draw.choice((1, 1, 1, 2, 2, 3)))]
+def draw_flags(draw, model, build, card_count):
+    flags = sometimes(draw, 0.4, "-np 1", "-np 2", "-np 3 -kvu", "-np 12 -kvu")
+    flags += sometimes(draw, 0.4, "-ub 128", "-ub 256", "-ub 1024", "-ub 2048")
+    mode = "tensor" if build == "debian" else "row"
+    is_shared = card_count > 1 and mode in model.modes and draw.random() < 0.5
+    caches = ["-ctk q8_0 -ctv q8_0", "-ctk q4_0 -ctv q4_0"]
+    flags += sometimes(draw, 0.6, *caches, *caches, "-fa on" if is_shared else "-fa off")
+    if model.embeds and draw.random() < 0.25:
+        # Each token of an input that is pooled by its mean may have logits, in real RAM.
+        flags += ["--embeddings", "--pooling", "mean" if "-ub" in flags else "last"]
+    else:
+        flags += sometimes(draw, 0.5, "--context-shift", "--cache-reuse 32")
+        # llama.cpp aborts on an adapter, and does no sampling, on cards that share their layers.
+        add_ons = [words for words in model.add_ons if not (is_shared and "--lora" in words)]
+        flags += sometimes(draw, 0.5, *add_ons)
+        if not {"-md", "--spec-type"} & set(flags):
+            flags += sometimes(draw, 0.15, "--spec-type ngram-map-k")
+        flags += sometimes(draw, 0 if is_shared else 0.1, "--backend-sampling")
+    return flags, ["-sm", mode] if is_shared else []
+
+
+def draw_cards(draw, model, build, flags, count):
+    """Together about as large as the line needs; or, one time in five, too small for the weights."""
+    words = [*flags, *([] if "-ub" in flags else ["-ub", "512"])]
+    plan = llamafit.plan(support.zoo(model.name), words, gpu="1T", server=support.server(build))
+    items = plan.to_dict()["pools"][0]["items"]
+    each_mib = sum(item["bytes"] for item in items if item["kind"] in ON_EVERY_CARD) // MIB
+    shared_mib = sum(item["bytes"] for item in items) // MIB - each_mib
+    shared_mib *= draw.uniform(0.9, 1) if draw.random() < 0.2 else 1
+    each_mib += CONTEXT_MIB + MARGIN_MIB + draw.randint(-50, 150)
     # The simulation cannot route experts on cards without integer kernels.
     capabilities = ["8.6", "8.9", "9.0"]
     if not support.model(model.name).experts:
         capabilities += ["6.1", "7.0", "7.5"]
-    sizes = (int(needed_mib * share / sum(shares)) + CARD_OVERHEAD_MIB for share in shares)
+    shares = [draw.uniform(1, 3) for _ in range(count)]
+    sizes = (int(shared_mib * share / sum(shares)) + each_mib for share in shares)
     return [f"Simulated:{mib}:{draw.choice(capabilities)}:late=256" for mib in sizes]
 
 
 def draw_case(seed, number):
     draw = random.Random(f"{seed} {number}")
     model = draw.choice(MODELS)
-    build, cards = draw.choice(model.builds), draw_cards(draw, model)
-    mode = "tensor" if build == "debian" else "row"
-    flags = sometimes(draw, 0.3, "-c 4096", "-c 8192", "-c 12000")
-    flags += sometimes(draw, 0.4, "-np 1", "-np 2", "-np 3 -kvu", "-np 12 -kvu")
-    flags += sometimes(draw, 0.4, "-ub 128", "-ub 256", "-ub 1024", "-ub 2048")
-    if len(cards) > 1 and mode in model.modes:
-        flags += sometimes(draw, 0.4, f"-sm {mode}")
-    caches = ["-ctk q8_0 -ctv q8_0", "-ctk q4_0 -ctv q4_0"]
-    flags += sometimes(draw, 0.6, *caches, *caches, "-fa on" if "-sm" in flags else "-fa off")
-    if model.embeds and draw.random() < 0.3:
-        flags += ["--embeddings", "--pooling", draw.choice(("last", "mean"))]
-    else:
-        flags += sometimes(draw, 0.4, "--context-shift", "--cache-reuse 32")
-        # llama.cpp aborts on an adapter with -sm row or tensor.
-        add_ons = [a for a in model.add_ons if not ("-sm" in flags and "--lora" in a)]
-        flags += sometimes(draw, 0.4, *add_ons)
-        if not {"-md", "--spec-type"} & set(flags):
-            flags += sometimes(draw, 0.15, "--spec-type ngram-map-k")
-        flags += sometimes(draw, 0.1 if "-sm" not in flags else 0, "--backend-sampling")
-    # The host's caches take real memory and time here, and no card's.
-    return Case(
-        number, build, model.name, cards, [*flags, "--cache-ram", "0", "--swa-checkpoints", "0"]
-    )
+    build, card_count = draw.choice(model.builds), draw.choice((1, 1, 1, 2, 2, 3))
+    flags, mode = draw_flags(draw, model, build, card_count)
+    context = ["-c", str(draw.randrange(4096, 20000, 1024))]
+    cards = draw_cards(draw, model, build, flags + context, card_count)
+    return Case(number, build, model.name, cards, [*draw.choice(([], context)), *flags, *mode])
 
 
 def tokens(seed, count):
@@ -199,7 +208,7 @@ def run(case, options, folder):
     """The outcome, and the least that was free on a card, in MiB."""
     ledger = folder / f"{case.number}.json"
     argv = [*support.on_cards(*case.cards, ledger=ledger), *support.LLAMAFIT, "serve"]
-    argv += [support.zoo(case.model), "--server", support.server(case.build), "--json"]
+    argv += [support.zoo(case.model), "--server", support.server(case.build), *EVERY_LINE]
     environment = os.environ | {
         "XDG_CACHE_HOME": str(folder / "cache"),
         "XDG_STATE_HOME": str(folder / "state"),
@@ -224,6 +233,7 @@ def main():
     parser.add_argument("--only", type=int, nargs="+", metavar="NUMBER", help="repeat these cases")
     parser.add_argument("options", nargs="*", help="for llamafit, such as `-- --margin 0M`")
     args = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
     folder = Path(tempfile.mkdtemp(prefix="sweep-"))
     print(f"logs in {folder}")
 
