@@ -101,9 +101,11 @@ def draw_flags(draw, model, build, card_count):
 
 
 def draw_cards(draw, model, build, flags, count):
-    """Together about as large as the line needs; or, one time in five, too small for the weights."""
+    """Together about as large as the line needs, or one time in five up to a tenth smaller."""
     words = [*flags, *([] if "-ub" in flags else ["-ub", "512"])]
-    plan = llamafit.plan(support.zoo(model.name), words, gpu="1T", server=support.server(build))
+    # The older build starts only on a card, and is much like what is assumed of no build at all.
+    server = support.server(build) if build == "debian" else None
+    plan = llamafit.plan(support.zoo(model.name), words, gpu="1T", server=server)
     items = plan.to_dict()["pools"][0]["items"]
     each_mib = sum(item["bytes"] for item in items if item["kind"] in ON_EVERY_CARD) // MIB
     shared_mib = sum(item["bytes"] for item in items) // MIB - each_mib
