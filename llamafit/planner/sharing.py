@@ -1,11 +1,13 @@
 """Divides a machine among several models, so that any `count` of them fit at once.
 
 1. Every model gets its least plan: a useful context, and no caches in RAM. Where even those are
-   too much, the largest are lowered to a common level. From here on every such set fits.
+   too much, the largest are lowered to a common level, sparing those that would lose most by it.
+   From here on every such set fits.
 2. The models that generate text share what is left in equal parts.
 3. The models that only embed or rerank share what is left then.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -92,6 +94,9 @@ class Sharing:
     def peak_bytes(self, pool: str) -> int:
         return shares.peak_bytes(self.sizes[pool].values(), self.count)
 
+    def overfull(self) -> list[str]:
+        return [pool for pool, size in self.pools.capacity.items() if self.peak_bytes(pool) > size]
+
     def room(self, name: str) -> dict[str, int]:
         """The most that a model may take of each pool while the others stay as they are."""
         return {
@@ -108,26 +113,60 @@ class Sharing:
 
 
 def share(pools: SharedPools, members: Mapping[str, Member], count: int) -> Sharing:
-    return grown(least_sharing(pools, members, count))
+    return grown(_fastest(least_sharing(pools, members, count)))
 
 
-def least_sharing(pools: SharedPools, members: Mapping[str, Member], count: int) -> Sharing:
-    """Step 1."""
+def _fastest(levelled: Sharing) -> Sharing:
+    """A dense model loses most of its speed with its first layers in RAM, and experts in RAM cost
+    far less. So it is often better to spare some models, and to take more from the others."""
+    pools, members, count = levelled.pools, levelled.members, levelled.count
+    if not levelled.harmed():
+        return levelled
+    whole = [name for name, member in members.items() if not member.least.spilled_bytes]
+    dense = [name for name in whole if not members[name].inputs.model.experts]
+    choices = dict.fromkeys(_smallest_that_fit(levelled, names) for names in (dense, whole))
+    others = [least_sharing(pools, members, count, spared) for spared in choices if spared]
+    return min([levelled, *others], key=_loss)
+
+
+def _smallest_that_fit(sharing: Sharing, names: Sequence[str]) -> tuple[str, ...]:
+    members, trial = sharing.members, Sharing(sharing.pools, sharing.members, sharing.count)
+    for name in sorted(names, key=lambda name: (members[name].inputs.model.size_bytes, name)):
+        trial.put(name, members[name].least)
+        if trial.overfull():
+            trial.remove(name)
+    return tuple(trial.plans)
+
+
+def _loss(sharing: Sharing) -> tuple[int, float]:
+    """How many models are left out, and the product of the others' slowdowns."""
+    slowdowns = (
+        plan.speed.turn_seconds / sharing.members[name].least.speed.turn_seconds
+        for name, plan in sharing.plans.items()
+    )
+    return len(sharing.members) - len(sharing.plans), math.prod(slowdowns)
+
+
+def least_sharing(
+    pools: SharedPools, members: Mapping[str, Member], count: int, spared: Sequence[str] = ()
+) -> Sharing:
+    """Step 1. The `spared` models are not lowered."""
     kept = dict(members)
     while True:
         sharing = Sharing(pools, members, count)
         for name, member in kept.items():
             sharing.put(name, member.least if count > 1 else member.alone)
-        if not (obstacle := _squeeze(sharing)):
+        if not (obstacle := _squeeze(sharing, kept.keys() & spared)):
             return sharing
         del kept[obstacle]  # and start again, since the others gave way to it
 
 
-def _squeeze(sharing: Sharing) -> str | None:
-    """Lowers plans until every set fits, or else names the model that must be left out."""
+def _squeeze(sharing: Sharing, rigid: set[str]) -> str | None:
+    """Lowers plans until every set fits, or else names the model that must be left out.
+
+    `rigid` has the models that keep their size, and gains those that can go no lower."""
     count, capacity = sharing.count, sharing.pools.capacity
-    rigid: set[str] = set()  # as small as they can be
-    while overfull := [pool for pool in capacity if sharing.peak_bytes(pool) > capacity[pool]]:
+    while overfull := sharing.overfull():
         levels = {}
         for pool in overfull:
             sizes = sharing.sizes[pool]
@@ -232,6 +271,6 @@ def largest_harmless(
     for count in range(most_count, least_count, -1):
         sharing = least_sharing(pools, members, count)
         if not sharing.harmed():
-            return grown(sharing), one_more
+            return grown(sharing), one_more and _fastest(one_more)
         one_more = sharing
-    return share(pools, members, least_count), one_more
+    return share(pools, members, least_count), one_more and _fastest(one_more)

@@ -1,0 +1,184 @@
+"""Several models on one machine. The sums here are made afresh, set by set."""
+
+import os
+import random
+from dataclasses import replace
+from itertools import combinations
+
+import pytest
+
+from llamafit.core.errors import InputError
+from llamafit.core.machine import HOST, CarveOut, Device, Evidence
+from llamafit.core.units import GIB, MIB
+from llamafit.planner.confirm import unconfirmed
+from llamafit.planner.policy import solve
+from llamafit.planner.pools import SharedPools
+from llamafit.planner.swap_sets import plan_for_sets, sets_that_fit
+from llamafit.planner.together import Counts, plan_together
+from tests import support
+
+CONTEXT_BYTES = 300 * MIB  # what each process takes of a simulated card
+AUTOMATIC = Counts(1, 4)
+MODELS = (
+    "llama-3.2-1b",
+    "llama-3.1-8b",
+    "qwen3-0.6b",
+    "gemma-3-12b",
+    "gpt-oss-20b",
+    "qwen3-30b-a3b",
+    "qwen3.5-27b",
+    "mamba-codestral-7b",
+    "nomic-embed-text-v1.5",
+)
+PINS = ("", "", "", "-c 32k", "-ngl 999", "--cache-ram 2048", "--embeddings", "-np 2", "--cpu-moe")
+SEEDS = int(os.environ.get("SHARING_SEEDS", "10"))  # set it higher for a longer search
+
+
+def cards(*sizes_gib, ram_gib=32):
+    """As a server lists them: its own context is gone from what is free."""
+    machine = support.machine(*sizes_gib, ram_gib=ram_gib)
+    devices = tuple(
+        replace(d, free_bytes=d.total_bytes - CONTEXT_BYTES, context_bytes=CONTEXT_BYTES)
+        for d in machine.devices
+    )
+    return replace(machine, devices=devices)
+
+
+def unified(ceiling_gib, ram_gib, carved_gib=0):
+    carve_out = CarveOut(carved_gib * GIB, carved_gib * GIB, Evidence("given", ""))
+    size = ceiling_gib * GIB
+    device = Device("Vulkan0", "", size, size, "Vulkan", integrated=True)
+    device = replace(device, carve_out=carve_out if carved_gib else None)
+    return replace(support.machine(ram_gib=ram_gib), devices=(device,), listed=("Vulkan0",))
+
+
+def planned(machine, lines, counts=AUTOMATIC, planner=plan_together, confirm=None):
+    models = {}
+    for index, line in enumerate(lines):
+        name, _, pins = line.partition(" ")
+        models[f"{name}#{index}" if name in models else name] = support.inputs(name, machine, pins)
+    return planner(
+        models, SharedPools(machine), counts, confirm or (lambda _, inputs: unconfirmed(inputs))
+    )
+
+
+def assert_fit_together(machine, plans):
+    items = [item for plan in plans for pool in plan.pools for item in pool.items]
+    in_ram = sum(item.size_bytes for item in items if item.place == HOST)
+    for device in machine.devices:
+        taken = sum(item.size_bytes for item in items if item.place == device.name)
+        users = [
+            p
+            for p in plans
+            if any(pool.items for pool in p.device_pools if pool.name == device.name)
+        ]
+        taken += len(users) * device.context_bytes
+        assert taken + device.margin_bytes <= device.total_bytes, device.name
+        if device.integrated:
+            in_ram += taken - device.carved_bytes(taken)
+    assert in_ram <= machine.ram_bytes
+
+
+def drawn(seed):
+    draw = random.Random(seed)
+    ram_gib = draw.choice((8, 16, 32, 64))
+    machine = draw.choice(
+        (
+            cards(draw.choice((8, 12, 24, 48)), ram_gib=ram_gib),
+            cards(24, ram_gib=ram_gib),
+            cards(draw.choice((12, 24)), draw.choice((4, 12)), ram_gib=ram_gib),
+            cards(ram_gib=ram_gib),
+            unified(ram_gib * 3 // 4, ram_gib),
+            unified(24 + ram_gib // 2, ram_gib, carved_gib=24),
+        )
+    )
+    machine = replace(machine, ram_given=draw.random() < 0.5)
+    lines = [f"{draw.choice(MODELS)} {draw.choice(PINS)}" for _ in range(draw.randint(2, 5))]
+    count = draw.choice((None, 2, 3, 5))
+    return machine, lines, Counts(count, count) if count else AUTOMATIC
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_every_set_that_may_be_loaded_fits(seed):
+    machine, lines, counts = drawn(seed)
+    joint = planned(machine, lines, counts)
+    assert len(joint.plans) + len(joint.left_out) == len(lines)
+    for plans in combinations(joint.plans.values(), min(joint.count, len(joint.plans))):
+        assert_fit_together(machine, plans)
+    if counts == AUTOMATIC:
+        for plan in joint.plans.values():
+            whole_machine = replace(plan.inputs, machine=machine)
+            alone = solve(replace(whole_machine, longest_context=None, host_cache_bytes=None))
+            assert plan.spilled_bytes <= alone.spilled_bytes
+            assert plan.candidate.context >= min(8192, alone.candidate.context)
+        assert all(why.nearest for why in joint.left_out.values())
+
+
+@pytest.mark.parametrize("seed", range(0, SEEDS, 4))
+def test_every_set_for_llama_swap_fits(seed):
+    machine, lines, _ = drawn(seed)
+    joint = planned(machine, lines, planner=plan_for_sets)
+    assert len(joint.plans) + len(joint.left_out) == len(lines)
+    for names in [*sets_that_fit(joint, len(lines), 200), *((name,) for name in joint.plans)]:
+        assert_fit_together(machine, [joint.plans[name] for name in names])
+
+
+def test_the_count_stops_before_a_model_would_leave_the_gpu():
+    lines = ["gemma-3-12b", "llama-3.1-8b", "gpt-oss-20b"]
+    joint = planned(cards(24), lines)
+    assert joint.count == 2 and all(plan.whole for plan in joint.plans.values())
+    harm = next(harm for harm in joint.harm_of_one_more if harm.name == "gpt-oss-20b")
+    assert harm.then.spilled_bytes > 0
+    reordered = planned(cards(24), lines[::-1])
+    assert {n: p.placement.counts for n, p in reordered.plans.items()} == {
+        n: p.placement.counts for n, p in joint.plans.items()
+    }
+
+
+def test_an_embedders_context_gives_way_first():
+    joint = planned(cards(24), ["llama-3.1-8b", "qwen3-0.6b --embeddings"])
+    assert joint.plans["qwen3-0.6b"].candidate.context == 8192
+    assert joint.plans["llama-3.1-8b"].candidate.context > 65536
+
+
+def test_each_chat_model_gets_a_prompt_cache():
+    joint = planned(cards(24), ["gemma-3-12b", "llama-3.1-8b"])
+    assert all(plan.limits.cache_ram_mib > 0 for plan in joint.plans.values())
+
+
+def test_experts_give_way_before_a_dense_model():
+    joint = planned(cards(24), ["qwen3-30b-a3b", "qwen3.5-27b"], Counts(2, 2))
+    assert joint.plans["qwen3.5-27b"].whole and joint.plans["qwen3-30b-a3b"].spilled_bytes
+
+
+def test_a_model_that_cannot_fit_does_not_stop_the_rest():
+    lines = ["deepseek-v3", "llama-3.3-70b", "llama-3.1-8b", "llama-3.2-1b"]
+    machine = replace(cards(ram_gib=46), ram_given=True)
+    joint = planned(machine, lines, Counts(3, 3))
+    assert sorted(joint.plans) == ["llama-3.1-8b", "llama-3.2-1b"]
+    assert joint.left_out["deepseek-v3"].nearest and joint.left_out["llama-3.3-70b"].beside == 2
+
+
+def test_a_probe_that_finds_more_has_the_memory_shared_again():
+    def confirm(name, inputs):
+        if name == "qwen3-0.6b":
+            raise InputError("cannot load it")
+        if name == "llama-3.1-8b":
+            inputs = replace(inputs, correction=replace(inputs.correction, kv_scale=12))
+        return solve(inputs)
+
+    machine = cards(24)
+    joint = planned(machine, ["llama-3.1-8b", "gemma-3-12b", "qwen3-0.6b"], confirm=confirm)
+    assert joint.left_out["qwen3-0.6b"].problem == "cannot load it"
+    assert joint.count == 2 and all(plan.whole for plan in joint.plans.values())
+    assert_fit_together(machine, list(joint.plans.values()))
+
+
+def test_llama_swap_keeps_an_embedder_beside_every_model_that_has_room():
+    lines = ["nomic-embed-text-v1.5", "qwen3-32b", "qwen3.5-27b", "llama-3.3-70b"]
+    joint = planned(cards(24), lines, planner=plan_for_sets)
+    assert sorted(sets_that_fit(joint, 4, 200)) == [
+        ("nomic-embed-text-v1.5", "qwen3-32b"),
+        ("nomic-embed-text-v1.5", "qwen3.5-27b"),
+    ]
+    assert "llama-3.3-70b" in joint.plans
