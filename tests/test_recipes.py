@@ -70,6 +70,18 @@ class Shell:
                 path.symlink_to(zoo("tiny-dense"))
         for repo in re.findall(r"-hf ([\w.-]+/[\w.-]+)", recipe):
             self.hub.repos[repo] = {"tiny-Q4_K_M.gguf": zoo("tiny-dense")}
+        for name, tag in re.findall(r"llamafit \w+ ([\w.-]+):([\w.-]+)", recipe):
+            self._store_in_ollama(name, tag)
+
+    def _store_in_ollama(self, name, tag):
+        store, digest = self.home / "ollama", "0" * 64
+        manifest = store / "manifests/registry.ollama.ai/library" / name / tag
+        manifest.parent.mkdir(parents=True, exist_ok=True)
+        layer = {"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digest}"}
+        manifest.write_text(json.dumps({"layers": [layer]}))
+        if not (store / "blobs").exists():
+            (store / "blobs").mkdir()
+            (store / f"blobs/sha256-{digest}").symlink_to(zoo("tiny-dense"))
 
     def run(self, recipe, *bash_flags):
         port = str(support.free_port())
@@ -79,6 +91,7 @@ class Shell:
             **{name: value for name, value in os.environ.items() if name.startswith("XDG_")},
             "HOME": str(self.home),
             "PATH": str(self.home / "bin"),
+            "OLLAMA_MODELS": str(self.home / "ollama"),
             "HF_ENDPOINT": self.hub.url,
             "LLAMA_ARG_PORT": port,
             "LLAMAFIT_RAM": "4G",  # whatever else is running here
