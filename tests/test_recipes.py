@@ -4,6 +4,7 @@ The models are hollow ones under the recipes' names. The server answers question
 notes a real start in place of making it. So do the other programs that a recipe names.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import pytest
 
+from llamafit.server.address import addresses_of
 from tests import support
 from tests.stand_in_hub import Hub
 from tests.support import ROOT, zoo
@@ -24,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("lab")
 REAL = ["sh", "bash", "env", "cat", "mkdir", "ln", "cp", "rm", "head", "tail", "sort", "xargs"]
 # They need a network or an image, or have tests of their own.
 LEFT_OUT = ["docker", "curl", "systemctl", "journalctl", "pip", "pipx", "uv", "brew", "python"]
-LEFT_OUT += ["examples/quickstart.sh", "tests/run.sh", ".ci/run"]
+LEFT_OUT += ["examples/quickstart.sh", "tests/run.sh", ".ci/run", "ggml-rpc-server"]
 STARTERS = ["llama-server", "llama-bench", "llama-cli", "llama-swap"]
 
 
@@ -40,6 +42,7 @@ def recipes():
 class Shell:
     def __init__(self, home, hub):
         self.home, self.hub = home, hub
+        self.rpc_port = support.free_port()
         self.starts = home / "starts.txt"
         self.starts.touch()
         (home / "bin").mkdir()
@@ -83,8 +86,18 @@ class Shell:
             (store / "blobs").mkdir()
             (store / f"blobs/sha256-{digest}").symlink_to(zoo("tiny-dense"))
 
+    @contextlib.contextmanager
+    def rpc_server(self):
+        argv = [support.LAB / "debian/bin/ggml-rpc-server", "-H", "127.0.0.1", "-p", self.rpc_port]
+        with support.serving(argv, self.home, self.rpc_port) as far:
+            support.wait_for(lambda: addresses_of(far.process.pid) or far.process.poll())
+            yield
+
     def run(self, recipe, *bash_flags):
         port = str(support.free_port())
+        # No address in a recipe is dialled or listened on.
+        recipe = re.sub(r"--rpc[ =]\S+", f"--rpc 127.0.0.1:{self.rpc_port}", recipe)
+        recipe = re.sub(r"--host[ =]\S+", "--host 127.0.0.1", recipe)
         recipe = re.sub(r"--port \d+", f"--port {port}", recipe)
         recipe = re.sub(r"llamafit (check|tune) ", r"llamafit \1 --dry-run ", recipe)
         environment = {
@@ -121,7 +134,8 @@ def test_a_recipe_works_and_starts_nothing_when_llamafit_fails(shell, recipe):
         assert failed.returncode != 0 and shell.starts.read_text() == "", failed.stderr
 
     shell.provide_models(recipe)
-    worked = shell.run(recipe, "-e", "-o", "pipefail")
+    with shell.rpc_server() if "--rpc" in recipe else contextlib.nullcontext():
+        worked = shell.run(recipe, "-e", "-o", "pipefail")
     assert worked.returncode == 0, worked.stderr
     if re.search(r"llamafit serve (?!.*--dry-run)|llama-server ", recipe):
         assert re.search(r"^llama-\w+ -", shell.starts.read_text(), re.M)
