@@ -7,6 +7,7 @@ from typing import Any, TypedDict, Unpack
 
 from llamafit.core.options import OPTIONS, Option, Options, make_options
 from llamafit.launch.job import Job, read_job
+from llamafit.launch.offers import offered_commands
 from llamafit.launch.planning import PlannedLaunch, plan_job
 from llamafit.launch.suggestions import suggestions
 from llamafit.report.as_json import SCHEMA, plan_object
@@ -70,7 +71,8 @@ class Plan:
         """What `llamafit explain --json` prints. Secrets are masked."""
         if self._fields is None:
             ways_out = suggestions(self._job, self._planned.plan, "explain")
-            self._fields = {"schema": SCHEMA, **plan_object(self._planned, ways_out)}
+            offered = offered_commands(self._job, self._planned.plan, "explain")
+            self._fields = {"schema": SCHEMA, **plan_object(self._planned, ways_out, offered)}
         return copy.deepcopy(self._fields)
 
     def __repr__(self) -> str:

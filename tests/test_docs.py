@@ -54,6 +54,7 @@ def test_the_json_page_has_exactly_the_fields(cli, tmp_path):
     plan = solve(support.inputs("tiny-dense", support.machine()))
     unlisted = {"machine_file": None, "evidence": {"detail": ""}}
     objects = [
+        cli("explain", support.zoo("qwen3.6-27b-mtp"), "--gpu", "24G", "--json").json,
         cli("explain", model, "--gpu", "8G", "--gpu-only", "-c", "128k", "--json").json,
         cli("devices", "--gpu", "8G", "--json").json | unlisted,
         cli("explain", "--json").json | unlisted,

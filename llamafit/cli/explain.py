@@ -12,6 +12,7 @@ from llamafit.launch.planning import plan_job
 from llamafit.launch.quants import compare_quants, names_no_quant
 from llamafit.launch.running import server_statuses
 from llamafit.planner.alternatives import grid
+from llamafit.planner.outlook import outlook
 from llamafit.report.as_json import machine_object, print_json
 from llamafit.report.explanation import show_explanation
 from llamafit.report.machine import show_first_steps
@@ -44,7 +45,8 @@ def _explain_plan(job: Job) -> bool:
     elif job.options.quiet or job.options.dry_run:
         printer.conclude(table=False)
     else:
-        show_explanation(Page(sys.stdout), job, planned, grid(planned.plan), printer.suggestions())
+        plan, changes = planned.plan, (printer.suggestions(), printer.offers())
+        show_explanation(Page(sys.stdout), job, planned, grid(plan), outlook(plan), *changes)
     return planned.plan.fits
 
 

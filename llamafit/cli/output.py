@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 from llamafit.core.errors import DoesNotFitError, InputError
 from llamafit.core.text import shell_line
 from llamafit.launch.job import Job
+from llamafit.launch.offers import OfferedCommand, offered_commands
 from llamafit.launch.planning import PlannedLaunch
 from llamafit.launch.suggestions import Suggestion, suggestions
 from llamafit.report import words
 from llamafit.report.as_json import JsonObject, plan_object, planless, print_json
 from llamafit.report.page import Page
 from llamafit.report.refusal import show_refusal
+from llamafit.report.speeds import show_offers
 from llamafit.report.table import show_table
 from llamafit.server.command import Command, without_variables
 
@@ -27,11 +29,14 @@ class PlanPrinter:
     def suggestions(self) -> list[Suggestion]:
         return suggestions(self.job, self.planned.plan, self.command_name)
 
+    def offers(self) -> list[OfferedCommand]:
+        return offered_commands(self.job, self.planned.plan, self.command_name)
+
     def json_object(self, found: Sequence[Suggestion] | None = None) -> JsonObject:
         """Secrets are real only where the point of the output is to be run."""
         runnable = self.command_name == "flags" or self.job.options.dry_run
         found = self.suggestions() if found is None else found
-        return plan_object(self.planned, found, secrets=runnable and self.goes_on)
+        return plan_object(self.planned, found, self.offers(), secrets=runnable and self.goes_on)
 
     def announce(self, table: bool = True, found: Sequence[Suggestion] = ()) -> None:
         """On stderr, whose loss is no reason not to start."""
@@ -40,6 +45,7 @@ class PlanPrinter:
             page = Page(sys.stderr)
             if table and not (options.quiet or options.json):
                 show_table(page, plan)
+                show_offers(page, plan, self.offers())
                 if warnings or self.goes_on:
                     page.line()
             page.warnings(warnings)

@@ -11,6 +11,7 @@ class Capabilities:
 
     # Flags
     arities: Mapping[str, int] = field(default_factory=dict)  # of every flag that the build lists
+    choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # where it lists values
     variables: frozenset[str] | None = None  # the environment variables that it reads
     cache_types: tuple[str, ...] = ()  # what its help lists for -ctk, a fork's own among them
     can_probe: bool = True
@@ -72,6 +73,10 @@ class Capabilities:
         if self.arities:
             return flag in self.arities
         return flag != "--load-mode"  # too new to assume
+
+    def accepts(self, flag: str, value: str) -> bool:
+        """Whether the help lists this value for the flag. With no build, any will do."""
+        return value in self.choices.get(flag, ()) if self.arities else True
 
     @property
     def flash_is_switch(self) -> bool:

@@ -8,7 +8,9 @@ from llamafit.core.units import GIB, round_up
 from llamafit.planner import choices, policy
 from llamafit.planner.automatic_context import largest
 from llamafit.planner.inputs import PlanInputs
+from llamafit.planner.outlook import longest_conversation, speed_at
 from llamafit.planner.plan import Plan
+from llamafit.speed.turn import Speed
 
 _MOST_WAYS_OUT = 4
 _GRID_ROWS = 6
@@ -101,7 +103,17 @@ def _more_ram(plan: Plan) -> Iterator[WayOut]:
             yield WayOut(why, {}, fitting, (("--ram", f"{ram_bytes // GIB}G"),))
 
 
-ContextGrid = dict[int, dict[str, Plan | None]]
+class GridCell(NamedTuple):
+    plan: Plan
+    full: Speed  # with its context full
+
+    @property
+    def full_cost(self) -> float:
+        """As `Plan.cost`, which makes up for a turn that a short context cut."""
+        return self.plan.cost * self.full.turn_seconds / self.plan.speed.turn_seconds
+
+
+ContextGrid = dict[int, dict[str, GridCell | None]]
 
 
 def grid(plan: Plan) -> ContextGrid:
@@ -116,7 +128,7 @@ def grid(plan: Plan) -> ContextGrid:
     types = ("f16", "q8_0", "q4_0") if choices.can_quantize(inputs) else ("f16",)
     chosen = plan.candidate.context, plan.candidate.type_k, plan.candidate.type_v
 
-    def cell(context: int, kind: str) -> Plan | None:
+    def plan_for(context: int, kind: str) -> Plan | None:
         if (context, kind, kind) == chosen:
             return plan if plan.fits else None
         changes = {"cache.context": context, "cache.type_k": kind, "cache.type_v": kind}
@@ -126,5 +138,9 @@ def grid(plan: Plan) -> ContextGrid:
             if near and not near.paged_bytes:
                 return near
         return _with(inputs, changes)
+
+    def cell(context: int, kind: str) -> GridCell | None:
+        other = plan_for(context, kind)
+        return GridCell(other, speed_at(other, longest_conversation(other))) if other else None
 
     return {context: {kind: cell(context, kind) for kind in types} for context in contexts}

@@ -132,6 +132,16 @@ class Plan:
         )
 
     @property
+    def vram_needed_bytes(self) -> int:
+        """Where cards are short: the size that idle ones would need to have together. Else 0."""
+        cards = [pool for pool in self.pools if pool.device and pool.items]
+        if not any(pool.short_bytes for pool in cards):
+            return 0
+        opening = self.inputs.machine.assumptions.cuda_context_bytes
+        contexts = [opening for pool in cards if pool.device and pool.device.traits.has_nvml]
+        return sum(contexts) + sum(pool.planned_bytes + pool.margin_bytes for pool in cards)
+
+    @property
     def context(self) -> int:
         return self.candidate.context
 

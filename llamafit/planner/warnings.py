@@ -6,9 +6,9 @@ from llamafit.core.cache_types import is_quantized
 from llamafit.core.units import format_size
 from llamafit.planner.choices import announced_context, needs_whole_input, pinned_context
 from llamafit.planner.plan import Plan
+from llamafit.speed.prices import FLASH_TYPES, cuda_lacks_kernel
 
 _SHORT_CONTEXT = 4096
-_FLASH_TYPES = ("f16", "bf16", "q8_0", "q4_0")
 
 
 def warnings(plan: Plan) -> list[str]:
@@ -40,14 +40,11 @@ def _of_pins(plan: Plan) -> Iterator[str]:
     inputs, cache = plan.inputs, plan.config.cache
     model = inputs.model
     on_cuda = any(device.traits.has_cuda_kernels for device in plan.placement.devices)
-    types = cache.type_k, cache.type_v
-    if on_cuda and cache.flash and model.has_kv:
-        usual = types[0] == types[1] and types[0] in _FLASH_TYPES
-        if "iq4_nl" in types or not (usual or inputs.build.mixes_cache_types):
-            yield (
-                f"With K as {types[0]} and V as {types[1]}, most builds run attention on the CPU, "
-                f"several times slower. Give both one of {', '.join(_FLASH_TYPES)}."
-            )
+    if on_cuda and cuda_lacks_kernel(plan.config):
+        yield (
+            f"With K as {cache.type_k} and V as {cache.type_v}, most builds run attention on the "
+            f"CPU, several times slower. Give both one of {', '.join(FLASH_TYPES)}."
+        )
     if is_quantized(cache.type_k) and model.traits.needs_f16:
         yield "This model is known to lose quality with a quantized KV cache."
     if cache.context // cache.streams > model.trained_context:

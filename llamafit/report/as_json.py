@@ -6,13 +6,15 @@ from dataclasses import asdict
 from typing import Any
 
 from llamafit.core.machine import HOST
+from llamafit.launch.offers import OfferedCommand
 from llamafit.launch.planning import PlannedLaunch
 from llamafit.launch.suggestions import Suggestion
 from llamafit.machine import machine_file
 from llamafit.machine.machine_file import MachineFile
-from llamafit.planner.plan import Pool
+from llamafit.planner.plan import Plan, Pool
 from llamafit.report import words
 from llamafit.report.reasons import explained_flags
+from llamafit.report.speeds import offer_sentence
 
 SCHEMA = 1
 JsonObject = dict[str, Any]
@@ -25,6 +27,7 @@ def print_json(fields: JsonObject) -> None:
 def plan_object(
     planned: PlannedLaunch,
     suggestions: Sequence[Suggestion] = (),
+    offered: Sequence[OfferedCommand] = (),
     secrets: bool = False,
 ) -> JsonObject:
     plan, command, warnings = planned
@@ -37,18 +40,47 @@ def plan_object(
         "context": plan.candidate.context,
         "spilled": plan.spilled_bytes,
         "tokens_per_second": words.tokens_per_second(plan),
+        "speed": speed_object(plan),
         "pools": [_pool(pool) for pool in plan.pools],
         "decisions": [flag._asdict() for flag in explained_flags(plan)],
         "warnings": list(warnings),
         "refusal": None if plan.fits else words.shortfall(plan),
         "suggestions": [suggestion._asdict() for suggestion in suggestions],
+        "offers": [_offer(plan, each) for each in offered],
+    }
+
+
+def speed_object(plan: Plan) -> JsonObject | None:
+    if not plan.fits:
+        return None
+    speed = plan.speed
+    return {
+        "prompt_tps": _four_digits(speed.prompt_tps),
+        "generation_tps": _four_digits(speed.generation_tps) if plan.config.generates else None,
+        "turn_seconds": _four_digits(speed.turn_seconds),
+        "source": speed.source,
+    }
+
+
+def _four_digits(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def _offer(plan: Plan, offered: OfferedCommand) -> JsonObject:
+    offer, argv = offered
+    return {
+        "why": f"{offer_sentence(plan, offer)}.",
+        "argv": argv,
+        "gain": round(offer.gain, 2),
+        "context": offer.plan.context,
+        "speed": speed_object(offer.plan),
     }
 
 
 def planless(**fields: object) -> JsonObject:
     """In place of a plan: for a full disk or card, or a line that cannot be planned."""
     empty: JsonObject = {
-        key: [] for key in ("argv", "pools", "decisions", "warnings", "suggestions")
+        key: [] for key in ("argv", "pools", "decisions", "warnings", "suggestions", "offers")
     }
     return {"fits": False, "context": 0, **empty, **fields}
 

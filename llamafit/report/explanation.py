@@ -6,16 +6,18 @@ from math import ceil
 from pathlib import Path
 
 from llamafit.core.machine import HOST
-from llamafit.core.units import format_size, format_tokens
 from llamafit.launch.job import Job
+from llamafit.launch.offers import OfferedCommand
 from llamafit.launch.planning import PlannedLaunch
 from llamafit.launch.suggestions import Suggestion
 from llamafit.planner.alternatives import ContextGrid
+from llamafit.planner.outlook import Outlook
 from llamafit.planner.plan import Plan
 from llamafit.report import words
 from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled
 from llamafit.report.reasons import explained_flags
 from llamafit.report.refusal import show_refusal
+from llamafit.report.speeds import show_grid, show_offers, show_speed
 from llamafit.report.table import show_table
 from llamafit.server.command import without_variables
 
@@ -24,7 +26,13 @@ _REASON_COLUMN = 24
 
 
 def show_explanation(
-    page: Page, job: Job, planned: PlannedLaunch, grid: ContextGrid, ways_out: Sequence[Suggestion]
+    page: Page,
+    job: Job,
+    planned: PlannedLaunch,
+    grid: ContextGrid,
+    outlook: Outlook,
+    ways_out: Sequence[Suggestion],
+    offered: Sequence[OfferedCommand],
 ) -> None:
     plan, command, warnings = planned
     show_table(page, plan)
@@ -39,7 +47,8 @@ def show_explanation(
         show_layers(page, plan)
     show_decisions(page, plan)
     show_grid(page, plan, grid)
-    show_speed(page, plan)
+    show_speed(page, plan, outlook)
+    show_offers(page, plan, offered)
     page.heading("Command, confirmed by the probe" if plan.measured else "Command")
     if not job.options.server:
         command = replace(command, program=(Path(command.program[0]).stem, *command.program[1:]))
@@ -87,43 +96,3 @@ def show_decisions(page: Page, plan: Plan) -> None:
             page.line(f"  {label}", HEADING)
             label = ""
         page.prose(reason, label=styled(label.ljust(_REASON_COLUMN - 2), HEADING))
-
-
-def show_grid(page: Page, plan: Plan, grid: ContextGrid) -> None:
-    plans = [other for row in grid.values() for other in row.values() if other]
-    if not plans:
-        return
-    absolute = all(other.speed.is_absolute for other in plans)
-    best_s = min(other.speed.turn_seconds for other in plans)
-
-    def cell(other: Plan | None) -> Cell:
-        if not other:
-            return styled("  does not fit", QUIET)
-        place = "CPU" if not other.gpu_layers else "GPU"
-        if other.gpu_layers and other.spilled_bytes:
-            place = f"{format_size(other.spilled_bytes)} in RAM"
-        speed = words.speed(other, best_s, absolute).rjust(7 if absolute else 4)
-        text = f"{'*' if other is plan else ' '} {speed} {place}"
-        style = GOOD if other.whole and not other.paged_bytes else CAUTION
-        return styled(text, f"{style} {HEADING}" if other is plan else style)
-
-    page.heading("Other contexts and cache types")
-    types = next(iter(grid.values()))
-    rows: list[list[Cell]] = [["", *(styled(f"  {kind}", HEADING) for kind in types)]]
-    rows += [[format_tokens(context), *map(cell, row.values())] for context, row in grid.items()]
-    page.table(rows, "><")
-    legend = ["* this plan"] if plan.fits else []
-    page.prose("; ".join([*legend, words.speed_legend(absolute)]), style=QUIET)
-
-
-def show_speed(page: Page, plan: Plan) -> None:
-    page.heading("Speed")
-    if not plan.speed.is_absolute:
-        page.prose("The memory bandwidth here is not known, so speeds are only relative.")
-        return
-    ram_gbps = plan.inputs.machine.assumptions.ram_gbps
-    host = f", if RAM reads {ram_gbps:.0f} GB/s" if plan.spilled_bytes else ""
-    page.prose(
-        f"An estimate: about {words.speed(plan, 0, True)} for one conversation "
-        f"of {format_tokens(plan.inputs.turn.depth)} tokens{host}."
-    )

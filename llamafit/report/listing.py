@@ -8,7 +8,7 @@ from llamafit.launch.library import ListedPlan, Listing
 from llamafit.model.library import StoredModel
 from llamafit.planner.plan import Plan
 from llamafit.report import words
-from llamafit.report.as_json import JsonObject
+from llamafit.report.as_json import JsonObject, speed_object
 from llamafit.report.page import BAD, CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
 
 SPEED_TITLES = ("Prompt", "Reply")
@@ -36,7 +36,7 @@ def speed_cells(plan: Plan) -> list[str]:
         return ["", ""]
     mark = "" if plan.speed.is_absolute else "~"
     rates = [plan.speed.prompt_tps]
-    if not plan.inputs.request.outputs.embeddings:
+    if plan.config.generates:
         rates.append(plan.speed.generation_tps)
     cells = [f"{mark}{rate:,.0f}" if rate >= 10 else f"{mark}{rate:.1f}" for rate in rates]
     return [*cells, ""][:2]
@@ -122,7 +122,7 @@ def _model_object(row: ListedPlan) -> JsonObject:
         "fits": fitting is not None,
         "context": fitting.candidate.context if fitting else 0,
         "spilled": fitting.spilled_bytes if fitting else 0,
-        "speed": fitting.speed._asdict() if fitting else None,
+        "speed": speed_object(fitting) if fitting else None,
         "refusal": words.shortfall(plan) if plan and not fitting else problem,
         "projector": model.projector,
         "drafts": list(model.drafts),

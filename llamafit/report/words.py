@@ -1,7 +1,7 @@
 """Short phrases about a plan, shared by the table and the JSON."""
 
 from llamafit.core.machine import HOST
-from llamafit.core.units import format_size
+from llamafit.core.units import GIB, format_size, round_up
 from llamafit.machine.known import short_name
 from llamafit.planner.plan import Plan, Pool
 
@@ -38,14 +38,15 @@ def cache_type(plan: Plan) -> str:
 
 
 def tokens_per_second(plan: Plan) -> float | None:
-    return round(plan.speed.generation_tps, 1) if plan.fits and plan.speed.is_absolute else None
+    is_known = plan.fits and plan.speed.is_absolute and plan.config.generates
+    return round(plan.speed.generation_tps, 1) if is_known else None
 
 
 def speed(plan: Plan, best_turn_seconds: float, absolute: bool) -> str:
     """Relative to the best of those shown, where a device's bandwidth is not known."""
     if not absolute:
         return f"{best_turn_seconds / plan.speed.turn_seconds:.0%}"
-    tps = plan.speed.generation_tps
+    tps = plan.speed.generation_tps if plan.config.generates else plan.speed.prompt_tps
     return f"{tps:.0f} t/s" if tps > 10 else f"{tps:.1f} t/s"
 
 
@@ -62,4 +63,17 @@ def shortfall(plan: Plan) -> str:
             f"{format_size(pool.short_bytes)}: it has {format_size(pool.available_bytes)} "
             f"for {format_size(pool.planned_bytes)}{margin}."
         )
-    return " ".join(sentences) or "--gpu-only was given, and there is no GPU to use."
+    if not sentences:
+        return "--gpu-only was given, and there is no GPU to use."
+    if plan.inputs.request.placement.gpu_only and plan.vram_needed_bytes:
+        sentences.append(_vram_that_would_do(plan))
+    return " ".join(sentences)
+
+
+def _vram_that_would_do(plan: Plan) -> str:
+    size = f"{round_up(plan.vram_needed_bytes, GIB) // GIB} GiB"
+    if len(plan.placement.devices) > 1:
+        vram = f"About {size} of VRAM across these cards"
+    else:
+        vram = f"An idle card with {size} of VRAM"
+    return f"{vram} would do, for {plan.context:,} tokens in a {cache_type(plan)} cache."

@@ -23,7 +23,7 @@ def _allowed_values(entries: str) -> tuple[str, ...]:
 
 
 def parse_help(text: str, build_number: int | None = None) -> Capabilities:
-    arities, entries = {}, {}
+    arities, choices, entries = {}, {}, {}
     for entry in _ENTRY.findall(text.replace("\r", "")):
         head = entry.partition("\n")[0]
         if head[_HELP_COLUMN - 2 : _HELP_COLUMN] == "  ":
@@ -32,6 +32,8 @@ def parse_help(text: str, build_number: int | None = None) -> Capabilities:
             hint = head[names.end() :].strip()
             for name in re.split(r",\s+", names[0]):
                 arities[name], entries[name] = _arity(hint), " ".join(entry.split())
+                if len(listed := re.split("[,|]", hint.strip("{[]}"))) > 1:
+                    choices[name] = tuple(listed)
 
     def default(flag: str, absent: int = 0) -> int:
         match = re.search(r"default: (-?\d+)", entries.get(flag, ""))
@@ -41,6 +43,7 @@ def parse_help(text: str, build_number: int | None = None) -> Capabilities:
     checkpoints = next((f for f in ("--ctx-checkpoints", "--swa-checkpoints") if f in arities), "")
     return Capabilities(
         arities=arities,
+        choices=choices,
         variables=frozenset(re.findall(r"\(env: (\w+)\)", text)),
         cache_types=_allowed_values(entries.get("--cache-type-k", "") + entries.get("-ctv", "")),
         can_probe=can_fit,

@@ -1,0 +1,176 @@
+"""Speeds on screen: as the context fills, for other contexts, and with the offers."""
+
+from collections.abc import Sequence
+
+from llamafit.core.machine import HOST
+from llamafit.core.units import format_size, format_tokens
+from llamafit.launch.offers import OfferedCommand
+from llamafit.planner.alternatives import ContextGrid, GridCell
+from llamafit.planner.offers import Offer
+from llamafit.planner.outlook import Outlook
+from llamafit.planner.plan import Plan
+from llamafit.planner.summary import where
+from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
+from llamafit.speed.processors import host_gbps, link_byte_seconds
+
+_OFFERS = {
+    "mtp": "Let the model draft its own tokens (MTP)",
+    "tensor-split": "Let the cards work on each layer together, which is still experimental",
+    "no-draft": "Do without the draft, which pushes the model off the GPU",
+}
+_NOTABLE = 0.05  # a smaller change in a speed is within the estimate's error
+
+
+def rate(tps: float) -> str:
+    """An estimate deserves two digits."""
+    return f"{float(f'{tps:.2g}'):,.0f}" if tps >= 9.95 else f"{tps:.1f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 2 * 3600:
+        return f"{seconds / 3600:,.0f} hours"
+    if seconds >= 120:
+        return f"{seconds / 60:.0f} minutes"
+    return f"{rate(max(seconds, 0.1))} s"
+
+
+def has_rates(plan: Plan) -> bool:
+    """A CPU is timed by its cores and a usual RAM, but a GPU that is not known could be any."""
+    return plan.speed.is_absolute or not plan.placement.devices
+
+
+def show_speed(page: Page, plan: Plan, outlook: Outlook) -> None:
+    page.heading("Speed")
+    if plan.config.generates:
+        _show_depths(page, plan, outlook)
+    if not has_rates(plan):
+        page.prose(f"The GPU's speed is not known, so these are only relative. {_to_know(plan)}")
+        return
+    turn = plan.turn
+    if plan.config.generates:
+        users = f" for {turn.users} users at once" if turn.users > 1 else ""
+        full = max(outlook.by_depth)
+        page.prose(
+            f"A prompt of {turn.prompt:,} tokens and a reply of {turn.reply:,}, after "
+            f"{turn.depth:,} earlier ones, take about {duration(plan.speed.turn_seconds)}{users}. "
+            f"Reading a full context of {full:,} takes about {duration(outlook.fill_seconds)}."
+        )
+    else:
+        page.prose(f"It reads about {rate(plan.speed.prompt_tps)} tokens a second.")
+    page.prose(_basis(plan), style=QUIET)
+
+
+def _show_depths(page: Page, plan: Plan, outlook: Outlook) -> None:
+    speeds, absolute = outlook.by_depth.values(), has_rates(plan)
+    each = ", each user" if plan.turn.users > 1 else ""
+    depths = [format_tokens(depth) if depth else "empty" for depth in outlook.by_depth]
+    rows = [titles("Tokens a second" if absolute else "Context", *depths)]
+    for label, rates in (
+        ("Prompt", [speed.prompt_tps for speed in speeds]),
+        (f"Reply{each}", [speed.generation_tps for speed in speeds]),
+    ):
+        rows.append([label, *(rate(tps) if absolute else f"{tps / rates[0]:.0%}" for tps in rates)])
+    page.table(rows, "<>")
+
+
+def _to_know(plan: Plan) -> str:
+    if plan.inputs.machine.pretend:
+        example = (
+            '--unified "M4 Max:64G"' if plan.inputs.machine.has_unified_memory else "--gpu 3090"
+        )
+        return f"Give its name, as in {example}."
+    return "`llamafit tune` measures it."
+
+
+def _basis(plan: Plan) -> str:
+    machine, lead = plan.inputs.machine, plan.placement.lead
+    if plan.speed.source == "measured":
+        return "These are estimates from what `llamafit tune` measured on this machine."
+    conditions = []
+    if plan.spilled_bytes and not machine.has_unified_memory:
+        if not machine.measured(HOST, "ram_gbps"):
+            conditions.append(f"RAM of {host_gbps(machine):.0f} GB/s (--ram-speed)")
+        if lead:
+            conditions.append(f"a link of {1e-9 / link_byte_seconds(lead):.0f} GB/s (--pcie)")
+    if plan.config.speculation:
+        conditions.append("text that is no harder to draft than usual")
+    return f"These are estimates{', for ' if conditions else ''}{' and '.join(conditions)}."
+
+
+def show_grid(page: Page, plan: Plan, grid: ContextGrid) -> None:
+    cells = [cell for row in grid.values() for cell in row.values() if cell]
+    if not cells:
+        return
+    absolute = all(has_rates(cell.plan) for cell in cells)
+    best_cost = min(cell.full_cost for cell in cells)
+
+    def speed(cell: GridCell) -> str:
+        if not absolute:
+            return f"{best_cost / cell.full_cost:.0%}"
+        if not plan.config.generates:
+            return rate(cell.full.prompt_tps)
+        return f"{rate(cell.full.prompt_tps)}/{rate(cell.full.generation_tps)}"
+
+    width = max(len(speed(cell)) for cell in cells)
+
+    def text(cell: GridCell | None) -> Cell:
+        if not cell:
+            return styled("  does not fit", QUIET)
+        other, is_chosen = cell.plan, cell.plan is plan
+        style = GOOD if other.whole and not other.paged_bytes else CAUTION
+        words = f"{'*' if is_chosen else ' '} {speed(cell).rjust(width)} {_place(other)}"
+        return styled(words, f"{style} {HEADING}" if is_chosen else style)
+
+    page.heading("Other contexts and cache types")
+    types = next(iter(grid.values()))
+    rows: list[list[Cell]] = [["", *(styled(f"  {kind}", HEADING) for kind in types)]]
+    rows += [[format_tokens(context), *map(text, row.values())] for context, row in grid.items()]
+    page.table(rows, "><")
+    legend = ["* this plan"] if plan.fits else []
+    page.prose("; ".join([*legend, _grid_legend(plan, absolute)]), style=QUIET)
+
+
+def _place(plan: Plan) -> str:
+    if not plan.gpu_layers:
+        return "CPU"
+    return f"{format_size(plan.spilled_bytes)} in RAM" if plan.spilled_bytes else "GPU"
+
+
+def _grid_legend(plan: Plan, absolute: bool) -> str:
+    if not absolute:
+        return "%: speed with the context full, against the best"
+    if not plan.config.generates:
+        return "tokens a second"
+    return "prompt/reply tokens a second, with the context full"
+
+
+def show_offers(page: Page, plan: Plan, offered: Sequence[OfferedCommand]) -> None:
+    if offered:
+        page.heading("These may be faster")
+    for offer, argv in offered:
+        page.prose(f"{offer_sentence(plan, offer)}:")
+        page.command(argv, 4)
+
+
+def offer_sentence(plan: Plan, offer: Offer) -> str:
+    other, effects = offer.plan, []
+    for name, ratio in (
+        ("replies", other.speed.generation_tps / plan.speed.generation_tps),
+        ("prompts", other.speed.prompt_tps / plan.speed.prompt_tps),
+    ):
+        if abs(ratio - 1) >= _NOTABLE:
+            effects.append(f"{name} {_change(ratio)}")
+    if other.context != plan.context:
+        effects.append(f"a context of {other.context:,}")
+    if other.candidate.type_k != plan.candidate.type_k:
+        effects.append(f"its cache in {other.candidate.type_k}")
+    if where(other) != where(plan):
+        effects.append(where(other))
+    details = f" ({', '.join(effects)})" if effects else ""
+    return f"{_OFFERS[offer.kind]}. A turn would be about {_change(offer.gain)}{details}"
+
+
+def _change(ratio: float) -> str:
+    if ratio >= 1.5:
+        return f"{ratio:.1f} times as fast"
+    return f"{max(ratio - 1, 0.01):.0%} faster" if ratio >= 1 else f"{1 - ratio:.0%} slower"

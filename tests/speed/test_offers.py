@@ -1,0 +1,113 @@
+"""What `explain` says of speed, and what it offers."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from llamafit.planner.offers import offers
+from llamafit.planner.policy import solve
+from tests import support
+from tests.support import zoo
+
+
+@pytest.fixture
+def explain(cli):
+    return lambda name, flags: cli("explain", zoo(name), *flags.split())
+
+
+def taken(cli, result):
+    """The only offer, and the plan that its command gives."""
+    (offer,) = result.json["offers"]
+    return offer, cli(*offer["argv"][1:]).json
+
+
+def test_mtp_about_doubles_the_replies_of_a_dense_model(cli, explain):
+    plain = explain("qwen3.6-27b-mtp", "--gpu 3090 --json")
+    offer, then = taken(cli, plain)
+    assert "draft-mtp" in then["argv"] and "draft-mtp" not in plain.json["argv"]
+    assert (then["speed"], then["context"], then["offers"]) == (
+        offer["speed"],
+        offer["context"],
+        [],
+    )
+    assert 1.7 < then["speed"]["generation_tps"] / plain.json["speed"]["generation_tps"] < 2.3
+    seconds = plain.json["speed"]["turn_seconds"] / then["speed"]["turn_seconds"]
+    assert offer["gain"] == pytest.approx(seconds, abs=0.01)
+
+
+def test_an_mtp_file_beside_the_model_is_offered_and_a_broken_one_is_not(cli, tmp_path):
+    model, beside = tmp_path / "Qwen-27B-Q4_K_M.gguf", tmp_path / "mtp-Qwen-27B-Q8_0.gguf"
+    model.symlink_to(zoo("qwen3.5-27b"))
+    beside.write_bytes(b"GGUF, but not much of it")
+    assert cli("explain", model, "--gpu", "3090", "--json").json["offers"] == []
+    beside.unlink()
+    beside.symlink_to(zoo("qwen3.6-27b-mtp-file"))
+    offer, then = taken(cli, cli("explain", model, "--gpu", "3090", "--json"))
+    assert str(beside) in then["argv"] and then["speed"] == offer["speed"]
+
+
+@pytest.mark.parametrize(
+    ("build", "kinds"), [("cuda-7880", []), ("debian", ["mtp", "tensor-split"])]
+)
+def test_only_what_the_build_has_is_offered(lab, build, kinds):
+    machine = support.machine(24, 24)
+    cards = tuple(replace(card, bandwidth_gbps=936, link_gbps=25) for card in machine.devices)
+    machine, build = replace(machine, devices=cards), support.capabilities(build)
+    plan = solve(support.inputs("qwen3.6-27b-mtp", machine, "-c 32768", build))
+    assert [offer.kind for offer in offers(plan)] == kinds
+
+
+def test_a_tensor_split_is_offered_for_a_dense_model_only(cli, explain):
+    _, then = taken(cli, explain("llama-3.3-70b", "--gpu 2x4090 -c 8k --json"))
+    assert then["fits"] and "tensor" in then["argv"]
+    # Published: Gemma 4 26B-A4B loses a quarter. The server refuses the split for deepseek2.
+    for name in ("gemma-4-26b-a4b", "glm-4.7-flash"):
+        assert explain(name, "--gpu 2x4090 -c 8k --json").json["offers"] == []
+
+
+def test_a_draft_that_pushes_the_model_off_the_card_is_worth_dropping(cli, explain):
+    drafted = explain("qwen3-32b", f"--gpu 3090 -c 16k -md {zoo('llama-3.1-8b')} --json")
+    offer, then = taken(cli, drafted)
+    assert drafted.json["spilled"] > 0 == then["spilled"] and offer["gain"] > 1.1
+    roomy = explain("qwen3-32b", f"--gpu 5090 -c 16k -md {zoo('qwen3-0.6b')} --json")
+    assert roomy.json["offers"] == []
+
+
+def test_an_offer_shows_no_secret(explain):
+    for flags in ("", "--json"):
+        shown = explain("qwen3.6-27b-mtp", f"--gpu 3090 --api-key hunter2 {flags}").out
+        assert "draft-mtp" in shown and "hunter2" not in shown
+
+
+def test_both_speeds_fall_as_the_context_fills(explain):
+    shown = explain("llama-3.1-8b", "--gpu 4090 -c 128k").out.replace(",", "")
+    in_grid = re.findall(r"^ +\d+k [ *]+(\d+)/(\d+) GPU", shown, re.MULTILINE)
+    rows = [re.search(rf"^  {row} +(\d.*)", shown, re.MULTILINE)[1] for row in ("Prompt", "Reply")]
+    for column, row in zip(zip(*in_grid, strict=True), rows, strict=True):
+        assert column[-1] == row.split()[-1]
+        for rates in (list(map(int, column)), list(map(int, row.split()))):
+            assert rates == sorted(rates, reverse=True) and rates[0] > 2 * rates[-1]
+    assert "Reading a full context of 131072 takes about" in shown
+
+
+def test_an_embedder_has_no_reply(explain):
+    flags = "--gpu 3090 --embeddings"
+    plan = explain("nomic-embed-text-v1.5", f"{flags} --json").json
+    assert plan["speed"]["generation_tps"] is plan["tokens_per_second"] is None
+    assert plan["speed"]["prompt_tps"] > 0
+    assert "Reply" not in explain("nomic-embed-text-v1.5", flags).out
+
+
+@pytest.mark.parametrize(("gpu", "source"), [("3090", "catalogue"), ("24G", "assumed")])
+def test_a_speed_names_its_source(explain, gpu, source):
+    assert explain("llama-3.1-8b", f"--gpu {gpu} --json").json["speed"]["source"] == source
+
+
+@pytest.mark.parametrize("name", ["llama-3.3-70b", "gpt-oss-120b"])
+def test_the_vram_that_a_refusal_names_would_do(explain, name):
+    flags = "--gpu-only -c 32k -ub 512 --json"
+    refusal = explain(name, f"--gpu 24G {flags}").json["refusal"]
+    gib = int(re.search(r"(\d+) GiB of VRAM would do", refusal)[1])
+    assert explain(name, f"--gpu {gib}G {flags}").json["fits"]
+    assert not explain(name, f"--gpu {gib - 2}G {flags}").json["fits"]
