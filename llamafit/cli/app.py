@@ -13,7 +13,7 @@ from llamafit.core.spelling import nearest
 from llamafit.core.version import __version__
 from llamafit.server.stand_in import SERVER_NAME, is_named_as_server, refuse_to_be_asked
 
-COMMANDS = ("serve", "explain", "flags", "check", "list", "config", "devices", "completion")
+COMMANDS = ("serve", "explain", "flags", "check", "tune", "list", "config", "devices", "completion")
 COMPLETE_VARIABLE = "_LLAMAFIT_COMPLETE"
 # What other programs call our commands.
 _ELSEWHERE = {"run": "serve", "start": "serve", "plan": "explain", "ps": "explain", "ls": "list"}

@@ -10,6 +10,7 @@ from llamafit.core.turn import Turn
 from llamafit.launch.flags import chosen_arguments
 from llamafit.launch.job import Job
 from llamafit.launch.patterns import require_quick
+from llamafit.launch.preferences import with_preferences
 from llamafit.launch.probing import probed_plan
 from llamafit.memory.weights import place_of
 from llamafit.model.addons import read_adapter, read_projector
@@ -41,7 +42,7 @@ def plan_job(job: Job) -> PlannedLaunch:
 def plan_launch(job: Job, files: ModelFiles, machine: Machine | None = None) -> PlannedLaunch:
     """With the probe, where one can be had. `machine` defaults to the job's own."""
     plan = probed_plan(job, files, plan_inputs(job, files, machine))
-    return with_command(job, files.paths, plan)
+    return with_command(job, files.paths, with_preferences(job, files, plan))
 
 
 def with_command(job: Job, paths: Mapping[str, str], plan: Plan) -> PlannedLaunch:

@@ -32,7 +32,7 @@ class Winner(NamedTuple):
     """The choices that were fastest for one model, build and hardware."""
 
     model: str  # for whoever reads the file
-    choices: dict[str, int | str | bool]
+    choices: dict[str, str]  # flags of llama-server with their values
     measured_at: float
 
 
@@ -146,7 +146,7 @@ def _figure(stored: Any) -> Figure:
 def _winner(stored: Any) -> Winner:
     match stored:
         case {"model": str(model), "choices": dict(choices), "measured_at": int(at) | float(at)}:
-            if 0 <= at < _LAST_TIME and all(isinstance(v, int | str) for v in choices.values()):
+            if 0 <= at < _LAST_TIME and all(isinstance(v, str) for v in choices.values()):
                 return Winner(model, choices, at)
     raise _CorruptError
 

@@ -10,7 +10,7 @@ from llamafit.memory.caches import full_cells, size_caches
 from llamafit.planner.decision import Cause, Decision
 from llamafit.planner.plan import Plan
 from llamafit.report import words
-from llamafit.report.tradeoffs import tradeoff
+from llamafit.report.tradeoffs import TUNED, tradeoff
 
 _NO_CONVERSATIONS = "A server that only embeds or reranks has no conversation to keep."
 
@@ -25,7 +25,7 @@ def explained_flags(plan: Plan) -> list[ExplainedFlag]:
     found = []
     for decision, argument in spelled_decisions(plan):
         flag, *values = argument.words
-        reason = _REASONS[decision.setting]
+        reason = TUNED if decision.cause is Cause.TUNED else _REASONS[decision.setting]
         if isinstance(reason, str):
             text = tradeoff(plan, decision) or reason
         else:

@@ -145,6 +145,8 @@ _OTHER = (
     _value("draft.overrides", "-ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe",
            "N_CPU_MOE_DRAFT SPEC_DRAFT_N_CPU_MOE", _first_experts),
 
+    _value("threads", "-t --threads", "THREADS"),
+    _value("batch_threads", "-tb --threads-batch"),
     _value("alias", "--alias -a", "ALIAS"),
     _value("api_key", "--api-key", "API_KEY $LLAMA_API_KEY"),
     _value("connect_code", "--connect-code"),

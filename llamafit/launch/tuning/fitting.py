@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 Name = TypeVar("Name", bound=Hashable)
-Predict = Callable[[Mapping[Name, float]], Sequence[float]]  # factors -> seconds
+Predict = Callable[[Mapping[Name, float]], Sequence[float]]  # seconds; an absent factor is 1
 Matrix = list[list[float]]
 
 # All of these are in natural logarithms, so that 0.05 is about 5%.
@@ -26,9 +26,16 @@ def fit(
 ) -> dict[Name, float]:
     """The factors that the times determine. `doubts` says how far off each figure may be.
 
-    A figure that the times do not depend on, or cannot tell from another, is left out."""
-    factors, left = _least_squares(doubts, predict, measured)
-    return {name: factor for name, factor in factors.items() if left[name] <= _MOST_DOUBT}
+    A figure that the times hardly depend on is left out. So is, of two that they cannot tell
+    apart, the one that they say less about: it keeps its value, and the other takes the blame."""
+    free = dict(doubts)
+    while free:
+        factors, left = _least_squares(free, predict, measured)
+        undetermined = [name for name in free if left[name] > _MOST_DOUBT]
+        if not undetermined:
+            return factors
+        del free[max(undetermined, key=lambda name: left[name] / free[name])]
+    return {}
 
 
 def _least_squares(

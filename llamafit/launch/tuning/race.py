@@ -12,7 +12,7 @@ from statistics import fmean
 LEAST_GAIN = 0.03  # a smaller one is not worth a departure from the simpler plan
 MOST_STARTS = 5  # a gain that is not clear by then is taken for noise
 
-_ASSUMED_NOISE = 0.05  # between two starts of one plan, until repeats tell better
+_ASSUMED_NOISE = 0.02  # between two starts of one plan, until repeats tell better
 # How many standard errors make a gain clear. As with Student's t, it takes more while the noise
 # itself is known from few repeats.
 _STANDARD_ERRORS = 2.5

@@ -1,0 +1,86 @@
+"""`llamafit tune`."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from llamafit.cli.options import job_command, job_of
+from llamafit.cli.output import PlanPrinter, refusals_as_json
+from llamafit.core.errors import InputError, LlamafitError
+from llamafit.launch.job import Job
+from llamafit.launch.planning import PlannedLaunch
+from llamafit.launch.tuning import run
+from llamafit.machine import profile
+from llamafit.report.as_json import print_json
+from llamafit.report.page import Page
+from llamafit.report.progress import progress_bar
+from llamafit.report.tuning import show_tuning, tuning_object
+
+app = typer.Typer()
+
+_MOST_MINUTES = 24 * 60
+
+
+@job_command(app, starts_server=True, unlisted=["--force"])
+def tune(
+    context: typer.Context,
+    minutes: Annotated[
+        float, typer.Option(metavar="N", help="The most time that the servers may run.")
+    ] = 5,
+    forget: Annotated[
+        bool, typer.Option("--forget", help="Remove all that tune and check have measured.")
+    ] = False,
+) -> int:
+    """Time the best plans on the real server, and keep what was learnt."""
+    job = job_of(context)
+    if forget:
+        return _forget(job)
+    if not 0 < minutes <= _MOST_MINUTES:
+        raise InputError(f"--minutes takes a number above 0 and up to {_MOST_MINUTES}, such as 5.")
+    job = replace(job, options=replace(job.options, force=False))  # only what fits is tried
+    with refusals_as_json(job):
+        planned, tuning = run.tune(job, minutes * 60, _Observer(job))
+    if tuning is None:
+        return PlanPrinter("tune", job, planned).conclude()
+    Page(sys.stderr).warnings(tuning.warnings)
+    if job.options.json:
+        planned = planned._replace(warnings=[*planned.warnings, *tuning.warnings])
+        print_json(PlanPrinter("tune", job, planned).json_object() | tuning_object(tuning))
+    else:
+        show_tuning(Page(sys.stdout), tuning)
+    if tuning.interrupted:
+        raise KeyboardInterrupt
+    return 0 if tuning.saved else LlamafitError.status
+
+
+def _forget(job: Job) -> int:
+    if job.line_arguments or job.options.dry_run:
+        raise InputError("--forget removes the whole profile. Give it no model and no other flag.")
+    removed = profile.forget()
+    if job.options.json:
+        print_json({"forgotten": removed is not None})
+    elif not job.options.quiet:
+        Page(sys.stdout).prose(f"Removed {removed}." if removed else "Nothing was measured yet.", 0)
+    return 0
+
+
+class _Observer:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def waiting(self) -> None:
+        Page(sys.stderr).prose("Waiting for another `llamafit tune` to finish.", 0)
+
+    def started(self, planned: PlannedLaunch) -> None:
+        PlanPrinter("tune", self.job, planned).announce()
+
+    def progress(self) -> contextlib.AbstractContextManager[Callable[[str, float], None]]:
+        if self.job.options.quiet or sys.stderr.isatty():
+            return progress_bar("Finding the plans that fit", self.job.options.quiet)
+        # A log gets a line for each start, since nothing else would show for minutes.
+        page = Page(sys.stderr)
+        return contextlib.nullcontext(lambda stage, done: page.prose(f"{done:4.0%} {stage}", 0))

@@ -1,0 +1,150 @@
+"""What is worth a start of the server: rivals of the plan, and plans that only teach."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import psutil
+
+from llamafit.core.machine import Machine
+from llamafit.core.units import GIB, MIB
+from llamafit.launch.flags import spelled_decisions
+from llamafit.launch.job import Job
+from llamafit.launch.preferences import Choices, is_open, plan_with
+from llamafit.model.sources import ModelFiles
+from llamafit.planner import choices as allowed
+from llamafit.planner.plan import Plan
+from llamafit.planner.policy import best_fitting
+from llamafit.planner.prompts import may_pin
+from llamafit.server.command import Command, argument_for, build_command
+
+_UBATCHES = (256, 512, 1024, 2048, 4096)
+_MOST_UBATCHES = 3
+_MOST_SPILL_BYTES = 4 * GIB  # more only makes a lesson take longer
+_STOCK_FIT_TARGET_MIB = 1024  # the server's default
+
+
+class Rival(NamedTuple):
+    choices: Choices
+    plan: Plan
+
+
+def rivals(job: Job, files: ModelFiles, base: Plan) -> list[Rival]:
+    """Each changes one thing that the user left open, and fits."""
+    found = []
+    for choices in (*_ubatches(base), *_others(job, base)):
+        is_allowed = all(is_open(job, flag) for flag in choices)
+        if is_allowed and (plan := plan_with(job, files, base, choices)):
+            found.append(Rival(choices, plan))
+    return found
+
+
+def _ubatches(base: Plan) -> Iterator[Choices]:
+    """The nearest on either side. On the CPU alone their speed is the same."""
+    if not base.placement.devices or allowed.needs_whole_input(base.inputs):
+        return
+    usual, own = allowed.usual_ubatch(base.inputs), base.config.ubatch
+    # A smaller one than usual can only gain by making room for weights.
+    least = usual if not base.spilled_bytes or own > usual else 0
+    sizes = [size for size in _UBATCHES if least <= size < 2 * base.turn.prompt and size != own]
+    sizes.sort(key=lambda size: (max(size / own, own / size), -size))
+    for size in sizes[:_MOST_UBATCHES]:
+        yield {"-ub": str(size)}
+
+
+def _others(job: Job, base: Plan) -> Iterator[Choices]:
+    if base.candidate.pinned or may_pin(base):
+        yield loading(job, pinned=not base.candidate.pinned)
+    if base.turn.users == 1:  # only one conversation is timed, and these gain less with several
+        yield from _offered(base)
+    if base.spilled_bytes:
+        # A few cores can fill the RAM's bandwidth, and more then wait for each other.
+        cores = _cores()
+        for threads in dict.fromkeys((cores // 2, cores - 1)):
+            if threads:
+                yield {"-t": str(threads), "-tb": str(cores)}
+
+
+def _offered(base: Plan) -> Iterator[Choices]:
+    """What the planner never chooses itself, since only a run can tell whether it works."""
+    if any(block.nextn for block in base.inputs.model.blocks):
+        yield {"--spec-type": "draft-mtp"}
+    cards = base.placement.devices
+    if len(cards) > 1 and all(card.traits.has_cuda_kernels for card in cards):
+        yield {"-sm": "tensor"}
+
+
+def loading(job: Job, pinned: bool) -> Choices:
+    if job.build.has("--load-mode"):
+        return {"--load-mode": "none" if pinned else "mmap"}
+    return {"--no-mmap" if pinned else "--mmap": ""}
+
+
+def _cores() -> int:
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+
+
+def lessons(job: Job, files: ModelFiles, base: Plan) -> list[Plan]:
+    """Plans that nobody would serve, but whose times tell the parts of the machine apart."""
+    machine, usual = base.inputs.machine, allowed.usual_ubatch(base.inputs)
+    if not base.placement.devices or machine.has_unified_memory or base.config.paging:
+        return []
+    ubatch = {"-ub": str(usual)} if is_open(job, "-ub") else {}
+    wanted: list[tuple[Choices, Machine]] = []
+    for pinned in (False, True) if machine.can_pin_ram else (False,):
+        mode = {flag: value for flag, value in loading(job, pinned).items() if is_open(job, flag)}
+        # With weights in RAM already, a rival shows the other way of loading them.
+        if not pinned or (mode and not base.spilled_bytes):
+            wanted.append(({**ubatch, **mode}, _with_less_room(base)))
+    kinds = {device.description: device for device in reversed(base.placement.devices)}
+    if len(kinds) > 1 and not _pins_devices(job):
+        for device in kinds.values():
+            others = tuple(other for other in machine.all_devices if other.name != device.name)
+            wanted.append((ubatch, replace(machine, devices=(device,), others=others)))
+    plans = (plan_with(job, files, base, choices, narrowed) for choices, narrowed in wanted)
+    return [plan for plan in plans if plan and plan.placement.devices]
+
+
+def _pins_devices(job: Job) -> bool:
+    asked = job.request.placement
+    return bool(asked.devices or asked.split or asked.overrides or asked.split_mode != "layer")
+
+
+def _with_less_room(base: Plan) -> Machine:
+    """A machine on which a third of the GPUs' weights would move to RAM."""
+    machine, pools = base.inputs.machine, {pool.name: pool for pool in base.device_pools}
+    devices = []
+    for device in machine.devices:
+        pool = pools[device.name]
+        less_bytes = min(pool.bytes_of("weights") // 3, _MOST_SPILL_BYTES // len(machine.devices))
+        free_bytes = pool.planned_bytes + pool.margin_bytes - less_bytes
+        devices.append(replace(device, free_bytes=free_bytes))
+    return replace(machine, devices=tuple(devices))
+
+
+def stock_command(job: Job, files: ModelFiles, base: Plan) -> Command | None:
+    """The user's line as the server alone would run it, with the plan's context and limits.
+
+    None: it would not fit. The server takes RAM for endless, and would not notice."""
+    asked = base.inputs.request.cache
+    as_stock = {
+        "cache.context": base.context,
+        "cache.type_k": asked.type_k or "f16",
+        "cache.type_v": asked.type_v or "f16",
+    }
+    if base.candidate.type_k != as_stock["cache.type_k"]:
+        plan = best_fitting(base.inputs.with_settings(as_stock))
+        if not plan:
+            return None
+    added = [a for decision, a in spelled_decisions(base) if decision.setting == "cache.context"]
+    # It would take all of a card, whatever --vram says and other servers were promised.
+    withheld_mib = [
+        max((device.detected_bytes or 0) - device.free_bytes, device.promised_bytes) // MIB
+        for device in base.inputs.machine.devices
+    ]
+    if any(withheld_mib) and job.build.has("--fit-target"):
+        targets = ",".join(str(mib + _STOCK_FIT_TARGET_MIB) for mib in withheld_mib)
+        added.append(argument_for("--fit-target", targets))
+    return build_command(job.server().program, job.build, job.arguments, added, files.paths)
