@@ -8,8 +8,11 @@ from llamafit import __version__
 from llamafit.cli.app import COMMANDS
 from llamafit.core.machine import Measurement
 from llamafit.core.options import OPTIONS
+from llamafit.core.turn import Turn
 from llamafit.launch.check.verdict import Verdict
 from llamafit.launch.running import ServerStatus
+from llamafit.launch.tuning.result import Row, Tuning
+from llamafit.launch.tuning.stopwatch import Timing
 from llamafit.machine.neighbours import LaunchRecord, Promise
 from llamafit.model import header
 from llamafit.planner.plan import AT_START, LATER
@@ -17,6 +20,7 @@ from llamafit.planner.policy import solve
 from llamafit.planner.quants import Quant
 from llamafit.report.quants import quant_object
 from llamafit.report.servers import server_object
+from llamafit.report.tuning import tuning_object
 from llamafit.report.verdict import verdict_object
 from tests import support
 from tests.support import ROOT
@@ -53,6 +57,7 @@ def test_the_json_page_has_exactly_the_fields(cli, tmp_path):
     (tmp_path / "tiny.gguf").symlink_to(support.zoo("tiny-dense"))
     plan = solve(support.inputs("tiny-dense", support.machine()))
     unlisted = {"machine_file": None, "evidence": {"detail": ""}}
+    row = Row("", {}, 0, Timing(Turn(), 1, 1), None, 0, None)
     objects = [
         cli("explain", support.zoo("qwen3.6-27b-mtp"), "--gpu", "24G", "--json").json,
         cli("explain", model, "--gpu", "8G", "--gpu-only", "-c", "128k", "--json").json,
@@ -65,6 +70,7 @@ def test_the_json_page_has_exactly_the_fields(cli, tmp_path):
             ServerStatus(LaunchRecord(1, 0, 0, "", [], [Promise("", "", "", 0, 0, 0, 0, 0)]), None)
         ),
         {"quants": quant_object(Quant("", "", plan), None)},
+        tuning_object(Tuning(Turn(), None, [row], None, [], False, False, [])),
         verdict_object(Verdict([], [], learnt=(Measurement("", "", 0, 0),))),
     ]
     assert first_column(page("docs/json.md")) == keys_in(objects)
