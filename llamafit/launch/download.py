@@ -1,6 +1,7 @@
 """Gets a hub model's files, unless its header already shows that it cannot fit."""
 
 from llamafit.launch.job import Job
+from llamafit.launch.obstacles import with_obstacles
 from llamafit.launch.planning import PlannedLaunch, plan_inputs, with_command
 from llamafit.model.hub_files import hub_settings
 from llamafit.model.sources import ModelFiles, open_files
@@ -15,7 +16,7 @@ def fetch(job: Job) -> ModelFiles | PlannedLaunch:
         return files
     plan = solve(plan_inputs(job, files))
     if not plan.fits and not job.options.force:
-        return with_command(job, files.paths, plan)
+        return with_command(job, files.paths, with_obstacles(job, plan))
     from llamafit.model import hub  # slow to import
 
     settings = hub_settings(job.request.hub, job.environment)

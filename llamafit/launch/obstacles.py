@@ -17,15 +17,11 @@ from llamafit.planner.policy import best_fitting
 _WIRED_STEP_BYTES = 512 * MIB
 
 
-def obstacles(job: Job, plan: Plan) -> list[str]:
-    """Sentences for the user, each with the way out."""
-    if _is_on_gpus(plan):
-        return list(_assumed_carve_outs(plan))
-    return [*_guesses(job, plan), *_neighbours(plan), *_metal_limit(plan)]
-
-
-def _is_on_gpus(plan: Plan) -> bool:
-    return plan.fits and plan.whole
+def with_obstacles(job: Job, plan: Plan) -> Plan:
+    found = list(_assumed_carve_outs(plan)) if plan.fits else []
+    if not (plan.fits and plan.whole):
+        found += [*_guesses(job, plan), *_neighbours(plan), *_metal_limit(plan)]
+    return replace(plan, obstacles=tuple(found))
 
 
 def _better_on(plan: Plan, machine: Machine) -> Plan | None:

@@ -9,6 +9,7 @@ from llamafit.core.machine import HOST, Machine
 from llamafit.core.turn import Turn
 from llamafit.launch.flags import chosen_arguments
 from llamafit.launch.job import Job
+from llamafit.launch.obstacles import with_obstacles
 from llamafit.launch.patterns import require_quick
 from llamafit.launch.preferences import with_preferences
 from llamafit.launch.probing import probed_plan
@@ -42,11 +43,12 @@ def plan_job(job: Job) -> PlannedLaunch:
 def plan_launch(job: Job, files: ModelFiles, machine: Machine | None = None) -> PlannedLaunch:
     """With the probe, where one can be had. `machine` defaults to the job's own."""
     plan = probed_plan(job, files, plan_inputs(job, files, machine))
-    return with_command(job, files.paths, with_preferences(job, files, plan))
+    plan = with_preferences(job, files, plan)
+    return with_command(job, files.paths, plan if machine else with_obstacles(job, plan))
 
 
 def with_command(job: Job, paths: Mapping[str, str], plan: Plan) -> PlannedLaunch:
-    program = job.found.server.program if job.found.server else ("llama-server",)
+    program = job.found.program
     command = build_command(program, job.build, job.arguments, chosen_arguments(plan), paths)
     return PlannedLaunch(plan, command, [*warnings(plan), *unknown_flags(job.arguments, job.build)])
 

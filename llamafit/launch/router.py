@@ -155,7 +155,7 @@ def _with_preset(
         chosen.append(argument_for("--models-dir", ""))
     unset = [name for command in commands.values() for name in command.unset]
     unset += [a.variable for a in job.arguments if a.variable and a.key == "models_dir"]
-    program = job.found.server.program if job.found.server else ("llama-server",)
+    program = job.found.program
     command = Command(program, tuple(line), tuple(chosen), tuple(dict.fromkeys(unset)))
 
     variables = dict(_download_token(commands, line))

@@ -88,7 +88,7 @@ def after_probe(devices: Sequence[Device], used: Collection[str]) -> list[Device
     learnt = []
     for device in devices:
         is_open = device in local and (not device.evidence or device.evidence.source != "given")
-        if is_open and device in left_out and (device.kind_is_guessed or not device.integrated):
+        if is_open and device in left_out:
             device = with_kind(device, True, Evidence("measured", "llama-server leaves it out"))
         elif is_open and used_are_cards and device.kind_is_guessed and device.traits.marks_igpus:
             evidence = Evidence("measured", "llama-server takes it for a card")

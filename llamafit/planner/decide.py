@@ -67,7 +67,8 @@ def _placement(plan: Plan) -> Iterator[Decision]:
     if asked.gpu_layers is None:
         yield _layers(plan)
     names = tuple(device.name for device in placement.devices)
-    if asked.devices is None and asked.split_mode != "none" and names != machine.listed:
+    must_name = names != machine.listed or machine.has_doubtful_devices
+    if asked.devices is None and asked.split_mode != "none" and must_name:
         yield _devices(plan, names)
     if not asked.split and len(names) > 1 and plan.gpu_layers:
         yield Decision("placement.split", placement.shares or placement.counts, Cause.BEST)
@@ -244,7 +245,7 @@ def _addons(plan: Plan) -> Iterator[Decision]:
     if draft := plan.config.draft:
         names = tuple(device.name for device in devices_of(plan.config, plan.placement))
         is_open = request.draft.devices is None and request.placement.split_mode != "none"
-        if is_open and names != machine.listed:
+        if is_open and (names != machine.listed or machine.has_doubtful_devices):
             yield Decision(
                 "draft.devices", names, Cause.REQUIRED if draft.follows_output else Cause.BEST
             )

@@ -73,6 +73,7 @@ class Plan:
     paged_share: float = 0  # of the experts in RAM
     measured: bool = False  # a probe confirmed these very flags
     notes: tuple[str, ...] = ()  # how the probe went, where that is worth a warning
+    obstacles: tuple[str, ...] = ()  # what else than the hardware is in its way, and the way out
     decisions: tuple[Decision, ...] = ()  # only a finished plan has them
 
     def _items(self, places: list[str]) -> tuple[Item, ...]:

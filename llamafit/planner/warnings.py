@@ -12,7 +12,8 @@ _SHORT_CONTEXT = 4096
 
 
 def warnings(plan: Plan) -> list[str]:
-    return [*plan.inputs.machine.warnings, *plan.notes, *_of_machine(plan), *_of_pins(plan)]
+    found = [*plan.inputs.machine.warnings, *plan.notes, *_of_machine(plan), *_of_pins(plan)]
+    return [*found, *plan.obstacles] if plan.fits else found  # a refusal has them itself
 
 
 def _of_machine(plan: Plan) -> Iterator[str]:

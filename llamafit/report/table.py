@@ -1,5 +1,7 @@
 """The breakdown of a plan: a column for each pool and a row for each kind of item."""
 
+from collections.abc import Iterator, Sequence
+
 from llamafit.core.units import GIB
 from llamafit.planner.plan import AT_START, LATER, Plan, Pool
 from llamafit.planner.summary import summary
@@ -32,11 +34,30 @@ def show_table(page: Page, plan: Plan) -> None:
             rows.append([label, *(gib(size) if size else "" for size in sizes)])
     rows.append([styled("Peak / available", HEADING), *map(_total, pools)])
     rows.append(["", *map(_bar, pools)])
+    rows += _limit_rows(plan, pools)
     page.table(rows, "<>")
     if lines := tradeoffs(plan) if plan.fits else []:
         page.line()
         for line in lines:
             page.prose(line)
+
+
+def _limit_rows(plan: Plan, pools: Sequence[Pool]) -> Iterator[list[Cell]]:
+    """An iGPU may use only a part of RAM. That shows where it is the tighter bound."""
+    for pool in plan.device_pools:
+        device = pool.device
+        if not device or not device.integrated or not pool.items:
+            continue
+        if pool.short_bytes or _room_bytes(pool) < _room_bytes(plan.host):
+            is_metal = device.traits.has_working_set_limit and not device.limited
+            label = "Metal's limit" if is_metal else f"{device.name}'s limit"
+            yield [label, *("" if column.device else _total(pool) for column in pools)]
+
+
+def _room_bytes(pool: Pool) -> int:
+    """Less the host's caches, which only take what is left."""
+    caches = pool.bytes_of("checkpoints", "prompt_cache")
+    return pool.available_bytes - pool.planned_bytes + caches
 
 
 def _total(pool: Pool) -> Cell:
