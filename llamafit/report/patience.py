@@ -18,7 +18,7 @@ def progress_when_slow(quiet: bool) -> Iterator[Callable[[str, float], None]]:
         def on_progress(stage: str, done: float) -> None:
             nonlocal update
             is_slow = time.monotonic() - started >= PATIENCE_S
-            if not update and is_slow and not quiet and sys.stderr.isatty():
+            if not update and is_slow and not quiet and _is_watched():
                 from llamafit.report.progress import progress_bar  # slow to import
 
                 update = stack.enter_context(progress_bar("", quiet))
@@ -26,3 +26,7 @@ def progress_when_slow(quiet: bool) -> Iterator[Callable[[str, float], None]]:
                 update(stage, done)
 
         yield on_progress
+
+
+def _is_watched() -> bool:
+    return sys.stderr.isatty()
