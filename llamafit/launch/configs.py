@@ -45,7 +45,9 @@ class Config(NamedTuple):
 
 def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Config:
     job, warnings = _standing_alone(job)
-    preset_files.section_of(shared_line(job))  # a flag that no section can hold spoils them all
+    preset_files.section_of(
+        shared_line(job), job.build
+    )  # a flag that no section can hold spoils them all
     stored, opened, unopened, machine = _open_all(job, paths, on_progress)
     counts = counts_for(job, len(opened))
     several = plan_several(opened, router_pools(job, machine), counts, on_progress, plan_together)
@@ -58,7 +60,9 @@ def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Conf
             short = with_short_tag(model.name)
             in_cache = model.source == "hub" and short not in sections
             name = short if in_cache else model.name
-            sections[name] = model_section(ListedModel(name, {}, {}, in_cache), planned.command)
+            sections[name] = model_section(
+                job, ListedModel(name, {}, {}, in_cache), planned.command
+            )
     count = several.joint.count
     comments = [
         _WRITTEN_BY,
@@ -152,5 +156,7 @@ def _open(job: Job, model: StoredModel, machine: Machine) -> OpenModel:
     opened = open_stored(job, model, machine, with_projector=True)
     # Tried now, so that a model whose paths cannot be written gets no share of the memory.
     command = build_command((), job.build, opened.job.arguments, (), opened.files.paths)
-    preset_files.section_of(a for a in command.passed if a.key in preset_files.FILE_KEYS)
+    preset_files.section_of(
+        (a for a in command.passed if a.key in preset_files.FILE_KEYS), job.build
+    )
     return opened

@@ -7,6 +7,7 @@ from llamafit.core.cache_types import is_quantized
 from llamafit.core.errors import InputError
 from llamafit.core.machine import HOST, Machine
 from llamafit.core.turn import Turn
+from llamafit.launch.beside import projector_offer
 from llamafit.launch.flags import chosen_arguments
 from llamafit.launch.job import Job
 from llamafit.launch.obstacles import with_obstacles
@@ -44,7 +45,9 @@ def plan_launch(job: Job, files: ModelFiles, machine: Machine | None = None) -> 
     """With the probe, where one can be had. `machine` defaults to the job's own."""
     plan = probed_plan(job, files, plan_inputs(job, files, machine))
     plan = with_preferences(job, files, plan)
-    return with_command(job, files.paths, plan if machine else with_obstacles(job, plan))
+    planned = with_command(job, files.paths, plan if machine else with_obstacles(job, plan))
+    planned.warnings.extend(projector_offer(job.request, files))
+    return planned
 
 
 def with_command(job: Job, paths: Mapping[str, str], plan: Plan) -> PlannedLaunch:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from llamafit.core import store
+from llamafit.core.capabilities import Capabilities
 from llamafit.core.errors import InputError, LlamafitError
 from llamafit.core.text import without_credentials
 from llamafit.model.files import SHARD, shard_names
@@ -21,14 +22,19 @@ _URL_KEYS = ("model.url", "projector.url")
 _KEPT_PRESETS = 256
 
 
-def section_of(arguments: Iterable[Argument]) -> Section:
+def section_of(arguments: Iterable[Argument], build: Capabilities) -> Section:
     """Raises InputError for a value that a preset cannot hold. Secrets are left out."""
     section: Section = {}
     keys: dict[object, str] = {}  # the router takes one value for a flag, under any of its names
     for argument in arguments:
+        if argument.key == "mcp_servers":
+            raise InputError(
+                "its `mcp-servers-json` may hold tokens, which llamafit writes to no file. "
+                "Give --mcp-servers-json on the line."
+            )
         if not argument.words or argument.key in flags.SECRETS:
             continue
-        key, value = as_setting(argument.words)
+        key, value = as_setting(argument.words, build)
         if argument.key in FILE_KEYS and os.path.isfile(value):
             value = plain_path(value)
         _check_value(argument, key, value)

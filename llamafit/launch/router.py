@@ -14,6 +14,7 @@ from typing import NoReturn
 from llamafit.core import store
 from llamafit.core.errors import InputError, ServerError
 from llamafit.core.machine import Machine
+from llamafit.core.secrets import takes_secret
 from llamafit.core.units import MIB
 from llamafit.launch import preset_files
 from llamafit.launch.download import fetch
@@ -134,8 +135,13 @@ def _open(job: Job, model: ListedModel, for_all: Section, machine: Machine) -> O
     opened = open_model(job_for_model(job, model.settings.values()), job, machine, may_set_role)
     # Tried now, so that a model whose section cannot be written gets no share of the memory.
     command = build_command((), job.build, opened.job.arguments, (), opened.files.paths)
-    preset_files.section_of(a for a in command.passed if a not in job.arguments)
+    _check_writable(job, command)
     return opened
+
+
+def _check_writable(job: Job, command: Command) -> None:
+    own = (argument for argument in command.passed if argument not in job.arguments)
+    preset_files.section_of(own, job.build)
 
 
 def _with_preset(
@@ -146,7 +152,7 @@ def _with_preset(
     commands |= forced
     line = _router_line(job, list(commands.values()))
     kept = [model for model in models.listed if model.name in commands]
-    sections = {model.name: model_section(model, commands[model.name], line) for model in kept}
+    sections = {model.name: model_section(job, model, commands[model.name], line) for model in kept}
     text, warnings = preset_text(job, sections, models.for_all, [_HEADING])
     path = preset_files.save_preset(text)
 
@@ -180,7 +186,7 @@ def _forced_commands(
             try:
                 arguments = job_for_model(job, model.settings.values()).arguments
                 command = build_command((), job.build, arguments)
-                preset_files.section_of(a for a in command.passed if a not in job.arguments)
+                _check_writable(job, command)
             except InputError:
                 continue
             commands[model.name] = command
@@ -200,9 +206,11 @@ def _router_line(job: Job, commands: Sequence[Command]) -> list[Argument]:
     return [argument for argument in shared_line(job) if stays(argument)]
 
 
-def model_section(model: ListedModel, command: Command, line: Sequence[Argument] = ()) -> Section:
+def model_section(
+    job: Job, model: ListedModel, command: Command, line: Sequence[Argument] = ()
+) -> Section:
     arguments = [a for a in command.passed if a not in line and a.key != "alias"]
-    section = preset_files.section_of([*arguments, *command.chosen])
+    section = preset_files.section_of([*arguments, *command.chosen], job.build)
     if model.in_cache and all(argument.key != "model.repo" for argument in arguments):
         section["hf-repo"] = (
             ""  # the router gives a cached model one, which would override the path
@@ -226,6 +234,8 @@ def preset_text(
         warnings += [warning] if warning else []
     unknown = (key for section in written.values() for key in router.unknown_keys(section, build))
     for key in dict.fromkeys(unknown):
+        if takes_secret(f"--{key}"):  # a slip, whose value must not be written
+            raise InputError(f"the preset's key {key} is none of this llama-server's. Remove it.")
         warnings.append(f"This llama-server does not list the key {key}, and may refuse it.")
     return render_preset(written, comments), warnings
 

@@ -23,6 +23,7 @@ _TRUE, _FALSE = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0"
 _NAME_BY_KEY = {name.lstrip("-"): name for name in flags.BY_NAME} | {
     variable: flag.names[0] for flag in flags.FLAGS for variable in flag.variables
 }
+_NAME_BY_KEY["HF_TOKEN"] = "--hf-token"  # the hub's client reads this variable for itself
 
 Words = tuple[str, ...]
 
@@ -103,9 +104,13 @@ def unknown_keys(section: Section, build: Capabilities) -> Iterator[str]:
             yield key
 
 
-def as_setting(words: Words) -> tuple[str, str]:
-    """A flag and its value, as a line of a preset."""
-    return words[0].lstrip("-"), words[1] if words[1:] else "true"
+def as_setting(words: Words, build: Capabilities) -> tuple[str, str]:
+    """A flag and its value as a line of a preset, under a long name where the build has one."""
+    name = words[0]
+    if (flag := flags.BY_NAME.get(name)) and not name.startswith("--"):
+        names = flag.off_names if name in flag.off_names else flag.names
+        name = next((other for other in names if other.startswith("--") and build.has(other)), name)
+    return name.lstrip("-"), words[1] if words[1:] else "true"
 
 
 def _in_folder(folder: str, build: Capabilities) -> dict[str, Section]:

@@ -84,6 +84,14 @@ def test_a_folder(cli, home):
     assert cli("list", home / "nowhere").is_error(2, "does not exist")
 
 
+def test_a_projector_beside_the_model_is_offered(cli):
+    line = "flags", zoo("tiny-swa"), *PRETEND
+    offered = cli(*line)
+    assert f"--mmproj {zoo('tiny-swa-mmproj')};" in offered.err and "mmproj" not in offered.out
+    assert "--mmproj" not in cli(*line, "--no-mmproj").err
+    assert "--mmproj" not in cli("flags", zoo("tiny-dense"), *PRETEND).err
+
+
 def test_the_usual_stores_and_their_names(cli, home):
     assert "No GGUF model was found" in cli("list", *PRETEND).out
     snapshot = home / "hub/models--lab--eyes/snapshots/0"
@@ -142,7 +150,7 @@ def test_the_routers_config(cli, home, monkeypatch):
     sections = parse_preset(result.out, "")
     assert list(sections) == ["eyes", "lab/moe:Q4_K_XL"] and "mmproj" in sections["eyes"]
     for section in sections.values():
-        assert (section["c"], section["jinja"], section["temp"]) == ("1024", "true", "0.1")
+        assert (section["ctx-size"], section["jinja"], section["temp"]) == ("1024", "true", "0.1")
     assert cli(*line, "--reverse-prompt", "###").is_error(2, "--reverse-prompt", "`#`")
     assert cli("config", "nginx").is_error(2, "llama-swap")
 

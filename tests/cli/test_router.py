@@ -90,7 +90,9 @@ def test_the_real_router_gets_the_plans(lab, folder, tmp_path, build):
     assert all(f"Left out: {name}: " in log for name in ("too-large", "damaged", "bad value"))
     assert json.loads(ledger.read_text())["cards"][0]["failures"] == 0
     assert preset.read_text() == text
-    written = b"".join(p.read_bytes() for p in (tmp_path / "state").rglob("*.*") if not p.is_symlink())
+    written = b"".join(
+        p.read_bytes() for p in (tmp_path / "state").rglob("*.*") if not p.is_symlink()
+    )
     assert b"hunter2" not in written and "hunter2" not in log
 
 
@@ -125,7 +127,9 @@ def test_a_flag_that_a_plan_adds_to_moves_into_the_sections(cli, folder):
     line = "--models-dir", folder, "-ot", "token_embd=CPU", "-fa", "on", "--gpu", "8G"
     result = cli("explain", *line, "--ram", "32G", "--json").json
     assert "-ot" not in result["argv"] and "-fa" in result["argv"]
-    assert read_preset(result["preset"])["experts"]["ot"].startswith("token_embd=CPU,^blk")
+    assert read_preset(result["preset"])["experts"]["override-tensor"].startswith(
+        "token_embd=CPU,^blk"
+    )
 
 
 def test_the_count(cli, folder, tmp_path, monkeypatch):
@@ -165,7 +169,7 @@ def test_with_no_model_left_nothing_starts_unless_forced(cli, folder):
     refused = cli(*line)
     assert refused[:2] == (3, "") and "huge: it does not fit. RAM is short" in refused.err
     forced = cli(*line, "--force", "--json")
-    assert read_preset(forced.json["preset"])["huge"] == {"m": str(folder / "huge.gguf")}
+    assert read_preset(forced.json["preset"])["huge"] == {"model": str(folder / "huge.gguf")}
 
 
 def test_awkward_paths_are_linked_with_all_their_shards(cli, folder):
@@ -174,10 +178,12 @@ def test_awkward_paths_are_linked_with_all_their_shards(cli, folder):
         shard = f"-0000{number}-of-00002"
         link(odd / f"big{shard}.gguf", f"llama-3.3-70b-split{shard}")
     result = cli("flags", "--models-dir", odd, "--gpu", "48G", "--ram", "32G", "--dry-run")
-    (name, section), *others = read_preset(value(shlex.split(result.out), "--models-preset")).items()
+    (name, section), *others = read_preset(
+        value(shlex.split(result.out), "--models-preset")
+    ).items()
     assert (name, others) == ("big-00001-of-00002", [])
     for number in ("00001", "00002"):
-        linked = section["m"].replace("00001-of", f"{number}-of")
+        linked = section["model"].replace("00001-of", f"{number}-of")
         assert os.readlink(linked) == str(odd / f"big-{number}-of-00002.gguf")
 
 

@@ -1,0 +1,219 @@
+"""Several models on a simulated card, with llamafit and with stock llama-server.
+
+python -m benchmarks.router [orders] [swaps] [list] [--build NAME] [--only stock|llamafit]
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from itertools import permutations
+from pathlib import Path
+from urllib.parse import quote
+
+import psutil
+
+from benchmarks.startup import BIG_CARD, explain, ratio, to_exit
+from llamafit.core.units import MIB
+from llamafit.machine.host import private_bytes
+from tests import support
+from tests.lab.gauntlet import tokens
+
+CARD_24 = "RTX 4090:24564:8.9:late=256"
+CARD_16 = "RTX 4080:16376:8.9:late=256"
+TRIO = {
+    "chat": ("qwen3-30b-a3b", ""),
+    "embedder": ("nomic-embed-text-v1.5", "embeddings = true"),
+    "reranker": ("qwen3-0.6b", "reranking = true"),
+}
+SIX = (
+    "gpt-oss-20b",
+    "gemma-3-12b",
+    "llama-3.1-8b",
+    "mamba-codestral-7b",
+    "llama-3.2-1b",
+    "qwen3-0.6b",
+)
+SWAPS, SEED, RAM_MIB = 30, 1, 8192
+CHATS, CHAT_TOKENS = 3, 2000  # at each swap
+
+
+class Router:
+    """A router under a watchdog that stands in for the kernel's out-of-memory killer."""
+
+    def __init__(self, served, ledger, ram_mib):
+        self.served, self.ledger, self.ram_mib = served, ledger, ram_mib
+        self.peak_mib = self.failed_requests = 0
+        self.fate = None
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self):
+        process = self.served.process
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            while process.poll() is None:
+                used_mib = private_bytes(psutil.Process(process.pid)) // MIB
+                self.peak_mib = max(self.peak_mib, used_mib)
+                if self.ram_mib and used_mib > self.ram_mib:
+                    self.fate = "out of RAM"
+                    os.killpg(process.pid, signal.SIGKILL)
+                time.sleep(0.05)
+
+    def ask(self, path, body=None):
+        """None for a request that failed."""
+        if self.fate:
+            return None
+        try:
+            return self.served.call(path, body)
+        except TimeoutError:
+            self.fate = "hung"
+        except OSError:
+            self.failed_requests += 1
+        return None
+
+    def context_of(self, name):
+        """Loads the model."""
+        props = self.ask(f"/props?model={quote(name)}")
+        return props["default_generation_settings"]["n_ctx"] if props else 0
+
+    def complete(self, name, prompt):
+        self.ask("/completion", {"model": name, "prompt": prompt, "n_predict": 1})
+
+    def outcome(self):
+        card = json.loads(self.ledger.read_text())["cards"][0]
+        failed = card["failures"] or self.failed_requests
+        return self.fate or ("failed" if failed else "held"), (
+            f"failed_allocations={card['failures']} failed_requests={self.failed_requests} "
+            f"least_free_mib={card['min_free'] // MIB} peak_ram_mib={self.peak_mib}"
+        )
+
+
+@contextlib.contextmanager
+def router(side, build, card, line, folder, ram_mib=0):
+    ledger = Path(tempfile.mkdtemp(dir=folder), "ledger.json")
+    program = [support.server(build)]
+    if side == "llamafit":
+        program = [*support.LLAMAFIT, "serve", "--server", *program]
+        program += ["--ram", f"{ram_mib}M"] if ram_mib else []
+    argv = [*support.on_cards(card, ledger=ledger), *program, *line]
+    with support.serving(argv, ledger.parent) as served:
+        if not served.started():
+            sys.exit(served.log.read_text(errors="replace")[-3000:])
+        yield Router(served, ledger, ram_mib)
+
+
+def planned_arguments(build, line):
+    """By model, each flag that `explain` says it chose, under any of its names, with its value."""
+    words = "explain", *line, "--server", support.server(build), "--json"
+    plan = json.loads(support.run(*words, before=support.on_cards(CARD_24)).stdout)
+    return {model["name"]: settings_of(model["argv"], build) for model in plan["models"]}
+
+
+def settings_of(argv, build):
+    """What the planner is told by a command, apart from its address."""
+    arguments = support.arguments(argv[1:], support.capabilities(build))
+    planned = (a for a in arguments if a.key and a.key not in ("exposure", "alias"))
+    # RAM that is free moves between two runs, and these with it.
+    return {a.key: a.value for a in planned if not a.key.startswith("host_caches")}
+
+
+def fill(running, name, context):
+    if name == "chat":
+        running.complete(name, tokens(1, context - 16))
+    elif name == "embedder":
+        running.ask("/v1/embeddings", {"model": name, "input": tokens(2, context - 16)})
+    elif counted := running.ask("/tokenize", {"model": name, "content": "a b " * 100}):
+        document = "a b " * ((context - 32) * 100 // len(counted["tokens"]))
+        running.ask("/rerank", {"model": name, "query": "a", "documents": [document]})
+
+
+def orders(side, build, folder):
+    """A chat model, an embedder and a reranker load in every order, and fill their contexts."""
+    preset = Path(folder, "trio.ini")
+    sections = (f"[{name}]\nmodel = {support.zoo(m)}\n{role}\n" for name, (m, role) in TRIO.items())
+    preset.write_text("".join(sections))
+    line, all_held = ["--models-preset", str(preset)], True
+    planned = planned_arguments(build, line) if side == "llamafit" else None
+    for order in permutations(TRIO):
+        with router(side, build, CARD_24, line, folder) as running:
+            contexts = {name: running.context_of(name) for name in order}
+            for name in order:
+                fill(running, name, max(contexts[name], 64))
+            listed = (running.ask("/models") or {"data": []})["data"]
+            outcome, figures = running.outcome()
+        if outcome == "held" and any(model["status"]["value"] != "loaded" for model in listed):
+            outcome = "evicted"
+        shown = {model["id"]: settings_of(model["status"]["args"], build) for model in listed}
+        if outcome == "held" and planned and shown != planned:
+            outcome = "other flags"
+        sizes = " ".join(f"{name}={context}" for name, context in contexts.items())
+        print(f"orders {build:<10}{side:<9}{outcome:<11}{sizes} {figures}", flush=True)
+        all_held &= outcome == "held"
+    return all_held
+
+
+def swaps(side, build, folder):
+    """Six models take turns in two places. Each request's model is one that is not loaded."""
+    models = Path(tempfile.mkdtemp(dir=folder))
+    for name in SIX:
+        (models / f"{name}.gguf").symlink_to(support.zoo(name))
+    line, draw = ["--models-dir", str(models), "--models-max", "2"], random.Random(SEED)
+    visited = []
+    with router(side, build, CARD_16, line, folder, RAM_MIB) as running:
+        while len(visited) < SWAPS and not running.fate:
+            visited.append(name := draw.choice([m for m in SIX if m not in visited[-2:]]))
+            length = min(CHAT_TOKENS, running.context_of(name) - 16)
+            for _ in range(CHATS):
+                running.complete(name, tokens(draw.randrange(1000), length))
+        outcome, figures = running.outcome()
+    print(f"swaps  {build:<10}{side:<9}{outcome:<11}swaps={len(visited)} {figures}", flush=True)
+    return outcome == "held"
+
+
+def time_list(folder):
+    """Copies, not links, so that each of ten times the models has a header of its own to read."""
+    many = Path(folder, "ten-zoos")
+    many.mkdir()
+    for number in range(10):
+        subprocess.run(["cp", "-r", "--sparse=always", support.ZOO, many / str(number)], check=True)
+
+    def listing(path):
+        return to_exit([*support.LLAMAFIT, "list", str(path)], [BIG_CARD])
+
+    one = to_exit(explain(support.zoo("llama-3.1-8b")), [BIG_CARD])
+    ratio("list of the zoo / explain llama-3.1-8b", listing(support.ZOO), one)
+    ratio("list of ten times the zoo / of the zoo", listing(many), listing(support.ZOO))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["orders", "swaps", "list"])
+    parser.add_argument("--build", action="append", help="default: debian and cuda-7880")
+    parser.add_argument("--only", choices=["stock", "llamafit"])
+    options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a router is stopped too
+    all_held = True
+    with tempfile.TemporaryDirectory() as folder:
+        for variable in ("XDG_CACHE_HOME", "XDG_STATE_HOME", "LLAMA_CACHE"):
+            os.environ[variable] = folder
+        os.environ["GGML_NO_BACKTRACE"] = "1"
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
+        for part in options.parts:
+            if part == "list":
+                time_list(folder)
+                continue
+            for build in options.build or ["debian", "cuda-7880"]:
+                for side in [options.only] if options.only else ["stock", "llamafit"]:
+                    held = {"orders": orders, "swaps": swaps}[part](side, build, folder)
+                    all_held &= held or side == "stock"
+    return 0 if all_held else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
