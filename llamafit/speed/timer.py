@@ -171,7 +171,8 @@ def _reply_phase(config: Configuration, turn: Turn, drafting: Drafting | None) -
 
 def _source(machine: Machine, placement: Placement, is_mostly_ram: bool) -> str:
     """A speed is called measured where the side that takes most of a token's time was."""
-    if is_mostly_ram and machine.measured(HOST, "ram_gbps"):
+    # A CPU with few cores never reaches the limit of its RAM, so either figure may be the one.
+    if is_mostly_ram and any(measurement.place == HOST for measurement in machine.measurements):
         return "measured"
     used = [device for device, start, end in placement.ranges() if start < end]
     sources = [device.speed_source if device.bandwidth_gbps else "assumed" for device in used]

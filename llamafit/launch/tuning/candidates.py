@@ -14,6 +14,7 @@ from llamafit.launch.job import Job
 from llamafit.launch.preferences import Choices, is_open, plan_with
 from llamafit.model.sources import ModelFiles
 from llamafit.planner import choices as allowed
+from llamafit.planner.offers import offers
 from llamafit.planner.plan import Plan
 from llamafit.planner.policy import best_fitting
 from llamafit.planner.prompts import may_pin
@@ -21,6 +22,7 @@ from llamafit.server.command import Command, argument_for, build_command
 
 _UBATCHES = (256, 512, 1024, 2048, 4096)
 _MOST_UBATCHES = 3
+_OFFERED = {"mtp": {"--spec-type": "draft-mtp"}, "tensor-split": {"-sm": "tensor"}}
 _MOST_SPILL_BYTES = 4 * GIB  # more only makes a lesson take longer
 _STOCK_FIT_TARGET_MIB = 1024  # the server's default
 
@@ -57,22 +59,13 @@ def _others(job: Job, base: Plan) -> Iterator[Choices]:
     if base.candidate.pinned or may_pin(base):
         yield loading(job, pinned=not base.candidate.pinned)
     if base.turn.users == 1:  # only one conversation is timed, and these gain less with several
-        yield from _offered(base)
+        yield from (_OFFERED[offer.kind] for offer in offers(base) if offer.kind in _OFFERED)
     if base.spilled_bytes:
         # A few cores can fill the RAM's bandwidth, and more then wait for each other.
         cores = _cores()
         for threads in dict.fromkeys((cores // 2, cores - 1)):
             if threads:
                 yield {"-t": str(threads), "-tb": str(cores)}
-
-
-def _offered(base: Plan) -> Iterator[Choices]:
-    """What the planner never chooses itself, since only a run can tell whether it works."""
-    if any(block.nextn for block in base.inputs.model.blocks):
-        yield {"--spec-type": "draft-mtp"}
-    cards = base.placement.devices
-    if len(cards) > 1 and all(card.traits.has_cuda_kernels for card in cards):
-        yield {"-sm": "tensor"}
 
 
 def loading(job: Job, pinned: bool) -> Choices:

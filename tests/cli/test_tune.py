@@ -1,0 +1,235 @@
+"""`llamafit tune`. The search runs on made-up times, and the real server only starts and ends."""
+
+import contextlib
+import json
+import signal
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from llamafit.core.machine import HOST, Measurement
+from llamafit.core.measurements import with_measurements
+from llamafit.core.turn import Turn
+from llamafit.launch.trial import ServerDiedError
+from llamafit.launch.tuning import candidates
+from llamafit.launch.tuning.learning import estimate
+from llamafit.launch.tuning.pacing import timed_turn
+from llamafit.launch.tuning.session import Session
+from llamafit.launch.tuning.stopwatch import Stopwatch, Timing
+from llamafit.machine import neighbours, profile
+from tests import support
+from tests.support import zoo
+
+CARD = "CUDA0: NVIDIA GeForce RTX 3060 (12288 MiB, 11800 MiB free)"
+TRUTH = {
+    (HOST, "ram_gbps"): 40,
+    (HOST, "cpu_tflops"): 0.5,
+    ("CUDA0", "bandwidth_gbps"): 300,
+    ("CUDA0", "tflops"): 10,
+    ("CUDA0", "upload_gbps"): 3,
+    ("CUDA0", "mapped_upload_gbps"): 2,
+}
+
+
+@pytest.fixture
+def made_up(cli, script, monkeypatch):
+    """A machine whose servers take the time that the speed model gives for its `truth`.
+
+    `effects` maps a flag to a factor on the speed of replies, or to what its start raises."""
+    machine = SimpleNamespace(truth=dict(TRUTH), effects={}, started=[])
+    server = script("debian", [CARD])
+
+    @contextlib.contextmanager
+    def running(session, name, launch, seed):
+        line = " ".join(launch.command.argv())
+        machine.started.append(line)
+        effect = next((e for flag, e in machine.effects.items() if flag in line), 1)
+        if isinstance(effect, BaseException):
+            raise effect
+        figures = [Measurement(*figure, value, 0) for figure, value in machine.truth.items()]
+        true = with_measurements(launch.plan.inputs.machine, figures)
+
+        def time(turn):
+            speed = estimate(launch.plan, turn, true)
+            return Timing(turn, speed.prompt_tps, speed.generation_tps * effect * (turn.reply > 1))
+
+        yield SimpleNamespace(time=time)
+
+    def run(command, model="", flags=""):
+        words = [zoo(model), "--no-probe"] if model else []
+        return cli(command, *words, "--server", server, *flags.split())
+
+    monkeypatch.setattr(Session, "_running", running)
+    monkeypatch.setattr(candidates, "_cores", lambda: 8)
+    machine.run = run
+    return machine
+
+
+def winner(result):
+    return next(row["flags"] for row in result.json["candidates"] if row["winner"])
+
+
+def ubatch(result):
+    return int(result.value("-ub")) if "-ub" in result.json["argv"] else 512
+
+
+def tuned_flags(result):
+    return [d["flag"] for d in result.json["decisions"] if "llamafit tune" in d["reason"]]
+
+
+def test_a_model_that_fits_teaches_the_whole_machine(made_up):
+    result = made_up.run("tune", "llama-3.1-8b", "-c 8k --minutes 60 --json")
+    learnt = {(m["place"], m["figure"]): m["value"] for m in result.json["learnt"]}
+    assert learnt == pytest.approx(TRUTH, rel=0.1)
+    assert result.json["candidates"][0]["name"] == "stock llama-server"
+    assert "RAM bandwidth" in made_up.run("devices").out
+
+    other = made_up.run("explain", "qwen3-32b", "-c 8k --json")
+    assert other.json["speed"]["source"] == "measured"
+    assert "RAM bandwidth" not in made_up.run("devices", flags="--ram-speed DDR4-3200").out
+    assert "Measured" not in made_up.run("devices", flags="--gpu 3060").out
+
+    assert made_up.run("tune", flags="--forget").status == 0
+    assert made_up.run("devices", flags="--json").json["measurements"] == []
+
+
+def test_a_slow_link_picks_the_larger_micro_batch(made_up):
+    made_up.truth |= {("CUDA0", "upload_gbps"): 0.5, ("CUDA0", "mapped_upload_gbps"): 0.3}
+    flags = "-c 8k -ctk f16 --turn 4k:1k@0 --json"
+    before = made_up.run("explain", "qwen3-32b", flags)
+    result = made_up.run("tune", "qwen3-32b", f"{flags} --minutes 60")
+    after = made_up.run("flags", "qwen3-32b", flags)
+    assert winner(result)[0] == "-ub" and "-ub" in tuned_flags(after)
+    assert ubatch(after) == ubatch(result) > ubatch(before)
+
+
+def test_gains_are_combined_and_kept_for_this_model_as_preferences(made_up):
+    model, flags = "qwen3.6-27b-mtp", "-c 8k --turn 512:512@0 --json"
+    before = made_up.run("flags", model, flags)
+    made_up.effects = {"-t 4": 1.5}
+    result = made_up.run("tune", model, f"{flags} --minutes 60")
+    assert {"-t", "4", "draft-mtp"} <= set(winner(result))
+    assert all(result.value(flag) == before.value(flag) for flag in ("-c", "-ctk", "-np"))
+
+    after = made_up.run("flags", model, flags)
+    assert {"-t", "--spec-type"} <= set(tuned_flags(after))
+    assert "-t" not in tuned_flags(made_up.run("flags", model, f"{flags} --threads 2"))
+    assert not tuned_flags(made_up.run("flags", "qwen3.5-27b", flags))
+
+
+def test_a_winner_gives_way_when_it_no_longer_fits(made_up):
+    made_up.effects = {"draft-mtp": 2}
+    model, flags = "qwen3.6-27b-mtp", "-c 8k -np 4 -ctk f16 -ub 512 -t 8 -lm mmap --json"
+    assert winner(made_up.run("tune", model, f"{flags} --minutes 60"))[0] == "--spec-type"
+    tight = made_up.run("flags", model, f"{flags} -ngl 99 --cpu-moe -ot ffn=CPU --vram 8G")
+    assert tight.json["fits"] and not tuned_flags(tight)
+    assert "no room" in tight.json["warnings"][-1]
+
+
+def test_pins_are_never_changed(made_up):
+    made_up.run("tune", "qwen3-32b", "-c 8k -ub 256 -t 3 -lm mmap --minutes 60")
+    for flag in (" -ub ", " -t ", " -lm ", " -c "):
+        assert all(line.count(flag) == 1 for line in made_up.started)
+    assert not any("--load-mode" in line for line in made_up.started)
+
+
+def test_a_rival_that_dies_is_a_row_with_its_cause(made_up):
+    made_up.effects = {"-t 4": ServerDiedError("It ended with status 134.", False)}
+    result = made_up.run("tune", "qwen3-32b", "-c 8k --minutes 60")
+    assert result.status == 0 and "-t 4 -tb 8: It ended with status 134." in result.out
+
+
+def test_ctrl_c_keeps_what_is_finished(made_up):
+    made_up.effects = {"-t 4": KeyboardInterrupt()}
+    result = made_up.run("tune", "qwen3-32b", "-c 8k --minutes 60")
+    assert result.status == 130 and "llamafit's plan" in result.out
+    assert made_up.run("devices", flags="--json").json["measurements"]
+
+
+def test_figures_of_other_hardware_are_not_used(made_up, script):
+    made_up.run("tune", "llama-3.1-8b", "-c 8k --minutes 60")
+    script("debian", [CARD.replace("3060", "4070")])
+    found = made_up.run("devices", flags="--json").json["measurements"]
+    assert {measurement["place"] for measurement in found} == {HOST}
+
+
+def test_a_corrupt_profile_is_named_and_not_lost(made_up):
+    profile.location().parent.mkdir(parents=True)
+    profile.location().write_text("{")
+    planned = made_up.run("flags", "tiny-dense")
+    assert planned.status == 0 and "corrupt" in planned.err
+    assert "profile.corrupt-" in made_up.run("tune", "tiny-dense").err
+    assert [p.read_text() for p in profile.location().parent.glob("*corrupt*")] == ["{"]
+
+
+def test_what_cannot_be_tuned(made_up):
+    assert made_up.run("tune", "tiny-dense", "--minutes 0").is_error(2, "--minutes")
+    assert made_up.run("tune", "tiny-dense", "--minutes soon").is_error(2, "--minutes")
+    assert made_up.run("tune", "tiny-dense", "--forget").is_error(2, "whole profile")
+    assert made_up.run("tune", "nomic-embed-text-v1.5").is_error(2, "only embed")
+    assert made_up.run("tune", "deepseek-v3", "--ram 8G --force").status == 3
+    assert not made_up.started
+
+
+@pytest.mark.parametrize(
+    ("prompt_tps", "largest_ubatch", "expected"),
+    [
+        (5000, 512, Turn(4096, 512, 8192)),
+        (1000, 512, Turn(4096, 100, 8192)),
+        (200, 4096, Turn(4096, 100, 0)),
+        (200, 512, Turn(2048, 50, 0)),
+        (1, 4096, Turn(64, 16, 0)),
+    ],
+)
+def test_the_turn_is_shortened_only_as_far_as_the_time_asks(prompt_tps, largest_ubatch, expected):
+    pilot = Timing(Turn(), prompt_tps, 50)
+    assert timed_turn(Turn(), pilot, largest_ubatch, fair_s=15, most_s=36) == expected
+
+
+def test_no_prompt_comes_twice_and_rivals_get_the_same():
+    def prompts(seed):
+        sent = []
+
+        def call(path, body, limit_s):
+            if path == "/tokenize":
+                return 200, json.dumps({"tokens": body["content"].split()})
+            sent.append(tuple(body["prompt"]))
+            timings = {"prompt_n": 50, "prompt_ms": 100, "predicted_n": 5, "predicted_ms": 100}
+            return 200, json.dumps({"timings": timings})
+
+        server = SimpleNamespace(call=call, require_no_failed_allocation=lambda: None)
+        stopwatch = Stopwatch(server, seed, deadline=0)
+        assert [stopwatch.time(Turn(50, 5, 20))[1:] for _ in range(3)] == [(500, 40)] * 3
+        return sent
+
+    history, *turns = prompts(0)
+    assert all(turn[:20] == history for turn in turns) and len(set(turns)) == 3
+    assert prompts(0) == [history, *turns] != prompts(1)
+
+
+def real_tune(*more):
+    words = zoo("tiny-dense"), "--server", support.server("debian"), "--no-probe", "-t", "1"
+    argv = [*support.LLAMAFIT, "tune", *words, "-c", "8k", "--json", "--minutes", "30", *more]
+    return subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+@pytest.mark.usefixtures("lab")
+def test_two_at_once_take_turns_and_a_killed_one_leaves_nothing():
+    with real_tune("--turn", "4k:4k@0", "--api-key", "hush", "--port", "1") as first:
+        try:
+            server = support.wait_for(neighbours.launches)[0].process()
+            listening = support.wait_for(
+                lambda: [c for c in server.net_connections() if c.status == "LISTEN"]
+            )
+            assert listening[0].laddr.ip == "127.0.0.1" and "hush" not in server.cmdline()
+            first.send_signal(signal.SIGSTOP)
+            second = real_tune("--turn", "32:4@32")
+            assert "Waiting" in second.stderr.readline()
+        finally:
+            first.kill()
+    support.wait_for(lambda: support.has_ended(server))
+    report = json.loads(second.communicate()[0])
+    assert second.returncode == 0 and report["saved"]
+    assert [row["measured"]["generation_tps"] > 0 for row in report["candidates"]] == [True] * 2
+    assert len(profile.load()[0].winners) == 1
