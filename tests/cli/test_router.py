@@ -1,4 +1,4 @@
-"""The router's line in serve, explain and flags. The real router says what it made of the preset."""
+"""The router's line in serve, explain and flags, checked against the real router."""
 
 import json
 import os
