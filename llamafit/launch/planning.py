@@ -58,10 +58,10 @@ def with_command(job: Job, paths: Mapping[str, str], plan: Plan) -> PlannedLaunc
 
 def plan_inputs(job: Job, files: ModelFiles, machine: Machine | None = None) -> PlanInputs:
     request, (model, projector, draft, adapters) = job.request, files
-    image_tokens = request.projector.image_tokens
+    image_limits = request.projector.image_tokens, request.projector.batch_tokens
     inputs = PlanInputs(
         model=read_model(model.name, model.header, request.model.key_overrides),
-        projector=projector and read_projector(projector.name, projector.header, image_tokens),
+        projector=projector and read_projector(projector.name, projector.header, *image_limits),
         draft=draft and read_model(draft.name, draft.header),
         loras=tuple(part for file in adapters for part in read_adapter(file.name, file.header)),
         request=request,
@@ -121,6 +121,10 @@ def _check_pins(inputs: PlanInputs, force: bool) -> None:
                 raise InputError(
                     f"-ot names {buffer}, which is not in use here. It takes {accepted}."
                 )
+    if request.placement.split_mode == "tensor" and not uses_flash(inputs) and not force:
+        raise InputError(
+            "-sm tensor needs flash attention, which is off. Use -sm layer, or -fa on."
+        )
     type_v = request.cache.type_v or "f16"
     if is_quantized(type_v) and not uses_flash(inputs) and not force:
         raise InputError(

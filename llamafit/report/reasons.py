@@ -7,6 +7,7 @@ from llamafit.core.text import plural
 from llamafit.core.units import MIB, format_size
 from llamafit.launch.flags import spelled_decisions
 from llamafit.memory.caches import full_cells, size_caches
+from llamafit.planner.choices import ubatch_follows_context
 from llamafit.planner.decision import Cause, Decision
 from llamafit.planner.plan import Plan
 from llamafit.report import words
@@ -40,6 +41,8 @@ def _total(plan: Plan, kind: str) -> str:
 
 def _context(plan: Plan, decision: Decision) -> str:
     why = tradeoff(plan, decision) or "All that the model was trained on."
+    if decision.cause is Cause.BEST and ubatch_follows_context(plan.inputs):
+        why = tradeoff(plan, decision) or "The longest input, which must fit in one micro-batch."
     if decision.cause is Cause.FOLLOWS_PIN:
         why = "The tokens that you gave each conversation, times their number."
     caches = size_caches(plan.config)
@@ -78,6 +81,12 @@ def _layers(plan: Plan, decision: Decision) -> str:
 
 def _split(plan: Plan, decision: Decision) -> str:
     pools = {pool.name: pool for pool in plan.device_pools}
+    if plan.placement.shares:
+        sizes = (
+            f"{format_size(pools[device.name].planned_bytes)} on {device.name}"
+            for device in plan.placement.devices
+        )
+        return f"Each card's share of every layer, by its speed and its room: {', '.join(sizes)}."
     shares = (
         f"{count} in {format_size(pools[device.name].planned_bytes)} on {device.name}"
         for device, count in zip(plan.placement.devices, decision.value, strict=True)
@@ -167,7 +176,7 @@ _REASONS: dict[str, str | Callable[[Plan, Decision], str]] = {
     "cache.slots": _slots,
     "cache.shared": _shared_cache,
     "cache.flash": "The plan needs flash attention, and `auto` could turn it off.",
-    "batch.ubatch": "An input has to fit in one micro-batch, so that takes the whole context.",
+    "batch.ubatch": "An input has to fit in one micro-batch, so that is as long as it can be.",
     "batch.size": "The server would lower -ub to this.",
     "host_weights.load_mode": "The weights in RAM are pinned.",
     "draft.type_k": "A smaller cache for the draft changes no answer.",
@@ -177,6 +186,7 @@ _REASONS: dict[str, str | Callable[[Plan, Decision], str]] = {
     "host_weights.repack": "Repacked weights are a copy in RAM, which could not be read from disk.",
     "host_weights.mmap": "With the file mapped, this build gives Metal the CPU's tensors too.",
     "fit": "The server's own fitting would change the plan.",
+    "projector.batch_tokens": "Images are encoded one at a time, since each takes its own buffers.",
     "projector.offload": "The plan uses no GPU.",
     "host_weights.lazy_mode": _lazy_table,
     "draft.kinds": "The kind of draft that the file's header describes.",
