@@ -21,6 +21,10 @@ from llamafit.model.shape import Model
 # Fitted on simulated cards: the kernels' partial results, which do not grow with the input.
 _MATRIX_FIXUP_BYTES = 8 * MIB
 _ATTENTION_FIXUP_BYTES = 18 * MIB
+_LATENT_ATTENTION_FIXUP_BYTES = 36 * MIB  # MLA's heads are wider
+# From this compute capability on, cuBLAS gets 32 MiB of workspace. The driver's figure covers 4.
+_LARGE_WORKSPACE_FROM = (9, 0)
+_LARGE_WORKSPACE_BYTES = 28 * MIB
 # Fitted to -sm row: a card holds another's input as f32 and as q8_1, and its slice of the result.
 _ROW_SPLIT_BYTES_PER_VALUE = 6
 # Assumed for -sm tensor: what a library such as NCCL keeps on each card. Simulated cards have none.
@@ -42,7 +46,10 @@ def device_bytes(config: Configuration, device: Device, role: DeviceRole) -> int
     needs = [*_matrix_needs(config, device), _attention_bytes(config, device)]
     if role.computes_logits or config.split_mode == "row":
         needs.append(_output_bytes(config, device))
-    return (max(needs) if device.vmm else sum(needs)) + _exchange_bytes(config)
+    size = (max(needs) if device.vmm else sum(needs)) + _exchange_bytes(config)
+    if device.capability and device.capability >= _LARGE_WORKSPACE_FROM:
+        size += _LARGE_WORKSPACE_BYTES
+    return size
 
 
 def blas_bytes(config: Configuration) -> int:
@@ -96,7 +103,9 @@ def _attention_bytes(config: Configuration, device: Device) -> int:
         growing = f16_cache_copy_bytes(config)
     if not device.vmm and not config.build.drops_outgrown_scratch:
         growing = growing * _outgrown_cells(cells) // max(cells, 1)
-    return growing + _ATTENTION_FIXUP_BYTES
+    return growing + (
+        _LATENT_ATTENTION_FIXUP_BYTES if config.model.latent else _ATTENTION_FIXUP_BYTES
+    )
 
 
 def _outgrown_cells(cells: int) -> int:

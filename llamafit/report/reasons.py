@@ -7,7 +7,6 @@ from llamafit.core.text import plural
 from llamafit.core.units import MIB, format_size
 from llamafit.launch.flags import spelled_decisions
 from llamafit.memory.caches import full_cells, size_caches
-from llamafit.planner.choices import ubatch_follows_context
 from llamafit.planner.decision import Cause, Decision
 from llamafit.planner.plan import Plan
 from llamafit.report import words
@@ -41,8 +40,9 @@ def _total(plan: Plan, kind: str) -> str:
 
 def _context(plan: Plan, decision: Decision) -> str:
     why = tradeoff(plan, decision) or "All that the model was trained on."
-    if decision.cause is Cause.BEST and ubatch_follows_context(plan.inputs):
-        why = tradeoff(plan, decision) or "The longest input, which must fit in one micro-batch."
+    is_cut = plan.config.cache.cells < plan.config.model.trained_context
+    if decision.cause is Cause.BEST and is_cut and not plan.config.generates:
+        why = "Enough for the inputs of an embedder. Give -c for longer ones."
     if decision.cause is Cause.FOLLOWS_PIN:
         why = "The tokens that you gave each conversation, times their number."
     caches = size_caches(plan.config)
