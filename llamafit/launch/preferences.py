@@ -43,6 +43,7 @@ _HELD = (
 # These need memory of their own. For them an automatic context that fills the GPUs may shrink.
 _WORTH_CONTEXT = ("--spec-type", "-sm")
 _LEAST_CONTEXT_SHARE = 0.5
+_MORE_SPILL = 1.1  # free memory differs a little from one start to the next
 _MOST_SLOWDOWN = 1.15  # by the estimate, for the weights that a preference now pushes into RAM
 
 
@@ -70,20 +71,23 @@ def with_preferences(job: Job, files: ModelFiles, plan: Plan) -> Plan:
     if not (plan.fits and plan.config.generates and plan.inputs.machine.parts and job.found.server):
         return plan
     winner = profile.load()[0].winners.get(winner_key(job, plan))
-    kept = winner.choices if winner else {}
-    choices = {flag: value for flag, value in kept.items() if is_open(job, flag)}
+    if not winner:
+        return plan
+    choices = {flag: value for flag, value in winner.choices.items() if is_open(job, flag)}
     if not choices:
         return plan
     tuned = plan_with(job, files, plan, choices)
-    if tuned and not _is_now_slower(tuned, plan):
+    if tuned and not _is_now_slower(tuned, plan, winner):
         return tuned
     listed = " ".join(words_of_choices(choices))
     note = f"`llamafit tune` chose {listed}, for which this plan has no room. It is left out."
     return replace(plan, notes=(*plan.notes, note))
 
 
-def _is_now_slower(tuned: Plan, plan: Plan) -> bool:
-    return tuned.spilled_bytes > plan.spilled_bytes and tuned.cost > plan.cost * _MOST_SLOWDOWN
+def _is_now_slower(tuned: Plan, plan: Plan, winner: profile.Winner) -> bool:
+    """The estimate overrules a measurement only once memory is tighter than it was then."""
+    usual_bytes = max(plan.spilled_bytes, winner.spilled_bytes * _MORE_SPILL)
+    return tuned.spilled_bytes > usual_bytes and tuned.cost > plan.cost * _MOST_SLOWDOWN
 
 
 def plan_with(

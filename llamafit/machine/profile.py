@@ -33,6 +33,7 @@ class Winner(NamedTuple):
 
     model: str  # for whoever reads the file
     choices: dict[str, str]  # flags of llama-server with their values
+    spilled_bytes: int  # of the plan that was timed
     measured_at: float
 
 
@@ -145,9 +146,14 @@ def _figure(stored: Any) -> Figure:
 
 def _winner(stored: Any) -> Winner:
     match stored:
-        case {"model": str(model), "choices": dict(choices), "measured_at": int(at) | float(at)}:
+        case {
+            "model": str(model),
+            "choices": dict(choices),
+            "spilled_bytes": int(spilled_bytes),
+            "measured_at": int(at) | float(at),
+        }:
             if 0 <= at < _LAST_TIME and all(isinstance(v, str) for v in choices.values()):
-                return Winner(model, choices, at)
+                return Winner(model, choices, spilled_bytes, at)
     raise _CorruptError
 
 

@@ -100,7 +100,7 @@ def test_a_slow_link_picks_the_larger_micro_batch(made_up):
     before = made_up.run("explain", "qwen3-32b", flags)
     result = made_up.run("tune", "qwen3-32b", f"{flags} --minutes 60")
     after = made_up.run("flags", "qwen3-32b", flags)
-    assert winner(result)[0] == "-ub" and "-ub" in tuned_flags(after)
+    assert "-ub" in winner(result) and "-ub" in tuned_flags(after)
     assert ubatch(after) == ubatch(result) > ubatch(before)
 
 

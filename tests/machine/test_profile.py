@@ -29,9 +29,10 @@ def with_figure(figure):
 def test_format_1_opens():
     written(
         '{"format": 1, "figures": {"CPU": {"ram_gbps": {"value": 41.5, "measured_at": 5}}},'
-        ' "winners": {"k": {"model": "m", "choices": {"-ub": "2048"}, "measured_at": 6}}}'
+        ' "winners": {"k": {"model": "m", "choices": {"-ub": "2048"}, "spilled_bytes": 7,'
+        ' "measured_at": 6}}}'
     )
-    winners = {"k": Winner("m", {"-ub": "2048"}, 6)}
+    winners = {"k": Winner("m", {"-ub": "2048"}, 7, 6)}
     assert profile.load() == (Profile({"CPU": {"ram_gbps": Figure(41.5, 5)}}, winners), [])
 
 

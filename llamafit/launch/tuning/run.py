@@ -187,13 +187,14 @@ class _Contest:
         saved = False
         if winner:
             choices = self._choices_to_keep(winner, with_measurements(machine, learnt))
-            key = winner_key(self.job, self.base)
+            key, name = winner_key(self.job, self.base), self.base.inputs.model.name
+            spilled_bytes = winner.launch.plan.spilled_bytes
 
             def change(kept: Profile) -> None:
                 file_measurements(kept, machine, learnt)
                 # An unfinished run that found nothing does not overrule an earlier one.
                 if choices or not interrupted:
-                    kept.winners[key] = Winner(self.base.inputs.model.name, choices, time.time())
+                    kept.winners[key] = Winner(name, choices, spilled_bytes, time.time())
 
             saved, problems = profile.update(change)
             warnings += problems
