@@ -33,6 +33,7 @@ TIGHT_BYTES = 256 * MIB
 DOES_NOT_FIT = 3
 CONTEXT_MIB = 300  # what opening a simulated card takes
 MARGIN_MIB = 128  # the default; giving it turns off the room that an automatic context leaves
+TENSOR_SPLIT_MIB = 350  # about what -sm tensor adds on each card
 ON_EVERY_CARD = ("driver", "compute", "scratch")
 # The host's caches would take real memory and time here, and nothing on a card.
 EVERY_LINE = f"--json --margin {MARGIN_MIB}M --cache-ram 0 --swa-checkpoints 0".split()
@@ -97,10 +98,13 @@ def draw_flags(draw, model, build, card_count):
         if not {"-md", "--spec-type"} & set(flags):
             flags += sometimes(draw, 0.15, "--spec-type ngram-map-k")
         flags += sometimes(draw, 0 if is_shared else 0.1, "--backend-sampling")
-    return flags, ["-sm", mode] if is_shared else []
+    if not is_shared:
+        return flags, []
+    # With -sm tensor the CPU would compute what is in RAM, for the whole context.
+    return flags, ["-sm", mode, *(["--gpu-only"] if mode == "tensor" else [])]
 
 
-def draw_cards(draw, model, build, flags, count):
+def draw_cards(draw, model, build, flags, count, more_mib):
     """Together about as large as the line needs, or one time in five up to a tenth smaller."""
     words = [*flags, *([] if "-ub" in flags else ["-ub", "512"])]
     # The older build starts only on a card, and is much like what is assumed of no build at all.
@@ -110,7 +114,7 @@ def draw_cards(draw, model, build, flags, count):
     each_mib = sum(item["bytes"] for item in items if item["kind"] in ON_EVERY_CARD) // MIB
     shared_mib = sum(item["bytes"] for item in items) // MIB - each_mib
     shared_mib *= draw.uniform(0.9, 1) if draw.random() < 0.2 else 1
-    each_mib += CONTEXT_MIB + MARGIN_MIB + draw.randint(-50, 150)
+    each_mib += CONTEXT_MIB + MARGIN_MIB + more_mib + draw.randint(-50, 150)
     # The simulation cannot route experts on cards without integer kernels.
     capabilities = ["8.6", "8.9", "9.0"]
     if not support.model(model.name).experts:
@@ -126,7 +130,8 @@ def draw_case(seed, number):
     build, card_count = draw.choice(model.builds), draw.choice((1, 1, 1, 2, 2, 3))
     flags, mode = draw_flags(draw, model, build, card_count)
     context = ["-c", str(draw.randrange(4096, 20000, 1024))]
-    cards = draw_cards(draw, model, build, flags + context, card_count)
+    more_mib = TENSOR_SPLIT_MIB if "tensor" in mode else 0
+    cards = draw_cards(draw, model, build, flags + context, card_count, more_mib)
     return Case(number, build, model.name, cards, [*draw.choice(([], context)), *flags, *mode])
 
 
