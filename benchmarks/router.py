@@ -29,7 +29,7 @@ from tests.lab.gauntlet import tokens
 CARD_24 = "RTX 4090:24564:8.9:late=256"
 CARD_16 = "RTX 4080:16376:8.9:late=256"
 TRIO = {
-    "chat": ("qwen3-30b-a3b", ""),
+    "chat": ("llama-3.1-8b", ""),
     "embedder": ("nomic-embed-text-v1.5", "embeddings = true"),
     "reranker": ("qwen3-0.6b", "reranking = true"),
 }

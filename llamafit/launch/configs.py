@@ -45,9 +45,8 @@ class Config(NamedTuple):
 
 def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Config:
     job, warnings = _standing_alone(job)
-    preset_files.section_of(
-        shared_line(job), job.build
-    )  # a flag that no section can hold spoils them all
+    # A flag that no section can hold would spoil them all, so that is an error of its own.
+    preset_files.section_of(shared_line(job), job.build)
     stored, opened, unopened, machine = _open_all(job, paths, on_progress)
     counts = counts_for(job, len(opened))
     several = plan_several(opened, router_pools(job, machine), counts, on_progress, plan_together)
@@ -156,7 +155,6 @@ def _open(job: Job, model: StoredModel, machine: Machine) -> OpenModel:
     opened = open_stored(job, model, machine, with_projector=True)
     # Tried now, so that a model whose paths cannot be written gets no share of the memory.
     command = build_command((), job.build, opened.job.arguments, (), opened.files.paths)
-    preset_files.section_of(
-        (a for a in command.passed if a.key in preset_files.FILE_KEYS), job.build
-    )
+    paths = [argument for argument in command.passed if argument.key in preset_files.FILE_KEYS]
+    preset_files.section_of(paths, job.build)
     return opened

@@ -101,8 +101,10 @@ class Job:
                 return f"llamafit does not know the value of {name}"
             if argument.key == "docker_repo":
                 return f"{name} names a model that only llama-server can fetch"
+        if not self.names_model and self.names_router:
+            return "this is a router's line, which only serve, explain and flags take"
         if not self.names_model:
-            return "no model is named, and a router would find none"
+            return "no model is named"
         return None
 
     def require_plannable(self) -> None:

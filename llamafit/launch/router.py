@@ -14,12 +14,11 @@ from typing import NoReturn
 from llamafit.core import store
 from llamafit.core.errors import InputError, ServerError
 from llamafit.core.machine import Machine
-from llamafit.core.secrets import takes_secret
 from llamafit.core.units import MIB
 from llamafit.launch import preset_files
 from llamafit.launch.download import fetch
 from llamafit.launch.job import Job
-from llamafit.launch.router_models import check_other_settings, list_models
+from llamafit.launch.router_models import check_settings, list_models
 from llamafit.launch.router_record import record_router
 from llamafit.launch.several import (
     OpenModel,
@@ -101,7 +100,7 @@ def plan_router(
     job: Job, models: RouterModels, on_progress: Progress = no_progress
 ) -> PlannedRouter:
     machine = job.machine()
-    openers = {m.name: partial(_open, job, m, models.for_all, machine) for m in models.listed}
+    openers = {m.name: partial(_open, job, m, machine) for m in models.listed}
     opened, unopened = open_models(openers, on_progress)
     at_start = [m.name for m in models.listed if m.name in opened and _loads_at_start(m, models)]
     counts = counts_for(job, len(opened), len(at_start))
@@ -129,19 +128,18 @@ def _loads_at_start(model: ListedModel, models: RouterModels) -> bool:
     return router.is_true((models.for_all | model.other_settings).get(router.LOAD_ON_STARTUP))
 
 
-def _open(job: Job, model: ListedModel, for_all: Section, machine: Machine) -> OpenModel:
-    check_other_settings(job, for_all | model.other_settings)
+def _open(job: Job, model: ListedModel, machine: Machine) -> OpenModel:
     may_set_role = all(flag.key != "outputs.embeddings" for flag in model.settings)
     opened = open_model(job_for_model(job, model.settings.values()), job, machine, may_set_role)
     # Tried now, so that a model whose section cannot be written gets no share of the memory.
     command = build_command((), job.build, opened.job.arguments, (), opened.files.paths)
-    _check_writable(job, command)
+    _check_section(job, model, command)
     return opened
 
 
-def _check_writable(job: Job, command: Command) -> None:
+def _check_section(job: Job, model: ListedModel, command: Command) -> None:
     own = (argument for argument in command.passed if argument not in job.arguments)
-    preset_files.section_of(own, job.build)
+    check_settings(job, preset_files.section_of(own, job.build) | model.other_settings)
 
 
 def _with_preset(
@@ -186,7 +184,7 @@ def _forced_commands(
             try:
                 arguments = job_for_model(job, model.settings.values()).arguments
                 command = build_command((), job.build, arguments)
-                _check_writable(job, command)
+                _check_section(job, model, command)
             except InputError:
                 continue
             commands[model.name] = command
@@ -232,11 +230,6 @@ def preset_text(
     ):
         written[name] = section
         warnings += [warning] if warning else []
-    unknown = (key for section in written.values() for key in router.unknown_keys(section, build))
-    for key in dict.fromkeys(unknown):
-        if takes_secret(f"--{key}"):  # a slip, whose value must not be written
-            raise InputError(f"the preset's key {key} is none of this llama-server's. Remove it.")
-        warnings.append(f"This llama-server does not list the key {key}, and may refuse it.")
     return render_preset(written, comments), warnings
 
 

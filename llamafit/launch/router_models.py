@@ -6,6 +6,8 @@ from pathlib import Path
 
 from llamafit.core import store
 from llamafit.core.errors import InputError
+from llamafit.core.secrets import takes_secret
+from llamafit.core.spelling import nearest
 from llamafit.launch.job import Job
 from llamafit.launch.several import last_value
 from llamafit.model import hub_files, library
@@ -13,7 +15,7 @@ from llamafit.model.files import SHARD, is_model_name, shard_names
 from llamafit.server import flags, router
 from llamafit.server.preset import ALL_MODELS, Section, read_preset, with_short_tag
 from llamafit.server.router import ListedModel
-from llamafit.server.router_questions import cached_models, refused_flag
+from llamafit.server.router_questions import cached_models, refused_flag, refuses_key
 
 
 def list_models(job: Job) -> tuple[list[ListedModel], Section]:
@@ -22,7 +24,12 @@ def list_models(job: Job) -> tuple[list[ListedModel], Section]:
     preset = read_preset(preset_path) if preset_path else {}
     listed = router.listed_models(cached_names(job), folder, preset, job.build)
     listed = [_with_cached_files(job, model) for model in listed if not _is_later_shard(model)]
-    return listed, router.other_settings(preset.get(ALL_MODELS, {}))
+    for_all = router.other_settings(preset.get(ALL_MODELS, {}))
+    try:
+        check_settings(job, for_all)
+    except InputError as error:
+        raise InputError(f"[*] in {preset_path}: {error}") from None
+    return listed, for_all
 
 
 def _path(job: Job, key: str) -> str | None:
@@ -55,6 +62,8 @@ def _with_cached_files(job: Job, model: ListedModel) -> ListedModel:
     own_choice = any(model.settings.get(flags.BY_NAME[name]) for name in ("-m", "--hf-file"))
     if not model.in_cache or own_choice or model.settings[repo_flag][1:] != (model.name,):
         return model
+    if job.request.draft.kinds or flags.BY_NAME["--spec-type"] in model.settings:
+        return model  # with -hf, the type of a draft chooses one more file of the repository
     paths = next(_in_caches(job, model.name), None)
     if not paths:
         return model
@@ -92,16 +101,21 @@ def _older_cache(job: Job) -> Path:
     return Path(given or platformdirs.user_cache_dir("llama.cpp", appauthor=False, opinion=False))
 
 
-def check_other_settings(job: Job, settings: Section) -> None:
-    """Has the build read the values that llamafit only passes on: the router itself does not."""
+def check_settings(job: Job, settings: Section) -> None:
+    """A key that the build lacks would stop the whole router, and a bad value one child's load."""
     server = job.found.server
-    if not server or job.options.no_probe:
-        return
+    for key in router.unknown_keys(settings, job.build):
+        # A slip in the name of a secret must not get its value into the preset either.
+        if takes_secret(f"--{key}") or (server and refuses_key(server, key)):
+            meant = nearest(f"--{key.replace('_', '-')}", job.build.arities)
+            hint = f" Did you mean {meant.lstrip('-')}?" if meant else ""
+            raise InputError(f"this llama-server has no setting `{key}`.{hint}")
     words = []
-    for key, value in settings.items():
-        name = next((name for name in (f"--{key}", f"-{key}") if job.build.has(name)), None)
+    for key, value in router.other_settings(settings).items():
+        name = next((name for name in (f"--{key}", f"-{key}") if name in job.build.arities), None)
         if name and job.build.arities[name] == 1:
             words += [name, value]
-    if words and (name := refused_flag(server, words)):
-        key = name.lstrip("-")
-        raise InputError(f"llama-server refuses the value of its `{key}`. See llama-server --help.")
+    if words and server and (name := refused_flag(server, words)):
+        raise InputError(
+            f"this llama-server refuses the value of `{name.lstrip('-')}`. See its --help."
+        )

@@ -9,6 +9,7 @@ from llamafit.core.machine import Machine
 from llamafit.core.options import Options
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, plan_inputs, with_command
+from llamafit.launch.preferences import with_preferences
 from llamafit.launch.probing import probed_plan
 from llamafit.machine.budgets import with_device_budgets
 from llamafit.model.header import Header
@@ -173,7 +174,22 @@ def plan_several(
     joint = planner({name: model.inputs for name, model in models.items()}, pools, counts, confirm)
     launches = {}
     for name, (job, files, inputs) in models.items():
-        if plan := joint.plans.get(name):
+        if name in joint.plans:
+            plan = joint.plans[name] = _as_tuned(models[name], name, joint)
             plan = replace(plan, inputs=replace(plan.inputs, machine=inputs.machine))
             launches[name] = with_command(job, files.paths, plan)
     return SeveralPlans(joint, launches, dict(joint.left_out))
+
+
+def _as_tuned(model: OpenModel, name: str, joint: JointPlan) -> Plan:
+    """The plan with the flags that `tune` found fastest, if the other models leave it the room."""
+    plan, pools = joint.plans[name], joint.pools
+    tuned = with_preferences(model.job, model.files, plan)
+    if tuned is plan:
+        return plan
+    footprints = {other: pools.footprint(its_plan) for other, its_plan in joint.plans.items()}
+    limits = {}
+    for pool, capacity in pools.capacity.items():
+        sizes = {other: footprint[pool] for other, footprint in footprints.items()}
+        limits[pool] = max(shares.room_bytes(name, sizes, joint.count, capacity), sizes[name])
+    return tuned if pools.holds(tuned, limits) else plan

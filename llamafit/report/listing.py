@@ -1,6 +1,8 @@
 """`llamafit list`: a row for each model, and the cells that the router's table has too."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.text import Text
 
 from llamafit.core.text import plural
 from llamafit.core.units import format_size, format_tokens
@@ -12,6 +14,27 @@ from llamafit.report.as_json import JsonObject, speed_object
 from llamafit.report.page import BAD, CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
 
 SPEED_TITLES = ("Prompt", "Reply")
+_GAP = "  "
+
+
+def show_by_name(page: Page, rows: Sequence[Sequence[Cell]], align: str) -> None:
+    """A table in which a name that is too long for its column has a line to itself.
+
+    `align` has < or > for each column."""
+    texts = [[styled(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*texts, strict=True)]
+    room = page.width - sum(widths[1:]) - len(_GAP) * len(widths)
+    if page.console.is_terminal:  # a log or a pipe keeps each model on one line
+        widths[0] = max((row[0].cell_len for row in texts if row[0].cell_len <= room), default=0)
+    for name, *figures in texts:
+        if name.cell_len > widths[0]:
+            page.line(Text.assemble(_GAP, name))
+            name = Text()
+        line = Text()
+        for cell, width, side in zip([name, *figures], widths, align, strict=True):
+            padding = " " * (width - cell.cell_len)
+            line += Text.assemble(_GAP, *((padding, cell) if side == ">" else (cell, padding)))
+        page.line(line)
 
 
 def where_cell(plan: Plan) -> Cell:
@@ -51,15 +74,13 @@ def speed_note(plans: Iterable[Plan]) -> str:
 
 def show_listing(page: Page, listing: Listing) -> None:
     if not listing.rows:
-        where = (
-            ", ".join(listing.searched) or "the hub's cache, LM Studio's folder or Ollama's store"
-        )
+        where = ", ".join(listing.searched) or "the Hugging Face cache, LM Studio or Ollama"
         page.prose(f"No GGUF model was found in {where}.", 0, HEADING)
         page.prose("Name a folder of models, as in: llamafit list ~/models", 0)
         return
     rows = [titles("Model", "Size", "Where", "Context", *SPEED_TITLES)]
     rows += [_row(row) for row in listing.rows]
-    page.table(rows, "<><>")
+    show_by_name(page, rows, "<><>>>")
     page.line()
     page.prose(speed_note(row.plan for row in listing.rows if row.plan), style=QUIET)
     page.prose("Each model is planned by itself. Start one with: llamafit serve MODEL", style=QUIET)

@@ -10,7 +10,14 @@ from llamafit.planner.plan import Plan
 from llamafit.planner.together import Harm, LeftOut
 from llamafit.report import words
 from llamafit.report.as_json import JsonObject, plan_object, planless
-from llamafit.report.listing import SPEED_TITLES, context_cell, speed_cells, speed_note, where_cell
+from llamafit.report.listing import (
+    SPEED_TITLES,
+    context_cell,
+    show_by_name,
+    speed_cells,
+    speed_note,
+    where_cell,
+)
 from llamafit.report.page import BAD, HEADING, QUIET, Cell, Page, styled, titles
 from llamafit.report.table import gib
 from llamafit.server.command import without_variables, words_of
@@ -48,7 +55,7 @@ def _show_table(page: Page, several: SeveralPlans) -> None:
     for label, size_of in (("Peak", several.peak_bytes), ("Available", pools.capacity.__getitem__)):
         totals: list[Cell] = [styled(f"{size_of(pool) / GIB:.2f}", HEADING) for pool in used]
         rows.append([styled(label, HEADING), "", "", *totals, "", ""])
-    page.table(rows, "<<>")
+    show_by_name(page, rows, "<<".ljust(len(rows[0]), ">"))
     plans = (planned.plan for planned in several.launches.values())
     page.prose(f"Memory is in GiB. {speed_note(plans)}", style=QUIET)
 

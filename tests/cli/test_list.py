@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 import shlex
 from pathlib import Path
 
@@ -127,6 +128,18 @@ def test_a_file_that_only_ollama_loads(cli, lab, home, tensor):
     assert cli(*line).is_error(2, "Ollama's own format", "-hf")
     if tensor.startswith("v."):
         assert "Ollama's own" in by_name(cli("list", *PRETEND, "--json"))["odd:1b"]["refusal"]
+
+
+def test_a_long_name_has_a_line_to_itself_on_a_terminal(cli, home, monkeypatch):
+    long_name = "Qwen3-Coder-30B-A3B-Instruct-1M-abliterated-UD-Q4_K_XL"
+    link(home / f"models/{long_name}.gguf", zoo("qwen3-30b-a3b"))
+    link(home / "models/small.gguf", zoo("llama-3.2-1b"))
+    assert f"{long_name}  17.3 GiB" in cli("list", home / "models", *PRETEND).out
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(name, value)
+    shown = re.sub(r"\x1b\[\d*m", "", cli("list", home / "models", *PRETEND).out)
+    titles, name, figures, small = shown.splitlines()[:4]
+    assert name == f"  {long_name}" and len(titles) == len(figures) == len(small) <= 80
 
 
 def test_progress_shows_only_after_a_second(cli, home, monkeypatch):

@@ -59,6 +59,7 @@ def test_the_real_router_gets_the_plans(lab, folder, tmp_path, build):
     text = (
         "[*]\nc = 2k\ntemp = 0.5\n[vision]\nctx-size = 1024\napi-key = hunter2\nnp = 3\n"
         f"[bad value]\nmodel = {zoo('tiny-dense')}\ntop-k = many\n"
+        f"[bad key]\nmodel = {zoo('tiny-dense')}\nctx_size = 512\n"
     )
     preset.write_text(text)
     ledger = tmp_path / "ledger.json"
@@ -88,6 +89,7 @@ def test_the_real_router_gets_the_plans(lab, folder, tmp_path, build):
         assert before < (24 - len(listed) * 0.6) * GIB
         log = served.log.read_text(errors="replace")
     assert all(f"Left out: {name}: " in log for name in ("too-large", "damaged", "bad value"))
+    assert "bad key: this llama-server has no setting `ctx_size`. Did you mean ctx-size?" in log
     assert json.loads(ledger.read_text())["cards"][0]["failures"] == 0
     assert preset.read_text() == text
     written = b"".join(
