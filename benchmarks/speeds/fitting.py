@@ -54,6 +54,7 @@ GENERAL = {
     "unfused_block_launches": 0.3,
     "k_quant_unpacking": 0.3,
     "i_quant_unpacking": 0.6,
+    "k_quant_scaling": 0.15,
     "recurrent_flops": 30,
     "activation_bytes": 4,
     "expert_activation_bytes": 16,

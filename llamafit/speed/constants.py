@@ -47,6 +47,7 @@ class Constants:
     unfused_block_launches: float  # the same for attention without flash attention
     k_quant_unpacking: float  # what a K-quant adds to a single token's arithmetic, as a share
     i_quant_unpacking: float
+    k_quant_scaling: float  # what a K-quant's two levels of scales add in a batch, as a share
     recurrent_flops: float  # a token's work for each float of recurrent state, at the FP32 rate
     activation_bytes: float  # memory traffic for each value that enters or leaves a matrix
     expert_activation_bytes: float  # the same for an expert, whose tokens are sorted and summed

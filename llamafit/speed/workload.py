@@ -50,8 +50,8 @@ class Parts(NamedTuple):
 
 class Matrices(NamedTuple):
     size_bytes: float
-    flops: float  # to multiply one token by all of them
-    vector_flops: float  # the same with the unpacking, which a batch does once for all its tokens
+    flops: float  # to multiply one more token of a batch by all of them
+    vector_flops: float  # for a single token, with the unpacking that a batch does only once
     activations: float  # the values that go in and come out
 
 
@@ -122,7 +122,10 @@ class _Totals(NamedTuple):
     def matrices(self, constants: Constants) -> Matrices:
         unpacking = self.k_quant_flops * constants.k_quant_unpacking
         unpacking += self.i_quant_flops * constants.i_quant_unpacking
-        return Matrices(self.size_bytes, self.flops, self.flops + unpacking, self.activations)
+        scaling = self.k_quant_flops * constants.k_quant_scaling
+        return Matrices(
+            self.size_bytes, self.flops + scaling, self.flops + unpacking, self.activations
+        )
 
 
 class _Weights(NamedTuple):
