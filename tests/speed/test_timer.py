@@ -90,7 +90,9 @@ def test_pinning_gains_what_was_published():
     assert 1.4 < pinned.prompt_tps / mapped.prompt_tps < 1.9
 
 
-@pytest.mark.parametrize("setting", [{"flags": "-cmoe --no-op-offload"}, {"flags": "-cmoe", "ubatch": 16}])
+@pytest.mark.parametrize(
+    "setting", [{"flags": "-cmoe --no-op-offload"}, {"flags": "-cmoe", "ubatch": 16}]
+)
 def test_the_cpu_keeps_its_work_where_nothing_is_uploaded(setting):
     narrow = (replace(CARD, link_gbps=1),)
     assert speed("qwen3-30b-a3b", **setting) == speed("qwen3-30b-a3b", cards=narrow, **setting)
