@@ -140,6 +140,7 @@ class Machine:
     listed: tuple[str, ...] = ()  # every GPU that the server lists
     blas: bool = False
     arm: bool = False
+    cores: int | None = None  # the CPU's physical ones, where it is this machine's
     promised_bytes: int = 0
     pretend: bool = False
     assumptions: Assumptions = field(default_factory=Assumptions)

@@ -89,6 +89,10 @@ class HostWeights(NamedTuple):
     expert_cache_mib: int = 0
 
 
+class CpuRequest(NamedTuple):
+    threads: int | None = None
+
+
 class ProjectorRequest(NamedTuple):
     path: str | None = None
     url: str | None = None
@@ -137,6 +141,7 @@ class Request(NamedTuple):
     host_caches: HostCacheRequest = HostCacheRequest()
     placement: PlacementRequest = PlacementRequest()
     host_weights: HostWeights = HostWeights()
+    cpu: CpuRequest = CpuRequest()
     projector: ProjectorRequest = ProjectorRequest()
     adapters: AdapterRequest = AdapterRequest()
     draft: DraftRequest = DraftRequest()

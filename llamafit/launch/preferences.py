@@ -30,8 +30,8 @@ _RULED_OUT_BY = {
     "--load-mode": _LOADING,
     "--mmap": _LOADING,
     "--no-mmap": _LOADING,
-    "-t": ("threads", "batch_threads"),
-    "-tb": ("threads", "batch_threads"),
+    "-t": ("cpu.threads", "batch_threads"),
+    "-tb": ("cpu.threads", "batch_threads"),
     "--spec-type": ("draft.kinds", "draft.path", "draft.repo"),
     "-sm": ("placement.split_mode", "placement.split"),
 }

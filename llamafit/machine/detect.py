@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from llamafit.core.assumptions import Assumptions
+from llamafit.core.assumptions import CORE_TFLOPS, Assumptions
 from llamafit.core.backends import APPLE_BACKEND, DEFAULT_BACKEND, device_name
 from llamafit.core.errors import InputError
 from llamafit.core.machine import HOST, Device, Machine
@@ -14,7 +14,7 @@ from llamafit.core.request import Request
 from llamafit.core.units import MIB
 from llamafit.machine.budgets import with_budgets, with_overruled_kinds
 from llamafit.machine.devices import Readings, describe, guess_listing, visible_cards
-from llamafit.machine.host import Ram, detect_ram
+from llamafit.machine.host import Ram, detect_ram, physical_cores
 from llamafit.machine.listing import DeviceLister, Listed, ask_for_listing, parse_listing
 from llamafit.machine.macos import default_metal_limit_bytes
 from llamafit.machine.measured import with_profile
@@ -37,6 +37,7 @@ def detect(
     """`lister` is the server, where there is one."""
     if options.gpu or options.unified:
         machine = with_overruled_kinds(pretend_machine(options, detect_ram()), options)
+        machine = replace(machine, cores=None if options.unified else physical_cores())
     else:
         machine = _real_machine(options, lister, environment)
     return with_budgets(machine, options, request)
@@ -77,8 +78,12 @@ def _real_machine(
         listed=tuple(device.name for device in devices),
         blas=len(gpus) < len(listed),
         arm=platform.machine().lower() in ("arm64", "aarch64"),
+        cores=physical_cores(),
         system=readings.system,
     )
+    # Beside a GPU the CPU mostly waits for its RAM, and both are taken for a usual desktop's.
+    if machine.cores and not devices:
+        machine = replace(machine, assumptions=Assumptions(cpu_tflops=machine.cores * CORE_TFLOPS))
     if not lister:
         machine = replace(machine, warnings=(_NO_SERVER,))
     elif not devices:

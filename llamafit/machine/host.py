@@ -25,6 +25,10 @@ class Ram(NamedTuple):
         return self.system_bytes or self.total_bytes
 
 
+def physical_cores() -> int | None:
+    return psutil.cpu_count(logical=False)
+
+
 def reserve_bytes(total_bytes: int) -> int:
     """What is kept back for the rest of the machine."""
     return min(max(total_bytes // 10, GIB), 8 * GIB)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from llamafit.core.cache_types import is_quantized
+from llamafit.core.text import plural
 from llamafit.core.units import format_size
 from llamafit.planner.choices import announced_context, needs_whole_input, pinned_context
 from llamafit.planner.plan import Plan
@@ -56,8 +57,18 @@ def _of_pins(plan: Plan) -> Iterator[str]:
     if pinned_context(inputs) is None and cache.streams > 1 and cache.cells < _SHORT_CONTEXT:
         yield f"Each slot gets only {cache.cells:,} tokens. Add -kvu to share them, or set -c."
     yield from _of_batch(plan)
+    yield from _of_threads(plan)
     if plan.limits.cache_ram_mib < 0:
         yield "--cache-ram -1 has no limit in bytes: many short conversations can pass this plan."
+
+
+def _of_threads(plan: Plan) -> Iterator[str]:
+    threads, cores = plan.inputs.request.cpu.threads, plan.inputs.machine.cores
+    if threads and cores and threads > cores:
+        yield (
+            f"-t {threads} is above the CPU's {plural(cores, 'physical core')}, which can make "
+            f"its part of the work many times slower. Give -t {cores}, or leave -t out."
+        )
 
 
 def _of_batch(plan: Plan) -> Iterator[str]:

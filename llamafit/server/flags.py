@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from llamafit.core.cache_types import CACHE_TYPES
 from llamafit.core.request import Override
-from llamafit.core.units import parse_tokens
+from llamafit.core.units import INT32_MAX, parse_tokens
 from llamafit.server import values
 
 
@@ -145,7 +145,7 @@ _OTHER = (
     _value("draft.overrides", "-ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe",
            "N_CPU_MOE_DRAFT SPEC_DRAFT_N_CPU_MOE", _first_experts),
 
-    _value("threads", "-t --threads", "THREADS"),
+    _value("cpu.threads", "-t --threads", "THREADS", values.whole(-INT32_MAX)),
     _value("batch_threads", "-tb --threads-batch"),
     _value("alias", "--alias -a", "ALIAS"),
     _value("api_key", "--api-key", "API_KEY $LLAMA_API_KEY"),

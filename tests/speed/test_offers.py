@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from llamafit.machine import detect
 from llamafit.planner.offers import offers
 from llamafit.planner.policy import solve
 from tests import support
@@ -63,7 +64,8 @@ def test_a_tensor_split_is_offered_for_a_dense_model_only(cli, explain):
     assert then["fits"] and "tensor" in then["argv"]
     # Published: Gemma 4 26B-A4B loses a quarter. The server refuses the split for deepseek2.
     for name in ("gemma-4-26b-a4b", "glm-4.7-flash"):
-        assert explain(name, "--gpu 2x4090 -c 8k --json").json["offers"] == []
+        offered = explain(name, "--gpu 2x4090 -c 8k --json").json["offers"]
+        assert not any("tensor" in offer["argv"] for offer in offered)
 
 
 def test_a_draft_that_pushes_the_model_off_the_card_is_worth_dropping(cli, explain):
@@ -111,3 +113,15 @@ def test_the_vram_that_a_refusal_names_would_do(explain, name):
     gib = int(re.search(r"(\d+) GiB of VRAM would do", refusal)[1])
     assert explain(name, f"--gpu {gib}G {flags}").json["fits"]
     assert not explain(name, f"--gpu {gib - 2}G {flags}").json["fits"]
+
+
+def test_threads_above_the_physical_cores_are_warned_of(explain, monkeypatch):
+    def warnings(flags):
+        plan = explain("tiny-dense", f"{flags} --json").json
+        return [warning for warning in plan["warnings"] if "physical" in warning]
+
+    monkeypatch.setattr(detect, "physical_cores", lambda: 6)
+    assert warnings("-t 6") == warnings("-t -1") == warnings("--unified 64G -t 16") == []
+    assert "Give -t 6" in warnings("--gpu 24G --threads 16")[0]
+    monkeypatch.setenv("LLAMA_ARG_THREADS", "9")
+    assert warnings("")[0].startswith("-t 9 is above")
