@@ -69,7 +69,7 @@ def size_caches(config: Configuration) -> CacheSizes:
     kv = [cache.stream_bytes * streams(config) for cache in caches]
 
     if probed_state is None:
-        states = _recurrent_states(config)
+        states = recurrent_states(config)
         recurrent = [block.state_bytes * states for block in blocks]
         slot_state_bytes = sum(block.state_bytes for block in blocks)
     else:
@@ -118,7 +118,7 @@ def _block_cache(config: Configuration, block: Block) -> _BlockCache:
     )
 
 
-def _recurrent_states(config: Configuration) -> int:
+def recurrent_states(config: Configuration) -> int:
     """Mirrors llama_memory_recurrent, which keeps a state for each token that it may take back."""
     speculation = config.speculation
     if speculation and speculation.rolls_back_state and config.model.traits.rolls_back:

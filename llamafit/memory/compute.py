@@ -8,7 +8,13 @@ formula, so these err upwards and the probe settles the rest.
 from typing import NamedTuple
 
 from llamafit.core.machine import Device
-from llamafit.memory.caches import CacheSizes, block_cells, full_cells, window_cells
+from llamafit.memory.caches import (
+    CacheSizes,
+    block_cells,
+    full_cells,
+    recurrent_states,
+    window_cells,
+)
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.outputs import reserved_logit_rows
 from llamafit.memory.placement import DeviceRole
@@ -20,7 +26,9 @@ _CUT_GRAPH_SHARE = 0.75  # experts in RAM: of the FFN and of the mask's hole, wh
 _CUT_GRAPH_FFN_SHARE = 0.25  # a copied tensor larger than the mask's hole
 _STRANDED_MASK_SHARE = 0.4  # of the logits, how much the masks may lie in front of on a card
 _HOST_STRANDED_MASK_SHARE = 0.5
-_INDEXER_SCORE_BYTES = 5.3  # for each token and indexed cell: GLM 5.3 Flash with four slots
+_LATE_INPUT_ACTIVATIONS = 4  # in RAM; late builds take tokens and embeddings in one batch
+_ROTATED_QUERY_SHARE = 1.5  # a quantized cache is rotated, and so are the queries and the results
+_INDEXER_SCORE_BYTES = 6.5  # for each token and indexed cell: GLM 5.3 Flash with four slots
 _POOLING_ACTIVATIONS = 3.5  # what Flash-Next holds beside them, for its n-gram table and its mixers
 
 PIPELINE_COPIES = 4  # GGML_SCHED_MAX_COPIES
@@ -33,6 +41,9 @@ class _Phases(NamedTuple):
     ffn: int
     recurrent: int
     logits: int
+    queries: int  # the part of `attention` that does not grow with the context
+    weighted_experts: int  # late builds hold the experts' results beside their weighted copies
+    layer_inputs: int  # Gemma's E models look up an embedding for each block, and keep them all
 
 
 class _Masks(NamedTuple):
@@ -69,17 +80,24 @@ def device_bytes(
     masks = _masks(config, phases)
     if not role.lead:
         masks = masks._replace(f32_bytes=0)
-    if config.build.reserves_f16_cache_copy and device.traits.has_cuda_kernels:
-        phases = phases._replace(attention=phases.attention + f16_cache_copy_bytes(config))
+    copies_as_f16 = config.build.reserves_f16_cache_copy and device.traits.has_cuda_kernels
+    if copies_as_f16 and (f16_bytes := f16_cache_copy_bytes(config)):
+        rotated = int(_ROTATED_QUERY_SHARE * phases.queries)
+        phases = phases._replace(attention=phases.attention + f16_bytes + rotated)
     cache_copy = _cache_copy_bytes(config, caches) if role.copies_cache else 0
     peak = _block_peak_bytes(phases, masks, role.copied_bytes, cache_copy)
+    if config.build.has_f16_mask:
+        peak = max(peak, _late_peak_bytes(phases, masks, 0 if cache_copy else role.copied_bytes))
+    peak += phases.layer_inputs * (PIPELINE_COPIES if role.pipelined else 2)
     if role.computes_logits and (output := config.layout.output):
         copied = output.size_bytes if role.copies_output else 0
         share = 1 if device.traits.strands_masks else _STRANDED_MASK_SHARE
         peak = max(peak, _logits_peak_bytes(phases, masks, copied, share))
     if role.pipelined:
         peak += (PIPELINE_COPIES - 1) * masks.input_bytes
-        peak += _PIPELINE_ACTIVATIONS * phases.activation + max(phases.recurrent, phases.ffn // 2)
+        peak += _PIPELINE_ACTIVATIONS * phases.activation
+        if not config.build.has_f16_mask:
+            peak += max(phases.recurrent, phases.ffn // 2)
     return peak
 
 
@@ -87,9 +105,16 @@ def host_bytes(config: Configuration, role: DeviceRole, runs_layers: bool) -> in
     """`runs_layers`: the CPU does its part of a long prompt itself."""
     phases = _phases(config)
     masks = _masks(config, phases)
-    peak = masks.input_bytes * (PIPELINE_COPIES if role.pipelined else 1) + 2 * phases.activation
+    inputs = 2 * phases.activation
+    if config.build.has_f16_mask:
+        count = _PIPELINE_ACTIVATIONS if role.pipelined else _LATE_INPUT_ACTIVATIONS
+        inputs = count * max(4 * config.ubatch * config.model.width, phases.activation // 2)
+    peak = masks.input_bytes * (PIPELINE_COPIES if role.pipelined else 1) + inputs
+    peak += phases.layer_inputs
     if runs_layers:
-        peak = max(peak, _block_peak_bytes(phases, masks, 0, 0))
+        peak = max(peak, _block_peak_bytes(phases, masks, 0, 0) + 2 * phases.layer_inputs)
+        if config.build.has_f16_mask:
+            peak = max(peak, _late_peak_bytes(phases, masks, 0) + 2 * phases.layer_inputs)
         if role.output:
             peak = max(peak, _logits_peak_bytes(phases, masks, 0, _HOST_STRANDED_MASK_SHARE))
     elif role.copies_cache:  # recurrent state is worked on where it lives
@@ -108,13 +133,15 @@ def _phases(config: Configuration) -> _Phases:
     attention = row * max((b.heads * (b.head_k + b.head_v) for b in model.attention), default=0)
     if model.latent:  # the query exists in its parts and joined
         attention += attention // 4
+    queries = attention
     if not config.cache.flash:
         attention += row * model.most_heads * cells
     if not model.traits.cache:  # K and V are activations too, with their f16 copies
         attention += 3 * row * model.width
     expert = max(3 * model.expert_width, model.expert_width + model.width)
     ffn = row * max(3 * model.ffn_width, model.experts_used * expert)
-    recurrent = 4 * row * model.state_width + 2 * config.cache.slots * model.largest_state_bytes
+    states = config.cache.slots + recurrent_states(config)  # those that it reads, and writes
+    recurrent = 4 * row * model.state_width + states * model.largest_state_bytes
     activation, mask_cells = (
         row * model.width * model.residual_streams,
         cells + window_cells(config),
@@ -132,6 +159,9 @@ def _phases(config: Configuration) -> _Phases:
         attention=attention + held,
         ffn=max(ffn, recurrent) + held,
         recurrent=recurrent,
+        queries=queries,
+        weighted_experts=row * model.experts_used * (3 * model.expert_width + 2 * model.width),
+        layer_inputs=row * model.layer_input_width,
         logits=4 * model.vocabulary * reserved_logit_rows(config) if config.layout.output else 0,
     )
 
@@ -165,6 +195,16 @@ def _block_peak_bytes(phases: _Phases, masks: _Masks, copied: int, cache_copy: i
         ffn = copied + host_attention + max(hole, phases.ffn) + 2 * phases.activation
         ffn += int(min(phases.ffn, hole) * _CUT_GRAPH_FFN_SHARE)
     return masks.read_bytes + _LIVE_ACTIVATIONS * phases.activation + max(attention, ffn)
+
+
+def _late_peak_bytes(phases: _Phases, masks: _Masks, copied: int) -> int:
+    """Late builds leave no mask's hole to reuse, and keep the input beside the residual stream.
+
+    A tensor that comes from the host may arrive while attention runs, or beside another.
+    """
+    beside = min(copied, 2 * phases.recurrent)
+    work = max(phases.attention + copied, phases.ffn + copied + beside, phases.weighted_experts)
+    return masks.read_bytes + (_LIVE_ACTIVATIONS + 1) * phases.activation + work
 
 
 def _logits_peak_bytes(phases: _Phases, masks: _Masks, copied: int, share: float) -> int:

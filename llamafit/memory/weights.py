@@ -15,6 +15,7 @@ from llamafit.model.header import Tensor
 from llamafit.model.shape import Model
 
 _INPUTS = ("token_embd.", "position_embd.", "token_types.", "per_layer_token_embd.")
+_WITH_FIRST_BLOCK = ("per_layer_model_proj.", "per_layer_proj_norm.")
 _LAZY_TABLE = "per_layer_token_embd.weight"
 _LARGE_TABLE_BYTES = 4 * GIB  # from which `--lazy-mode auto` leaves a table on disk
 _BLOCK = re.compile(r"blk\.([0-9]{1,6})\.([^.]*)")
@@ -69,10 +70,10 @@ def place_of(buffer: str) -> str:
 
 
 def layer_and_stem(model: Model, tensor: Tensor) -> tuple[int, str]:
-    """A tensor outside the blocks has no stem, and counts to the output layer."""
+    """A tensor outside the blocks has no stem, and as a rule counts to the output layer."""
     if block := _BLOCK.match(tensor.name):
         return min(int(block[1]), len(model.blocks)), block[2]
-    return len(model.blocks), ""
+    return 0 if tensor.name.startswith(_WITH_FIRST_BLOCK) else len(model.blocks), ""
 
 
 def is_expert(stem: str) -> bool:

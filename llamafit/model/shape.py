@@ -50,6 +50,7 @@ class Model:
     latent: bool  # MLA: V is a view of K
     state_width: int  # the widest activation of a recurrent block
     residual_streams: int = 1  # hyper-connections carry several, each of the model's width
+    layer_input_width: int = 0  # of the embeddings that a token has for each block, together
     possible_window: int = 0  # the file has a window, and we do not know which blocks use it
     tapped_layers: int = 0  # of a draft: how many of its model's layers it reads the inputs of
 
@@ -119,6 +120,7 @@ def read_model(name: str, header: Header, overrides: Iterable[tuple[str, object]
         or bool(keys("attention.key_length_mla") and keys("attention.value_length_mla")),
         state_width=state_width(keys, traits),
         residual_streams=keys("hyper_connection.count") or 1,
+        layer_input_width=keys("embedding_length_per_layer_input") * len(blocks),
         possible_window=keys("attention.sliding_window") if traits is UNKNOWN else 0,
         tapped_layers=len(keys.listed("target_layers")),
     )

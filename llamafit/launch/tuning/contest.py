@@ -1,6 +1,5 @@
 """Which plans are timed, and in which order."""
 
-
 from llamafit.core.measurements import with_measurements
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, with_command
