@@ -1,5 +1,6 @@
-"""Computed sizes against llama-server's own: python -m benchmarks.accuracy [MODEL...]"""
+"""Computed sizes against llama-server's own: python -m benchmarks.accuracy [--build B] [MODEL...]"""
 
+import argparse
 import itertools
 import os
 import statistics
@@ -16,8 +17,9 @@ from tests import support
 
 CARD = "Simulated:900000:8.9"
 CONTEXTS = (4096, 32768, 131072)
-NOT_MODELS = ("lora", "mmproj", "-of-")
-TOO_NEW_FOR_CUDA = ("gemma4", "qwen35", "qwen35moe")  # these run on build 9222, with no GPU
+NOT_MODELS = ("lora", "mmproj", "-of-", "mtp-file", "assistant", "dflash", "dspark", "eagle3")
+# The CUDA build of January cannot load these.
+NEED_THE_NEWEST = ("gemma4", "qwen35", "qwen35moe", "deepseek4", "qwen4exp", "glm5-next")
 
 
 class Sample(NamedTuple):
@@ -40,14 +42,18 @@ class Sample(NamedTuple):
 
 
 def compare(path, build, flags):
-    """Every item of one set of flags. The probe does not map the file, so nor does the plan."""
-    words, server = ["--no-mmap", *flags.split()], read_server(support.server(build), os.environ)
+    """Every item of one set of flags. The probe maps nothing and counts every table as loaded."""
+    server, words = read_server(support.server(build), os.environ), flags.split()
+    if server.capabilities.has("--no-mmap"):
+        words.append("--no-mmap")
+    else:
+        words += ["--load-mode", "none", "--lazy-mode", "off"]
     plan = llamafit.plan(path, words, server=server.path, ram="2T", no_probe=True)
     items = [item for pool in plan.to_dict()["pools"] for item in pool["items"]]
     arguments = support.arguments(plan.argv[1:], server.capabilities)
     measured = probe.measure(server, [path], arguments, [CARD])
     # With no GPU in use, the BLAS backend reports the CPU's compute buffer a second time.
-    twice = measured.rows.keys() == {HOST} and "BLAS" in server.list_devices(None)
+    twice = measured.rows.keys() == {HOST} and "BLAS" in server.list_devices(None, {})
     case = f"{os.path.basename(path)} {flags}"
     for place, row in measured.rows.items():
         for kind, ours, theirs in (
@@ -59,25 +65,33 @@ def compare(path, build, flags):
             yield Sample(case, place, kind, size / MIB, theirs // MIB)
 
 
-def samples(name):
+def samples(name, build):
     model = support.model(name)
-    build, offloads = "cuda-7880", ["-ngl 999", f"-ngl {len(model.blocks) // 2}"]
+    if build != "debian" and model.architecture in NEED_THE_NEWEST:
+        return
+    one_card = "--device CUDA0"
+    offloads = ["-ngl 999 -ts 1,1", f"-ngl 999 {one_card}", f"-ngl {len(model.blocks) // 2} {one_card}"]
     if model.experts:
-        offloads.append(f"-ncmoe {len(model.blocks) // 2}")
+        offloads.append(f"-ncmoe {len(model.blocks) // 2} {one_card}")
     kinds = ("f16", "q8_0") if can_quantize(support.inputs(name, support.machine(80))) else ("f16",)
-    if model.architecture in TOO_NEW_FOR_CUDA:
-        build, offloads = "cpu-9222", [""]
     for context, kind, slots, offload in itertools.product(CONTEXTS, kinds, (1, 4), offloads):
-        flags = f"-c {context} -ctk {kind} -np {slots} {'-kvu' if slots > 1 else ''} {offload}"
+        flags = (
+            f"-c {context} -ub 512 -ctk {kind} -np {slots} {'-kvu' if slots > 1 else ''} {offload}"
+        )
         yield from compare(support.zoo(name), build, flags)
 
 
 def main():
     if "SIMGPU_LEDGER" not in os.environ:
-        command = [*support.on_cards(CARD), sys.executable, "-m", __spec__.name, *sys.argv[1:]]
+        command = [*support.on_cards(CARD, CARD), sys.executable, "-m", __spec__.name, *sys.argv[1:]]
         os.execv(command[0], command)
-    names = sys.argv[1:] or sorted(path.stem for path in support.ZOO.glob("*.gguf"))
-    found = [s for n in names if not any(word in n for word in NOT_MODELS) for s in samples(n)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="MODEL", help="default: the whole zoo")
+    parser.add_argument("--build", choices=["debian", "cuda-7880"], default="debian")
+    args = parser.parse_args()
+    names = args.names or sorted(path.stem for path in support.ZOO.glob("*.gguf"))
+    models = [name for name in names if not any(word in name for word in NOT_MODELS)]
+    found = [sample for name in models for sample in samples(name, args.build)]
     print(f"{len({sample.case for sample in found})} runs")
     for kind, on_host in itertools.product(("weights", "cache", "compute"), (False, True)):
         group = [

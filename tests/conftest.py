@@ -35,12 +35,20 @@ settings.load_profile("quick")
 _INHERITED = ("LLAMA_", "LLAMAFIT_", "GGML_", "CUDA_VISIBLE", "NO_COLOR", "FORCE_COLOR", "COLUMNS")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    report = yield
+def _never_skipped_in_ci(report):
     if report.skipped and os.environ.get("CI"):
         report.outcome = "failed"
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _never_skipped_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _never_skipped_in_ci((yield))
 
 
 @pytest.fixture(autouse=True)

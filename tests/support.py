@@ -13,6 +13,7 @@ import urllib.request
 from pathlib import Path
 
 import psutil
+import pytest
 
 from llamafit.core.capabilities import Capabilities
 from llamafit.core.machine import Device, Machine
@@ -40,6 +41,8 @@ def zoo(name):
 
 
 def server(build):
+    if build == "debian" and not (LAB / build / ".complete").exists():
+        pytest.skip("the lab's newest build needs Debian's apt", allow_module_level=True)
     return str(LAB / build / "bin/llama-server")
 
 

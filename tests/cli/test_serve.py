@@ -11,7 +11,7 @@ from tests import support
 from tests.support import LLAMAFIT, zoo
 
 pytestmark = pytest.mark.usefixtures("lab")
-TINY = [zoo("tiny-dense"), "-c", "1k", "--server", support.server("cpu-9222")]
+TINY = [zoo("tiny-dense"), "-c", "1k", "--server", support.server("debian")]
 SERVE = [*LLAMAFIT, "serve", *TINY]
 
 
@@ -79,7 +79,7 @@ def test_quiet_json_and_force(cli):
 
 
 def test_what_cannot_be_planned_passes_through_with_force(cli):
-    router = "serve", "--server", support.server("cpu-9222"), "--models-dir", "here"
+    router = "serve", "--server", support.server("debian"), "--models-dir", "here"
     assert cli(*router).is_error(2, "--models-dir", "here")
     assert cli(*router, "--force", "--dry-run").out == f"{router[2]} --models-dir here\n"
 

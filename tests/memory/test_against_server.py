@@ -61,6 +61,7 @@ FAMILIES = {
     "llama, which ignores the window": lambda: family("llama", WINDOW, BEFORE),
     "qwen3, which ignores the window": lambda: family("qwen3", WINDOW, BEFORE, True),
     "lfm2": lfm2,
+    "nanbeige, which loops": lambda: family("nanbeige", {"num_loops": 2}, BEFORE),
 }
 
 
@@ -73,7 +74,7 @@ def off(path, build, flags):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_families_that_the_zoo_lacks(tmp_path, name):
     (path,) = FAMILIES[name]().write(tmp_path / "model.gguf")
-    assert off(path, "cpu-9222", "-c 32768 -np 2") == []
+    assert off(path, "debian", "-c 32768 -np 2") == []
 
 
 def test_mamba_with_zero_heads(tmp_path):
@@ -85,12 +86,16 @@ def test_mamba_with_zero_heads(tmp_path):
 @pytest.mark.parametrize(
     ("name", "build", "flags"),
     [
-        ("tiny-swa", "cpu-9222", "-c 16384 --swa-full"),
+        ("tiny-swa", "debian", "-c 16384 --swa-full"),
         ("tiny-swa", "cpu-7423", "-c 5000 -np 3 -ub 256 -ctk q4_0"),
         ("tiny-swa", "cpu-9222", "-c 16384 --override-kv gemma3.attention.sliding_window=int:2048"),
         ("tiny-hybrid", "cpu-8646", "-c 16384 -np 3"),
         ("tiny-moe", "cpu-9222", "-c 16384 -fa off"),
-        ("gemma-4-e4b", "cpu-9222", "-c 32768"),
+        ("gemma-4-e4b", "debian", "-c 32768"),
+        ("tiny-compressed", "debian", "-c 32768 -np 4 -kvu -ub 512"),
+        ("tiny-compressed", "debian", "-c 20000 -np 2 -ctk q8_0 --spec-type draft-dflash"),
+        ("qwen3.8-flash-next", "debian", "-c 65536 -np 2 -ctk q8_0 -ub 512"),
+        ("glm-5.3-flash", "debian", "-c 65536 -np 2 -kvu --spec-type draft-mtp -ub 512"),
         ("qwen3.6-27b-mtp", "cpu-9222", "-c 8192 -np 1 --spec-type draft-mtp --spec-draft-n-max 3"),
         ("glm-4.7-flash", "cpu-7423", "-c 8192"),
         ("nomic-embed-text-v1.5", "cpu-9222", "-c 8192 -b 8192 -ub 8192 --embeddings"),
@@ -101,6 +106,7 @@ def test_flags_that_move_memory(name, build, flags):
 
 
 def test_the_accuracy_benchmark_on_a_simulated_card():
+    support.server("debian")  # skips where there is no such build
     command = [sys.executable, "-m", "benchmarks.accuracy", "tiny-swa"]
     result = subprocess.run(command, cwd=support.ROOT, capture_output=True, text=True)
-    assert (result.returncode, result.stdout[:7]) == (0, "24 runs"), result.stdout + result.stderr
+    assert (result.returncode, result.stdout[:7]) == (0, "36 runs"), result.stdout + result.stderr

@@ -35,6 +35,24 @@ def test_the_files_that_llama_server_would_pick(wanted, without, expected):
     assert hub_files.choose(wanted, paths) == expected
 
 
+DRAFTS = ["m-Q4_0.gguf", "mtp-m-BF16.gguf", "mtp-m-Q4_K.gguf", "mtp-m-Q4_0.gguf"]
+DRAFTS += ["other/mtp-m-Q8_0.gguf", "dflash-m-Q8_0.gguf", "dspark-m-Q8_0.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("tag", "kinds", "expected"),
+    [
+        ("q4_0", "draft-mtp", "mtp-m-Q4_0.gguf"),
+        ("Q8_0", "draft-mtp", "mtp-m-Q4_K.gguf"),
+        ("BF16", "draft-mtp ngram-mod", "mtp-m-BF16.gguf"),
+        ("", "draft-dflash draft-dspark", "dspark-m-Q8_0.gguf"),
+        ("", "draft-eagle3 draft-simple", None),
+    ],
+)
+def test_the_draft_file_that_llama_server_would_pick(tag, kinds, expected):
+    assert hub_files.choose_draft(HubModel("a/b", tag), kinds.split(), DRAFTS) == expected
+
+
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     hub = Hub()
@@ -45,6 +63,11 @@ def hub(monkeypatch, tmp_path):
             "mmproj-F16.gguf": zoo("tiny-swa-mmproj"),
         },
         "lab/draft": {"draft-Q8_0.gguf": zoo("tiny-dense")},
+        "lab/hybrid": {
+            "m-Q4_K_M.gguf": zoo("tiny-hybrid"),
+            "mtp-m-Q8_0.gguf": zoo("tiny-hybrid-mtp-file"),
+            "dflash-m-Q8_0.gguf": zoo("tiny-hybrid-dflash"),
+        },
         "lab/large": {
             "m-Q2_K.gguf": zoo("llama-3.1-8b"),
             "m-Q3_K_M.gguf": zoo("qwen3-32b"),
@@ -94,7 +117,7 @@ def test_serve_downloads_once_and_then_needs_no_hub(lab, hub, tmp_path, monkeypa
     hub.gated.add("lab/tiny")
     argv = [*support.LLAMAFIT, "serve", "-hf", "lab/tiny", "-c", "1k"]
     for _ in "12":
-        with support.serving([*argv, "--server", support.server("cpu-9222")], tmp_path) as served:
+        with support.serving([*argv, "--server", support.server("debian")], tmp_path) as served:
             assert served.answers()
             assert served.call("/props")["modalities"]["vision"]
             assert served.call("/v1/models")["data"][0]["id"] == "lab/tiny"
@@ -107,13 +130,39 @@ def test_serve_downloads_once_and_then_needs_no_hub(lab, hub, tmp_path, monkeypa
 @pytest.fixture
 def download(cli, script):
     """Runs `serve` as far as the exec."""
-    server = support.server("cpu-9222")
+    server = support.server("debian")
     return lambda *words: cli("serve", "--server", server, "--no-probe", "--json", *words)
 
 
 @pytest.fixture(autouse=True)
 def no_exec(monkeypatch):
     monkeypatch.setattr("llamafit.server.process.become", lambda *_: None)
+
+
+def test_a_draft_file_comes_with_its_model(cli, hub, download):
+    def draft_bytes(result):
+        items = (item for pool in result.json["pools"] for item in pool["items"])
+        return sum(item["bytes"] for item in items if item["kind"] == "draft")
+
+    assert "-md" not in download("-hf", "lab/hybrid", "--no-probe").json["argv"]
+    words = "-hf", "lab/hybrid:Q4_K_M", "--spec-type", "draft-mtp", "-c", "1k", "--no-probe"
+    remote = cli("flags", *words, "--json")  # only -hf makes the server fetch what is missing
+    assert remote.value("-hf") == "lab/hybrid:Q4_K_M" and draft_bytes(remote) > 0
+    listed = cli("explain", "-hf", "lab/hybrid", "--spec-type", "draft-dflash", "--json")
+    assert draft_bytes(listed) > 0
+    assert Path(download(*words).value("-md")).name == "mtp-m-Q8_0.gguf"
+    hub.requests.clear()
+    assert Path(download(*words).value("-md")).name == "mtp-m-Q8_0.gguf" and not hub.requests
+
+
+def test_hfd_prefers_a_draft_file_to_a_whole_model(hub, download):
+    def drafting(*flags):
+        result = download(zoo("tiny-hybrid"), "-hfd", "lab/hybrid", "--no-probe", *flags)
+        return Path(result.value("-md")).name, result.value("--spec-type")
+
+    assert drafting() == ("mtp-m-Q8_0.gguf", "draft-mtp")
+    assert drafting("--spec-type", "draft-dflash") == ("dflash-m-Q8_0.gguf", "draft-dflash")
+    assert drafting("--spec-type", "draft-simple") == ("m-Q4_K_M.gguf", "draft-simple")
 
 
 def test_the_cache_is_used_without_the_network(cli, hub, download, tmp_path, monkeypatch):

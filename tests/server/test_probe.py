@@ -11,6 +11,9 @@ from llamafit.core.units import MIB
 from llamafit.model.architectures import ARCHITECTURES
 from llamafit.server import probe
 from tests import support
+from tests.lab.hollow import archs
+from tests.lab.hollow.blocks import Dims
+from tests.lab.hollow.vocab import Vocab
 from tests.support import zoo
 
 pytestmark = pytest.mark.usefixtures("lab")
@@ -33,7 +36,7 @@ def test_it_leaves_the_users_port_and_log_alone(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_LOG_FILE", str(tmp_path / "a.log"))
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flags = "--port", taken.getsockname()[1], "--log-file", tmp_path / "b.log", "--json"
-        result = cli("flags", zoo("tiny-swa"), "--server", support.server("cpu-9222"), *flags)
+        result = cli("flags", zoo("tiny-swa"), "--server", support.server("debian"), *flags)
     assert sources(result)["kv"] == "measured" and not list(tmp_path.glob("*.log"))
 
 
@@ -66,12 +69,15 @@ def test_a_model_that_the_build_cannot_load(cli):
 
 
 @pytest.mark.parametrize(
-    ("name", "architecture"), [("tiny-swa", "gemma3"), ("tiny-hybrid", "qwen35")]
+    ("name", "architecture"),
+    [("tiny-swa", "gemma3"), ("tiny-hybrid", "qwen35"), ("tiny-compressed", "deepseek4")],
 )
 def test_an_unknown_architecture_rests_on_the_probe(cli, monkeypatch, name, architecture):
+    """DeepSeek V4 logs an empty cache first, and those that grow after its window."""
+
     def sizes(*more):
         flags = "-c", "16k", "-np", "2", "--ctx-checkpoints", "2", "--json", *more
-        result = cli("flags", zoo(name), "--server", support.server("cpu-9222"), *flags)
+        result = cli("flags", zoo(name), "--server", support.server("debian"), *flags)
         mib = {item["kind"]: item["bytes"] / MIB for item in result.json["pools"][0]["items"]}
         return (
             mib["kv"] + mib.get("recurrent", 0),
@@ -83,15 +89,28 @@ def test_an_unknown_architecture_rests_on_the_probe(cli, monkeypatch, name, arch
     monkeypatch.delitem(ARCHITECTURES, architecture)
     measured_cache, bounded_checkpoints, (warning,) = sizes()
     assert measured_cache == pytest.approx(cache, abs=1.5) and "rests on the probe" in warning
-    assert checkpoints <= bounded_checkpoints < 1.3 * checkpoints
+    # The bound is all that does not grow: a window's whole cache, and the probes' rounding.
+    assert checkpoints <= bounded_checkpoints < 2 * checkpoints + 24
     guessed_cache, _, (warning,) = sizes("--no-probe")
     assert guessed_cache > cache and "errs on the large side" in warning
+
+
+def test_without_a_probe_an_unknown_hybrid_has_a_state(cli, tmp_path):
+    """Not one of its keys is known to describe a state."""
+    dims = Dims(32, 4096, 4096, 32, 8, 128, 32768)
+    hybrid = archs.llama("Hybrid", Vocab("gpt2", 2048, 1700, "qwen2"), dims)
+    hybrid.metadata = {key.replace("llama.", "novel."): v for key, v in hybrid.metadata.items()}
+    hybrid.arch = "novel"
+    (path,) = hybrid.write(tmp_path / "novel.gguf")
+    result = cli("flags", path, "--gpu", "24G", "--ram", "4G", "--json")
+    assert {"recurrent", "checkpoints"} <= sources(result).keys()
+    assert 0 < int(result.value("--ctx-checkpoints")) < 32
 
 
 def test_an_unknown_architecture_holds_on_a_tight_card(tmp_path):
     forget = "from llamafit.model.architectures import ARCHITECTURES as A; del A['gemma3']"
     argv = [sys.executable, "-c", f"{forget}; from llamafit.cli import main; main()", "serve"]
-    argv += [zoo("gemma-3-12b"), "--server", support.server("cuda-7880"), "--cache-ram", "0"]
+    argv += [zoo("gemma-3-12b"), "--server", support.server("debian"), "--cache-ram", "0"]
     cards = support.on_cards(support.RTX_3060, ledger=(ledger := tmp_path / "ledger.json"))
     with support.serving([*cards, *argv], tmp_path) as served:
         assert served.answers()
@@ -102,12 +121,12 @@ def test_an_unknown_architecture_holds_on_a_tight_card(tmp_path):
     assert card["failures"] == 0 and card["min_free"] < 640 * MIB and context > 16384
 
 
-@pytest.mark.parametrize("build", ["cpu-7423", "cpu-9222"])
+@pytest.mark.parametrize("build", ["cpu-7423", "debian"])
 def test_auto_is_understood_by_every_build(cli, build):
     flags = "-np", "auto", "-ngl", "auto", "--server", support.server(build), "--json"
     assert sources(cli("flags", zoo("tiny-swa"), *flags))["kv"] == "measured"
 
 
 def test_a_flag_that_the_build_refuses(cli):
-    flags = "-ot", "ffn=CPU_nonsense", "--server", support.server("cpu-9222")
+    flags = "-ot", "ffn=CPU_nonsense", "--server", support.server("debian")
     assert cli("flags", zoo("tiny-swa"), *flags).is_error(2, "unknown buffer type")

@@ -1,0 +1,107 @@
+"""Draft files against what the newest build really takes, on simulated cards."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+
+from llamafit.core.units import MIB
+from llamafit.model import drafts
+from llamafit.planner.policy import solve
+from tests import support
+from tests.support import zoo
+
+CARD = "RTX 3090:24576:8.6"
+HYBRID_DFLASH = "tiny-hybrid", "tiny-hybrid-dflash"
+
+
+def planned_and_served(tmp_path, name, flags, cards=1, prompt_tokens=600):
+    """The plan, the ledger of its cards after one request, and the server's log."""
+    words = "flags", zoo(name), "--server", support.server("debian"), "--json", "--no-probe"
+    words += ("-c", "16384", "-ub", "512", "-lv", "4", *flags)
+    plan = json.loads(support.run(*words, before=support.on_cards(*[CARD] * cards)).stdout)
+    ledger = tmp_path / "ledger.json"
+    argv = [*support.on_cards(*[CARD] * cards, ledger=ledger), *plan["argv"]]
+    with support.serving(argv, tmp_path) as served:
+        assert served.started(), served.log.read_text()[-2000:]
+        body = {"prompt": [50] * prompt_tokens, "n_predict": 6, "ignore_eos": True}
+        assert served.call("/completion", body)["timings"]["draft_n"] > 0
+    return plan, json.loads(ledger.read_text())["cards"], served.log.read_text()
+
+
+@pytest.mark.usefixtures("lab")
+@pytest.mark.parametrize(
+    ("name", "flags", "cards"),
+    [
+        ("qwen3.6-27b-mtp", ["--spec-type", "draft-mtp", "-ctk", "q8_0"], 1),
+        ("qwen3.5-27b", ["-md", zoo("qwen3.6-27b-mtp-file")], 1),
+        ("qwen3.5-27b", ["-md", zoo("qwen3.5-27b-dflash"), "--spec-draft-n-max", "15"], 2),
+        ("llama-3.1-8b", ["-md", zoo("llama-3.1-8b-eagle3"), "--cache-ram", "0"], 1),
+        ("gemma-4-26b-a4b", ["-md", zoo("gemma-4-26b-a4b-assistant"), "-ts", "1,1"], 2),
+    ],
+    ids=["own NextN", "MTP file", "DFlash", "EAGLE", "assistant"],
+)
+def test_each_card_is_planned_at_its_peak(tmp_path, name, flags, cards):
+    plan, ledger, _ = planned_and_served(tmp_path, name, [*flags, "--ctx-checkpoints", "0"], cards)
+    for pool, card in zip(plan["pools"], ledger, strict=False):
+        planned = sum(item["bytes"] for item in pool["items"] if item["kind"] != "driver")
+        taken = card["peak"]["malloc"] + card["peak"]["vmm"]
+        assert card["failures"] == 0 and -32 * MIB < planned - taken < 256 * MIB
+
+
+@pytest.mark.usefixtures("lab")
+def test_a_checkpoint_holds_the_drafts_window(tmp_path):
+    name, draft = HYBRID_DFLASH
+    flags = "-md", zoo(draft), "-np", "1", "--ctx-checkpoints", "1"
+    plan, _, log = planned_and_served(tmp_path, name, flags, prompt_tokens=1200)
+    largest_mib = max(map(float, re.findall(r"context checkpoint .*size = ([\d.]+) MiB", log)))
+    (planned,) = (i["bytes"] for i in plan["pools"][-1]["items"] if i["kind"] == "checkpoints")
+    assert planned / MIB == pytest.approx(2 * largest_mib, abs=0.05)  # speculation keeps one more
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("qwen3.6-27b-mtp-file", "draft-mtp"),
+        ("gemma-4-26b-a4b-assistant", "draft-mtp"),
+        ("qwen3.5-27b-dflash", "draft-dflash"),
+        ("qwen3.5-27b-dspark", "draft-dspark"),
+        ("llama-3.1-8b-eagle3", "draft-eagle3"),
+        ("llama-3.2-1b", None),
+    ],
+)
+def test_the_kind_comes_from_the_header(name, kind):
+    assert drafts.kind_of(support.model(name)) == kind
+
+
+def with_draft(name, draft, machine, flags=""):
+    inputs = support.inputs(name, machine, f"-md {draft} -c 8192 {flags}")
+    return solve(replace(inputs, draft=support.model(draft)))
+
+
+@pytest.mark.parametrize("card", ["CUDA0", "CUDA1"])
+def test_the_output_goes_to_the_device_that_the_user_gave_the_draft(card):
+    plan = with_draft("qwen3.5-27b", "qwen3.5-27b-dflash", support.machine(24, 24), f"-devd {card}")
+    holders = [device.name for device, start, end in plan.placement.ranges() if start < end]
+    assert plan.fits and holders[-1] == card
+
+
+@pytest.mark.parametrize("second_gib", [3, 3.5, 4, 5, 8])
+def test_an_assistant_has_the_caches_that_it_reads_on_its_card(second_gib):
+    machine = support.machine(16, second_gib)
+    plan = with_draft("gemma-4-26b-a4b", "gemma-4-26b-a4b-assistant", machine)
+    device, start, end = plan.placement.ranges()[-1]
+    assert plan.fits and end - start >= 3  # the last windowed block, the last full one, the output
+    assert {d.setting: d.value for d in plan.decisions}["draft.devices"] == (device.name,)
+
+
+def test_mtp_without_nextn_blocks_is_refused_before_the_weights_load(cli):
+    line = "flags", zoo("tiny-hybrid"), "--gpu", "8G", "--spec-type", "draft-mtp"
+    assert cli(*line).is_error(2, "the model has none", "-md")
+    assert cli(*line, "-md", zoo("tiny-dense")).is_error(2, "the draft has none")
+    assert cli(*line, "--force").status == 0
+
+
+def test_a_draft_in_place_of_the_model(cli):
+    assert cli("flags", zoo("tiny-hybrid-dflash"), "--gpu", "8G").is_error(2, "is a draft", "-md")

@@ -1,0 +1,39 @@
+import re
+
+import pytest
+
+from llamafit.core.units import GIB, MIB
+from tests import support
+from tests.support import zoo
+
+FLASH_NEXT = zoo("qwen3.8-flash-next")
+
+
+def host_weights(result):
+    items = (item for pool in result.json["pools"] for item in pool["items"])
+    return sum(i["bytes"] for i in items if (i["place"], i["kind"]) == ("host", "weights"))
+
+
+def test_the_probe_counts_the_table_and_the_plan_does_not(cli, lab, tmp_path):
+    line = "flags", zoo("gemma-4-e4b"), "-c", "1k", "--no-repack", "--no-warmup", "--json"
+    line += "--server", support.server("debian")
+    resident, lazy = cli(*line), cli(*line, "-lzm", "on")
+    argv = [*support.on_cards(support.RTX_3060), *lazy.json["argv"], "-ngl", "99", "-lv", "4"]
+    with support.serving(argv, tmp_path) as served:
+        assert served.started()
+    table_mib = int(re.search(r"size = (\d+) MiB\) lazy read", served.log.read_text())[1])
+    assert (host_weights(resident) - host_weights(lazy)) / MIB == pytest.approx(table_mib, abs=1)
+
+
+def test_a_large_table_stays_on_disk_unless_that_is_turned_off(cli):
+    line = "flags", FLASH_NEXT, "--gpu", "96G", "--ram", "16G", "--json"
+    assert host_weights(cli(*line)) < GIB and "--lazy-mode" not in cli(*line).json["argv"]
+    assert cli(*line, "-lzm", "off", "-ngl", "99").status == 3
+
+
+def test_beside_an_integrated_gpu_it_has_to_be_asked_for(cli):
+    """The server takes `auto` for `off` there, and would not start."""
+    crowded = cli("flags", FLASH_NEXT, "--unified", "cuda:128G", "--json")
+    assert crowded.value("--lazy-mode") == "on" and host_weights(crowded) < GIB
+    roomy = cli("flags", FLASH_NEXT, "--unified", "cuda:256G", "--json")
+    assert "--lazy-mode" not in roomy.json["argv"] and host_weights(roomy) > 26 * GIB

@@ -1,0 +1,61 @@
+import json
+import subprocess
+import sys
+from itertools import count
+
+import pytest
+
+from llamafit.core.machine import HOST
+from llamafit.core.probe_result import ProbeResult, ProbeRow
+from llamafit.core.units import GIB
+from llamafit.planner.confirm import confirmed
+from llamafit.planner.policy import solve
+from tests import support
+
+PLAN_EACH = """
+import json, sys, llamafit
+model, server, *contexts = sys.argv[1:]
+plans = [llamafit.plan(model, ["-c", c], server=server, ram="32G").to_dict() for c in contexts]
+print(json.dumps(plans))
+"""
+
+
+@pytest.mark.parametrize("build", ["cuda-7880", "debian"])
+def test_with_real_probes_a_smaller_context_is_never_slower(lab, build):
+    """Build 7880 reserves 3 GiB on Granite's second card, but only when it runs a pipeline."""
+    command = [*support.on_cards(support.RTX_3060, support.RTX_3060), sys.executable, "-c"]
+    command += [PLAN_EACH, support.zoo("granite-4.0-h-small"), support.server(build)]
+    plans = json.loads(subprocess.check_output([*command, "32768", "98304", "262144"]))
+    seconds = [plan["speed"]["turn_seconds"] for plan in plans]
+    assert seconds == sorted(seconds)
+    assert [(plan["spilled"], plan["warnings"]) for plan in plans[:2]] == [(0, [])] * 2
+
+
+def as_planned(plan, more_compute=0):
+    """A probe that agrees with the formulas, but for the card's compute buffer."""
+    tally = plan.tally
+
+    def row(place, more):
+        cache = tally[place, "kv"] + tally[place, "recurrent"]
+        return ProbeRow(tally[place, "weights"], cache, tally[place, "compute"] + more)
+
+    return ProbeResult({"CUDA0": row("CUDA0", more_compute), HOST: row(HOST, 0)})
+
+
+def test_a_confirmed_plan_is_kept_when_no_later_one_holds():
+    inputs = support.inputs("llama-3.1-8b", support.machine(8), "-ctk f16")
+    runs = count()
+
+    def measure(plan):
+        """The first plan has room to spare, and every bolder one overflows."""
+        return as_planned(plan, GIB if next(runs) else -plan.tally["CUDA0", "compute"])
+
+    plan = confirmed(inputs, measure)
+    assert next(runs) > 1 and plan.measured and plan.fits
+    assert (plan.candidate, plan.spilled_bytes) == (solve(inputs).candidate, 0)
+
+
+def test_probes_that_never_agree_end_in_a_warning():
+    inputs = support.inputs("llama-3.1-8b", support.machine(16), "-ctk f16 -np 1")
+    plan = confirmed(inputs, lambda plan: as_planned(plan, GIB))
+    assert plan.fits and not plan.measured and "did not settle" in plan.notes[0]
