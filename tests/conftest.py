@@ -93,6 +93,7 @@ class Result(NamedTuple):
 def cli(monkeypatch):
     """Runs the command line in this process, on a machine with 64 GiB, no GPU and no server."""
     monkeypatch.setattr(detect, "detect_ram", lambda: Ram(64 * GIB, 56 * GIB))
+    monkeypatch.setattr(detect, "physical_cores", lambda: 8)
     monkeypatch.setattr(detect, "read_cards", list)
     monkeypatch.setattr(running, "read_cards", list)
     monkeypatch.setattr(detect, "_is_apple_silicon", bool)
