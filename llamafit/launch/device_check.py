@@ -76,8 +76,8 @@ def measure(
     environment = {**server.environment, **showing_only(shown, server.environment)}
     # Named, since -mg and -ts would otherwise count among the cards that are shown.
     named = [argument_for("--device", ",".join(device.name for device in planned) or "none")]
-    if job.request.placement.split_mode == "none" and planned:
-        named.append(argument_for("-mg", "0"))
+    if job.request.placement.split_mode == "none":
+        named.append(argument_for("-mg", "0" if planned else "-1"))
     keys = {argument.key for argument in named}
     kept = [argument for argument in arguments if argument.key not in keys]
     renamed = [_renamed(argument, new_names) for argument in (*kept, *named)]

@@ -25,7 +25,7 @@ def with_carve_out(device: Device, ram: Ram, drm: DrmGpu | None) -> Device:
         evidence = Evidence("reported", "installed RAM less what Windows sees")
         found = _from_listing(device, min(size, device.total_bytes), ram, evidence)
     else:
-        evidence = Evidence("assumed", "it lists more memory than RAM alone explains")
+        evidence = Evidence("assumed", "RAM alone does not explain its size")
         found = _from_listing(device, _guessed_bytes(device, ram.visible_bytes), ram, evidence)
     if not found or found.total_bytes < _LEAST_BYTES:
         return device

@@ -45,11 +45,11 @@ class MachineFile:
 def to_json(described: MachineFile) -> dict[str, Any]:
     import msgspec
 
-    public = replace(described, machine=_without_private_facts(described.machine))
+    public = replace(described, machine=without_private_facts(described.machine))
     return {KEY: {"format": FORMAT, **msgspec.to_builtins(public, order="deterministic")}}
 
 
-def _without_private_facts(machine: Machine) -> Machine:
+def without_private_facts(machine: Machine) -> Machine:
     """No serial number, no address of an RPC server, and nothing of what the machine is serving."""
     remote = [device for device in machine.as_listed if device.traits.is_remote]
     names = {device.name: device_name(device.backend, i) for i, device in enumerate(remote)}

@@ -70,6 +70,10 @@ def _placement(plan: Plan) -> Iterator[Decision]:
     must_name = names != machine.listed or machine.has_doubtful_devices
     if asked.devices is None and asked.split_mode != "none" and must_name:
         yield _devices(plan, names)
+    elif asked.devices is None and not all(device.can_open for device in machine.all_devices):
+        # With -sm none the server still opens every card that --device does not rule out.
+        yield Decision("placement.devices", names, Cause.REQUIRED)
+        yield Decision("placement.main_gpu", 0 if names else -1, Cause.REQUIRED)
     if not asked.split and len(names) > 1 and plan.gpu_layers:
         yield Decision("placement.split", placement.shares or placement.counts, Cause.BEST)
     if placement.moved:

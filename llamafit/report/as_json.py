@@ -106,7 +106,7 @@ def _pool(pool: Pool) -> JsonObject:
 
 def machine_object(described: MachineFile) -> JsonObject:
     """People attach this to bug reports, so it has nothing private."""
-    machine = described.machine
+    machine = machine_file.without_private_facts(described.machine)
     pools = [
         {"name": d.name, "total": d.total_bytes, "available": d.free_bytes}
         for d in machine.devices
@@ -116,7 +116,7 @@ def machine_object(described: MachineFile) -> JsonObject:
     devices = [
         {
             "name": device.name,
-            "description": "" if device.traits.is_remote else device.description,
+            "description": device.description,
             "backend": device.backend,
             "pool": device.pool,
             "evidence": device.evidence and asdict(device.evidence),
@@ -133,6 +133,6 @@ def machine_object(described: MachineFile) -> JsonObject:
         "pools": [*pools, host],
         "devices": devices,
         "measurements": [measurement._asdict() for measurement in machine.measurements],
-        "warnings": list(machine.warnings),
+        "warnings": list(described.machine.warnings),
         **machine_file.to_json(described),
     }

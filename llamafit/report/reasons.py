@@ -124,6 +124,10 @@ def _devices(plan: Plan, decision: Decision) -> str:
     return tradeoff(plan, decision) or "Only the devices that the plan counts on."
 
 
+def _main_gpu(plan: Plan, decision: Decision) -> str:
+    return "It counts among the devices of --device, which keeps the server off a full card."
+
+
 def _prompt_cache(plan: Plan, decision: Decision) -> str:
     if decision.cause is Cause.UNUSED:
         return _NO_CONVERSATIONS
@@ -168,6 +172,7 @@ def _draft_layers(plan: Plan, decision: Decision) -> str:
 _REASONS: dict[str, str | Callable[[Plan, Decision], str]] = {
     "placement.gpu_layers": _layers,
     "placement.devices": _devices,
+    "placement.main_gpu": _main_gpu,
     "placement.split": _split,
     "placement.overrides": _overrides,
     "cache.context": _context,

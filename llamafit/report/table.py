@@ -10,6 +10,7 @@ from llamafit.report.page import BAD, GOOD, HEADING, QUIET, Cell, Page, bar, sty
 from llamafit.report.tradeoffs import tradeoffs
 
 _BAR_WIDTH = 12
+_NEARLY_FULL = 0.8
 _LATER = "Grows later: "
 
 
@@ -43,12 +44,13 @@ def show_table(page: Page, plan: Plan) -> None:
 
 
 def _limit_rows(plan: Plan, pools: Sequence[Pool]) -> Iterator[list[Cell]]:
-    """An iGPU may use only a part of RAM. That shows where it is the tighter bound."""
+    """An iGPU may use only a part of RAM. That shows where the plan comes up against it."""
     for pool in plan.device_pools:
         device = pool.device
         if not device or not device.integrated or not pool.items:
             continue
-        if pool.short_bytes or _room_bytes(pool) < _room_bytes(plan.host):
+        is_near = pool.planned_bytes > pool.available_bytes * _NEARLY_FULL
+        if pool.short_bytes or (is_near and _room_bytes(pool) < _room_bytes(plan.host)):
             is_metal = device.traits.has_working_set_limit and not device.limited
             label = "Metal's limit" if is_metal else f"{device.name}'s limit"
             yield [label, *("" if column.device else _total(pool) for column in pools)]

@@ -29,18 +29,16 @@ def test_a_refusal_that_rests_on_a_guess_says_so(cli, script):
 
 
 @pytest.mark.parametrize(
-    ("second", "chosen"),
-    [("Unheard Of", "Vulkan0"), ("AMD Radeon RX 6600", "Vulkan0")],
-    ids=["a guess", "a table that is wrong"],
+    "second", ["Unheard Of", "AMD Radeon RX 6600"], ids=["a guess", "a table that is wrong"]
 )
-def test_a_device_that_the_server_leaves_out_is_planned_without(cli, script, second, chosen):
+def test_a_device_that_the_server_leaves_out_is_planned_without(cli, script, second):
     listed = [
         "Vulkan0: AMD Radeon RX 7600 (4000 MiB, 4000 MiB free)",
         f"Vulkan1: {second} (4000 MiB, 4000 MiB free)",
     ]
     server = script(devices=listed, probe=table_of("Vulkan0"))
     line = "flags", zoo("llama-3.1-8b"), "-c", "4k", "--server", server, "--json"
-    assert cli(*line).value("--device") == chosen
+    assert cli(*line).value("--device") == "Vulkan0"
     assert cli(*line, "--discrete", "Vulkan1", "--no-probe").value("--device") == "Vulkan0,Vulkan1"
 
 
@@ -52,8 +50,10 @@ def test_a_card_that_was_guessed_to_be_an_igpu_is_taken_back(cli, script):
     assert "Vulkan0" in [pool["name"] for pool in cli(*line).json["pools"]]
 
 
-@pytest.mark.parametrize("build", ["cuda-7880", "debian"])
-def test_a_full_card_blocks_nothing_else(lab, tmp_path, build):
+@pytest.mark.parametrize(
+    ("build", "flags"), [("cuda-7880", []), ("debian", ["-sm", "none", "-mg", "1"])]
+)
+def test_a_full_card_blocks_nothing_else(lab, tmp_path, build, flags):
     ledger, server = tmp_path / "ledger.json", ["--server", support.server(build)]
     shown = support.run(
         "devices", "--json", *server, before=support.on_cards(FULL, FREE, ledger=ledger)
@@ -64,7 +64,7 @@ def test_a_full_card_blocks_nothing_else(lab, tmp_path, build):
     ]
     assert found == [("CUDA0", "A", 0), ("CUDA1", "B", 11700)]
     argv = [*support.joining(ledger), *LLAMAFIT, "serve", zoo("tiny-dense"), "-c", "1k", *server]
-    with support.serving(argv, tmp_path) as served:
+    with support.serving([*argv, *flags], tmp_path) as served:
         assert served.answers()
         assert "probe" not in served.log.read_text().partition("load")[0].lower()
     assert [card["failures"] for card in json.loads(ledger.read_text())["cards"]] == [0, 0]
@@ -82,15 +82,15 @@ def test_a_full_card_is_found_without_nvml(lab, tmp_path):
 
 def test_a_neighbour_is_named_spared_and_left_out_by_alone(lab, tmp_path):
     ledger, server = tmp_path / "ledger.json", ["--server", support.server("debian")]
-    support.run("--version", before=support.on_cards("A:7000:8.9", ledger=ledger))
-    before, line = support.joining(ledger), [zoo("llama-3.1-8b"), "--gpu-only", *server]
+    support.run("--version", before=support.on_cards("A:2900:8.9", ledger=ledger))
+    before, line = support.joining(ledger), [zoo("llama-3.2-1b"), "--gpu-only", *server]
     first = [
         *before,
         *LLAMAFIT,
         "serve",
         *line,
         "-c",
-        "10k",
+        "32k",
         "-ctk",
         "f16",
         "-np",

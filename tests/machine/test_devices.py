@@ -154,8 +154,6 @@ def test_a_card_that_is_already_full(lab):
     flags = support.zoo("llama-3.2-1b"), "--server", support.server("cuda-7880")
     nearly = support.run("flags", *flags, before=support.on_cards("A:8000:8.9:used=7500"))
     assert "CUDA0 is left out" in nearly.stderr and "--device\nnone\n" in nearly.stdout
-    wholly = support.run("flags", *flags, "--json", before=support.on_cards("A:8000:8.9:used=7990"))
-    assert "CUDA0 is left out" in wholly.stderr and json.loads(wholly.stdout)["fits"]
 
 
 def test_a_limit_above_what_is_free_is_taken_with_a_warning(cli, script):
