@@ -70,7 +70,11 @@ def samples(name, build):
     if build != "debian" and model.architecture in NEED_THE_NEWEST:
         return
     one_card = "--device CUDA0"
-    offloads = ["-ngl 999 -ts 1,1", f"-ngl 999 {one_card}", f"-ngl {len(model.blocks) // 2} {one_card}"]
+    offloads = [
+        "-ngl 999 -ts 1,1",
+        f"-ngl 999 {one_card}",
+        f"-ngl {len(model.blocks) // 2} {one_card}",
+    ]
     if model.experts:
         offloads.append(f"-ncmoe {len(model.blocks) // 2} {one_card}")
     kinds = ("f16", "q8_0") if can_quantize(support.inputs(name, support.machine(80))) else ("f16",)
@@ -83,7 +87,13 @@ def samples(name, build):
 
 def main():
     if "SIMGPU_LEDGER" not in os.environ:
-        command = [*support.on_cards(CARD, CARD), sys.executable, "-m", __spec__.name, *sys.argv[1:]]
+        command = [
+            *support.on_cards(CARD, CARD),
+            sys.executable,
+            "-m",
+            __spec__.name,
+            *sys.argv[1:],
+        ]
         os.execv(command[0], command)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="MODEL", help="default: the whole zoo")

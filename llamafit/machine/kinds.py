@@ -14,6 +14,7 @@ from llamafit.machine.sysfs import DrmGpu
 # An AMD card lists its size less a little that the driver keeps: 32,752 MiB, or 16,304.
 _CARD_GIB = (4, 6, 8, 10, 12, 16, 20, 24, 30, 32, 45, 48, 64, 128, 192, 256, 288)
 _KEPT_BY_CARD_MIB = range(8, 161)
+_SAME_BYTES = 128 * MIB
 
 
 class Kind(NamedTuple):
@@ -46,7 +47,8 @@ def _reported(clues: Clues) -> Kind | None:
     device, card = clues.device, clues.card
     if device.traits.is_remote:
         return _kind(False, "reported", "it is on another machine")
-    if card and card.total_bytes and not _is_all_of_ram(card.total_bytes, clues):
+    # On a system-on-chip NVML reports either no memory or RAM itself.
+    if card and card.total_bytes and abs(card.total_bytes - clues.ram_bytes) > _SAME_BYTES:
         return _kind(False, "reported", "NVML reports its memory")
     if chips.is_software(device.backend, device.description):  # Vulkan logs uma: 0 for these
         return _kind(True, "catalogue", "it computes in RAM")

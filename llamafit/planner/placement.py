@@ -77,6 +77,8 @@ def overfull(evaluation: Evaluation) -> Placement:
     """When nothing fits, the placement that shows by how much."""
     config, asked = evaluation.account.config, evaluation.inputs.request.placement
     devices = config.machine.devices
+    if asked.devices is None and not asked.split:  # a full card would only add its overhead
+        devices = tuple(device for device in devices if device.can_open) or devices
     if not devices:
         return without_gpus(config)
     gpu_layers = asked.gpu_layers
