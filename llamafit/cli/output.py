@@ -30,6 +30,8 @@ class PlanPrinter:
         return suggestions(self.job, self.planned.plan, self.command_name)
 
     def offers(self) -> list[OfferedCommand]:
+        if self.command_name == "tune":
+            return []  # it times them itself
         return offered_commands(self.job, self.planned.plan, self.command_name)
 
     def json_object(self, found: Sequence[Suggestion] | None = None) -> JsonObject:

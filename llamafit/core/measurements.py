@@ -11,6 +11,18 @@ HOST_FIGURES = ("ram_gbps", "cpu_tflops")
 UPLOAD_FIGURES = ("upload_gbps", "mapped_upload_gbps")  # from pinned weights, and from the file's
 DEVICE_FIGURES = ("bandwidth_gbps", "tflops", *UPLOAD_FIGURES, "driver_bytes")
 
+_LEAST_VALUE, _MOST_VALUE = 1e-6, 1e12
+_LAST_TIME = 32e9  # later dates cannot be printed everywhere
+
+
+def figures_of(place: str) -> tuple[str, ...]:
+    return HOST_FIGURES if place == HOST else DEVICE_FIGURES
+
+
+def is_possible(value: float, measured_at: float) -> bool:
+    """For what was read from a file."""
+    return _LEAST_VALUE < value < _MOST_VALUE and 0 <= measured_at < _LAST_TIME
+
 
 def with_measurements(machine: Machine, measurements: Iterable[Measurement]) -> Machine:
     """A later measurement of a figure replaces an earlier one."""

@@ -14,7 +14,6 @@ from llamafit.launch.flags import spelled_decisions
 from llamafit.launch.job import Job
 from llamafit.launch.probing import probed_plan
 from llamafit.machine import profile
-from llamafit.memory.configuration import ProbeCorrection
 from llamafit.model.sources import ModelFiles
 from llamafit.planner.decision import Cause, Decision
 from llamafit.planner.plan import Plan
@@ -110,7 +109,6 @@ def plan_with(
         base.inputs,
         request=request.changed({decision.setting: decision.value for decision, _ in held}),
         machine=machine or base.inputs.machine,
-        correction=ProbeCorrection(),
         longest_context=base.context,
     )
     arguments = [*job.arguments, *(argument for _, argument in held), *chosen]

@@ -18,6 +18,7 @@ from llamafit.core.backends import device_name
 from llamafit.core.capabilities import Capabilities
 from llamafit.core.errors import InputError
 from llamafit.core.machine import HOST, Device, Machine
+from llamafit.core.measurements import figures_of, is_possible
 from llamafit.core.units import MIB
 
 FORMAT = 1
@@ -118,9 +119,9 @@ def _check_devices(machine: Machine) -> None:
         raise ValueError(f"it has more than {_MOST_DEVICES} devices")
     if sorted(names) != sorted(set(machine.listed)):
         raise ValueError("its devices are not those under `listed`, once each")
-    for measured in machine.measurements:
-        if measured.figure != "driver_bytes" and measured.value <= 0:
-            raise ValueError(f"{measured.figure[:40]} cannot be {measured.value}")
+    for place, figure, value, measured_at in machine.measurements:
+        if figure not in figures_of(place) or not is_possible(value, measured_at):
+            raise ValueError(f"the measurement of {figure[:40]!r} is not a possible one")
     for name in names:
         if name == HOST or not re.fullmatch(r"[A-Za-z]\w{0,30}", name, re.ASCII):
             raise ValueError(f"{name[:40]!r} is no name of a device")

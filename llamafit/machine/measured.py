@@ -7,12 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from llamafit.core.machine import HOST, Device, Machine, Measurement, Part
-from llamafit.core.measurements import (
-    DEVICE_FIGURES,
-    HOST_FIGURES,
-    UPLOAD_FIGURES,
-    with_measurements,
-)
+from llamafit.core.measurements import UPLOAD_FIGURES, figures_of, with_measurements
 from llamafit.core.units import GIB, MIB
 from llamafit.machine import profile
 from llamafit.machine.nvml import NvmlCard
@@ -26,7 +21,7 @@ def with_profile(machine: Machine, cards: Sequence[NvmlCard]) -> Machine:
     found = [
         Measurement(part.place, name, *figure)
         for part in parts
-        for name in (HOST_FIGURES if part.place == HOST else DEVICE_FIGURES)
+        for name in figures_of(part.place)
         if (figure := kept.figures.get(_key(part, name), {}).get(name))
     ]
     machine = replace(machine, parts=parts, warnings=(*machine.warnings, *warnings))

@@ -14,13 +14,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llamafit.core import store
+from llamafit.core.measurements import is_possible
 
 FORMAT = 1
 MOST_WINNERS = 200
 
 _LOCK_WAIT_S = 30
-_LEAST_FIGURE, _MOST_FIGURE = 1e-6, 1e12
-_LAST_TIME = 32e9  # later dates cannot be printed everywhere
 
 
 class Figure(NamedTuple):
@@ -139,7 +138,7 @@ def _figures(stored: Any) -> dict[str, Figure]:
 def _figure(stored: Any) -> Figure:
     match stored:
         case {"value": int(value) | float(value), "measured_at": int(at) | float(at)}:
-            if _LEAST_FIGURE < value < _MOST_FIGURE and 0 <= at < _LAST_TIME:
+            if is_possible(value, at):
                 return Figure(value, at)
     raise _CorruptError
 
@@ -152,7 +151,7 @@ def _winner(stored: Any) -> Winner:
             "spilled_bytes": int(spilled_bytes),
             "measured_at": int(at) | float(at),
         }:
-            if 0 <= at < _LAST_TIME and all(isinstance(v, str) for v in choices.values()):
+            if all(isinstance(v, str) for v in choices.values()):
                 return Winner(model, choices, spilled_bytes, at)
     raise _CorruptError
 

@@ -78,7 +78,7 @@ def tuned_flags(result):
     return [d["flag"] for d in result.json["decisions"] if "llamafit tune" in d["reason"]]
 
 
-def test_a_model_that_fits_teaches_the_whole_machine(made_up):
+def test_a_model_that_fits_teaches_the_whole_machine(made_up, tmp_path):
     result = made_up.run("tune", "llama-3.1-8b", "-c 8k --minutes 60 --json")
     learnt = {(m["place"], m["figure"]): m["value"] for m in result.json["learnt"]}
     assert learnt == pytest.approx(TRUTH, rel=0.1)
@@ -90,8 +90,13 @@ def test_a_model_that_fits_teaches_the_whole_machine(made_up):
     assert "RAM bandwidth" not in made_up.run("devices", flags="--ram-speed DDR4-3200").out
     assert "Measured" not in made_up.run("devices", flags="--gpu 3060").out
 
+    (file := tmp_path / "machine.json").write_text(made_up.run("devices", flags="--json").out)
     assert made_up.run("tune", flags="--forget").status == 0
     assert made_up.run("devices", flags="--json").json["measurements"] == []
+    elsewhere = made_up.run("explain", "qwen3-32b", f"-c 8k --json --machine {file}")
+    assert elsewhere.json["speed"] == other.json["speed"]
+    file.write_text(file.read_text().replace('"upload_gbps"', '"luck"'))
+    assert made_up.run("devices", flags=f"--machine {file}").is_error(2, "luck")
 
 
 def test_a_slow_link_picks_the_larger_micro_batch(made_up):

@@ -29,12 +29,20 @@ _STOCK_FIT_TARGET_MIB = 1024  # the server's default
 
 class Rival(NamedTuple):
     choices: Choices
-    plan: Plan
+    plan: Plan  # not probed yet: there may be no time to start it
+
+
+class Lesson(NamedTuple):
+    """A plan that nobody would serve, but whose times tell the parts of the machine apart."""
+
+    choices: Choices
+    machine: Machine  # the real one, with less of it to use
 
 
 def rivals(job: Job, files: ModelFiles, base: Plan) -> list[Rival]:
     """Each changes one thing that the user left open, and fits."""
     found = []
+    job = replace(job, options=replace(job.options, no_probe=True))
     for choices in (*_ubatches(base), *_others(job, base)):
         is_allowed = all(is_open(job, flag) for flag in choices)
         if is_allowed and (plan := plan_with(job, files, base, choices)):
@@ -79,25 +87,23 @@ def _cores() -> int:
     return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
 
 
-def lessons(job: Job, files: ModelFiles, base: Plan) -> list[Plan]:
-    """Plans that nobody would serve, but whose times tell the parts of the machine apart."""
+def lessons(job: Job, base: Plan) -> list[Lesson]:
     machine, usual = base.inputs.machine, allowed.usual_ubatch(base.inputs)
     if not base.placement.devices or machine.has_unified_memory or base.config.paging:
         return []
     ubatch = {"-ub": str(usual)} if is_open(job, "-ub") else {}
-    wanted: list[tuple[Choices, Machine]] = []
+    wanted = []
     for pinned in (False, True) if machine.can_pin_ram else (False,):
         mode = {flag: value for flag, value in loading(job, pinned).items() if is_open(job, flag)}
         # With weights in RAM already, a rival shows the other way of loading them.
         if not pinned or (mode and not base.spilled_bytes):
-            wanted.append(({**ubatch, **mode}, _with_less_room(base)))
+            wanted.append(Lesson({**ubatch, **mode}, _with_less_room(base)))
     kinds = {device.description: device for device in reversed(base.placement.devices)}
     if len(kinds) > 1 and not _pins_devices(job):
         for device in kinds.values():
             others = tuple(other for other in machine.all_devices if other.name != device.name)
-            wanted.append((ubatch, replace(machine, devices=(device,), others=others)))
-    plans = (plan_with(job, files, base, choices, narrowed) for choices, narrowed in wanted)
-    return [plan for plan in plans if plan and plan.placement.devices]
+            wanted.append(Lesson(ubatch, replace(machine, devices=(device,), others=others)))
+    return wanted
 
 
 def _pins_devices(job: Job) -> bool:

@@ -30,20 +30,22 @@ class Contest:
     def run(self) -> None:
         job, files, session, own = self.job, self.files, self.session, self.contenders[0]
         rivals = [self._enter(*rival) for rival in candidates.rivals(job, files, self.base)]
-        lessons = candidates.lessons(job, files, self.base)
-        session.expect([c.launch.plan for c in (self.stock, *self.contenders)] + lessons)
+        lessons = candidates.lessons(job, self.base)
+        largest_ubatch = max(contender.launch.plan.config.ubatch for contender in self.contenders)
+        session.expect(len([self.stock, *self.contenders, *lessons]), largest_ubatch)
         session.race(own)
         if not own.record.is_timed or not session.timed_turn:
             return  # with nothing to beat, no rival could be kept
         # Should the time run out, what is worth most has been done.
         self._race_promising(rivals, most=1)
-        self._race(self.stock)
+        if not self.stock.record.failure:
+            session.race(self.stock)
         self._race_promising(rivals, most=len(rivals))
-        for plan in lessons:
-            session.study(with_command(job, files.paths, plan))
+        for lesson in lessons:
+            self._study(lesson)
         self._race_promising(rivals, most=len(rivals), ratio=_HOPELESS)
-        if combined := self._combined():
-            self._race(combined)
+        if session.left_s > 0 and (combined := self._combined()):
+            session.race(combined)
         by_record = {contender.record: contender for contender in self.contenders}
         for record in race.rematches(list(by_record)):
             contender, starts = by_record[record], len(record.starts)
@@ -57,6 +59,8 @@ class Contest:
 
         They are ranked afresh after each, by what has been learnt of the machine so far."""
         for _ in range(min(most, len(waiting))):
+            if self.session.left_s <= 0:
+                return
             machine = self.base.inputs.machine
             machine = with_measurements(machine, learn(machine, self.observations()))
             seconds = {
@@ -67,7 +71,7 @@ class Contest:
             if seconds[best] >= seconds[self.contenders[0]] * ratio:
                 return
             waiting.remove(best)
-            self._race(best)
+            self._race_rival(best)
 
     def observations(self) -> list[Observation]:
         """None where the speed model is too unsure of the plan to blame the machine."""
@@ -86,12 +90,24 @@ class Contest:
         self.contenders.append(Contender(name, launch, choices, record=record))
         return self.contenders[-1]
 
-    def _race(self, contender: Contender) -> None:
-        timed, ubatch = self.session.timed_turn, contender.launch.plan.config.ubatch
+    def _race_rival(self, rival: Contender) -> None:
+        timed, ubatch = self.session.timed_turn, rival.launch.plan.config.ubatch
         # Where the turn was cut short, a larger micro-batch would stay half empty.
         is_cut = timed and timed.prompt < self.session.turn.prompt and timed.prompt < ubatch
-        if not contender.record.failure and not (is_cut and ubatch > self.base.config.ubatch):
-            self.session.race(contender)
+        if is_cut and ubatch > self.base.config.ubatch:
+            return
+        if plan := plan_with(self.job, self.files, self.base, rival.choices):
+            rival.launch = with_command(self.job, self.files.paths, plan)
+            self.session.race(rival)
+        else:
+            rival.record.failure = "Not started: the server's probe refused it, or found no room."
+
+    def _study(self, lesson: candidates.Lesson) -> None:
+        if self.session.left_s <= 0:
+            return
+        plan = plan_with(self.job, self.files, self.base, *lesson)
+        if plan and plan.placement.devices:
+            self.session.study(with_command(self.job, self.files.paths, plan))
 
     def _combined(self) -> Contender | None:
         """Every change that gained alone, and of each flag the best value."""

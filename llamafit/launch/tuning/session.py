@@ -68,10 +68,10 @@ class Session:
         self.observations: list[Observation] = []  # beside the contenders' own turns
         self._fair_s, self._largest_ubatch = limit_s, 0
 
-    def expect(self, plans: list[Plan]) -> None:
-        """Shares the time out among these."""
-        self._fair_s = self.limit_s / (len(plans) + _SPARE_STARTS)
-        self._largest_ubatch = max(plan.config.ubatch for plan in plans)
+    def expect(self, starts: int, largest_ubatch: int) -> None:
+        """Shares the time out among so many starts."""
+        self._fair_s = self.limit_s / (starts + _SPARE_STARTS)
+        self._largest_ubatch = largest_ubatch
 
     @property
     def left_s(self) -> float:
