@@ -6,6 +6,7 @@ import signal
 import subprocess
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from llamafit.core.machine import HOST, Measurement
@@ -37,7 +38,7 @@ def made_up(cli, script, monkeypatch):
     """A machine whose servers take the time that the speed model gives for its `truth`.
 
     `effects` maps a flag to a factor on the speed of replies, or to what its start raises."""
-    machine = SimpleNamespace(truth=dict(TRUTH), effects={}, started=[])
+    machine = SimpleNamespace(truth=dict(TRUTH), effects={}, started=[], busy_percent=0)
     server = script("debian", [CARD])
 
     @contextlib.contextmanager
@@ -62,6 +63,7 @@ def made_up(cli, script, monkeypatch):
 
     monkeypatch.setattr(Session, "_running", running)
     monkeypatch.setattr(candidates, "_cores", lambda: 8)
+    monkeypatch.setattr(psutil, "cpu_percent", lambda interval: machine.busy_percent)
     machine.run = run
     return machine
 
@@ -166,6 +168,13 @@ def test_a_corrupt_profile_is_named_and_not_lost(made_up):
     assert planned.status == 0 and "corrupt" in planned.err
     assert "profile.corrupt-" in made_up.run("tune", "tiny-dense").err
     assert [p.read_text() for p in profile.location().parent.glob("*corrupt*")] == ["{"]
+
+
+def test_figures_from_a_busy_machine_or_a_tiny_model_are_called_doubtful(made_up):
+    made_up.busy_percent = 80
+    first = made_up.run("tune", "tiny-dense", "--json")
+    assert "80% of the CPU" in first.err and "rough" in first.err and first.json["learnt"]
+    assert not made_up.run("tune", "tiny-dense", "--json").json["learnt"]
 
 
 def test_what_cannot_be_tuned(made_up):

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+import psutil
+
 from llamafit.core import store
 from llamafit.core.errors import InputError
 from llamafit.launch.download import fetch
@@ -14,6 +16,9 @@ from llamafit.launch.tuning.conclusion import conclude
 from llamafit.launch.tuning.contest import Contest
 from llamafit.launch.tuning.result import Tuning
 from llamafit.launch.tuning.session import Session
+
+_GLANCE_S = 0.3
+_BUSY_PERCENT = 30
 
 
 class TuneObserver(Protocol):
@@ -42,6 +47,7 @@ def tune(job: Job, limit_s: float, observer: TuneObserver) -> tuple[PlannedLaunc
             )
         if job.options.dry_run or not base.fits:
             return planned, None
+        planned.warnings.extend(_busy_machine())
         observer.started(planned)
         with observer.progress() as advance:
             contest = Contest(job, files, planned, Session(job, base, limit_s, advance))
@@ -50,7 +56,18 @@ def tune(job: Job, limit_s: float, observer: TuneObserver) -> tuple[PlannedLaunc
                 contest.run()
             except KeyboardInterrupt:
                 interrupted = True
-        return conclude(contest, interrupted)
+        best, tuning = conclude(contest, interrupted)
+        return best._replace(warnings=list(dict.fromkeys(planned.warnings + best.warnings))), tuning
+
+
+def _busy_machine() -> list[str]:
+    percent = psutil.cpu_percent(_GLANCE_S)
+    if percent < _BUSY_PERCENT:
+        return []
+    return [
+        f"Other programs are using {percent:.0f}% of the CPU, so what is measured will be too "
+        "slow. Tune again when the machine is idle."
+    ]
 
 
 @contextlib.contextmanager
