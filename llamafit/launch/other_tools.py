@@ -23,8 +23,8 @@ def for_tool(name: str, job: Job, planned: PlannedLaunch) -> PlannedLaunch:
         has_load_mode = job.build.has("--load-mode")
         arguments, left_out = for_bench(inherited + line, plan.candidate.flash, tool, has_load_mode)
         unset = ()
-        if any(group[0] == "--turn" for group in job.options.typed):
-            turn = plan.inputs.turn
+        if job.options.turn:
+            turn = plan.turn
             for flag, tokens in (("-p", turn.prompt), ("-n", turn.reply), ("-d", turn.depth)):
                 arguments.append(argument_for(flag, str(tokens)))
     if left_out:
