@@ -88,7 +88,7 @@ def device_bytes(
     peak = _block_peak_bytes(phases, masks, role.copied_bytes, cache_copy)
     if config.build.has_f16_mask:
         peak = max(peak, _late_peak_bytes(phases, masks, 0 if cache_copy else role.copied_bytes))
-    peak += phases.layer_inputs * (PIPELINE_COPIES if role.pipelined else 2)
+    peak += phases.layer_inputs * (PIPELINE_COPIES + 1 if role.pipelined else 2)
     if role.computes_logits and (output := config.layout.output):
         copied = output.size_bytes if role.copies_output else 0
         share = 1 if device.traits.strands_masks else _STRANDED_MASK_SHARE

@@ -146,7 +146,8 @@ def test_a_draft_file_comes_with_its_model(cli, hub, download):
 
     assert "-md" not in download("-hf", "lab/hybrid", "--no-probe").json["argv"]
     words = "-hf", "lab/hybrid:Q4_K_M", "--spec-type", "draft-mtp", "-c", "1k", "--no-probe"
-    remote = cli("flags", *words, "--json")  # only -hf makes the server fetch what is missing
+    # Only -hf makes the server fetch what is missing.
+    remote = cli("explain", *words, "--json")
     assert remote.value("-hf") == "lab/hybrid:Q4_K_M" and draft_bytes(remote) > 0
     listed = cli("explain", "-hf", "lab/hybrid", "--spec-type", "draft-dflash", "--json")
     assert draft_bytes(listed) > 0

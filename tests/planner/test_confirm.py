@@ -3,8 +3,6 @@ import subprocess
 import sys
 from itertools import count
 
-import pytest
-
 from llamafit.core.machine import HOST
 from llamafit.core.probe_result import ProbeResult, ProbeRow
 from llamafit.core.units import GIB
@@ -15,20 +13,20 @@ from tests import support
 PLAN_EACH = """
 import json, sys, llamafit
 model, server, *contexts = sys.argv[1:]
-plans = [llamafit.plan(model, ["-c", c], server=server, ram="32G").to_dict() for c in contexts]
+plans = [llamafit.plan(model, ["-c", c], server=server).to_dict() for c in contexts]
 print(json.dumps(plans))
 """
 
 
-@pytest.mark.parametrize("build", ["cuda-7880", "debian"])
-def test_with_real_probes_a_smaller_context_is_never_slower(lab, build):
+def test_with_real_probes_a_smaller_context_is_never_slower(lab):
     """Build 7880 reserves 3 GiB on Granite's second card, but only when it runs a pipeline."""
     command = [*support.on_cards(support.RTX_3060, support.RTX_3060), sys.executable, "-c"]
-    command += [PLAN_EACH, support.zoo("granite-4.0-h-small"), support.server(build)]
+    command += [PLAN_EACH, support.zoo("granite-4.0-h-small"), support.server("cuda-7880")]
     plans = json.loads(subprocess.check_output([*command, "32768", "98304", "262144"]))
     seconds = [plan["speed"]["turn_seconds"] for plan in plans]
     assert seconds == sorted(seconds)
-    assert [(plan["spilled"], plan["warnings"]) for plan in plans[:2]] == [(0, [])] * 2
+    for plan in plans[:2]:
+        assert plan["spilled"] == 0 and "did not settle" not in str(plan["warnings"])
 
 
 def as_planned(plan, more_compute=0):

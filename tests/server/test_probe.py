@@ -76,7 +76,7 @@ def test_an_unknown_architecture_rests_on_the_probe(cli, monkeypatch, name, arch
     """DeepSeek V4 logs an empty cache first, and those that grow after its window."""
 
     def sizes(*more):
-        flags = "-c", "16k", "-np", "2", "--ctx-checkpoints", "2", "--json", *more
+        flags = "-c", "16k", "-np", "2", "--ctx-checkpoints", "2", "--no-mmproj", "--json", *more
         result = cli("flags", zoo(name), "--server", support.server("debian"), *flags)
         mib = {item["kind"]: item["bytes"] / MIB for item in result.json["pools"][0]["items"]}
         return (
@@ -102,7 +102,7 @@ def test_without_a_probe_an_unknown_hybrid_has_a_state(cli, tmp_path):
     hybrid.metadata = {key.replace("llama.", "novel."): v for key, v in hybrid.metadata.items()}
     hybrid.arch = "novel"
     (path,) = hybrid.write(tmp_path / "novel.gguf")
-    result = cli("flags", path, "--gpu", "24G", "--ram", "4G", "--json")
+    result = cli("flags", path, "--gpu", "24G", "--ram", "2G", "--json")
     assert {"recurrent", "checkpoints"} <= sources(result).keys()
     assert 0 < int(result.value("--ctx-checkpoints")) < 32
 
