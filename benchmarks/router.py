@@ -72,7 +72,7 @@ class Router:
         try:
             return self.served.call(path, body)
         except TimeoutError:
-            self.fate = "hung"
+            self.fate = "timed out"
         except OSError:
             self.failed_requests += 1
         return None
@@ -164,6 +164,8 @@ def swaps(side, build, folder):
     for name in SIX:
         (models / f"{name}.gguf").symlink_to(support.zoo(name))
     line, draw = ["--models-dir", str(models), "--models-max", "2"], random.Random(SEED)
+    # These spare both sides minutes of real arithmetic on weights in RAM, and add no memory.
+    line += ["--no-repack", "--no-warmup"]
     visited = []
     with router(side, build, CARD_16, line, folder, RAM_MIB) as running:
         while len(visited) < SWAPS and not running.fate:

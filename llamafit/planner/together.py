@@ -7,6 +7,7 @@ from typing import NamedTuple
 from llamafit.core.errors import InputError
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
+from llamafit.planner.policy import solve
 from llamafit.planner.pools import SharedPools
 from llamafit.planner.sharing import Member, Sharing, as_member, largest_harmless
 
@@ -85,7 +86,13 @@ class _Rounds:
     def _admit(self, name: str, inputs: PlanInputs) -> None:
         inputs = replace(inputs, longest_context=None, host_cache_bytes=None)
         inputs = self.pools.within(inputs, self.pools.capacity)
-        member = None if inputs.model.traits.needs_probe else as_member(inputs, self.pools)
+        member = None
+        if not inputs.model.traits.needs_probe:
+            member = as_member(inputs, self.pools)
+            all_bytes = sum(self.pools.capacity[pool] for pool in self.pools.shown)
+            if not member and inputs.model.size_bytes > all_bytes:  # no probe could save it
+                self._leave_out(name, LeftOut(nearest=solve(inputs)))
+                return
         if not member:  # the header alone may err on the large side
             if not (plan := self._confirmed(name, inputs)):
                 return

@@ -169,7 +169,7 @@ def test_the_routers_config(cli, home, monkeypatch):
 
 
 def test_the_commands_of_a_llama_swap_set_run_together(lab, home):
-    link(home / "models/it's ${PORT} & more.gguf", zoo("llama-3.2-1b"))
+    link(home / "models/it's ${PORT} & more.gguf", zoo("tiny-dense"))
     link(home / "models/embed.gguf", zoo("nomic-embed-text-v1.5"))
     ledger = home / "ledger.json"
     line = "config", "llama-swap", home / "models", "--server", support.server("debian")

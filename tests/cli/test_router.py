@@ -6,10 +6,13 @@ import shlex
 from pathlib import Path
 
 import pytest
+from huggingface_hub import close_session
 
 from llamafit.core.units import GIB
+from llamafit.server import process
 from llamafit.server.preset import read_preset
 from tests import support
+from tests.stand_in_hub import Hub
 from tests.support import zoo
 
 CARD = "RTX 4090:24564:8.9"
@@ -197,3 +200,46 @@ def test_no_secret_reaches_the_preset(cli, folder, tmp_path):
     result = cli("explain", "--models-dir", folder, "--models-preset", preset, *PRETEND, "--json")
     assert result.json["fits"]
     assert "hunter2" not in result.out + result.err + Path(result.json["preset"]).read_text()
+
+
+@pytest.fixture
+def hub(folder, monkeypatch):
+    hub = Hub()
+    hub.repos = {"lab/far": {"far-Q4_K_M.gguf": zoo("tiny-dense")}}
+    for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "MODEL_ENDPOINT"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_HOME", str(folder.parent / "hf"))
+    yield hub
+    hub.stop()
+    close_session()
+
+
+def test_a_model_that_is_not_downloaded(cli, lab, folder, hub, monkeypatch):
+    """The router fetches it, unless its cache must be hidden for the sake of another model."""
+    started = {}
+    monkeypatch.setattr(process, "become", lambda argv, variables: started.update(variables))
+    preset = folder.parent / "mine.ini"
+    preset.write_text("[far]\nhf-repo = lab/far\nhf-token = hunter2\n")
+    line = "serve", "--models-preset", preset, "--server", support.server("debian"), "--json"
+    line += "--port", support.free_port(), "--ram", "8G"
+
+    written = Path(cli(*line).json["preset"])
+    assert read_preset(written)["far"]["hf-repo"] == "lab/far"
+    assert started["HF_TOKEN"] == "hunter2" and "hunter2" not in written.read_text()
+    assert "LLAMA_CACHE" not in started
+
+    cache(folder, "huge-Q8_0.gguf", "deepseek-v3")
+    section = read_preset(cli(*line).json["preset"])["far"]
+    assert os.listdir(started["LLAMA_CACHE"]) == [] and os.path.isfile(section["model"])
+
+
+def test_the_cache_of_older_builds(cli, lab, folder, monkeypatch):
+    monkeypatch.setenv("LLAMA_CACHE", str(folder))
+    link(folder / "lab_old_old-Q4_K_M.gguf", "tiny-dense")
+    manifest = {"ggufFile": {"rfilename": "old-Q4_K_M.gguf"}}
+    (folder / "manifest=lab=old=latest.json").write_text(json.dumps(manifest))
+    result = cli("flags", "--server", support.server("cpu-7423"), "--no-probe", "--json")
+    assert read_preset(result.json["preset"])["lab/old"]["model"].endswith(
+        "lab_old_old-Q4_K_M.gguf"
+    )

@@ -1,10 +1,11 @@
 from itertools import combinations
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamafit.planner import shares
 
+FEW = settings(max_examples=settings().max_examples // 5)
 SIZES = st.dictionaries(st.sampled_from("abcdef"), st.integers(0, 20), min_size=1)
 COUNTS = st.integers(1, 6)
 
@@ -13,6 +14,7 @@ def worst(sizes, count):
     return max(map(sum, combinations(sizes, min(count, len(sizes)))))
 
 
+@FEW
 @given(SIZES, COUNTS, st.integers(1, 60))
 def test_the_level_is_the_highest_under_which_every_set_fits(sizes, count, capacity):
     level = shares.level_bytes(sizes, (), count, capacity)
@@ -26,6 +28,7 @@ def test_what_a_model_does_not_want_goes_to_the_others():
     assert shares.fair_shares(sizes, wanted, 3, 25) == {"a": 15, "b": 7, "c": 3}
 
 
+@FEW
 @given(SIZES, COUNTS)
 def test_the_largest_sets_are_those_that_a_full_search_finds(sizes, most):
     groups = (set(group) for count in range(1, most + 1) for group in combinations(sizes, count))

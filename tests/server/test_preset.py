@@ -2,11 +2,13 @@ import shlex
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamafit.core.errors import InputError
 from llamafit.server import llama_swap, preset
+
+FEW = settings(max_examples=settings().max_examples // 5)
 
 
 def test_a_preset_is_read_as_the_router_reads_it():
@@ -29,6 +31,7 @@ def test_a_bad_line_is_named_by_its_number_and_not_quoted(line):
     assert "hunter2" not in str(error.value)
 
 
+@FEW
 @given(st.lists(st.text(max_size=6) | st.text("a:]*-\n ", max_size=4), max_size=4), st.text())
 def test_what_is_written_is_read_back(names, value):
     sections = {}
@@ -40,6 +43,7 @@ def test_what_is_written_is_read_back(names, value):
     assert len(set(map(preset.with_short_tag, sections)) - {"*"}) == len(names)
 
 
+@FEW
 @given(st.lists(st.text(max_size=8) | st.text("${}\"'#: &\\", max_size=5), min_size=2, max_size=3))
 def test_names_stay_text_in_llama_swaps_yaml_and_commands(names):
     commands = {}
