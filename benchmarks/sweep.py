@@ -92,12 +92,13 @@ def draw_flags(draw, model, build, card_count):
         flags += ["--embeddings", "--pooling", "mean" if "-ub" in flags else "last"]
     else:
         flags += sometimes(draw, 0.5, "--context-shift", "--cache-reuse 32")
-        # llama.cpp aborts on an adapter, and does no sampling, on cards that share their layers.
+        # llama.cpp itself aborts on an adapter with -sm row or tensor, and on backend sampling
+        # there or for many slots.
         add_ons = [words for words in model.add_ons if not (is_shared and "--lora" in words)]
         flags += sometimes(draw, 0.5, *add_ons)
         if not {"-md", "--spec-type"} & set(flags):
             flags += sometimes(draw, 0.15, "--spec-type ngram-map-k")
-        flags += sometimes(draw, 0 if is_shared else 0.1, "--backend-sampling")
+        flags += sometimes(draw, 0 if is_shared or "12" in flags else 0.1, "--backend-sampling")
     if not is_shared:
         return flags, []
     # With -sm tensor the CPU would compute what is in RAM, for the whole context.

@@ -22,6 +22,8 @@ from llamafit.model.shape import Model
 _MATRIX_FIXUP_BYTES = 8 * MIB
 _ATTENTION_FIXUP_BYTES = 18 * MIB
 _LATENT_ATTENTION_FIXUP_BYTES = 36 * MIB  # MLA's heads are wider
+# Fitted: on cards after the first, the real compute buffer exceeds the probe's by up to this many.
+_UNPROBED_ACTIVATIONS = 2
 # From this compute capability on, cuBLAS gets 32 MiB of workspace. The driver's figure covers 4.
 _LARGE_WORKSPACE_FROM = (9, 0)
 _LARGE_WORKSPACE_BYTES = 28 * MIB
@@ -47,6 +49,8 @@ def device_bytes(config: Configuration, device: Device, role: DeviceRole) -> int
     if role.computes_logits or config.split_mode == "row":
         needs.append(_output_bytes(config, device))
     size = (max(needs) if device.vmm else sum(needs)) + _exchange_bytes(config)
+    if not role.lead:
+        size += _UNPROBED_ACTIVATIONS * 4 * config.ubatch * config.model.width
     if device.capability and device.capability >= _LARGE_WORKSPACE_FROM:
         size += _LARGE_WORKSPACE_BYTES
     return size

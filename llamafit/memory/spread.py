@@ -88,10 +88,6 @@ class Spread:
                 if self.by_rows and size > _PAGE_BYTES // 2:  # each slice is an allocation
                     size = round_up(size, _PAGE_BYTES)
                 tally[device.name, part.kind] += size * count
-        if self.by_rows and self.config.draft:  # its rows are spread too, whatever its device
-            for device, share in zip(owners, shares, strict=True):
-                size = self.config.draft.model.size_bytes
-                tally[device.name, "draft"] += int(size * share / sum(shares))
         return tally
 
     def _row_owners(self, placement: Placement) -> Sequence[Device]:
@@ -112,6 +108,9 @@ class Spread:
                     by_layer = sizes.setdefault(part.kind, [0] * self.config.layer_count)
                     by_layer[part.layer] += part.size_bytes
                     alike[_Part(0, "", *part[2:])] += 1
+            if self.by_rows and self.config.draft:  # its rows are spread too, whatever its device
+                tensors = filter(_is_matrix, self.config.draft.model.tensors)
+                alike.update(_Part(0, "", "draft", t.size_bytes, _by_rows(t)) for t in tensors)
             before = {kind: list(accumulate(each, initial=0)) for kind, each in sizes.items()}
             self._sums[key] = before, alike
         return self._sums[key]
@@ -135,10 +134,14 @@ def _fractions(cut: _Cut | None, shares: tuple[float, ...]) -> list[float]:
 def _matrices(layout: WeightLayout) -> tuple[_Part, ...]:
     """-sm row cuts plain matrices. Experts, the cache and all else stay with their layer."""
     return tuple(
-        _Part(layer, stem, "weights", tensor.size_bytes, _Cut(tensor.shape[1], _LEAST_SLICE))
+        _Part(layer, stem, "weights", tensor.size_bytes, _by_rows(tensor))
         for layer, stem, tensor in layout.following
         if _is_matrix(tensor)
     )
+
+
+def _by_rows(matrix: Tensor) -> _Cut:
+    return _Cut(matrix.shape[1], _LEAST_SLICE)
 
 
 def _is_matrix(tensor: Tensor) -> bool:

@@ -1,6 +1,7 @@
 import json
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -128,3 +129,16 @@ def test_a_host_that_went_over_beside_a_card_is_told_its_ram():
         [PoolReading(card, 0), PoolReading(host, host.planned_bytes + 1024 * MIB)], []
     )
     assert (verdict.held, verdict.margin_bytes, verdict.ram_bytes) == (False, None, 3072 * MIB)
+
+
+@pytest.mark.parametrize("flag", ["--context-shift", "--cache-reuse 64"])
+def test_a_shift_is_part_of_the_workload(flag):
+    """A plan that does not count the shift is caught."""
+    forget = "from llamafit.memory import late_graphs as L; L._shift_bytes = lambda *_: 0"
+    argv = [sys.executable, "-c", f"{forget}; from llamafit.cli import main; main()", "check"]
+    argv += [zoo("qwen3-0.6b"), "--server", support.server("debian"), "--json", "--margin", "0M"]
+    argv += f"-c 16k -np 8 -ub 64 -ctk q4_0 -ctv q4_0 --cache-ram 0 {flag}".split()
+    done = subprocess.run([*support.on_cards("A:4000:8.6:late=332"), *argv], capture_output=True)
+    report = json.loads(done.stdout)
+    over_bytes = report["measured"]["CUDA0"] - report["pools"][0]["planned"]
+    assert not report["held"] and over_bytes > 32 * MIB
