@@ -13,8 +13,9 @@ from llamafit.memory.loading import is_mapped
 from llamafit.memory.placement import Placement
 from llamafit.speed import processors
 from llamafit.speed.constants import Constants
+from llamafit.speed.parts import Parts
 from llamafit.speed.passes import CacheFormat, Pass, cache_bytes, compute_seconds, weight_bytes
-from llamafit.speed.workload import Parts, Workload
+from llamafit.speed.workload import Workload
 
 OFFLOAD_TOKENS = 32  # from this many tokens on, a GPU works on copies of the weights in RAM
 FLASH_TYPES = ("f16", "bf16", "q8_0", "q4_0")  # CUDA's kernels take these in every build

@@ -1,51 +1,20 @@
-"""The work that a model makes of one token, and how that work is spread over its layers."""
+"""The work that a model makes of one token."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache, reduce
-from itertools import accumulate
+from functools import lru_cache
 from math import prod
-from operator import add, mul, sub
 from typing import NamedTuple
 
-from llamafit.core.machine import HOST
-from llamafit.memory.weights import WeightLayout, is_expert, layer_and_stem
+from llamafit.memory.weights import is_expert, layer_and_stem
 from llamafit.model.header import Tensor
 from llamafit.model.shape import Block, Model
-from llamafit.speed.constants import FITTED, Constants
+from llamafit.speed.constants import Constants
+from llamafit.speed.parts import Parts, share
 
 # A NextN block's own embedding and output matrix, which stand in for the model's.
 _NEXTN_VOCABULARIES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")
-
-
-class Parts(NamedTuple):
-    """One figure for each part of a model: its seconds, its bytes, or a share of it."""
-
-    blocks: float = 0  # what it costs to start their kernels
-    dense: float = 0
-    experts: float = 0
-    output: float = 0
-    full_attention: float = 0
-    window_attention: float = 0
-    recurrence: float = 0
-
-    @staticmethod
-    def total(many: Iterable["Parts"]) -> "Parts":
-        return reduce(Parts.plus, many, Parts())
-
-    def plus(self, other: "Parts") -> "Parts":
-        return Parts._make(map(add, self, other))
-
-    def minus(self, other: "Parts") -> "Parts":
-        return Parts._make(map(sub, self, other))
-
-    def times(self, factor: float) -> "Parts":
-        return Parts._make([part * factor for part in self])
-
-    def of(self, shares: "Parts") -> float:
-        """The total for these shares of the model."""
-        return float(sum(map(mul, self, shares)))
 
 
 class Matrices(NamedTuple):
@@ -97,19 +66,9 @@ class Workload:
             expert_bytes = min((size_bytes - read_bytes) / (1 - self.expert_share), size_bytes)
         dense_bytes = max(read_bytes - expert_bytes * self.expert_share, 0)
         return Parts(
-            dense=_share(dense_bytes, self.dense.size_bytes),
-            experts=_share(expert_bytes, self.experts.size_bytes),
+            dense=share(dense_bytes, self.dense.size_bytes),
+            experts=share(expert_bytes, self.experts.size_bytes),
         )
-
-
-class Shares(NamedTuple):
-    """Where a model's work lies."""
-
-    before: list[Parts]  # running sums over the layers
-    placed: Mapping[str, Parts]  # the weights that the user's overrides send to each place
-
-    def between(self, start: int, end: int) -> Parts:
-        return self.before[end].minus(self.before[start])
 
 
 class _Totals(NamedTuple):
@@ -138,7 +97,7 @@ class _Weights(NamedTuple):
 @lru_cache(maxsize=64)
 def workload_of(model: Model, constants: Constants, nextn: bool = False) -> Workload:
     """With `nextn`, that of the blocks that draft tokens in place of the model's other blocks."""
-    weights, full, window = _weights(model, nextn), *_attention(model, nextn)
+    weights = _weights(model, nextn)
     blocks = [block for block in model.blocks if block.nextn == nextn]
     recurrent = [block.state_bytes for block in blocks if block.state_bytes]
     launches = len(blocks) + len(weights.expert_layers) * constants.expert_block_launches
@@ -151,8 +110,8 @@ def workload_of(model: Model, constants: Constants, nextn: bool = False) -> Work
         dense=weights.dense.matrices(constants),
         experts=weights.experts.matrices(constants),
         output=weights.output.matrices(constants),
-        full_attention=full,
-        window_attention=window,
+        full_attention=_attention(model, nextn, windowed=False),
+        window_attention=_attention(model, nextn, windowed=True),
         state_bytes=sum(recurrent),
         expert_share=min(model.experts_used / model.experts, 1) if model.experts else 1,
         expert_evenness=constants.expert_evenness,
@@ -192,66 +151,35 @@ def _totals(tensors: Iterable[Tensor]) -> _Totals:
 
 
 @lru_cache(maxsize=64)
-def _attention(model: Model, nextn: bool) -> tuple[Attention, Attention]:
-    kinds = []
-    for sliding in (False, True):
-        blocks = [
-            block
-            for block in model.blocks
-            if block in model.attention and (block.nextn, block.sliding) == (nextn, sliding)
-        ]
-        # A block without a cache of its own reads that of an earlier block of its kind.
-        shared_heads = max((block.kv_heads for block in blocks), default=0)
-        keys = sum((block.kv_heads or shared_heads) * block.head_k for block in blocks)
-        values = sum((block.kv_heads or shared_heads) * block.head_v for block in blocks)
-        kinds.append(
-            Attention(
-                flops=sum(map(_attention_flops, blocks)),
-                keys=keys,
-                values=0 if model.latent else values,
-                heads=sum(block.heads for block in blocks),
-                window=model.window if sliding else 0,
-                latent=model.latent,
-            )
-        )
-    return kinds[0], kinds[1]
+def _attention(model: Model, nextn: bool, windowed: bool) -> Attention:
+    blocks = [b for b in model.blocks if b.nextn == nextn and _cell_share(model, b, windowed)]
+    # A block without a cache of its own reads that of an earlier block of its kind.
+    shared_heads = max((block.kv_heads for block in blocks), default=0)
+    keys = values = heads = 0.0
+    for block in blocks:
+        cells, kv_heads = _cell_share(model, block, windowed), block.kv_heads or shared_heads
+        keys += cells * kv_heads * block.head_k
+        values += cells * kv_heads * block.head_v
+        heads += cells * block.heads
+    return Attention(
+        flops=sum(attention_flops(model, block, windowed) for block in blocks),
+        keys=keys,
+        values=0 if model.latent else values,
+        heads=heads,
+        window=model.window if windowed else 0,
+        latent=model.latent,
+    )
 
 
-def _attention_flops(block: Block) -> int:
-    return 2 * block.heads * (block.head_k + block.head_v)
+def attention_flops(model: Model, block: Block, windowed: bool) -> float:
+    """For each token of its window, or else of the whole conversation."""
+    return _cell_share(model, block, windowed) * 2 * block.heads * (block.head_k + block.head_v)
 
 
-@lru_cache(maxsize=64)
-def shares_of(model: Model, layout: WeightLayout) -> Shares:
-    work = workload_of(model, FITTED)  # for its totals, which no constant changes
-    running = [block for block in model.blocks if not block.nextn]
-    layers = []
-    for layer, block in enumerate(model.blocks):
-        if block.nextn:
-            layers.append(Parts())
-            continue
-        size_bytes = layout.size_before[layer + 1] - layout.size_before[layer]
-        read_bytes = layout.read_before[layer + 1] - layout.read_before[layer]
-        flops = _attention_flops(block) if block in model.attention else 0
-        layers.append(
-            work.weight_shares(size_bytes, read_bytes)._replace(
-                blocks=1 / len(running),
-                full_attention=0 if block.sliding else _share(flops, work.full_attention.flops),
-                window_attention=_share(flops, work.window_attention.flops) if block.sliding else 0,
-                recurrence=_share(block.state_bytes, work.state_bytes),
-            )
-        )
-    output_bytes = layout.read_before[-1] - layout.read_before[-2]
-    layers.append(Parts(output=min(_share(output_bytes, work.output.size_bytes), 1)))
-    placed = {
-        place: work.weight_shares(
-            layout.overridden_bytes if place == HOST else layout.placed_bytes[place, "weights"],
-            read_bytes,
-        )
-        for place, read_bytes in layout.placed_read.items()
-    }
-    return Shares(list(accumulate(layers, Parts.plus, initial=Parts())), placed)
-
-
-def _share(part: float, whole: float) -> float:
-    return part / whole if whole else 0
+def _cell_share(model: Model, block: Block, windowed: bool) -> float:
+    """The cells that a block attends to for each such token."""
+    if block not in model.attention:
+        return 0
+    if block.compression and not windowed:
+        return 1 / block.compression
+    return 1 if block.sliding == windowed else 0

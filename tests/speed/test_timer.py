@@ -116,3 +116,12 @@ def test_users_beyond_the_slots_wait_their_turn():
     one, four = (speed("llama-3.1-8b", turn=Turn(users=4), slots=slots) for slots in (1, 4))
     assert one.turn_seconds == pytest.approx(4 * speed("llama-3.1-8b").turn_seconds)
     assert four.turn_seconds < one.turn_seconds and four.generation_tps < one.generation_tps
+
+
+def test_a_compressed_cache_grows_with_the_depth_unlike_a_window():
+    def slowdown(name):
+        short, long = (speed(name, turn=Turn(depth=depth)) for depth in (8192, 100_000))
+        return short.prompt_tps / long.prompt_tps
+
+    assert slowdown("mamba-codestral-7b") == 1
+    assert 1.2 < slowdown("deepseek-v4-flash") < slowdown("deepseek-v3")
