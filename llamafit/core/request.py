@@ -43,6 +43,7 @@ class CacheRequest(NamedTuple):
     offload: bool = True
     shift: bool | None = None  # --context-shift
     reuse_tokens: int = 0  # --cache-reuse
+    stretches_positions: bool = False  # RoPE scaling, which lifts the limit of the trained context
 
 
 class BatchRequest(NamedTuple):

@@ -177,6 +177,8 @@ def announced_context(inputs: PlanInputs, context: int) -> int:
     streams = 1 if shares_cache(inputs) else slot_counts(inputs)[0]
     cache = CacheSettings(context, slots=streams, shared=False)
     cache = cache._replace(slot_context=inputs.request.cache.slot_context)
+    if inputs.request.cache.stretches_positions:
+        return cache.slot_tokens
     return min(cache.slot_tokens, inputs.model.trained_context)
 
 

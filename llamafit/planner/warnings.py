@@ -49,7 +49,8 @@ def _of_pins(plan: Plan) -> Iterator[str]:
         )
     if is_quantized(cache.type_k) and model.traits.needs_f16:
         yield "This model is known to lose quality with a quantized KV cache."
-    if cache.context // cache.streams > model.trained_context:
+    is_past_training = cache.context // cache.streams > model.trained_context
+    if is_past_training and not inputs.request.cache.stretches_positions:
         yield (
             f"The context is past the {model.trained_context:,} tokens that the model was trained "
             "on. The rest takes memory, and one conversation can use it only with RoPE scaling."

@@ -119,6 +119,8 @@ def to_request(arguments: Iterable[Argument], gpu_only: bool = False) -> Request
             continue
         if key == "reranking":
             settings |= {"outputs.embeddings": True, "outputs.pooling": "rank"}
+        elif key in ("rope_scale", "rope_freq_scale"):
+            settings["cache.stretches_positions"] = True
         elif key in flags.ACCUMULATING:
             settings[key] = settings.get(key, ()) + argument.value
         elif key and "." in key:

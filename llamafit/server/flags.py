@@ -100,6 +100,8 @@ _OTHER = (
     _value("fit", "--fit -fit", "FIT"),
     _value("placement.margins_mib", "--fit-target -fitt", "FIT_TARGET", values.margins),
     _switch("cache.shift", "--context-shift", "CONTEXT_SHIFT", "--no-context-shift"),
+    _value("rope_scale", "--rope-scale", "ROPE_SCALE"),
+    _value("rope_freq_scale", "--rope-freq-scale", "ROPE_FREQ_SCALE"),
     _value("cache.reuse_tokens", "--cache-reuse", "CACHE_REUSE", values.count),
     _value("cache.least_context", "--fit-ctx -fitc", "FIT_CTX", parse_tokens),
     _value("host_caches.checkpoints", "--ctx-checkpoints -ctxcp --swa-checkpoints",

@@ -91,6 +91,18 @@ def test_an_embedder_that_has_no_room_for_its_context_is_still_served(cli):
     assert plan("--reranking").value("-c") == plan("--reranking").value("-ub") == "8192"
     short = plan("--reranking -c 32k")
     assert short.json["spilled"] == 0 and "will refuse more than" in short.json["warnings"][0]
+    stretched = cli(
+        "flags",
+        zoo("nomic-embed-text-v1.5"),
+        "--gpu",
+        "8G",
+        "--json",
+        "-c",
+        "8k",
+        "--rope-scale",
+        "4",
+    )
+    assert stretched.value("-ub") == stretched.value("-b") == "8192"
     assert "-ub" not in plan("--embeddings --pooling last").json["argv"]
     assert plan("--embeddings").json["context"] > 8192  # a chat model keeps its context
 
