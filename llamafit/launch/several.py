@@ -12,6 +12,7 @@ from llamafit.launch.planning import PlannedLaunch, plan_inputs, with_command
 from llamafit.launch.preferences import with_preferences
 from llamafit.launch.probing import probed_plan
 from llamafit.machine.budgets import with_device_budgets
+from llamafit.model.companions import kind_by_header
 from llamafit.model.header import Header
 from llamafit.model.sources import ModelFiles, open_files
 from llamafit.planner import shares
@@ -116,6 +117,8 @@ def open_model(job: Job, parent: Job, machine: Machine, may_set_role: bool = Tru
 def with_files(
     job: Job, files: ModelFiles, parent: Job, machine: Machine, may_set_role: bool = True
 ) -> OpenModel:
+    if kind_by_header(files.model.header) == "draft":
+        raise InputError("this file is a draft. Name its model, and pass this file with -md.")
     role = _role_flag(files.model.header)
     if role and may_set_role and not job.request.outputs.embeddings:
         job = _with_arguments(job, [*job.arguments, *as_typed([(role,)], job.build)])

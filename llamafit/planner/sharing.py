@@ -8,7 +8,7 @@
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -112,21 +112,19 @@ class Sharing:
         ]
 
 
-def share(pools: SharedPools, members: Mapping[str, Member], count: int) -> Sharing:
-    return grown(_fastest(least_sharing(pools, members, count)))
-
-
 def _fastest(levelled: Sharing) -> Sharing:
     """A dense model loses most of its speed with its first layers in RAM, and experts in RAM cost
     far less. So it is often better to spare some models, and to take more from the others."""
     pools, members, count = levelled.pools, levelled.members, levelled.count
     if not levelled.harmed():
         return levelled
-    whole = [name for name, member in members.items() if not member.least.spilled_bytes]
+    kept = {name: members[name] for name in levelled.plans}
+    whole = [name for name, member in kept.items() if not member.least.spilled_bytes]
     dense = [name for name in whole if not members[name].inputs.model.experts]
     choices = dict.fromkeys(_smallest_that_fit(levelled, names) for names in (dense, whole))
-    others = [least_sharing(pools, members, count, spared) for spared in choices if spared]
-    return min([levelled, *others], key=_loss)
+    left_out = members.keys() - kept.keys()
+    others = (_squeezed(pools, members, count, left_out, spared) for spared in choices if spared)
+    return min([levelled, *filter(None, others)], key=_slowdown)
 
 
 def _smallest_that_fit(sharing: Sharing, names: Sequence[str]) -> tuple[str, ...]:
@@ -138,31 +136,49 @@ def _smallest_that_fit(sharing: Sharing, names: Sequence[str]) -> tuple[str, ...
     return tuple(trial.plans)
 
 
-def _loss(sharing: Sharing) -> tuple[int, float]:
-    """How many models are left out, and the product of the others' slowdowns."""
-    slowdowns = (
+def _slowdown(sharing: Sharing) -> float:
+    """That of every model, multiplied together."""
+    return math.prod(
         plan.speed.turn_seconds / sharing.members[name].least.speed.turn_seconds
         for name, plan in sharing.plans.items()
     )
-    return len(sharing.members) - len(sharing.plans), math.prod(slowdowns)
 
 
-def least_sharing(
-    pools: SharedPools, members: Mapping[str, Member], count: int, spared: Sequence[str] = ()
-) -> Sharing:
-    """Step 1. The `spared` models are not lowered."""
-    kept = dict(members)
-    while True:
-        sharing = Sharing(pools, members, count)
-        for name, member in kept.items():
+def _least_sharing(pools: SharedPools, members: Mapping[str, Member], count: int) -> Sharing:
+    """Step 1."""
+
+    def size_of(name: str) -> tuple[int, str]:
+        footprint = pools.footprint(members[name].least)
+        return sum(footprint[pool] for pool in pools.shown), name
+
+    # Where the models cannot all stay, the largest go, since that keeps the most.
+    largest_last = sorted(members, key=size_of)
+    left_out: list[str] = []
+    while not (sharing := _squeezed(pools, members, count, left_out)):
+        left_out.append(largest_last.pop())
+    for name in reversed(left_out[:-1]):  # it may not have been what was in the way
+        if with_it := _squeezed(pools, members, count, set(left_out) - {name}):
+            sharing = with_it
+            left_out.remove(name)
+    return sharing
+
+
+def _squeezed(
+    pools: SharedPools,
+    members: Mapping[str, Member],
+    count: int,
+    left_out: Collection[str],
+    spared: Collection[str] = (),
+) -> Sharing | None:
+    sharing = Sharing(pools, members, count)
+    for name, member in members.items():
+        if name not in left_out:
             sharing.put(name, member.least if count > 1 else member.alone)
-        if not (obstacle := _squeeze(sharing, kept.keys() & spared)):
-            return sharing
-        del kept[obstacle]  # and start again, since the others gave way to it
+    return sharing if _squeeze(sharing, set(spared)) else None
 
 
-def _squeeze(sharing: Sharing, rigid: set[str]) -> str | None:
-    """Lowers plans until every set fits, or else names the model that must be left out.
+def _squeeze(sharing: Sharing, rigid: set[str]) -> bool:
+    """Lowers plans until every set fits, and says whether that was possible.
 
     `rigid` has the models that keep their size, and gains those that can go no lower."""
     count, capacity = sharing.count, sharing.pools.capacity
@@ -171,7 +187,7 @@ def _squeeze(sharing: Sharing, rigid: set[str]) -> str | None:
         for pool in overfull:
             sizes = sharing.sizes[pool]
             if shares.peak_bytes((sizes[name] for name in rigid), count) > capacity[pool]:
-                return max(sorted(rigid), key=sizes.__getitem__)
+                return False
             levels[pool] = shares.level_bytes(sizes, rigid, count, capacity[pool])
         excess = {
             name: max(sharing.sizes[pool][name] - level for pool, level in levels.items())
@@ -181,7 +197,7 @@ def _squeeze(sharing: Sharing, rigid: set[str]) -> str | None:
         name = max(excess, key=excess.__getitem__)
         if not _lower(sharing, name, sharing.room(name) | levels):
             rigid.add(name)
-    return None
+    return True
 
 
 def _lower(sharing: Sharing, name: str, limits: Footprint) -> bool:
@@ -202,7 +218,7 @@ def _lower(sharing: Sharing, name: str, limits: Footprint) -> bool:
     return False
 
 
-def grown(sharing: Sharing) -> Sharing:
+def _grown(sharing: Sharing) -> Sharing:
     """Steps 2 and 3."""
     if sharing.count > 1:
         embedders = [name for name in sharing.plans if sharing.members[name].only_embeds]
@@ -267,10 +283,10 @@ def largest_harmless(
     pools: SharedPools, members: Mapping[str, Member], least_count: int, most_count: int
 ) -> tuple[Sharing, Sharing | None]:
     """The sharing with the largest count that harms no model, and the one that came after it."""
-    one_more = None
-    for count in range(most_count, least_count, -1):
-        sharing = least_sharing(pools, members, count)
-        if not sharing.harmed():
-            return grown(sharing), one_more and _fastest(one_more)
-        one_more = sharing
-    return share(pools, members, least_count), one_more and _fastest(one_more)
+    best = _least_sharing(pools, members, least_count)
+    for count in range(least_count + 1, most_count + 1):
+        one_more = _least_sharing(pools, members, count)
+        if one_more.harmed():
+            return _grown(_fastest(best)), _fastest(one_more)
+        best = one_more
+    return _grown(_fastest(best)), None

@@ -6,7 +6,7 @@ for them, and give the whole machine to a model that has not.
 
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import islice
+from itertools import chain
 
 from llamafit.planner import shares
 from llamafit.planner.inputs import PlanInputs
@@ -68,10 +68,22 @@ def _residents(members: Mapping[str, Member], pools: SharedPools) -> list[str]:
 
 
 def sets_that_fit(joint: JointPlan, most_members: int, most_sets: int) -> list[tuple[str, ...]]:
-    """Sets of two or more. Where there are too many, those with the smallest models are kept."""
-    footprints = {name: joint.pools.footprint(plan) for name, plan in joint.plans.items()}
-    by_size = dict(
-        sorted(footprints.items(), key=lambda item: joint.plans[item[0]].inputs.model.size_bytes)
+    """Sets of two or more. There may be too many, so each model's best comes before the rest."""
+    plans, capacity = joint.plans, joint.pools.capacity
+
+    def embedders_first(name: str) -> tuple[bool, int]:
+        return plans[name].config.generates, plans[name].inputs.model.size_bytes
+
+    order = sorted(plans, key=embedders_first)
+    footprints = {name: joint.pools.footprint(plans[name]) for name in order}
+    best = (
+        next(shares.largest_sets({name: footprints[name]} | footprints, capacity, most_members))
+        for name in order
     )
-    found = shares.largest_sets(by_size, joint.pools.capacity, most_members)
-    return list(islice((members for members in found if len(members) > 1), most_sets))
+    found: dict[tuple[str, ...], None] = {}
+    for members in chain(best, shares.largest_sets(footprints, capacity, most_members)):
+        if len(found) == most_sets:
+            break
+        if len(members) > 1:
+            found[tuple(sorted(members, key=order.index))] = None
+    return list(found)

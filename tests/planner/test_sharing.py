@@ -182,3 +182,6 @@ def test_llama_swap_keeps_an_embedder_beside_every_model_that_has_room():
         ("nomic-embed-text-v1.5", "qwen3.5-27b"),
     ]
     assert "llama-3.3-70b" in joint.plans
+    # Where the sets must be cut short, each model still has one.
+    joint = planned(cards(24), [*lines[:2], *["tiny-dense"] * 5], planner=plan_for_sets)
+    assert ("nomic-embed-text-v1.5", "qwen3-32b") in sets_that_fit(joint, 2, 7)
