@@ -34,7 +34,7 @@ class Member(NamedTuple):
 
     @property
     def only_embeds(self) -> bool:
-        return self.inputs.request.outputs.embeddings or not self.inputs.model.traits.cache
+        return not self.alone.config.generates
 
     def is_harmed_by(self, plan: Plan) -> bool:
         """Whether this plan pushes the model off the GPU, or leaves it no useful context."""

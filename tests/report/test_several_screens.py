@@ -1,0 +1,30 @@
+"""The screens of several models. UPDATE_SCREENS=1 writes them again."""
+
+import re
+
+import pytest
+
+from tests import support
+
+MODELS = (
+    "gemma-3-12b",
+    "gemma-3-12b-mmproj",
+    "gpt-oss-20b",
+    "nomic-embed-text-v1.5",
+    "deepseek-v3",
+)
+LINES = {"list": "list models", "router": "explain --models-dir models"}
+
+
+@pytest.mark.parametrize("name", LINES)
+def test_a_screen(cli, monkeypatch, tmp_path, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    for model in MODELS:
+        (tmp_path / f"models/{model}.gguf").symlink_to(support.zoo(model))
+    (tmp_path / "models/page.gguf").write_text("<html>")
+    for variable, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
+        monkeypatch.setenv(variable, value)
+    shown = cli(*LINES[name].split(), "--gpu", "3090", "--ram", "32G").out
+    shown = re.sub(r"\S+\.ini", "PRESET.ini", re.sub(r"\x1b\[[\d;]*m", "", shown))
+    assert shown == support.expected_screen(name, shown)
