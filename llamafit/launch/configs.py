@@ -71,7 +71,7 @@ def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Conf
     ]
     if unplanned := sorted(cached - sections.keys()):
         warnings.append(
-            f"The router also lists its cache, of which {', '.join(unplanned)} has no plan here. "
+            f"The router also lists its cache, and there is no plan for {', '.join(unplanned)}. "
             "Start it with LLAMA_CACHE set to an empty folder."
         )
         comments.append("Set LLAMA_CACHE to an empty folder, or it lists models that have no plan.")
