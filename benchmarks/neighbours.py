@@ -54,13 +54,20 @@ def run(order, build, chat_model, folder):
             if not served.started():
                 return f"the {name} did not start: {served.log.read_text()[-400:]}"
             servers[name] = served
+        # The table's first line says where the model is.
+        spilled = [
+            n for n, s in servers.items() if "on the GPU" not in s.log.read_text().split("\n")[0]
+        ]
         for name, served in servers.items():
-            work(name, served)
-        whole = all("layers on the GPU" in served.log.read_text() for served in servers.values())
+            if (
+                name == "chat" or name not in spilled
+            ):  # on the CPU its one large batch takes minutes
+                work(name, served)
         (card,) = json.loads(ledger.read_text())["cards"]
     if card["failures"]:
         return f"{card['failures']} allocations failed"
-    return f"held, {'whole' if whole else 'spilled'}, {card['min_free'] >> 20} MiB free at least"
+    where = f"{' and '.join(spilled)} partly in RAM" if spilled else "all on the GPU"
+    return f"held, {where}, {card['min_free'] >> 20} MiB free at least"
 
 
 def main(build="debian", chat_model="gemma-3-12b"):
