@@ -136,8 +136,8 @@ def test_a_shift_is_part_of_the_workload(flag):
     """A plan that does not count the shift is caught."""
     forget = "from llamafit.memory import late_graphs as L; L._shift_bytes = lambda *_: 0"
     argv = [sys.executable, "-c", f"{forget}; from llamafit.cli import main; main()", "check"]
-    argv += [zoo("qwen3-0.6b"), "--server", support.server("debian"), "--json", "--margin", "0M"]
-    argv += f"-c 16k -np 8 -ub 64 -ctk q4_0 -ctv q4_0 --cache-ram 0 {flag}".split()
+    argv += [zoo("tiny-dense"), "--server", support.server("debian"), "--json", "--margin", "0M"]
+    argv += f"-c 32k -np 32 -ub 64 -ctk q4_0 -ctv q4_0 --cache-ram 0 {flag}".split()
     done = subprocess.run([*support.on_cards("A:4000:8.6:late=332"), *argv], capture_output=True)
     report = json.loads(done.stdout)
     over_bytes = report["measured"]["CUDA0"] - report["pools"][0]["planned"]

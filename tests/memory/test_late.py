@@ -25,6 +25,7 @@ PROMPT = [("/completion", {"prompt": HISTORY * 3, "n_predict": 2})]
 BURST = [("/completion", {"prompt": [[50 + i] for i in range(16)], "n_predict": 4})]
 REPEAT = [("/completion", {"prompt": [64] * 200, "n_predict": 99, "logit_bias": [[64, 1000]]})]
 SHIFT = "-c 64k -ub 64 -ctk q8_0 -ctv q8_0 --cache-reuse 16"
+TENSOR = "-c 8k -sm tensor -ctxcp 0 --no-probe"
 ALIGNMENT_MIB = 12  # each buffer is rounded up to 2 MiB
 
 
@@ -51,15 +52,13 @@ def spare_mib(pool, card):
 @pytest.mark.parametrize(
     ("name", "build", "cards", "flags", "requests", "most_spare_mib"),
     [
-        ("qwen3-0.6b", "debian", [CARD], SHIFT, REUSE, 32),
-        ("qwen3-0.6b", "cuda-7880", [CARD], SHIFT, REUSE, 300),  # the pool is for a full context
-        ("llama-3.2-1b", "debian", [CARD] * 3, f"{SHIFT} -ts 1,1,1", REUSE, 1100),  # a pipeline
-        ("llama-3.2-1b", "cuda-7880", ["A:9000:6.1"], "-c 4k -np 16", BURST, 32),
+        ("tiny-dense", "debian", [CARD], SHIFT, REUSE, 32),
+        ("tiny-dense", "cuda-7880", [CARD], SHIFT, REUSE, 160),  # the pool is for a full context
+        ("tiny-dense", "debian", [CARD] * 3, f"{SHIFT} -ts 1,1,1", REUSE, 1100),  # a pipeline
         ("llama-3.2-1b", "debian", ["A:9000:6.1"], "-c 4k -np 16", BURST, 32),  # has its kernels
         ("llama-3.2-1b", "debian", ["A:9000:6.0"], "-c 4k -np 1 --spec-default", REPEAT, 32),
-        ("llama-3.1-8b", "cuda-7880", [CARD, "B:3000:8.9"], "-c 8k -sm row", PROMPT, 96),
-        ("gemma-3-12b", "debian", [CARD, "B:4000:8.9"], "-c 2k -sm tensor", PROMPT, 320),
-        ("qwen3.5-27b", "debian", [CARD] * 3, "-c 8k -sm tensor -ts 5,3,2", PROMPT, 340),
+        ("llama-3.2-1b", "cuda-7880", [CARD, "B:1500:8.9"], "-c 8k -sm row", PROMPT, 96),
+        ("qwen3.5-27b", "debian", [CARD] * 3, f"{TENSOR} -ts 5,3,2", PROMPT, 340),
     ],
 )
 def test_the_plan_covers_the_peak(tmp_path, name, build, cards, flags, requests, most_spare_mib):
@@ -74,7 +73,7 @@ def test_the_plan_covers_the_peak(tmp_path, name, build, cards, flags, requests,
     [
         ("nomic-embed-text-v1.5", "", 2040),
         ("nomic-embed-text-v1.5", "-c 512 -ub 2048", 500),  # four inputs outgrow what is reserved
-        ("qwen3-0.6b", "--pooling mean -c 3k -np 1", 3000),
+        ("tiny-dense", "--pooling mean -c 3k -np 1", 3000),
     ],
 )
 def test_an_input_as_long_as_the_context_is_embedded(tmp_path, name, flags, tokens):
@@ -115,11 +114,11 @@ def is_listening(port):
 def test_a_card_on_another_machine_is_probed_and_holds(tmp_path):
     port, remote = support.free_port(), tmp_path / "remote.json"
     rpc = [support.LAB / "debian/bin/ggml-rpc-server", "-H", "127.0.0.1", "-p", str(port)]
-    cards = support.on_cards("Far:2000:8.6:late=256", ledger=remote)
+    cards = support.on_cards("Far:1600:8.6:late=256", ledger=remote)
     with support.serving([*cards, *rpc], tmp_path, port) as far:
         support.wait_for(lambda: is_listening(port) or far.process.poll())
-        flags = f"--rpc 127.0.0.1:{port} -c 12k -ctk f16 -ctv f16"
-        plan, (near,) = serve(tmp_path, "qwen3-0.6b", "debian", ["Near:2200:8.6"], flags, PROMPT)
+        flags = f"--rpc 127.0.0.1:{port} -c 64k -ctk f16 -ctv f16"
+        plan, (near,) = serve(tmp_path, "tiny-dense", "debian", ["Near:1500:8.6"], flags, PROMPT)
         (far_card,) = json.loads(remote.read_text())["cards"]
     pools = {pool["name"]: pool for pool in plan["pools"]}
     assert plan["spilled"] == far_card["failures"] == near["failures"] == 0
@@ -142,7 +141,7 @@ def test_the_newest_build_has_no_row_split():
 def test_lost_flash_attention_is_seen_through_json_logs(tmp_path):
     (config := tmp_path / "config/llama.cpp/config.ini").parent.mkdir(parents=True)
     config.write_text("[*]\nlog-jsonl = true\n")
-    line = zoo("qwen3-0.6b"), "--server", support.server("debian"), "-c", "4k", "--json"
+    line = zoo("tiny-dense"), "--server", support.server("debian"), "-c", "4k", "--json"
     result = support.run(
         "flags", *line, "-ctk", "iq4_nl", "-ctv", "f16", before=support.on_cards(CARD)
     )
