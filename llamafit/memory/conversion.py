@@ -8,6 +8,7 @@ cards that the build was compiled for, and on how many tokens are multiplied at 
 from llamafit.core.cache_types import is_quantized
 from llamafit.core.capabilities import Capabilities
 from llamafit.core.machine import Device
+from llamafit.memory.configuration import Configuration
 from llamafit.model.header import Tensor
 
 _MOST_VECTOR_ROWS = 8  # up to here, every type has a kernel on every card
@@ -21,9 +22,12 @@ _P100 = (6, 0)  # the only older card with fast f16
 _MOST_DOT_PRODUCT_ROWS = 63  # beyond this, f16 tensor cores are preferred
 
 
-def conversion_bytes(build: Capabilities, device: Device, weight: Tensor, rows: int) -> int:
+def conversion_bytes(config: Configuration, device: Device, weight: Tensor, rows: int) -> int:
     """The converted weight, with its input and its result. 0 if it is used as it is."""
-    if rows <= _MOST_VECTOR_ROWS or not _is_converted(build, device, weight.type, rows):
+    # With -sm row, all cards use the kernel that the least able of them has.
+    deciding = config.machine.devices if config.split_mode == "row" else (device,)
+    is_converted = any(_is_converted(config.build, each, weight.type, rows) for each in deciding)
+    if rows <= _MOST_VECTOR_ROWS or not is_converted:
         return 0
     inputs, results = weight.shape[:2]
     if weight.type == "BF16" or not _has_fast_f16(device):

@@ -21,7 +21,8 @@ from llamafit.model.shape import Model
 # Fitted on simulated cards: the kernels' partial results, which do not grow with the input.
 _MATRIX_FIXUP_BYTES = 8 * MIB
 _ATTENTION_FIXUP_BYTES = 18 * MIB
-_LATENT_ATTENTION_FIXUP_BYTES = 36 * MIB  # MLA's heads are wider
+_WIDE_ATTENTION_FIXUP_BYTES = 36 * MIB  # for heads such as MLA's and Gemma 4's
+_WIDE_HEAD = 512
 # Fitted: on cards after the first, the real compute buffer exceeds the probe's by up to this many.
 _UNPROBED_ACTIVATIONS = 2
 # From this compute capability on, cuBLAS gets 32 MiB of workspace. The driver's figure covers 4.
@@ -66,7 +67,7 @@ def blas_bytes(config: Configuration) -> int:
 
 def _matrix_needs(config: Configuration, device: Device) -> list[int]:
     tokens, matrices = config.ubatch, _widest_matrices(config.model)
-    converted = (conversion_bytes(config.build, device, t, tokens) for t in matrices.largest)
+    converted = (conversion_bytes(config, device, t, tokens) for t in matrices.largest)
     return [
         9 * tokens * matrices.quantized_input // 8 + _MATRIX_FIXUP_BYTES,  # as q8_1: 36 bytes to 32
         2 * tokens * matrices.float_widths,
@@ -81,7 +82,7 @@ def _output_bytes(config: Configuration, device: Device) -> int:
         return 0
     size = 2 * rows * sum(output.shape) if output.type in ("F16", "BF16") else 0
     if device.traits.converts_output_weight:
-        size = max(size, conversion_bytes(config.build, device, output, rows))
+        size = max(size, conversion_bytes(config, device, output, rows))
     return size
 
 
@@ -107,9 +108,8 @@ def _attention_bytes(config: Configuration, device: Device) -> int:
         growing = f16_cache_copy_bytes(config)
     if not device.vmm and not config.build.drops_outgrown_scratch:
         growing = growing * _outgrown_cells(cells) // max(cells, 1)
-    return growing + (
-        _LATENT_ATTENTION_FIXUP_BYTES if config.model.latent else _ATTENTION_FIXUP_BYTES
-    )
+    is_wide = any(block.head_k >= _WIDE_HEAD for block in config.model.attention)
+    return growing + (_WIDE_ATTENTION_FIXUP_BYTES if is_wide else _ATTENTION_FIXUP_BYTES)
 
 
 def _outgrown_cells(cells: int) -> int:

@@ -25,6 +25,7 @@ PROMPT = [("/completion", {"prompt": HISTORY * 3, "n_predict": 2})]
 BURST = [("/completion", {"prompt": [[50 + i] for i in range(16)], "n_predict": 4})]
 REPEAT = [("/completion", {"prompt": [64] * 200, "n_predict": 99, "logit_bias": [[64, 1000]]})]
 SHIFT = "-c 64k -ub 64 -ctk q8_0 -ctv q8_0 --cache-reuse 16"
+ROWS = "-c 4k -sm row -ts 1,9 --no-probe"  # the older card makes both convert the output weight
 TENSOR = "-c 8k -sm tensor -ctxcp 0 --no-probe"
 ALIGNMENT_MIB = 12  # each buffer is rounded up to 2 MiB
 
@@ -58,6 +59,7 @@ def spare_mib(pool, card):
         ("llama-3.2-1b", "debian", ["A:9000:6.1"], "-c 4k -np 16", BURST, 32),  # has its kernels
         ("llama-3.2-1b", "debian", ["A:9000:6.0"], "-c 4k -np 1 --spec-default", REPEAT, 32),
         ("llama-3.2-1b", "cuda-7880", [CARD, "B:1500:8.9"], "-c 8k -sm row", PROMPT, 96),
+        ("llama-3.2-1b", "cuda-7880", ["A:9000:6.1", CARD], f"{ROWS} -np 16", BURST, 1100),
         ("qwen3.5-27b", "debian", [CARD] * 3, f"{TENSOR} -ts 5,3,2", PROMPT, 340),
     ],
 )
