@@ -43,6 +43,7 @@ class _Phases(NamedTuple):
     logits: int
     queries: int  # the part of `attention` that does not grow with the context
     weighted_experts: int  # late builds hold the experts' results beside their weighted copies
+    beside_copy: int  # how much of a second tensor from the host late builds may hold too
     layer_inputs: int  # Gemma's E models look up an embedding for each block, and keep them all
 
 
@@ -153,6 +154,8 @@ def _phases(config: Configuration) -> _Phases:
         # The indexer pools cells in fours, with a mask for each slot that shares them.
         mask_cells += cells * (config.cache.slots // config.cache.streams) // 4
         held = int(_POOLING_ACTIVATIONS * activation)
+    weighted_experts = row * model.experts_used * (3 * model.expert_width + 2 * model.width)
+    has_merged_experts = any("gate_up" in tensor.stem for tensor in config.layout.experts[:2])
     return _Phases(
         activation=activation,
         mask_elements=config.ubatch * mask_cells,
@@ -160,7 +163,9 @@ def _phases(config: Configuration) -> _Phases:
         ffn=max(ffn, recurrent) + held,
         recurrent=recurrent,
         queries=queries,
-        weighted_experts=row * model.experts_used * (3 * model.expert_width + 2 * model.width),
+        weighted_experts=weighted_experts,
+        # Fitted to Qwen3.5 35B, and to Gemma 4 26B with its merged experts.
+        beside_copy=max(2 * recurrent, weighted_experts if has_merged_experts else 0),
         layer_inputs=row * model.layer_input_width,
         logits=4 * model.vocabulary * reserved_logit_rows(config) if config.layout.output else 0,
     )
@@ -202,7 +207,7 @@ def _late_peak_bytes(phases: _Phases, masks: _Masks, copied: int) -> int:
 
     A tensor that comes from the host may arrive while attention runs, or beside another.
     """
-    beside = min(copied, 2 * phases.recurrent)
+    beside = min(copied, phases.beside_copy)
     work = max(phases.attention + copied, phases.ffn + copied + beside, phases.weighted_experts)
     return masks.read_bytes + (_LIVE_ACTIVATIONS + 1) * phases.activation + work
 
