@@ -143,10 +143,8 @@ def _phases(config: Configuration) -> _Phases:
     ffn = row * max(3 * model.ffn_width, model.experts_used * expert)
     states = config.cache.slots + recurrent_states(config)  # those that it reads, and writes
     recurrent = 4 * row * model.state_width + states * model.largest_state_bytes
-    activation, mask_cells = (
-        row * model.width * model.residual_streams,
-        cells + window_cells(config),
-    )
+    activation = row * model.width * model.residual_streams
+    mask_cells = cells + window_cells(config)
     indexed = (cells // (b.compression or 1) for b in model.attention if b.index_width)
     attention += int(_INDEXER_SCORE_BYTES * config.ubatch * max(indexed, default=0))
     held = 0
