@@ -42,7 +42,7 @@ SIX = (
     "qwen3-0.6b",
 )
 SWAPS, SEED, RAM_MIB = 30, 1, 8192
-CHATS, CHAT_TOKENS = 3, 2000  # at each swap
+CHATS, CHAT_TOKENS = 7, 2000  # at each swap; enough to overflow the prompt caches that are planned
 
 
 class Router:
