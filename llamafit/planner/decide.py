@@ -25,7 +25,8 @@ def with_decisions(plan: Plan) -> Plan:
     """In the order of the command line."""
     found = [*_cache(plan), *_batch(plan), *_flash(plan), *_host(plan)]
     if plan.inputs.machine.listed:  # a build that lists no GPU may not know the flags for one
-        found = [*_placement(plan), *found, *_addons(plan)]
+        found = [*_placement(plan), *found, *_addon_places(plan)]
+    found += _addon_sizes(plan)
     return replace(plan, decisions=tuple(found))
 
 
@@ -235,7 +236,7 @@ def _from_headers(plan: Plan) -> Iterator[Decision]:
         yield Decision("draft.kinds", kinds, Cause.REQUIRED)
 
 
-def _addons(plan: Plan) -> Iterator[Decision]:
+def _addon_places(plan: Plan) -> Iterator[Decision]:
     request, machine = plan.inputs.request, plan.inputs.machine
     if plan.candidate.projector_on_host and request.projector.offload is None:
         if projector_place(plan.inputs) != HOST:
@@ -243,9 +244,6 @@ def _addons(plan: Plan) -> Iterator[Decision]:
         else:
             cause = Cause.UNSUPPORTED if machine.devices else Cause.NO_GPU
             yield Decision("projector.offload", False, cause, Alternative(True))
-    joins_images = plan.inputs.projector and plan.inputs.projector.joins_images
-    if joins_images and request.projector.batch_tokens is None:
-        yield Decision("projector.batch_tokens", 1, Cause.REQUIRED)
     if draft := plan.config.draft:
         names = tuple(device.name for device in devices_of(plan.config, plan.placement))
         is_open = request.draft.devices is None and request.placement.split_mode != "none"
@@ -253,9 +251,16 @@ def _addons(plan: Plan) -> Iterator[Decision]:
             yield Decision(
                 "draft.devices", names, Cause.REQUIRED if draft.follows_output else Cause.BEST
             )
-        if plan.candidate.draft_type != "f16":
-            chosen = plan.candidate.draft_type
-            yield _against(plan, "draft.type_k", chosen, "f16", draft_type="f16")
-            yield Decision("draft.type_v", chosen, Cause.REQUIRED)
         if request.draft.gpu_layers is None:
             yield Decision("draft.gpu_layers", choices.ALL_DRAFT_LAYERS, Cause.BEST)
+
+
+def _addon_sizes(plan: Plan) -> Iterator[Decision]:
+    """The plan counts on these whether or not there is a GPU."""
+    inputs, draft_type = plan.inputs, plan.candidate.draft_type
+    joins_images = inputs.projector and inputs.projector.joins_images
+    if joins_images and inputs.request.projector.batch_tokens is None:
+        yield Decision("projector.batch_tokens", 1, Cause.REQUIRED)
+    if plan.config.draft and draft_type != "f16":
+        yield _against(plan, "draft.type_k", draft_type, "f16", draft_type="f16")
+        yield Decision("draft.type_v", draft_type, Cause.REQUIRED)

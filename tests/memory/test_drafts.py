@@ -105,3 +105,9 @@ def test_mtp_without_nextn_blocks_is_refused_before_the_weights_load(cli):
 
 def test_a_draft_in_place_of_the_model(cli):
     assert cli("flags", zoo("tiny-hybrid-dflash"), "--gpu", "8G").is_error(2, "is a draft", "-md")
+
+
+def test_a_build_without_gpus_is_told_of_the_drafts_smaller_cache(cli):
+    line = ["explain", zoo("llama-3.1-8b"), "-md", zoo("qwen3-0.6b"), "-c", "32k", "-np", "1"]
+    result = cli(*line, "--ram", "13G", "--json")
+    assert result.json["fits"] and result.value("-ctkd") == result.value("-ctvd") == "q8_0"
