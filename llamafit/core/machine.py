@@ -17,6 +17,11 @@ WIDE_MARGIN_BYTES = 512 * MIB
 _DRIVER_MARGIN_BYTES = 96 * MIB
 
 
+def place_name(place: str) -> str:
+    """As a screen has it."""
+    return "RAM" if place == HOST else place
+
+
 class Measurement(NamedTuple):
     """A figure that `tune` or `check` found. `core/measurements.py` has their names."""
 

@@ -6,7 +6,7 @@ Each obstacle is taken away in turn, and is named only if the plan is then bette
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from llamafit.core.machine import HOST, Device, Machine, Neighbour
+from llamafit.core.machine import Device, Machine, Neighbour, place_name
 from llamafit.core.units import GIB, MIB, format_size, round_up
 from llamafit.launch.device_check import with_devices
 from llamafit.launch.job import Job
@@ -85,7 +85,8 @@ def _neighbours(plan: Plan) -> Iterator[str]:
 
 def _holding(neighbour: Neighbour) -> str:
     who = f"PID {neighbour.pid} ({neighbour.summary})" if neighbour.pid else "Another server"
-    claims = [f"{format_size(size)} of {_name(at)}" for at, size in neighbour.claimed_bytes.items()]
+    claimed = neighbour.claimed_bytes.items()
+    claims = [f"{format_size(size)} of {place_name(place)}" for place, size in claimed]
     return f"{who} is in the way, with {' and '.join(claims)}."
 
 
@@ -98,13 +99,9 @@ def _to_make_room(plan: Plan, neighbour: Neighbour) -> str:
             option = "--vram" if pool.device else "--ram"
             return (
                 f"Stop it, or restart it with {format_size(pool.short_bytes)} less of "
-                f"{_name(pool.name)}, as with {option} {left_bytes // GIB}G."
+                f"{place_name(pool.name)}, as with {option} {left_bytes // GIB}G."
             )
     return "Stop it, or restart it with a shorter context or a budget (--vram, --ram)."
-
-
-def _name(place: str) -> str:
-    return "RAM" if place == HOST else place
 
 
 def _metal_limit(plan: Plan) -> Iterator[str]:

@@ -78,7 +78,7 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
     if candidate.pinned:
         host_weights = host_weights._replace(load_mode="none")
     if request.placement.split_mode == "tensor":  # its one joint device takes no work from RAM
-        request = request.changed({"host_weights.op_offload": False})
+        host_weights = host_weights._replace(op_offload=False)
     cache = CacheSettings(
         context=candidate.context,
         type_k=candidate.type_k,

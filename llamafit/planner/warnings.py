@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from llamafit.core.cache_types import is_quantized
+from llamafit.core.machine import place_name
 from llamafit.core.text import plural
 from llamafit.core.units import format_size
 from llamafit.planner.choices import announced_context, needs_whole_input, pinned_context
@@ -30,7 +31,8 @@ def _of_machine(plan: Plan) -> Iterator[str]:
         free = pool.device.detected_bytes if pool.device else machine.detected_ram_bytes
         if free is not None and pool.planned_bytes > free:
             option = "--vram" if pool.device else "--ram"
-            yield f"{option} allows more than is free: {pool.name} has {format_size(free)} now."
+            name = place_name(pool.name)
+            yield f"{option} allows more than is free: {name} has {format_size(free)} now."
     if plan.paged_bytes:
         yield (
             f"{format_size(plan.paged_bytes)} of experts do not fit in RAM and will be read from "
@@ -56,7 +58,8 @@ def _of_pins(plan: Plan) -> Iterator[str]:
             "on. The rest takes memory, and one conversation can use it only with RoPE scaling."
         )
     if pinned_context(inputs) is None and cache.streams > 1 and cache.cells < _SHORT_CONTEXT:
-        yield f"Each slot gets only {cache.cells:,} tokens. Add -kvu to share them, or set -c."
+        advice = "Plan for fewer --users" if inputs.users else "Add -kvu to share them, or set -c"
+        yield f"Each slot gets only {cache.cells:,} tokens. {advice}."
     yield from _of_batch(plan)
     yield from _of_threads(plan)
     if plan.limits.cache_ram_mib < 0:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import ceil
 from pathlib import Path
 
-from llamafit.core.machine import HOST
+from llamafit.core.machine import HOST, place_name
 from llamafit.launch.job import Job
 from llamafit.launch.offers import OfferedCommand
 from llamafit.launch.planning import PlannedLaunch
@@ -13,7 +13,6 @@ from llamafit.launch.suggestions import Suggestion
 from llamafit.planner.alternatives import ContextGrid
 from llamafit.planner.outlook import Outlook
 from llamafit.planner.plan import Plan
-from llamafit.report import words
 from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled
 from llamafit.report.reasons import explained_flags
 from llamafit.report.refusal import show_refusal
@@ -75,7 +74,7 @@ def show_layers(page: Page, plan: Plan) -> None:
                 "".join(marks[start : start + per_line]), CAUTION if name == HOST else GOOD
             )
             picture.highlight_words([_NOTHING], f"default {QUIET}")
-            table.append([words.place_name(name), picture])
+            table.append([place_name(name), picture])
         if start:
             page.line()
         page.table(table, "<")

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Sequence
 
+from llamafit.core.machine import place_name
 from llamafit.core.units import format_size
 from llamafit.launch.running import ServerStatus
 from llamafit.machine.fate import Fate
 from llamafit.report.as_json import JsonObject
 from llamafit.report.page import BAD, GOOD, HEADING, Page, bar, titles
-from llamafit.report.words import place_name
 
 
 def show_servers(page: Page, statuses: Sequence[ServerStatus]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from llamafit.core.machine import place_name
 from llamafit.core.text import plural
 from llamafit.core.units import GIB, format_size
 from llamafit.launch.router import PlannedRouter
@@ -46,7 +47,7 @@ def show_router(page: Page, planned: PlannedRouter) -> None:
 def _show_table(page: Page, several: SeveralPlans) -> None:
     pools = several.joint.pools
     used = [pool for pool in pools.shown if several.peak_bytes(pool)]
-    names = (words.place_name(pool) for pool in used)
+    names = (place_name(pool) for pool in used)
     rows = [titles("Model", "Where", "Context", *names, *SPEED_TITLES)]
     for name, (plan, *_) in several.launches.items():
         footprint = pools.footprint(several.joint.plans[name])

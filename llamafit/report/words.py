@@ -1,6 +1,6 @@
 """Short phrases about a plan, shared by the table and the JSON."""
 
-from llamafit.core.machine import HOST
+from llamafit.core.machine import HOST, place_name
 from llamafit.core.units import GIB, format_size, round_up
 from llamafit.machine.known import short_name
 from llamafit.planner.plan import Plan, Pool
@@ -20,10 +20,6 @@ LABELS = {
     "checkpoints": "checkpoints",
     "prompt_cache": "prompt cache",
 }
-
-
-def place_name(place: str) -> str:
-    return "RAM" if place == HOST else place
 
 
 def pool_title(pool: Pool) -> str:

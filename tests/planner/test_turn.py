@@ -165,3 +165,21 @@ def test_with_a_budget_the_caches_may_fill_it(plan):
 def test_a_model_that_only_embeds_or_reranks_gets_no_caches(plan, name, flag):
     result = plan(name, "--gpu 24G", flag)
     assert result.value("--cache-ram") == "0" and in_ram(result, "checkpoints", "prompt_cache") == 0
+
+
+def test_users_who_get_little_are_not_advised_what_users_refuses(plan):
+    warnings = plan("llama-3.1-8b", "--ram 7G --users 16").json["warnings"]
+    (advice,) = (warning for warning in warnings if "gets only" in warning)
+    assert "-kvu" not in advice
+
+
+def test_a_budget_above_what_is_free_calls_it_ram(plan):
+    warnings = plan("gpt-oss-120b", "--ram 200G -c 128k").json["warnings"]
+    assert any("more than is free: RAM has" in warning for warning in warnings)
+
+
+def test_with_split_tensors_the_cpu_does_the_work_of_the_weights_in_ram(plan):
+    flags = "--gpu 2x3090 --system-ram 128G -c 8k -ub 512 -sm tensor"
+    left_open, said = (plan("gpt-oss-120b", flags, more).json for more in ("", "--no-op-offload"))
+    assert left_open["spilled"]
+    assert (left_open["pools"], left_open["speed"]) == (said["pools"], said["speed"])
