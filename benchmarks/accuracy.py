@@ -1,4 +1,4 @@
-"""Computed sizes against llama-server's own: python -m benchmarks.accuracy [--build B] [MODEL...]"""
+"""Our sizes against llama-server's own: python -m benchmarks.accuracy [--build B] [MODEL...]"""
 
 import argparse
 import itertools
