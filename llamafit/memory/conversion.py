@@ -24,15 +24,22 @@ _MOST_DOT_PRODUCT_ROWS = 63  # beyond this, f16 tensor cores are preferred
 
 def conversion_bytes(config: Configuration, device: Device, weight: Tensor, rows: int) -> int:
     """The converted weight, with its input and its result. 0 if it is used as it is."""
-    # With -sm row, all cards use the kernel that the least able of them has.
-    deciding = config.machine.devices if config.split_mode == "row" else (device,)
-    is_converted = any(_is_converted(config.build, each, weight.type, rows) for each in deciding)
-    if rows <= _MOST_VECTOR_ROWS or not is_converted:
+    if rows <= _MOST_VECTOR_ROWS or not _is_converted(config.build, device, weight.type, rows):
         return 0
     inputs, results = weight.shape[:2]
     if weight.type == "BF16" or not _has_fast_f16(device):
         return 4 * inputs * results  # the activations are f32 already
     return 2 * (inputs * results + rows * (inputs + results))
+
+
+def sliced_conversion_bytes(config: Configuration, weight: Tensor, rows: int) -> int:
+    """With -sm row, for all cards together. A slice always becomes f32."""
+    if is_quantized(weight.type):  # all cards use the kernel that the least able of them has
+        devices = config.machine.devices if rows > _MOST_VECTOR_ROWS else ()
+        is_converted = any(_is_converted(config.build, d, weight.type, rows) for d in devices)
+    else:
+        is_converted = weight.type != "F32"
+    return 4 * weight.shape[0] * weight.shape[1] if is_converted else 0
 
 
 def _has_fast_f16(device: Device) -> bool:

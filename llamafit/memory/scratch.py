@@ -12,7 +12,7 @@ from llamafit.core.machine import Device
 from llamafit.core.units import MIB, round_up
 from llamafit.memory.compute import attended_cells, f16_cache_copy_bytes
 from llamafit.memory.configuration import CELL_PADDING, Configuration
-from llamafit.memory.conversion import conversion_bytes
+from llamafit.memory.conversion import conversion_bytes, sliced_conversion_bytes
 from llamafit.memory.outputs import logit_rows
 from llamafit.memory.placement import DeviceRole
 from llamafit.model.header import Tensor
@@ -47,7 +47,7 @@ def device_bytes(config: Configuration, device: Device, role: DeviceRole) -> int
     if not device.traits.has_scratch_pool:
         return 0
     needs = [*_matrix_needs(config, device), _attention_bytes(config, device)]
-    if role.computes_logits or config.split_mode == "row":
+    if role.computes_logits and not slices_rows(config):
         needs.append(_output_bytes(config, device))
     size = (max(needs) if device.vmm else sum(needs)) + _exchange_bytes(config)
     if not role.lead:
@@ -55,6 +55,27 @@ def device_bytes(config: Configuration, device: Device, role: DeviceRole) -> int
     if device.capability and device.capability >= _LARGE_WORKSPACE_FROM:
         size += _LARGE_WORKSPACE_BYTES
     return size
+
+
+def slices_rows(config: Configuration) -> bool:
+    return config.split_mode == "row" and len(config.machine.devices) > 1
+
+
+def sliced_bytes(config: Configuration) -> int:
+    """The weights that -sm row converts, of which each card takes its share.
+
+    Every card's layers have a pool of their own on each card, and one of those has the output.
+    """
+    if not slices_rows(config):
+        return 0
+    matrices, output = _widest_matrices(config.model).largest, config.layout.output
+    block_bytes = max(
+        (sliced_conversion_bytes(config, t, config.ubatch) for t in matrices), default=0
+    )
+    output_bytes = 0
+    if output and len(output.shape) > 1:
+        output_bytes = sliced_conversion_bytes(config, output, logit_rows(config))
+    return (len(config.machine.devices) - 1) * block_bytes + max(block_bytes, output_bytes)
 
 
 def blas_bytes(config: Configuration) -> int:
@@ -89,9 +110,9 @@ def _output_bytes(config: Configuration, device: Device) -> int:
 def _exchange_bytes(config: Configuration) -> int:
     """What the cards hand each other when they share every layer."""
     model, cards = config.model, len(config.machine.devices)
-    if config.split_mode == "row" and cards > 1:
+    if slices_rows(config):
         blocks = _ROW_SPLIT_BYTES_PER_VALUE * config.ubatch * _widest_matrices(model).widths
-        return max(blocks, 4 * logit_rows(config) * model.vocabulary)
+        return (cards - 2) * blocks + max(blocks, 4 * logit_rows(config) * model.vocabulary)
     if config.split_mode == "tensor" and cards > 1:
         # Partial sums are added in rounds of pairs, each with a buffer of its own.
         sums = math.ceil(math.log2(cards)) * 4 * config.ubatch * model.width

@@ -17,6 +17,7 @@ from llamafit.core.units import MIB, round_up
 from llamafit.memory.caches import CacheSizes
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.placement import DeviceRole, Placement, Tally
+from llamafit.memory.scratch import sliced_bytes
 from llamafit.memory.weights import WeightLayout
 from llamafit.model.header import Tensor
 from llamafit.model.shape import Block, Model
@@ -61,6 +62,7 @@ class Spread:
     def __init__(self, config: Configuration, caches: CacheSizes, draft_before: list[int]) -> None:
         self.config = config
         self.by_rows = config.split_mode == "row"
+        self.converted_bytes = sliced_bytes(config)
         count = len(config.machine.devices)
         if self.by_rows:
             self.parts = _matrices(config.layout)
@@ -88,6 +90,8 @@ class Spread:
                 if self.by_rows and size > _PAGE_BYTES // 2:  # each slice is an allocation
                     size = round_up(size, _PAGE_BYTES)
                 tally[device.name, part.kind] += size * count
+        for device, share in zip(owners, shares, strict=True):
+            tally[device.name, "scratch"] += int(self.converted_bytes * share / sum(shares))
         return tally
 
     def _row_owners(self, placement: Placement) -> Sequence[Device]:

@@ -59,7 +59,7 @@ def spare_mib(pool, card):
         ("llama-3.2-1b", "debian", ["A:9000:6.1"], "-c 4k -np 16", BURST, 32),  # has its kernels
         ("llama-3.2-1b", "debian", ["A:9000:6.0"], "-c 4k -np 1 --spec-default", REPEAT, 32),
         ("llama-3.2-1b", "cuda-7880", [CARD, "B:1500:8.9"], "-c 8k -sm row", PROMPT, 96),
-        ("llama-3.2-1b", "cuda-7880", ["A:9000:6.1", CARD], f"{ROWS} -np 16", BURST, 1100),
+        ("llama-3.2-1b", "cuda-7880", ["A:9000:6.1", CARD], f"{ROWS} -np 16", BURST, 256),
         ("qwen3.5-27b", "debian", [CARD] * 3, f"{TENSOR} -ts 5,3,2", PROMPT, 340),
     ],
 )
