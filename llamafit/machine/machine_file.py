@@ -70,6 +70,10 @@ def without_private_facts(machine: Machine) -> Machine:
         others=tuple(map(public, machine.others)),
         listed=tuple(names.get(name, name) for name in machine.listed),
         neighbours=tuple(neighbours),
+        measurements=tuple(
+            figure._replace(place=names.get(figure.place, figure.place))
+            for figure in machine.measurements
+        ),
         parts=(),
         warnings=(),
     )

@@ -5,7 +5,9 @@ import json
 import pytest
 
 import llamafit
+from llamafit.core.machine import Device, Machine, Measurement
 from llamafit.machine import detect
+from llamafit.machine.machine_file import without_private_facts
 from llamafit.machine.nvml import NvmlCard
 from tests import support
 from tests.support import zoo
@@ -53,6 +55,13 @@ def test_the_file_has_nothing_private(cli, script, monkeypatch, tmp_path):
     assert not [
         word for word in ("5ec2e7", "attic", str(tmp_path), str(support.LAB)) if word in text
     ]
+
+
+def test_what_was_measured_of_a_remote_device_loses_its_address():
+    remote = Device("RPC[attic.example:50052]", "", 9 << 30, 9 << 30, "RPC")
+    figure = Measurement(remote.name, "driver_bytes", 4e8, 5)
+    machine = Machine((remote,), 1 << 34, 1 << 34, listed=(remote.name,), measurements=(figure,))
+    assert without_private_facts(machine).measurements == (figure._replace(place="RPC0"),)
 
 
 def test_options_apply_on_top_of_the_file(cli):
