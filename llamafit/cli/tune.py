@@ -3,7 +3,6 @@
 import contextlib
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -41,7 +40,7 @@ def tune(
         return _forget(job)
     if not 0 < minutes <= _MOST_MINUTES:
         raise InputError(f"--minutes takes a number above 0 and up to {_MOST_MINUTES}, such as 5.")
-    job = replace(job, options=replace(job.options, force=False))  # only what fits is tried
+    job = job.without_force()  # only what fits is tried
     with refusals_as_json(job):
         planned, tuning = run.tune(job, minutes * 60, _Observer(job))
     if tuning is None:

@@ -63,6 +63,9 @@ class Job:
     def line_arguments(self) -> list[Argument]:
         return [argument for argument in self.arguments if argument.origin == "line"]
 
+    def without_force(self) -> "Job":
+        return replace(self, options=replace(self.options, force=False))
+
     def server(self) -> Server:
         if not self.found.server:
             raise self.found.error or ServerError(f"no llama-server on PATH. {HOW_TO_GET}")

@@ -23,8 +23,14 @@ def offered_commands(job: Job, plan: Plan, command: str) -> list[OfferedCommand]
     return [
         OfferedCommand(offer, changed_command(job, command, offer.changes))
         for offer in offers(plan, _mtp_file_beside(job, plan))
-        if is_possible(job, offer.changes)
+        if is_possible(job, offer.changes) and _changes_the_line(job, offer)
     ]
+
+
+def _changes_the_line(job: Job, offer: Offer) -> bool:
+    """No command can drop a draft that `tune` chose, since the user's line does not have it."""
+    given = {argument.key for argument in job.arguments}
+    return any(value is not None or key in given for key, value in offer.changes.items())
 
 
 def _mtp_file_beside(job: Job, plan: Plan) -> MtpFile | None:

@@ -41,6 +41,8 @@ _HELD = (
 )
 # These need memory of their own. For them an automatic context that fills the GPUs may shrink.
 _WORTH_CONTEXT = ("--spec-type", "-sm")
+_FOR_ONE_USER = ("--spec-type", "-sm")  # one conversation is timed, and several gain less
+_PINNING = (("--load-mode", "none"), ("--no-mmap", ""))
 _LEAST_CONTEXT_SHARE = 0.5
 _MORE_SPILL = 1.1  # free memory differs a little from one start to the next
 _MOST_SLOWDOWN = 1.15  # by the estimate, for the weights that a preference now pushes into RAM
@@ -72,21 +74,36 @@ def with_preferences(job: Job, files: ModelFiles, plan: Plan) -> Plan:
     winner = profile.load()[0].winners.get(winner_key(job, plan))
     if not winner:
         return plan
-    choices = {flag: value for flag, value in winner.choices.items() if is_open(job, flag)}
+    choices = {
+        flag: value
+        for flag, value in winner.choices.items()
+        if is_open(job, flag) and _suits(plan, flag, value)
+    }
     if not choices:
         return plan
     tuned = plan_with(job, files, plan, choices)
     if tuned and not _is_now_slower(tuned, plan, winner):
         return tuned
     listed = " ".join(words_of_choices(choices))
-    note = f"`llamafit tune` chose {listed}, for which this plan has no room. It is left out."
+    why = ", for which this plan has no room"
+    if tuned and winner.turn != plan.inputs.turn:
+        why = " for another turn, and this one should be slower with it"
+    note = f"`llamafit tune` chose {listed}{why}. It is left out."
     return replace(plan, notes=(*plan.notes, note))
 
 
+def _suits(plan: Plan, flag: str, value: str) -> bool:
+    """Whether `tune` would try this choice for a plan such as this one."""
+    if (flag, value) in _PINNING:
+        return plan.inputs.machine.can_pin_ram
+    return plan.turn.users == 1 or flag not in _FOR_ONE_USER
+
+
 def _is_now_slower(tuned: Plan, plan: Plan, winner: profile.Winner) -> bool:
-    """The estimate overrules a measurement only once memory is tighter than it was then."""
+    """The estimate overrules a measurement only for another turn, or once memory is tighter."""
     usual_bytes = max(plan.spilled_bytes, winner.spilled_bytes * _MORE_SPILL)
-    return tuned.spilled_bytes > usual_bytes and tuned.cost > plan.cost * _MOST_SLOWDOWN
+    is_as_timed = tuned.spilled_bytes <= usual_bytes and winner.turn == plan.inputs.turn
+    return not is_as_timed and tuned.cost > plan.cost * _MOST_SLOWDOWN
 
 
 def plan_with(
@@ -113,7 +130,7 @@ def plan_with(
     )
     arguments = [*job.arguments, *(argument for _, argument in held), *chosen]
     # With --force a refusal would be lost, and the server would fail at its start.
-    job = replace(job, arguments=arguments, options=replace(job.options, force=False))
+    job = replace(job, arguments=arguments).without_force()
     try:
         plan = probed_plan(job, files, narrowed)
     except InputError:  # the probe refused these flags

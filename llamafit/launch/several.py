@@ -171,8 +171,7 @@ def plan_several(
         confirmed.add(name)
         job, files, _ = models[name]
         # With --force the probe's refusal would be lost, and the model would fail at its load.
-        job = replace(job, options=replace(job.options, force=False))
-        return probed_plan(job, files, inputs)
+        return probed_plan(job.without_force(), files, inputs)
 
     joint = planner({name: model.inputs for name, model in models.items()}, pools, counts, confirm)
     launches = {}

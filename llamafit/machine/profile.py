@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from llamafit.core import store
 from llamafit.core.measurements import is_possible
+from llamafit.core.turn import Turn
 
 FORMAT = 1
 MOST_WINNERS = 200
@@ -34,6 +35,7 @@ class Winner(NamedTuple):
     choices: dict[str, str]  # flags of llama-server with their values
     spilled_bytes: int  # of the plan that was timed
     measured_at: float
+    turn: Turn = Turn()  # that was asked for
 
 
 @dataclass
@@ -152,7 +154,14 @@ def _winner(stored: Any) -> Winner:
             "measured_at": int(at) | float(at),
         }:
             if all(isinstance(v, str) for v in choices.values()):
-                return Winner(model, choices, spilled_bytes, at)
+                return Winner(model, choices, spilled_bytes, at, _turn(stored.get("turn", Turn())))
+    raise _CorruptError
+
+
+def _turn(stored: Any) -> Turn:
+    match stored:
+        case [int(prompt), int(reply), int(depth), int(users)]:
+            return Turn(prompt, reply, depth, users)
     raise _CorruptError
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from llamafit.core.machine import HOST, Measurement
+from llamafit.core.machine import HOST, Machine, Measurement
 from llamafit.core.measurements import with_measurements
 from llamafit.core.turn import Turn
 from llamafit.launch.trial import ServerDiedError
@@ -132,6 +132,38 @@ def test_a_winner_gives_way_when_it_no_longer_fits(made_up):
     tight = made_up.run("flags", model, f"{flags} -ngl 99 --cpu-moe -ot ffn=CPU --vram 8G")
     assert tight.json["fits"] and not tuned_flags(tight)
     assert "no room" in tight.json["warnings"][-1]
+
+
+def test_a_winner_gives_way_to_other_work_than_it_was_timed_for(made_up):
+    made_up.effects = {"draft-mtp": 2}
+    model, flags = "qwen3.6-27b-mtp", "-c 8k -ctk f16 -t 8 -lm mmap --json"
+    assert "draft-mtp" in winner(made_up.run("tune", model, f"{flags} -ub 512 --minutes 60"))
+    assert not tuned_flags(made_up.run("flags", model, f"{flags} --users 4"))
+    offers = made_up.run("flags", model, f"{flags} --turn 6k:8@0").json["offers"]
+    assert not any("without the draft" in offer["why"] for offer in offers)
+
+    def as_if_timed_for_replies(kept):
+        for key, found in kept.winners.items():
+            kept.winners[key] = found._replace(choices={"-ub": "256"}, turn=Turn(64, 2048, 0))
+
+    profile.update(as_if_timed_for_replies)
+    assert ubatch(made_up.run("flags", model, f"{flags} --turn 64:2048@0")) == 256
+    prompts = made_up.run("flags", model, f"{flags} --turn 6k:8@0")
+    assert ubatch(prompts) > 512 and "another turn" in prompts.json["warnings"][-1]
+
+
+def test_a_winner_pins_no_weights_where_the_planner_may_not(made_up, monkeypatch):
+    flags = "-c 8k -ctk f16 -ub 512 -t 8 --json"
+    made_up.run("tune", "qwen3-32b", f"{flags} --minutes 60")
+
+    def as_if_pinning_had_won(kept):
+        for key, found in kept.winners.items():
+            kept.winners[key] = found._replace(choices={"--load-mode": "none"})
+
+    profile.update(as_if_pinning_had_won)
+    assert tuned_flags(made_up.run("flags", "qwen3-32b", flags)) == ["--load-mode"]
+    monkeypatch.setattr(Machine, "can_pin_ram", False)  # as when the first card is full
+    assert "--load-mode" not in made_up.run("flags", "qwen3-32b", flags).json["argv"]
 
 
 def test_pins_are_never_changed(made_up):

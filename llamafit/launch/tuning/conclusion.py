@@ -62,7 +62,8 @@ def _keep(
 ) -> profile.Saving:
     base = contest.base
     choices = {**winner.choices, **_choices_against_losers(contest, winner, learnt)}
-    kept = Winner(base.inputs.model.name, choices, winner.launch.plan.spilled_bytes, time.time())
+    spilled_bytes = winner.launch.plan.spilled_bytes
+    kept = Winner(base.inputs.model.name, choices, spilled_bytes, time.time(), base.inputs.turn)
 
     def change(stored: Profile) -> None:
         file_measurements(stored, base.inputs.machine, learnt)
