@@ -14,6 +14,7 @@ from llamafit.speed.workload import Attention, Matrices, Workload
 
 # Without flash attention each score is written, normalised in place and read again, as a float.
 _SCORE_TRAFFIC_BYTES = 16
+_Q8_BYTES_PER_FLOP = 34 / 32 / 2  # wider weights are floats, whose kernels vary from build to build
 _VECTOR_TOKENS = 8  # up to here the kernels take tokens one by one, and fill no tiles
 
 
@@ -69,11 +70,17 @@ def _read_seconds(size_bytes: float, flops: float, flops_per_second: float, on: 
     return hypot(size_bytes / on.bytes_per_second, flops / flops_per_second)
 
 
+def _multiply_seconds(matrices: Matrices, on: Processor) -> float:
+    """For one more token of a batch."""
+    size_bytes = min(matrices.size_bytes, matrices.flops * _Q8_BYTES_PER_FLOP)
+    return max(matrices.flops / on.matrix_flops, size_bytes * on.batch_byte_seconds)
+
+
 def _dense_seconds(matrices: Matrices, tokens: float, on: Processor) -> float:
     first = _read_seconds(matrices.size_bytes, matrices.vector_flops, on.vector_flops, on)
     if tokens <= 1:
         return first * tokens
-    further = matrices.flops / on.matrix_flops + matrices.activations * on.activation_seconds
+    further = _multiply_seconds(matrices, on) + matrices.activations * on.activation_seconds
     return first + (tokens - 1) * further
 
 
@@ -84,7 +91,7 @@ def _expert_seconds(work: Workload, tokens: float, on: Processor) -> float:
     routed = (tokens - 1) * work.expert_share
     tiled = max(tokens - _VECTOR_TOKENS, 0)
     padding = in_use * on.padding_tokens * tiled / (tiled + on.padding_tokens)
-    multiplying = (routed + padding) * experts.flops / on.matrix_flops
+    multiplying = (routed + padding) * _multiply_seconds(experts, on)
     return reading + multiplying + routed * experts.activations * on.expert_activation_seconds
 
 

@@ -19,6 +19,11 @@ _CPU_TOKEN_ATTENTION_SHARE = 0.06
 _CPU_PADDING_TOKENS = 48  # fitted by hand to the first: experts run at half the dense rate
 _CPU_BLOCK_SECONDS = 30e-6  # assumed: the threads meet after each of a block's operations
 
+# These carry the rates that `tune` measured with one model over to others. Both are fitted to one
+# Zen 3 CPU with AVX2. The shares for an assumed rate also absorb that assumption's error.
+_MEASURED_VECTOR_SHARE = 1.0
+_X86_BATCH_FLOPS_PER_BYTE = 4.0  # a prompt's time goes with the bits of a weight, from 4 up to 8
+
 
 class AttentionRates(NamedTuple):
     token_flops: float
@@ -39,6 +44,7 @@ class Processor(NamedTuple):
     activation_seconds: float
     expert_activation_seconds: float
     state_byte_seconds: float
+    batch_byte_seconds: float = 0  # the least that each further token pays for a byte of weights
 
 
 def device_gbps(machine: Machine, device: Device) -> float:
@@ -92,9 +98,14 @@ def cpu(machine: Machine, constants: Constants) -> Processor:
     attention = AttentionRates(
         flops * _CPU_TOKEN_ATTENTION_SHARE, flops * _CPU_BATCH_ATTENTION_SHARE
     )
+    vector_share, batch_byte_seconds = constants.cpu_vector_share, 0.0
+    if machine.measured(HOST, "cpu_tflops"):
+        vector_share = _MEASURED_VECTOR_SHARE
+        if not machine.arm and not machine.blas:  # BLAS unpacks every type to floats first
+            batch_byte_seconds = _X86_BATCH_FLOPS_PER_BYTE / flops
     return Processor(
         bytes_per_second=host_gbps(machine) * _GIGA * constants.ram_share,
-        vector_flops=flops * constants.cpu_vector_share,
+        vector_flops=flops * vector_share,
         matrix_flops=flops,
         attention=attention,
         quantized_attention=attention,
@@ -104,6 +115,7 @@ def cpu(machine: Machine, constants: Constants) -> Processor:
         activation_seconds=0,  # `cpu_tflops` is measured on whole models, and so includes it
         expert_activation_seconds=0,
         state_byte_seconds=constants.recurrent_flops / 4 / flops,
+        batch_byte_seconds=batch_byte_seconds,
     )
 
 
