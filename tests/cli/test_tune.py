@@ -14,11 +14,12 @@ from llamafit.core.measurements import with_measurements
 from llamafit.core.turn import Turn
 from llamafit.launch.trial import ServerDiedError
 from llamafit.launch.tuning import candidates
-from llamafit.launch.tuning.learning import estimate
+from llamafit.launch.tuning.learning import Observation, estimate, learn
 from llamafit.launch.tuning.pacing import timed_turn
 from llamafit.launch.tuning.session import Session
 from llamafit.launch.tuning.stopwatch import Stopwatch, Timing
 from llamafit.machine import neighbours, profile
+from llamafit.planner.policy import solve
 from tests import support
 from tests.support import zoo
 
@@ -99,6 +100,18 @@ def test_a_model_that_fits_teaches_the_whole_machine(made_up, tmp_path):
     assert elsewhere.json["speed"] == other.json["speed"]
     file.write_text(file.read_text().replace('"upload_gbps"', '"luck"'))
     assert made_up.run("devices", flags=f"--machine {file}").is_error(2, "luck")
+
+
+def test_one_model_on_the_cpu_predicts_others():
+    """The rates of llama-server 11669 on one core of a Zen 3 CPU, by its CPU time."""
+    seen = {"llama-3.2-1b": (32.7, 11.7), "qwen3-0.6b": (38.1, 14.3), "gemma-4-e4b": (6.9, 2.8)}
+    machine, turn = support.machine(), Turn(128, 12, 0)
+    plans = {name: solve(support.inputs(name, machine, "-c 4k")) for name in seen}
+    for teacher in seen:
+        lesson = Observation(plans[teacher], Timing(turn, *seen[teacher]))
+        learnt = with_measurements(machine, learn(machine, [lesson]))
+        for name, rates in seen.items():
+            assert estimate(plans[name], turn, learnt)[:2] == pytest.approx(rates, rel=0.25)
 
 
 def test_a_slow_link_picks_the_larger_micro_batch(made_up):
