@@ -59,7 +59,7 @@ def cpu():
 def link():
     print(f"A simulated card with a link of {LINK_GBPS} GB/s, on which {TEACHER} spills")
     card = support.on_cards(f"A:1750:8.9:link={LINK_GBPS}")
-    flags = "-c", "8k", "-ctk", "f16", "--turn", "2048:16@0"
+    flags = "-c", "8k", "-ctk", "f16", "-t", "1", "--turn", "2048:12@0"
 
     def ubatch():
         argv = llamafit("flags", TEACHER, *flags, before=card)["argv"]
