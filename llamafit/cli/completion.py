@@ -11,7 +11,9 @@ app = typer.Typer()
 
 
 @app.command()
-def completion(shell: Annotated[Literal["bash", "zsh", "fish"], typer.Argument()]) -> None:
+def completion(
+    shell: Annotated[Literal["bash", "zsh", "fish"], typer.Argument(metavar="bash|zsh|fish")],
+) -> None:
     """Print a completion script for a shell."""
     script = get_completion_script(
         prog_name="llamafit", complete_var=COMPLETE_VARIABLE, shell=shell

@@ -25,7 +25,7 @@ _KINDS = {"router": router_config, "llama-swap": llama_swap_config}
     unlisted=["--force", "--dry-run"],
 )
 def config(context: typer.Context) -> int:
-    """Print a preset for llama-server's router, or a config for llama-swap.
+    """Print a config for llama-server's router, or for llama-swap.
 
     It has a plan for each model that `llamafit list` shows for the same paths."""
     job, words = job_of(context), paths_of(context)

@@ -23,9 +23,9 @@ BY_NAME = {option.name: option for option in OPTIONS}
 ARITIES = {o.name: 1 if o.metavar else 0 for o in OPTIONS} | {"--help": 0, "-h": 0}
 _MODEL_EPILOG = (
     "MODEL is a GGUF file, a URL, or a name that `llamafit list` shows; -m and -hf REPO[:QUANT] "
-    "work too, and so do the router's --models-dir and --models-preset. Every flag that is not "
-    "listed here goes to llama-server, and the plan is solved around it. Each option has a "
-    "variable, such as LLAMAFIT_RAM for --ram."
+    "work too. In serve, explain and flags, --models-dir or --models-preset plans a router. "
+    "Every flag that is not listed here goes to llama-server, and the plan is solved around it. "
+    "Each option has a variable, such as LLAMAFIT_RAM for --ram."
 )
 
 
@@ -129,6 +129,11 @@ class JobCommand(TyperCommand):
         option = BY_NAME.get(name)
         if option is None:
             return name if value is None else f"{name}={value}"
+        if option not in self.options and name == "--alone":
+            raise InputError(
+                "--alone ignores servers that still hold their memory, so it is for explain and "
+                "flags. Stop those servers first, and leave it out."
+            )
         if option not in self.options:
             raise InputError(
                 f"{name} describes a pretend machine, for explain and flags. "

@@ -34,7 +34,7 @@ def tune(
         bool, typer.Option("--forget", help="Remove all that tune and check have measured.")
     ] = False,
 ) -> int:
-    """Time the best plans on the real server, and keep what was learnt."""
+    """Time the best plans on the real server, and keep the winner."""
     job = job_of(context)
     if forget:
         return _forget(job)

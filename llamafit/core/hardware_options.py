@@ -1,5 +1,6 @@
 """Readers for the options that describe hardware. A ValueError says what is accepted."""
 
+import contextlib
 import re
 from typing import NamedTuple
 
@@ -101,9 +102,10 @@ def _backend_and_rest(text: str) -> tuple[str | None, str]:
 
 
 def parse_installed(text: str) -> int:
-    if not (size_bytes := parse_size(text).size_bytes):
-        raise ValueError("a size such as 64G")
-    return size_bytes
+    with contextlib.suppress(ValueError):  # its examples have a share, which is no size here
+        if size_bytes := parse_size(text).size_bytes:
+            return size_bytes
+    raise ValueError("a size such as 64G")
 
 
 def parse_ram_speed(text: str) -> RamSpeed:

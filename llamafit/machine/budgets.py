@@ -32,6 +32,7 @@ def with_overruled_kinds(machine: Machine, options: Options) -> Machine:
 
 
 def with_budgets(machine: Machine, options: Options, request: Request) -> Machine:
+    ignored = list(_ignored_values(in_use(machine.devices, request), request.placement))
     machine = with_device_budgets(machine, options, request)
     if options.system_ram:
         machine = with_installed_ram(machine, options.system_ram)
@@ -41,7 +42,7 @@ def with_budgets(machine: Machine, options: Options, request: Request) -> Machin
         machine = _with_ram(machine, options.ram.of(machine.ram_total_bytes))
     machine = with_given_rates(machine, options)
     commas = comma_warnings(options, len(machine.devices))
-    return replace(machine, warnings=(*machine.warnings, *commas, *_promised(machine)))
+    return replace(machine, warnings=(*machine.warnings, *ignored, *commas, *_promised(machine)))
 
 
 def with_device_budgets(machine: Machine, options: Options, request: Request) -> Machine:
@@ -117,13 +118,19 @@ def _with_ram(machine: Machine, ram_bytes: int) -> Machine:
 def _check_counts(devices: Sequence[Device], options: Options, asked: PlacementRequest) -> None:
     if len(options.vram) > len(devices):
         raise _too_many("--vram", len(options.vram), devices)
-    if options.force and any((asked.split or (1,))[: len(devices) or 1]):
-        return  # llama-server ignores the values that have no device
-    most = max(len(devices), 1)  # llama-server takes one value even with no GPU
-    if asked.margins_mib and len(asked.margins_mib) > most:
-        raise _too_many("--fit-target", len(asked.margins_mib), devices)
-    if asked.split and any(asked.split[most:]):
+    if devices and asked.split and not any(asked.split[: len(devices)]):
         raise _too_many("--tensor-split (-ts)", len(asked.split), devices)
+
+
+def _ignored_values(devices: Sequence[Device], asked: PlacementRequest) -> Iterator[str]:
+    """A line that was written for more cards still runs, so this is no error."""
+    most = max(len(devices), 1)  # one value is harmless even with no GPU
+    for flag, values in (("--fit-target", asked.margins_mib), ("-ts", asked.split)):
+        if values and any(values[most:]):
+            yield (
+                f"{flag} has {plural(len(values), 'value')} for {plural(len(devices), 'GPU')}. "
+                "Those that have no GPU are ignored."
+            )
 
 
 def _too_many(flag: str, count: int, devices: Sequence[Device]) -> InputError:

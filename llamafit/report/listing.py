@@ -12,6 +12,7 @@ from llamafit.planner.plan import Plan
 from llamafit.report import words
 from llamafit.report.as_json import JsonObject, speed_object
 from llamafit.report.page import BAD, CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
+from llamafit.report.speeds import rate
 
 SPEED_TITLES = ("Prompt", "Reply")
 _GAP = "  "
@@ -61,7 +62,7 @@ def speed_cells(plan: Plan) -> list[str]:
     rates = [plan.speed.prompt_tps]
     if plan.config.generates:
         rates.append(plan.speed.generation_tps)
-    cells = [f"{mark}{rate:,.0f}" if rate >= 10 else f"{mark}{rate:.1f}" for rate in rates]
+    cells = [f"{mark}{rate(tps)}" for tps in rates]
     return [*cells, ""][:2]
 
 

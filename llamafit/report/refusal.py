@@ -17,4 +17,5 @@ def show_refusal(page: Page, plan: Plan, found: Sequence[Suggestion]) -> None:
         page.prose(f"{why}:")
         page.command(argv, 4)
     page.line()
-    page.prose("Or take a smaller quant, free some memory, or start it anyway with --force.")
+    start = "Or take" if found else "Take"
+    page.prose(f"{start} a smaller quant, free some memory, or start it anyway with --force.")

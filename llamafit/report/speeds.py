@@ -126,7 +126,7 @@ def show_grid(page: Page, plan: Plan, grid: ContextGrid) -> None:
     rows: list[list[Cell]] = [["", *(styled(f"  {kind}", HEADING) for kind in types)]]
     rows += [[format_tokens(context), *map(text, row.values())] for context, row in grid.items()]
     page.table(rows, "><")
-    legend = ["* this plan"] if plan.fits else []
+    legend = ["* this plan"] if any(cell.plan is plan for cell in cells) else []
     page.prose("; ".join([*legend, _grid_legend(plan, absolute)]), style=QUIET)
 
 

@@ -54,7 +54,7 @@ def test_what_reaches_the_server(line, typed, passed):
         ("-c abc", ["-c", "32k"]),
         ("-c -5", ["-c", "number of tokens"]),
         ("-c", ["-c needs a value"]),
-        ("-ts 1,2,3", ["-ts", "3 values for 1 device"]),
+        ("-ts 0,2,3", ["-ts", "3 values for 1 device"]),
         ("-ctk q3", ["-ctk", "q8_0"]),
         ("-ngl most", ["-ngl", "all or auto"]),
         ("-np 0", ["-np", "1 to 256"]),
@@ -153,3 +153,9 @@ def test_any_flags_give_an_explanation_or_a_short_error(cli, pairs, name):
     words = [word for flag, value in pairs for word in (flag, value)[: 1 + flags.usual_arity(flag)]]
     result = cli("explain", support.zoo(name), "--gpu", "1G,2G", *words)
     assert result.status in (0, 3) and "GiB" in result.out or result.is_error(2)
+
+
+@pytest.mark.parametrize("typed", ["-ts 3,1", "-fitt 512,512", "-ts 1,1 -dev none"])
+def test_a_line_for_more_cards_still_runs(line, typed):
+    result = line(f"MODEL {typed}")
+    assert result.status == 0 and "Those that have no GPU are ignored" in result.err
