@@ -7,12 +7,11 @@ import typer
 from llamafit.cli.options import job_command, job_of
 from llamafit.cli.output import PlanPrinter, as_router, refusals_as_json
 from llamafit.core.errors import DoesNotFitError
+from llamafit.launch.explanation import explanation_of
 from llamafit.launch.job import Job
 from llamafit.launch.planning import plan_job
 from llamafit.launch.quants import compare_quants, names_no_quant
 from llamafit.launch.running import server_statuses
-from llamafit.planner.alternatives import grid
-from llamafit.planner.outlook import outlook
 from llamafit.report.as_json import machine_object, print_json
 from llamafit.report.explanation import show_explanation
 from llamafit.report.machine import show_first_steps
@@ -45,8 +44,7 @@ def _explain_plan(job: Job) -> bool:
     elif job.options.quiet or job.options.dry_run:
         printer.conclude(table=False)
     else:
-        plan, changes = planned.plan, (printer.suggestions(), printer.offers())
-        show_explanation(Page(sys.stdout), job, planned, grid(plan), outlook(plan), *changes)
+        show_explanation(Page(sys.stdout), job, explanation_of(job, planned))
     return planned.plan.fits
 
 

@@ -26,7 +26,7 @@ def run_router(command_name: str, job: Job) -> int | None:
     with refusals_as_json(job), progress_when_slow(options.quiet) as on_progress:
         planned = plan(job, models, on_progress)
     if command_name == "flags":
-        planned.warnings.extend(_environment_warnings(planned))
+        planned.warnings.extend(router.environment_warnings(planned))
     if options.json:
         is_runnable = command_name == "flags" or options.dry_run
         print_json(several.router_object(planned, secrets=is_runnable and planned.may_start))
@@ -73,13 +73,3 @@ def _show_faults(page: Page, planned: PlannedRouter, after_table: bool) -> None:
     page.warnings(planned.warnings)
     if not planned.may_start:
         page.prose(several.NOTHING_TO_SERVE, 0, BAD)
-
-
-def _environment_warnings(planned: PlannedRouter) -> list[str]:
-    warnings = []
-    if unset := planned.command.unset:
-        warnings.append(f"Run the server without {', '.join(unset)} in its environment.")
-    for name in planned.variables:
-        value = planned.public_variables.get(name, "the preset's hf-token")
-        warnings.append(f"Run the server with {name} set to {value}.")
-    return warnings

@@ -13,7 +13,6 @@ from llamafit.core.errors import InputError, LlamafitError
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
 from llamafit.launch.tuning import run
-from llamafit.machine import profile
 from llamafit.report.as_json import print_json
 from llamafit.report.page import Page
 from llamafit.report.progress import progress_bar
@@ -59,7 +58,7 @@ def tune(
 def _forget(job: Job) -> int:
     if job.line_arguments or job.options.dry_run:
         raise InputError("--forget removes the whole profile. Give it no model and no other flag.")
-    removed = profile.forget()
+    removed = run.forget()
     if job.options.json:
         print_json({"forgotten": removed is not None})
     elif not job.options.quiet:

@@ -283,6 +283,17 @@ def _cut_off_from_cache(planned: PlannedRouter) -> list[str]:
     ]
 
 
+def environment_warnings(planned: PlannedRouter) -> list[str]:
+    """For someone who is given the arguments alone, and starts the router with them."""
+    warnings = []
+    if unset := planned.command.unset:
+        warnings.append(f"Run the server without {', '.join(unset)} in its environment.")
+    for name in planned.variables:
+        value = planned.public_variables.get(name, "the preset's hf-token")
+        warnings.append(f"Run the server with {name} set to {value}.")
+    return warnings
+
+
 def become_router(job: Job, planned: PlannedRouter) -> NoReturn:
     environment = planned.command.environment(job.environment) | dict(planned.variables)
     process.become(planned.command.argv(secrets=True), environment)

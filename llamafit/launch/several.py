@@ -47,9 +47,12 @@ class SeveralPlans(NamedTuple):
     launches: dict[str, PlannedLaunch]  # each is shown against the whole machine
     left_out: dict[str, LeftOut]
 
+    def footprint(self, name: str) -> dict[str, int]:
+        return self.joint.pools.footprint(self.joint.plans[name])
+
     def peak_bytes(self, pool: str) -> int:
         """The most that models loaded at once can take."""
-        sizes = (self.joint.pools.footprint(plan)[pool] for plan in self.joint.plans.values())
+        sizes = (self.footprint(name)[pool] for name in self.joint.plans)
         return shares.peak_bytes(sizes, self.joint.count)
 
     def warnings(self) -> list[str]:

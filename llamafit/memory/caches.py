@@ -21,6 +21,20 @@ class CacheSizes(NamedTuple):
     slot_state_bytes: int
 
 
+class KvParts(NamedTuple):
+    """The KV cache as a person would add it up."""
+
+    cells: int  # of the blocks without a window, in all streams
+    cell_bytes: int
+    window_bytes: int
+
+
+def kv_parts(config: Configuration) -> KvParts:
+    caches, cells = size_caches(config), full_cells(config) * config.cache.streams
+    window_bytes = caches.kv_before[-1] - cells * caches.full_cell_bytes
+    return KvParts(cells, caches.full_cell_bytes, window_bytes)
+
+
 def streams(config: Configuration) -> int:
     """How many separate caches there are."""
     return config.cache.slots if config.model.traits.never_shares_cache else config.cache.streams

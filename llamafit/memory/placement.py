@@ -35,6 +35,11 @@ class Placement(NamedTuple):
         """The first local GPU. It prepares the inputs, and does every upload."""
         return next((device for device in self.devices if not device.traits.is_remote), None)
 
+    @property
+    def busy_device_count(self) -> int:
+        """Of the devices that hold layers, or slices of them."""
+        return len([part for part in self.shares or self.counts if part])
+
     def ranges(self) -> list[tuple[Device, int, int]]:
         ranges, start = [], self.first
         for device, count in zip(self.devices, self.counts, strict=True):

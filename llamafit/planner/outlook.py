@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from llamafit.core.turn import Turn
 from llamafit.planner.plan import Plan
+from llamafit.speed.processors import host_gbps, link_byte_seconds
 from llamafit.speed.timer import TurnTimer
 from llamafit.speed.turn import Speed
 
@@ -14,6 +15,9 @@ _DEPTH_FACTOR = 4
 class Outlook(NamedTuple):
     by_depth: dict[int, Speed]  # from an empty conversation to a full one
     fill_seconds: float  # to read one prompt that is as long as a conversation can be
+    # The rates that these speeds count on.
+    ram_gbps: float
+    link_gbps: float | None  # of the lead
 
 
 def outlook(plan: Plan) -> Outlook:
@@ -25,6 +29,8 @@ def outlook(plan: Plan) -> Outlook:
     return Outlook(
         by_depth={depth: speed_at(plan, depth) for depth in [*depths, full]},
         fill_seconds=_timed(plan, Turn(prompt=full, reply=0, depth=0)).turn_seconds,
+        ram_gbps=host_gbps(plan.inputs.machine),
+        link_gbps=1e-9 / link_byte_seconds(lead) if (lead := plan.placement.lead) else None,
     )
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from llamafit.core.machine import HOST, Device
 from llamafit.core.turn import Turn
+from llamafit.memory.caches import KvParts, kv_parts
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.placement import Placement, Tally
 from llamafit.memory.snapshots import HostCacheLimits, SlotSnapshot
@@ -48,6 +49,12 @@ class Pool(NamedTuple):
     @property
     def short_bytes(self) -> int:
         return max(-self.spare_bytes, 0)
+
+    @property
+    def room_bytes(self) -> int:
+        """What the plan leaves, were it not for the host's caches, which only take what is left."""
+        caches = self.bytes_of("checkpoints", "prompt_cache")
+        return self.available_bytes - self.planned_bytes + caches
 
     @property
     def carved_bytes(self) -> int:
@@ -151,6 +158,10 @@ class Plan:
         """The seconds of the turn that was asked for, even where only part of it was timed."""
         asked, timed = self.inputs.turn, self.turn
         return self.speed.turn_seconds * (asked.prompt + asked.reply) / (timed.prompt + timed.reply)
+
+    @property
+    def kv_parts(self) -> KvParts:
+        return kv_parts(self.config)
 
     @property
     def gpu_layers(self) -> int:

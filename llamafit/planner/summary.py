@@ -19,6 +19,6 @@ def where(plan: Plan) -> str:
         return "on the CPU"
     if plan.spilled_bytes:
         return f"{format_size(plan.spilled_bytes)} in RAM"
-    used = len([count for count in plan.placement.shares or plan.placement.counts if count])
+    used = plan.placement.busy_device_count
     gpus = "the GPU" if used == 1 else f"{used} GPUs"
     return f"all {plural(plan.gpu_layers, 'layer')} on {gpus}"

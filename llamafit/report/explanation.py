@@ -1,17 +1,12 @@
 """What `explain` adds to the table: the layers, the reasons, the alternatives and the speed."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil
 from pathlib import Path
 
 from llamafit.core.machine import HOST, place_name
+from llamafit.launch.explanation import Explanation
 from llamafit.launch.job import Job
-from llamafit.launch.offers import OfferedCommand
-from llamafit.launch.planning import PlannedLaunch
-from llamafit.launch.suggestions import Suggestion
-from llamafit.planner.alternatives import ContextGrid
-from llamafit.planner.outlook import Outlook
 from llamafit.planner.plan import Plan
 from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled
 from llamafit.report.reasons import explained_flags
@@ -24,16 +19,8 @@ _WHOLE, _ATTENTION, _TENSORS, _NOTHING = "█▄▀·"
 _REASON_COLUMN = 24
 
 
-def show_explanation(
-    page: Page,
-    job: Job,
-    planned: PlannedLaunch,
-    grid: ContextGrid,
-    outlook: Outlook,
-    ways_out: Sequence[Suggestion],
-    offered: Sequence[OfferedCommand],
-) -> None:
-    plan, command, warnings = planned
+def show_explanation(page: Page, job: Job, explanation: Explanation) -> None:
+    (plan, command, warnings), grid, outlook, ways_out, offered = explanation
     show_table(page, plan)
     if warnings:
         page.line()

@@ -47,7 +47,7 @@ def where_cell(plan: Plan) -> Cell:
         return styled("CPU", CAUTION if plan.inputs.machine.devices else "")
     if plan.spilled_bytes:
         return styled(f"{format_size(plan.spilled_bytes)} in RAM", CAUTION)
-    used = len([count for count in plan.placement.counts if count])
+    used = plan.placement.busy_device_count
     return styled("GPU" if used == 1 else f"{used} GPUs", GOOD)
 
 

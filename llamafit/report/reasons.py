@@ -6,7 +6,6 @@ from typing import NamedTuple
 from llamafit.core.text import plural
 from llamafit.core.units import MIB, format_size
 from llamafit.launch.flags import spelled_decisions
-from llamafit.memory.caches import full_cells, size_caches
 from llamafit.planner.decision import Cause, Decision
 from llamafit.planner.plan import Plan
 from llamafit.report import words
@@ -45,15 +44,12 @@ def _context(plan: Plan, decision: Decision) -> str:
         why = "Enough for the inputs of an embedder. Give -c for longer ones."
     if decision.cause is Cause.FOLLOWS_PIN:
         why = "The tokens that you gave each conversation, times their number."
-    caches = size_caches(plan.config)
-    if not caches.full_cell_bytes:
+    cells, cell_bytes, window_bytes = plan.kv_parts
+    if not cell_bytes:
         return why
-    cells = full_cells(plan.config) * plan.config.cache.streams
-    size = cells * caches.full_cell_bytes
-    windows = caches.kv_before[-1] - size
-    more = f", and {format_size(windows)} of sliding windows" if windows > 0 else ""
-    each = format_size(caches.full_cell_bytes)
-    return f"{why} {cells:,} × {each} = {format_size(size)} of KV cache{more}."
+    more = f", and {format_size(window_bytes)} of sliding windows" if window_bytes > 0 else ""
+    each, size = format_size(cell_bytes), format_size(cells * cell_bytes)
+    return f"{why} {cells:,} × {each} = {size} of KV cache{more}."
 
 
 def _key_type(plan: Plan, decision: Decision) -> str:

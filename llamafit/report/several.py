@@ -50,7 +50,7 @@ def _show_table(page: Page, several: SeveralPlans) -> None:
     names = (place_name(pool) for pool in used)
     rows = [titles("Model", "Where", "Context", *names, *SPEED_TITLES)]
     for name, (plan, *_) in several.launches.items():
-        footprint = pools.footprint(several.joint.plans[name])
+        footprint = several.footprint(name)
         sizes = [gib(footprint[pool]) if footprint[pool] else "" for pool in used]
         rows.append([name, where_cell(plan), context_cell(plan), *sizes, *speed_cells(plan)])
     for label, size_of in (("Peak", several.peak_bytes), ("Available", pools.capacity.__getitem__)):
@@ -144,7 +144,7 @@ def several_object(several: SeveralPlans, warnings: list[str]) -> JsonObject:
     pools = several.joint.pools
     models = []
     for name, planned in several.launches.items():
-        footprint = pools.footprint(several.joint.plans[name])
+        footprint = several.footprint(name)
         takes = [{"name": pool, "bytes": footprint[pool]} for pool in pools.shown]
         models.append({"name": name, **plan_object(planned), "takes": takes})
     for name, why in several.left_out.items():

@@ -11,7 +11,6 @@ from llamafit.planner.outlook import Outlook
 from llamafit.planner.plan import Plan
 from llamafit.planner.summary import where
 from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
-from llamafit.speed.processors import host_gbps, link_byte_seconds
 
 _OFFERS = {
     "mtp": "Let the model draft its own tokens (MTP)",
@@ -57,7 +56,7 @@ def show_speed(page: Page, plan: Plan, outlook: Outlook) -> None:
         )
     else:
         page.prose(f"It reads about {rate(plan.speed.prompt_tps)} tokens a second.")
-    page.prose(_basis(plan), style=QUIET)
+    page.prose(_basis(plan, outlook), style=QUIET)
 
 
 def _show_depths(page: Page, plan: Plan, outlook: Outlook) -> None:
@@ -82,16 +81,16 @@ def _to_know(plan: Plan) -> str:
     return "`llamafit tune` measures it."
 
 
-def _basis(plan: Plan) -> str:
-    machine, lead = plan.inputs.machine, plan.placement.lead
+def _basis(plan: Plan, outlook: Outlook) -> str:
+    machine = plan.inputs.machine
     if plan.speed.source == "measured":
         return "These are estimates from what `llamafit tune` measured on this machine."
     conditions = []
     if plan.spilled_bytes and not machine.has_unified_memory:
         if not machine.measured(HOST, "ram_gbps"):
-            conditions.append(f"RAM of {host_gbps(machine):.0f} GB/s (--ram-speed)")
-        if lead:
-            conditions.append(f"a link of {1e-9 / link_byte_seconds(lead):.0f} GB/s (--pcie)")
+            conditions.append(f"RAM of {outlook.ram_gbps:.0f} GB/s (--ram-speed)")
+        if outlook.link_gbps:
+            conditions.append(f"a link of {outlook.link_gbps:.0f} GB/s (--pcie)")
     if plan.config.speculation:
         conditions.append("text that is no harder to draft than usual")
     return f"These are estimates{', for ' if conditions else ''}{' and '.join(conditions)}."

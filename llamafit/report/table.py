@@ -50,16 +50,10 @@ def _limit_rows(plan: Plan, pools: Sequence[Pool]) -> Iterator[list[Cell]]:
         if not device or not device.integrated or not pool.items:
             continue
         is_near = pool.planned_bytes > pool.available_bytes * _NEARLY_FULL
-        if pool.short_bytes or (is_near and _room_bytes(pool) < _room_bytes(plan.host)):
+        if pool.short_bytes or (is_near and pool.room_bytes < plan.host.room_bytes):
             is_metal = device.traits.has_working_set_limit and not device.limited
             label = "Metal's limit" if is_metal else f"{device.name}'s limit"
             yield [label, *("" if column.device else _total(pool) for column in pools)]
-
-
-def _room_bytes(pool: Pool) -> int:
-    """Less the host's caches, which only take what is left."""
-    caches = pool.bytes_of("checkpoints", "prompt_cache")
-    return pool.available_bytes - pool.planned_bytes + caches
 
 
 def _total(pool: Pool) -> Cell:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Protocol
 
 import psutil
@@ -16,6 +17,7 @@ from llamafit.launch.tuning.conclusion import conclude
 from llamafit.launch.tuning.contest import Contest
 from llamafit.launch.tuning.result import Tuning
 from llamafit.launch.tuning.session import Session
+from llamafit.machine import profile
 
 _GLANCE_S = 0.3
 _BUSY_PERCENT = 30
@@ -58,6 +60,11 @@ def tune(job: Job, limit_s: float, observer: TuneObserver) -> tuple[PlannedLaunc
                 interrupted = True
         best, tuning = conclude(contest, interrupted)
         return best._replace(warnings=list(dict.fromkeys(planned.warnings + best.warnings))), tuning
+
+
+def forget() -> Path | None:
+    """Removes all that `tune` and `check` have measured. Returns its file, if there was one."""
+    return profile.forget()
 
 
 def _busy_machine() -> list[str]:
