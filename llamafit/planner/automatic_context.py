@@ -74,13 +74,17 @@ def _if_cheap(base: Plan, candidate: Candidate, context: int) -> Plan | None:
 
 
 def _leaves_ram(plan: Plan, base: Plan) -> bool:
-    """A cache in RAM takes at most half of what the weights leave, and not the caches' share."""
+    """A cache in RAM takes at most half of what the weights leave, and never fills it."""
     if not plan.host.bytes_of("kv"):
         return True
     left_bytes = plan.host.available_bytes - plan.host.bytes_of("weights")
     context_bytes = plan.host.bytes_of("kv", "compute", "scratch")
     keeps_caches = plan.cache_grade.essentials >= base.cache_grade.essentials
-    return context_bytes <= left_bytes // 2 and keeps_caches
+    # On older builds even the smallest prompt cache grows with the context.
+    may_fill = plan.inputs.machine.ram_given or plan.inputs.host_cache_bytes is not None
+    least_spare_bytes = 0 if may_fill else min(left_bytes // 5, base.host.spare_bytes)
+    leaves_spare = plan.host.spare_bytes >= least_spare_bytes
+    return context_bytes <= left_bytes // 2 and keeps_caches and leaves_spare
 
 
 def largest(contexts: range, plan_for: Callable[[int], Plan | None]) -> Plan | None:

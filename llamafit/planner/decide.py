@@ -213,6 +213,8 @@ def _host(plan: Plan) -> Iterator[Decision]:
 
 def _why_host_cache_is_small(plan: Plan) -> Cause:
     inputs = plan.inputs
+    if plan.host.is_nearly_full:
+        return Cause.NO_ROOM
     unbounded = replace(
         inputs, machine=replace(inputs.machine, ram_given=True), host_cache_bytes=None
     )

@@ -47,6 +47,10 @@ class Pool(NamedTuple):
         return self.available_bytes - self.margin_bytes - self.planned_bytes
 
     @property
+    def is_nearly_full(self) -> bool:
+        return self.spare_bytes < self.available_bytes // 20
+
+    @property
     def short_bytes(self) -> int:
         return max(-self.spare_bytes, 0)
 

@@ -73,7 +73,7 @@ def with_pinning(plan: Plan) -> Plan:
         return plan
     evaluation = evaluation_of(plan.inputs, plan.candidate._replace(pinned=True))
     pinned = complete(evaluation, plan.placement)
-    return pinned if pinned.fits else plan
+    return pinned if pinned.fits and _has_ram_to_spare(pinned) else plan
 
 
 def _seconds_with(plan: Plan, **changes: Any) -> float:
@@ -83,14 +83,20 @@ def _seconds_with(plan: Plan, **changes: Any) -> float:
 
 
 def may_pin(plan: Plan) -> bool:
-    asked, lead, host = plan.inputs.request.host_weights, plan.placement.lead, plan.host
+    asked, lead = plan.inputs.request.host_weights, plan.placement.lead
     if asked.load_mode not in (None, "auto") or asked.mmap is not None or asked.mlock:
         return False  # the user has chosen
     if not lead or lead.integrated or not lead.traits.has_pinned_buffer or asked.no_host:
         return False
     if not plan.spilled_bytes or plan.config.paging or not is_mapped(plan.config, plan.placement):
         return False
-    # The system can never take pinned memory back, not even for a moment.
+    return plan.inputs.machine.can_pin_ram
+
+
+def _has_ram_to_spare(plan: Plan) -> bool:
+    """The system can never take pinned memory back, not even for a moment."""
+    host = plan.host
+    if not plan.inputs.machine.ram_given and host.is_nearly_full:
+        return False
     needed_bytes = host.planned_bytes - host.bytes_of("checkpoints", "prompt_cache")
-    has_room = needed_bytes <= host.available_bytes * (1 - _SPARE_RAM_SHARE)
-    return has_room and plan.inputs.machine.can_pin_ram
+    return needed_bytes <= host.available_bytes * (1 - _SPARE_RAM_SHARE)

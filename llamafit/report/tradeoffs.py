@@ -108,7 +108,10 @@ def _ubatch(plan: Plan, decision: Decision, lost: Alternative) -> str:
 
 
 def _pinning(plan: Plan, decision: Decision, lost: Alternative) -> str:
-    return f"The weights in RAM are pinned: {_prompt_gain(plan, lost)}. The start is slower."
+    gain = _prompt_gain(plan, lost)
+    if plan.candidate.ubatch > plan.inputs.build.default_ubatch:
+        gain += "; short prompts gain more"
+    return f"The weights in RAM are pinned: {gain}. The start is slower."
 
 
 def _prompt_gain(plan: Plan, lost: Alternative) -> str:

@@ -183,3 +183,14 @@ def test_with_split_tensors_the_cpu_does_the_work_of_the_weights_in_ram(plan):
     left_open, said = (plan("gpt-oss-120b", flags, more).json for more in ("", "--no-op-offload"))
     assert left_open["spilled"]
     assert (left_open["pools"], left_open["speed"]) == (said["pools"], said["speed"])
+
+
+def test_an_automatic_context_never_fills_a_mac(plan):
+    (ram,) = plan("qwen3.6-27b-mtp", '--unified "M4 Max:64G"').json["pools"]
+    assert ram["planned"] < 0.88 * ram["available"]
+
+
+def test_nothing_is_pinned_or_said_to_be_left_when_ram_is_full(plan):
+    result = plan("qwen3-30b-a3b", "-c 64k -np 1 --turn 16k:1k@32k --gpu 3060 --system-ram 32G")
+    assert "--load-mode" not in result.json["argv"]
+    assert "has room for" in reason(result, "--cache-ram")
