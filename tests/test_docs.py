@@ -11,7 +11,7 @@ from llamafit.core.options import OPTIONS
 from llamafit.core.turn import Turn
 from llamafit.launch.check.verdict import Verdict
 from llamafit.launch.running import ServerStatus
-from llamafit.launch.tuning.result import Row, Tuning
+from llamafit.launch.tuning.result import TunedRow, Tuning
 from llamafit.launch.tuning.stopwatch import Timing
 from llamafit.machine.neighbours import LaunchRecord, Promise
 from llamafit.model import header
@@ -57,7 +57,7 @@ def test_the_json_page_has_exactly_the_fields(cli, tmp_path):
     (tmp_path / "tiny.gguf").symlink_to(support.zoo("tiny-dense"))
     plan = solve(support.inputs("tiny-dense", support.machine()))
     unlisted = {"machine_file": None, "evidence": {"detail": ""}}
-    row = Row("", {}, 0, Timing(Turn(), 1, 1), None, 0, None)
+    row = TunedRow("", {}, 0, Timing(Turn(), 1, 1), None, 0, None)
     objects = [
         cli("explain", support.zoo("qwen3.6-27b-mtp"), "--gpu", "24G", "--json").json,
         cli("explain", model, "--gpu", "8G", "--gpu-only", "-c", "128k", "--json").json,

@@ -16,7 +16,13 @@ from llamafit.server.stand_in import SERVER_NAME, is_named_as_server, refuse_to_
 COMMANDS = ("serve", "explain", "flags", "check", "tune", "list", "config", "devices", "completion")
 COMPLETE_VARIABLE = "_LLAMAFIT_COMPLETE"
 # What other programs call our commands.
-_ELSEWHERE = {"run": "serve", "start": "serve", "plan": "explain", "ps": "explain", "ls": "list"}
+_IN_OTHER_PROGRAMS = {
+    "run": "serve",
+    "start": "serve",
+    "plan": "explain",
+    "ps": "explain",
+    "ls": "list",
+}
 
 
 def _show_version(wanted: bool) -> None:
@@ -47,7 +53,7 @@ def make_app(commands: Sequence[str] = COMMANDS) -> typer.Typer:
 
 def _no_such_command(words: list[str]) -> InputError:
     first = words[0] if words else ""
-    if meant := _ELSEWHERE.get(first) or nearest(first, (*COMMANDS, "--help", "--version")):
+    if meant := _IN_OTHER_PROGRAMS.get(first) or nearest(first, (*COMMANDS, "--help", "--version")):
         return InputError(f"{masked(first)} is no command. Did you mean `llamafit {meant}`?")
     return InputError(f"start with a command: {', '.join(COMMANDS)}. See llamafit --help.")
 

@@ -10,8 +10,8 @@ from llamafit.cli.router import status_without_models
 from llamafit.core.errors import InputError
 from llamafit.launch.configs import llama_swap_config, router_config
 from llamafit.report.as_json import print_json
+from llamafit.report.delayed_progress import progress_when_slow
 from llamafit.report.page import BAD, Page
-from llamafit.report.patience import progress_when_slow
 from llamafit.report.several import NOTHING_TO_SERVE, several_object, show_left_out
 
 app = typer.Typer()

@@ -12,8 +12,8 @@ from llamafit.launch.router import PlannedRouter
 from llamafit.launch.several import SeveralPlans
 from llamafit.report import several
 from llamafit.report.as_json import print_json
+from llamafit.report.delayed_progress import progress_when_slow
 from llamafit.report.page import BAD, Page
-from llamafit.report.patience import progress_when_slow
 
 
 def run_router(command_name: str, job: Job) -> int | None:

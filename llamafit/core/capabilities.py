@@ -67,6 +67,7 @@ class Capabilities:
     # The router
     router_shortens_tags: bool = False  # lists the section [a/b:UD-q4_0] as a/b:Q4_0
     router_loads_drafts: bool = True  # those that lie in a model's subfolder
+    router_takes_aliases: bool = True  # a request may name a model by its section's `alias`
     router_opens_cards: bool = False  # and so takes a driver context beside its children's
 
     def has(self, flag: str) -> bool:
@@ -77,6 +78,11 @@ class Capabilities:
     def accepts(self, flag: str, value: str) -> bool:
         """Whether the help lists this value for the flag. With no build, any will do."""
         return value in self.choices.get(flag, ()) if self.arities else True
+
+    @property
+    def joins_input_batches(self) -> bool:
+        """Whether one batch takes tokens and embeddings. The builds with the f16 mask do."""
+        return self.has_f16_mask
 
     @property
     def flash_is_switch(self) -> bool:

@@ -31,7 +31,7 @@ class Measurement(NamedTuple):
     measured_at: float  # seconds since 1970
 
 
-class Part(NamedTuple):
+class HardwarePart(NamedTuple):
     """What must stay the same for the measurements of a place to hold."""
 
     place: str
@@ -152,7 +152,7 @@ class Machine:
     warnings: tuple[str, ...] = ()
     system: str = "linux"  # or macos, windows, wsl
     neighbours: tuple[Neighbour, ...] = ()
-    parts: tuple[Part, ...] = ()  # only a machine that was detected has them
+    parts: tuple[HardwarePart, ...] = ()  # only a machine that was detected has them
     measurements: tuple[Measurement, ...] = ()
 
     @property

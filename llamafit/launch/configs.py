@@ -11,7 +11,8 @@ from llamafit.core.text import plural
 from llamafit.launch import preset_files
 from llamafit.launch.job import Job
 from llamafit.launch.library import open_stored, scan
-from llamafit.launch.router import model_section, preset_text, router_pools
+from llamafit.launch.preset_sections import model_section, preset_text
+from llamafit.launch.router import router_pools
 from llamafit.launch.router_models import cached_names
 from llamafit.launch.several import (
     OpenModel,
@@ -36,14 +37,14 @@ _WRITTEN_BY = "Written by `llamafit config`, for this machine and this build of 
 _WRITE_AGAIN = "Write it again when either changes, and after any edit that moves memory."
 
 
-class Config(NamedTuple):
+class WrittenConfig(NamedTuple):
     text: str
     several: SeveralPlans
     warnings: list[str]
     sets: list[tuple[str, ...]] | None = None  # llama-swap's; the router has only a count
 
 
-def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Config:
+def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> WrittenConfig:
     job, warnings = _standing_alone(job)
     # A flag that no section can hold would spoil them all, so that is an error of its own.
     preset_files.section_of(shared_line(job), job.build)
@@ -76,10 +77,10 @@ def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Conf
         )
         comments.append("Set LLAMA_CACHE to an empty folder, or it lists models that have no plan.")
     text, about_names = preset_text(job, sections, {}, comments)
-    return Config(text, several, [*several.warnings(), *warnings, *about_names])
+    return WrittenConfig(text, several, [*several.warnings(), *warnings, *about_names])
 
 
-def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Config:
+def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> WrittenConfig:
     job, warnings = _standing_alone(job)
     for argument in shared_line(job):
         if not all(map(llama_swap.can_hold, argument.words)):
@@ -105,7 +106,7 @@ def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> 
     commands = {ids[n]: list(_word_groups(p.command)) for n, p in several.launches.items()}
     id_sets = [[ids[name] for name in members] for members in sets]
     text = llama_swap.render_config(commands, id_sets, [_WRITTEN_BY, _WRITE_AGAIN])
-    return Config(text, several, [*several.warnings(), *warnings], sets)
+    return WrittenConfig(text, several, [*several.warnings(), *warnings], sets)
 
 
 def _word_groups(command: Command) -> Iterator[Sequence[str]]:

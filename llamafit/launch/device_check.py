@@ -62,7 +62,7 @@ def measure(
     machine: Machine,
     planned: Sequence[Device],
 ) -> ProbeResult:
-    """A probe of a late build opens every card, used or not, so it is not shown the full ones."""
+    """A probe of a newer build opens every card, used or not, so it is not shown the full ones."""
     server = job.server()
     hardware = [(device.name, device.description) for device in machine.as_listed]
     full = [device for device in machine.as_listed if not device.can_open]

@@ -23,17 +23,17 @@ class ServerSearch(NamedTuple):
 
     server: Server | None = None
     error: ServerError | None = None  # kept back, so that a wrong model is reported first
-    elsewhere: MachineFile | None = None  # with --machine, in place of both
+    described: MachineFile | None = None  # with --machine, in place of both
 
     @property
     def build(self) -> Capabilities:
-        if self.elsewhere and self.elsewhere.build:
-            return self.elsewhere.build
+        if self.described and self.described.build:
+            return self.described.build
         return self.server.capabilities if self.server else Capabilities()
 
     @property
     def program(self) -> tuple[str, ...]:
-        source = self.elsewhere or self.server
+        source = self.described or self.server
         return source.program if source else ("llama-server",)
 
 
@@ -79,8 +79,8 @@ class Job:
 
     def machine(self) -> Machine:
         """Explaining and pretending do without a server, but not with a broken one."""
-        if self.found.elsewhere:
-            return described_machine(self.found.elsewhere.machine, self.options, self.request)
+        if self.found.described:
+            return described_machine(self.found.described.machine, self.options, self.request)
         is_absent = not self.found.server and not self.found.error
         if is_absent and (self.options.pretend or not self.needs_server):
             return detect(self.options, self.request, None, self.environment)
@@ -89,8 +89,8 @@ class Job:
 
     def machine_file(self) -> MachineFile:
         """All that a plan needs of the machine and its build."""
-        if self.found.elsewhere:
-            return replace(self.found.elsewhere, machine=self.machine())
+        if self.found.described:
+            return replace(self.found.described, machine=self.machine())
         server = self.found.server
         is_llama = server is not None and has_commands(server.path)
         return MachineFile(self.machine(), server.capabilities if server else None, is_llama)
@@ -130,7 +130,7 @@ def search_server(given: str | None, environment: Mapping[str, str]) -> ServerSe
 
 
 def search_machine_file(path: str) -> ServerSearch:
-    return ServerSearch(elsewhere=read_machine_file(path))
+    return ServerSearch(described=read_machine_file(path))
 
 
 def read_job(words: Sequence[str], options: Options, environment: Mapping[str, str]) -> Job:

@@ -25,7 +25,9 @@ def require_free_port(job: Job) -> None:
         return
     text = settings.get("--port", str(job.build.default_port))
     try:
-        port = values.whole(0, HIGHEST_PORT)(text)  # llama-server would wrap a higher one around
+        port = values.whole_number(0, HIGHEST_PORT)(
+            text
+        )  # llama-server would wrap a higher one around
     except ValueError as error:
         raise InputError(f"--port takes {error}, not '{masked(text)}'.") from None
     require_free(values.words(settings.get("--host", _DEFAULT_HOST)), port)

@@ -26,7 +26,7 @@ def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
     if is_ollamas and not job.options.force:
         ollama.check_loadable("this model", files.model.header)
     is_described = job.options.pretend or not job.found.server
-    if not job.build.can_probe and (job.found.elsewhere or not is_described):
+    if not job.build.can_probe and (job.found.described or not is_described):
         return unconfirmed(
             inputs, "This llama-server is too old for a probe; update it if you can."
         )

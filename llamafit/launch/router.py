@@ -18,6 +18,7 @@ from llamafit.core.units import MIB
 from llamafit.launch import preset_files
 from llamafit.launch.download import fetch
 from llamafit.launch.job import Job
+from llamafit.launch.preset_sections import model_section, preset_text
 from llamafit.launch.router_models import check_settings, list_models
 from llamafit.launch.router_record import record_router
 from llamafit.launch.several import (
@@ -38,7 +39,7 @@ from llamafit.planner.together import LeftOut
 from llamafit.server import flags, process, router
 from llamafit.server.arguments import Argument
 from llamafit.server.command import Command, argument_for, build_command
-from llamafit.server.preset import ALL_MODELS, Section, render_preset
+from llamafit.server.preset import Section
 from llamafit.server.router import ListedModel
 
 _ROUTER_RAM_BYTES = 64 * MIB  # 12 MiB when idle in build 11669; the rest is for requests' bodies
@@ -202,35 +203,6 @@ def _router_line(job: Job, commands: Sequence[Command]) -> list[Argument]:
         return argument.key not in chosen and all(users)
 
     return [argument for argument in shared_line(job) if stays(argument)]
-
-
-def model_section(
-    job: Job, model: ListedModel, command: Command, line: Sequence[Argument] = ()
-) -> Section:
-    arguments = [a for a in command.passed if a not in line and a.key != "alias"]
-    section = preset_files.section_of([*arguments, *command.chosen], job.build)
-    if model.in_cache and all(argument.key != "model.repo" for argument in arguments):
-        section["hf-repo"] = (
-            ""  # the router gives a cached model one, which would override the path
-        )
-    if alias := model.settings.get(flags.BY_NAME["--alias"]):
-        section["alias"] = alias[1]
-    return section | model.other_settings
-
-
-def preset_text(
-    job: Job, sections: dict[str, Section], for_all: Section, comments: Sequence[str]
-) -> tuple[str, list[str]]:
-    """The preset, and the warnings about it."""
-    build = job.build
-    written = {ALL_MODELS: for_all} if for_all else {}
-    warnings = []
-    for name, section, warning in preset_files.named_sections(
-        sections, build.router_shortens_tags, takes_aliases=build.has("--tags")
-    ):
-        written[name] = section
-        warnings += [warning] if warning else []
-    return render_preset(written, comments), warnings
 
 
 def _download_token(

@@ -19,13 +19,13 @@ from llamafit.planner import shares
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 from llamafit.planner.pools import SharedPools
-from llamafit.planner.together import Confirm, Counts, JointPlan, LeftOut, plan_together
+from llamafit.planner.together import Confirm, JointPlan, LeftOut, ModelsAtOnce, plan_together
 from llamafit.server import flags
 from llamafit.server.arguments import Argument, SplitLine, as_typed, read_arguments, to_request
 from llamafit.server.router import DEFAULT_MODELS_MAX, Words
 
 Progress = Callable[[str, float], None]  # takes the stage, and the share of the work that is done
-Planner = Callable[[Mapping[str, PlanInputs], SharedPools, Counts, Confirm], JointPlan]
+Planner = Callable[[Mapping[str, PlanInputs], SharedPools, ModelsAtOnce, Confirm], JointPlan]
 
 _RANK_POOLING = 4  # llama_pooling_type
 # On a line for several models these would name one model's files, so the router ignores them.
@@ -73,12 +73,12 @@ def last_value(job: Job, key: str) -> Argument | None:
     return next((argument for argument in reversed(job.arguments) if argument.key == key), None)
 
 
-def counts_for(job: Job, model_count: int, at_start: int = 0) -> Counts:
+def counts_for(job: Job, model_count: int, at_start: int = 0) -> ModelsAtOnce:
     """`at_start` models are loaded at once, whatever that costs."""
     if given := last_value(job, "models_max"):
         count = given.value or model_count  # 0 is no limit
-        return Counts(count, count)
-    return Counts(max(at_start, 1), max(at_start, DEFAULT_MODELS_MAX))
+        return ModelsAtOnce(count, count)
+    return ModelsAtOnce(max(at_start, 1), max(at_start, DEFAULT_MODELS_MAX))
 
 
 def shared_line(job: Job) -> list[Argument]:
@@ -163,7 +163,7 @@ def open_models(
 def plan_several(
     models: Mapping[str, OpenModel],
     pools: SharedPools,
-    counts: Counts,
+    counts: ModelsAtOnce,
     on_progress: Progress,
     planner: Planner = plan_together,
 ) -> SeveralPlans:

@@ -13,7 +13,7 @@ from llamafit.server.arguments import SplitLine
 from llamafit.server.build import ANSWER_LIMIT_S, Server
 
 # What other programs call these, which no likeness of spelling would find.
-_ELSEWHERE = {
+_IN_OTHER_PROGRAMS = {
     "--context": "--ctx-size",
     "--context-size": "--ctx-size",
     "--context-length": "--ctx-size",
@@ -58,7 +58,7 @@ def _is_known(name: str, server: Server | None) -> bool:
 
 
 def _meant(name: str, server: Server | None) -> str | None:
-    return _ELSEWHERE.get(name) or nearest(name, _likeliest_first(server))
+    return _IN_OTHER_PROGRAMS.get(name) or nearest(name, _likeliest_first(server))
 
 
 def _likeliest_first(server: Server | None) -> Iterator[str]:

@@ -11,7 +11,7 @@ from llamafit.core.request import PlacementRequest, Request
 from llamafit.core.text import plural
 from llamafit.core.units import MIB, Size, format_size
 from llamafit.machine import chips
-from llamafit.machine.commas import comma_warnings
+from llamafit.machine.decimal_commas import comma_warnings
 from llamafit.machine.host import reserve_bytes
 from llamafit.machine.pretend import with_installed_ram
 from llamafit.machine.rates import with_given_rates

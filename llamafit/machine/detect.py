@@ -13,9 +13,9 @@ from llamafit.core.options import Options
 from llamafit.core.request import Request
 from llamafit.core.units import MIB
 from llamafit.machine.budgets import with_budgets, with_overruled_kinds
-from llamafit.machine.devices import Readings, describe, guess_listing, visible_cards
+from llamafit.machine.devices import SystemReadings, describe, guess_listing, visible_cards
 from llamafit.machine.host import Ram, detect_ram, physical_cores
-from llamafit.machine.listing import DeviceLister, Listed, ask_for_listing, parse_listing
+from llamafit.machine.listing import DeviceLister, ListedDevice, ask_for_listing, parse_listing
 from llamafit.machine.macos import default_metal_limit_bytes
 from llamafit.machine.measured import with_profile
 from llamafit.machine.neighbours import Neighbours
@@ -65,9 +65,9 @@ def _real_machine(
         listed, ram = parse_listing(text), detect_ram()
     else:
         ram = detect_ram()
-        listed = [Listed(device) for device in _guessed(visible, ram)]
+        listed = [ListedDevice(device) for device in _guessed(visible, ram)]
     gpus = [entry for entry in listed if not entry.device.traits.is_cpu_library]
-    readings = Readings(_system(), ram, visible + cards, read_gpus(), environment)
+    readings = SystemReadings(_system(), ram, visible + cards, read_gpus(), environment)
     devices = describe(gpus, readings, overruled_kinds([gpu.device for gpu in gpus], options))
     targets = {gpu.device.name: gpu.target for gpu in gpus}
     devices = with_rates(devices, readings.cards, ram.total_bytes, targets)

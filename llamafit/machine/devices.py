@@ -12,13 +12,13 @@ from llamafit.machine import chips
 from llamafit.machine.carve_out import with_carve_out
 from llamafit.machine.host import Ram
 from llamafit.machine.kinds import Clues, Kind, kind_of
-from llamafit.machine.listing import Listed, match_cards
+from llamafit.machine.listing import ListedDevice, match_cards
 from llamafit.machine.nvml import NvmlCard
 from llamafit.machine.selection import given_evidence, with_kind
 from llamafit.machine.sysfs import DrmGpu, gpu_listed_as
 
 
-class Readings(NamedTuple):
+class SystemReadings(NamedTuple):
     """What the system says, apart from the server."""
 
     system: str
@@ -56,7 +56,7 @@ def guess_listing(cards: Sequence[NvmlCard]) -> list[Device]:
 
 
 def describe(
-    listed: Sequence[Listed], readings: Readings, overruled: Mapping[str, bool]
+    listed: Sequence[ListedDevice], readings: SystemReadings, overruled: Mapping[str, bool]
 ) -> list[Device]:
     """The GPUs of the list. `overruled` has the kinds that the user gave, True for integrated."""
     devices = [entry.device for entry in listed]
@@ -106,7 +106,7 @@ def _sized_by_card(device: Device, card: NvmlCard) -> Device:
     )
 
 
-def _sized_as_integrated(device: Device, drm: DrmGpu | None, readings: Readings) -> Device:
+def _sized_as_integrated(device: Device, drm: DrmGpu | None, readings: SystemReadings) -> Device:
     ram, total = readings.ram, device.total_bytes
     if not total and device.kind_is_guessed:
         return device

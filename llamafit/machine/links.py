@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llamafit.core.hardware_options import Link
+from llamafit.machine.sysfs import read_attribute
 
 _VENDORS = {"0x10de": "nvidia", "0x1002": "amd", "0x8086": "intel"}
 _GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}  # by GT/s
@@ -12,21 +13,21 @@ _GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}  # by GT/s
 _PLACEHOLDER = Link(1, 1)
 
 
-class Slot(NamedTuple):
+class PcieSlot(NamedTuple):
     vendor: str
     memory_bytes: int | None  # only AMD's driver tells
     link: Link
 
 
-def read_slots(root: Path = Path("/")) -> list[Slot]:
+def read_pcie_slots(root: Path = Path("/")) -> list[PcieSlot]:
     """In PCI order."""
     folders = {path.resolve() for path in root.glob("sys/class/drm/renderD*/device")}
     slots = []
     for folder in sorted(folders, key=lambda folder: folder.name):
-        vendor = _VENDORS.get(_text(folder / "vendor"))
+        vendor = _VENDORS.get(read_attribute(folder / "vendor"))
         if vendor and (link := _narrowest_link(folder, vendor)):
-            memory = _text(folder / "mem_info_vram_total")
-            slots.append(Slot(vendor, int(memory) if memory.isdecimal() else None, link))
+            memory = read_attribute(folder / "mem_info_vram_total")
+            slots.append(PcieSlot(vendor, int(memory) if memory.isdecimal() else None, link))
     return slots
 
 
@@ -43,15 +44,10 @@ def _narrowest_link(folder: Path, vendor: str) -> Link | None:
 def _link(folder: Path) -> Link | None:
     """The top speed, since an idle link slows down, and the lanes that are really connected."""
     with contextlib.suppress(ValueError, KeyError):
-        generation = _GENERATIONS[float(_text(folder / "max_link_speed").partition(" ")[0])]
-        lanes = int(_text(folder / "current_link_width"))
+        generation = _GENERATIONS[
+            float(read_attribute(folder / "max_link_speed").partition(" ")[0])
+        ]
+        lanes = int(read_attribute(folder / "current_link_width"))
         if 1 <= lanes <= 32:  # a sleeping card gives 0, 63 or 255
             return Link(generation, lanes)
     return None
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""

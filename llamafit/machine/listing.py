@@ -36,7 +36,7 @@ class DeviceLister(Protocol):
         """What the backends log as they start, without opening any card."""
 
 
-class Listed(NamedTuple):
+class ListedDevice(NamedTuple):
     """A line of the list, with what its backend logged about it."""
 
     device: Device
@@ -44,7 +44,7 @@ class Listed(NamedTuple):
     target: str | None = None
 
 
-def parse_listing(text: str) -> list[Listed]:
+def parse_listing(text: str) -> list[ListedDevice]:
     """BLAS is in the list too, with no memory."""
     cards = _logged_cards(text)
     umas = {f"{backend}{index}": uma == "1" for backend, index, uma in _UMA.findall(text)}
@@ -67,7 +67,7 @@ def parse_listing(text: str) -> list[Listed]:
             capability=capability,
             can_open=bool(total) or not traits.has_cuda_kernels,
         )
-        found.append(Listed(device, umas.get(name.lower()), logged.get("target")))
+        found.append(ListedDevice(device, umas.get(name.lower()), logged.get("target")))
     return found
 
 
@@ -90,7 +90,7 @@ def ask_for_listing(
     has_room: Callable[[NvmlCard], bool],
     environment: Mapping[str, str],
 ) -> str:
-    """A card that was not opened is in it with no memory, as late builds list such a card.
+    """A card that was not opened is in it with no memory, as newer builds list such a card.
 
     `cards` has the likeliest first.
     """

@@ -6,7 +6,7 @@ import platform
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from llamafit.core.machine import HOST, Device, Machine, Measurement, Part
+from llamafit.core.machine import HOST, Device, HardwarePart, Machine, Measurement
 from llamafit.core.measurements import UPLOAD_FIGURES, figures_of, with_measurements
 from llamafit.core.units import GIB, MIB
 from llamafit.machine import profile
@@ -35,17 +35,17 @@ def file_measurements(kept: Profile, machine: Machine, measurements: Iterable[Me
         figures[name] = Figure(value, measured_at)
 
 
-def _key(part: Part, figure: str) -> str:
+def _key(part: HardwarePart, figure: str) -> str:
     """A card that moves to another slot keeps every figure but its uploads."""
     if figure in UPLOAD_FIGURES:
         return f"{part.description}, {part.link}"
     return part.description
 
 
-def _host(machine: Machine) -> Part:
+def _host(machine: Machine) -> HardwarePart:
     threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     ram_gib = round(machine.ram_total_bytes / GIB)
-    return Part(HOST, f"{_processor_name()}, {threads} threads, {ram_gib} GiB of RAM")
+    return HardwarePart(HOST, f"{_processor_name()}, {threads} threads, {ram_gib} GiB of RAM")
 
 
 def _processor_name() -> str:
@@ -56,7 +56,7 @@ def _processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def _device(device: Device, cards: Sequence[NvmlCard]) -> Part:
+def _device(device: Device, cards: Sequence[NvmlCard]) -> HardwarePart:
     card = next((card for card in cards if device.uuid and card.uuid == device.uuid), None)
     # Only NVIDIA's driver tells its version. Most others come with the system, and change with it.
     driver = card.driver_version if card else f"of {platform.system()} {platform.release()}"
@@ -65,4 +65,4 @@ def _device(device: Device, cards: Sequence[NvmlCard]) -> Part:
         f"{device.total_bytes // MIB} MiB, driver {driver}"
     )
     link = f"link of {device.link_gbps:g} GB/s" if device.link_gbps else "unknown link"
-    return Part(device.name, description, link)
+    return HardwarePart(device.name, description, link)

@@ -29,7 +29,7 @@ def pretend_machine(options: Options, real_ram: Ram) -> Machine:
     for gpu in options.gpu:
         hardware, size_bytes = _look_up(gpu, "--gpu")
         backend = _backend(gpu, hardware)
-        index = sum(device.backend == backend for device in devices)
+        index = len([device for device in devices if device.backend == backend])
         devices.append(_card(_device(backend, index, size_bytes, hardware), hardware))
     names = tuple(device.name for device in devices)
     return Machine(

@@ -71,18 +71,18 @@ def load() -> tuple[Profile, list[str]]:
     return Profile(), [f"The profile {path} {problem}."]
 
 
-class Saving(NamedTuple):
+class SaveResult(NamedTuple):
     saved: bool
     warnings: list[str]
 
 
-def update(change: Callable[[Profile], None]) -> Saving:
+def update(change: Callable[[Profile], None]) -> SaveResult:
     """Reads, changes and writes under a lock, so that two writers both keep what they learnt."""
     import filelock  # only a writer pays for the import
 
     path, warnings = location(), list[str]()
     if not path:
-        return Saving(False, ["Nothing was kept: there is no home folder. Set XDG_STATE_HOME."])
+        return SaveResult(False, ["Nothing was kept: there is no home folder. Set XDG_STATE_HOME."])
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with filelock.FileLock(path.with_suffix(".lock"), _LOCK_WAIT_S):
@@ -100,8 +100,8 @@ def update(change: Callable[[Profile], None]) -> Saving:
     except (OSError, NotImplementedError) as error:  # the latter: a file system without locks
         problem = f"cannot be written ({getattr(error, 'strerror', None) or error})"
     else:
-        return Saving(True, warnings)
-    return Saving(False, [*warnings, f"Nothing was kept: the profile {path} {problem}."])
+        return SaveResult(True, warnings)
+    return SaveResult(False, [*warnings, f"Nothing was kept: the profile {path} {problem}."])
 
 
 def forget() -> Path | None:

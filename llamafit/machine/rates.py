@@ -10,7 +10,7 @@ from llamafit.core.measurements import UPLOAD_FIGURES, without_measurements
 from llamafit.core.options import Options
 from llamafit.machine import catalogue
 from llamafit.machine.catalogue import Hardware
-from llamafit.machine.links import Slot, read_slots
+from llamafit.machine.links import PcieSlot, read_pcie_slots
 from llamafit.machine.nvml import NvmlCard
 
 # The lowest compute capability of each, newest first.
@@ -42,7 +42,7 @@ def with_rates(
     `targets` has ROCm's code of each chip, which tells what a mere "AMD Radeon Graphics" is.
     """
     rated, unmatched = [], list(cards)
-    slots: list[Slot] | None = None
+    slots: list[PcieSlot] | None = None
     for device in devices:
         if device.traits.is_remote:  # its description is an address
             rated.append(device)
@@ -57,7 +57,7 @@ def with_rates(
         if card:
             device = _from_driver(device, card)
         elif not device.integrated:
-            slots = read_slots() if slots is None else slots
+            slots = read_pcie_slots() if slots is None else slots
             if slot := _slot_of(device, slots):
                 slots.remove(slot)
                 device = replace(device, link_gbps=slot.link.gbps)
@@ -101,7 +101,7 @@ def _nvidia_architecture(capability: tuple[int, int] | None) -> str:
     return next(name for least, name in _NVIDIA_ARCHITECTURES.items() if capability >= least)
 
 
-def _slot_of(device: Device, slots: Sequence[Slot]) -> Slot | None:
+def _slot_of(device: Device, slots: Sequence[PcieSlot]) -> PcieSlot | None:
     """No listing gives a card's address. Backends keep PCI order among cards of one kind."""
     description = device.description.lower()
     for slot in slots:

@@ -8,7 +8,7 @@ from llamafit.core.machine import Device, Evidence, devices_named
 from llamafit.core.options import Options
 from llamafit.core.request import Request
 from llamafit.machine import chips
-from llamafit.machine.known import short_name
+from llamafit.machine.device_names import short_name
 
 _SAME_SIZE = 0.06  # two backends list one card with totals as far apart as this
 

@@ -33,7 +33,9 @@ def read_gpus(root: Path = Path("/")) -> list[DrmGpu]:
 
 
 def _read_gpu(folder: Path) -> DrmGpu | None:
-    vendor, pci_id = (_text(folder / name).removeprefix("0x") for name in ("vendor", "device"))
+    vendor, pci_id = (
+        read_attribute(folder / name).removeprefix("0x") for name in ("vendor", "device")
+    )
     if vendor == chips.INTEL:
         integrated = chips.by_pci_id(vendor, pci_id)
         if integrated is None:  # a virtual machine may put a card at this address, so ids go first
@@ -53,7 +55,7 @@ def _read_gpu(folder: Path) -> DrmGpu | None:
 
 def _is_apu(folder: Path, pci_id: str) -> bool | None:
     """amdgpu has a sensor for the northbridge's voltage only on an APU."""
-    labels = [_text(label) for label in folder.glob("hwmon/hwmon*/in[01]_label")]
+    labels = [read_attribute(label) for label in folder.glob("hwmon/hwmon*/in[01]_label")]
     if "vddnb" in labels:
         return True
     if "vddgfx" in labels:
@@ -61,7 +63,7 @@ def _is_apu(folder: Path, pci_id: str) -> bool | None:
     return chips.by_pci_id(chips.AMD, pci_id)
 
 
-def _text(path: Path) -> str:
+def read_attribute(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -69,7 +71,7 @@ def _text(path: Path) -> str:
 
 
 def _number(path: Path) -> int:
-    text = _text(path)
+    text = read_attribute(path)
     return int(text) if text.isdecimal() else 0
 
 

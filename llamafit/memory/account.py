@@ -12,8 +12,8 @@ from llamafit.memory.loading import loads_tied_output_again
 from llamafit.memory.placement import DeviceRole, Placement, Tally, bytes_at
 from llamafit.memory.probed import compute_residual
 from llamafit.memory.projector import tally_projector
+from llamafit.memory.slices import Slices, role_with_shares
 from llamafit.memory.snapshots import SlotSnapshot, size_snapshot
-from llamafit.memory.spread import Spread, role_with_shares
 
 _VOCABULARY_ENTRY_BYTES = 400  # fitted: a token's text, its merges and the tables that find them
 _SAMPLER_ENTRY_BYTES = 12
@@ -51,7 +51,7 @@ class MemoryAccount:
             role = role_with_shares(config, placement, roles[device.name])
             tally.update(self.overhead(device, role))
         if placement.shares:
-            tally.update(self._spread.moves(placement))
+            tally.update(self._slices.moves(placement))
         for device in config.machine.others:
             tally.update(self.overhead(device, DeviceRole(idle=True)))
         if layout.tied and layout.output and not loads_tied_output_again(config, placement):
@@ -207,8 +207,8 @@ class MemoryAccount:
         return tally
 
     @cached_property
-    def _spread(self) -> Spread:
-        return Spread(self.config, self.caches, self._draft_before)
+    def _slices(self) -> Slices:
+        return Slices(self.config, self.caches, self._draft_before)
 
     @cached_property
     def _draft_account(self) -> "MemoryAccount | None":

@@ -26,7 +26,9 @@ _CUT_GRAPH_SHARE = 0.75  # experts in RAM: of the FFN and of the mask's hole, wh
 _CUT_GRAPH_FFN_SHARE = 0.25  # a copied tensor larger than the mask's hole
 _STRANDED_MASK_SHARE = 0.4  # of the logits, how much the masks may lie in front of on a card
 _HOST_STRANDED_MASK_SHARE = 0.5
-_LATE_INPUT_ACTIVATIONS = 4  # in RAM; late builds take tokens and embeddings in one batch
+_STRANDED_STATE_SHARE = 2 / 3  # of a recurrent block's work, what lies in front of the logits
+_PIPELINE_FFN_SHARE = 0.5  # of the FFN, what a pipeline with an f32 mask does not reuse
+_JOINED_INPUT_ACTIVATIONS = 4  # in RAM; newer builds take tokens and embeddings in one batch
 _ROTATED_QUERY_SHARE = 1.5  # a quantized cache is rotated, and so are the queries and the results
 _INDEXER_SCORE_BYTES = 6.5  # for each token and indexed cell: GLM 5.3 Flash with four slots
 _POOLING_ACTIVATIONS = 3.5  # what Flash-Next holds beside them, for its n-gram table and its mixers
@@ -42,8 +44,8 @@ class _Phases(NamedTuple):
     recurrent: int
     logits: int
     queries: int  # the part of `attention` that does not grow with the context
-    weighted_experts: int  # late builds hold the experts' results beside their weighted copies
-    beside_copy: int  # how much of a second tensor from the host late builds may hold too
+    weighted_experts: int  # newer builds hold the experts' results beside their weighted copies
+    beside_copy: int  # how much of a second tensor from the host newer builds may hold too
     layer_inputs: int  # Gemma's E models look up an embedding for each block, and keep them all
 
 
@@ -88,7 +90,9 @@ def device_bytes(
     cache_copy = _cache_copy_bytes(config, caches) if role.copies_cache else 0
     peak = _block_peak_bytes(phases, masks, role.copied_bytes, cache_copy)
     if config.build.has_f16_mask:
-        peak = max(peak, _late_peak_bytes(phases, masks, 0 if cache_copy else role.copied_bytes))
+        peak = max(
+            peak, _peak_without_hole_bytes(phases, masks, 0 if cache_copy else role.copied_bytes)
+        )
     peak += phases.layer_inputs * (PIPELINE_COPIES + 1 if role.pipelined else 2)
     if role.computes_logits and (output := config.layout.output):
         copied = output.size_bytes if role.copies_output else 0
@@ -98,7 +102,7 @@ def device_bytes(
         peak += (PIPELINE_COPIES - 1) * masks.input_bytes
         peak += _PIPELINE_ACTIVATIONS * phases.activation
         if not config.build.has_f16_mask:
-            peak += max(phases.recurrent, phases.ffn // 2)
+            peak += max(phases.recurrent, int(phases.ffn * _PIPELINE_FFN_SHARE))
     return peak
 
 
@@ -107,15 +111,15 @@ def host_bytes(config: Configuration, role: DeviceRole, runs_layers: bool) -> in
     phases = _phases(config)
     masks = _masks(config, phases)
     inputs = 2 * phases.activation
-    if config.build.has_f16_mask:
-        count = _PIPELINE_ACTIVATIONS if role.pipelined else _LATE_INPUT_ACTIVATIONS
+    if config.build.joins_input_batches:
+        count = _PIPELINE_ACTIVATIONS if role.pipelined else _JOINED_INPUT_ACTIVATIONS
         inputs = count * max(4 * config.ubatch * config.model.width, phases.activation // 2)
     peak = masks.input_bytes * (PIPELINE_COPIES if role.pipelined else 1) + inputs
     peak += phases.layer_inputs
     if runs_layers:
         peak = max(peak, _block_peak_bytes(phases, masks, 0, 0) + 2 * phases.layer_inputs)
         if config.build.has_f16_mask:
-            peak = max(peak, _late_peak_bytes(phases, masks, 0) + 2 * phases.layer_inputs)
+            peak = max(peak, _peak_without_hole_bytes(phases, masks, 0) + 2 * phases.layer_inputs)
         if role.output:
             peak = max(peak, _logits_peak_bytes(phases, masks, 0, _HOST_STRANDED_MASK_SHARE))
     elif role.copies_cache:  # recurrent state is worked on where it lives
@@ -200,8 +204,8 @@ def _block_peak_bytes(phases: _Phases, masks: _Masks, copied: int, cache_copy: i
     return masks.read_bytes + _LIVE_ACTIVATIONS * phases.activation + max(attention, ffn)
 
 
-def _late_peak_bytes(phases: _Phases, masks: _Masks, copied: int) -> int:
-    """Late builds leave no mask's hole to reuse, and keep the input beside the residual stream.
+def _peak_without_hole_bytes(phases: _Phases, masks: _Masks, copied: int) -> int:
+    """Newer builds leave no mask's hole to reuse, and keep the input beside the residual stream.
 
     A tensor that comes from the host may arrive while attention runs, or beside another.
     """
@@ -213,5 +217,5 @@ def _late_peak_bytes(phases: _Phases, masks: _Masks, copied: int) -> int:
 def _logits_peak_bytes(phases: _Phases, masks: _Masks, copied: int, share: float) -> int:
     """The last activation may sit just past the masks, so that the logits cannot use their room."""
     stranded = min(masks.read_bytes + masks.f32_bytes, int(share * phases.logits))
-    stranded += max(phases.recurrent * 2 // 3, phases.ffn if copied else 0)
+    stranded += max(int(phases.recurrent * _STRANDED_STATE_SHARE), phases.ffn if copied else 0)
     return phases.logits + copied + phases.activation + stranded

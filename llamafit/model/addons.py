@@ -43,7 +43,7 @@ class Encoder:
 class Projector:
     size_bytes: int
     encoders: tuple[Encoder, ...]
-    joins_images: bool = False  # late builds encode several at once, up to --mtmd-batch-max-tokens
+    joins_images: bool = False  # newer builds encode several at once, up to --mtmd-batch-max-tokens
 
 
 def read_projector(

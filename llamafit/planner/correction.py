@@ -13,8 +13,8 @@ from llamafit.memory.probed import probed_graph
 from llamafit.planner.decide import with_decisions
 from llamafit.planner.decision import Cause, Decision
 from llamafit.planner.evaluate import complete, evaluation_of
-from llamafit.planner.evidence import with_probed_capabilities
 from llamafit.planner.plan import Plan
+from llamafit.planner.probed_capabilities import with_probed_capabilities
 
 Measure = Callable[[Plan], ProbeResult]
 

@@ -13,7 +13,7 @@ from llamafit.memory.account import MemoryAccount
 from llamafit.memory.draft import devices_of
 from llamafit.memory.loading import may_repack, metal_needs_copy
 from llamafit.planner import choices
-from llamafit.planner.decision import Alternative, Cause, Decision, LeftOut
+from llamafit.planner.decision import Alternative, Cause, Decision, UnusedDevice
 from llamafit.planner.evaluate import can_pipeline, evaluate
 from llamafit.planner.host_caches import choose_limits
 from llamafit.planner.inputs import draft_kinds, projector_place
@@ -95,7 +95,7 @@ def _layers(plan: Plan) -> Decision:
 
 def _devices(plan: Plan, names: tuple[str, ...]) -> Decision:
     unused = [device for device in plan.inputs.machine.devices if device.name not in names]
-    left_out = tuple(LeftOut(device.name, _why_unused(plan, device)) for device in unused)
+    left_out = tuple(UnusedDevice(device.name, _why_unused(plan, device)) for device in unused)
     usual_order = tuple(d.name for d in plan.inputs.machine.devices if d.name in names)
     if not left_out:  # another order has a worse link first
         return Decision(
@@ -200,7 +200,7 @@ def _host(plan: Plan) -> Iterator[Decision]:
             yield Decision(setting, value, Cause.UNUSED)
         else:
             yield Decision(setting, value, _why_host_cache_is_small(plan), Alternative(usual))
-    if plan.candidate.pinned:
+    if plan.candidate.pinned_weights:
         yield _pinning(plan)
     asked, config = request.host_weights, plan.config
     if config.paging and asked.repack is None and may_repack(config, plan.placement):
@@ -225,8 +225,8 @@ def _why_host_cache_is_small(plan: Plan) -> Cause:
 
 def _pinning(plan: Plan) -> Decision:
     if plan.inputs.build.has("--load-mode") or not plan.inputs.build.arities:
-        return _against(plan, "host_weights.load_mode", "none", "mmap", pinned=False)
-    return _against(plan, "host_weights.mmap", False, True, pinned=False)
+        return _against(plan, "host_weights.load_mode", "none", "mmap", pinned_weights=False)
+    return _against(plan, "host_weights.mmap", False, True, pinned_weights=False)
 
 
 def _from_headers(plan: Plan) -> Iterator[Decision]:

@@ -31,7 +31,7 @@ class Alternative(NamedTuple):
     prompt_tps: float = 0
 
 
-class LeftOut(NamedTuple):
+class UnusedDevice(NamedTuple):
     """A device that gets no layers. The alternative of `placement.devices` is a tuple of these."""
 
     name: str

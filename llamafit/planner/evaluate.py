@@ -52,7 +52,7 @@ def _with_best_link_first(
         plan.config.projector,
     )
     is_order_pinned = asked.devices or asked.split or asked.split_mode != "layer"
-    # Late builds put the projector on whichever card is named first.
+    # Newer builds put the projector on whichever card is named first.
     if (
         not lead
         or not plan.spilled_bytes

@@ -63,7 +63,7 @@ class Candidate(NamedTuple):
     flash: bool = True
     projector_on_host: bool = False
     paging: bool = False  # experts in RAM may be dropped and read from disk again
-    pinned: bool = False  # the weights in RAM are a copy that a card can upload directly
+    pinned_weights: bool = False  # those in RAM are a copy that a card can upload directly
     draft_type: str = "f16"  # of the draft's cache, where the user gave none
     leaves_cards_open: bool = False  # keeps room on each card for another process to open it
 
@@ -75,7 +75,7 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
         place = HOST if candidate.projector_on_host else projector_place(inputs)
         projector = PlacedProjector(inputs.projector, place)
     host_weights = request.host_weights
-    if candidate.pinned:
+    if candidate.pinned_weights:
         host_weights = host_weights._replace(load_mode="none")
     if request.placement.split_mode == "tensor":  # its one joint device takes no work from RAM
         host_weights = host_weights._replace(op_offload=False)

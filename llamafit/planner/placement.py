@@ -18,7 +18,7 @@ from llamafit.memory.placement import (
     offloaded_range,
     without_gpus,
 )
-from llamafit.planner.share_search import place_by_shares
+from llamafit.planner.slice_search import place_by_shares
 from llamafit.planner.split_search import (
     Evaluation,
     LayerSplitSearch,

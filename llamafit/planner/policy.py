@@ -11,7 +11,7 @@ from llamafit.planner.evaluate import evaluate, evaluate_anyway
 from llamafit.planner.inputs import Candidate, PlanInputs
 from llamafit.planner.pipeline import with_balanced_pipeline
 from llamafit.planner.plan import Plan, best_served
-from llamafit.planner.prompts import with_best_ubatch, with_pinning
+from llamafit.planner.prompt_speed import with_best_ubatch, with_pinning
 
 
 class Concession(NamedTuple):

@@ -12,13 +12,13 @@ from llamafit.planner import shares
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.pools import SharedPools
 from llamafit.planner.sharing import Member, as_member
-from llamafit.planner.together import Confirm, Counts, JointPlan, plan_together
+from llamafit.planner.together import Confirm, JointPlan, ModelsAtOnce, plan_together
 
 _RESIDENTS_SHARE = 0.25  # of each pool: the most that is kept for embedders at all times
 
 
 def plan_for_sets(
-    models: Mapping[str, PlanInputs], pools: SharedPools, counts: Counts, confirm: Confirm
+    models: Mapping[str, PlanInputs], pools: SharedPools, counts: ModelsAtOnce, confirm: Confirm
 ) -> JointPlan:
     members = {name: as_member(inputs, pools) for name, inputs in models.items()}
     fitting = {name: member for name, member in members.items() if member}
@@ -42,12 +42,12 @@ def plan_for_sets(
         )
         for pool in pools.capacity
     }
-    all_residents = Counts(len(residents), len(residents))
+    all_residents = ModelsAtOnce(len(residents), len(residents))
     resident_models = {name: models[name] for name in residents}
     parts = [
         shared,
         plan_together(resident_models, replace(pools, reserved=peaks), all_residents, confirm),
-        plan_together(solitary, pools, Counts(1, 1), confirm),
+        plan_together(solitary, pools, ModelsAtOnce(1, 1), confirm),
     ]
     plans = {name: plan for part in parts for name, plan in part.plans.items()}
     left_out = {name: why for part in parts for name, why in part.left_out.items()}

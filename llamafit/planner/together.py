@@ -17,7 +17,7 @@ _MOST_ROUNDS = 3
 Confirm = Callable[[str, PlanInputs], Plan]
 
 
-class Counts(NamedTuple):
+class ModelsAtOnce(NamedTuple):
     """How many models may be loaded at once. The planner chooses between the two."""
 
     least: int
@@ -50,7 +50,7 @@ class JointPlan:
 
 
 def plan_together(
-    models: Mapping[str, PlanInputs], pools: SharedPools, counts: Counts, confirm: Confirm
+    models: Mapping[str, PlanInputs], pools: SharedPools, counts: ModelsAtOnce, confirm: Confirm
 ) -> JointPlan:
     return _Rounds(pools, confirm, models).plan(counts)
 
@@ -65,7 +65,7 @@ class _Rounds:
         for name, inputs in models.items():
             self._admit(name, inputs)
 
-    def plan(self, counts: Counts) -> JointPlan:
+    def plan(self, counts: ModelsAtOnce) -> JointPlan:
         for rounds_left in reversed(range(_MOST_ROUNDS)):
             present = max(len(self.members), 1)
             sharing, one_more = largest_harmless(

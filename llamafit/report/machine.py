@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from llamafit.core.machine import Device, Evidence, Machine
 from llamafit.core.units import format_size
-from llamafit.machine.known import short_name
+from llamafit.machine.device_names import short_name
 from llamafit.report.measurements import show_measurements
 from llamafit.report.page import Page, titles
 

@@ -2,7 +2,7 @@
 
 from llamafit.core.turn import Turn
 from llamafit.launch.preferences import words_of_choices
-from llamafit.launch.tuning.result import Row, Tuning
+from llamafit.launch.tuning.result import TunedRow, Tuning
 from llamafit.launch.tuning.stopwatch import Timing
 from llamafit.report.as_json import JsonObject
 from llamafit.report.measurements import show_measurements
@@ -31,7 +31,7 @@ def show_tuning(page: Page, tuning: Tuning) -> None:
         page.prose(comparison, 0)
 
 
-def _cells(row: Row, tuning: Tuning) -> list[Cell]:
+def _cells(row: TunedRow, tuning: Tuning) -> list[Cell]:
     cells: list[Cell] = [styled(row.name, GOOD if row is tuning.winner else "")]
     measured, estimated = _figures(row.measured, tuning.turn), _figures(row.estimated, tuning.turn)
     for seen, expected in zip(measured, estimated, strict=True):

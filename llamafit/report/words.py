@@ -2,7 +2,7 @@
 
 from llamafit.core.machine import HOST, place_name
 from llamafit.core.units import GIB, format_size, round_up
-from llamafit.machine.known import short_name
+from llamafit.machine.device_names import short_name
 from llamafit.planner.plan import Plan, Pool
 
 LABELS = {

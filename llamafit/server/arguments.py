@@ -219,9 +219,7 @@ def config_files(environment: Mapping[str, str]) -> list[Path]:
 
 
 def _from_config_files(build: Capabilities, environment: Mapping[str, str]) -> Iterator[Argument]:
-    """Keys are flags without their dashes, or variables. Named sections are the router's."""
-    by_key = {name.lstrip("-"): name for name in flags.BY_NAME}
-    by_key |= {variable: flag.names[0] for flag in flags.FLAGS for variable in flag.variables}
+    """Named sections are the router's."""
     for path in config_files(environment):
         try:
             lines = path.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
@@ -232,7 +230,7 @@ def _from_config_files(build: Capabilities, environment: Mapping[str, str]) -> I
             key, _, text = (part.strip() for part in line.partition("="))
             if line.startswith("["):
                 section = line.strip("[] \t")
-            elif section in ("*", "default") and (name := by_key.get(key)):
+            elif section in ("*", "default") and (name := flags.NAME_BY_KEY.get(key)):
                 flag = flags.BY_NAME[name]
                 argument = _from_setting(flag, name, text, f"{key} in {path}", build)
                 if argument and all(map(build.has, argument.words[:1])):

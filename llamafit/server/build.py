@@ -42,7 +42,7 @@ class Server:
         return _program(self.path)
 
     def list_devices(self, rpc: str | None, variables: Mapping[str, str]) -> str:
-        """Verbose, since late builds log only then what kind each device is."""
+        """Verbose, since newer builds log only then what kind each device is."""
         if not self.capabilities.has("--device"):
             return ""
         remote = ["--rpc", rpc] if rpc else []

@@ -63,14 +63,15 @@ PROBED = (
     _value("placement.split", "--tensor-split -ts", "TENSOR_SPLIT", values.numbers),
     _value("placement.split_mode", "-sm --split-mode", "SPLIT_MODE",
            values.one_of("layer", "none", "row", "tensor")),
-    _value("placement.main_gpu", "-mg --main-gpu", "MAIN_GPU", values.whole(-1)),
+    _value("placement.main_gpu", "-mg --main-gpu", "MAIN_GPU", values.whole_number(-1)),
     _value("placement.devices", "--device -dev", "DEVICE", values.devices),
     _value("placement.overrides", "-ot --override-tensor", "OVERRIDE_TENSOR", values.overrides),
     _switch("placement.overrides", "--cpu-moe -cmoe", "CPU_MOE", on=_all_experts),
     _value("placement.overrides", "--n-cpu-moe -ncmoe", "N_CPU_MOE", _first_experts),
     _value("placement.overrides", "--n-cpu-ffn -ncffn", "N_CPU_FFN",
            values.first_blocks(values.DENSE_TENSORS)),
-    _value("host_weights.expert_cache_mib", "--moe-cache-mib", "MOE_CACHE_MIB", values.whole(0)),
+    _value("host_weights.expert_cache_mib", "--moe-cache-mib", "MOE_CACHE_MIB",
+           values.whole_number(0)),
     _value("host_weights.lazy_mode", "--lazy-mode -lzm", "LAZY_MODE",
            values.one_of("auto", "on", "off")),
     _switch("host_weights.op_offload", "--op-offload", "", "--no-op-offload"),
@@ -83,7 +84,7 @@ PROBED = (
     *(_value("draft.ngram_tokens", f"--spec-{kind}-size-m", "", values.drafted_by(kind))
       for kind in _MAP_KINDS),
     _value("draft.tokens", "--spec-draft-n-max --draft-max --draft --draft-n",
-           "SPEC_DRAFT_N_MAX DRAFT_MAX", values.whole(0, 4096)),
+           "SPEC_DRAFT_N_MAX DRAFT_MAX", values.whole_number(0, 4096)),
 )
 
 _OTHER = (
@@ -96,7 +97,7 @@ _OTHER = (
     _value("docker_repo", "-dr --docker-repo", "DOCKER_REPO"),
     _value("models_dir", "--models-dir", "MODELS_DIR"),
     _value("models_preset", "--models-preset", "MODELS_PRESET"),
-    _value("models_max", "--models-max", "MODELS_MAX", values.whole(0)),
+    _value("models_max", "--models-max", "MODELS_MAX", values.whole_number(0)),
     _value("fit", "--fit -fit", "FIT"),
     _value("placement.margins_mib", "--fit-target -fitt", "FIT_TARGET", values.margins),
     _switch("cache.shift", "--context-shift", "CONTEXT_SHIFT", "--no-context-shift"),
@@ -117,7 +118,8 @@ _OTHER = (
     _switch("projector.automatic", "--mmproj-auto", "MMPROJ_AUTO", "--no-mmproj --no-mmproj-auto"),
     _switch("projector.offload", "--mmproj-offload", "MMPROJ_OFFLOAD", "--no-mmproj-offload"),
     _value("projector.device", "--mmproj-device -mmdev", "$MTMD_BACKEND_DEVICE"),
-    _value("projector.image_tokens", "--image-max-tokens", "IMAGE_MAX_TOKENS", values.whole(-1)),
+    _value("projector.image_tokens", "--image-max-tokens", "IMAGE_MAX_TOKENS",
+           values.whole_number(-1)),
     _value("projector.batch_tokens", "--mtmd-batch-max-tokens", "MTMD_BATCH_MAX_TOKENS",
            values.count),
     _value("adapters.loras", "--lora", "", values.paths),
@@ -132,7 +134,7 @@ _OTHER = (
            "CTX_SIZE_DRAFT SPEC_DRAFT_CTX_SIZE", parse_tokens),
     _value("draft.gpu_layers", "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
            "N_GPU_LAYERS_DRAFT", values.layers),
-    _value("draft.ubatch", "--spec-draft-n-ubatch", "SPEC_DRAFT_N_UBATCH", values.whole(0)),
+    _value("draft.ubatch", "--spec-draft-n-ubatch", "SPEC_DRAFT_N_UBATCH", values.whole_number(0)),
     _switch("draft.backend_sampling", "--spec-draft-backend-sampling",
             "SPEC_DRAFT_BACKEND_SAMPLING", "--no-spec-draft-backend-sampling"),
     _value("draft.devices", "--device-draft -devd --spec-draft-device", "", values.devices),
@@ -147,7 +149,7 @@ _OTHER = (
     _value("draft.overrides", "-ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe",
            "N_CPU_MOE_DRAFT SPEC_DRAFT_N_CPU_MOE", _first_experts),
 
-    _value("cpu.threads", "-t --threads", "THREADS", values.whole(-INT32_MAX)),
+    _value("cpu.threads", "-t --threads", "THREADS", values.whole_number(-INT32_MAX)),
     _value("batch_threads", "-tb --threads-batch"),
     _value("alias", "--alias -a", "ALIAS"),
     _value("api_key", "--api-key", "API_KEY $LLAMA_API_KEY"),
@@ -162,6 +164,10 @@ _OTHER = (
 
 FLAGS = PROBED + _OTHER
 BY_NAME = {name: flag for flag in FLAGS for name in flag.names + flag.off_names}
+# In a config file or a preset, a key is a flag without its dashes, or a variable.
+NAME_BY_KEY = {name.lstrip("-"): name for name in BY_NAME} | {
+    variable: flag.names[0] for flag in FLAGS for variable in flag.variables
+}
 USUAL_NAMES = {flag.key: flag.names[0] for flag in reversed(FLAGS)}
 
 # Repeats of these add up. Of any other flag the last one counts.

@@ -73,6 +73,7 @@ def dated_capabilities(flags: Container[str], number: int | None) -> dict[str, A
     earliest, latest = _range_of_builds(flags)
     # This one costs memory, so it is assumed from the earliest date at which it may have come.
     found = {"rotates_quantized_cache": earliest >= _ROTATION_SIGN_AFTER}
+    found["router_takes_aliases"] = "--tags" in flags
     # It began at 8248, just after --tags came, and is over in 11669.
     found["router_opens_cards"] = "--tags" in flags and not _lost_no_mmap(flags)
     if number is not None and earliest <= number and (latest is None or number <= latest):

@@ -83,7 +83,7 @@ def for_bench(
     wanted = [
         *_files(request),
         *_placement(request, arguments, hints),
-        *_cache(request, flash, is_late="auto" in hints["-fa"] if hints else has_load_mode),
+        *_cache(request, flash, takes_on_off="auto" in hints["-fa"] if hints else has_load_mode),
         *_loading(request, "-lm" in hints if hints else has_load_mode),
     ]
     kept = [Argument(words) for words in wanted if not hints or words[0] in hints]
@@ -136,12 +136,12 @@ def _placement(
         yield "-ot", ";".join(f"{pattern}={buffer}" for pattern, buffer in asked.overrides)
 
 
-def _cache(request: Request, flash: bool, is_late: bool) -> Iterator[_Words]:
+def _cache(request: Request, flash: bool, takes_on_off: bool) -> Iterator[_Words]:
     cache, batch = request.cache, request.batch
     yield from _given(("-b", batch.size), ("-ub", batch.ubatch))
     yield from _given(("-ctk", cache.type_k), ("-ctv", cache.type_v))
     # Always said, since an older llama-bench has it off where its server has it on.
-    on, off = ("on", "off") if is_late else ("1", "0")
+    on, off = ("on", "off") if takes_on_off else ("1", "0")
     yield "-fa", on if flash else off
     if not cache.offload:
         yield "-nkvo", "1"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from llamafit.core.capabilities import Capabilities
 from llamafit.core.errors import InputError
-from llamafit.server import flags
+from llamafit.server import flags, values
 from llamafit.server.flags import Flag
 from llamafit.server.preset import ALL_MODELS, UNNAMED, Section, with_short_tag
 
@@ -18,12 +18,9 @@ LOAD_ON_STARTUP = "load-on-startup"
 
 _PRESET_ONLY_KEYS = (LOAD_ON_STARTUP, "stop-timeout", "dedup-cache-models")
 _DRAFT_PREFIXES = ("mtp-", "dflash-", "dspark-")
-_TRUE, _FALSE = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
 
-_NAME_BY_KEY = {name.lstrip("-"): name for name in flags.BY_NAME} | {
-    variable: flag.names[0] for flag in flags.FLAGS for variable in flag.variables
-}
-_NAME_BY_KEY["HF_TOKEN"] = "--hf-token"  # the hub's client reads this variable for itself
+# The hub's client reads this variable for itself, so the table of flags lacks it.
+_NAME_BY_KEY = flags.NAME_BY_KEY | {"HF_TOKEN": "--hf-token"}
 
 Words = tuple[str, ...]
 
@@ -82,11 +79,11 @@ def _known_name(names: Words, build: Capabilities) -> str:
 
 
 def _is_on(value: str, negated: bool) -> bool:
-    return value not in _TRUE if negated else value not in _FALSE
+    return value not in values.TRUE_WORDS if negated else value not in values.FALSE_WORDS
 
 
 def is_true(value: str | None) -> bool:
-    return value in _TRUE
+    return value in values.TRUE_WORDS
 
 
 def other_settings(section: Section) -> Section:

@@ -21,10 +21,10 @@ _POSIX_CLASSES = {
     "digit": "0-9", "d": "0-9", "lower": "a-z", "upper": "A-Z", "alpha": "a-zA-Z",
     "alnum": "a-zA-Z0-9", "w": r"\w", "punct": "._", "xdigit": "0-9a-fA-F",
 }  # fmt: skip
-_TRUE, _FALSE = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
+TRUE_WORDS, FALSE_WORDS = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
 
 
-def whole(least: int, most: int = INT32_MAX) -> Callable[[str], int]:
+def whole_number(least: int, most: int = INT32_MAX) -> Callable[[str], int]:
     def read(text: str) -> int:
         if not re.fullmatch(r"\s*[+-]?[0-9]{1,10}\s*", text) or not least <= int(text) <= most:
             end = "up" if most == INT32_MAX else f"to {most}"
@@ -36,11 +36,11 @@ def whole(least: int, most: int = INT32_MAX) -> Callable[[str], int]:
 
 def count(text: str) -> int:
     """Of something that the server turns off at zero or below."""
-    return 0 if _NEGATIVE.fullmatch(text) else whole(0)(text)
+    return 0 if _NEGATIVE.fullmatch(text) else whole_number(0)(text)
 
 
 def drafted_by(*kinds: str) -> Callable[[str], tuple[tuple[str, int], ...]]:
-    return lambda text: tuple((kind, whole(0, 4096)(text)) for kind in kinds)
+    return lambda text: tuple((kind, whole_number(0, 4096)(text)) for kind in kinds)
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
@@ -54,13 +54,13 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def truth(text: str) -> bool:
-    if text.lower() not in _TRUE + _FALSE:
+    if text.lower() not in TRUE_WORDS + FALSE_WORDS:
         raise ValueError("on or off")
-    return text.lower() in _TRUE
+    return text.lower() in TRUE_WORDS
 
 
 def on_off_auto(text: str) -> bool | None:
-    if text.lower() not in (*_TRUE, *_FALSE, "auto", "-1"):
+    if text.lower() not in (*TRUE_WORDS, *FALSE_WORDS, "auto", "-1"):
         raise ValueError("on, off or auto")
     return None if text.lower() in ("auto", "-1") else truth(text)
 
@@ -78,7 +78,7 @@ def ubatch(text: str) -> int:
 def slots(text: str) -> int | None:
     if text.lower() == "auto" or _NEGATIVE.fullmatch(text):
         return None
-    return whole(1, 256)(text)
+    return whole_number(1, 256)(text)
 
 
 def layers(text: str) -> int | None:
@@ -172,7 +172,7 @@ def first_blocks(tensors: str) -> Callable[[str], tuple[Override, ...]]:
     """--n-cpu-moe and --n-cpu-ffn, as the override that they stand for."""
 
     def read(text: str) -> tuple[Override, ...]:
-        blocks = "|".join(map(str, range(min(whole(0)(text), _MOST_LAYERS))))
+        blocks = "|".join(map(str, range(min(whole_number(0)(text), _MOST_LAYERS))))
         return (Override(rf"blk\.({blocks}){tensors}", "CPU"),) if blocks else ()
 
     return read

@@ -10,10 +10,10 @@ from llamafit.memory.placement import Placement
 from llamafit.speed import cards
 from llamafit.speed.constants import FITTED, Constants
 from llamafit.speed.drafting import Drafting, drafting_of
+from llamafit.speed.layer_shares import shares_of
 from llamafit.speed.parts import Parts
 from llamafit.speed.passes import Pass
 from llamafit.speed.prices import Prices, conditions_of
-from llamafit.speed.shares import shares_of
 from llamafit.speed.turn import SOURCES, Speed
 from llamafit.speed.workload import workload_of
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from llamafit.report import patience
+from llamafit.report import delayed_progress
 from llamafit.server.preset import parse_preset
 from tests import support
 from tests.lab.hollow import archs
@@ -144,11 +144,11 @@ def test_a_long_name_has_a_line_to_itself_on_a_terminal(cli, home, monkeypatch):
 
 def test_progress_shows_only_after_a_second(cli, home, monkeypatch):
     link(home / "models/tiny.gguf", zoo("tiny-dense"))
-    monkeypatch.setattr(patience, "_is_watched", lambda: True)
+    monkeypatch.setattr(delayed_progress, "_is_watched", lambda: True)
     monkeypatch.setenv("FORCE_COLOR", "1")
-    monkeypatch.setattr(patience, "PATIENCE_S", 1000)
+    monkeypatch.setattr(delayed_progress, "PATIENCE_S", 1000)
     assert cli("list", home / "models", *PRETEND).err == ""
-    monkeypatch.setattr(patience, "PATIENCE_S", 0)
+    monkeypatch.setattr(delayed_progress, "PATIENCE_S", 0)
     assert "Planning tiny" in cli("list", home / "models", *PRETEND).err
 
 

@@ -14,7 +14,7 @@ import pytest
 from llamafit.core import store
 from llamafit.core.errors import LlamafitError
 from llamafit.core.units import MIB
-from llamafit.launch import patterns, typos
+from llamafit.launch import slow_patterns, typos
 from llamafit.machine import fate, neighbours
 from llamafit.server.build import read_server
 from tests import support
@@ -119,7 +119,7 @@ def test_what_only_looks_like_a_key_is_shown(cli):
 
 
 def test_a_pattern_that_backtracks_without_end_is_refused(cli, monkeypatch):
-    monkeypatch.setattr(patterns, "LIMIT_S", 0.3)
+    monkeypatch.setattr(slow_patterns, "LIMIT_S", 0.3)
     sound, endless = ".*ffn_.*_exps.*=CPU", "(.*)*x$=CPU"
     line = "explain", zoo("tiny-moe"), "--gpu", "8G", "--quiet", "-ot"
     assert cli(*line, sound).status == 0

@@ -16,7 +16,7 @@ from llamafit.launch.trial import ServerDiedError
 from llamafit.launch.tuning import candidates
 from llamafit.launch.tuning.learning import Observation, estimate, learn
 from llamafit.launch.tuning.pacing import timed_turn
-from llamafit.launch.tuning.session import Session
+from llamafit.launch.tuning.session import TimingSession
 from llamafit.launch.tuning.stopwatch import Stopwatch, Timing
 from llamafit.machine import neighbours, profile
 from llamafit.planner.policy import solve
@@ -62,7 +62,7 @@ def made_up(cli, script, monkeypatch):
         words = [zoo(model), "--no-probe"] if model else []
         return cli(command, *words, "--server", server, *flags.split())
 
-    monkeypatch.setattr(Session, "_running", running)
+    monkeypatch.setattr(TimingSession, "_running", running)
     monkeypatch.setattr(candidates, "_cores", lambda: 8)
     monkeypatch.setattr(psutil, "cpu_percent", lambda interval: machine.busy_percent)
     machine.run = run

@@ -5,13 +5,13 @@ import random
 import pytest
 
 from llamafit.launch.tuning import race
-from llamafit.launch.tuning.race import Record
+from llamafit.launch.tuning.race import RaceRecord
 
 
 def run_race(seconds, noise=0.0, seed=0, changes=None, drift=0.0):
     """The index of the winner among plans of these true times, and the number of starts."""
     chance = random.Random(seed)
-    records = [Record(count) for count in changes or [0] + [1] * (len(seconds) - 1)]
+    records = [RaceRecord(count) for count in changes or [0] + [1] * (len(seconds) - 1)]
     starts = 0
 
     def start(record):
@@ -58,7 +58,7 @@ def test_a_machine_that_warms_up_does_not_favour_the_later_plan():
 
 
 def test_a_plan_that_died_cannot_win():
-    plan, died = Record(0, [[10.0]]), Record(1, [[1.0]], failure="out of memory")
+    plan, died = RaceRecord(0, [[10.0]]), RaceRecord(1, [[1.0]], failure="out of memory")
     assert race.winner([plan, died]) is plan
     assert not list(race.rematches([plan, died]))
     assert race.winner([died, plan]) is None

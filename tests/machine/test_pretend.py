@@ -13,7 +13,7 @@ from llamafit.core.request import Request
 from llamafit.core.units import GIB, MIB
 from llamafit.machine import rates
 from llamafit.machine.detect import detect
-from llamafit.machine.links import Slot, read_slots
+from llamafit.machine.links import PcieSlot, read_pcie_slots
 from llamafit.machine.nvml import NvmlCard
 from tests import support
 
@@ -183,11 +183,11 @@ def test_a_nameless_radeon_is_known_by_its_target():
 
 def test_each_card_gets_its_own_slot(monkeypatch):
     slots = [
-        Slot("amd", 512 * MIB, Link(4, 16)),  # the processor's graphics
-        Slot("amd", 24560 * MIB, Link(4, 16)),
-        Slot("amd", 24560 * MIB, Link(3, 4)),
+        PcieSlot("amd", 512 * MIB, Link(4, 16)),  # the processor's graphics
+        PcieSlot("amd", 24560 * MIB, Link(4, 16)),
+        PcieSlot("amd", 24560 * MIB, Link(3, 4)),
     ]
-    monkeypatch.setattr(rates, "read_slots", lambda: slots)
+    monkeypatch.setattr(rates, "read_pcie_slots", lambda: slots)
     listed = [Device(f"ROCm{i}", "Radeon RX 7900 XTX", 24560 * MIB, 0, "ROCm") for i in range(3)]
     assert [d.link_gbps for d in rates.with_rates(listed, [], 64 * GIB, {})] == [25, 3.1, 25]
 
@@ -208,4 +208,7 @@ def test_sysfs_gives_the_narrowest_hop(tmp_path):
     card(1, "0x1002", (8.0, 4), (16.0, 4), (16.0, 16), (16.0, 16))
     card(2, "0x8086", (32.0, 8), (16.0, 8), (2.5, 1), (2.5, 1))
     card(3, "0x8086", ("Unknown", 0))
-    assert read_slots(tmp_path) == [Slot("amd", None, (3, 4)), Slot("intel", None, (4, 8))]
+    assert read_pcie_slots(tmp_path) == [
+        PcieSlot("amd", None, (3, 4)),
+        PcieSlot("intel", None, (4, 8)),
+    ]

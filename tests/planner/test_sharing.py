@@ -14,11 +14,11 @@ from llamafit.planner.confirm import unconfirmed
 from llamafit.planner.policy import solve
 from llamafit.planner.pools import SharedPools
 from llamafit.planner.swap_sets import plan_for_sets, sets_that_fit
-from llamafit.planner.together import Counts, plan_together
+from llamafit.planner.together import ModelsAtOnce, plan_together
 from tests import support
 
 CONTEXT_BYTES = 300 * MIB  # what each process takes of a simulated card
-AUTOMATIC = Counts(1, 4)
+AUTOMATIC = ModelsAtOnce(1, 4)
 MODELS = (
     "llama-3.2-1b",
     "llama-3.1-8b",
@@ -95,7 +95,7 @@ def drawn(seed):
     machine = replace(machine, ram_given=draw.random() < 0.5)
     lines = [f"{draw.choice(MODELS)} {draw.choice(PINS)}" for _ in range(draw.randint(2, 5))]
     count = draw.choice((None, 2, 3, 5))
-    return machine, lines, Counts(count, count) if count else AUTOMATIC
+    return machine, lines, ModelsAtOnce(count, count) if count else AUTOMATIC
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -147,14 +147,14 @@ def test_each_chat_model_gets_a_prompt_cache():
 
 
 def test_experts_give_way_before_a_dense_model():
-    joint = planned(cards(24), ["qwen3-30b-a3b", "qwen3.5-27b"], Counts(2, 2))
+    joint = planned(cards(24), ["qwen3-30b-a3b", "qwen3.5-27b"], ModelsAtOnce(2, 2))
     assert joint.plans["qwen3.5-27b"].whole and joint.plans["qwen3-30b-a3b"].spilled_bytes
 
 
 def test_a_model_that_cannot_fit_does_not_stop_the_rest():
     lines = ["deepseek-v3", "llama-3.3-70b", "llama-3.1-8b", "llama-3.2-1b"]
     machine = replace(cards(ram_gib=46), ram_given=True)
-    joint = planned(machine, lines, Counts(3, 3))
+    joint = planned(machine, lines, ModelsAtOnce(3, 3))
     assert sorted(joint.plans) == ["llama-3.1-8b", "llama-3.2-1b"]
     assert joint.left_out["deepseek-v3"].nearest and joint.left_out["llama-3.3-70b"].beside == 2
 

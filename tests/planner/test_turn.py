@@ -54,7 +54,7 @@ def test_what_keeps_the_weights_mapped(plan, more):
 def test_nothing_is_pinned_on_windows():
     inputs = support.inputs("qwen3-30b-a3b", support.machine(8), "-c 8k")
     windows = replace(inputs, machine=replace(inputs.machine, system="windows"))
-    assert solve(inputs).candidate.pinned and not solve(windows).candidate.pinned
+    assert solve(inputs).candidate.pinned_weights and not solve(windows).candidate.pinned_weights
 
 
 def test_a_short_prompt_and_a_whole_model_keep_the_usual_micro_batch(plan):

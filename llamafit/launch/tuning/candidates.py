@@ -17,7 +17,7 @@ from llamafit.planner import choices as allowed
 from llamafit.planner.offers import offers
 from llamafit.planner.plan import Plan
 from llamafit.planner.policy import best_fitting
-from llamafit.planner.prompts import may_pin
+from llamafit.planner.prompt_speed import may_pin
 from llamafit.server.command import Command, argument_for, build_command
 
 _UBATCHES = (256, 512, 1024, 2048, 4096)
@@ -64,8 +64,8 @@ def _ubatches(base: Plan) -> Iterator[Choices]:
 
 
 def _others(job: Job, base: Plan) -> Iterator[Choices]:
-    if base.candidate.pinned or may_pin(base):
-        yield loading(job, pinned=not base.candidate.pinned)
+    if base.candidate.pinned_weights or may_pin(base):
+        yield loading(job, pinned=not base.candidate.pinned_weights)
     if base.turn.users == 1:  # only one conversation is timed, and these gain less with several
         yield from (_OFFERED[offer.kind] for offer in offers(base) if offer.kind in _OFFERED)
     if base.spilled_bytes:

@@ -11,7 +11,7 @@ from llamafit.launch.preferences import Choices, is_open, winner_key
 from llamafit.launch.tuning import candidates, race
 from llamafit.launch.tuning.contest import Contest
 from llamafit.launch.tuning.learning import estimate, learn
-from llamafit.launch.tuning.result import Row, Tuning
+from llamafit.launch.tuning.result import TunedRow, Tuning
 from llamafit.launch.tuning.session import Contender
 from llamafit.launch.tuning.stopwatch import Timing
 from llamafit.machine import profile
@@ -59,7 +59,7 @@ def _learnt(contest: Contest) -> tuple[list[Measurement], list[str]]:
 
 def _keep(
     contest: Contest, winner: Contender, learnt: list[Measurement], interrupted: bool
-) -> profile.Saving:
+) -> profile.SaveResult:
     base = contest.base
     choices = {**winner.choices, **_choices_against_losers(contest, winner, learnt)}
     spilled_bytes = winner.launch.plan.spilled_bytes
@@ -97,14 +97,14 @@ def _is_pinned(plan: Plan) -> bool:
     return not is_mapped(plan.config, plan.placement)
 
 
-def _row(contest: Contest, contender: Contender) -> Row:
+def _row(contest: Contest, contender: Contender) -> TunedRow:
     plan, failure = contender.launch.plan, contender.record.failure
     estimated = None
     if contender is not contest.stock:
         turn = contest.session.timed_turn or contest.session.turn
         speed = estimate(plan, turn, plan.inputs.machine)
         estimated = Timing(turn, speed.prompt_tps, speed.generation_tps)
-    return Row(
+    return TunedRow(
         name=contender.name,
         choices=contender.choices,
         context=plan.context,

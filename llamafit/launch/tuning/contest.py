@@ -6,7 +6,7 @@ from llamafit.launch.planning import PlannedLaunch, with_command
 from llamafit.launch.preferences import Choices, plan_with, words_of_choices
 from llamafit.launch.tuning import candidates, race
 from llamafit.launch.tuning.learning import Observation, estimate, learn
-from llamafit.launch.tuning.session import Contender, Session
+from llamafit.launch.tuning.session import Contender, TimingSession
 from llamafit.model.sources import ModelFiles
 from llamafit.planner.plan import Plan
 
@@ -18,7 +18,9 @@ _HOPELESS = 2.0  # a rival whose turn should take this many times the plan's is 
 class Contest:
     """`contenders` has the planner's own plan first. Stock llama-server is only compared."""
 
-    def __init__(self, job: Job, files: ModelFiles, own: PlannedLaunch, session: Session) -> None:
+    def __init__(
+        self, job: Job, files: ModelFiles, own: PlannedLaunch, session: TimingSession
+    ) -> None:
         self.job, self.files, self.base, self.session = job, files, own.plan, session
         self.stock = Contender("stock llama-server", own)
         self.contenders = [Contender("llamafit's plan", own)]
@@ -86,7 +88,7 @@ class Contest:
     def _enter(self, choices: Choices, plan: Plan) -> Contender:
         launch = with_command(self.job, self.files.paths, plan)
         name = " ".join(words_of_choices(choices))
-        record = race.Record(changes=len(choices.keys() - {"-tb"}))
+        record = race.RaceRecord(changes=len(choices.keys() - {"-tb"}))
         self.contenders.append(Contender(name, launch, choices, record=record))
         return self.contenders[-1]
 

@@ -20,7 +20,7 @@ _MORE_WITHOUT_REPEATS = 4.0
 
 
 @dataclass(eq=False)
-class Record:
+class RaceRecord:
     """What is known of one plan's time."""
 
     changes: int  # how many settings it changes; the planner's own plan changes none
@@ -37,12 +37,12 @@ class Record:
         return [fmean(map(math.log, turns)) for turns in self.starts]
 
 
-def gain(challenger: Record, holder: Record) -> float:
+def gain(challenger: RaceRecord, holder: RaceRecord) -> float:
     """0.25 means that the holder takes a quarter longer."""
     return math.exp(fmean(holder.log_seconds) - fmean(challenger.log_seconds)) - 1
 
 
-def winner(records: Sequence[Record]) -> Record | None:
+def winner(records: Sequence[RaceRecord]) -> RaceRecord | None:
     """The first record, which is the planner's, unless another is clearly faster."""
     holder = records[0]
     if not holder.is_timed:
@@ -55,7 +55,7 @@ def winner(records: Sequence[Record]) -> Record | None:
     return holder
 
 
-def rematches(records: Sequence[Record]) -> Iterator[Record]:
+def rematches(records: Sequence[RaceRecord]) -> Iterator[RaceRecord]:
     """The plans to start again, until every gain is clear or has had its chances.
 
     The caller adds a start or a failure to each record before it asks for the next."""
@@ -74,12 +74,12 @@ def rematches(records: Sequence[Record]) -> Iterator[Record]:
         yield min(holder, challenger, key=lambda record: len(record.starts))
 
 
-def _is_clear(challenger: Record, holder: Record, doubt: float) -> bool:
+def _is_clear(challenger: RaceRecord, holder: RaceRecord, doubt: float) -> bool:
     luck = doubt * math.sqrt(1 / len(challenger.starts) + 1 / len(holder.starts))
     return gain(challenger, holder) >= max(LEAST_GAIN, math.expm1(luck))
 
 
-def _doubt(records: Sequence[Record]) -> float:
+def _doubt(records: Sequence[RaceRecord]) -> float:
     """How far luck may take one start. The assumed noise counts as one repeat."""
     timed = [record for record in records if record.is_timed]
     turns = [[math.log(s) for s in start] for record in timed for start in record.starts]

@@ -8,7 +8,7 @@ from llamafit.launch.preferences import Choices
 from llamafit.launch.tuning.stopwatch import Timing
 
 
-class Row(NamedTuple):
+class TunedRow(NamedTuple):
     name: str
     choices: Choices
     context: int
@@ -21,8 +21,8 @@ class Row(NamedTuple):
 class Tuning(NamedTuple):
     turn: Turn
     timed_turn: Turn | None
-    rows: list[Row]  # stock llama-server, then the planner's own plan, then its rivals
-    winner: Row | None
+    rows: list[TunedRow]  # stock llama-server, then the planner's own plan, then its rivals
+    winner: TunedRow | None
     learnt: list[Measurement]
     saved: bool
     interrupted: bool

@@ -16,7 +16,7 @@ from llamafit.launch.probing import probed_plan
 from llamafit.launch.tuning.conclusion import conclude
 from llamafit.launch.tuning.contest import Contest
 from llamafit.launch.tuning.result import Tuning
-from llamafit.launch.tuning.session import Session
+from llamafit.launch.tuning.session import TimingSession
 from llamafit.machine import profile
 
 _GLANCE_S = 0.3
@@ -52,7 +52,7 @@ def tune(job: Job, limit_s: float, observer: TuneObserver) -> tuple[PlannedLaunc
         planned.warnings.extend(_busy_machine())
         observer.started(planned)
         with observer.progress() as advance:
-            contest = Contest(job, files, planned, Session(job, base, limit_s, advance))
+            contest = Contest(job, files, planned, TimingSession(job, base, limit_s, advance))
             interrupted = False
             try:
                 contest.run()

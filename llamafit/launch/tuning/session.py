@@ -16,7 +16,7 @@ from llamafit.launch.preferences import Choices
 from llamafit.launch.record import record
 from llamafit.launch.tuning import pacing
 from llamafit.launch.tuning.learning import Observation
-from llamafit.launch.tuning.race import Record
+from llamafit.launch.tuning.race import RaceRecord
 from llamafit.launch.tuning.stopwatch import Stopwatch, Timing
 from llamafit.planner.plan import AT_START, Plan
 from llamafit.speed.prices import OFFLOAD_TOKENS
@@ -38,7 +38,7 @@ class Contender:
     launch: PlannedLaunch
     choices: Choices = field(default_factory=dict)
     timings: list[Timing] = field(default_factory=list)
-    record: Record = field(default_factory=lambda: Record(changes=0))
+    record: RaceRecord = field(default_factory=lambda: RaceRecord(changes=0))
     start_s: float = 0  # how long its last start took, from loading to its end
 
     @property
@@ -54,7 +54,7 @@ def typical(timings: list[Timing]) -> Timing:
     )
 
 
-class Session:
+class TimingSession:
     """Whatever is finished stays in the contenders and in `observations`, even after Ctrl-C."""
 
     def __init__(

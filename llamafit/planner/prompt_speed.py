@@ -69,9 +69,9 @@ def with_pinning(plan: Plan) -> Plan:
         return plan
     ubatch = min(plan.candidate.ubatch, choices.first_ubatch(plan.inputs, plan.context))
     mapped_s = _seconds_with(plan, ubatch=ubatch)
-    if _seconds_with(plan, ubatch=ubatch, pinned=True) * choices.WORTH_IT > mapped_s:
+    if _seconds_with(plan, ubatch=ubatch, pinned_weights=True) * choices.WORTH_IT > mapped_s:
         return plan
-    evaluation = evaluation_of(plan.inputs, plan.candidate._replace(pinned=True))
+    evaluation = evaluation_of(plan.inputs, plan.candidate._replace(pinned_weights=True))
     pinned = complete(evaluation, plan.placement)
     return pinned if pinned.fits and _has_ram_to_spare(pinned) else plan
 

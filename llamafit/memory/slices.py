@@ -56,7 +56,7 @@ def role_with_shares(config: Configuration, placement: Placement, role: DeviceRo
     return DeviceRole(lead=True, output=placement.end == config.layer_count)
 
 
-class Spread:
+class Slices:
     """The slices of one configuration."""
 
     def __init__(self, config: Configuration, caches: CacheSizes, draft_before: list[int]) -> None:

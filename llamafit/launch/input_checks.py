@@ -1,0 +1,73 @@
+"""Refuses settings that contradict each other, the model or the machine, before any plan."""
+
+from llamafit.core.cache_types import is_quantized
+from llamafit.core.errors import InputError
+from llamafit.core.machine import HOST
+from llamafit.launch.slow_patterns import require_quick
+from llamafit.memory.weights import place_of
+from llamafit.model.drafts import MTP, can_run_mtp
+from llamafit.planner.choices import uses_flash
+from llamafit.planner.inputs import PlanInputs, draft_kinds
+
+
+def check_inputs(inputs: PlanInputs, force: bool) -> None:
+    request = inputs.request
+    _check_users(inputs)
+    _check_pins(inputs, force)
+    if not force:
+        _check_drafting(inputs)
+    require_quick(request.placement.overrides, inputs.model, "-ot")
+    require_quick(request.draft.overrides, inputs.draft or inputs.model, "-otd")
+
+
+def _check_users(inputs: PlanInputs) -> None:
+    users, asked = inputs.users, inputs.request.cache
+    if not users:
+        return
+    clashes = {
+        "-np": asked.slots not in (None, users.conversations),
+        "-c": users.context is not None and asked.context is not None,
+        "-kvu": bool(asked.shared),
+        "--kv-unified-per-slot": asked.slot_context is not None,
+    }
+    for flag, is_clash in clashes.items():
+        if is_clash:
+            raise InputError(
+                f"--users gives each conversation a slot and a context, and {flag} says otherwise. "
+                "Leave one of them out, from the environment and llama.cpp's config.ini too."
+            )
+
+
+def _check_drafting(inputs: PlanInputs) -> None:
+    """The server finds these out only after it has loaded the weights."""
+    if inputs.model.traits.draft_kind:
+        raise InputError("this file is a draft. Name its model, and pass this file with -md.")
+    if MTP in draft_kinds(inputs) and not can_run_mtp(inputs.draft or inputs.model):
+        raise InputError(
+            f"--spec-type {MTP} needs NextN blocks, and the {'draft' if inputs.draft else 'model'} "
+            "has none. Pass the model's MTP file with -md, or leave the flag out."
+        )
+
+
+def _check_pins(inputs: PlanInputs, force: bool) -> None:
+    request, machine = inputs.request, inputs.machine
+    for rules, devices in (
+        (request.placement.overrides, machine.devices),
+        (request.draft.overrides, machine.all_devices),
+    ):
+        names = [device.name for device in devices]
+        for _, buffer in rules:
+            if place_of(buffer) not in (*names, HOST):
+                accepted = ", ".join([*names, "CPU"])
+                raise InputError(
+                    f"-ot names {buffer}, which is not in use here. It takes {accepted}."
+                )
+    if request.placement.split_mode == "tensor" and not uses_flash(inputs) and not force:
+        raise InputError(
+            "-sm tensor needs flash attention, which is off. Use -sm layer, or -fa on."
+        )
+    type_v = request.cache.type_v or "f16"
+    if is_quantized(type_v) and not uses_flash(inputs) and not force:
+        raise InputError(
+            f"-ctv {type_v} needs flash attention, which is off. Use -ctv f16 or -fa on."
+        )
