@@ -92,8 +92,12 @@ def time_explain():
 
 
 def time_serve(folder):
+    print("Weights stay mapped on both sides. Where llamafit pins them, a real start is slower.")
+    server = support.server("debian")
+
     def ready_s(argv, cards):
-        environment, start = simulated(cards), time.perf_counter()
+        mapped = {"LLAMAFIT_SERVER": server, "LLAMA_ARG_LOAD_MODE": "mmap"}
+        environment, start = simulated(cards) | mapped, time.perf_counter()
         with support.serving(argv, folder, env=environment) as served:
             return time.perf_counter() - start if served.started() else float("inf")
 
@@ -107,7 +111,7 @@ def time_serve(folder):
             *shlex.split(case.get("flags", "").format(zoo=support.ZOO)),
         ]
         ram = ["--ram", f"{case['ram_mib']}M"] if "ram_mib" in case else []
-        commands = [*support.LLAMAFIT, "serve", *words, *ram], [support.server("cuda-7880"), *words]
+        commands = [*support.LLAMAFIT, "serve", *words, *ram], [server, *words]
         ours_s, stock_s = medians(
             *(lambda c=c, g=case["gpus"]: ready_s(c, g) for c in commands), rounds=3
         )

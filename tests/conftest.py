@@ -6,6 +6,7 @@ import os
 import platform
 import shlex
 import shutil
+import signal
 import sys
 from typing import NamedTuple
 
@@ -33,6 +34,10 @@ settings.register_profile(
 settings.load_profile("quick")
 
 _INHERITED = ("LLAMA_", "LLAMAFIT_", "GGML_", "CUDA_VISIBLE", "NO_COLOR", "FORCE_COLOR", "COLUMNS")
+_INHERITED += ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "OLLAMA_")
+
+# A shell starts a background job with Ctrl-C ignored, which the programs under test inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _never_skipped_in_ci(report):

@@ -17,7 +17,7 @@ from llamafit.core.version import __version__
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
-_CACHE_FILES = 512
+_CACHE_FILES = 4096  # a model takes one for its header, and a few for its probes
 _LOCK_SILENCE_S = 1.0
 _LOCK_WAIT_S = 600  # several large models, each with its probes, from a slow disk
 
@@ -69,8 +69,10 @@ def remember(text: str, *key: object) -> None:
     if path := _cache_file(key):
         write_json(path, {"text": text, "digest": _digest(text)})
         with contextlib.suppress(OSError):
-            for old in sorted(path.parent.glob("*.json"), key=os.path.getmtime)[:-_CACHE_FILES]:
-                old.unlink()
+            if len(os.listdir(path.parent)) > _CACHE_FILES:
+                oldest_first = sorted(path.parent.glob("*.json"), key=os.path.getmtime)
+                for old in oldest_first[: _CACHE_FILES // 4]:
+                    old.unlink()
 
 
 def file_stamp(path: str | Path) -> tuple[object, ...]:
