@@ -52,7 +52,12 @@ def where_cell(plan: Plan) -> Cell:
 
 
 def context_cell(plan: Plan) -> str:
-    return format_tokens(plan.candidate.context) if plan.fits else ""
+    if not plan.fits:
+        return ""
+    cache = plan.config.cache
+    if cache.streams > 1:
+        return f"{cache.streams} × {format_tokens(cache.cells)}"
+    return format_tokens(plan.candidate.context)
 
 
 def speed_cells(plan: Plan) -> list[str]:

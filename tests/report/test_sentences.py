@@ -17,3 +17,7 @@ def test_the_legend_has_no_star_when_the_grid_lacks_the_plan(cli):
 def test_no_command_is_cut_short_in_the_help(cli):
     commands = cli("--help").out.partition("Commands:")[2]
     assert "completion" in commands and "..." not in commands
+
+
+def test_the_list_gives_the_context_of_one_conversation(cli):
+    assert "4 × 2k" in cli("list", zoo("tiny-dense"), "--gpu", "3090", "--users", "4:2k").out
