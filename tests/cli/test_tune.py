@@ -222,6 +222,12 @@ def test_figures_from_a_busy_machine_or_a_tiny_model_are_called_doubtful(made_up
     assert not made_up.run("tune", "tiny-dense", "--json").json["learnt"]
 
 
+def test_figures_that_no_hardware_has_are_not_kept(made_up):
+    made_up.truth[HOST, "ram_gbps"] = 0.01
+    result = made_up.run("tune", "tiny-dense", "-ngl 4 --json")
+    assert "No hardware is as slow" in result.err and not result.json["learnt"]
+
+
 def test_what_cannot_be_tuned(made_up):
     assert made_up.run("tune", "tiny-dense", "--minutes 0").is_error(2, "--minutes")
     assert made_up.run("tune", "tiny-dense", "--minutes soon").is_error(2, "--minutes")

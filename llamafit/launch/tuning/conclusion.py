@@ -23,6 +23,7 @@ from llamafit.planner.policy import solve
 
 # A smaller model lives in the processors' caches, and its time is mostly the server's own.
 _SMALLEST_TEACHER_BYTES = 256 * MIB
+_SLOWEST_GBPS = 0.1  # below one lane of the first PCIe, and so below any RAM or link
 
 
 def conclude(contest: Contest, interrupted: bool) -> tuple[PlannedLaunch, Tuning]:
@@ -51,6 +52,9 @@ def _learnt(contest: Contest) -> tuple[list[Measurement], list[str]]:
         what = "reads experts from disk" if config.paging else "drafts tokens"
         return [], [f"A plan that {what} teaches nothing sure about the machine."]
     learnt = learn(machine, contest.observations())
+    if any(m.figure.endswith("_gbps") and m.value < _SLOWEST_GBPS for m in learnt):
+        disturbed = "No hardware is as slow as these times, so they teach nothing about it."
+        return [], [f"{disturbed} Tune again when the machine is idle."]
     if not learnt or config.model.size_bytes >= _SMALLEST_TEACHER_BYTES:
         return learnt, []
     rough = "So small a model gives only rough figures. Tune a larger one to replace them."
