@@ -20,6 +20,7 @@ class Capabilities:
     one_slot_needs_kvu: bool = False  # or else -np 1 means four slots
     cpu_moe_moves_merged_experts: bool = False  # --cpu-moe also matches ffn_gate_up_exps
     projector_follows_device_flag: bool = False
+    no_mmproj_drops_named_projector: bool = False  # or else only the one that -hf would bring
 
     # The server's defaults
     default_port: int = 8080

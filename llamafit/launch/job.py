@@ -17,6 +17,8 @@ from llamafit.server import flags
 from llamafit.server.arguments import Argument, SplitLine, read_arguments, split_line, to_request
 from llamafit.server.build import HOW_TO_GET, Server, find_server, has_commands, read_server
 
+_NO_MODEL = "no model is named"
+
 
 class ServerSearch(NamedTuple):
     """The server, or why it is not usable, or neither where none is installed."""
@@ -107,11 +109,16 @@ class Job:
         if not self.names_model and self.names_router:
             return "this is a router's line, which only serve, explain and flags take"
         if not self.names_model:
-            return "no model is named"
+            return _NO_MODEL
         return None
 
     def require_plannable(self) -> None:
-        if why := self.why_unplannable():
+        why = self.why_unplannable()
+        if why == _NO_MODEL:
+            raise InputError(
+                f"{why}. Give a GGUF file, -hf REPO, or a name that `llamafit list` shows."
+            )
+        if why:
             raise InputError(
                 f"cannot plan: {why}. Name a GGUF file or -hf REPO and leave the rest out, "
                 "or start the line as it is with `llamafit serve --force`."
@@ -152,13 +159,13 @@ def job_for_line(
     if not options.force:
         require_known_flags(line, found.server)
     arguments = read_arguments(line, found.build, environment, options.force)
-    request = to_request(arguments, options.gpu_only)
+    request = to_request(arguments, options.gpu_only, found.build)
     model = request.model
     if model.path and not (model.repo or model.url) and _may_be_name(model.path):
         from llamafit.launch.names import with_listed_model  # a path does not pay for its imports
 
         arguments = with_listed_model(arguments, model.path, found.build, environment)
-        request = to_request(arguments, options.gpu_only)
+        request = to_request(arguments, options.gpu_only, found.build)
     return Job(options, arguments, request, found, environment, needs_server)
 
 

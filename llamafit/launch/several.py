@@ -105,7 +105,8 @@ def job_for_model(job: Job, own: Iterable[Words]) -> Job:
 
 
 def _with_arguments(job: Job, arguments: Sequence[Argument]) -> Job:
-    return replace(job, arguments=arguments, request=to_request(arguments, job.options.gpu_only))
+    request = to_request(arguments, job.options.gpu_only, job.build)
+    return replace(job, arguments=arguments, request=request)
 
 
 def open_model(job: Job, parent: Job, machine: Machine, may_set_role: bool = True) -> OpenModel:

@@ -54,6 +54,8 @@ def _why_no_file(path: str) -> str:
     try:
         os.stat(path)
     except (FileNotFoundError, ValueError):
+        if not path:
+            return "a file's path is empty. Give it, or leave its flag out."
         if os.path.islink(path):
             return f"{path} links to {os.readlink(path)}, which does not exist. Download it again."
         if SHARD.search(path):

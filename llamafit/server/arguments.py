@@ -111,7 +111,9 @@ def _passed_on(argument: Argument, force: bool) -> Argument:
     return argument
 
 
-def to_request(arguments: Iterable[Argument], gpu_only: bool = False) -> Request:
+def to_request(
+    arguments: Iterable[Argument], gpu_only: bool = False, build: Capabilities | None = None
+) -> Request:
     settings: dict[str, Any] = {}
     for argument in arguments:
         key = argument.key
@@ -129,6 +131,9 @@ def to_request(arguments: Iterable[Argument], gpu_only: bool = False) -> Request
         settings.pop("placement.split", None)  # all zeros is how llama-server says "not given"
     if settings.get("batch.ubatch") == values.WHOLE_BATCH:
         settings["batch.ubatch"] = settings.get("batch.size") or Capabilities().default_batch
+    names_projector = settings.get("projector.path") or settings.get("projector.url")
+    if names_projector and not (build or Capabilities()).no_mmproj_drops_named_projector:
+        settings.pop("projector.automatic", None)
     return Request().changed(settings | {"placement.gpu_only": gpu_only})
 
 

@@ -59,6 +59,7 @@ _UNDATED = (
     "router_shortens_tags",
     "router_loads_drafts",
 )
+_LAST_TO_DROP_PROJECTOR = 9222
 _ROTATION_SIGN_AFTER = 7880  # it came (21038) just after --checkpoint-every-n-tokens
 
 
@@ -76,6 +77,8 @@ def dated_capabilities(flags: Container[str], number: int | None) -> dict[str, A
     found["router_takes_aliases"] = "--tags" in flags
     # It began at 8248, just after --tags came, and is over in 11669.
     found["router_opens_cards"] = "--tags" in flags and not _lost_no_mmap(flags)
+    # It holds in 9222 and is over in 11669. Its end costs memory, so the earliest date is assumed.
+    found["no_mmproj_drops_named_projector"] = earliest < _LAST_TO_DROP_PROJECTOR
     if number is not None and earliest <= number and (latest is None or number <= latest):
         earliest = number
     found |= {name: earliest >= since for name, since in _SINCE.items()}

@@ -67,6 +67,7 @@ def test_what_reaches_the_server(line, typed, passed):
         ("--ram 16", ["--ram", "24G"]),
         ("--gpu tpu:8G", ["--gpu", "vulkan"]),
         ("--vram 1G,2G", ["--vram", "2 values"]),
+        ("--lora ''", ["path is empty"]),
         ("other.gguf", ["second model"]),
         ("-sm tensor -fa off", ["-sm tensor", "-fa on"]),
         ("--gpt-oss-20b-default", ["preset", "--force"]),
@@ -159,3 +160,22 @@ def test_any_flags_give_an_explanation_or_a_short_error(cli, pairs, name):
 def test_a_line_for_more_cards_still_runs(line, typed):
     result = line(f"MODEL {typed}")
     assert result.status == 0 and "Those that have no GPU are ignored" in result.err
+
+
+def test_a_command_that_needs_a_model_says_how_to_name_one(cli):
+    assert cli("check", "-c", "8k").is_error(2, "no model is named", "llamafit list")
+
+
+@pytest.mark.usefixtures("lab")
+@pytest.mark.parametrize("build", ["cpu-9222", "debian"])
+def test_a_named_projector_is_planned_where_no_mmproj_does_not_drop_it(cli, build):
+    """A file that is missing shows who opens it: the server names it, and llamafit refuses."""
+    words = ["-m", support.zoo("tiny-swa"), "-c", "256", "-mm", "gone.gguf", "--no-mmproj"]
+    argv = [support.server(build), *words, "--port", str(support.free_port())]
+    with subprocess.Popen(argv, stderr=subprocess.STDOUT, stdout=subprocess.PIPE) as server:
+        try:
+            said = next(text for text in server.stdout if re.search(rb"gone|model loaded", text))
+        finally:
+            server.kill()
+    planned = cli("flags", *words, "--server", argv[0], "--no-probe")
+    assert ("gone.gguf" in planned.err) == (b"gone" in said)
