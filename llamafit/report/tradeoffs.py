@@ -10,6 +10,7 @@ from llamafit.planner.plan import Plan
 from llamafit.server.command import words_of
 
 TUNED = "`llamafit tune` measured this to be fastest here."
+_LEAST_SHOWN_RATIO = 1.01  # a smaller gain would read as 0%
 
 
 def tradeoffs(plan: Plan) -> list[str]:
@@ -115,13 +116,13 @@ def _pinning(plan: Plan, decision: Decision, lost: Alternative) -> str:
 
 
 def _prompt_gain(plan: Plan, lost: Alternative) -> str:
-    if not lost.prompt_tps:
-        return "prompts are faster"
-    ratio, saved = (
-        plan.speed.prompt_tps / lost.prompt_tps,
-        1 - plan.speed.turn_seconds / lost.turn_seconds,
-    )
+    ratio = plan.speed.prompt_tps / lost.prompt_tps if lost.prompt_tps else 0
+    if ratio < _LEAST_SHOWN_RATIO:
+        return "prompts are about as fast"
     prompts = f"{ratio:.1f} times as fast" if ratio >= 1.5 else f"{ratio - 1:.0%} faster"
+    if lost.turn_seconds < plan.speed.turn_seconds * _LEAST_SHOWN_RATIO:
+        return f"prompts are about {prompts}"
+    saved = 1 - plan.speed.turn_seconds / lost.turn_seconds
     return f"prompts are about {prompts}, and a turn {saved:.0%} shorter"
 
 
