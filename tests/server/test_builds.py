@@ -24,7 +24,7 @@ def serve(name, build, *flags):
 def test_a_tiny_model_is_served_on_each_build(tmp_path, name, flags):
     cards = support.on_cards(support.RTX_3060) if name.startswith("cuda") else []
     with support.serving(
-        [*cards, *serve("tiny-swa", name, "-c", "2k", *flags)], tmp_path
+        [*cards, *serve("tiny-swa", name, "-c", "2k", "--no-mmproj", *flags)], tmp_path
     ) as served:
         assert served.answers()
         props, log = served.call("/props"), served.log.read_text()
@@ -37,7 +37,8 @@ def test_a_tiny_model_is_served_on_each_build(tmp_path, name, flags):
 @pytest.mark.parametrize("name", ["cpu-8646", "cpu-9222"])
 def test_two_software_vulkan_devices(tmp_path, monkeypatch, name):
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0,0")
-    if "Vulkan1" not in build.read_server(support.server(name), os.environ).list_devices(None):
+    listing = build.read_server(support.server(name), os.environ).list_devices(None, {})
+    if "Vulkan1" not in listing:
         pytest.skip("needs Mesa's software Vulkan driver")
     flags = "-c", "8k", "--vram", "1000M", "-lv", "4", "--no-warmup"
     with support.serving(serve("tiny-dense", name, *flags), tmp_path) as served:
@@ -68,7 +69,8 @@ def llama(tmp_path, monkeypatch, cli):
 
 
 def test_llama_serve_is_a_server(llama, tmp_path):
-    with support.serving([*LLAMAFIT, "serve", zoo("tiny-swa"), "-c", "1k"], tmp_path) as served:
+    argv = [*LLAMAFIT, "serve", zoo("tiny-swa"), "-c", "1k", "--no-mmproj"]
+    with support.serving(argv, tmp_path) as served:
         assert served.answers()
         assert "Warning" not in served.log.read_text()
 
@@ -167,6 +169,7 @@ def test_windows_runs_a_child_and_takes_its_status(monkeypatch):
     jobs = []
     monkeypatch.setattr(sys, "platform", "win32")
     monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(signal, "SIGBREAK", 21, raising=False)
     monkeypatch.setattr(
         process, "_kill_on_close_job", lambda pid: jobs.append(pid) or contextlib.nullcontext()
     )
