@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.text import Text
 
 from llamafit.core.text import plural
-from llamafit.core.units import format_size, format_tokens
+from llamafit.core.units import format_size
 from llamafit.launch.library import ListedPlan, Listing
 from llamafit.model.library import StoredModel
 from llamafit.planner.plan import Plan
 from llamafit.report import words
 from llamafit.report.as_json import JsonObject, speed_object
 from llamafit.report.page import BAD, CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
-from llamafit.report.speeds import rate
+from llamafit.report.speeds import context_label, rate
 
 SPEED_TITLES = ("Prompt", "Reply")
 _GAP = "  "
@@ -52,12 +52,7 @@ def where_cell(plan: Plan) -> Cell:
 
 
 def context_cell(plan: Plan) -> str:
-    if not plan.fits:
-        return ""
-    cache = plan.config.cache
-    if cache.streams > 1:
-        return f"{cache.streams} × {format_tokens(cache.cells)}"
-    return format_tokens(plan.candidate.context)
+    return context_label(plan, plan.candidate.context) if plan.fits else ""
 
 
 def speed_cells(plan: Plan) -> list[str]:

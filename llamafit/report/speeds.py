@@ -25,6 +25,14 @@ def rate(tps: float) -> str:
     return f"{float(f'{tps:.2g}'):,.0f}" if tps >= 9.95 else f"{tps:.1f}"
 
 
+def context_label(plan: Plan, context: int) -> str:
+    """Where each slot has a context of its own, that one is what a conversation can use."""
+    streams = plan.config.cache.streams
+    if streams == 1:
+        return format_tokens(context)
+    return f"{streams} × {format_tokens(context // streams)}"
+
+
 def duration(seconds: float) -> str:
     if seconds >= 2 * 3600:
         return f"{seconds / 3600:,.0f} hours"
@@ -48,10 +56,11 @@ def show_speed(page: Page, plan: Plan, outlook: Outlook) -> None:
     turn = plan.turn
     if plan.config.generates:
         users = f" for {turn.users} users at once" if turn.users > 1 else ""
+        depth = f"after {turn.depth:,} earlier ones" if turn.depth else "in an empty context"
         full = max(outlook.by_depth)
         page.prose(
-            f"A prompt of {turn.prompt:,} tokens and a reply of {turn.reply:,}, after "
-            f"{turn.depth:,} earlier ones, take about {duration(plan.speed.turn_seconds)}{users}. "
+            f"A prompt of {turn.prompt:,} tokens and a reply of {turn.reply:,}, "
+            f"{depth}, take about {duration(plan.speed.turn_seconds)}{users}. "
             f"Reading a full context of {full:,} takes about {duration(outlook.fill_seconds)}."
         )
     else:
@@ -123,7 +132,8 @@ def show_grid(page: Page, plan: Plan, grid: ContextGrid) -> None:
     page.heading("Other contexts and cache types")
     types = next(iter(grid.values()))
     rows: list[list[Cell]] = [["", *(styled(f"  {kind}", HEADING) for kind in types)]]
-    rows += [[format_tokens(context), *map(text, row.values())] for context, row in grid.items()]
+    for context, row in grid.items():
+        rows.append([context_label(plan, context), *map(text, row.values())])
     page.table(rows, "><")
     legend = ["* this plan"] if any(cell.plan is plan for cell in cells) else []
     page.prose("; ".join([*legend, _grid_legend(plan, absolute)]), style=QUIET)

@@ -21,3 +21,8 @@ def test_no_command_is_cut_short_in_the_help(cli):
 
 def test_the_list_gives_the_context_of_one_conversation(cli):
     assert "4 × 2k" in cli("list", zoo("tiny-dense"), "--gpu", "3090", "--users", "4:2k").out
+
+
+def test_the_grid_gives_the_context_of_one_conversation(cli):
+    shown = cli("explain", zoo("tiny-dense"), "--gpu", "3090", "--users", "4:2k").out
+    assert "4 × 2k  *" in shown.partition("Other contexts")[2]
