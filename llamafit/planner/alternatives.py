@@ -120,7 +120,9 @@ def grid(plan: Plan) -> ContextGrid:
     """The plan for each context and cache type, with the user's other pins as they are."""
     inputs = plan.inputs
     top = choices.largest_context(inputs)
-    usual = [context for context in (4096 << step for step in range(19)) if context < top]
+    streams = plan.config.cache.streams
+    shortest = 4096 if streams == 1 else 1024 * streams  # round numbers for each conversation
+    usual = [context for context in (shortest << step for step in range(19)) if context < top]
     nearest = sorted(
         usual, key=lambda c: max(c / plan.candidate.context, plan.candidate.context / c)
     )

@@ -24,5 +24,6 @@ def test_the_list_gives_the_context_of_one_conversation(cli):
 
 
 def test_the_grid_gives_the_context_of_one_conversation(cli):
-    shown = cli("explain", zoo("tiny-dense"), "--gpu", "3090", "--users", "4:2k").out
-    assert "4 × 2k  *" in shown.partition("Other contexts")[2]
+    shown = cli("explain", zoo("tiny-dense"), "--gpu", "3090", "--users", "3:2k").out
+    grid = shown.partition("Other contexts")[2]
+    assert "3 × 2k  *" in grid and "3 × 4k" in grid
