@@ -27,7 +27,16 @@ class OtherDevicesError(Exception):
 def with_devices(job: Job, machine: Machine, devices: Sequence[Device]) -> Machine:
     """The machine with these as its listed devices, and its choice among them made anew."""
     relisted = replace(machine, devices=tuple(devices), others=())
-    return with_device_budgets(relisted, job.options, job.request)
+    chosen = with_device_budgets(relisted, job.options, job.request)
+    # One model of several has only a share of --vram, which must not grow back to all of it.
+    shares = {device.name: device.free_bytes for device in devices if device.limited}
+    kept = (
+        replace(device, free_bytes=min(device.free_bytes, shares[device.name]))
+        if device.name in shares
+        else device
+        for device in chosen.devices
+    )
+    return replace(chosen, devices=tuple(kept))
 
 
 def with_servers_choice(job: Job, machine: Machine, used: Collection[str]) -> Machine:

@@ -1,0 +1,18 @@
+"""Choosing the devices anew, once the server has said which of them it takes."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+from llamafit.core.options import Options
+from llamafit.core.request import Request
+from llamafit.core.units import GIB, Size
+from llamafit.launch.device_check import with_servers_choice
+from tests import support
+
+
+def test_a_routers_model_keeps_its_share_of_the_budget():
+    job = SimpleNamespace(options=Options(vram=(Size(20 * GIB),)), request=Request())
+    machine = support.machine(24, 24)
+    shares = tuple(replace(d, free_bytes=6 * GIB, limited=True) for d in machine.devices)
+    chosen = with_servers_choice(job, replace(machine, devices=shares), ["CUDA0", "CUDA1"])
+    assert [device.free_bytes for device in chosen.devices] == [6 * GIB, 6 * GIB]
