@@ -38,9 +38,10 @@ def busy_port():
 @pytest.mark.parametrize("terminal", ["", "1"])
 @pytest.mark.parametrize("columns", ["0", "1", "-5", "wide", "²", "9" * 30])
 def test_any_width_shows_a_refusal(cli, monkeypatch, columns, terminal):
-    for name, value in {"COLUMNS": columns, "LINES": columns, "FORCE_COLOR": terminal}.items():
-        monkeypatch.setenv(name, value)
-    result = cli("flags", TINY, "--gpu", "1G", "--ram", "16M")
+    with monkeypatch.context() as patch:  # pytest reads COLUMNS too, when it reports this test
+        for name, value in {"COLUMNS": columns, "LINES": columns, "FORCE_COLOR": terminal}.items():
+            patch.setenv(name, value)
+        result = cli("flags", TINY, "--gpu", "1G", "--ram", "16M")
     assert result.status == 3 and "--ram" in result.err
 
 
