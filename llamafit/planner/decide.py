@@ -129,11 +129,27 @@ def _cache(plan: Plan) -> Iterator[Decision]:
         elif chosen.slots >= usual:
             yield Decision("cache.slots", chosen.slots, Cause.BEST)
         elif chosen.shared_cache:
-            yield _against(plan, "cache.slots", chosen.slots, usual, slots=usual)
+            yield _fewer_slots(plan, usual)
         else:
             yield Decision("cache.slots", chosen.slots, Cause.FOLLOWS_PIN)
     if chosen.shared_cache and not asked.shared:
         yield Decision("cache.shared", True, Cause.BEST)
+
+
+def _fewer_slots(plan: Plan, usual: int) -> Decision:
+    decision = _against(plan, "cache.slots", plan.candidate.slots, usual, slots=usual)
+    lost = decision.alternative
+    if plan.whole or not lost or not lost.turn_seconds:
+        return decision
+    if lost.turn_seconds > plan.speed.turn_seconds * choices.WORTH_IT:
+        return decision
+    # A loss of speed this small is allowed, so the slots lost for what else they take.
+    other = evaluate(plan.inputs, plan.candidate._replace(slots=usual))
+    if other and other.cache_grade < plan.cache_grade:
+        return decision._replace(cause=Cause.TAKES_RAM)
+    if not choices.pinned_context(plan.inputs):
+        return decision._replace(cause=Cause.SHORTENS_CONTEXT)
+    return decision
 
 
 def _context(plan: Plan) -> Decision:

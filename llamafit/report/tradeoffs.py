@@ -160,6 +160,9 @@ def _prompt_cache(plan: Plan, decision: Decision, lost: Alternative) -> str:
             f"the smallest would take {least}, {_ram_left(plan)}."
         )
     sizes = f"{format_size(decision.value * MIB)}, not {format_size(lost.value * MIB)}"
+    peak_bytes = plan.host.bytes_of("prompt_cache")
+    if peak_bytes > decision.value * MIB:  # as the table has it
+        sizes += f" ({format_size(peak_bytes)} at its peak)"
     if decision.cause is Cause.LEAVES_ROOM:
         return f"Prompt cache of {sizes}, to leave RAM for other programs."
     return f"Prompt cache of {sizes}: that is what RAM has room for."

@@ -194,3 +194,8 @@ def test_nothing_is_pinned_or_said_to_be_left_when_ram_is_full(plan):
     result = plan("qwen3-30b-a3b", "-c 64k -np 1 --turn 16k:1k@32k --gpu 3060 --system-ram 32G")
     assert "--load-mode" not in result.json["argv"]
     assert "has room for" in reason(result, "--cache-ram")
+
+
+def test_slots_that_cost_little_speed_are_not_said_to_lose_for_it(plan):
+    result = plan("qwen3.8-flash-next", "--gpu 5090 --system-ram 96G")
+    assert int(result.value("-np")) < 4 and "slower" not in reason(result, "-np")
