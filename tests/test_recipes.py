@@ -18,6 +18,9 @@ import pytest
 
 from llamafit.server.address import addresses_of
 from tests import support
+from tests.lab.hollow import archs
+from tests.lab.hollow.blocks import Dims, State
+from tests.lab.hollow.vocab import Vocab
 from tests.stand_in_hub import Hub
 from tests.support import ROOT, zoo
 
@@ -65,16 +68,24 @@ class Shell:
         path.chmod(0o755)
 
     def provide_models(self, recipe):
+        model = self._model_with_nextn() if "draft-mtp" in recipe else zoo("tiny-dense")
         names = re.findall(r"(?:~/)?([\w./-]+\.gguf)", recipe)
         for name in {*names, "models/model.gguf"}:
             path = self.home / name.lstrip("/")
             path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists():
-                path.symlink_to(zoo("tiny-dense"))
+                path.symlink_to(model)
         for repo in re.findall(r"-hf ([\w.-]+/[\w.-]+)", recipe):
-            self.hub.repos[repo] = {"tiny-Q4_K_M.gguf": zoo("tiny-dense")}
+            self.hub.repos[repo] = {"tiny-Q4_K_M.gguf": model}
         for name, tag in re.findall(r"llamafit \w+ ([\w.-]+):([\w.-]+)", recipe):
             self._store_in_ollama(name, tag)
+
+    def _model_with_nextn(self):
+        dims, state = Dims(4, 256, 256, 4, 4, 256, 32768), State(2048, 128, 16, 2)
+        model = archs.qwen35(
+            "Tiny MTP", Vocab("gpt2", 2048, 1700, "qwen2"), dims, state, nextn=True
+        )
+        return model.write(self.home / "with-nextn.gguf")[0]
 
     def _store_in_ollama(self, name, tag):
         store, digest = self.home / "ollama", "0" * 64
@@ -99,7 +110,7 @@ class Shell:
         recipe = re.sub(r"--rpc[ =]\S+", f"--rpc 127.0.0.1:{self.rpc_port}", recipe)
         recipe = re.sub(r"--host[ =]\S+", "--host 127.0.0.1", recipe)
         recipe = re.sub(r"--port \d+", f"--port {port}", recipe)
-        recipe = re.sub(r"llamafit (check|tune) ", r"llamafit \1 --dry-run ", recipe)
+        recipe = re.sub(r"llamafit (check|tune) (?!--forget)", r"llamafit \1 --dry-run ", recipe)
         environment = {
             **{name: value for name, value in os.environ.items() if name.startswith("XDG_")},
             "HOME": str(self.home),

@@ -6,7 +6,7 @@ import shlex
 import subprocess
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamafit.cli.options import ARITIES, BY_NAME
@@ -146,6 +146,7 @@ SHAPING = [
 ]
 
 
+@settings(max_examples=settings().max_examples // 2)  # each example is a whole `explain`
 @given(
     st.lists(st.tuples(st.sampled_from(SHAPING), VALUES), max_size=3),
     st.sampled_from(["tiny-moe", "tiny-swa", "tiny-hybrid"]),

@@ -34,8 +34,8 @@ def test_a_tiny_model_is_served_on_each_build(tmp_path, name, flags):
     assert log.count("Warning:") == (name == "cpu-6441")
 
 
-@pytest.mark.parametrize("name", ["cpu-8646", "cpu-9222"])
-def test_two_software_vulkan_devices(tmp_path, monkeypatch, name):
+def test_two_software_vulkan_devices(tmp_path, monkeypatch):
+    name = "cpu-9222"  # one build only: compiling its shaders takes a minute
     monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0,0")
     listing = build.read_server(support.server(name), os.environ).list_devices(None, {})
     if "Vulkan1" not in listing:
