@@ -60,14 +60,14 @@ def recall(*key: object) -> str | None:
     """The text that `remember` stored under this key, if it is still whole."""
     path = _cache_file(key)
     match path and read_json(path):
-        case {"text": str(text), "digest": digest} if digest == _digest(text):
+        case {"text": str(text), "digest": stored} if stored == digest(text):
             return text
     return None
 
 
 def remember(text: str, *key: object) -> None:
     if path := _cache_file(key):
-        write_json(path, {"text": text, "digest": _digest(text)})
+        write_json(path, {"text": text, "digest": digest(text)})
         with contextlib.suppress(OSError):
             if len(os.listdir(path.parent)) > _CACHE_FILES:
                 oldest_first = sorted(path.parent.glob("*.json"), key=os.path.getmtime)
@@ -84,13 +84,14 @@ def file_stamp(path: str | Path) -> tuple[object, ...]:
     return os.path.realpath(path), stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
+    """The profile files its winners under this, so it must not change."""
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
 def _cache_file(key: object) -> Path | None:
     cache = folder("cache")
-    return cache and cache / f"{_digest((__version__, key))}.json"
+    return cache and cache / f"{digest((__version__, key))}.json"
 
 
 @contextlib.contextmanager

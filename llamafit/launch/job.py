@@ -62,6 +62,11 @@ class Job:
         return any(argument.key in ("models_dir", "models_preset") for argument in self.arguments)
 
     @property
+    def is_question(self) -> bool:
+        """Whether the server would only print an answer, as for --version."""
+        return any(name in flags.QUESTIONS for a in self.arguments for name in a.words[:1])
+
+    @property
     def line_arguments(self) -> list[Argument]:
         return [argument for argument in self.arguments if argument.origin == "line"]
 

@@ -106,12 +106,13 @@ def _to_make_room(plan: Plan, neighbour: Neighbour) -> str:
 
 def _metal_limit(plan: Plan) -> Iterator[str]:
     machine = plan.inputs.machine
-    if not (device := _apple_gpu(machine.devices)):
+    device = _apple_gpu(machine.devices)
+    if not device or device.free_bytes >= machine.ram_bytes:
         return
     raised = replace(device, free_bytes=machine.ram_bytes)
     devices = tuple(raised if other is device else other for other in machine.devices)
     better = _better_on(plan, replace(machine, devices=devices))
-    if device.free_bytes < machine.ram_bytes and better and better.whole:
+    if better and better.whole:
         pool = next(pool for pool in better.device_pools if pool.name == device.name)
         needed_bytes = pool.planned_bytes + pool.margin_bytes + device.promised_bytes
         yield (

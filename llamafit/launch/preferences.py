@@ -4,10 +4,10 @@ They are preferences, not pins: the plan is solved again at each start from the 
 free then, and they give way to the user's flags and whenever they no longer fit.
 """
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 
+from llamafit.core import store
 from llamafit.core.errors import InputError
 from llamafit.core.machine import Machine
 from llamafit.launch.flags import spelled_decisions
@@ -65,7 +65,7 @@ def winner_key(job: Job, plan: Plan) -> str:
     unused = {device.name for device in machine.others}
     parts = [tuple(part) for part in machine.parts if part.place not in unused]
     identity = model.name, model.quant, model.size_bytes, job.server().stamp, parts
-    return hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]
+    return store.digest(identity)
 
 
 def with_preferences(job: Job, files: ModelFiles, plan: Plan) -> Plan:

@@ -1,7 +1,6 @@
 """Turns the commands of several models into one preset, and keeps it where the router finds it."""
 
 import contextlib
-import hashlib
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -117,7 +116,7 @@ def _folder(name: str) -> Path:
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(ascii(text).encode()).hexdigest()[:16]
+    return store.digest(text)[:16]
 
 
 def named_sections(

@@ -78,7 +78,7 @@ class RouterModels:
 def router_models(job: Job) -> RouterModels | None:
     """None unless llama-server would take this line for a router's, with something to serve."""
     names = [name for argument in job.arguments for name in argument.words[:1]]
-    if any(name in flags.QUESTIONS or flags.is_preset(name) for name in names):
+    if job.is_question or any(map(flags.is_preset, names)):
         return None
     if job.names_model or last_value(job, "docker_repo"):
         return None

@@ -8,7 +8,7 @@ from llamafit.launch.download import fetch
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, plan_launch
 from llamafit.launch.record import record
-from llamafit.server import flags, process
+from llamafit.server import process
 from llamafit.server.command import Command, build_command
 
 
@@ -24,7 +24,7 @@ def unplanned_launch(job: Job, stands_in: bool = False) -> UnplannedLaunch | Non
 
     Where llamafit `stands_in` for llama-server, its caller has no way to give --force.
     """
-    if any(name in flags.QUESTIONS for argument in job.arguments for name in argument.words[:1]):
+    if job.is_question:
         warnings = []
     elif (job.options.force or stands_in) and (why := job.why_unplannable()):
         warnings = [f"Starting with no plan: {why}."]

@@ -51,9 +51,7 @@ class SeveralPlans(NamedTuple):
         return self.joint.pools.footprint(self.joint.plans[name])
 
     def peak_bytes(self, pool: str) -> int:
-        """The most that models loaded at once can take."""
-        sizes = (self.footprint(name)[pool] for name in self.joint.plans)
-        return shares.peak_bytes(sizes, self.joint.count)
+        return self.joint.peak_bytes(pool)
 
     def warnings(self) -> list[str]:
         """One that holds for several models is given once, with their names."""

@@ -7,13 +7,14 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
+from llamafit.model.drafts import FILE_PREFIXES
 from llamafit.model.files import SHARD
 from llamafit.model.header import Header
 
 Kind = Literal["model", "projector", "draft", "adapter", "other"]
 
 _DRAFT_ARCHITECTURES = ("dflash", "dspark", "eagle3", "gemma4-assistant")
-_DRAFT_PREFIXES = ("mtp-", "dflash-", "dspark-", "eagle3-")
+_DRAFT_PREFIXES = tuple(FILE_PREFIXES.values())
 # The words of a file's name that tell its role or its quant, and so nothing of its model.
 _ROLE_WORDS = "mmproj mtp dflash dspark eagle3 assistant draft lora adapter file model ggml"
 _QUANT = re.compile(r"(?<![a-z0-9])(?:ud-)?(?:[it]?q\d\w*|b?fp?\d\d|(?:mx|nv)fp\d\w*)(?![a-z0-9])")

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from llamafit.core import store
 from llamafit.core.errors import InputError
+from llamafit.model.drafts import FILE_PREFIXES
 from llamafit.model.header import Header, Source, TokenizerSpans, read_header
 
 SHARD = re.compile(r"-([0-9]{5})-of-([0-9]{5})\.gguf(?=$|\?)")
-_COMPANIONS = ("mmproj", "imatrix", "mtp-", "eagle3-", "dflash-", "dspark-")
+_COMPANIONS = ("mmproj", "imatrix", *FILE_PREFIXES.values())
 
 
 class Download(NamedTuple):

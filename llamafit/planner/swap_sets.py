@@ -36,12 +36,7 @@ def plan_for_sets(
     solitary = {name: models[name] for name in models if name not in (*sociable, *residents)}
 
     shared = plan_together(sociable, the_rest, counts, confirm)
-    peaks = {
-        pool: shares.peak_bytes(
-            (pools.footprint(p)[pool] for p in shared.plans.values()), shared.count
-        )
-        for pool in pools.capacity
-    }
+    peaks = {pool: shared.peak_bytes(pool) for pool in pools.capacity}
     all_residents = ModelsAtOnce(len(residents), len(residents))
     resident_models = {name: models[name] for name in residents}
     parts = [

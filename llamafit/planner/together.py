@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from llamafit.core.errors import InputError
+from llamafit.planner import shares
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 from llamafit.planner.policy import solve
@@ -47,6 +48,11 @@ class JointPlan:
     plans: dict[str, Plan]
     left_out: dict[str, LeftOut]
     harm_of_one_more: list[Harm]
+
+    def peak_bytes(self, pool: str) -> int:
+        """The most that models loaded at once can take."""
+        sizes = (self.pools.footprint(plan)[pool] for plan in self.plans.values())
+        return shares.peak_bytes(sizes, self.count)
 
 
 def plan_together(

@@ -11,6 +11,7 @@ from llamafit.planner.outlook import Outlook
 from llamafit.planner.plan import Plan
 from llamafit.planner.summary import where
 from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
+from llamafit.report.words import speed_change
 
 _OFFERS = {
     "mtp": "Let the model draft its own tokens (MTP)",
@@ -168,7 +169,7 @@ def offer_sentence(plan: Plan, offer: Offer) -> str:
         ("prompts", other.speed.prompt_tps / plan.speed.prompt_tps),
     ):
         if abs(ratio - 1) >= _NOTABLE:
-            effects.append(f"{name} {_change(ratio)}")
+            effects.append(f"{name} {speed_change(ratio)}")
     if other.context != plan.context:
         effects.append(f"a context of {other.context:,}")
     if other.candidate.type_k != plan.candidate.type_k:
@@ -176,10 +177,4 @@ def offer_sentence(plan: Plan, offer: Offer) -> str:
     if where(other) != where(plan):
         effects.append(where(other))
     details = f" ({', '.join(effects)})" if effects else ""
-    return f"{_OFFERS[offer.kind]}. A turn would be about {_change(offer.gain)}{details}"
-
-
-def _change(ratio: float) -> str:
-    if ratio >= 1.5:
-        return f"{ratio:.1f} times as fast"
-    return f"{max(ratio - 1, 0.01):.0%} faster" if ratio >= 1 else f"{1 - ratio:.0%} slower"
+    return f"{_OFFERS[offer.kind]}. A turn would be about {speed_change(offer.gain)}{details}"

@@ -7,6 +7,7 @@ from llamafit.core.units import MIB, format_size
 from llamafit.launch.flags import spelled_decisions
 from llamafit.planner.decision import Alternative, Cause, Decision
 from llamafit.planner.plan import Plan
+from llamafit.report.words import speed_change
 from llamafit.server.command import words_of
 
 TUNED = "`llamafit tune` measured this to be fastest here."
@@ -119,7 +120,7 @@ def _prompt_gain(plan: Plan, lost: Alternative) -> str:
     ratio = plan.speed.prompt_tps / lost.prompt_tps if lost.prompt_tps else 0
     if ratio < _LEAST_SHOWN_RATIO:
         return "prompts are about as fast"
-    prompts = f"{ratio:.1f} times as fast" if ratio >= 1.5 else f"{ratio - 1:.0%} faster"
+    prompts = speed_change(ratio)
     if lost.turn_seconds < plan.speed.turn_seconds * _LEAST_SHOWN_RATIO:
         return f"prompts are about {prompts}"
     saved = 1 - plan.speed.turn_seconds / lost.turn_seconds

@@ -46,6 +46,12 @@ def speed(plan: Plan, best_turn_seconds: float, absolute: bool) -> str:
     return f"{tps:.0f} t/s" if tps > 10 else f"{tps:.1f} t/s"
 
 
+def speed_change(ratio: float) -> str:
+    if ratio >= 1.5:
+        return f"{ratio:.1f} times as fast"
+    return f"{max(ratio - 1, 0.01):.0%} faster" if ratio >= 1 else f"{1 - ratio:.0%} slower"
+
+
 def speed_legend(absolute: bool) -> str:
     return "speeds are estimates" if absolute else "%: estimated speed against the best"
 

@@ -94,7 +94,7 @@ class TimingSession:
     def _run_turns(self, contender: Contender, stopwatch: Stopwatch, until: float) -> None:
         plan = contender.launch.plan
         if self.timed_turn:
-            stopwatch.time(self._warm_up(plan))
+            stopwatch.time(self._warm_up())
         else:
             self.timed_turn = self._pace(plan, stopwatch)
         seconds: list[float] = []
@@ -107,13 +107,13 @@ class TimingSession:
             if time.monotonic() + timing.seconds_of(timing.turn) > until:
                 break
 
-    def _warm_up(self, plan: Plan) -> Turn:
+    def _warm_up(self) -> Turn:
         """The first request loads kernels, and brings the mapped weights in from disk."""
         return Turn(min(self.turn.prompt, pacing.SHORTEST_PROMPT), min(self.turn.reply, 4), 0)
 
     def _pace(self, plan: Plan, stopwatch: Stopwatch) -> Turn:
         """Ever longer prompts, up to one micro-batch, tell how much there is time for."""
-        run_s, turn = self._fair_s * _RUN_SHARE, self._warm_up(plan)
+        run_s, turn = self._fair_s * _RUN_SHARE, self._warm_up()
         longest = min(self.turn.prompt, plan.config.ubatch)
         stopwatch.time(turn)
         pilot = stopwatch.time(turn._replace(reply=min(self.turn.reply, _PILOT_REPLY)))
@@ -137,7 +137,7 @@ class TimingSession:
             self._running("the machine", launch, seed=0) as stopwatch,
         ):
             until = time.monotonic() + self._fair_s / 2
-            stopwatch.time(self._warm_up(plan))
+            stopwatch.time(self._warm_up())
             for turn in turns:
                 timings = [stopwatch.time(turn)]
                 while len(timings) < _MOST_RUNS and time.monotonic() < until:
