@@ -6,6 +6,7 @@ runs on stock llama-server (its own --fit) and on `llamafit serve`. See README.m
 """
 
 import argparse
+import base64
 import contextlib
 import json
 import os
@@ -41,7 +42,7 @@ class Case:
     flags: str = ""
     gpus: list[str] = field(default_factory=list)
     build: str = "cuda-7880"
-    workload: str = "fill"  # "fill", "chats", "shift", "embed", "burst" or "none"
+    workload: str = "fill"  # "fill", "chats", "shift", "embed", "burst", "image" or "none"
     mapped: bool = True  # keeps the weights mapped, since copying gigabytes is slow here
     ram_mib: int = 0  # host memory allowed, integrated cards included; 0 is the machine's own
     max_host_mib: int = 0  # weights and KV cache allowed off the cards; 0 is unchecked
@@ -64,6 +65,8 @@ class Result:
     ubatch: int = 0
     pinned_mib: int = 0
     host_mib: int = 0  # weights and KV cache that are not on a card
+    planned_mib: list[int] = field(default_factory=list)  # on each card, without the driver's own
+    peak_mib: list[int] = field(default_factory=list)  # likewise
     least_free_mib: list[int] = field(default_factory=list)
     peak_ram_mib: int = 0
     reused: float | None = None  # share of follow-up prompts served from cache
@@ -142,18 +145,24 @@ def work(url: str, case: Case, result: Result) -> None:
             call(f"{url}/v1/embeddings", {"input": [tokens(1, min(full, 2000))]})
         case "burst":  # many short requests in one batch
             complete(url, [tokens(i, 20) for i in range(case.clients)], reply_tokens=4)
+        case "image":  # then a full context, whose buffers come on top
+            pixels = base64.b64encode(b"P5 2048 2048 255\n" + bytes(2048 * 2048)).decode()
+            image = {"type": "image_url", "image_url": {"url": f"data:image/pgm;base64,{pixels}"}}
+            chat = {"messages": [{"role": "user", "content": [image]}], "max_tokens": 1}
+            call(f"{url}/v1/chat/completions", chat)
+            complete(url, tokens(1, full))
 
 
 def command(case: Case, launcher: str | None, model: Path, port: int, ledger: Path) -> list[str]:
     flags = shlex.split(case.flags.format(zoo=model.parent))
     flags += ["--host", "127.0.0.1", "--port", str(port)]
-    if case.build == "debian":
+    if case.build.startswith("debian"):
         flags += ["-lv", "4"]  # late builds log their buffers only at this level
     if launcher is None:
         words = ["llama-server", "-m", str(model), *flags]
     else:
         budget = ["--ram", f"{case.ram_mib}MiB"] if case.ram_mib else []
-        words = [*shlex.split(launcher), "serve", str(model), *flags, *budget]
+        words = [*shlex.split(launcher), "serve", str(model), *flags, *budget, "--json"]
     if not case.gpus:
         return words
     cards = [word for gpu in case.gpus for word in ("--gpu", gpu)]
@@ -175,6 +184,19 @@ def logged_mib(log: str, buffers: str) -> float:
     return sum(map(float, re.findall(rf"{buffers} buffer size = +([\d.]+)", log)))
 
 
+def planned_mib(log: str, cards: int) -> list[int]:
+    """From the JSON that llamafit printed before it became the server."""
+    plan = re.search(r'^\{\s*"schema"', log, re.MULTILINE)
+    if not plan:
+        return []
+    sizes = [0] * cards
+    for pool in json.JSONDecoder().raw_decode(log, plan.start())[0]["pools"]:
+        for item in pool["items"]:
+            if item["place"] != "host" and item["kind"] != "driver":
+                sizes[int(re.sub(r"\D", "", item["place"]))] += item["bytes"]
+    return [size // MIB for size in sizes]
+
+
 def run(case: Case, launcher: str | None, zoo: Path, folder: Path) -> Result:
     stem = f"{case.name}.{'llamafit' if launcher else 'stock'}"
     log_path, ledger = folder / f"{stem}.log", folder / f"{stem}.json"
@@ -191,9 +213,8 @@ def run(case: Case, launcher: str | None, zoo: Path, folder: Path) -> Result:
         "SIMGPU_CACHE": str(LAB / "simgpu"),
     }
     if case.mapped and case.gpus:
-        env |= (
-            {"LLAMA_ARG_LOAD_MODE": "mmap"} if case.build == "debian" else {"LLAMA_ARG_MMAP": "1"}
-        )
+        is_late = case.build.startswith("debian")
+        env |= {"LLAMA_ARG_LOAD_MODE": "mmap"} if is_late else {"LLAMA_ARG_MMAP": "1"}
     result, started = Result(), time.monotonic()
     with log_path.open("wb") as log_file:
         words = command(case, launcher, model, port, ledger)
@@ -229,11 +250,14 @@ def run(case: Case, launcher: str | None, zoo: Path, folder: Path) -> Result:
         counted = json.loads(ledger.read_text())
         cards, result.pinned_mib = counted["cards"], counted["pinned_host"]["peak"] // MIB
         result.least_free_mib = [card["min_free"] // MIB for card in cards]
+        peaks = [card["peak"] for card in cards]
+        result.peak_mib = [(p["total"] - p["context"] - p["cublas"]) // MIB for p in peaks]
         if result.outcome == "held" and any(card["failures"] for card in cards):
             result.outcome = "degraded"  # an allocation failed and the server did without
         log = log_path.read_text(errors="replace")
+        result.planned_mib = planned_mib(log, len(cards))
         result.ubatch = int((re.findall(r"n_ubatch += (\d+)", log) or [0])[-1])
-        off_card = model.stat().st_size / MIB - logged_mib(log, r"CUDA\d+ +model")
+        off_card = model.stat().st_size / MIB - logged_mib(log, r"(?:CUDA|ROCm|Vulkan)\d+ +model")
         result.host_mib = round(max(off_card, 0) + logged_mib(log, "CPU +KV"))
     return result
 
