@@ -1,4 +1,8 @@
-"""Our sizes against llama-server's own: python -m benchmarks.accuracy [--build B] [MODEL...]"""
+"""Our sizes against llama-server's own: python -m benchmarks.accuracy [--build B] [MODEL...]
+
+On a CUDA build, sizes without a probe are held against the probe's table. On the Vulkan and ROCm
+builds, each plan is held against the peak of a server whose context is filled.
+"""
 
 import argparse
 import itertools
@@ -8,6 +12,7 @@ import sys
 from typing import NamedTuple
 
 import llamafit
+from benchmarks import peaks
 from llamafit.core.machine import HOST
 from llamafit.core.units import MIB
 from llamafit.planner.choices import can_quantize
@@ -86,21 +91,17 @@ def samples(name, build):
 
 
 def main():
-    if "SIMGPU_LEDGER" not in os.environ:
-        command = [
-            *support.on_cards(CARD, CARD),
-            sys.executable,
-            "-m",
-            __spec__.name,
-            *sys.argv[1:],
-        ]
-        os.execv(command[0], command)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="MODEL", help="default: the whole zoo")
-    parser.add_argument("--build", choices=["debian", "cuda-7880"], default="debian")
+    parser.add_argument("--build", choices=["debian", "cuda-7880", *peaks.CARDS], default="debian")
     args = parser.parse_args()
     names = args.names or sorted(path.stem for path in support.ZOO.glob("*.gguf"))
     models = [name for name in names if not any(word in name for word in NOT_MODELS)]
+    if args.build in peaks.CARDS:
+        return peaks.report(models, args.build)
+    if "SIMGPU_LEDGER" not in os.environ:
+        command = [*support.on_cards(CARD, CARD), sys.executable, "-m", __spec__.name]
+        os.execv(command[0], [*command, *sys.argv[1:]])
     found = [sample for name in models for sample in samples(name, args.build)]
     print(f"{len({sample.case for sample in found})} runs")
     for kind, on_host in itertools.product(("weights", "cache", "compute"), (False, True)):

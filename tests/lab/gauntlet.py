@@ -33,6 +33,14 @@ MIB = 1 << 20
 DOES_NOT_FIT = 3  # llamafit's exit status for a refusal
 TIMEOUT_S = 240
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# The name and the kind of a card, and of an iGPU.
+RADEONS = {
+    "debian-rocm": [("AMD Radeon RX 7900 XTX", "gfx1100"), ("Radeon 8060S Graphics", "gfx1151")],
+    "debian-vulkan": [
+        ("AMD Radeon RX 7900 XTX (RADV NAVI31)", "vulkan"),
+        ("Radeon 8060S Graphics (RADV GFX1151)", "vulkan"),
+    ],
+}
 
 
 @dataclass
@@ -184,16 +192,17 @@ def logged_mib(log: str, buffers: str) -> float:
     return sum(map(float, re.findall(rf"{buffers} buffer size = +([\d.]+)", log)))
 
 
-def planned_mib(log: str, cards: int) -> list[int]:
+def planned_mib(log: str, gpus: list[str]) -> list[int]:
     """From the JSON that llamafit printed before it became the server."""
     plan = re.search(r'^\{\s*"schema"', log, re.MULTILINE)
     if not plan:
         return []
-    sizes = [0] * cards
+    sizes = [0] * len(gpus)
+    order = sorted(range(len(gpus)), key=lambda index: "fastest" not in gpus[index])
     for pool in json.JSONDecoder().raw_decode(log, plan.start())[0]["pools"]:
         for item in pool["items"]:
             if item["place"] != "host" and item["kind"] != "driver":
-                sizes[int(re.sub(r"\D", "", item["place"]))] += item["bytes"]
+                sizes[order[int(re.sub(r"\D", "", item["place"]))]] += item["bytes"]
     return [size // MIB for size in sizes]
 
 
@@ -255,7 +264,7 @@ def run(case: Case, launcher: str | None, zoo: Path, folder: Path) -> Result:
         if result.outcome == "held" and any(card["failures"] for card in cards):
             result.outcome = "degraded"  # an allocation failed and the server did without
         log = log_path.read_text(errors="replace")
-        result.planned_mib = planned_mib(log, len(cards))
+        result.planned_mib = planned_mib(log, case.gpus)
         result.ubatch = int((re.findall(r"n_ubatch += (\d+)", log) or [0])[-1])
         off_card = model.stat().st_size / MIB - logged_mib(log, r"(?:CUDA|ROCm|Vulkan)\d+ +model")
         result.host_mib = round(max(off_card, 0) + logged_mib(log, "CPU +KV"))
@@ -285,6 +294,20 @@ def shortfalls(case: Case, ours: Result, stock: Result | None) -> list[str]:
     return found
 
 
+def on_build(case: Case, build: str) -> Case:
+    """On a build for another backend, each CUDA card becomes a Radeon of its size."""
+    if build not in RADEONS:
+        return replace(case, build=build)
+    gpus = []
+    for gpu in case.gpus:
+        _, size, kind, *options = gpu.split(":")
+        if kind[0].isdigit():
+            name, kind = RADEONS[build]["integrated" in options]
+            gpu = ":".join([name, size, kind, *options])
+        gpus.append(gpu)
+    return replace(case, build=build, gpus=gpus)
+
+
 def show(name: str, who: str, result: Result) -> None:
     figures = " ".join(f"{k}={v}" for k, v in asdict(result).items() if v and k != "outcome")
     print(f"{name:<24}{who:<10}{result.outcome:<12}{figures}", flush=True)
@@ -310,7 +333,7 @@ def main() -> int:
     failed, names = [], args.names or list(table)
     for name in names:
         case, stock = Case(name, **table[name]), None
-        case = replace(case, build=args.build or case.build)
+        case = on_build(case, args.build or case.build)
         if args.only != "llamafit" and not case.refuse:
             stock = run(case, None, args.zoo, folder)
             show(name, "stock", stock)
