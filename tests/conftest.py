@@ -17,6 +17,7 @@ from llamafit import cli as command_line
 from llamafit.core.units import GIB
 from llamafit.launch import running
 from llamafit.machine import detect
+from llamafit.machine.cpu import Cpu
 from llamafit.machine.host import Ram
 from tests import support
 
@@ -98,7 +99,7 @@ class Result(NamedTuple):
 def cli(monkeypatch):
     """Runs the command line in this process, on a machine with 64 GiB, no GPU and no server."""
     monkeypatch.setattr(detect, "detect_ram", lambda: Ram(64 * GIB, 56 * GIB))
-    monkeypatch.setattr(detect, "physical_cores", lambda: 8)
+    monkeypatch.setattr(detect, "read_cpu", lambda: Cpu(8, 8, 16))
     monkeypatch.setattr(detect, "read_cards", list)
     monkeypatch.setattr(running, "read_cards", list)
     monkeypatch.setattr(detect, "_is_apple_silicon", bool)

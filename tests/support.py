@@ -41,7 +41,7 @@ def zoo(name):
 
 
 def server(build):
-    if build == "debian" and not (LAB / build / ".complete").exists():
+    if build.startswith("debian") and not (LAB / build / ".complete").exists():
         pytest.skip("the lab's newest build needs Debian's apt", allow_module_level=True)
     return str(LAB / build / "bin/llama-server")
 
@@ -174,5 +174,5 @@ class Lister:
     def list_devices(self, variables):
         return self.text
 
-    def log_backends(self):
+    def log_backends(self, unset=""):
         return ""

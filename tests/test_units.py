@@ -5,7 +5,8 @@ import platformdirs
 import pytest
 from platformdirs import macos, unix, windows
 
-from llamafit.core import store, text
+from llamafit.core import store
+from llamafit.core.shell import ShellCommand
 from llamafit.core.units import GIB, MIB, parse_size, parse_sizes, parse_tokens
 
 
@@ -42,14 +43,9 @@ def test_tokens(typed):
 @pytest.mark.parametrize("ascii_only", [False, True])
 def test_a_shell_reads_back_the_same_words(ascii_only):
     words = ["a b", "it's", '"$(id)"', "[é]*", "new\nline", "\x1b[31m", "back\\slash", ""]
-    line = text.shell_line(["printf", "%s\\0", *words], ascii_only)
+    line = ShellCommand(["printf", "%s\\0", *words]).line(ascii_only)
     assert line.isprintable() and (line.isascii() or not ascii_only)
     assert subprocess.check_output(["bash", "-c", line]).decode().split("\0")[:-1] == words
-
-
-def test_windows_quoting(monkeypatch):
-    monkeypatch.setattr(sys, "platform", "win32")
-    assert text.shell_line(["-m", r"C:\My Models\a.gguf"]) == r'-m "C:\My Models\a.gguf"'
 
 
 @pytest.mark.parametrize(

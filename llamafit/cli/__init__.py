@@ -1,6 +1,7 @@
 """The command line. Imports wait until a command needs them, since every start pays for them."""
 
 import contextlib
+import errno
 import gc
 import os
 import sys
@@ -29,8 +30,14 @@ def main() -> None:
         status = _fail(str(error), error.status)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exit would flush it
-        status = _CLOSED_PIPE if isinstance(error, BrokenPipeError) else _fail(str(error), 1)
+        status = _CLOSED_PIPE if _is_closed_pipe(error) else _fail(str(error), 1)
     sys.exit(status)
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    """Windows reports it as an invalid argument. A bad path gives that too, but names the file."""
+    on_windows = sys.platform == "win32" and error.errno == errno.EINVAL and not error.filename
+    return on_windows or isinstance(error, BrokenPipeError)
 
 
 def _fail(message: str, status: int) -> int:

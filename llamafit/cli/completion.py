@@ -6,6 +6,7 @@ import typer
 from typer.completion import completion_init, get_completion_script, shell_complete
 
 from llamafit.cli.app import COMPLETE_VARIABLE
+from llamafit.cli.output_file import OutputFile, write_output
 
 app = typer.Typer()
 
@@ -13,12 +14,14 @@ app = typer.Typer()
 @app.command()
 def completion(
     shell: Annotated[Literal["bash", "zsh", "fish"], typer.Argument(metavar="bash|zsh|fish")],
+    output: OutputFile = None,
 ) -> None:
     """Print a completion script for a shell."""
     script = get_completion_script(
         prog_name="llamafit", complete_var=COMPLETE_VARIABLE, shell=shell
     )
-    print(script.replace(" --no-files", ""))  # fish would not complete a model's path
+    script = script.replace(" --no-files", "")  # fish would not complete a model's path
+    write_output(f"{script}\n", output)
 
 
 def complete(app: typer.Typer, instruction: str) -> int:

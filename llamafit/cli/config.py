@@ -5,11 +5,11 @@ import sys
 import typer
 
 from llamafit.cli.options import job_command, job_of, paths_of
-from llamafit.cli.output import print_lines
+from llamafit.cli.output_file import OutputFile, write_output
 from llamafit.cli.router import status_without_models
 from llamafit.core.errors import InputError
 from llamafit.launch.configs import llama_swap_config, router_config
-from llamafit.report.as_json import print_json
+from llamafit.report.as_json import json_text
 from llamafit.report.delayed_progress import progress_when_slow
 from llamafit.report.page import BAD, Page
 from llamafit.report.several import NOTHING_TO_SERVE, several_object, show_left_out
@@ -24,7 +24,7 @@ _KINDS = {"router": router_config, "llama-swap": llama_swap_config}
     usage="router|llama-swap [PATH...] [LLAMA-SERVER FLAGS]",
     unlisted=["--force", "--dry-run"],
 )
-def config(context: typer.Context) -> int:
+def config(context: typer.Context, output: OutputFile = None) -> int:
     """Print a config for llama-server's router, or for llama-swap.
 
     It has a plan for each model that `llamafit list` shows for the same paths."""
@@ -38,9 +38,10 @@ def config(context: typer.Context) -> int:
     page.warnings(warnings)
     if job.options.json:
         config_text = text if several.launches else None
-        print_json(several_object(several, warnings) | {"config": config_text, "sets": sets})
+        fields = several_object(several, warnings) | {"config": config_text, "sets": sets}
+        write_output(json_text(fields), output)
     elif several.launches:
-        print_lines([text.removesuffix("\n")])
+        write_output(text, output)
     if several.launches:
         return 0
     page.prose(NOTHING_TO_SERVE, 0, BAD)

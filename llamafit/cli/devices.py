@@ -5,8 +5,9 @@ import sys
 import typer
 
 from llamafit.cli.options import job_command, job_of
+from llamafit.cli.output_file import OutputFile, write_output
 from llamafit.core.errors import InputError
-from llamafit.report.as_json import machine_object, print_json
+from llamafit.report.as_json import json_text, machine_object
 from llamafit.report.machine import show_machine
 from llamafit.report.page import Page
 
@@ -18,15 +19,17 @@ app = typer.Typer()
     usage="",
     unlisted=["--turn", "--users", "--gpu-only", "--no-probe", "--force", "--dry-run", "--quiet"],
 )
-def devices(context: typer.Context) -> int:
-    """Show the memory that llamafit sees."""
+def devices(context: typer.Context, output: OutputFile = None) -> int:
+    """Show the memory that llamafit sees.
+
+    With --json or --output it gives the file that --machine reads."""
     job = job_of(context)
     if any(a.key not in ("placement.rpc", "placement.devices") for a in job.line_arguments):
         raise InputError(
             "devices takes no model, and of the server's flags only --rpc and --device."
         )
-    if job.options.json:
-        print_json(machine_object(job.machine_file()))
+    if job.options.json or output is not None:
+        write_output(json_text(machine_object(job.machine_file())), output)
     else:
         show_machine(Page(sys.stdout), job.machine())
     return 0

@@ -4,6 +4,7 @@ Typer never sees the whole line: it would read -ncmoe as -n -c, and `--alias --j
 """
 
 import os
+import sys
 from collections.abc import Callable, Collection
 from typing import Any, ClassVar, TypeVar
 
@@ -13,6 +14,7 @@ from typer.core import TyperCommand, TyperOption
 from llamafit.core.capabilities import Capabilities
 from llamafit.core.errors import InputError
 from llamafit.core.options import OPTIONS, Option, Options, make_options
+from llamafit.core.paths import expanded, with_home
 from llamafit.launch.job import Job, ServerSearch, job_for_line, search_machine_file, search_server
 from llamafit.server.arguments import split_line
 
@@ -100,6 +102,8 @@ class JobCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """The line is split twice: only the server that it names knows which flags take a value."""
+        if sys.platform == "win32":
+            args = [with_home(word) for word in args]
         own = split_line(args, self.arities, Capabilities()).own
         if ctx.resilient_parsing:  # for completion
             return super().parse_args(ctx, [])
@@ -110,6 +114,7 @@ class JobCommand(TyperCommand):
         line = split_line(args, self.arities, found.build)
         super().parse_args(ctx, [self._as_one_word(*group) for group in line.own])
         options = self._take_options(ctx, line.own)
+        line = line._replace(loose=[path for word in line.loose for path in expanded(word)])
         if "PATH" in self.usage:
             ctx.meta["paths"], line = line.loose, line._replace(loose=[])
         ctx.obj = job_for_line(line, options, found, environment, self.needs_server)

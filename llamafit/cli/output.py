@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from llamafit.core.errors import DoesNotFitError, InputError
-from llamafit.core.text import shell_line
 from llamafit.launch.job import Job
 from llamafit.launch.offers import OfferedCommand, offered_commands
 from llamafit.launch.planning import PlannedLaunch
@@ -17,7 +16,7 @@ from llamafit.report.page import Page
 from llamafit.report.refusal import show_refusal
 from llamafit.report.speeds import show_offers
 from llamafit.report.table import show_table
-from llamafit.server.command import Command, without_variables
+from llamafit.server.command import Command
 
 
 class PlanPrinter:
@@ -72,7 +71,7 @@ class PlanPrinter:
 
 
 def print_command(command: Command) -> None:
-    print_lines([shell_line(without_variables(command.unset, command.argv(secrets=True)))])
+    print_lines([command.for_shell(secrets=True).line()])
 
 
 def print_arguments(command: Command) -> None:

@@ -5,7 +5,6 @@ import sys
 
 from llamafit.cli.output import print_arguments, print_lines, refusals_as_json
 from llamafit.core.errors import DoesNotFitError, InputError
-from llamafit.core.text import shell_line
 from llamafit.launch import router
 from llamafit.launch.job import Job
 from llamafit.launch.router import PlannedRouter
@@ -34,7 +33,7 @@ def run_router(command_name: str, job: Job) -> int | None:
     if not planned.may_start:
         return status_without_models(planned.several)
     if options.dry_run and not options.json:
-        print_lines([shell_line(several.typed_command(planned, secrets=True))])
+        print_lines([several.typed_command(planned, secrets=True).line()])
     elif command_name == "flags" and not options.json:
         print_arguments(planned.command)
     elif command_name == "serve" and not options.dry_run:

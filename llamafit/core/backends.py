@@ -13,14 +13,13 @@ class Backend(NamedTuple):
     is_fallback: bool = False  # a card that another backend also lists is left to that one
     has_nvml: bool = False  # NVML describes its cards, and each process pays for a context
     has_cuda_kernels: bool = False  # shares ggml-cuda's flash attention and its limits
+    has_vulkan_shaders: bool = False  # memory/vulkan.py sizes what it takes after start-up
     has_integer_kernels: bool = False  # multiplies quantized weights without converting them
     most_unconverted_rows: int = 8  # without those: in a larger batch it converts a weight
-    converts_output_weight: bool = True  # or else its shaders read that one as it is
     has_split_buffers: bool = False  # which -sm row needs
     has_pinned_buffer: bool = True  # offers RAM that it can upload from directly
     has_scratch_pool: bool = True
     vmm_by_default: bool | None = None  # None where the pool needs no virtual memory management
-    expands_quantized_cache: bool = True  # flash attention works on an f16 copy
     strands_masks: bool = False  # its allocator never lays the logits over the masks
     wraps_mapped_file: bool = False  # its buffers are the file's pages, in the process itself
     has_working_set_limit: bool = False  # lists a share of RAM as its memory
@@ -47,10 +46,9 @@ BACKENDS = {
         vmm_by_default=False,
     ),
     "Vulkan": Backend(
-        converts_output_weight=False,
+        has_vulkan_shaders=True,
         is_fallback=True,
         marks_igpus=True,
-        expands_quantized_cache=False,
         strands_masks=True,
     ),
     "SYCL": Backend(

@@ -44,6 +44,7 @@ class Capabilities:
     has_f16_mask: bool = False  # or else the mask is made as f32 and converted
     reserves_only_sampled_logits: bool = False  # or else those of a whole micro-batch
     reserves_f16_cache_copy: bool = False  # or else the copy grows in the scratch pool
+    vulkan_copies_cache: bool = True  # its flash attention may work on a copy of K and V
     drops_outgrown_scratch: bool = False  # when an allocation fails
     rotates_quantized_cache: bool = True  # so a shift takes two f32 copies of K, and not one
     pooling_skips_logits: bool = False  # or else pooled embeddings compute them for every token

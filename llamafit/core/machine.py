@@ -78,6 +78,9 @@ class Device:
     link_gbps: float | None = None  # what its link to RAM really carries
     speed_source: str = "catalogue"  # of those figures, where the bandwidth is known
     capability: tuple[int, int] | None = None  # CUDA's compute capability
+    target: str | None = None  # ROCm's, such as gfx1100
+    coopmat2: bool | None = None  # Vulkan logged NVIDIA's own matrix extension; None: no log
+    gtt_bytes: int | None = None  # the RAM that amdgpu lets it use
     vmm: bool = True  # without virtual memory management, scratch that is outgrown is kept
     uuid: str | None = None  # NVML's
     context_bytes: int = 0  # what a process takes by opening the device
@@ -145,7 +148,12 @@ class Machine:
     listed: tuple[str, ...] = ()  # every GPU that the server lists
     blas: bool = False
     arm: bool = False
-    cores: int | None = None  # the CPU's physical ones, where it is this machine's
+    cores: int | None = None  # the physical ones that the server can use; None if pretend
+    server_threads: int | None = None  # what the server starts with no -t
+    numa_nodes: int = 1
+    lockable_bytes: int | None = None  # the MEMLOCK limit, if there is one
+    # What this server may take of Windows' commit limit: its VRAM and RAM, but no mapped file.
+    commit_bytes: int | None = None
     promised_bytes: int = 0
     pretend: bool = False
     assumptions: Assumptions = field(default_factory=Assumptions)
@@ -178,7 +186,12 @@ class Machine:
     def can_pin_ram(self) -> bool:
         """Windows limits pinned RAM, and pinning opens the first card even if that is not used."""
         first_is_full = any(not device.can_open for device in self.as_listed[:1])
-        return self.system not in ("windows", "wsl") and not first_is_full
+        return not self.is_windows and not first_is_full
+
+    @property
+    def is_windows(self) -> bool:
+        """WSL counts, since its GPUs are run by Windows' drivers."""
+        return self.system in ("windows", "wsl")
 
     def without(self, stopped: Sequence[Neighbour]) -> "Machine":
         """As it would be once these servers had ended. No free figure is left below zero."""
@@ -194,14 +207,20 @@ class Machine:
         ram_bytes = self.ram_bytes
         if not self.ram_given:
             ram_bytes = max(min(ram_bytes + claimed_bytes(HOST), self.ram_total_bytes), 0)
+        claims = sum(sum(neighbour.claimed_bytes.values()) for neighbour in stopped)
         return replace(
-            self,
+            self.with_more_commit(claims),
             devices=tuple(map(freed, self.devices)),
             others=tuple(map(freed, self.others)),
             ram_bytes=ram_bytes,
             promised_bytes=max(self.promised_bytes - claimed_bytes(HOST), 0),
             neighbours=tuple(n for n in self.neighbours if n not in stopped),
         )
+
+    def with_more_commit(self, size_bytes: int) -> "Machine":
+        if self.commit_bytes is None:
+            return self
+        return replace(self, commit_bytes=max(self.commit_bytes + size_bytes, 0))
 
     def measured(self, place: str, figure: str) -> float | None:
         for measurement in self.measurements:

@@ -20,3 +20,4 @@ class ProbeResult(NamedTuple):
     rows: dict[str, ProbeRow]  # by place
     flash: bool = True  # False: the build turned flash attention off
     capabilities: Mapping[str, Any] = {}  # the fields of `Capabilities` that its log settles
+    layer_count: int | None = None  # the M of its `offloaded N/M layers`

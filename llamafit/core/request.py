@@ -89,9 +89,14 @@ class HostWeights(NamedTuple):
     op_offload: bool = True  # the first GPU works on copies of them for long prompts
     expert_cache_mib: int = 0
 
+    @property
+    def locked(self) -> bool:
+        return self.mlock or "mlock" in (self.load_mode or "")
+
 
 class CpuRequest(NamedTuple):
     threads: int | None = None
+    numa: str | None = None
 
 
 class ProjectorRequest(NamedTuple):

@@ -10,6 +10,7 @@ from llamafit.planner.decision import Decision
 from llamafit.planner.plan import Plan
 from llamafit.server import flags
 from llamafit.server.arguments import Argument
+from llamafit.server.values import MANY_LAYERS
 
 NO_PIPELINE = "^no-pipeline$=CPU"  # matches no tensor, and any override turns the pipeline off
 
@@ -37,6 +38,8 @@ def _words(plan: Plan, decision: Decision) -> tuple[str, ...]:
     flag = flags.BY_NAME[name]
     if decision.setting == "placement.overrides":
         return _override_words(plan, value)
+    if decision.setting == "placement.gpu_layers" and value == plan.config.layer_count:
+        return name, _all_layers(plan)
     if decision.setting == "cache.flash":
         return (name,) if plan.inputs.build.flash_is_switch else (name, "on" if value else "off")
     if flag.read is None:
@@ -44,6 +47,14 @@ def _words(plan: Plan, decision: Decision) -> tuple[str, ...]:
     if isinstance(value, tuple):
         return name, ",".join(map(str, value)) or "none"
     return name, str(value)
+
+
+def _all_layers(plan: Plan) -> str:
+    """A count would leave a looped model's weights in RAM, had it more layers than we know of."""
+    build, model = plan.inputs.build, plan.inputs.model
+    if build.arities and build.counts_output_layer_first:  # such builds have the word
+        return "all"
+    return str(MANY_LAYERS if model.traits.needs_probe else model.layer_count)
 
 
 def _override_words(plan: Plan, moved: Sequence[MovableTensor]) -> tuple[str, ...]:

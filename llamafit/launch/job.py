@@ -81,8 +81,8 @@ class Job:
     def list_devices(self, variables: Mapping[str, str]) -> str:
         return self.server().list_devices(self.request.placement.rpc, variables)
 
-    def log_backends(self) -> str:
-        return self.server().log_backends()
+    def log_backends(self, unset: str = "") -> str:
+        return self.server().log_backends(unset)
 
     def machine(self) -> Machine:
         """Explaining and pretending do without a server, but not with a broken one."""

@@ -21,6 +21,7 @@ def with_obstacles(job: Job, plan: Plan) -> Plan:
     found = list(_assumed_carve_outs(plan)) if plan.fits else []
     if not (plan.fits and plan.whole):
         found += [*_guesses(job, plan), *_neighbours(plan), *_metal_limit(plan)]
+    found += _commit_limit(plan)
     return replace(plan, obstacles=tuple(found))
 
 
@@ -102,6 +103,20 @@ def _to_make_room(plan: Plan, neighbour: Neighbour) -> str:
                 f"{place_name(pool.name)}, as with {option} {left_bytes // GIB}G."
             )
     return "Stop it, or restart it with a shorter context or a budget (--vram, --ram)."
+
+
+def _commit_limit(plan: Plan) -> Iterator[str]:
+    machine = plan.inputs.machine
+    if machine.commit_bytes is None or not plan.host.is_nearly_full:
+        return
+    unlimited = replace(
+        plan, inputs=replace(plan.inputs, machine=replace(machine, commit_bytes=None))
+    )
+    if unlimited.host.available_bytes > plan.host.available_bytes:
+        yield (
+            f"Windows' commit limit leaves {format_size(machine.commit_bytes)} for VRAM and RAM "
+            "together, and that bounds this plan. Enlarge the page file, or let Windows manage it."
+        )
 
 
 def _metal_limit(plan: Plan) -> Iterator[str]:

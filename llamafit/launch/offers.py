@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from llamafit.core.errors import InputError
+from llamafit.core.shell import ShellCommand
 from llamafit.launch.job import Job
 from llamafit.launch.suggestions import changed_command, is_possible
 from llamafit.model.companions import kind_by_header, suspects_beside
@@ -15,7 +16,7 @@ from llamafit.planner.plan import Plan
 
 class OfferedCommand(NamedTuple):
     offer: Offer
-    argv: list[str]
+    command: ShellCommand
 
 
 def offered_commands(job: Job, plan: Plan, command: str) -> list[OfferedCommand]:

@@ -96,6 +96,8 @@ def _suits(plan: Plan, flag: str, value: str) -> bool:
     """Whether `tune` would try this choice for a plan such as this one."""
     if (flag, value) in _PINNING:
         return plan.inputs.machine.can_pin_ram
+    if flag in ("-t", "-tb") and value.isdecimal():  # a CPU quota may have come since
+        return int(value) <= (plan.inputs.machine.cores or int(value))
     return plan.turn.users == 1 or flag not in _FOR_ONE_USER
 
 

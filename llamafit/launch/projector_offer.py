@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from llamafit.core.errors import InputError
 from llamafit.core.request import Request
-from llamafit.core.text import shell_line
+from llamafit.core.shell import ShellCommand
 from llamafit.model.companions import best_projector, kind_by_header, suspects_beside
 from llamafit.model.files import read_parts
 from llamafit.model.sources import ModelFiles
@@ -15,9 +15,10 @@ def projector_offer(request: Request, files: ModelFiles) -> Iterator[str]:
         return
     suspects = (path for path in suspects_beside(files.model.path) if "mmproj" in path.lower())
     if path := best_projector(filter(_is_projector, suspects)):
+        flag = ShellCommand(["--mmproj", path]).line()
         yield (
             "The model will take only text, though its projector lies beside it. To load that, "
-            f"add {shell_line(['--mmproj', path])}; or add --no-mmproj to hide this."
+            f"add {flag}; or add --no-mmproj to hide this."
         )
 
 

@@ -4,11 +4,11 @@ import time
 
 import psutil
 
-from llamafit.core.machine import HOST
+from llamafit.core.machine import HOST, Device
 from llamafit.launch.planning import PlannedLaunch
 from llamafit.machine.fate import read_kill_counts
 from llamafit.machine.neighbours import LaunchRecord, Promise, process_start, save
-from llamafit.memory.loading import mapped_bytes
+from llamafit.memory.loading import is_mapped
 from llamafit.planner.plan import AT_START, Plan
 from llamafit.planner.summary import summary
 from llamafit.server.command import words_of
@@ -34,7 +34,7 @@ def _promises(plan: Plan) -> list[Promise]:
             start_bytes=pool.bytes_of(*AT_START),
             free_bytes=device.free_bytes + device.promised_bytes,
             context_bytes=0 if device.limited else device.context_bytes,
-            mapped_bytes=0,
+            mapped_bytes=pool.bytes_of("weights") if _maps_weights(plan, device) else 0,
             carved_bytes=device.carved_bytes(pool.planned_bytes),
         )
         for pool in plan.device_pools
@@ -49,6 +49,10 @@ def _promises(plan: Plan) -> list[Promise]:
         start_bytes=sum(item.size_bytes for item in items if item.when == "start"),
         free_bytes=machine.ram_bytes + machine.promised_bytes,
         context_bytes=0,
-        mapped_bytes=mapped_bytes(plan.config, plan.placement, plan.tally[HOST, "weights"]),
+        mapped_bytes=plan.mapped_bytes,
     )
     return [*found, host]
+
+
+def _maps_weights(plan: Plan, device: Device) -> bool:
+    return device.traits.wraps_mapped_file and is_mapped(plan.config, plan.placement)

@@ -3,17 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from llamafit.core.shell import ShellCommand, without_variables
 from llamafit.launch.job import Job
 from llamafit.planner.alternatives import ways_out
 from llamafit.planner.plan import Plan
 from llamafit.planner.summary import where
 from llamafit.server import flags
-from llamafit.server.command import without_variables, words_of
+from llamafit.server.command import words_of
 
 
 class Suggestion(NamedTuple):
     why: str
-    argv: list[str]
+    command: ShellCommand
 
 
 def suggestions(job: Job, plan: Plan, command: str) -> list[Suggestion]:
@@ -21,8 +22,8 @@ def suggestions(job: Job, plan: Plan, command: str) -> list[Suggestion]:
     found = []
     for way in [] if plan.fits else ways_out(plan):
         if is_possible(job, way.changes):
-            argv = changed_command(job, command, way.changes, way.options)
-            found.append(Suggestion(f"{way.why} ({where(way.plan)})", argv))
+            changed = changed_command(job, command, way.changes, way.options)
+            found.append(Suggestion(f"{way.why} ({where(way.plan)})", changed))
     return found
 
 
@@ -34,7 +35,7 @@ def is_possible(job: Job, changes: Mapping[str, Any]) -> bool:
 
 def changed_command(
     job: Job, command: str, changes: Mapping[str, Any], options: Sequence[tuple[str, str]] = ()
-) -> list[str]:
+) -> ShellCommand:
     """The user's command with these settings of the Request, and these of llamafit's options."""
     stale = {name for name, _ in options}
     if "placement.gpu_only" in changes:

@@ -90,8 +90,10 @@ class TrialServer(NamedTuple):
         lines, memory = self._lines(), self._memory_failure()
         errors = [line for line in lines if "error" in line.lower()]
         last = memory or next(iter(errors or lines[-1:]), "it printed nothing")[:200]
-        why = f"The server ended with status {self.server.returncode}: {without_credentials(last)}"
-        return ServerDiedError(why, bool(memory) or self.server.returncode == _KILLED)
+        status = self.server.returncode
+        how = "stopped answering" if status is None else process.how_it_exited(status)
+        why = f"The server {how}: {without_credentials(last)}"
+        return ServerDiedError(why, bool(memory) or status == _KILLED)
 
 
 @contextlib.contextmanager

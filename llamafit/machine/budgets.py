@@ -12,6 +12,7 @@ from llamafit.core.text import plural
 from llamafit.core.units import MIB, Size, format_size
 from llamafit.machine import chips
 from llamafit.machine.decimal_commas import comma_warnings
+from llamafit.machine.device_names import short_name
 from llamafit.machine.host import reserve_bytes
 from llamafit.machine.pretend import with_installed_ram
 from llamafit.machine.rates import with_given_rates
@@ -41,8 +42,9 @@ def with_budgets(machine: Machine, options: Options, request: Request) -> Machin
     if options.ram:
         machine = _with_ram(machine, options.ram.of(machine.ram_total_bytes))
     machine = with_given_rates(machine, options)
+    notes = [*_promised(machine), *_slow_igpus(machine, request)]
     commas = comma_warnings(options, len(machine.devices))
-    return replace(machine, warnings=(*machine.warnings, *ignored, *commas, *_promised(machine)))
+    return replace(machine, warnings=(*machine.warnings, *ignored, *commas, *notes))
 
 
 def with_device_budgets(machine: Machine, options: Options, request: Request) -> Machine:
@@ -110,6 +112,7 @@ def _with_ram(machine: Machine, ram_bytes: int) -> Machine:
         ram_bytes=ram_bytes,
         ram_total_bytes=max(total_bytes, ram_bytes) if machine.pretend else total_bytes,
         ram_given=True,
+        commit_bytes=None,
         detected_ram_bytes=machine.ram_bytes + reserve_bytes(total_bytes),
         promised_bytes=0,
     )
@@ -148,3 +151,12 @@ def _promised(machine: Machine) -> Iterator[str]:
     for name, size in [*promised, ("RAM", machine.promised_bytes)]:
         if size:
             yield f"Other llamafit servers may still take {format_size(size)} of {name}."
+
+
+def _slow_igpus(machine: Machine, request: Request) -> Iterator[str]:
+    for device in machine.devices if request.placement.gpu_layers != 0 else ():
+        if device.integrated and chips.is_slower_than_cpu(device.description):
+            yield (
+                f"{device.name} ({short_name(device.description)}) is a small iGPU, and is often "
+                "slower than the CPU. Compare it with --device none."
+            )

@@ -43,6 +43,11 @@ def is_software(backend: str, description: str) -> bool:
     return backend in software["backends"] or _is_named(description, software["names"])
 
 
+def is_slower_than_cpu(description: str) -> bool:
+    """Of an integrated GPU."""
+    return _is_named(description, _table()["slow"]["names"])
+
+
 def by_chip(chip: str) -> bool | None:
     return _look_up("chips", chip)
 

@@ -13,8 +13,10 @@ from llamafit.core.options import Options
 from llamafit.core.request import Request
 from llamafit.core.units import MIB
 from llamafit.machine.budgets import with_budgets, with_overruled_kinds
-from llamafit.machine.devices import SystemReadings, describe, guess_listing, visible_cards
-from llamafit.machine.host import Ram, detect_ram, physical_cores
+from llamafit.machine.card_order import cards_of_devices, cuda_cards, with_the_rest
+from llamafit.machine.cpu import read_cpu
+from llamafit.machine.devices import SystemReadings, describe, guess_listing
+from llamafit.machine.host import Ram, detect_ram, lockable_bytes
 from llamafit.machine.listing import DeviceLister, ListedDevice, ask_for_listing, parse_listing
 from llamafit.machine.macos import default_metal_limit_bytes
 from llamafit.machine.measured import with_profile
@@ -37,7 +39,6 @@ def detect(
     """`lister` is the server, where there is one."""
     if options.gpu or options.unified:
         machine = with_overruled_kinds(pretend_machine(options, detect_ram()), options)
-        machine = replace(machine, cores=None if options.unified else physical_cores())
     else:
         machine = _real_machine(options, lister, environment)
     return with_budgets(machine, options, request)
@@ -55,22 +56,24 @@ def described_machine(machine: Machine, options: Options, request: Request) -> M
 def _real_machine(
     options: Options, lister: DeviceLister | None, environment: Mapping[str, str]
 ) -> Machine:
-    cards = read_cards()
-    visible = visible_cards(cards, environment)
+    cards, cpu, system = read_cards(), read_cpu(), _system()
+    visible = cuda_cards(cards, lister, environment)
     neighbours = Neighbours(cards)
     if lister:
+        likeliest_first = with_the_rest(visible, cards)
         text = ask_for_listing(
-            lister, visible + cards, lambda card: _has_room(card, neighbours), environment
+            lister, likeliest_first, lambda card: _has_room(card, neighbours), environment
         )
         listed, ram = parse_listing(text), detect_ram()
     else:
         ram = detect_ram()
         listed = [ListedDevice(device) for device in _guessed(visible, ram)]
     gpus = [entry for entry in listed if not entry.device.traits.is_cpu_library]
-    readings = SystemReadings(_system(), ram, visible + cards, read_gpus(), environment)
-    devices = describe(gpus, readings, overruled_kinds([gpu.device for gpu in gpus], options))
-    targets = {gpu.device.name: gpu.target for gpu in gpus}
-    devices = with_rates(devices, readings.cards, ram.total_bytes, targets)
+    devices = [gpu.device for gpu in gpus]
+    matched = cards_of_devices(devices, cards, visible, lister, environment)
+    readings = SystemReadings(system, ram, matched, read_gpus(), environment)
+    devices = describe(gpus, readings, overruled_kinds(devices, options))
+    devices = with_rates(devices, cards, ram.total_bytes)
     machine = Machine(
         devices=tuple(devices),
         ram_bytes=ram.usable_bytes,
@@ -78,17 +81,21 @@ def _real_machine(
         listed=tuple(device.name for device in devices),
         blas=len(gpus) < len(listed),
         arm=platform.machine().lower() in ("arm64", "aarch64"),
-        cores=physical_cores(),
-        system=readings.system,
+        cores=cpu.cores,
+        server_threads=cpu.server_threads,
+        numa_nodes=cpu.numa_nodes,
+        lockable_bytes=lockable_bytes(),
+        commit_bytes=ram.commit_bytes,
+        system=system,
     )
     # Beside a GPU the CPU mostly waits for its RAM, and both are taken for a usual desktop's.
-    if machine.cores and not devices:
-        machine = replace(machine, assumptions=Assumptions(cpu_tflops=machine.cores * CORE_TFLOPS))
+    if not devices:
+        machine = replace(machine, assumptions=Assumptions(cpu_tflops=cpu.cores * CORE_TFLOPS))
     if not lister:
         machine = replace(machine, warnings=(_NO_SERVER,))
     elif not devices:
         machine = replace(machine, warnings=_unused_gpus(visible))
-    return _among(with_profile(machine, cards), neighbours, options.alone)
+    return _among(with_profile(machine, cpu, cards), neighbours, options.alone)
 
 
 def _has_room(card: NvmlCard, neighbours: Neighbours) -> bool:
@@ -102,6 +109,7 @@ def _has_room(card: NvmlCard, neighbours: Neighbours) -> bool:
 
 def _among(machine: Machine, neighbours: Neighbours, alone: bool) -> Machine:
     """Less what running servers may still take; or, if `alone`, with all that they have."""
+    neighbours.recognise(machine.devices)
     devices = []
     for device in machine.devices:
         # CUDA's figure for unified memory is RAM's, so it is lowered with RAM's.
@@ -116,6 +124,7 @@ def _among(machine: Machine, neighbours: Neighbours, alone: bool) -> Machine:
         promised_bytes=owed,
         neighbours=neighbours.described(devices),
     )
+    machine = machine.with_more_commit(-owed - sum(d.promised_bytes for d in devices))
     return machine.without(machine.neighbours if alone else ())
 
 

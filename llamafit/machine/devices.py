@@ -7,15 +7,18 @@ from typing import NamedTuple
 from llamafit.core.assumptions import Assumptions
 from llamafit.core.backends import DEFAULT_BACKEND, device_name
 from llamafit.core.machine import WIDE_MARGIN_BYTES, Device
-from llamafit.core.units import GIB
+from llamafit.core.units import GIB, MIB
 from llamafit.machine import chips
 from llamafit.machine.carve_out import with_carve_out
 from llamafit.machine.host import Ram
 from llamafit.machine.kinds import Clues, Kind, kind_of
-from llamafit.machine.listing import ListedDevice, match_cards
+from llamafit.machine.listing import ListedDevice
 from llamafit.machine.nvml import NvmlCard
 from llamafit.machine.selection import given_evidence, with_kind
 from llamafit.machine.sysfs import DrmGpu, gpu_listed_as
+
+_CONTEXT_SIZES = range(64 * MIB, GIB)  # what opening a card can take; public logs have 105 to 560
+_SAME_TOTAL_BYTES = 256 * MIB
 
 
 class SystemReadings(NamedTuple):
@@ -23,23 +26,9 @@ class SystemReadings(NamedTuple):
 
     system: str
     ram: Ram
-    cards: Sequence[NvmlCard]  # the likeliest first
+    cards: Mapping[str, NvmlCard]  # by the name of the device
     drm_gpus: list[DrmGpu]
     environment: Mapping[str, str]
-
-
-def visible_cards(cards: Sequence[NvmlCard], environment: Mapping[str, str]) -> list[NvmlCard]:
-    """The cards that CUDA_VISIBLE_DEVICES may mean, the likeliest first."""
-    wanted = environment.get("CUDA_VISIBLE_DEVICES")
-    if wanted is None:
-        return list(cards)
-    chosen: list[NvmlCard] = []
-    for entry in (entry.strip() for entry in wanted.split(",")):
-        if entry.isdecimal():
-            chosen += cards[int(entry) : int(entry) + 1]
-        elif entry:
-            chosen += [card for card in cards if (card.uuid or "").startswith(entry)]
-    return chosen
 
 
 def guess_listing(cards: Sequence[NvmlCard]) -> list[Device]:
@@ -60,12 +49,12 @@ def describe(
 ) -> list[Device]:
     """The GPUs of the list. `overruled` has the kinds that the user gave, True for integrated."""
     devices = [entry.device for entry in listed]
-    names = [device.description if device.traits.has_nvml else None for device in devices]
     described = []
-    for entry, card in zip(listed, match_cards(names, readings.cards), strict=True):
+    for entry in listed:
+        card = readings.cards.get(entry.device.name)
         device = _with_card(entry.device, card, readings.system)
         drm = gpu_listed_as(device.description, device.total_bytes, readings.drm_gpus)
-        target = None if "HSA_OVERRIDE_GFX_VERSION" in readings.environment else entry.target
+        target = None if "HSA_OVERRIDE_GFX_VERSION" in readings.environment else device.target
         if (given := overruled.get(device.name)) is not None:
             kind = Kind(given, given_evidence(given))
         else:
@@ -75,7 +64,9 @@ def describe(
         if device.integrated:
             device = _sized_as_integrated(device, drm, readings)
         elif card:
-            device = _sized_by_card(device, card)
+            device = _sized_by_card(device, card, readings.system)
+        elif drm and drm.vram_bytes:
+            device = _sized_by_amdgpu(device, drm, readings.drm_gpus)
         if device.total_bytes or not device.can_open:
             described.append(device)
     return described
@@ -92,18 +83,29 @@ def _with_card(device: Device, card: NvmlCard | None, system: str) -> Device:
     )
 
 
-def _sized_by_card(device: Device, card: NvmlCard) -> Device:
+def _sized_by_card(device: Device, card: NvmlCard, system: str) -> Device:
+    """The server's figure may leave out other programs, as on Windows, or be RAM's, as with
+    managed memory. NVML's does neither, but is from before the server opened the card."""
     if card.total_bytes is None or card.free_bytes is None:
         return device
+    free_once_open = card.free_bytes - device.context_bytes
     if not device.can_open:  # this may be below zero: what a process would lack to open it
-        free = card.free_bytes - device.context_bytes
-        return replace(device, total_bytes=card.total_bytes, free_bytes=free)
-    context = card.free_bytes - device.free_bytes
-    return replace(
-        device,
-        context_bytes=context if 0 < context < GIB else device.context_bytes,  # more is not ours
-        free_bytes=min(device.free_bytes, card.free_bytes),  # with managed memory it lists RAM's
-    )
+        return replace(device, total_bytes=card.total_bytes, free_bytes=free_once_open)
+    difference = card.free_bytes - device.free_bytes
+    if device.traits.has_nvml and system == "linux" and difference in _CONTEXT_SIZES:
+        return replace(device, context_bytes=difference)
+    return replace(device, free_bytes=max(min(device.free_bytes, free_once_open), 0))
+
+
+def _sized_by_amdgpu(device: Device, drm: DrmGpu, gpus: Sequence[DrmGpu]) -> Device:
+    """ROCm's figure leaves out what the desktop and Vulkan programs hold."""
+    device = replace(device, gtt_bytes=drm.gtt_bytes or None)
+    if len([gpu for gpu in gpus if gpu.vram_bytes == drm.vram_bytes]) > 1:
+        return device  # it may be the other card of this size
+    if abs(drm.vram_bytes - device.total_bytes) > _SAME_TOTAL_BYTES:
+        return device
+    free_bytes = max(drm.vram_bytes - drm.vram_used_bytes, 0)
+    return replace(device, free_bytes=min(device.free_bytes, free_bytes))
 
 
 def _sized_as_integrated(device: Device, drm: DrmGpu | None, readings: SystemReadings) -> Device:

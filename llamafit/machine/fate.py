@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import psutil
 
-from llamafit.machine.host import cgroup_folders
+from llamafit.machine.cgroups import cgroup_folders
 
 _CLOCK_DRIFT_S = 300  # the time of the boot moves when the clock is set
 _LARGEST = 1 << 62
@@ -82,7 +82,7 @@ def _kills_in(path: Path) -> int | None:
 
 def _limited_cgroups(root: Path) -> Iterator[tuple[int, Path]]:
     """The limit and the file that counts kills, the nearest first."""
-    for folder, version in cgroup_folders(root):
+    for folder, version in cgroup_folders(root, "memory"):
         limit, counts = _CGROUP_FILES[version]
         with contextlib.suppress(OSError, ValueError):  # absent, or "max"
             limit_bytes = int((folder / limit).read_text())

@@ -1,6 +1,7 @@
 """The RAM that a new process can count on: the machine's, bounded by its cgroups."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,12 @@ import psutil
 
 from llamafit.core.units import GIB, MIB
 from llamafit.machine import macos, windows
+from llamafit.machine.cgroups import cgroup_folders
+from llamafit.machine.sysfs import read_attribute
+
+_ARC_STATISTICS = "proc/spl/kstat/zfs/arcstats"
+_CAP_IPC_LOCK = 1 << 14
+_COMMIT_RESERVE_BYTES = GIB  # at the limit, every program's allocations fail
 
 
 class Ram(NamedTuple):
@@ -19,14 +26,11 @@ class Ram(NamedTuple):
     system_bytes: int = 0
     available_bytes: int = 0
     installed_bytes: int = 0  # with what the firmware hides from the system
+    commit_bytes: int | None = None  # what a new process may take of Windows' commit limit
 
     @property
     def visible_bytes(self) -> int:
         return self.system_bytes or self.total_bytes
-
-
-def physical_cores() -> int | None:
-    return psutil.cpu_count(logical=False)
 
 
 def reserve_bytes(total_bytes: int) -> int:
@@ -39,37 +43,22 @@ def detect_ram(root: Path = Path("/"), platform: str = sys.platform) -> Ram:
     available = memory.available
     if platform == "darwin":
         available = macos.available_bytes(memory)
-    installed = windows.installed_ram_bytes() if platform == "win32" else None
-    total, usable = memory.total, available - reserve_bytes(memory.total)
+    installed = commit = None
+    if platform == "win32":
+        installed, commit = windows.installed_ram_bytes(), windows.available_commit_bytes()
+        commit = commit and max(commit - _COMMIT_RESERVE_BYTES, 0)
+    total = memory.total
+    usable = min(available + _shrinkable_arc_bytes(root), total) - reserve_bytes(total)
     for limit, used in _cgroups(root):
         if limit < memory.total:  # a container has little else in it to keep memory for
             total = min(total, limit)
             usable = min(usable, limit - used - min(max(limit // 50, 32 * MIB), GIB))
-    return Ram(total, max(usable, 0), memory.total, available, installed or 0)
-
-
-def cgroup_folders(root: Path) -> Iterator[tuple[Path, int]]:
-    """The folder and the version of each memory cgroup above this process, the nearest first."""
-    try:
-        lines = (root / "proc/self/cgroup").read_text(errors="replace").splitlines()
-    except OSError:
-        return
-    for line in lines:
-        controllers, _, path = line.partition(":")[2].partition(":")
-        if "memory" in controllers.split(","):
-            mount, version = "sys/fs/cgroup/memory", 1
-        elif not controllers:
-            mount, version = "sys/fs/cgroup", 2
-        else:
-            continue
-        group = Path(path.lstrip("/"))
-        for above in (group, *group.parents):
-            yield root / mount / above, version
+    return Ram(total, max(usable, 0), memory.total, available, installed or 0, commit)
 
 
 def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
     """The limit and the unreclaimable use of each cgroup above this process."""
-    for folder, version in cgroup_folders(root):
+    for folder, version in cgroup_folders(root, "memory"):
         if version == 1:
             usage, prefix, limits = "memory.usage_in_bytes", "total_", ["memory.limit_in_bytes"]
         else:  # past memory.high, a process crawls
@@ -91,19 +80,22 @@ def _unreclaimable_bytes(folder: Path, usage: str, prefix: str) -> int:
     return max(used, 0)
 
 
-def private_bytes(process: psutil.Process) -> int:
-    """What a process and its children hold that the system cannot drop and read again."""
-    total = 0
-    with contextlib.suppress(psutil.Error):
-        for member in (process, *process.children(recursive=True)):
-            total += _private_bytes(member)
-    return total
+def _shrinkable_arc_bytes(root: Path) -> int:
+    """Linux counts ZFS's cache as used, though it shrinks to c_min when programs need the RAM."""
+    rows = (line.split() for line in read_attribute(root / _ARC_STATISTICS).splitlines())
+    sizes = {row[0]: int(row[2]) for row in rows if len(row) == 3 and row[2].isdecimal()}
+    return max(sizes.get("size", 0) - sizes.get("c_min", 0), 0)
 
 
-def _private_bytes(process: psutil.Process) -> int:
-    try:
-        lines = Path(f"/proc/{process.pid}/status").read_bytes().splitlines()
-    except OSError:
-        return int(process.memory_info().rss)  # not Linux: mapped files count too
-    wanted = (b"RssAnon:", b"RssShmem:")  # pinned buffers are shared memory
-    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(wanted))
+def lockable_bytes(root: Path = Path("/")) -> int | None:
+    """The most that --mlock can lock, which `ulimit -l` sets. None: there is no limit."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    status = read_attribute(root / "proc/self/status")
+    capabilities = re.search(r"^CapEff:\s*([0-9a-f]+)", status, re.MULTILINE)
+    if capabilities and int(capabilities[1], 16) & _CAP_IPC_LOCK:
+        return None
+    limit_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return None if limit_bytes == resource.RLIM_INFINITY else limit_bytes

@@ -13,7 +13,7 @@ from llamafit.core.errors import DoesNotFitError
 from llamafit.core.machine import Device
 from llamafit.core.units import MIB
 from llamafit.core.visibility import showing_only
-from llamafit.machine.nvml import NvmlCard
+from llamafit.machine.nvml import NvmlCard, match_by_name
 
 _LISTED = re.compile(r"^ +(\S+?): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
 # CUDA and ROCm log these as they start. ROCm has its target in place of the capability.
@@ -23,7 +23,7 @@ _CARD = re.compile(
     r"(?:compute capability (?P<major>\d+)\.(?P<minor>\d+)|(?P<target>gfx\w+))"
     r"(?:.*VMM: (?P<vmm>yes|no))?"
 )
-_UMA = re.compile(r"ggml_(vulkan): (\d+) = .*\| uma: ([01])")
+_VULKAN_GPU = re.compile(r"ggml_vulkan: (\d+) = (.*)\| uma: ([01])(.*)")
 
 
 class DeviceLister(Protocol):
@@ -32,8 +32,8 @@ class DeviceLister(Protocol):
     def list_devices(self, variables: Mapping[str, str]) -> str:
         """The output of --list-devices, with these added to the environment."""
 
-    def log_backends(self) -> str:
-        """What the backends log as they start, without opening any card."""
+    def log_backends(self, unset: str = "") -> str:
+        """What the backends log as they start, without opening any card or seeing this variable."""
 
 
 class ListedDevice(NamedTuple):
@@ -41,13 +41,12 @@ class ListedDevice(NamedTuple):
 
     device: Device
     uma: bool | None = None
-    target: str | None = None
 
 
 def parse_listing(text: str) -> list[ListedDevice]:
     """BLAS is in the list too, with no memory."""
     cards = _logged_cards(text)
-    umas = {f"{backend}{index}": uma == "1" for backend, index, uma in _UMA.findall(text)}
+    vulkan = {f"Vulkan{line[1]}": line for line in _VULKAN_GPU.finditer(text)}
     found = []
     for name, description, total_mib, free_mib in _LISTED.findall(text):
         backend = backend_of(name)
@@ -57,6 +56,7 @@ def parse_listing(text: str) -> list[ListedDevice]:
         capability = None
         if traits.has_nvml and logged.get("major"):
             capability = int(logged["major"]), int(logged["minor"])
+        vulkan_line = vulkan.get(name)
         device = Device(
             name,
             description,
@@ -65,10 +65,22 @@ def parse_listing(text: str) -> list[ListedDevice]:
             backend,
             vmm=vmm,
             capability=capability,
+            target=logged.get("target") or None,
+            coopmat2="coopmat2" in vulkan_line[4] if vulkan_line else None,
             can_open=bool(total) or not traits.has_cuda_kernels,
         )
-        found.append(ListedDevice(device, umas.get(name.lower()), logged.get("target")))
+        found.append(ListedDevice(device, vulkan_line[3] == "1" if vulkan_line else None))
     return found
+
+
+def logged_cuda_names(log: str) -> list[str]:
+    """The product names of CUDA's or ROCm's cards, in its order."""
+    return [card["name"] for card in _logged_cards(log).values()]
+
+
+def logged_vulkan_names(log: str) -> list[str]:
+    """Likewise. The driver's name follows each in brackets."""
+    return [line[2].rpartition(" (")[0] for line in _VULKAN_GPU.finditer(log)]
 
 
 def _logged_cards(text: str) -> dict[str, dict[str, str]]:
@@ -97,7 +109,7 @@ def ask_for_listing(
     if not all(map(has_room, cards)):
         log = lister.log_backends()
         logged = _logged_cards(log)
-        matched = match_cards([card["name"] for card in logged.values()], cards)
+        matched = match_by_name(logged_cuda_names(log), cards)
         roomy = [index for index, card in enumerate(matched) if not card or has_room(card)]
         if len(roomy) < len(logged):
             return _listing_of(roomy, log, lister, environment)
@@ -133,12 +145,3 @@ def _listing_of(
         lines.append(f"  {name}: {description} ({total_mib} MiB, {free_mib} MiB free)")
     others = _LISTED.sub(lambda row: "" if row[1] in logged else row[0], text)
     return "\n".join([log, *lines, others])
-
-
-def match_cards(names: Sequence[str | None], cards: Sequence[NvmlCard]) -> list[NvmlCard | None]:
-    """NVML's card for each name. CUDA keeps PCI order among cards of one name, as NVML does."""
-    matched: list[NvmlCard | None] = []
-    for name in names:
-        unmatched = (card for card in cards if not any(card is taken for taken in matched))
-        matched.append(next((card for card in unmatched if card.name == name), None))
-    return matched

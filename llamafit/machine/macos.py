@@ -1,5 +1,7 @@
-"""What macOS would give a new process, and how much of it Metal may use."""
+"""What macOS would give a new process, how much of it Metal may use, and what a process holds."""
 
+import contextlib
+import ctypes
 from typing import Protocol
 
 from llamafit.core.units import GIB, MIB
@@ -15,6 +17,17 @@ _METAL_SHARES = (
     (16 * GIB, 0.74),
     (0, 2 / 3),
 )
+
+
+class _ResourceUsage(ctypes.Structure):
+    """struct rusage_info_v0"""
+
+    _fields_ = [
+        ("uuid", ctypes.c_uint8 * 16),
+        ("earlier_counters", ctypes.c_uint64 * 7),
+        ("phys_footprint", ctypes.c_uint64),
+        ("start_and_exit_times", ctypes.c_uint64 * 2),
+    ]
 
 
 class PageCounts(Protocol):
@@ -40,3 +53,11 @@ def default_metal_limit_bytes(ram_bytes: int) -> int:
     """For a Mac that cannot be asked. A real one lists its limit, raised or not."""
     share = next(share for least_bytes, share in _METAL_SHARES if ram_bytes >= least_bytes)
     return int(ram_bytes * share) // MIB * MIB
+
+
+def footprint_bytes(pid: int) -> int | None:
+    """A process's "Memory" in Activity Monitor. It has Metal's buffers, and no mapped file."""
+    usage = _ResourceUsage()
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL("/usr/lib/libproc.dylib").proc_pid_rusage(pid, 0, ctypes.byref(usage))
+    return usage.phys_footprint or None

@@ -1,7 +1,6 @@
 """Says which hardware this is, and so which of the profile's figures are its own."""
 
 import contextlib
-import os
 import platform
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -10,13 +9,14 @@ from llamafit.core.machine import HOST, Device, HardwarePart, Machine, Measureme
 from llamafit.core.measurements import UPLOAD_FIGURES, figures_of, with_measurements
 from llamafit.core.units import GIB, MIB
 from llamafit.machine import profile
-from llamafit.machine.nvml import NvmlCard
+from llamafit.machine.cpu import Cpu
+from llamafit.machine.nvml import NvmlCard, card_of
 from llamafit.machine.profile import Figure, Profile
 
 
-def with_profile(machine: Machine, cards: Sequence[NvmlCard]) -> Machine:
+def with_profile(machine: Machine, cpu: Cpu, cards: Sequence[NvmlCard]) -> Machine:
     """For a machine as it was detected, before any figure of it is replaced."""
-    parts = (_host(machine), *(_device(device, cards) for device in machine.all_devices))
+    parts = (_host(machine, cpu), *(_device(device, cards) for device in machine.all_devices))
     kept, warnings = profile.load()
     found = [
         Measurement(part.place, name, *figure)
@@ -42,9 +42,8 @@ def _key(part: HardwarePart, figure: str) -> str:
     return part.description
 
 
-def _host(machine: Machine) -> HardwarePart:
-    threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    ram_gib = round(machine.ram_total_bytes / GIB)
+def _host(machine: Machine, cpu: Cpu) -> HardwarePart:
+    threads, ram_gib = cpu.logical_cpus, round(machine.ram_total_bytes / GIB)
     return HardwarePart(HOST, f"{_processor_name()}, {threads} threads, {ram_gib} GiB of RAM")
 
 
@@ -57,11 +56,11 @@ def _processor_name() -> str:
 
 
 def _device(device: Device, cards: Sequence[NvmlCard]) -> HardwarePart:
-    card = next((card for card in cards if device.uuid and card.uuid == device.uuid), None)
-    # Only NVIDIA's driver tells its version. Most others come with the system, and change with it.
+    # Only CUDA's figures are filed by card and driver. Most other drivers change with the system.
+    card = card_of(device, cards) if device.traits.has_nvml else None
     driver = card.driver_version if card else f"of {platform.system()} {platform.release()}"
     description = (
-        f"{device.backend} {device.description} ({device.uuid or device.name}), "
+        f"{device.backend} {device.description} ({card.uuid if card else device.name}), "
         f"{device.total_bytes // MIB} MiB, driver {driver}"
     )
     link = f"link of {device.link_gbps:g} GB/s" if device.link_gbps else "unknown link"

@@ -15,8 +15,8 @@ import psutil
 from llamafit.core import store
 from llamafit.core.machine import HOST, Device, Neighbour
 from llamafit.machine.fate import KillCounts, kill_counts_from
-from llamafit.machine.host import private_bytes
 from llamafit.machine.nvml import NvmlCard
+from llamafit.machine.process_memory import private_bytes
 
 RECORD_VERSION = 1
 _MOST_BYTES = 1 << 56
@@ -150,11 +150,23 @@ class Neighbours:
         if sys.platform == "darwin":  # its available RAM includes what programs hold
             for _, used in self.servers:
                 used[HOST] = 0
-        self.holdings = [
+
+    @property
+    def holdings(self) -> list[tuple[Promise, int | None]]:
+        return [
             (promise, used[promise.name])
             for launch, used in self.servers
             for promise in launch.promises
         ]
+
+    def recognise(self, devices: Sequence[Device]) -> None:
+        """A server that had no UUID for a card promised it by name, as 0.2.0 did under Vulkan."""
+        identities = {replace(device, uuid=None).identity: device.identity for device in devices}
+        for launch, _ in self.servers:
+            launch.promises[:] = (
+                replace(promise, identity=identities.get(promise.identity, promise.identity))
+                for promise in launch.promises
+            )
 
     def owed_bytes(self, identity: str, free_bytes: int) -> int:
         """What servers were promised of this device, or of the host, and have not taken yet."""

@@ -1,10 +1,11 @@
 """What NVIDIA's driver knows of its cards. No driver, or a part of it missing, is normal."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from llamafit.core.hardware_options import Link
+from llamafit.core.machine import Device
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,19 @@ class NvmlCard:
     tflops: float | None = None
     link: Link | None = None
     driver_version: str | None = None
+
+
+def card_of(device: Device, cards: Iterable[NvmlCard]) -> NvmlCard | None:
+    return next((card for card in cards if device.uuid and card.uuid == device.uuid), None)
+
+
+def match_by_name(names: Iterable[str], cards: Sequence[NvmlCard]) -> list[NvmlCard | None]:
+    """For each name, the first card that has it and is not taken yet."""
+    matched: list[NvmlCard | None] = []
+    for name in names:
+        unmatched = (card for card in cards if not any(card is taken for taken in matched))
+        matched.append(next((card for card in unmatched if card.name == name), None))
+    return matched
 
 
 def read_cards() -> list[NvmlCard]:
@@ -39,7 +53,12 @@ def read_cards() -> list[NvmlCard]:
         memory = ask(nvml.nvmlDeviceGetMemoryInfo, handle)
         bus_bits = ask(nvml.nvmlDeviceGetMemoryBusWidth, handle)
         clock_mhz = ask(nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_MEM)
-        processes = ask(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+        # A Vulkan program may be in either list, or in both.
+        processes = [
+            *(ask(nvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []),
+            *(ask(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or []),
+        ]
+        process_bytes = {p.pid: p.usedGpuMemory for p in processes if p.usedGpuMemory}
         cores = ask(nvml.nvmlDeviceGetNumGpuCores, handle)
         core_mhz = ask(nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_SM)
         # An idle link drops to a lower generation, and the card's own width may exceed its slot's.
@@ -53,7 +72,7 @@ def read_cards() -> list[NvmlCard]:
             capability=ask(nvml.nvmlDeviceGetCudaComputeCapability, handle),
             bandwidth_gbps=bus_bits / 8 * clock_mhz * 2 / 1000 if bus_bits and clock_mhz else None,
             drives_display=bool(ask(nvml.nvmlDeviceGetDisplayActive, handle)),
-            process_bytes=tuple((p.pid, p.usedGpuMemory) for p in processes if p.usedGpuMemory),
+            process_bytes=tuple(process_bytes.items()),
             tflops=round(cores * 2 * core_mhz / 1e6, 1) if cores and core_mhz else None,
             link=Link(generation, lanes) if generation and lanes else None,
             driver_version=ask(nvml.nvmlSystemGetDriverVersion),

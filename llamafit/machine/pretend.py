@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from llamafit.core.assumptions import Assumptions
 from llamafit.core.backends import BACKENDS, DEFAULT_BACKEND, device_name, traits_of
 from llamafit.core.errors import InputError
 from llamafit.core.hardware_options import PretendDevice
+from llamafit.core.idle_cards import unlisted_bytes
 from llamafit.core.machine import Device, Machine
 from llamafit.core.options import Options
 from llamafit.core.spelling import nearest
@@ -38,7 +38,7 @@ def pretend_machine(options: Options, real_ram: Ram) -> Machine:
 
 
 def with_installed_ram(machine: Machine, size_bytes: int) -> Machine:
-    """The machine with this much RAM, and nothing running on it."""
+    """The machine with this much RAM, nothing running on it, and none of this process's limits."""
     if size_bytes != machine.ram_total_bytes and machine.has_unified_memory:
         raise InputError(
             "this machine's GPU shares its RAM, so --system-ram would change the GPU too. "
@@ -49,6 +49,11 @@ def with_installed_ram(machine: Machine, size_bytes: int) -> Machine:
         ram_bytes=max(size_bytes - reserve_bytes(size_bytes), 0),
         ram_total_bytes=size_bytes,
         promised_bytes=0,
+        commit_bytes=None,
+        lockable_bytes=None,
+        cores=None,
+        server_threads=None,
+        numa_nodes=1,
         pretend=True,
     )
 
@@ -81,11 +86,9 @@ def _device(backend: str, index: int, size_bytes: int, hardware: Hardware | None
 
 
 def _card(device: Device, hardware: Hardware | None) -> Device:
-    free_bytes = device.total_bytes
+    free_bytes = device.total_bytes - unlisted_bytes(device, device.total_bytes)
     if hardware and hardware.ecc:
         free_bytes -= device.total_bytes // _ECC_SHARE
-    if device.traits.has_nvml:
-        free_bytes -= Assumptions().cuda_context_bytes
     return replace(device, free_bytes=max(free_bytes, 0))
 
 

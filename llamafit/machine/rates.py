@@ -1,6 +1,6 @@
 """How fast the parts of a machine are: by the driver, by the catalogue, or as the user says."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from llamafit.core.errors import InputError
@@ -11,7 +11,7 @@ from llamafit.core.options import Options
 from llamafit.machine import catalogue
 from llamafit.machine.catalogue import Hardware
 from llamafit.machine.links import PcieSlot, read_pcie_slots
-from llamafit.machine.nvml import NvmlCard
+from llamafit.machine.nvml import NvmlCard, card_of
 
 # The lowest compute capability of each, newest first.
 _NVIDIA_ARCHITECTURES = {
@@ -32,16 +32,10 @@ _SAME_MEMORY = 0.1  # a driver lists a little less than the card has
 
 
 def with_rates(
-    devices: Sequence[Device],
-    cards: Sequence[NvmlCard],
-    ram_bytes: int,
-    targets: Mapping[str, str | None],
+    devices: Sequence[Device], cards: Sequence[NvmlCard], ram_bytes: int
 ) -> list[Device]:
-    """Real devices, with their speeds. `cards` has the likeliest first.
-
-    `targets` has ROCm's code of each chip, which tells what a mere "AMD Radeon Graphics" is.
-    """
-    rated, unmatched = [], list(cards)
+    """Real devices, with their speeds."""
+    rated = []
     slots: list[PcieSlot] | None = None
     for device in devices:
         if device.traits.is_remote:  # its description is an address
@@ -49,12 +43,10 @@ def with_rates(
             continue
         memory_bytes = ram_bytes if device.integrated else device.total_bytes
         hardware = catalogue.recognise(device.description, memory_bytes)
-        if not hardware and (target := targets.get(device.name)):
-            hardware = catalogue.recognise(target, memory_bytes)
+        if not hardware and device.target:  # which tells what a mere "AMD Radeon Graphics" is
+            hardware = catalogue.recognise(device.target, memory_bytes)
         device = from_catalogue(device, hardware) if hardware else device
-        card = _card_of(device, unmatched)
-        unmatched = [other for other in unmatched if other is not card]
-        if card:
+        if card := card_of(device, cards):
             device = _from_driver(device, card)
         elif not device.integrated:
             slots = read_pcie_slots() if slots is None else slots
@@ -74,12 +66,6 @@ def from_catalogue(device: Device, hardware: Hardware) -> Device:
         capability=device.capability or hardware.capability,
         link_gbps=Link(*hardware.pcie).gbps if hardware.pcie else None,
     )
-
-
-def _card_of(device: Device, cards: Sequence[NvmlCard]) -> NvmlCard | None:
-    if device.uuid:
-        return next((card for card in cards if card.uuid == device.uuid), None)
-    return next((card for card in cards if card.name == device.description), None)
 
 
 def _from_driver(device: Device, card: NvmlCard) -> Device:

@@ -126,7 +126,18 @@ class MemoryAccount:
         tally = self._corrected(tally, name, role)
         later_bytes = late_graphs.device_bytes(config, self.caches, device, role)
         tally[name, "scratch"] += max(later_bytes - tally[name, "compute"], 0)
+        if role.lead and device.integrated and device.traits.has_vulkan_shaders:
+            tally[name, "scratch"] += self._pinned_bytes
         return tally
+
+    @cached_property
+    def _pinned_bytes(self) -> int:
+        """The host's buffers for inputs and outputs, which count against a Vulkan iGPU's limit."""
+        size = compute.host_bytes(self.config, DeviceRole(), runs_layers=False)
+        size += outputs.buffer_bytes(self.config)
+        if self.config.uses_own_nextn:  # a draft file's own account has its buffers
+            size *= 2
+        return size
 
     def settled_bytes(self, place: str) -> int:
         return bytes_at(self.settled, place)

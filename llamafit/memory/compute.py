@@ -33,6 +33,7 @@ _ROTATED_QUERY_SHARE = 1.5  # a quantized cache is rotated, and so are the queri
 _INDEXER_SCORE_BYTES = 6.5  # for each token and indexed cell: GLM 5.3 Flash with four slots
 _POOLING_ACTIVATIONS = 3.5  # what Flash-Next holds beside them, for its n-gram table and its mixers
 
+_POOLED_CELLS = 4  # some indexers score this many cells as one
 PIPELINE_COPIES = 4  # GGML_SCHED_MAX_COPIES
 
 
@@ -62,6 +63,18 @@ def attended_cells(config: Configuration) -> int:
     if not config.model.attention:
         return 0
     return full_cells(config) if config.model.traits.cache else config.ubatch
+
+
+def indexed_cells(config: Configuration) -> int:
+    """The most cells that an indexer scores for one token."""
+    model, cells = config.model, attended_cells(config)
+    pooled = _POOLED_CELLS if _pools_indexed_cells(config) else 1
+    indexed = (cells // (b.compression or pooled) for b in model.attention if b.index_width)
+    return max(indexed, default=0)
+
+
+def _pools_indexed_cells(config: Configuration) -> bool:
+    return config.model.traits.index_keys > 1 and config.model.residual_streams > 1
 
 
 def f16_cache_copy_bytes(config: Configuration) -> int:
@@ -152,9 +165,8 @@ def _phases(config: Configuration) -> _Phases:
     indexed = (cells // (b.compression or 1) for b in model.attention if b.index_width)
     attention += int(_INDEXER_SCORE_BYTES * config.ubatch * max(indexed, default=0))
     held = 0
-    if model.traits.index_keys > 1 and model.residual_streams > 1:
-        # The indexer pools cells in fours, with a mask for each slot that shares them.
-        mask_cells += cells * (config.cache.slots // config.cache.streams) // 4
+    if _pools_indexed_cells(config):  # with a mask for each slot that shares them
+        mask_cells += cells * (config.cache.slots // config.cache.streams) // _POOLED_CELLS
         held = int(_POOLING_ACTIVATIONS * activation)
     weighted_experts = row * model.experts_used * (3 * model.expert_width + 2 * model.width)
     has_merged_experts = any("gate_up" in tensor.stem for tensor in config.layout.experts[:2])

@@ -123,6 +123,7 @@ class Configuration:
     projector: PlacedProjector | None = None
     loras: tuple[tuple[str, int], ...] = ()  # (base tensor, bytes)
     has_control_vectors: bool = False
+    context_is_given: bool = False  # by the user
     correction: ProbeCorrection = ProbeCorrection()
 
     @cached_property

@@ -20,6 +20,10 @@ _F16_TENSOR_CORES = (7, 0)
 _INTEGER_DOT_PRODUCT = (6, 1)
 _P100 = (6, 0)  # the only older card with fast f16
 _MOST_DOT_PRODUCT_ROWS = 63  # beyond this, f16 tensor cores are preferred
+# ROCm's targets. Any other is taken to convert every weight in a large batch.
+_AMD_WITHOUT_DOT_PRODUCT = ("gfx900", "gfx902", "gfx904", "gfx909", "gfx90c")
+_AMD_THAT_NEVER_CONVERTS = ("gfx906", "gfx10", "gfx12")
+_RDNA3_CONVERTS = ("Q2_K", "Q6_K", "IQ2_XS", "IQ2_S")
 
 
 def conversion_bytes(config: Configuration, device: Device, weight: Tensor, rows: int) -> int:
@@ -54,6 +58,12 @@ def _is_converted(build: Capabilities, device: Device, type_name: str, rows: int
         return slow_f16 or (type_name == "BF16" and capability < _USUAL)
     if type_name in _NO_INTEGER_KERNEL or build.forces_cublas:
         return True
+    if device.target in _AMD_WITHOUT_DOT_PRODUCT:
+        return True
+    if device.target and device.target.startswith(_AMD_THAT_NEVER_CONVERTS):
+        return False
+    if device.target and device.target.startswith("gfx11") and type_name not in _RDNA3_CONVERTS:
+        return False
     if not device.traits.has_integer_kernels:
         return rows > device.traits.most_unconverted_rows
     compiled = build.cuda_architectures or (_USUAL,)

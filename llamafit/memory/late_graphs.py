@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from llamafit.core.cache_types import bytes_of_32, is_quantized
 from llamafit.core.machine import Device
-from llamafit.memory import compute
+from llamafit.memory import compute, vulkan
 from llamafit.memory.caches import CacheSizes, block_cells, window_cells
 from llamafit.memory.configuration import Configuration
-from llamafit.memory.outputs import embeds_without_logits, only_embeds
+from llamafit.memory.outputs import embeds_without_logits, logit_rows, only_embeds
 from llamafit.memory.placement import DeviceRole
 
 _POSITION_BYTES = 4  # how far each cell is shifted
@@ -21,7 +21,11 @@ def device_bytes(
     config: Configuration, caches: CacheSizes, device: Device, role: DeviceRole
 ) -> int:
     """The largest such graph, or 0."""
-    sizes = [_shift_bytes(config, role) if config.cache.offload and not role.idle else 0]
+    sizes = [0]
+    if config.cache.offload and not role.idle:
+        sizes.append(_shift_bytes(config, role, on_vulkan=device.traits.has_vulkan_shaders))
+    if device.traits.has_vulkan_shaders:
+        sizes.append(_below_vulkan_limit_bytes(config, caches, device, role))
     if not config.model.traits.cache and config.cache.context < config.ubatch:
         # An encoder reserves for one context, and later joins several inputs in a micro-batch.
         sizes.append(compute.device_bytes(config, caches, device, role))
@@ -33,7 +37,26 @@ def device_bytes(
 
 
 def host_bytes(config: Configuration, has_cache: bool) -> int:
-    return _shift_bytes(config, DeviceRole(output=True)) if has_cache else 0
+    sizes = [_shift_bytes(config, DeviceRole(output=True)) if has_cache else 0]
+    if vulkan.attention_falls_to_cpu(config):
+        sizes.append(compute.host_bytes(config, DeviceRole(), runs_layers=True))
+    return max(sizes)
+
+
+def _below_vulkan_limit_bytes(
+    config: Configuration, caches: CacheSizes, device: Device, role: DeviceRole
+) -> int:
+    """The server reserves for its largest graph, whose oversized operations are left to the CPU.
+    A smaller graph then runs them on the GPU."""
+    if vulkan.attention_falls_to_cpu(config):
+        context = vulkan.most_cells_without_flash(config.model, config.ubatch)
+        shorter = replace(config, cache=config.cache._replace(context=context, shared=True))
+        # Measured: such a graph holds the scores twice.
+        return compute.device_bytes(shorter, caches, device, role) + vulkan.TENSOR_LIMIT_BYTES
+    logits_bytes = 4 * config.model.vocabulary * logit_rows(config)
+    if role.computes_logits and logits_bytes >= vulkan.TENSOR_LIMIT_BYTES:
+        return compute.device_bytes(config, caches, device, role)
+    return 0
 
 
 def can_shift(config: Configuration) -> bool:
@@ -46,7 +69,7 @@ def can_shift(config: Configuration) -> bool:
     return not has_short_window and model.traits.recurrent != "interval"
 
 
-def _shift_bytes(config: Configuration, role: DeviceRole) -> int:
+def _shift_bytes(config: Configuration, role: DeviceRole, on_vulkan: bool = False) -> int:
     """A shift turns one block's K at a time, as f32 if it is quantized (build_rope_shift)."""
     model, cache = config.model, config.cache
     if not is_quantized(cache.type_k) or not can_shift(config):
@@ -58,6 +81,8 @@ def _shift_bytes(config: Configuration, role: DeviceRole) -> int:
     f32_bytes, quantized_bytes = 4 * elements, elements * bytes_of_32(cache.type_k) // 32
     f32_copies = 2 if config.build.rotates_quantized_cache else 1
     size = f32_copies * f32_bytes + _POSITION_BYTES * cache.cells * cache.streams
+    if on_vulkan and not role.pipelined:  # measured: twice as many, which a pipeline's sum covers
+        size += f32_copies * f32_bytes
     # At a boundary between two cards, the steps of one block's shift alternate between them.
     if role.pipelined:
         passed_bytes = (2 * f32_copies - 1) * f32_bytes + quantized_bytes

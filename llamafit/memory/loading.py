@@ -4,6 +4,8 @@ from llamafit.memory.configuration import Configuration
 from llamafit.memory.placement import Placement
 from llamafit.memory.weights import repacked_bytes
 
+_GTT_SHARE = 0.95  # the rest is for the other pinned buffers, and for the desktop
+
 
 def is_mapped(config: Configuration, placement: Placement) -> bool:
     """Whether weights on the host are pages of the file, rather than a copy of it."""
@@ -22,6 +24,19 @@ def metal_needs_copy(config: Configuration, placement: Placement) -> bool:
     overridden = bool(placement.moved or config.overrides)
     wraps_file = any(device.traits.wraps_mapped_file for device in placement.devices)
     return wraps_file and overridden and not config.build.maps_exact_ranges
+
+
+def may_pin_weights(config: Configuration, placement: Placement, size_bytes: int) -> bool:
+    """Whether the driver has room for so many weights in pinned RAM.
+
+    amdgpu's GTT is half of RAM by default. Past that, ggml-vulkan puts them on the card.
+    """
+    lead = placement.lead
+    if not lead or not lead.traits.has_vulkan_shaders:
+        return True
+    if lead.integrated:  # they would come out of its own limit
+        return False
+    return size_bytes <= (lead.gtt_bytes or config.machine.ram_total_bytes // 2) * _GTT_SHARE
 
 
 def may_repack(config: Configuration, placement: Placement) -> bool:
@@ -55,9 +70,8 @@ def mapped_bytes(config: Configuration, placement: Placement, host_weight_bytes:
 def pageable_bytes(config: Configuration, placement: Placement) -> int:
     """The host's experts, if they are pages of the file that the system may drop."""
     asked, layout = config.host_weights, config.layout
-    locked = asked.mlock or "mlock" in (asked.load_mode or "")
     repacked = asked.repack and may_repack(config, placement)
-    if locked or repacked or not is_mapped(config, placement):
+    if asked.locked or repacked or not is_mapped(config, placement):
         return 0
     in_host_layers = (tensor for tensor in layout.experts if tensor.layer < placement.first)
     experts = (*in_host_layers, *(tensor for tensor in placement.moved if tensor.expert))

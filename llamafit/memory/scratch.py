@@ -1,15 +1,18 @@
 """The pool that llama.cpp grows as it runs and never logs (ggml_cuda_pool_vmm).
 
-Vulkan and SYCL keep scratch of a like size. Metal's is in its compute buffer.
+CUDA and ROCm have it, and SYCL keeps one of a like size. Vulkan's is in `vulkan.py`, and Metal's is
+in its compute buffer.
 """
 
 import math
+import re
 from functools import lru_cache
 from typing import NamedTuple
 
 from llamafit.core.cache_types import is_quantized
 from llamafit.core.machine import Device
 from llamafit.core.units import MIB, round_up
+from llamafit.memory import vulkan
 from llamafit.memory.compute import attended_cells, f16_cache_copy_bytes
 from llamafit.memory.configuration import CELL_PADDING, Configuration
 from llamafit.memory.conversion import conversion_bytes, sliced_conversion_bytes
@@ -23,6 +26,13 @@ _MATRIX_FIXUP_BYTES = 8 * MIB
 _ATTENTION_FIXUP_BYTES = 18 * MIB
 _WIDE_ATTENTION_FIXUP_BYTES = 36 * MIB  # for heads such as MLA's and Gemma 4's
 _WIDE_HEAD = 512
+_NEXTN_VOCABULARY = (".nextn.embed_tokens.weight", ".nextn.shared_head_head.weight")
+# Without virtual memory management (ggml_cuda_pool_leg), a buffer is 5% larger than it needs to be,
+# and is kept when it is outgrown.
+_LOOK_AHEAD = 1.05
+# Fitted: Radeons with no matrix cores hold up to this many partial copies of attention's result.
+_WITHOUT_MATRIX_CORES = re.compile(r"gfx(8..|90[0-79c]|10..)")
+_PARTIAL_RESULTS, _WIDE_PARTIAL_RESULTS = 4, 2
 # Fitted: on cards after the first, the real compute buffer exceeds the probe's by up to this many.
 _UNPROBED_ACTIVATIONS = 2
 # From this compute capability on, cuBLAS gets 32 MiB of workspace. The driver's figure covers 4.
@@ -40,18 +50,27 @@ class _WidestMatrices(NamedTuple):
     quantized_input: int  # padded, and times the experts used
     float_widths: int  # input plus output
     widths: int  # of any plain matrix
-    largest: tuple[Tensor, ...]  # one of each type
+    distinct: tuple[Tensor, ...]  # one of each type and size
 
 
 def device_bytes(config: Configuration, device: Device, role: DeviceRole) -> int:
     if not device.traits.has_scratch_pool:
         return 0
+    if device.traits.has_vulkan_shaders:
+        size = vulkan.scratch_bytes(config, device)
+    else:
+        size = _pool_bytes(config, device, role)
+    size += _exchange_bytes(config)
+    if not role.lead:
+        size += _UNPROBED_ACTIVATIONS * 4 * config.ubatch * config.model.width
+    return size
+
+
+def _pool_bytes(config: Configuration, device: Device, role: DeviceRole) -> int:
     needs = [*_matrix_needs(config, device), _attention_bytes(config, device)]
     if role.computes_logits and not slices_rows(config):
         needs.append(_output_bytes(config, device))
-    size = (max(needs) if device.vmm else sum(needs)) + _exchange_bytes(config)
-    if not role.lead:
-        size += _UNPROBED_ACTIVATIONS * 4 * config.ubatch * config.model.width
+    size = max(needs) if device.vmm else int(sum(needs) * _LOOK_AHEAD)
     if device.capability and device.capability >= _LARGE_WORKSPACE_FROM:
         size += _LARGE_WORKSPACE_BYTES
     return size
@@ -68,7 +87,7 @@ def sliced_bytes(config: Configuration) -> int:
     """
     if not slices_rows(config):
         return 0
-    matrices, output = _widest_matrices(config.model).largest, config.layout.output
+    matrices, output = _widest_matrices(config.model).distinct, config.layout.output
     block_bytes = max(
         (sliced_conversion_bytes(config, t, config.ubatch) for t in matrices), default=0
     )
@@ -82,17 +101,17 @@ def blas_bytes(config: Configuration) -> int:
     """The BLAS backend expands each weight to f32 before it multiplies a long prompt by it."""
     if not config.machine.blas:
         return 0
-    matrices = _widest_matrices(config.model).largest
+    matrices = _widest_matrices(config.model).distinct
     return 4 * max((tensor.shape[0] * tensor.shape[1] for tensor in matrices), default=0)
 
 
 def _matrix_needs(config: Configuration, device: Device) -> list[int]:
     tokens, matrices = config.ubatch, _widest_matrices(config.model)
-    converted = (conversion_bytes(config, device, t, tokens) for t in matrices.largest)
+    converted = {conversion_bytes(config, device, t, tokens) for t in matrices.distinct}
     return [
         9 * tokens * matrices.quantized_input // 8 + _MATRIX_FIXUP_BYTES,  # as q8_1: 36 bytes to 32
         2 * tokens * matrices.float_widths,
-        max(converted, default=0),
+        *converted,
     ]
 
 
@@ -102,9 +121,7 @@ def _output_bytes(config: Configuration, device: Device) -> int:
     if not output or len(output.shape) < 2:
         return 0
     size = 2 * rows * sum(output.shape) if output.type in ("F16", "BF16") else 0
-    if device.traits.converts_output_weight:
-        size = max(size, conversion_bytes(config, device, output, rows))
-    return size
+    return max(size, conversion_bytes(config, device, output, rows))
 
 
 def _exchange_bytes(config: Configuration) -> int:
@@ -125,32 +142,50 @@ def _attention_bytes(config: Configuration, device: Device) -> int:
     cells, growing = attended_cells(config), 0
     if not config.cache.flash:
         growing = 2 * config.model.most_heads * config.ubatch * cells
-    elif device.traits.expands_quantized_cache and not config.build.reserves_f16_cache_copy:
+    elif not config.build.reserves_f16_cache_copy:
         growing = f16_cache_copy_bytes(config)
-    if not device.vmm and not config.build.drops_outgrown_scratch:
+    if not device.vmm and not _may_drop_outgrown(config, device):
         growing = growing * _outgrown_cells(cells) // max(cells, 1)
     is_wide = any(block.head_k >= _WIDE_HEAD for block in config.model.attention)
-    return growing + (_WIDE_ATTENTION_FIXUP_BYTES if is_wide else _ATTENTION_FIXUP_BYTES)
+    fixup_bytes = _WIDE_ATTENTION_FIXUP_BYTES if is_wide else _ATTENTION_FIXUP_BYTES
+    if config.cache.flash and _WITHOUT_MATRIX_CORES.fullmatch(device.target or ""):
+        widest = max((block.heads * block.head_v for block in config.model.attention), default=0)
+        copies = _WIDE_PARTIAL_RESULTS if is_wide else _PARTIAL_RESULTS
+        fixup_bytes += copies * 4 * config.ubatch * widest
+    return growing + fixup_bytes
+
+
+def _may_drop_outgrown(config: Configuration, device: Device) -> bool:
+    """Newer builds free outgrown buffers, but only once the card is full and an allocation fails.
+
+    That is relied on only for a context that the user gave, on a card that the server may fill.
+    Windows' drivers fail no allocation, but spill to RAM.
+    """
+    may_fill_card = not (device.limited or device.integrated or device.promised_bytes)
+    drops = config.build.drops_outgrown_scratch and not config.machine.is_windows
+    return drops and may_fill_card and config.context_is_given
 
 
 def _outgrown_cells(cells: int) -> int:
-    """ggml_cuda_pool_leg takes a buffer 5% larger than it needs, and keeps the outgrown ones."""
+    """The sum of what all buffers were needed for, as the context filled by the smallest steps."""
     size = total = 0
     while size < cells:
-        size = round_up(size + 1, CELL_PADDING) * 21 // 20
-        total += size
+        needed = round_up(size + 1, CELL_PADDING)
+        size, total = int(needed * _LOOK_AHEAD), total + needed
     return total
 
 
 @lru_cache(maxsize=4)
 def _widest_matrices(model: Model) -> _WidestMatrices:
     quantized = floats = widths = 0
-    largest: dict[str, Tensor] = {}
-    for tensor in sorted(model.tensors, key=lambda tensor: math.prod(tensor.shape[:2])):
+    distinct: dict[tuple[str, int], Tensor] = {}
+    for tensor in model.tensors:
         name, shape, type_name, _ = tensor
         if len(shape) < 2 or not (name.startswith("blk.") and name.endswith(".weight")):
             continue
-        largest[type_name] = tensor
+        if name.endswith(_NEXTN_VOCABULARY):  # never multiplied by a whole micro-batch
+            continue
+        distinct[type_name, shape[0] * shape[1]] = tensor
         if len(shape) == 2:
             widths = max(widths, sum(shape))
         if "exps" in name:
@@ -161,4 +196,4 @@ def _widest_matrices(model: Model) -> _WidestMatrices:
             quantized = max(quantized, round_up(shape[0], 512) * uses)
         elif type_name != "F32":
             floats = max(floats, (shape[0] + shape[1]) * float_copies * uses)
-    return _WidestMatrices(quantized, floats, widths, tuple(largest.values()))
+    return _WidestMatrices(quantized, floats, widths, tuple(distinct.values()))

@@ -3,8 +3,9 @@
 import math
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 from llamafit.core.errors import InputError
@@ -63,6 +64,10 @@ class Model:
     def layer_count(self) -> int:
         """What -ngl counts: the blocks, and the output layer after them."""
         return len(self.blocks) + 1
+
+    def with_layer_count(self, count: int) -> "Model":
+        """A looped model's added layers come after its blocks, with a cache and no weights."""
+        return replace(self, blocks=tuple(islice(cycle(self.blocks), max(count - 1, 1))))
 
     @cached_property
     def size_bytes(self) -> int:

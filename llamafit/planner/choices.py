@@ -7,6 +7,7 @@ from llamafit.core.machine import HOST
 from llamafit.core.turn import Turn
 from llamafit.core.units import round_up
 from llamafit.memory.configuration import CELL_PADDING, CacheSettings
+from llamafit.memory.vulkan import most_cells_without_flash
 from llamafit.planner.inputs import Candidate, PlanInputs, projector_place
 
 USEFUL_CONTEXT = 8192
@@ -16,6 +17,7 @@ ALL_DRAFT_LAYERS = 999  # the word `all` is too new for some builds
 WORTH_IT = 1.1  # how much faster a plan must be to justify giving something up
 NOTICEABLE = 1.001  # a smaller ratio of two times is rounding
 _SMALLER_UBATCHES = (256, 128)
+_TINY_UBATCHES = (64, 32)  # still faster than attention on the CPU
 _LARGER_UBATCHES = (1024, 2048, 4096, 8192)
 _LARGEST_CONTEXT = 1 << 30
 # ggml-cuda/fattn.cu. For another head size `-fa auto` turns flash attention off.
@@ -188,8 +190,22 @@ def first_ubatch(inputs: PlanInputs, context: int) -> int:
     ubatch = asked.ubatch or usual_ubatch(inputs)
     if ubatch_follows_context(inputs):
         ubatch = max(ubatch, announced_context(inputs, context))
+    elif not asked.ubatch:
+        ubatch = _within_vulkan_limit(inputs, context, ubatch)
     ubatch = min(ubatch, asked.size or ubatch)  # without the user's -b, ours follows -ub
     return min(ubatch, context) if inputs.model.traits.cache else ubatch
+
+
+def _within_vulkan_limit(inputs: PlanInputs, context: int, ubatch: int) -> int:
+    """Without flash attention, a long context needs a smaller micro-batch to stay on the GPU."""
+    on_vulkan = any(device.traits.has_vulkan_shaders for device in inputs.machine.devices)
+    if not on_vulkan or uses_flash(inputs) or not inputs.model.traits.cache:
+        return ubatch
+    streams = 1 if shares_cache(inputs) else slot_counts(inputs)[0]
+    cells = CacheSettings(context, slots=streams, shared=False).cells
+    sizes = (size for size in (ubatch, *_SMALLER_UBATCHES, *_TINY_UBATCHES) if size <= ubatch)
+    fitting = (size for size in sizes if cells <= most_cells_without_flash(inputs.model, size))
+    return next(fitting, ubatch)
 
 
 def with_input_ubatch(inputs: PlanInputs, candidate: Candidate) -> Candidate:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from llamafit.core.machine import WIDE_MARGIN_BYTES
-from llamafit.core.probe_result import ProbeError
+from llamafit.core.probe_result import ProbeError, ProbeResult
 from llamafit.core.units import format_size
 from llamafit.memory.configuration import ProbeCorrection
 from llamafit.planner.choices import WORTH_IT
@@ -27,8 +27,9 @@ def confirmed(inputs: PlanInputs, measure: Measure) -> Plan:
             return plan
         try:
             result = measure(plan)
-            if plan.candidate.flash and not result.flash:
-                plan = solve(replace(inputs, correction=ProbeCorrection(flash=False)))
+            if overturned := _overturned(inputs, plan, result):
+                inputs = overturned
+                plan = solve(inputs)
                 continue
             checked = _noted(corrected(plan, result, measure))
         except ProbeError as error:
@@ -43,6 +44,16 @@ def confirmed(inputs: PlanInputs, measure: Measure) -> Plan:
             same = (plan.candidate, plan.placement) == (checked.candidate, checked.placement)
             return checked if same else _noted(plan)
     return held or unconfirmed(plan.inputs, f"{MOST_PLANS} probes did not settle on a plan.")
+
+
+def _overturned(inputs: PlanInputs, plan: Plan, result: ProbeResult) -> PlanInputs | None:
+    """The inputs to start again with, if the server ran another graph than the plan's."""
+    overturned = inputs
+    if result.layer_count and result.layer_count != inputs.model.layer_count:
+        overturned = replace(overturned, model=inputs.model.with_layer_count(result.layer_count))
+    if plan.candidate.flash and not result.flash:
+        overturned = replace(overturned, correction=ProbeCorrection(flash=False))
+    return None if overturned is inputs else overturned
 
 
 def _at_their_worst(inputs: PlanInputs) -> PlanInputs:

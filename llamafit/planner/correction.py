@@ -9,6 +9,7 @@ from llamafit.core.units import MIB
 from llamafit.memory.account import MemoryAccount
 from llamafit.memory.caches import size_caches
 from llamafit.memory.configuration import Configuration, ProbeCorrection
+from llamafit.memory.placement import Placement
 from llamafit.memory.probed import probed_graph
 from llamafit.planner.decide import with_decisions
 from llamafit.planner.decision import Cause, Decision
@@ -30,34 +31,64 @@ def corrected(plan: Plan, result: ProbeResult, measure: Measure) -> Plan:
     is_unknown = plan.config.model.traits.needs_probe and shape.state_bytes is None
     if is_unknown or not _cache_agrees(replace(plan.config, correction=shape), result):
         shape = _cache_shape(plan, measure)
-    learned = _with_residuals(plan, shape, result)
+    misplaced = _misplaced_bytes(plan, result)
+    is_exact = plan.config.split_mode != "tensor" and not misplaced
+    learned = _with_residuals(plan, shape, result, is_exact)
     learned = replace(learned, graphs=earlier.graphs + learned.graphs)
     inputs = replace(plan.inputs, correction=learned)
     checked = complete(evaluation_of(inputs, plan.candidate), plan.placement)
-    return with_decisions(replace(checked, measured=_is_exact(plan.config)))
+    return with_decisions(replace(checked, measured=is_exact, misplaced_bytes=misplaced))
 
 
-def _with_residuals(plan: Plan, shape: ProbeCorrection, result: ProbeResult) -> ProbeCorrection:
+def _misplaced_bytes(plan: Plan, result: ProbeResult) -> int:
+    """The weights that the probe has in another place than the plan, if they are many."""
+    tally = MemoryAccount(_as_probed(plan, ProbeCorrection())).tally(_by_layer(plan))
+    places = result.rows.keys() | {place for place, kind in tally if kind == "weights"}
+    differences = [
+        _probed_weight_bytes(plan, result, place) - tally[place, "weights"] for place in places
+    ]
+    more = sum(size for size in differences if size > 0)
+    less = -sum(size for size in differences if size < 0)
+    least_bytes = max(plan.config.model.size_bytes * _AGREES, len(places) * MIB)
+    return min(more, less) if min(more, less) > least_bytes else 0
+
+
+def _as_probed(plan: Plan, shape: ProbeCorrection) -> Configuration:
     # The probe never maps the file, which decides whether a tied embedding is counted twice.
     unmapped = plan.config.host_weights._replace(mmap=False, load_mode=None)
-    config = replace(plan.config, correction=shape, host_weights=unmapped)
+    return replace(plan.config, correction=shape, host_weights=unmapped)
+
+
+def _by_layer(plan: Plan) -> Placement:
+    """The table shows -sm row as a split by layer, and -sm tensor is probed as one."""
+    return plan.placement._replace(shares=())
+
+
+def _probed_weight_bytes(plan: Plan, result: ProbeResult, place: str) -> int:
+    size = result.rows[place].model_bytes if place in result.rows else 0
+    # The probe counts a table that stays on disk as if it were in RAM.
+    return size - plan.config.layout.on_disk_bytes if place == HOST else size
+
+
+def _with_residuals(
+    plan: Plan, shape: ProbeCorrection, result: ProbeResult, is_exact: bool
+) -> ProbeCorrection:
+    """A probe that is not exact can only raise a figure."""
+    config, by_layer = _as_probed(plan, shape), _by_layer(plan)
     account = MemoryAccount(config)
-    # The table shows -sm row as a split by layer, and -sm tensor is probed as one.
-    by_layer = plan.placement._replace(shares=())
     tally, roles = account.tally(by_layer), account.roles(by_layer)
 
     def residual(ours: int, theirs: int) -> int:
         """The probe rounds down to whole MiB."""
-        if ours < theirs or (_is_exact(config) and ours >= theirs + MIB):
+        if ours < theirs or (is_exact and ours >= theirs + MIB):
             return theirs + MIB - 1 - ours
         return 0
 
     residuals, graphs = {}, []
-    for place, (weights, cache, compute) in result.rows.items():
-        if place == HOST:
-            weights -= config.layout.on_disk_bytes  # the probe counts it as if it were in RAM
-            if config.machine.blas and not plan.placement.devices:
-                compute //= 2  # the BLAS backend shares the CPU's buffer, and reports it again
+    for place, (_, cache, compute) in result.rows.items():
+        weights = _probed_weight_bytes(plan, result, place)
+        if place == HOST and config.machine.blas and not plan.placement.devices:
+            compute //= 2  # the BLAS backend shares the CPU's buffer, and reports it again
         cache_kind = "kv" if tally[place, "kv"] or not tally[place, "recurrent"] else "recurrent"
         our_cache = tally[place, "kv"] + tally[place, "recurrent"]
         residuals[place, "weights"] = residual(tally[place, "weights"], weights)
@@ -66,10 +97,6 @@ def _with_residuals(plan: Plan, shape: ProbeCorrection, result: ProbeResult) -> 
             more = residual(tally[place, "compute"], compute)
             graphs.append(probed_graph(config, place, roles[place], more))
     return replace(shape, residuals=residuals, graphs=tuple(graphs))
-
-
-def _is_exact(config: Configuration) -> bool:
-    return config.split_mode != "tensor"
 
 
 def _probed_cache_bytes(config: Configuration, result: ProbeResult) -> int:

@@ -11,19 +11,20 @@ from llamafit.core.cache_types import is_quantized
 from llamafit.core.machine import HOST, Device
 from llamafit.memory.account import MemoryAccount
 from llamafit.memory.draft import devices_of
-from llamafit.memory.loading import may_repack, metal_needs_copy
+from llamafit.memory.loading import is_mapped, may_pin_weights, may_repack, metal_needs_copy
+from llamafit.memory.vulkan import attention_falls_to_cpu
 from llamafit.planner import choices
 from llamafit.planner.decision import Alternative, Cause, Decision, UnusedDevice
 from llamafit.planner.evaluate import can_pipeline, evaluate
 from llamafit.planner.host_caches import choose_limits
-from llamafit.planner.inputs import draft_kinds, projector_place
+from llamafit.planner.inputs import draft_kinds, projector_place, resolve
 from llamafit.planner.placement import has_room_for_a_layer
 from llamafit.planner.plan import Plan
 
 
 def with_decisions(plan: Plan) -> Plan:
     """In the order of the command line."""
-    found = [*_cache(plan), *_batch(plan), *_flash(plan), *_host(plan)]
+    found = [*_cache(plan), *_batch(plan), *_flash(plan), *_threads(plan), *_host(plan)]
     if plan.inputs.machine.listed:  # a build that lists no GPU may not know the flags for one
         found = [*_placement(plan), *found, *_addon_places(plan)]
     found += _addon_sizes(plan)
@@ -36,7 +37,10 @@ def _against(plan: Plan, setting: str, value: Any, lost: Any, **changes: Any) ->
     candidate = plan.candidate._replace(**changes)
     if plan.whole:
         candidate = candidate._replace(leaves_cards_open=False)
-    other = evaluate(plan.inputs, choices.with_input_ubatch(plan.inputs, candidate))
+    candidate = choices.with_input_ubatch(plan.inputs, candidate)
+    other = evaluate(plan.inputs, candidate)
+    if not other and attention_falls_to_cpu(resolve(plan.inputs, candidate)):
+        return Decision(setting, value, Cause.TENSOR_TOO_LARGE, Alternative(lost))
     if not other or not other.fits:
         return Decision(setting, value, Cause.NO_ROOM, Alternative(lost))
     seconds = other.cost * plan.speed.turn_seconds / plan.cost  # for the plan's own turn
@@ -202,6 +206,13 @@ def _flash(plan: Plan) -> Iterator[Decision]:
         yield Decision("cache.flash", True, Cause.REQUIRED)
 
 
+def _threads(plan: Plan) -> Iterator[Decision]:
+    machine = plan.inputs.machine
+    is_limited = machine.cores and machine.cores < (machine.server_threads or 0)
+    if is_limited and plan.inputs.request.cpu.threads is None:
+        yield Decision("cpu.threads", machine.cores, Cause.REQUIRED)
+
+
 def _host(plan: Plan) -> Iterator[Decision]:
     request, build, limits = plan.inputs.request, plan.inputs.build, plan.limits
     for setting, value, usual in (
@@ -223,6 +234,7 @@ def _host(plan: Plan) -> Iterator[Decision]:
         yield Decision("host_weights.repack", False, Cause.REQUIRED)
     if asked.mmap is None and metal_needs_copy(config, plan.placement):
         yield Decision("host_weights.mmap", False, Cause.REQUIRED)
+    yield from _without_pinned_weights(plan)
     yield from _from_headers(plan)
     yield Decision("fit", "off", Cause.REQUIRED)
 
@@ -243,6 +255,17 @@ def _pinning(plan: Plan) -> Decision:
     if plan.inputs.build.has("--load-mode") or not plan.inputs.build.arities:
         return _against(plan, "host_weights.load_mode", "none", "mmap", pinned_weights=False)
     return _against(plan, "host_weights.mmap", False, True, pinned_weights=False)
+
+
+def _without_pinned_weights(plan: Plan) -> Iterator[Decision]:
+    """Weights that are not mapped go to pinned RAM, unless the server is told otherwise."""
+    config, placement, asked = plan.config, plan.placement, plan.inputs.request.host_weights
+    if asked.no_host or is_mapped(config, placement) or not config.build.has("--no-host"):
+        return
+    if not may_pin_weights(config, placement, plan.tally[HOST, "weights"]):
+        yield Decision("host_weights.no_host", True, Cause.REQUIRED)
+        if plan.spilled_bytes and asked.repack is None:
+            yield Decision("host_weights.repack", False, Cause.REQUIRED)
 
 
 def _from_headers(plan: Plan) -> Iterator[Decision]:

@@ -9,6 +9,7 @@ class Cause(Enum):
     FOLLOWS_PIN = auto()  # another setting of the user's leaves no choice
     REQUIRED = auto()  # the server would not keep to the plan without it
     UNSUPPORTED = auto()  # the model, the build or the device cannot do the alternative
+    TENSOR_TOO_LARGE = auto()  # the alternative has a tensor that Vulkan leaves to the CPU
     NO_GPU = auto()
     NO_ROOM = auto()  # the alternative does not fit
     SPILLS = auto()  # the alternative puts more weights in RAM

@@ -7,6 +7,8 @@ from llamafit.memory.account import MemoryAccount
 from llamafit.memory.loading import pageable_bytes
 from llamafit.memory.placement import Placement, Tally
 from llamafit.memory.snapshots import HostCacheLimits
+from llamafit.memory.vulkan import attention_falls_to_cpu
+from llamafit.planner import choices
 from llamafit.planner.host_caches import choose_limits
 from llamafit.planner.inputs import Candidate, PlanInputs, resolve
 from llamafit.planner.placement import overfull, place
@@ -33,6 +35,8 @@ def evaluate(inputs: PlanInputs, candidate: Candidate, whole: bool = False) -> P
     `whole`: nothing may move to the host that the user did not put there.
     """
     evaluation, plan = evaluation_of(inputs, candidate), None
+    if attention_falls_to_cpu(evaluation.account.config) and _could_be_smaller(inputs, candidate):
+        return None
     whole = whole or inputs.request.placement.gpu_only
     for devices in _device_choices(evaluation):
         if placement := place(evaluation, devices, whole):
@@ -40,6 +44,13 @@ def evaluate(inputs: PlanInputs, candidate: Candidate, whole: bool = False) -> P
             if plan.fits:
                 return _with_best_link_first(evaluation, plan, devices, whole)
     return plan
+
+
+def _could_be_smaller(inputs: PlanInputs, candidate: Candidate) -> bool:
+    """Whether llamafit chose this context or this micro-batch, and could choose a smaller one."""
+    if candidate.ubatch > choices.first_ubatch(inputs, candidate.context):
+        return True
+    return not choices.pinned_context(inputs) and candidate.context > choices.useful_context(inputs)
 
 
 def _with_best_link_first(

@@ -109,6 +109,7 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
         projector=projector,
         loras=inputs.loras,
         has_control_vectors=bool(request.adapters.control_vectors),
+        context_is_given=request.cache.context is not None,
         correction=inputs.correction,
     )
 

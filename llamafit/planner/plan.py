@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from llamafit.core.idle_cards import size_to_buy_bytes
 from llamafit.core.machine import HOST, Device
 from llamafit.core.turn import Turn
 from llamafit.memory.caches import KvParts, kv_parts
 from llamafit.memory.configuration import Configuration
+from llamafit.memory.loading import mapped_bytes
 from llamafit.memory.placement import Placement, Tally
 from llamafit.memory.snapshots import HostCacheLimits, SlotSnapshot
 from llamafit.planner.decision import Decision
@@ -83,6 +85,7 @@ class Plan:
     paged_bytes: int = 0  # experts that RAM has no room for; not in the tally
     paged_share: float = 0  # of the experts in RAM
     measured: bool = False  # a probe confirmed these very flags
+    misplaced_bytes: int = 0  # weights that the probe had in another place than the plan
     notes: tuple[str, ...] = ()  # how the probe went, where that is worth a warning
     obstacles: tuple[str, ...] = ()  # what else than the hardware is in its way, and the way out
     decisions: tuple[Decision, ...] = ()  # only a finished plan has them
@@ -124,7 +127,24 @@ class Plan:
         margin += 0 if machine.devices else machine.margin_bytes
         # Only its own iGPU can use a carve-out, so it counts as far as that fills it.
         carved = sum(pool.carved_bytes for pool in unified)
-        return Pool(HOST, None, machine.ram_bytes + carved, margin, items)
+        available_bytes = machine.ram_bytes + carved
+        if machine.commit_bytes is not None:
+            cards = [pool for pool in self.device_pools if pool not in unified]
+            on_cards = sum(pool.planned_bytes for pool in cards if not _is_remote(pool))
+            left_bytes = max(machine.commit_bytes - on_cards + self.mapped_bytes, 0)
+            available_bytes = min(available_bytes, left_bytes)
+        return Pool(HOST, None, available_bytes, margin, items)
+
+    @property
+    def mapped_bytes(self) -> int:
+        """The weights in RAM that are pages of the file."""
+        return mapped_bytes(self.config, self.placement, self.tally[HOST, "weights"])
+
+    @property
+    def committed_bytes(self) -> int:
+        """What Windows counts against its commit limit."""
+        local = [pool for pool in self.pools if not _is_remote(pool)]
+        return sum(pool.planned_bytes for pool in local) - self.mapped_bytes
 
     @property
     def pools(self) -> list[Pool]:
@@ -149,9 +169,11 @@ class Plan:
         cards = [pool for pool in self.pools if pool.device and pool.items]
         if not any(pool.short_bytes for pool in cards):
             return 0
-        opening = self.inputs.machine.assumptions.cuda_context_bytes
-        contexts = [opening for pool in cards if pool.device and pool.device.traits.has_nvml]
-        return sum(contexts) + sum(pool.planned_bytes + pool.margin_bytes for pool in cards)
+        needed_bytes = 0
+        for pool in cards:
+            size = pool.planned_bytes + pool.margin_bytes
+            needed_bytes += size_to_buy_bytes(pool.device, size) if pool.device else size
+        return needed_bytes
 
     @property
     def context(self) -> int:
@@ -197,6 +219,10 @@ class Plan:
         on_devices = layout.size_before[placement.end] - layout.size_before[placement.first]
         moved = sum(piece.size_bytes for piece in placement.moved)
         return layout.size_before[-1] - on_devices + moved + layout.overridden_bytes
+
+
+def _is_remote(pool: Pool) -> bool:
+    return pool.device is not None and pool.device.traits.is_remote
 
 
 def best_served(plans: Iterable[Plan]) -> Plan:

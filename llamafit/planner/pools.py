@@ -11,6 +11,7 @@ from llamafit.planner.shares import Footprint
 # The part of RAM that the CPU can use. It is less than all where an iGPU has a carve-out.
 CPU_RAM = "cpu"
 RAM_POOLS = (HOST, CPU_RAM)
+COMMIT = "commit"  # Windows' commit limit, a pool only where the machine has one
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class SharedPools:
         machine = self.machine
         carved = sum(d.carve_out.free_bytes for d in machine.devices if d.carve_out)
         free = {HOST: machine.ram_bytes + carved, CPU_RAM: machine.ram_bytes}
+        if machine.commit_bytes is not None:
+            free[COMMIT] = machine.commit_bytes
         for device in machine.all_devices:
             # A device was measured by a process that had opened it, and that has gone since.
             free[device.name] = device.free_bytes
@@ -62,6 +65,8 @@ class SharedPools:
                 wider_margin = max(pool.margin_bytes - self.margins[pool.name], 0)
                 sizes[pool.name] = pool.planned_bytes + opening + wider_margin
         sizes[CPU_RAM] = sum(item.size_bytes for item in plan.host.items if item.place == HOST)
+        if COMMIT in sizes:
+            sizes[COMMIT] = plan.committed_bytes
         return sizes
 
     def holds(self, plan: Plan, limits: Footprint) -> bool:
@@ -89,11 +94,12 @@ class SharedPools:
             devices=tuple(map(narrowed, machine.devices)),
             others=tuple(map(narrowed, machine.others)),
             ram_bytes=ram_bytes,
+            commit_bytes=max(limits[COMMIT], 0) if COMMIT in limits else None,
         )
         return replace(inputs, machine=machine)
 
 
 def _margins(machine: Machine) -> dict[str, int]:
-    margins = {device.name: device.margin_bytes for device in machine.all_devices}
+    margins = {device.name: device.margin_bytes for device in machine.all_devices} | {COMMIT: 0}
     in_ram = sum(device.margin_bytes for device in machine.devices if device.integrated)
     return margins | dict.fromkeys(RAM_POOLS, in_ram if machine.devices else machine.margin_bytes)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from llamafit.memory.loading import is_mapped
+from llamafit.core.machine import HOST
+from llamafit.memory.loading import is_mapped, may_pin_weights
 from llamafit.planner import choices
 from llamafit.planner.evaluate import complete, evaluate, evaluation_of
 from llamafit.planner.inputs import resolve
@@ -90,7 +91,8 @@ def may_pin(plan: Plan) -> bool:
         return False
     if not plan.spilled_bytes or plan.config.paging or not is_mapped(plan.config, plan.placement):
         return False
-    return plan.inputs.machine.can_pin_ram
+    has_room = may_pin_weights(plan.config, plan.placement, plan.tally[HOST, "weights"])
+    return has_room and plan.inputs.machine.can_pin_ram
 
 
 def _has_ram_to_spare(plan: Plan) -> bool:

@@ -18,10 +18,11 @@ from llamafit.planner.choices import useful_context
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 from llamafit.planner.policy import best_fitting
-from llamafit.planner.pools import RAM_POOLS, SharedPools
+from llamafit.planner.pools import COMMIT, RAM_POOLS, SharedPools
 from llamafit.planner.shares import Footprint
 
 _BISECTIONS = 6  # finds a model's smallest share to within 2% of the distance searched
+_OTHER_PROGRAMS_SHARE = 0.25  # of RAM, where the models live in it
 
 
 class Member(NamedTuple):
@@ -222,13 +223,23 @@ def _grown(sharing: Sharing) -> Sharing:
     """Steps 2 and 3."""
     if sharing.count > 1:
         embedders = [name for name in sharing.plans if sharing.members[name].only_embeds]
-        _grow(sharing, [name for name in sharing.plans if name not in embedders])
-        _grow(sharing, embedders)
+        capacity = dict(sharing.pools.capacity)
+        half_of_rest = (capacity[HOST] - sharing.peak_bytes(HOST)) // 2
+        capacity[HOST] -= min(_other_programs_bytes(sharing.pools), half_of_rest)
+        _grow(sharing, [name for name in sharing.plans if name not in embedders], capacity)
+        _grow(sharing, embedders, capacity)
     return sharing
 
 
-def _grow(sharing: Sharing, names: Sequence[str]) -> None:
-    count, capacity = sharing.count, sharing.pools.capacity
+def _other_programs_bytes(pools: SharedPools) -> int:
+    """RAM that is not given to more models at once, or to longer contexts, unasked."""
+    machine = pools.machine
+    in_ram = machine.has_unified_memory or not machine.devices
+    return int(machine.ram_bytes * _OTHER_PROGRAMS_SHARE) if in_ram and not machine.ram_given else 0
+
+
+def _grow(sharing: Sharing, names: Sequence[str], capacity: Footprint) -> None:
+    count = sharing.count
     wanted = {name: _wanted_more(sharing, name) for name in names}
     fair = {
         pool: shares.fair_shares(sizes, {n: wanted[n][pool] for n in names}, count, capacity[pool])
@@ -248,12 +259,13 @@ def _grow(sharing: Sharing, names: Sequence[str]) -> None:
 def _wanted_more(sharing: Sharing, name: str) -> dict[str, int]:
     member, pools = sharing.members[name], sharing.pools
     alone = pools.footprint(member.alone)
-    cards = [pool for pool in alone if pool not in RAM_POOLS]
+    cards = [pool for pool in alone if pool not in (*RAM_POOLS, COMMIT)]
     on_cards = sum(alone[pool] - sharing.sizes[pool][name] for pool in cards)
     in_ram = member.wanted_ram_bytes
     if not pools.machine.ram_given:
         in_ram *= 2  # a plan takes at most half of the RAM that its weights leave
-    return dict.fromkeys(cards, max(on_cards, 0)) | dict.fromkeys(RAM_POOLS, in_ram)
+    wanted = dict.fromkeys(cards, max(on_cards, 0)) | dict.fromkeys(RAM_POOLS, in_ram)
+    return wanted | {COMMIT: max(on_cards, 0) + in_ram}
 
 
 def _raise(sharing: Sharing, name: str, limits: Footprint) -> None:
@@ -282,11 +294,13 @@ def _leaves_half(sharing: Sharing, member: Member, ram_bytes: int) -> bool:
 def largest_harmless(
     pools: SharedPools, members: Mapping[str, Member], least_count: int, most_count: int
 ) -> tuple[Sharing, Sharing | None]:
-    """The sharing with the largest count that harms no model, and the one that came after it."""
+    """The sharing with the largest count that harms no model and does not fill RAM, and the one
+    that came after it."""
+    most_ram_bytes = pools.capacity[HOST] - _other_programs_bytes(pools)
     best = _least_sharing(pools, members, least_count)
     for count in range(least_count + 1, most_count + 1):
         one_more = _least_sharing(pools, members, count)
-        if one_more.harmed():
+        if one_more.harmed() or one_more.peak_bytes(HOST) > most_ram_bytes:
             return _grown(_fastest(best)), _fastest(one_more)
         best = one_more
     return _grown(_fastest(best)), None

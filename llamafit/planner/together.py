@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from llamafit.core.errors import InputError
+from llamafit.core.machine import HOST
 from llamafit.planner import shares
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
@@ -48,6 +49,7 @@ class JointPlan:
     plans: dict[str, Plan]
     left_out: dict[str, LeftOut]
     harm_of_one_more: list[Harm]
+    ram_of_one_more: int | None = None  # in bytes, where one more at once was tried and lost
 
     def peak_bytes(self, pool: str) -> int:
         """The most that models loaded at once can take."""
@@ -87,7 +89,8 @@ class _Rounds:
             for name in (one_more.harmed() if one_more else ())
             if one_more and name in sharing.plans
         ]
-        return JointPlan(self.pools, sharing.count, sharing.plans, self.left_out, harms)
+        ram_bytes = one_more.peak_bytes(HOST) if one_more else None
+        return JointPlan(self.pools, sharing.count, sharing.plans, self.left_out, harms, ram_bytes)
 
     def _admit(self, name: str, inputs: PlanInputs) -> None:
         inputs = replace(inputs, longest_context=None, host_cache_bytes=None)

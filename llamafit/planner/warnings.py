@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from llamafit.core.cache_types import is_quantized
-from llamafit.core.machine import place_name
+from llamafit.core.machine import HOST, place_name
 from llamafit.core.text import plural
 from llamafit.core.units import format_size
+from llamafit.memory.vulkan import attention_falls_to_cpu, most_cells_without_flash
 from llamafit.planner.choices import announced_context, needs_whole_input, pinned_context
 from llamafit.planner.plan import Plan
 from llamafit.speed.prices import FLASH_TYPES, cuda_lacks_kernel
@@ -33,6 +34,12 @@ def _of_machine(plan: Plan) -> Iterator[str]:
             option = "--vram" if pool.device else "--ram"
             name = place_name(pool.name)
             yield f"{option} allows more than is free: {name} has {format_size(free)} now."
+    if plan.misplaced_bytes:
+        yield (
+            f"llama-server puts {format_size(plan.misplaced_bytes)} of weights elsewhere than "
+            "planned, so the plan counts them in both places and may be much slower than "
+            "estimated. Add -lv 4 to see where they go."
+        )
     if plan.paged_bytes:
         yield (
             f"{format_size(plan.paged_bytes)} of experts do not fit in RAM and will be read from "
@@ -49,6 +56,12 @@ def _of_pins(plan: Plan) -> Iterator[str]:
             f"With K as {cache.type_k} and V as {cache.type_v}, most builds run attention on the "
             f"CPU, several times slower. Give both one of {', '.join(FLASH_TYPES)}."
         )
+    if plan.placement.devices and attention_falls_to_cpu(plan.config):
+        most = most_cells_without_flash(model, plan.config.ubatch)
+        yield (
+            f"Without flash attention, Vulkan runs attention on the CPU past {most:,} tokens, many "
+            "times slower. Use -fa on, or a smaller -ub or -c."
+        )
     if is_quantized(cache.type_k) and model.traits.needs_f16:
         yield "This model is known to lose quality with a quantized KV cache."
     is_past_training = cache.context // cache.streams > model.trained_context
@@ -62,6 +75,7 @@ def _of_pins(plan: Plan) -> Iterator[str]:
         yield f"Each slot gets only {cache.cells:,} tokens. {advice}."
     yield from _of_batch(plan)
     yield from _of_threads(plan)
+    yield from _of_weights_in_ram(plan)
     if plan.limits.cache_ram_mib < 0:
         yield "--cache-ram -1 has no limit in bytes: many short conversations can pass this plan."
 
@@ -70,8 +84,24 @@ def _of_threads(plan: Plan) -> Iterator[str]:
     threads, cores = plan.inputs.request.cpu.threads, plan.inputs.machine.cores
     if threads and cores and threads > cores:
         yield (
-            f"-t {threads} is above the CPU's {plural(cores, 'physical core')}, which can make "
-            f"its part of the work many times slower. Give -t {cores}, or leave -t out."
+            f"-t {threads} is above the {plural(cores, 'physical core')} that the server can use, "
+            f"which can make it many times slower. Give -t {cores}, or leave -t out."
+        )
+
+
+def _of_weights_in_ram(plan: Plan) -> Iterator[str]:
+    machine, request = plan.inputs.machine, plan.inputs.request
+    size, limit = plan.tally[HOST, "weights"], machine.lockable_bytes
+    if request.host_weights.locked and limit is not None and size > limit:
+        yield (
+            f"mlock cannot lock {format_size(size)} of weights: the MEMLOCK limit is "
+            f"{format_size(limit)}. Raise it with `ulimit -l`, systemd's LimitMEMLOCK or Docker's "
+            "--ulimit memlock=-1."
+        )
+    if machine.numa_nodes > 1 and plan.spilled_bytes and not request.cpu.numa:
+        yield (
+            f"This machine has {machine.numa_nodes} NUMA nodes, and a core reads weights on "
+            "another node slowly. Try --numa distribute, or keep to one node with numactl."
         )
 
 

@@ -20,8 +20,12 @@ SCHEMA = 1
 JsonObject = dict[str, Any]
 
 
+def json_text(fields: JsonObject) -> str:
+    return json.dumps({"schema": SCHEMA, **fields}, indent=1) + "\n"
+
+
 def print_json(fields: JsonObject) -> None:
-    print(json.dumps({"schema": SCHEMA, **fields}, indent=1), flush=True)
+    print(json_text(fields), end="", flush=True)
 
 
 def plan_object(
@@ -45,7 +49,7 @@ def plan_object(
         "decisions": [flag._asdict() for flag in explained_flags(plan)],
         "warnings": list(warnings),
         "refusal": None if plan.fits else words.shortfall(plan),
-        "suggestions": [suggestion._asdict() for suggestion in suggestions],
+        "suggestions": [{"why": why, "argv": command.argv} for why, command in suggestions],
         "offers": [_offer(plan, each) for each in offered],
     }
 
@@ -67,10 +71,10 @@ def _four_digits(value: float) -> float:
 
 
 def _offer(plan: Plan, offered: OfferedCommand) -> JsonObject:
-    offer, argv = offered
+    offer, command = offered
     return {
         "why": f"{offer_sentence(plan, offer)}.",
-        "argv": argv,
+        "argv": command.argv,
         "gain": round(offer.gain, 2),
         "context": offer.plan.context,
         "speed": speed_object(offer.plan),

@@ -13,7 +13,6 @@ from llamafit.report.reasons import explained_flags
 from llamafit.report.refusal import show_refusal
 from llamafit.report.speeds import show_grid, show_offers, show_speed
 from llamafit.report.table import show_table
-from llamafit.server.command import without_variables
 
 _WHOLE, _ATTENTION, _TENSORS, _NOTHING = "█▄▀·"
 _REASON_COLUMN = 24
@@ -38,7 +37,7 @@ def show_explanation(page: Page, job: Job, explanation: Explanation) -> None:
     page.heading("Command, confirmed by the probe" if plan.measured else "Command")
     if not job.options.server:
         command = replace(command, program=(Path(command.program[0]).stem, *command.program[1:]))
-    page.command(without_variables(command.unset, command.argv()))
+    page.command(command.for_shell())
 
 
 def show_layers(page: Page, plan: Plan) -> None:

@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from llamafit.core.text import is_ascii, printable, shell_line
+from llamafit.core.shell import ShellCommand
+from llamafit.core.text import is_ascii, printable
 
 # Only the terminal's own colours, which its theme keeps readable on light and dark.
 GOOD, CAUTION, BAD, HEADING, QUIET = "green", "yellow", "bold red", "bold", "dim"
@@ -87,9 +88,9 @@ class Page:
         self.line()
         self.prose(text, 0, HEADING)
 
-    def command(self, words: Iterable[str], indent: int = 2) -> None:
+    def command(self, command: ShellCommand, indent: int = 2) -> None:
         """Never wrapped, so that it can be copied."""
-        self.line(Text(" " * indent + shell_line(words, self._ascii)))
+        self.line(Text(" " * indent + command.line(self._ascii)))
 
     def table(self, rows: Sequence[Sequence[Cell]], align: str) -> None:
         """`align` has < or > for each column, and its last stands for the rest. Columns that

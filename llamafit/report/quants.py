@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from llamafit.core.shell import ShellCommand
 from llamafit.core.units import format_size, format_tokens
 from llamafit.launch.quants import QuantComparison
 from llamafit.planner.quants import Quant
@@ -16,7 +17,7 @@ def show_quants(page: Page, comparison: QuantComparison) -> None:
     page.warnings(comparison.planned.warnings)
     if comparison.best:
         page.heading("Command")
-        page.command(comparison.serve_command)
+        page.command(ShellCommand(comparison.serve_command))
     else:
         tag, _, plan = comparison.quants[0]
         page.line()

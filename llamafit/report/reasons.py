@@ -149,6 +149,19 @@ def _checkpoints(plan: Plan, decision: Decision) -> str:
     return f"{why} {slots} × {count} × {each} = {_total(plan, 'checkpoints')}."
 
 
+def _threads(plan: Plan, decision: Decision) -> str:
+    return (
+        f"A CPU quota or an affinity mask leaves {plural(decision.value, 'core')}. The server "
+        f"would start {plan.inputs.machine.server_threads} threads, which is many times slower."
+    )
+
+
+def _no_repack(plan: Plan, decision: Decision) -> str:
+    if plan.config.paging:
+        return "Repacked weights are a copy in RAM, which could not be read from disk."
+    return "The GPU could not help with prompts if the weights in RAM were repacked."
+
+
 def _lazy_table(plan: Plan, decision: Decision) -> str:
     size = format_size(plan.config.layout.on_disk_bytes)
     return f"A table of {size} stays on disk, and its rows are read as they are needed."
@@ -184,8 +197,10 @@ _REASONS: dict[str, str | Callable[[Plan, Decision], str]] = {
     "draft.type_v": "V follows K.",
     "host_caches.cache_ram_mib": _prompt_cache,
     "host_caches.checkpoints": _checkpoints,
-    "host_weights.repack": "Repacked weights are a copy in RAM, which could not be read from disk.",
+    "host_weights.repack": _no_repack,
+    "host_weights.no_host": "Weights in pinned RAM would count against the GPU driver's limit.",
     "host_weights.mmap": "With the file mapped, this build gives Metal the CPU's tensors too.",
+    "cpu.threads": _threads,
     "fit": "The server's own fitting would change the plan.",
     "projector.batch_tokens": "Images are encoded one at a time, since each takes its own buffers.",
     "projector.offload": "The plan uses no GPU.",

@@ -13,9 +13,9 @@ def show_refusal(page: Page, plan: Plan, found: Sequence[Suggestion]) -> None:
     page.prose(f"Does not fit. {words.shortfall(plan)}", 0, BAD)
     if found:
         page.heading("These would fit")
-    for why, argv in found:
+    for why, command in found:
         page.prose(f"{why}:")
-        page.command(argv, 4)
+        page.command(command, 4)
     page.line()
     start = "Or take" if found else "Take"
     page.prose(f"{start} a smaller quant, free some memory, or start it anyway with --force.")

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 from llamafit.core.machine import place_name
+from llamafit.core.shell import ShellCommand
 from llamafit.core.units import format_size
 from llamafit.launch.running import ServerStatus
 from llamafit.machine.fate import Fate
@@ -26,7 +27,7 @@ def _show_server(page: Page, status: ServerStatus) -> None:
     if status.addresses:
         state += f" at {' and '.join(status.addresses)}"
     page.prose(f"{state}; started {started} with")
-    page.command(launch.flags, 4)
+    page.command(ShellCommand(launch.flags), 4)
     page.line()
     rows = [titles("Pool", "Planned peak", *(() if used is None else ("In use now", "")))]
     for promise in launch.promises:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from llamafit.core.machine import place_name
+from llamafit.core.shell import ShellCommand
 from llamafit.core.text import plural
 from llamafit.core.units import GIB, format_size
 from llamafit.launch.router import PlannedRouter
@@ -21,7 +22,7 @@ from llamafit.report.listing import (
 )
 from llamafit.report.page import BAD, HEADING, QUIET, Cell, Page, styled, titles
 from llamafit.report.table import gib
-from llamafit.server.command import without_variables, words_of
+from llamafit.server.command import words_of
 
 NOTHING_TO_SERVE = "Every model is left out, so there is nothing to serve."
 _MOST_HARMS_NAMED = 3
@@ -72,19 +73,16 @@ def show_details(page: Page, planned: PlannedRouter) -> None:
         page.heading("Chosen flags")
     for name, launch in planned.several.launches.items():
         page.prose(name)
-        page.command(words_of(launch.command.chosen), 4)
+        page.command(ShellCommand(list(words_of(launch.command.chosen))), 4)
     if planned.may_start:
         page.heading("Command")
         page.command(typed_command(planned, secrets=False))
 
 
-def typed_command(planned: PlannedRouter, secrets: bool) -> list[str]:
-    """The command as a person would type it, with its changes to the environment."""
-    command = planned.command
-    settings = [f"{name}={value}" for name, value in planned.public_variables.items()]
-    if settings and not command.unset:
-        return ["env", *settings, *command.argv(secrets)]
-    return without_variables(command.unset, [*settings, *command.argv(secrets)])
+def typed_command(planned: PlannedRouter, secrets: bool) -> ShellCommand:
+    """The command with its changes to the environment."""
+    words, unset = planned.command.for_shell(secrets)
+    return ShellCommand(words, {**unset, **planned.public_variables})
 
 
 def why_left_out(why: LeftOut) -> str:
@@ -99,6 +97,11 @@ def why_left_out(why: LeftOut) -> str:
 
 def cost_of_one_more(several: SeveralPlans) -> str | None:
     harms = several.joint.harm_of_one_more
+    if not harms and (ram_bytes := several.joint.ram_of_one_more):
+        return (
+            f"With {several.joint.count + 1} at once, they would take {format_size(ram_bytes)} of "
+            "RAM before any cache, which leaves too little for other programs."
+        )
     if not harms:
         return None
     costs = [_cost(harm) for harm in harms[:_MOST_HARMS_NAMED]]

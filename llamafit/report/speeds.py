@@ -157,9 +157,9 @@ def _grid_legend(plan: Plan, absolute: bool) -> str:
 def show_offers(page: Page, plan: Plan, offered: Sequence[OfferedCommand]) -> None:
     if offered:
         page.heading("These may be faster")
-    for offer, argv in offered:
+    for offer, command in offered:
         page.prose(f"{offer_sentence(plan, offer)}:")
-        page.command(argv, 4)
+        page.command(command, 4)
 
 
 def offer_sentence(plan: Plan, offer: Offer) -> str:

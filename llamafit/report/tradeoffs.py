@@ -11,6 +11,7 @@ from llamafit.report.words import speed_change
 from llamafit.server.command import words_of
 
 TUNED = "`llamafit tune` measured this to be fastest here."
+_PASSES_VULKAN_LIMIT = "would pass Vulkan's 4 GiB for one tensor, as flash attention is off"
 _LEAST_SHOWN_RATIO = 1.01  # a smaller gain would read as 0%
 
 
@@ -52,12 +53,15 @@ def _would(plan: Plan, cause: Cause, lost: Alternative) -> str:
             return "would leave no room for another program to open the card"
         case Cause.NOT_WORTH_A_PROBE:
             return "would gain too little to be worth another probe"
+        case Cause.TENSOR_TOO_LARGE:
+            return _PASSES_VULKAN_LIMIT
     return "would not fit"
 
 
 def _context(plan: Plan, decision: Decision, lost: Alternative) -> str:
     why = {
         Cause.NO_ROOM: "no more fits",
+        Cause.TENSOR_TOO_LARGE: f"more {_PASSES_VULKAN_LIMIT}",
         Cause.TAKES_RAM: "more would take RAM that the rest needs",
         Cause.LEAVES_ROOM: "more would leave no room for other programs",
         Cause.NOT_WORTH_A_PROBE: "the probe confirmed this, and little more would fit",

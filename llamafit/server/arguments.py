@@ -172,7 +172,7 @@ def _spelling(
 ) -> tuple[str, ...]:
     """llama-server reads 32k as 32, and knows Q8_0 only in lower case."""
     if flag.key == "placement.gpu_layers" and value == values.ALL_LAYERS:
-        return (given[0].lower(),) if build.counts_output_layer_first else ("999",)
+        return (given[0].lower() if build.counts_output_layer_first else str(values.MANY_LAYERS),)
     if value is None and flag.key != "cache.flash":
         return ("-1",)  # `auto`, in the form that every build reads
     if type(value) is int or (type(value) is str and flag.read is not str):

@@ -3,9 +3,7 @@
 import contextlib
 import os
 import re
-import shutil
-import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +13,7 @@ from llamafit.core.errors import DoesNotFitError, InputError, ServerError
 from llamafit.server import process
 from llamafit.server.help_text import parse_help
 from llamafit.server.history import build_number
+from llamafit.server.programs import path_folders, programs_named
 from llamafit.server.stand_in import ASKED_VARIABLE, SERVER_NAME, is_llamafit
 
 ANSWER_LIMIT_S = 30.0  # Metal compiles its kernels on the first run
@@ -48,36 +47,35 @@ class Server:
         remote = ["--rpc", rpc] if rpc else []
         return _ask(self.path, {**self.environment, **variables}, "-v", *remote, "--list-devices")
 
-    def log_backends(self) -> str:
+    def log_backends(self, unset: str = "") -> str:
         """Naming a device starts the backends, and --version ends the run before one is opened."""
         argv = [*self.program, "-v", "--device", "CUDA0", "--version"]
-        return process.run(argv, self.environment, ANSWER_LIMIT_S).text
+        environment = {name: value for name, value in self.environment.items() if name != unset}
+        return process.run(argv, environment, ANSWER_LIMIT_S).text
 
 
 def find_server(given: str | None, environment: Mapping[str, str]) -> str | None:
+    on_path = path_folders(environment)
     if not given:
-        return _find_in(environment.get("PATH"))
+        return _find_in(on_path)
     path = os.path.expanduser(given if os.path.exists(given) else given.removesuffix(" serve"))
     if os.path.isdir(path):
-        found = _find_in(path) or shutil.which(SERVER_NAME, path=path)
+        found = _find_in([path]) or next(programs_named(SERVER_NAME, [path]), None)
     else:
-        found = shutil.which(path, path=environment.get("PATH"))
+        folder, name = os.path.split(path)
+        found = next(programs_named(name, [folder] if folder else on_path), None)
     if found and is_llamafit(found):
-        return _find_in(environment.get("PATH"))
+        return _find_in(on_path)
     if not found:
         problem = "is not an executable llama-server" if os.path.exists(path) else "does not exist"
         raise ServerError(f"--server: {given} {problem}. {HOW_TO_GET}")
     return found
 
 
-def _find_in(folders: str | None) -> str | None:
+def _find_in(folders: Sequence[str]) -> str | None:
     """A link to llamafit is passed over, since the real server is further along."""
-    for name in _PROGRAMS:
-        for folder in (os.defpath if folders is None else folders).split(os.pathsep):
-            found = shutil.which(name, path=folder)
-            if found and not is_llamafit(found):
-                return found
-    return None
+    found = (path for name in _PROGRAMS for path in programs_named(name, folders))
+    return next((path for path in found if not is_llamafit(path)), None)
 
 
 def has_commands(path: str) -> bool:
@@ -138,6 +136,8 @@ def _ask(path: str, environment: Mapping[str, str], *arguments: str) -> str:
             f"--rpc: no ggml-rpc-server of this build's version answers at {unreached[1]}. "
             "Start it, or take it out of --rpc."
         )
+    if output.status == process.DLL_NOT_FOUND:
+        raise process.lacks_dll(path)
     if "out of memory" in output.text:
         raise DoesNotFitError(
             f"a GPU is so full that {command} cannot even open it. Stop what is using the card, "
@@ -153,6 +153,4 @@ def _ask(path: str, environment: Mapping[str, str], *arguments: str) -> str:
 def how_it_ended(output: process.Output) -> str:
     if output.status is None:
         return "did not answer in time" if output.timed_out else "did not finish"
-    if output.status < 0:
-        return f"crashed ({signal.strsignal(-output.status)})"
-    return f"exited with status {output.status}"
+    return process.how_it_exited(output.status)

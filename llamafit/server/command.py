@@ -1,11 +1,11 @@
 """The command that starts llama-server: the user's arguments in their order, then ours."""
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from llamafit.core.capabilities import Capabilities
 from llamafit.core.secrets import masked, masked_words
+from llamafit.core.shell import ShellCommand, without_variables
 from llamafit.core.text import SECRET
 from llamafit.server import flags
 from llamafit.server.arguments import Argument
@@ -29,6 +29,9 @@ class Command:
     def argv(self, secrets: bool = False) -> list[str]:
         return [*self.program, *words_of(self.passed + self.chosen, secrets)]
 
+    def for_shell(self, secrets: bool = False) -> ShellCommand:
+        return without_variables(self.unset, self.argv(secrets))
+
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         return {name: value for name, value in inherited.items() if name not in self.unset}
 
@@ -41,13 +44,6 @@ def words_of(arguments: Iterable[Argument], secrets: bool = False) -> Iterator[s
             yield from (argument.words[0], SECRET)
         else:
             yield from masked_words(argument.words)
-
-
-def without_variables(names: Sequence[str], argv: list[str]) -> list[str]:
-    """The command as a person would type it to run with these variables unset."""
-    if not names or sys.platform == "win32":
-        return argv
-    return ["env", *(word for name in names for word in ("-u", name)), *argv]
 
 
 def argument_for(*words: str) -> Argument:

@@ -150,6 +150,7 @@ _OTHER = (
            "N_CPU_MOE_DRAFT SPEC_DRAFT_N_CPU_MOE", _first_experts),
 
     _value("cpu.threads", "-t --threads", "THREADS", values.whole_number(-INT32_MAX)),
+    _value("cpu.numa", "--numa", "NUMA"),
     _value("batch_threads", "-tb --threads-batch"),
     _value("alias", "--alias -a", "ALIAS"),
     _value("api_key", "--api-key", "API_KEY $LLAMA_API_KEY"),

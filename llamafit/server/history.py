@@ -60,6 +60,7 @@ _UNDATED = (
     "router_loads_drafts",
 )
 _LAST_TO_DROP_PROJECTOR = 9222
+_LAST_WITHOUT_VULKAN_COPY = 9222
 _ROTATION_SIGN_AFTER = 7880  # it came (21038) just after --checkpoint-every-n-tokens
 
 
@@ -74,6 +75,8 @@ def dated_capabilities(flags: Container[str], number: int | None) -> dict[str, A
     earliest, latest = _range_of_builds(flags)
     # This one costs memory, so it is assumed from the earliest date at which it may have come.
     found = {"rotates_quantized_cache": earliest >= _ROTATION_SIGN_AFTER}
+    # So does this one (25494, 27703), which 9222 lacks and 11669 has.
+    found["vulkan_copies_cache"] = earliest >= _LAST_WITHOUT_VULKAN_COPY
     found["router_takes_aliases"] = "--tags" in flags
     # It began at 8248, just after --tags came, and is over in 11669.
     found["router_opens_cards"] = "--tags" in flags and not _lost_no_mmap(flags)

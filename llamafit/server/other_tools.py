@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,8 @@ from llamafit.server import flags, process
 from llamafit.server.arguments import Argument, to_request
 from llamafit.server.build import ANSWER_LIMIT_S, Server
 from llamafit.server.help_text import parse_help
+from llamafit.server.programs import path_folders, programs_named
+from llamafit.server.values import ALL_LAYERS, MANY_LAYERS
 
 _Words = tuple[str, ...]
 
@@ -48,9 +49,7 @@ def find_tool(name: str, server: Server | None) -> Tool:
     if not server:
         return Tool(name, "")
     folders = [os.path.dirname(path) for path in (server.path, os.path.realpath(server.path))]
-    path = shutil.which(
-        name, path=os.pathsep.join([*folders, server.environment.get("PATH", os.defpath)])
-    )
+    path = next(programs_named(name, [*folders, *path_folders(server.environment)]), None)
     if not path:
         return Tool(name, "")
     output = process.run([path, "--help"], server.environment, ANSWER_LIMIT_S)
@@ -119,7 +118,8 @@ def _placement(
 ) -> Iterator[_Words]:
     """In llama-bench a comma asks for another run, so lists are joined in other ways."""
     asked = request.placement
-    yield from _given(("-rpc", asked.rpc), ("-ngl", asked.gpu_layers))
+    layers = MANY_LAYERS if asked.gpu_layers == ALL_LAYERS else asked.gpu_layers
+    yield from _given(("-rpc", asked.rpc), ("-ngl", layers))
     if asked.devices is not None:
         yield "-dev", "/".join(asked.devices) or "none"
     if asked.split:

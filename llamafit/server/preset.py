@@ -31,7 +31,10 @@ def read_preset(path: str) -> dict[str, Section]:
         cause = getattr(error, "strerror", None) or "it is no valid path"
         raise InputError(f"--models-preset: cannot read {path}: {cause}.") from None
     if len(data) > _LARGEST_FILE_BYTES or b"\0" in data:
-        raise InputError(f"--models-preset: {path} is not an INI file in UTF-8.")
+        raise InputError(
+            f"--models-preset: {path} is not an INI file in UTF-8. PowerShell's > writes UTF-16: "
+            "save it as UTF-8, or write it with `llamafit config router --output FILE`."
+        )
     return parse_preset(data.decode("utf-8-sig", "surrogateescape"), path)
 
 

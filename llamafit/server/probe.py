@@ -20,14 +20,16 @@ _ROW = re.compile(r"\|\s+- (\S+).*?(\d+) = +(\d+) \+ +(\d+) \+ +(\d+)(\)?)[^|]*\
 _NO_FLASH = re.compile("Flash Attention (was auto|not supported), set to disabled")
 _CUDA_OPTIONS = re.compile(r"\bCUDA : (.*?)(?:\| \w+ : |$)")
 _OUTPUT_LIMIT = re.compile(r"llama_context: n_outputs_max +=")
+_LAYERS = re.compile(r"offloaded \d+/(\d{1,4}) layers")
 _NO_ROW_SPLIT = re.compile(r"device (\S+) does not support split buffers")
 _CANNOT_LOAD = re.compile(r"error loading model: (.*)")
 _BAD_ARGUMENT = re.compile(r"error while handling argument .*|invalid argument: .*")
 _GAVE_UP = re.compile(
     r"failed to fit params|fitting params to free memory took|error while trying to fit"
 )
-_KEPT = (_ROW, _NO_FLASH, _CUDA_OPTIONS, _OUTPUT_LIMIT)
-_MAY_BE_KEPT = re.compile(r"MiB|\||Flash Attention|n_outputs_max")  # spares the slow patterns
+_KEPT = (_ROW, _NO_FLASH, _CUDA_OPTIONS, _OUTPUT_LIMIT, _LAYERS)
+# This one spares the slow patterns.
+_MAY_BE_KEPT = re.compile(r"MiB|\||Flash Attention|n_outputs_max|offloaded")
 
 
 class RefusedError(InputError):
@@ -41,7 +43,15 @@ def measure(
     shaping = [word for a in arguments if a.flag in flags.PROBED for word in a.words]
     files = [store.file_stamp(shard) for shard in shards]
     tuning = sorted(item for item in server.environment.items() if item[0].startswith("GGML_"))
-    key = "probe", server.stamp, files, shaping, devices, tuning
+    key = (
+        "probe",
+        [pattern.pattern for pattern in _KEPT],
+        server.stamp,
+        files,
+        shaping,
+        devices,
+        tuning,
+    )
     text = store.recall(*key)
     if text is None:
         text = _run(server, shards[0], shaping)
@@ -104,7 +114,9 @@ def parse(text: str) -> ProbeResult:
             sizes = (int(mib) * MIB for mib in match.group(3, 4, 5))
             earlier = rows.get(place, (0, 0, 0))
             rows[place] = ProbeRow(*(a + b for a, b in zip(earlier, sizes, strict=True)))
-    return ProbeResult(rows, not _NO_FLASH.search(text), _capabilities(text))
+    layers = _LAYERS.search(text)
+    layer_count = int(layers[1]) if layers else None
+    return ProbeResult(rows, not _NO_FLASH.search(text), _capabilities(text), layer_count)
 
 
 def _capabilities(text: str) -> dict[str, Any]:

@@ -1,17 +1,29 @@
 """Starts llama-server: for a moment as a child that cannot outlive us, or for good in our place."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO, NamedTuple, NoReturn
+from typing import IO, Any, NamedTuple, NoReturn
 
 from llamafit.core.errors import ServerError
 
 _OUTPUT_LINES = 200_000
+
+# Windows ends a process with these statuses, and prints nothing.
+DLL_NOT_FOUND = 0xC0000135
+_WINDOWS_FAILURES = {
+    DLL_NOT_FOUND: "lacks a DLL",
+    0xC0000139: "found a DLL of another version",
+    0xC000007B: "found a damaged DLL, or one for another processor",
+    0xC000001D: "uses an instruction that this CPU lacks",
+    0xC0000005: "crashed",
+}
+_NO_ERROR_DIALOGS = 0x0001  # SEM_FAILCRITICALERRORS
 
 
 class Output(NamedTuple):
@@ -53,6 +65,8 @@ def child(
     """The process, and all that it starts, ends with the block, even if llamafit is killed."""
     with contextlib.ExitStack() as stack:
         group = None if sys.platform == "win32" else stack.enter_context(_guarded_group())
+        if sys.platform == "win32":  # a missing DLL would open a dialog, and wait for a click
+            _kernel32().SetErrorMode(_NO_ERROR_DIALOGS)
         try:
             process = subprocess.Popen(
                 argv,
@@ -82,12 +96,14 @@ def _guarded_group() -> Iterator[int]:
         yield guard.pid
 
 
+def _kernel32() -> Any:
+    return vars(ctypes)["WinDLL"]("kernel32")
+
+
 @contextlib.contextmanager
 def _kill_on_close_job(pid: int) -> Iterator[None]:
     """Windows ends the processes of such a job when its last handle closes."""
-    import ctypes
-
-    kernel = vars(ctypes)["WinDLL"]("kernel32")
+    kernel = _kernel32()
     kernel.CreateJobObjectW.restype = kernel.OpenProcess.restype = ctypes.c_void_p
     job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
     limits = (ctypes.c_uint32 * 36)()  # a 64-bit JOBOBJECT_EXTENDED_LIMIT_INFORMATION
@@ -112,12 +128,30 @@ def become(argv: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             signal.signal(signal.SIGBREAK, signal.SIG_IGN)
             with _kill_on_close_job(process.pid):
-                sys.exit(process.wait())
+                status = process.wait()
+            if status == DLL_NOT_FOUND:
+                raise lacks_dll(argv[0])
+            sys.exit(ctypes.c_int32(status).value)  # Python turns a larger number into -1
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
         os.execve(argv[0], list(argv), environment)
     except OSError as error:
         raise _cannot_run(argv[0], error) from None
+
+
+def how_it_exited(status: int) -> str:
+    if status < 0:
+        return f"crashed ({signal.strsignal(-status)})"
+    if status in _WINDOWS_FAILURES:
+        return f"{_WINDOWS_FAILURES[status]} (status 0x{status:08X})"
+    return f"exited with status {status}"
+
+
+def lacks_dll(path: str) -> ServerError:
+    return ServerError(
+        f"{path} {how_it_exited(DLL_NOT_FOUND)}. Keep all files of llama.cpp's zip in one folder, "
+        "for CUDA with those of its cudart zip, and install Microsoft's Visual C++ Redistributable."
+    )
 
 
 def _cannot_run(path: str, error: OSError) -> ServerError:

@@ -12,6 +12,7 @@ from llamafit.core.units import HIGHEST_PORT, INT32_MAX, MIB, parse_size, parse_
 EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 DENSE_TENSORS = r"\.ffn_(up|down|gate)\."
 ALL_LAYERS = 999_999
+MANY_LAYERS = 999  # for a program that does not know the word `all`
 WHOLE_BATCH = 0  # as a value of -ub
 _MOST_LAYERS = 4096
 _NEGATIVE = re.compile(r"-0*[1-9][0-9]{0,8}")

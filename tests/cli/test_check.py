@@ -1,17 +1,24 @@
 import json
+import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
+import psutil
 import pytest
 
 from llamafit.core.units import MIB
 from llamafit.launch.check import run
-from llamafit.launch.check.meter import PoolReading
+from llamafit.launch.check.meter import MemoryMeter, PoolReading
+from llamafit.launch.check.spill import spill_found
 from llamafit.launch.check.verdict import Verdict
+from llamafit.launch.planning import PlannedLaunch
+from llamafit.launch.record import record
 from llamafit.launch.trial import TrialServer
-from llamafit.machine import neighbours
+from llamafit.machine import macos, neighbours, windows
 from llamafit.planner.policy import solve
+from llamafit.server.command import Command
 from tests import support
 from tests.support import zoo
 
@@ -134,7 +141,7 @@ def test_a_host_that_went_over_beside_a_card_is_told_its_ram():
 @pytest.mark.parametrize("flag", ["--context-shift", "--cache-reuse 64"])
 def test_a_shift_is_part_of_the_workload(flag):
     """A plan that does not count the shift is caught."""
-    forget = "from llamafit.memory import late_graphs as L; L._shift_bytes = lambda *_: 0"
+    forget = "from llamafit.memory import late_graphs as L; L._shift_bytes = lambda *_, **__: 0"
     argv = [sys.executable, "-c", f"{forget}; from llamafit.cli import main; main()", "check"]
     argv += [zoo("tiny-dense"), "--server", support.server("debian"), "--json", "--margin", "0M"]
     argv += f"-c 32k -np 32 -ub 64 -ctk q4_0 -ctv q4_0 --cache-ram 0 {flag}".split()
@@ -142,3 +149,48 @@ def test_a_shift_is_part_of_the_workload(flag):
     report = json.loads(done.stdout)
     over_bytes = report["measured"]["CUDA0"] - report["pools"][0]["planned"]
     assert not report["held"] and over_bytes > 32 * MIB
+
+
+def test_a_driver_that_spills_to_ram_is_caught():
+    """Its list leaves out another program, as Windows' does, and it fails no allocation."""
+    card = ["A:2000:8.9:used=600:blind:spill"]
+    result = check(
+        "llama-3.2-1b",
+        "debian",
+        "-c 12k -ctk f16 -ub 512 -np 1 --vram 2000M --cache-ram 0 --json",
+        card,
+    )
+    report = json.loads(result.stdout)
+    assert result.returncode == 3 and "to shared memory" in report["failure"]
+
+
+def test_windows_own_count_of_shared_memory_shows_a_spill(monkeypatch):
+    machine = support.machine(12, system="windows")
+    plan = solve(support.inputs("qwen3-30b-a3b", machine, "-c 8k --no-mmap"))
+    pinned = plan.tally["host", "weights"] + plan.tally["host", "compute"]
+
+    def found(shared_bytes):
+        monkeypatch.setattr(windows, "shared_gpu_bytes", lambda pids: shared_bytes)
+        return spill_found(plan, [], os.getpid())
+
+    assert found(None) is found(pinned + 100 * MIB) is None
+    assert "Prefer No Sysmem Fallback" in found(pinned + 900 * MIB)
+
+
+@pytest.mark.parametrize("platform", ["win32", "darwin"])
+def test_mapped_weights_count_once(monkeypatch, platform):
+    """The system's plain figure for a process has its mapped files, and these two have not."""
+    machine = support.machine(*([48] if platform == "darwin" else []))
+    metal = (replace(device, backend="Metal", integrated=True) for device in machine.devices)
+    flags = "-c 8k --no-repack --cache-ram 0"
+    plan = solve(support.inputs("llama-3.1-8b", replace(machine, devices=tuple(metal)), flags))
+    own_bytes = plan.host.planned_bytes - plan.host.bytes_of("weights")
+    monkeypatch.setattr(windows, "private_working_set_bytes", lambda pid: own_bytes)
+    monkeypatch.setattr(macos, "footprint_bytes", lambda pid: own_bytes)
+    monkeypatch.setattr(psutil.Process, "children", lambda *_, **__: [])
+    meter = MemoryMeter(record(PlannedLaunch(plan, Command((), (), (), ()), []), os.getpid()), [])
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        meter.sample([])
+    (host,) = meter.readings(plan)
+    assert host.measured_bytes == plan.host.planned_bytes

@@ -76,7 +76,7 @@ def test_the_real_router_gets_the_plans(lab, folder, tmp_path, build):
         for name, arguments in listed.items():
             assert value(arguments, "--ctx-size") == ("1024" if name == "vision" else "2048")
             assert (value(arguments, "--parallel"), value(arguments, "--fit")) == ("2", "off")
-            assert int(value(arguments, "--n-gpu-layers")) > 1 and "0.5" in arguments
+            assert value(arguments, "--n-gpu-layers") == "all" and "0.5" in arguments
 
         # A neighbour finds the children's memory taken, before they are loaded and after.
         def left_for_a_neighbour():

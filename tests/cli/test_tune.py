@@ -13,7 +13,6 @@ from llamafit.core.machine import HOST, Machine, Measurement
 from llamafit.core.measurements import with_measurements
 from llamafit.core.turn import Turn
 from llamafit.launch.trial import ServerDiedError
-from llamafit.launch.tuning import candidates
 from llamafit.launch.tuning.learning import Observation, estimate, learn
 from llamafit.launch.tuning.pacing import timed_turn
 from llamafit.launch.tuning.session import TimingSession
@@ -63,7 +62,6 @@ def made_up(cli, script, monkeypatch):
         return cli(command, *words, "--server", server, *flags.split())
 
     monkeypatch.setattr(TimingSession, "_running", running)
-    monkeypatch.setattr(candidates, "_cores", lambda: 8)
     monkeypatch.setattr(psutil, "cpu_percent", lambda interval: machine.busy_percent)
     machine.run = run
     return machine

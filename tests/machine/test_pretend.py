@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -12,7 +13,9 @@ from llamafit.core.options import OPTIONS, make_options
 from llamafit.core.request import Request
 from llamafit.core.units import GIB, MIB
 from llamafit.machine import rates
+from llamafit.machine.cpu import Cpu
 from llamafit.machine.detect import detect
+from llamafit.machine.host import Ram
 from llamafit.machine.links import PcieSlot, read_pcie_slots
 from llamafit.machine.nvml import NvmlCard
 from tests import support
@@ -53,7 +56,6 @@ def test_a_named_card_has_all_its_figures():
     (card,) = machine(gpu="4060").devices
     assert (card.tflops, card.architecture, card.capability) == (15.1, "ada", (8, 9))
     assert card.link_gbps == pytest.approx(12.5)  # it has eight lanes
-    assert card.free_bytes == machine(gpu="8G").devices[0].free_bytes
 
 
 def test_a_pretend_t4_offers_no_more_than_a_real_one():
@@ -164,7 +166,9 @@ def test_the_library_takes_them_as_keywords():
 
 def test_the_driver_describes_a_card_that_the_catalogue_lacks():
     card = NvmlCard("NVIDIA X", "u", GIB, GIB, (8, 9), 500, tflops=40, link=Link(4, 4))
-    (device,) = rates.with_rates([Device("CUDA0", "NVIDIA X", GIB, GIB)], [card], 64 * GIB, {})
+    (device,) = rates.with_rates(
+        [Device("CUDA0", "NVIDIA X", GIB, GIB, uuid="u")], [card], 64 * GIB
+    )
     assert (device.bandwidth_gbps, device.tflops, device.architecture) == (500, 40, "ada")
     assert device.link_gbps == Link(4, 4).gbps
 
@@ -176,8 +180,8 @@ def test_a_simulated_card_has_the_link_of_its_slot(lab):
 
 
 def test_a_nameless_radeon_is_known_by_its_target():
-    listed = [Device("ROCm0", "AMD Radeon Graphics", 32752 * MIB, 0, "ROCm")]
-    (device,) = rates.with_rates(listed, [], 64 * GIB, {"ROCm0": "gfx906"})
+    listed = [Device("ROCm0", "AMD Radeon Graphics", 32752 * MIB, 0, "ROCm", target="gfx906")]
+    (device,) = rates.with_rates(listed, [], 64 * GIB)
     assert (device.bandwidth_gbps, device.architecture) == (1024, "gcn")
 
 
@@ -189,7 +193,7 @@ def test_each_card_gets_its_own_slot(monkeypatch):
     ]
     monkeypatch.setattr(rates, "read_pcie_slots", lambda: slots)
     listed = [Device(f"ROCm{i}", "Radeon RX 7900 XTX", 24560 * MIB, 0, "ROCm") for i in range(3)]
-    assert [d.link_gbps for d in rates.with_rates(listed, [], 64 * GIB, {})] == [25, 3.1, 25]
+    assert [d.link_gbps for d in rates.with_rates(listed, [], 64 * GIB)] == [25, 3.1, 25]
 
 
 def test_sysfs_gives_the_narrowest_hop(tmp_path):
@@ -212,3 +216,23 @@ def test_sysfs_gives_the_narrowest_hop(tmp_path):
         PcieSlot("amd", None, (3, 4)),
         PcieSlot("intel", None, (4, 8)),
     ]
+
+
+IDLE_CARDS = tomllib.loads((support.ROOT / "tests/data/idle-cards.toml").read_text())
+
+
+@pytest.mark.parametrize(("name", "listed_mib"), IDLE_CARDS.items())
+def test_a_pretend_card_has_what_a_real_one_lists(cli, name, listed_mib):
+    (device,) = cli("devices", "--gpu", name, "--json").json["devices"]
+    assert abs(device["available"] // MIB - listed_mib) <= 100
+
+
+def test_a_pretend_machine_takes_nothing_of_this_one(cli, monkeypatch):
+    words = "explain", support.zoo("qwen3-30b-a3b"), "--gpu", "3060", "--system-ram", "64G"
+    plans = [cli(*words, "--json", *flags).json for flags in ((), ("-t", "12"))]
+    module = "llamafit.machine.detect"
+    monkeypatch.setattr(f"{module}.read_cpu", lambda: Cpu(1, 8, 1, numa_nodes=2))
+    monkeypatch.setattr(f"{module}.detect_ram", lambda: Ram(8 * GIB, GIB, commit_bytes=GIB))
+    for system in ("windows", "macos"):
+        monkeypatch.setattr(f"{module}._system", lambda system=system: system)
+        assert [cli(*words, "--json", *flags).json for flags in ((), ("-t", "12"))] == plans

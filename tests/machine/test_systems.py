@@ -248,3 +248,28 @@ def test_metals_limit_is_shown_and_raising_it_is_offered(cli):
     assert wired_mib < 24 * 1024
     assert cli(*line, "--vram", f"{wired_mib}M", "--json").json["spilled"] == 0
     assert "iogpu" not in cli("explain", support.zoo("llama-3.1-8b"), "--unified", "metal:24G").out
+
+
+def test_rocm_is_held_to_what_amdgpu_has_free(system, tmp_path):
+    system("linux", 62, 55)
+    add_gpu(tmp_path, "0000:03:00.0", "1002:744c", amdgpu(24560, 31744, False, used_mib=3000))
+    (device,) = detected("ROCm0: Radeon RX 7900 XTX (24560 MiB, 24500 MiB free)").devices
+    assert (device.free_bytes, device.gtt_bytes) == (21560 * MIB, 31744 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_warned"),
+    [
+        ("Intel(R) UHD Graphics 770 (ADL-S GT1)", True),
+        ("Intel(R) Graphics (RPL-P)", True),
+        ("Intel(R) Iris(R) Xe Graphics", True),
+        ("Intel(R) Arc(TM) 140V GPU (16GB)", False),
+        ("Intel(R) Graphics (LNL)", False),
+        ("Intel(R) Graphics (BMG G21)", False),
+        ("AMD Radeon 780M Graphics (RADV PHOENIX)", False),
+    ],
+)
+def test_a_small_intel_igpu_is_warned_of(system, name, is_warned):
+    system("linux", 32, 28)
+    machine = detected(f"Vulkan0: {name} (12000 MiB, 11000 MiB free)")
+    assert any("slower than the CPU" in warning for warning in machine.warnings) == is_warned

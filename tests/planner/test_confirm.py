@@ -3,12 +3,16 @@ import subprocess
 import sys
 from itertools import count
 
+import pytest
+
 from llamafit.core.machine import HOST
 from llamafit.core.probe_result import ProbeResult, ProbeRow
 from llamafit.core.units import GIB
 from llamafit.planner.confirm import confirmed
 from llamafit.planner.policy import solve
+from llamafit.planner.warnings import warnings
 from tests import support
+from tests.memory.test_against_server import BEFORE, family
 
 PLAN_EACH = """
 import json, sys, llamafit
@@ -57,3 +61,35 @@ def test_probes_that_never_agree_end_in_a_warning():
     inputs = support.inputs("llama-3.1-8b", support.machine(16), "-ctk f16 -np 1")
     plan = confirmed(inputs, lambda plan: as_planned(plan, GIB))
     assert plan.fits and not plan.measured and "did not settle" in plan.notes[0]
+
+
+@pytest.mark.parametrize("card_mib", [24000, 1000])
+def test_a_model_that_loops_though_its_header_does_not_say_so(script, tmp_path, card_mib):
+    (path,) = family("nanbeige", {}, BEFORE).write(tmp_path / "model.gguf")
+    server = script("debian", probe='exec $real "$@" --override-kv nanbeige.num_loops=int:2')
+
+    def plan(*flags):
+        words = "explain", path, "-c", "16k", "--server", server, "--json", *flags
+        report = json.loads(
+            support.run(*words, before=support.on_cards(f"A:{card_mib}:8.6")).stdout
+        )
+        chosen = report["argv"][report["argv"].index("-ngl") :]
+        return chosen, report["pools"][0], report["warnings"]
+
+    told = plan("--override-kv", "nanbeige.num_loops=int:2")
+    assert plan() == told and (told[0][1] == "all") == (card_mib == 24000)
+
+
+def test_a_probe_whose_weights_lie_elsewhere_frees_no_vram():
+    def measure(plan):
+        rows = as_planned(plan).rows
+        weights = rows["CUDA0"].model_bytes
+        rows["CUDA0"] = rows["CUDA0"]._replace(model_bytes=0)
+        rows[HOST] = rows[HOST]._replace(model_bytes=rows[HOST].model_bytes + weights)
+        return ProbeResult(rows)
+
+    inputs = support.inputs("llama-3.1-8b", support.machine(12), "-ctk f16")
+    plan = confirmed(inputs, measure)
+    assert plan.context == solve(inputs).context and not plan.measured
+    assert plan.tally[HOST, "weights"] > 4 * GIB
+    assert any("4.3 GiB of weights elsewhere" in warning for warning in warnings(plan))

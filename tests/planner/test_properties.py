@@ -91,7 +91,8 @@ def test_an_emitted_command_plans_to_the_same_memory(seed):
     pins = " ".join([addon, *rng.sample(PINS, rng.randint(0, 2))]).split()
     cards = [f"{rng.choice([4, 6, 8, 12, 24])}G" for _ in range(rng.randint(1, 3))]
     first = llamafit.plan(support.zoo(name), pins, gpu=cards, ram="64G")
-    again = llamafit.plan(None, first.argv[1:], gpu=cards, ram="64G")
+    ubatch = [] if "-ub" in first.argv else ["-ub", "512"]  # what the server then takes
+    again = llamafit.plan(None, [*first.argv[1:], *ubatch], gpu=cards, ram="64G")
     assert again.fits == first.fits
     if first.fits:
         assert memory_of(again.to_dict()) == memory_of(first.to_dict())

@@ -191,7 +191,9 @@ def test_an_automatic_context_never_fills_a_mac(plan):
 
 
 def test_nothing_is_pinned_or_said_to_be_left_when_ram_is_full(plan):
-    result = plan("qwen3-30b-a3b", "-c 64k -np 1 --turn 16k:1k@32k --gpu 3060 --system-ram 32G")
+    result = plan(
+        "qwen3-30b-a3b", "-c 64k -np 1 --turn 16k:1k@32k --gpu 3060:12.4G --system-ram 32G"
+    )
     assert "--load-mode" not in result.json["argv"]
     assert "has room for" in reason(result, "--cache-ram")
 

@@ -34,14 +34,11 @@ def test_a_tiny_model_is_served_on_each_build(tmp_path, name, flags):
     assert log.count("Warning:") == (name == "cpu-6441")
 
 
-def test_two_software_vulkan_devices(tmp_path, monkeypatch):
-    name = "cpu-9222"  # one build only: compiling its shaders takes a minute
-    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "0,0")
-    listing = build.read_server(support.server(name), os.environ).list_devices(None, {})
-    if "Vulkan1" not in listing:
-        pytest.skip("needs Mesa's software Vulkan driver")
-    flags = "-c", "8k", "--vram", "1000M", "-lv", "4", "--no-warmup"
-    with support.serving(serve("tiny-dense", name, *flags), tmp_path) as served:
+@pytest.mark.parametrize("name", ["cpu-9222", "debian-vulkan"])
+def test_two_vulkan_cards(tmp_path, name):
+    cards = support.on_cards(*["AMD Radeon RX 7600 (RADV NAVI33):8176:vulkan"] * 2)
+    flags = "-c", "8k", "-ts", "1,1", "-lv", "4", "--no-warmup"
+    with support.serving([*cards, *serve("tiny-dense", name, *flags)], tmp_path) as served:
         assert served.answers()
         log = served.log.read_text()
     assert "all 9 layers on 2 GPUs" in log

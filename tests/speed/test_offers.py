@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from llamafit.machine import detect
+from llamafit.machine.cpu import Cpu
 from llamafit.planner.offers import offers
 from llamafit.planner.policy import solve
 from tests import support
@@ -120,8 +121,8 @@ def test_threads_above_the_physical_cores_are_warned_of(explain, monkeypatch):
         plan = explain("tiny-dense", f"{flags} --json").json
         return [warning for warning in plan["warnings"] if "physical" in warning]
 
-    monkeypatch.setattr(detect, "physical_cores", lambda: 6)
-    assert warnings("-t 6") == warnings("-t -1") == warnings("--unified 64G -t 16") == []
-    assert "Give -t 6" in warnings("--gpu 24G --threads 16")[0]
+    monkeypatch.setattr(detect, "read_cpu", lambda: Cpu(6, 6, 12))
+    assert warnings("-t 6") == warnings("-t -1") == warnings("--gpu 24G -t 16") == []
+    assert "Give -t 6" in warnings("--threads 16")[0]
     monkeypatch.setenv("LLAMA_ARG_THREADS", "9")
     assert warnings("")[0].startswith("-t 9 is above")

@@ -81,17 +81,16 @@ class MemoryMeter:
     def readings(self, plan: Plan) -> list[PoolReading]:
         shared = [promise for promise in self.launch.promises if promise.pool == HOST]
         # A unified device that reports nothing is taken at its plan, unless the process holds it.
-        host_bytes = sum(
-            self.peaks.get(
-                promise.name, 0 if _in_process(plan, promise.name) else promise.planned_bytes
-            )
-            for promise in shared
-        )
+        host_bytes = 0
+        for promise in shared:
+            in_process = _in_process(plan, promise.name)
+            unreported_bytes = promise.mapped_bytes if in_process else promise.planned_bytes
+            host_bytes += self.peaks.get(promise.name, unreported_bytes)
         peaks = self.peaks | {HOST: host_bytes}
         return [PoolReading(pool, peaks.get(pool.name)) for pool in plan.pools if pool.items]
 
 
 def _in_process(plan: Plan, name: str) -> bool:
-    """Metal's buffers, and a software device's, are part of the process's own memory."""
+    """Metal's buffers, and a software device's, are the process's own memory or its mapped file."""
     device = next((device for device in plan.placement.devices if device.name == name), None)
     return not device or device.traits.wraps_mapped_file or "llvmpipe" in device.description

@@ -11,6 +11,7 @@ from llamafit.launch import trial
 from llamafit.launch.check import workload
 from llamafit.launch.check.learning import learn
 from llamafit.launch.check.meter import MemoryMeter
+from llamafit.launch.check.spill import spill_found
 from llamafit.launch.check.verdict import Verdict
 from llamafit.launch.download import fetch
 from llamafit.launch.job import Job
@@ -79,7 +80,11 @@ def _try(
             meter.finish(plan, job.list_devices)
         except trial.ServerDiedError as death:
             return planned, Verdict(meter.readings(plan), [], str(death), death.out_of_memory)
-        return planned, Verdict(meter.readings(plan), refused)
+        readings = meter.readings(plan)
+        # Managed memory is made to move, and NVML does not count it as the process's.
+        is_managed = "GGML_CUDA_ENABLE_UNIFIED_MEMORY" in job.environment
+        spill = None if is_managed else spill_found(plan, readings, running.server.pid)
+        return planned, Verdict(readings, refused, spill, out_of_memory=bool(spill))
 
 
 def _work(
@@ -94,6 +99,8 @@ def _work(
             status, reply = running.call(step.path, step.body, limit_s)
         except TimeoutError:
             running.require_no_failed_allocation()
+            if spill := spill_found(plan, [], running.server.pid):
+                raise trial.ServerDiedError(spill, out_of_memory=True) from None
             why = f"{step.stage}: the server did not answer in {limit_s:.0f} s, and was stopped."
             raise trial.ServerDiedError(why, out_of_memory=False) from None
         if status != 200:

@@ -12,7 +12,7 @@ _MARGIN_STEP_BYTES = 64 * MIB
 class Verdict(NamedTuple):
     readings: list[PoolReading]
     refused: list[str]  # parts of the workload that the server would not do
-    failure: str | None = None  # how the server died
+    failure: str | None = None  # how the server died, or that the driver spilled to RAM
     out_of_memory: bool = False
     tried_margin_bytes: int | None = None  # a wider margin with which it then held
     learnt: tuple[Measurement, ...] = ()  # what went into the profile

@@ -1,11 +1,8 @@
 """What is worth a start of the server: rivals of the plan, and plans that only teach."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
-
-import psutil
 
 from llamafit.core.machine import Machine
 from llamafit.core.units import GIB, MIB
@@ -68,9 +65,8 @@ def _others(job: Job, base: Plan) -> Iterator[Choices]:
         yield loading(job, pinned=not base.candidate.pinned_weights)
     if base.turn.users == 1:  # only one conversation is timed, and these gain less with several
         yield from (_OFFERED[offer.kind] for offer in offers(base) if offer.kind in _OFFERED)
-    if base.spilled_bytes:
+    if base.spilled_bytes and (cores := base.inputs.machine.cores):
         # A few cores can fill the RAM's bandwidth, and more then wait for each other.
-        cores = _cores()
         for threads in dict.fromkeys((cores // 2, cores - 1)):
             if threads:
                 yield {"-t": str(threads), "-tb": str(cores)}
@@ -80,11 +76,6 @@ def loading(job: Job, pinned: bool) -> Choices:
     if job.build.has("--load-mode"):
         return {"--load-mode": "none" if pinned else "mmap"}
     return {"--no-mmap" if pinned else "--mmap": ""}
-
-
-def _cores() -> int:
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
 
 
 def lessons(job: Job, base: Plan) -> list[Lesson]:

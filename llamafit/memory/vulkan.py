@@ -1,0 +1,110 @@
+"""What ggml-vulkan allocates after start-up, and the limits that it has.
+
+Each context keeps three buffers on each GPU: x, y and split_k. Each grows to its largest request,
+and they add up. GGML_VK_MEMORY_LOGGER=1 logs them as they grow.
+"""
+
+from functools import lru_cache
+
+from llamafit.core.machine import Device
+from llamafit.core.units import GIB, MIB
+from llamafit.memory.caches import block_cells, streams
+from llamafit.memory.compute import attended_cells, indexed_cells
+from llamafit.memory.configuration import CELL_PADDING, Configuration
+from llamafit.model.shape import Model
+
+# An operation on a tensor of this size runs on the CPU.
+TENSOR_LIMIT_BYTES = 4 * GIB
+
+# When flash attention copies K and V (ggml_vk_flash_attn). An unknown GPU is taken to copy both.
+_COPY_F16_CACHE = ("", "gcn", "cdna", "rdna1", "rdna2", "rdna3")
+_LEAST_F16_TOKENS = 256
+_NEVER_COPY = ("xe",)
+_LEAST_Q8_TOKENS = 64
+
+_TOP_K_BYTES = 8  # measured: what an indexer needs to sort one score
+_SPLIT_K_BYTES = 16 * MIB  # measured: at most 12 with 96 compute units
+_COMPRESSED_SPLIT_K_BYTES = 48 * MIB  # measured on DeepSeek V4
+# ggml_vk_guess_split_k cuts a product into at most 8 parts, and only to give idle compute units a
+# tile of 128 x 128 results each. The largest GPUs have just under 192 units.
+_MOST_PARTS = 8
+_MOST_PARTIAL_RESULTS = 192 * 128 * 128
+
+
+def scratch_bytes(config: Configuration, device: Device) -> int:
+    return _x_bytes(config, device) + _y_bytes(config, device) + _split_k_bytes(config)
+
+
+def _x_bytes(config: Configuration, device: Device) -> int:
+    """A copy of one block's cache as f16, which grows as the context fills."""
+    cell_values = [0]
+    for block in config.model.attention:
+        if config.model.latent:
+            continue  # its one head is read in place
+        heads = block_cells(config, block) * block.kv_heads
+        if config.cache.flash:
+            cell_values.append(heads * (block.head_k + block.head_v))
+        else:
+            cell_values.append(heads * max(block.head_k, block.head_v))
+    copy_bytes = 2 * max(cell_values) * _copied_streams(config, device)
+    return max(copy_bytes, _TOP_K_BYTES * config.ubatch * indexed_cells(config))
+
+
+def _copied_streams(config: Configuration, device: Device) -> int:
+    """How many slots' caches one micro-batch can have copied. Each must bring enough tokens."""
+    cache = config.cache
+    if not cache.flash:
+        return streams(config)
+    if not config.build.vulkan_copies_cache or cache.type_k != cache.type_v:
+        return 0
+    if cache.type_k in ("f16", "bf16") and device.architecture in _COPY_F16_CACHE:
+        return min(streams(config), config.ubatch // _LEAST_F16_TOKENS)
+    if cache.type_k == "q8_0" and device.architecture not in _NEVER_COPY and not device.coopmat2:
+        return min(streams(config), config.ubatch // _LEAST_Q8_TOKENS)
+    return 0
+
+
+def _y_bytes(config: Configuration, device: Device) -> int:
+    """The input of a product, as f16 or smaller. Weights are never converted."""
+    values = config.ubatch * _widest_input(config.model)
+    # Only NVIDIA's cards have coopmat2, and with it attention's scores are converted too.
+    may_have_coopmat2 = device.coopmat2 is not False and device.capability is not None
+    if may_have_coopmat2 and not config.cache.flash:
+        values = max(values, config.ubatch * config.model.most_heads * attended_cells(config))
+    return 2 * values
+
+
+@lru_cache(maxsize=4)
+def _widest_input(model: Model) -> int:
+    widths = [model.width, *(block.heads * block.head_v for block in model.attention)]
+    for name, shape, _, _ in model.tensors:
+        if len(shape) < 2 or not name.startswith("blk."):
+            continue
+        if "exps" not in name:
+            widths.append(shape[0] * (shape[2] if len(shape) > 2 else 1))
+        elif "down" in name:  # the other experts' matrices all read the same input
+            widths.append(shape[0] * model.experts_used)
+    return max(widths)
+
+
+def _split_k_bytes(config: Configuration) -> int:
+    """Partial results. Without flash attention, those of multiplying by V are the largest."""
+    model = config.model
+    sizes = [_COMPRESSED_SPLIT_K_BYTES if model.traits.compresses else _SPLIT_K_BYTES]
+    for block in () if config.cache.flash else model.attention:
+        results = min(_MOST_PARTS * config.ubatch * block.head_v, _MOST_PARTIAL_RESULTS)
+        sizes.append(4 * block.heads * results)
+    return max(sizes)
+
+
+def most_cells_without_flash(model: Model, ubatch: int) -> int:
+    """The longest context whose attention scores stay under the limit for one tensor."""
+    cells = (TENSOR_LIMIT_BYTES - 1) // (4 * ubatch * max(model.most_heads, 1))
+    return cells // CELL_PADDING * CELL_PADDING
+
+
+def attention_falls_to_cpu(config: Configuration) -> bool:
+    """Whether the end of a long prompt is too large for Vulkan. Its start still runs there."""
+    if config.cache.flash or not any(d.traits.has_vulkan_shaders for d in config.machine.devices):
+        return False
+    return attended_cells(config) > most_cells_without_flash(config.model, config.ubatch)

@@ -1,0 +1,91 @@
+"""What Windows' shells leave to a program. tests/lab/windows runs the rest under Wine."""
+
+import errno
+import json
+import sys
+
+import pytest
+
+from llamafit.cli import app
+from llamafit.core.errors import ServerError
+from llamafit.server import build, process
+from tests.support import zoo
+
+PRETEND = "--gpu", "24G"
+
+
+@pytest.fixture
+def models(tmp_path, monkeypatch):
+    folder = tmp_path / "models [new]"
+    folder.mkdir()
+    for name in ("tiny-dense", "tiny-moe"):
+        (folder / f"{name}.gguf").symlink_to(zoo(name))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    return folder
+
+
+@pytest.mark.parametrize("word", ["~/models [new]", "~/models [new]/*.gguf", "~/*/tiny-???*.gguf"])
+def test_a_tilde_and_wildcards_are_expanded(cli, models, word):
+    listed = cli("list", word, *PRETEND, "--json").json["models"]
+    assert [model["name"] for model in listed] == ["tiny-dense", "tiny-moe"]
+
+
+def test_a_wildcard_may_name_one_model(cli, models):
+    assert cli("flags", models / "*moe*", *PRETEND, "--json").value("-m").endswith("moe.gguf")
+    assert cli("flags", models / "*.gguf", *PRETEND).is_error(2, "second model")
+    assert cli("list", models / "*.bin").is_error(2, "*.bin does not exist")
+
+
+@pytest.mark.parametrize(
+    "line", ["config router {} --gpu 24G", "config llama-swap {} --gpu 24G", "devices --json"]
+)
+def test_output_writes_what_would_be_printed(cli, models, tmp_path, line):
+    words, path = [word.format(models) for word in line.split()], tmp_path / "é.txt"
+    written = cli(*words, "--output", path)
+    assert (written.status, written.out) == (0, "")
+    assert path.read_text("utf-8") == cli(*words).out
+
+
+def test_output_loses_nothing(cli, models, tmp_path):
+    (path := tmp_path / "kept.ini").write_text("mine")
+    assert cli("config", "router", tmp_path / "none", "--output", path).status == 2
+    assert path.read_text() == "mine"
+    assert cli("devices", "--output", tmp_path / "no/such").is_error(2, "cannot write")
+    assert cli("devices", "--output", tmp_path / "a.gguf").is_error(2, "like a model")
+    assert cli("devices", "--output", path).status == 0 and json.loads(path.read_text())["pools"]
+    assert cli("completion", "bash", "--output", path).out == "" and "complete" in path.read_text()
+
+
+def test_the_current_folder_comes_last(tmp_path, monkeypatch):
+    for folder in ("here", "named", "on path"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "llama-server.exe").touch(0o755)
+    monkeypatch.chdir(tmp_path / "here")
+
+    def folder_of(given, path):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "platform", "win32")
+            found = build.find_server(given, {"PATH": str(tmp_path / path)})
+        return found.removeprefix(f"{tmp_path}/").removesuffix("/llama-server.exe")
+
+    assert folder_of(str(tmp_path / "named"), "on path") == "named"
+    assert folder_of(None, "on path") == "on path"
+    assert folder_of(None, "none") == folder_of("./llama-server", "on path") == "here"
+
+
+def test_a_missing_dll_is_named(monkeypatch):
+    monkeypatch.setattr(process, "run", lambda *_: process.Output("", 3221225781, False))
+    with pytest.raises(ServerError, match=r"lacks a DLL \(status 0xC0000135\).*cudart"):
+        build.read_server("llama-server.exe", {})
+
+
+def test_a_closed_pipe_is_an_invalid_argument(cli, monkeypatch):
+    def write_to_closed_pipe(*_):
+        monkeypatch.setattr(sys, "platform", "win32")
+        monkeypatch.setattr(sys.stdout, "fileno", lambda: 1000, raising=False)
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(app, "run", write_to_closed_pipe)
+    result = cli("devices")
+    monkeypatch.undo()
+    assert (result.status, result.err) == (141, "")
