@@ -23,6 +23,7 @@ _MOST_DOT_PRODUCT_ROWS = 63  # beyond this, f16 tensor cores are preferred
 # ROCm's targets. Any other is taken to convert every weight in a large batch.
 _AMD_WITHOUT_DOT_PRODUCT = ("gfx900", "gfx902", "gfx904", "gfx909", "gfx90c")
 _AMD_THAT_NEVER_CONVERTS = ("gfx906", "gfx10", "gfx12")
+_AMD_WITH_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 _RDNA3_CONVERTS = ("Q2_K", "Q6_K", "IQ2_XS", "IQ2_S")
 
 
@@ -51,11 +52,17 @@ def _has_fast_f16(device: Device) -> bool:
     return capability >= _F16_TENSOR_CORES or capability == _P100
 
 
+def _has_fast_bf16(device: Device) -> bool:
+    if device.target:
+        return device.target.startswith(_AMD_WITH_BF16)
+    return (device.capability or _USUAL) >= _USUAL
+
+
 def _is_converted(build: Capabilities, device: Device, type_name: str, rows: int) -> bool:
     capability = device.capability or _USUAL
     if not is_quantized(type_name):
         slow_f16 = type_name == "F16" and not _has_fast_f16(device)
-        return slow_f16 or (type_name == "BF16" and capability < _USUAL)
+        return slow_f16 or (type_name == "BF16" and not _has_fast_bf16(device))
     if type_name in _NO_INTEGER_KERNEL or build.forces_cublas:
         return True
     if device.target in _AMD_WITHOUT_DOT_PRODUCT:

@@ -19,19 +19,24 @@ from llamafit.memory.conversion import conversion_bytes, sliced_conversion_bytes
 from llamafit.memory.outputs import logit_rows
 from llamafit.memory.placement import DeviceRole
 from llamafit.model.header import Tensor
-from llamafit.model.shape import Model
+from llamafit.model.shape import Block, Model
 
 # Fitted on simulated cards: the kernels' partial results, which do not grow with the input.
 _MATRIX_FIXUP_BYTES = 8 * MIB
 _ATTENTION_FIXUP_BYTES = 18 * MIB
 _WIDE_ATTENTION_FIXUP_BYTES = 36 * MIB  # for heads such as MLA's and Gemma 4's
 _WIDE_HEAD = 512
+_LAYER_MATRICES = ("blk.", "per_layer_model_proj.")
 _NEXTN_VOCABULARY = (".nextn.embed_tokens.weight", ".nextn.shared_head_head.weight")
 # Without virtual memory management (ggml_cuda_pool_leg), a buffer is 5% larger than it needs to be,
 # and is kept when it is outgrown.
 _LOOK_AHEAD = 1.05
-# Fitted: Radeons with no matrix cores hold up to this many partial copies of attention's result.
-_WITHOUT_MATRIX_CORES = re.compile(r"gfx(8..|90[0-79c]|10..)")
+# Where flash attention uses its tile kernel (ggml_cuda_get_best_fattn_kernel).
+_AMD_WITHOUT_MATRIX_CORES = re.compile(r"gfx(8..|90[0-79c]|10..)")
+_RDNA_WITH_MATRIX_CORES = ("gfx11", "gfx12")
+_WIDEST_RDNA_HEAD = 256
+_TENSOR_CORES_FROM = (7, 0)
+# Fitted: that kernel holds up to this many partial copies of attention's result.
 _PARTIAL_RESULTS, _WIDE_PARTIAL_RESULTS = 4, 2
 # Fitted: on cards after the first, the real compute buffer exceeds the probe's by up to this many.
 _UNPROBED_ACTIVATIONS = 2
@@ -148,11 +153,25 @@ def _attention_bytes(config: Configuration, device: Device) -> int:
         growing = growing * _outgrown_cells(cells) // max(cells, 1)
     is_wide = any(block.head_k >= _WIDE_HEAD for block in config.model.attention)
     fixup_bytes = _WIDE_ATTENTION_FIXUP_BYTES if is_wide else _ATTENTION_FIXUP_BYTES
-    if config.cache.flash and _WITHOUT_MATRIX_CORES.fullmatch(device.target or ""):
-        widest = max((block.heads * block.head_v for block in config.model.attention), default=0)
-        copies = _WIDE_PARTIAL_RESULTS if is_wide else _PARTIAL_RESULTS
-        fixup_bytes += copies * 4 * config.ubatch * widest
-    return growing + fixup_bytes
+    return growing + fixup_bytes + _partial_result_bytes(config, device)
+
+
+def _partial_result_bytes(config: Configuration, device: Device) -> int:
+    sizes = [0]
+    for block in config.model.attention if config.cache.flash else ():
+        if _uses_tile_kernel(device, block):
+            copies = _WIDE_PARTIAL_RESULTS if block.head_k >= _WIDE_HEAD else _PARTIAL_RESULTS
+            sizes.append(copies * 4 * config.ubatch * block.heads * block.head_v)
+    return max(sizes)
+
+
+def _uses_tile_kernel(device: Device, block: Block) -> bool:
+    if device.target is None:
+        return device.capability is not None and device.capability < _TENSOR_CORES_FROM
+    if device.target.startswith(_RDNA_WITH_MATRIX_CORES):
+        shares_kv_heads = 0 < block.kv_heads < block.heads
+        return block.head_k > _WIDEST_RDNA_HEAD or not shares_kv_heads
+    return bool(_AMD_WITHOUT_MATRIX_CORES.fullmatch(device.target))
 
 
 def _may_drop_outgrown(config: Configuration, device: Device) -> bool:
@@ -181,7 +200,7 @@ def _widest_matrices(model: Model) -> _WidestMatrices:
     distinct: dict[tuple[str, int], Tensor] = {}
     for tensor in model.tensors:
         name, shape, type_name, _ = tensor
-        if len(shape) < 2 or not (name.startswith("blk.") and name.endswith(".weight")):
+        if len(shape) < 2 or not (name.startswith(_LAYER_MATRICES) and name.endswith(".weight")):
             continue
         if name.endswith(_NEXTN_VOCABULARY):  # never multiplied by a whole micro-batch
             continue

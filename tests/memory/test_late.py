@@ -16,17 +16,20 @@ from tests.support import zoo
 pytestmark = pytest.mark.usefixtures("lab")
 
 CARD = "A:24000:8.6"
+P40 = "A:24000:6.1"
 HISTORY = list(range(40, 240))
 REUSE = [
     ("/completion", {"prompt": prompt, "n_predict": 1, "id_slot": 0})
     for prompt in (HISTORY, [*HISTORY[:30], *HISTORY[60:], 50])
 ]
 PROMPT = [("/completion", {"prompt": HISTORY * 3, "n_predict": 2})]
+LONG_PROMPT = [("/completion", {"prompt": HISTORY * 21, "n_predict": 2})]
 BURST = [("/completion", {"prompt": [[50 + i] for i in range(16)], "n_predict": 4})]
 REPEAT = [("/completion", {"prompt": [64] * 200, "n_predict": 99, "logit_bias": [[64, 1000]]})]
 SHIFT = "-c 64k -ub 64 -ctk q8_0 -ctv q8_0 --cache-reuse 16"
 ROWS = "-c 4k -sm row -ts 1,9 --no-probe"  # the older card makes both convert the output weight
 TENSOR = "-c 8k -sm tensor -ctxcp 0 --no-probe"
+LARGE_BATCH = "-c 8k -ub 2048"
 ALIGNMENT_MIB = 12  # each buffer is rounded up to 2 MiB
 
 
@@ -58,6 +61,8 @@ def spare_mib(pool, card):
         ("tiny-dense", "debian", [CARD] * 3, f"{SHIFT} -ts 1,1,1", REUSE, 1100),  # a pipeline
         ("llama-3.2-1b", "debian", ["A:9000:6.1"], "-c 4k -np 16", BURST, 32),  # has its kernels
         ("llama-3.2-1b", "debian", ["A:9000:6.0"], "-c 4k -np 1 --spec-default", REPEAT, 32),
+        ("glm-4.7-flash", "debian", [P40], LARGE_BATCH, LONG_PROMPT, 48),  # no tensor cores
+        ("gemma-4-e4b", "debian", ["A:9000:7.5"], LARGE_BATCH, LONG_PROMPT, 32),  # no bf16
         ("llama-3.2-1b", "cuda-7880", [CARD, "B:1500:8.9"], "-c 8k -sm row", PROMPT, 96),
         ("llama-3.2-1b", "cuda-7880", ["A:9000:6.1", CARD], f"{ROWS} -np 16", BURST, 256),
         ("qwen3.5-27b", "debian", [CARD] * 3, f"{TENSOR} -ts 5,3,2", PROMPT, 340),
