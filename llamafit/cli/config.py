@@ -36,12 +36,13 @@ def config(context: typer.Context, output: OutputFile = None) -> int:
     page = Page(sys.stderr)
     show_left_out(page, several.left_out)
     page.warnings(warnings)
+    inputs = [job.options.machine or "", *(w for a in job.arguments for w in a.words[1:])]
     if job.options.json:
         config_text = text if several.launches else None
         fields = several_object(several, warnings) | {"config": config_text, "sets": sets}
-        write_output(json_text(fields), output)
+        write_output(json_text(fields), output if several.launches else None, inputs)
     elif several.launches:
-        write_output(text, output)
+        write_output(text, output, inputs)
     if several.launches:
         return 0
     page.prose(NOTHING_TO_SERVE, 0, BAD)

@@ -29,7 +29,8 @@ def devices(context: typer.Context, output: OutputFile = None) -> int:
             "devices takes no model, and of the server's flags only --rpc and --device."
         )
     if job.options.json or output is not None:
-        write_output(json_text(machine_object(job.machine_file())), output)
+        text = json_text(machine_object(job.machine_file()))
+        write_output(text, output, [job.options.machine or ""])
     else:
         show_machine(Page(sys.stdout), job.machine())
     return 0

@@ -16,7 +16,7 @@ from llamafit.core.errors import InputError
 from llamafit.core.options import OPTIONS, Option, Options, make_options
 from llamafit.core.paths import expanded, with_home
 from llamafit.launch.job import Job, ServerSearch, job_for_line, search_machine_file, search_server
-from llamafit.server.arguments import split_line
+from llamafit.server.arguments import SplitLine, split_line
 
 Function = TypeVar("Function", bound=Callable[..., int])
 
@@ -60,6 +60,20 @@ def job_of(context: typer.Context) -> Job:
 def paths_of(context: typer.Context) -> list[str]:
     """The plain words of a command whose usage has PATH in place of MODEL."""
     return list(context.meta["paths"])
+
+
+def _with_wildcards_expanded(line: SplitLine) -> SplitLine:
+    """As a POSIX shell would leave it: after -m, every further match is a word of its own."""
+    loose = [path for word in line.loose for path in expanded(word)]
+    server: list[tuple[str, ...]] = []
+    for name, *values in line.server:
+        if name in ("-m", "--model") and values:
+            first, *others = expanded(values[0])
+            server.append((name, first))
+            loose += others
+        else:
+            server.append((name, *values))
+    return line._replace(loose=loose, server=server)
 
 
 class _TextOption(TyperOption):
@@ -114,7 +128,11 @@ class JobCommand(TyperCommand):
         line = split_line(args, self.arities, found.build)
         super().parse_args(ctx, [self._as_one_word(*group) for group in line.own])
         options = self._take_options(ctx, line.own)
-        line = line._replace(loose=[path for word in line.loose for path in expanded(word)])
+        line = _with_wildcards_expanded(line)
+        if "--output" not in found.build.arities and any(g[0] == "--output" for g in line.server):
+            raise InputError(
+                "--output is for config, devices and completion. Redirect this command's output."
+            )
         if "PATH" in self.usage:
             ctx.meta["paths"], line = line.loose, line._replace(loose=[])
         ctx.obj = job_for_line(line, options, found, environment, self.needs_server)

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,13 +46,19 @@ def read_json(path: Path) -> Any:
 
 
 def write_json(path: Path, value: object) -> None:
-    """A reader sees the old file or the new one, never half of either."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        replace_file(path, json.dumps(value).encode())
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """A reader sees the old file or the new one, never half of either. It raises OSError."""
     partial = path.with_suffix(f".{os.getpid()}.partial")
     try:
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            partial.write_text(json.dumps(value))
-            partial.replace(path)
+        partial.write_bytes(data)
+        with contextlib.suppress(OSError):  # there may be no old file
+            shutil.copymode(path, partial)
+        partial.replace(path)
     finally:
         _remove(partial)
 

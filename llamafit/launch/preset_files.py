@@ -85,10 +85,9 @@ def plain_path(path: str, can_hold: Callable[[str], bool] = preset.can_hold) -> 
 def save_preset(text: str) -> str:
     """The file is named by its contents, so that two routers never write to the same one."""
     folder = _folder("presets")
-    path, partial = folder / f"{_digest(text)}.ini", folder / f"{os.getpid()}.partial"
+    path = folder / f"{_digest(text)}.ini"
     try:
-        partial.write_bytes(text.encode("utf-8", "surrogateescape"))
-        partial.replace(path)
+        store.replace_file(path, text.encode("utf-8", "surrogateescape"))
     except OSError as error:
         raise LlamafitError(
             f"cannot write the router's preset in {folder}: {error.strerror}. "

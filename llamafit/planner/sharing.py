@@ -221,17 +221,34 @@ def _lower(sharing: Sharing, name: str, limits: Footprint) -> bool:
 
 def _grown(sharing: Sharing) -> Sharing:
     """Steps 2 and 3."""
-    if sharing.count > 1:
-        embedders = [name for name in sharing.plans if sharing.members[name].only_embeds]
-        capacity = dict(sharing.pools.capacity)
-        half_of_rest = (capacity[HOST] - sharing.peak_bytes(HOST)) // 2
-        capacity[HOST] -= min(_other_programs_bytes(sharing.pools), half_of_rest)
-        _grow(sharing, [name for name in sharing.plans if name not in embedders], capacity)
-        _grow(sharing, embedders, capacity)
+    if sharing.count <= 1:
+        for name in list(sharing.plans):
+            _leave_ram_to_other_programs(sharing, name)
+        return sharing
+    embedders = [name for name in sharing.plans if sharing.members[name].only_embeds]
+    capacity = _capacity_to_grow_into(sharing.pools, sharing.peak_bytes(HOST))
+    _grow(sharing, [name for name in sharing.plans if name not in embedders], capacity)
+    _grow(sharing, embedders, capacity)
     return sharing
 
 
-def _other_programs_bytes(pools: SharedPools) -> int:
+def _leave_ram_to_other_programs(sharing: Sharing, name: str) -> None:
+    """A model that is loaded by itself starts from its plan for the whole machine."""
+    member, pools = sharing.members[name], sharing.pools
+    capacity = _capacity_to_grow_into(pools, pools.footprint(member.least)[HOST])
+    if sharing.sizes[HOST][name] > capacity[HOST]:
+        plan = _plan_within(member.inputs, pools, capacity)
+        if plan and not member.is_harmed_by(plan):
+            sharing.put(name, plan)
+
+
+def _capacity_to_grow_into(pools: SharedPools, needed_ram_bytes: int) -> dict[str, int]:
+    half_of_rest = (pools.capacity[HOST] - needed_ram_bytes) // 2
+    kept_bytes = min(other_programs_bytes(pools), half_of_rest)
+    return pools.capacity | {HOST: pools.capacity[HOST] - kept_bytes}
+
+
+def other_programs_bytes(pools: SharedPools) -> int:
     """RAM that is not given to more models at once, or to longer contexts, unasked."""
     machine = pools.machine
     in_ram = machine.has_unified_memory or not machine.devices
@@ -296,7 +313,7 @@ def largest_harmless(
 ) -> tuple[Sharing, Sharing | None]:
     """The sharing with the largest count that harms no model and does not fill RAM, and the one
     that came after it."""
-    most_ram_bytes = pools.capacity[HOST] - _other_programs_bytes(pools)
+    most_ram_bytes = pools.capacity[HOST] - other_programs_bytes(pools)
     best = _least_sharing(pools, members, least_count)
     for count in range(least_count + 1, most_count + 1):
         one_more = _least_sharing(pools, members, count)

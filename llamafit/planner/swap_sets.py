@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 
+from llamafit.core.machine import HOST
 from llamafit.planner import shares
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.pools import SharedPools
-from llamafit.planner.sharing import Member, as_member
+from llamafit.planner.sharing import Member, as_member, other_programs_bytes
 from llamafit.planner.together import Confirm, JointPlan, ModelsAtOnce, plan_together
 
 _RESIDENTS_SHARE = 0.25  # of each pool: the most that is kept for embedders at all times
@@ -39,14 +40,16 @@ def plan_for_sets(
     peaks = {pool: shared.peak_bytes(pool) for pool in pools.capacity}
     all_residents = ModelsAtOnce(len(residents), len(residents))
     resident_models = {name: models[name] for name in residents}
-    parts = [
-        shared,
-        plan_together(resident_models, replace(pools, reserved=peaks), all_residents, confirm),
-        plan_together(solitary, pools, ModelsAtOnce(1, 1), confirm),
-    ]
+    resident = plan_together(
+        resident_models, replace(pools, reserved=peaks), all_residents, confirm
+    )
+    parts = [shared, resident, plan_together(solitary, pools, ModelsAtOnce(1, 1), confirm)]
     plans = {name: plan for part in parts for name, plan in part.plans.items()}
     left_out = {name: why for part in parts for name, why in part.left_out.items()}
-    return JointPlan(pools, shared.count, {n: plans[n] for n in models if n in plans}, left_out, [])
+    in_order = {name: plans[name] for name in models if name in plans}
+    free_bytes = pools.capacity[HOST] - peaks[HOST] - resident.peak_bytes(HOST)
+    kept_bytes = min(other_programs_bytes(pools), free_bytes)
+    return JointPlan(pools, shared.count, in_order, left_out, [], kept_ram_bytes=kept_bytes)
 
 
 def _residents(members: Mapping[str, Member], pools: SharedPools) -> list[str]:
@@ -64,7 +67,8 @@ def _residents(members: Mapping[str, Member], pools: SharedPools) -> list[str]:
 
 def sets_that_fit(joint: JointPlan, most_members: int, most_sets: int) -> list[tuple[str, ...]]:
     """Sets of two or more. There may be too many, so each model's best comes before the rest."""
-    plans, capacity = joint.plans, joint.pools.capacity
+    plans, capacity = joint.plans, dict(joint.pools.capacity)
+    capacity[HOST] -= joint.kept_ram_bytes
 
     def embedders_first(name: str) -> tuple[bool, int]:
         return plans[name].config.generates, plans[name].inputs.model.size_bytes

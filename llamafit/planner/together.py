@@ -50,6 +50,7 @@ class JointPlan:
     left_out: dict[str, LeftOut]
     harm_of_one_more: list[Harm]
     ram_of_one_more: int | None = None  # in bytes, where one more at once was tried and lost
+    kept_ram_bytes: int = 0  # for other programs: no set of models may take it
 
     def peak_bytes(self, pool: str) -> int:
         """The most that models loaded at once can take."""

@@ -81,8 +81,16 @@ def _of_pins(plan: Plan) -> Iterator[str]:
 
 
 def _of_threads(plan: Plan) -> Iterator[str]:
-    threads, cores = plan.inputs.request.cpu.threads, plan.inputs.machine.cores
-    if threads and cores and threads > cores:
+    machine, threads = plan.inputs.machine, plan.inputs.request.cpu.threads
+    cores = machine.cores
+    if threads is None or not cores:
+        return
+    if threads <= 0 and cores < (machine.server_threads or 0):
+        yield (
+            f"-t {threads} starts a thread for every CPU, but the server can use only "
+            f"{plural(cores, 'physical core')}. Give -t {cores}, or leave -t out."
+        )
+    if threads > cores:
         yield (
             f"-t {threads} is above the {plural(cores, 'physical core')} that the server can use, "
             f"which can make it many times slower. Give -t {cores}, or leave -t out."

@@ -1,5 +1,6 @@
 """What `explain` adds to the table: the layers, the reasons, the alternatives and the speed."""
 
+import sys
 from dataclasses import replace
 from math import ceil
 from pathlib import Path
@@ -35,7 +36,8 @@ def show_explanation(page: Page, job: Job, explanation: Explanation) -> None:
     show_speed(page, plan, outlook)
     show_offers(page, plan, offered)
     page.heading("Command, confirmed by the probe" if plan.measured else "Command")
-    if not job.options.server:
+    # On Windows a bare name may find another server in the current folder, or none.
+    if not job.options.server and sys.platform != "win32":
         command = replace(command, program=(Path(command.program[0]).stem, *command.program[1:]))
     page.command(command.for_shell())
 

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import shutil
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from llamafit.cli import app
 from llamafit.core.errors import ServerError
 from llamafit.server import build, process
+from tests import support
 from tests.support import zoo
 
 PRETEND = "--gpu", "24G"
@@ -33,6 +35,8 @@ def test_a_tilde_and_wildcards_are_expanded(cli, models, word):
 def test_a_wildcard_may_name_one_model(cli, models):
     assert cli("flags", models / "*moe*", *PRETEND, "--json").value("-m").endswith("moe.gguf")
     assert cli("flags", models / "*.gguf", *PRETEND).is_error(2, "second model")
+    assert cli("flags", "-m", models / "*moe*", *PRETEND, "--json").value("-m").endswith("moe.gguf")
+    assert cli("flags", "-m", models / "*.gguf", *PRETEND).is_error(2, "second model")
     assert cli("list", models / "*.bin").is_error(2, "*.bin does not exist")
 
 
@@ -54,6 +58,42 @@ def test_output_loses_nothing(cli, models, tmp_path):
     assert cli("devices", "--output", tmp_path / "a.gguf").is_error(2, "like a model")
     assert cli("devices", "--output", path).status == 0 and json.loads(path.read_text())["pools"]
     assert cli("completion", "bash", "--output", path).out == "" and "complete" in path.read_text()
+
+
+def test_output_replaces_no_model_and_no_input(cli, models, tmp_path):
+    blob, keys, machine = (tmp_path / name for name in ("sha256-12", "keys", "machine.json"))
+    shutil.copy(zoo("tiny-dense"), blob)
+    keys.write_text("secret")
+    cli("devices", *PRETEND, "--output", machine)
+    before = [path.read_bytes() for path in (blob, keys, machine)]
+    config = "config", "router", models, *PRETEND
+    assert cli(*config, "--output", blob).is_error(2, "is a model")
+    assert cli(*config, "--api-key-file", keys, "--output", keys).status == 2
+    assert cli("devices", "--machine", machine, "--output", machine).is_error(2, "is an input")
+    assert [path.read_bytes() for path in (blob, keys, machine)] == before
+
+
+def test_a_failure_leaves_the_old_output(cli, models, tmp_path):
+    (path := tmp_path / "kept.ini").write_text("mine")
+    too_small = *PRETEND, "--ram", "1M", "--vram", "1M"
+    refused = cli("config", "router", models, *too_small, "--json", "--output", path)
+    assert refused.status == 3 and refused.json["config"] is None
+    no_room = ["sh", "-c", 'ulimit -f 0; exec "$@"', "sh"]
+    full = support.run("devices", *PRETEND, "--output", path, before=no_room)
+    assert full.returncode == 2 and "cannot write" in full.stderr
+    assert path.read_text() == "mine" and not list(tmp_path.glob("*.partial"))
+
+
+def test_output_keeps_a_link_and_the_mode(cli, tmp_path):
+    (path := tmp_path / "real.json").touch(0o600)
+    (link := tmp_path / "link.json").symlink_to(path)
+    assert cli("devices", "--output", link).status == 0 and link.is_symlink()
+    assert json.loads(path.read_text())["pools"] and path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_misplaced_output_is_named(cli, models):
+    assert cli("list", models, "--json", "--output", "a.json").is_error(2, "is for config")
+    assert cli("devices", "--output", "--json").is_error(2, "needs a value")
 
 
 def test_the_current_folder_comes_last(tmp_path, monkeypatch):

@@ -147,3 +147,21 @@ def test_a_router_on_a_mac_leaves_a_quarter_of_the_ram():
     modest = joint(mac)
     assert modest.count == 2 and modest.peak_bytes("host") < 0.8 * 58 * GIB
     assert joint(replace(mac, ram_given=True)).count == 3
+
+
+@pytest.mark.parametrize("size", ["64G", "96G", "128G"])
+@pytest.mark.parametrize("kind", ["router", "llama-swap"])
+def test_no_config_for_a_mac_fills_its_ram(cli, kind, size):
+    names = "llama-3.2-1b", "llama-3.1-8b", "gemma-3-12b", "gpt-oss-20b", "qwen3-32b"
+    config = cli("config", kind, *map(zoo, names), "--unified", size, "--json").json
+    takes = {model["name"]: model["takes"][0]["bytes"] for model in config["models"]}
+    sets = [sum(takes[name] for name in members) for members in config["sets"] or ()]
+    (ram,) = config["pools"]
+    assert len(takes) == 5 and max(ram["planned"], *sets, 0) < 0.8 * ram["available"]
+
+
+def test_a_thread_for_every_cpu_is_too_many_under_a_quota(cli, monkeypatch):
+    words = "explain", zoo("tiny-dense"), "-t", "-1", "--json"
+    assert not any("-t -1" in warning for warning in cli(*words).json["warnings"])
+    monkeypatch.setattr(detect, "read_cpu", lambda: Cpu(2, 8, 16))
+    assert any("Give -t 2" in warning for warning in cli(*words).json["warnings"])
