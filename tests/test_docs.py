@@ -15,8 +15,8 @@ from llamafit.launch.tuning.result import TunedRow, Tuning
 from llamafit.launch.tuning.stopwatch import Timing
 from llamafit.machine.neighbours import LaunchRecord, Promise
 from llamafit.model import header
+from llamafit.planner.decide import solve
 from llamafit.planner.plan import AT_START, LATER
-from llamafit.planner.policy import solve
 from llamafit.planner.quants import Quant
 from llamafit.report.quants import quant_object
 from llamafit.report.servers import server_object

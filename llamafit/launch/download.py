@@ -5,7 +5,7 @@ from llamafit.launch.obstacles import with_obstacles
 from llamafit.launch.planning import PlannedLaunch, plan_inputs, with_command
 from llamafit.model.hub_files import hub_settings
 from llamafit.model.sources import ModelFiles, open_files
-from llamafit.planner.policy import solve
+from llamafit.planner.decide import solve
 
 
 def fetch(job: Job) -> ModelFiles | PlannedLaunch:

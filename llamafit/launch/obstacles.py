@@ -12,7 +12,7 @@ from llamafit.launch.device_check import with_devices
 from llamafit.launch.job import Job
 from llamafit.machine.selection import given_evidence, with_kind
 from llamafit.planner.plan import Plan
-from llamafit.planner.policy import best_fitting
+from llamafit.planner.search import best_plan
 
 _WIRED_STEP_BYTES = 512 * MIB
 
@@ -28,7 +28,7 @@ def with_obstacles(job: Job, plan: Plan) -> Plan:
 def _better_on(plan: Plan, machine: Machine) -> Plan | None:
     """A plan of the same context that fits where this one does not, or is whole where it is not."""
     inputs = replace(plan.inputs, machine=machine)
-    other = best_fitting(inputs.with_settings({"cache.context": plan.candidate.context}))
+    other = best_plan(inputs.with_settings({"cache.context": plan.candidate.context}))
     if other and (not plan.fits or (other.whole and other.spilled_bytes < plan.spilled_bytes)):
         return other
     return None

@@ -63,6 +63,7 @@ def plan_inputs(job: Job, files: ModelFiles, machine: Machine | None = None) -> 
         machine=machine or job.machine(),  # after the files, whose faults come first
         build=job.build,
         turn=job.options.turn or Turn(),
+        turn_is_given=job.options.turn is not None,
         users=job.options.users,
     )
     check_inputs(inputs, job.options.force)

@@ -17,6 +17,7 @@ from llamafit.machine import profile
 from llamafit.model.sources import ModelFiles
 from llamafit.planner.decision import Cause, Decision
 from llamafit.planner.plan import Plan
+from llamafit.planner.score import reread_share
 from llamafit.server import flags
 from llamafit.server.arguments import Argument
 
@@ -45,6 +46,7 @@ _FOR_ONE_USER = ("--spec-type", "-sm")  # one conversation is timed, and several
 _PINNING = (("--load-mode", "none"), ("--no-mmap", ""))
 _LEAST_CONTEXT_SHARE = 0.5
 _MORE_SPILL = 1.1  # free memory differs a little from one start to the next
+_MORE_REREAD = 0.05  # of the history: a preference may take a little of the prompt cache
 _MOST_SLOWDOWN = 1.15  # by the estimate, for the weights that a preference now pushes into RAM
 
 
@@ -105,7 +107,8 @@ def _is_now_slower(tuned: Plan, plan: Plan, winner: profile.Winner) -> bool:
     """The estimate overrules a measurement only for another turn, or once memory is tighter."""
     usual_bytes = max(plan.spilled_bytes, winner.spilled_bytes * _MORE_SPILL)
     is_as_timed = tuned.spilled_bytes <= usual_bytes and winner.turn == plan.inputs.turn
-    return not is_as_timed and tuned.cost > plan.cost * _MOST_SLOWDOWN
+    slowdown = tuned.speed.turn_seconds / plan.speed.turn_seconds
+    return not is_as_timed and slowdown > _MOST_SLOWDOWN
 
 
 def plan_with(
@@ -150,7 +153,7 @@ def _is_as_good(plan: Plan, base: Plan, choices: Choices) -> bool:
         return False  # the user's -b or -c is smaller
     if plan.config.paging and not base.config.paging:
         return False
-    keeps_caches = plan.cache_grade.essentials >= base.cache_grade.essentials
+    keeps_caches = reread_share(plan) <= reread_share(base) + _MORE_REREAD
     return plan.fits and plan.context >= least_context and keeps_caches
 
 

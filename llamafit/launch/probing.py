@@ -54,7 +54,9 @@ def _full_but_counted_on(inputs: PlanInputs) -> str | None:
 
 def _confirmed_with_devices(job: Job, path: str, inputs: PlanInputs) -> Plan:
     def confirmed_on(machine: Machine) -> Plan:
-        return confirmed(replace(inputs, machine=machine), lambda plan: probe_plan(job, path, plan))
+        # The same inputs are not searched again.
+        on_it = inputs if machine is inputs.machine else replace(inputs, machine=machine)
+        return confirmed(on_it, lambda plan: probe_plan(job, path, plan))
 
     machine = device_check.surveyed(job, shard_names(path), inputs.machine)
     try:

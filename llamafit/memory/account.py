@@ -32,6 +32,7 @@ class MemoryAccount:
     def __init__(self, config: Configuration) -> None:
         self.config, self.layout = config, config.layout
         self.caches = size_caches(config)
+        self._overheads: dict[tuple[str, DeviceRole], Tally] = {}
 
     def tally(self, placement: Placement) -> Tally:
         """Everything but the checkpoints and the prompt cache."""
@@ -108,6 +109,11 @@ class MemoryAccount:
 
     def overhead(self, device: Device, role: DeviceRole) -> Tally:
         """What a device takes beside its layers."""
+        if (device.name, role) not in self._overheads:
+            self._overheads[device.name, role] = self._find_overhead(device, role)
+        return self._overheads[device.name, role]
+
+    def _find_overhead(self, device: Device, role: DeviceRole) -> Tally:
         config, name, tally = self.config, device.name, Tally()
         if role.idle and not role.lead:
             if self.settled_bytes(name):

@@ -65,6 +65,14 @@ class DeviceRole(NamedTuple):
         return self.output or self.copies_output
 
 
+def spilled_bytes(config: Configuration, placement: Placement) -> int:
+    """Weights that are read on the host for each token, or would be on a GPU."""
+    layout = config.layout
+    on_devices = layout.size_before[placement.end] - layout.size_before[placement.first]
+    moved = sum(tensor.size_bytes for tensor in placement.moved)
+    return layout.size_before[-1] - on_devices + moved + layout.overridden_bytes
+
+
 def without_gpus(config: Configuration) -> Placement:
     return Placement((), (), config.layer_count)
 

@@ -194,7 +194,7 @@ def _outgrown_cells(cells: int) -> int:
     return total
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=128)
 def _widest_matrices(model: Model) -> _WidestMatrices:
     quantized = floats = widths = 0
     distinct: dict[tuple[str, int], Tensor] = {}

@@ -8,7 +8,6 @@ from llamafit.memory.configuration import Configuration
 
 _CELL_HEADER_BYTES = 12
 _SHORTEST_WORTH_SAVING = 512
-_SHORT_CONVERSATION = 2048  # what --cache-ram -1, which only limits tokens, is taken to fill with
 
 
 class HostCacheLimits(NamedTuple):
@@ -39,6 +38,9 @@ class SlotSnapshot(NamedTuple):
             return self.entry_bytes(_SHORTEST_WORTH_SAVING, min(checkpoints, 1))
         return 2 * self.entry_bytes(self.slot_tokens, checkpoints)
 
+    def total_bytes(self, limits: HostCacheLimits) -> int:
+        return self.checkpoints_bytes(limits) + self.prompt_cache_bytes(limits)
+
     def checkpoints_bytes(self, limits: HostCacheLimits) -> int:
         return self.slots * (limits.checkpoints + self.spare_checkpoints) * self.checkpoint_bytes
 
@@ -47,12 +49,7 @@ class SlotSnapshot(NamedTuple):
         limit = limits.cache_ram_mib * MIB
         if not limit or not largest:
             return 0
-        if limit < 0:
-            conversations = -(-self.total_tokens // _SHORT_CONVERSATION)
-            return (
-                conversations * self.entry_bytes(_SHORT_CONVERSATION, limits.checkpoints) + largest
-            )
-        # Otherwise an entry is made before any is evicted, and one always stays.
+        # Unless the limit is strict, an entry is made before any is evicted, and one always stays.
         return limit if self.strict else max(limit, largest) + largest
 
 

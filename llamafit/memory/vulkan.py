@@ -74,7 +74,7 @@ def _y_bytes(config: Configuration, device: Device) -> int:
     return 2 * values
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=128)
 def _widest_input(model: Model) -> int:
     widths = [model.width, *(block.heads * block.head_v for block in model.attention)]
     for name, shape, _, _ in model.tensors:

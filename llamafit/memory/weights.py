@@ -105,7 +105,7 @@ class _LoadedTensor(NamedTuple):
     place: str | None  # None: it follows its layer
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=128)
 def lay_out(
     model: Model,
     overrides: tuple[Override, ...],

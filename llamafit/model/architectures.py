@@ -34,6 +34,7 @@ class Architecture(NamedTuple):
     never_loads_nextn: bool = False
     reloads_embedding: bool = False  # a tied output is a second copy even on the host
     needs_f16: bool = False  # loses much quality with a q8_0 cache
+    needs_rotation: bool = False  # the same, unless the build rotates a quantized cache
     needs_probe: bool = False  # has buffers that no formula here was checked against
 
     # Drafts that only work beside their model.
@@ -72,7 +73,7 @@ ARCHITECTURES = {
     "gemma3": Architecture(slides=True, period=6),
     "gemma3n": Architecture(slides=True, period=5, cached_blocks=20),
     "gemma4": Architecture(slides=True, needs_f16=True, reloads_embedding=True),
-    "gpt-oss": Architecture(slides=True, period=2),
+    "gpt-oss": Architecture(slides=True, period=2, needs_rotation=True),
     "plamo3": Architecture(slides=True, period=8),
     **_each("afmoe cohere2 limite mellum muse-glimmer olmo2", _PERIOD_4),
     "exaone-moe": _PERIOD_4._replace(never_loads_nextn=True),

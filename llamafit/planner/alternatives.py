@@ -1,15 +1,16 @@
 """What else could be asked for: changes that would fit, and a grid of contexts and cache types."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from llamafit.core.units import GIB, round_up
-from llamafit.planner import choices, policy
-from llamafit.planner.automatic_context import largest
+from llamafit.planner import choices
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.outlook import longest_conversation, speed_at
 from llamafit.planner.plan import Plan
+from llamafit.planner.search import best_plan
 from llamafit.speed.turn import Speed
 
 _MOST_WAYS_OUT = 4
@@ -41,7 +42,15 @@ class WayOut(NamedTuple):
 
 
 def _with(inputs: PlanInputs, changes: dict[str, Any]) -> Plan | None:
-    return policy.best_fitting(inputs.with_settings(changes))
+    return best_plan(inputs.with_settings(changes))
+
+
+def _largest(values: range, plan_for: Callable[[int], Plan | None]) -> Plan | None:
+    """The plan of the largest of these values that has one."""
+    if not values or not plan_for(values[0]):
+        return None
+    first_without = bisect_left(values, True, lo=1, key=lambda value: plan_for(value) is None)
+    return plan_for(values[first_without - 1])
 
 
 def ways_out(plan: Plan) -> list[WayOut]:
@@ -62,7 +71,7 @@ def _changes(inputs: PlanInputs) -> Iterator[tuple[str, dict[str, Any]]]:
     context = choices.pinned_context(inputs)
     if context and not (inputs.users and inputs.users.context):
         shorter = range(choices.CONTEXT_STEP, context, choices.CONTEXT_STEP)
-        if plan := largest(shorter, lambda c: _with(inputs, {"cache.context": c})):
+        if plan := _largest(shorter, lambda c: _with(inputs, {"cache.context": c})):
             yield "A shorter context", {"cache.context": plan.candidate.context}
     for keys, why in _DROPPABLE.items():
         if any(map(request.is_given, keys)):
@@ -73,24 +82,22 @@ def _changes(inputs: PlanInputs) -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _less_for_users(inputs: PlanInputs) -> Iterator[WayOut]:
     users = inputs.users
-    if not users or not users.context:
+    if not users:
         return
 
     def plan_for(**changes: int) -> Plan | None:
-        return policy.best_fitting(replace(inputs, users=users._replace(**changes)))
+        return best_plan(replace(inputs, users=users._replace(**changes)))
 
-    shorter = range(choices.CONTEXT_STEP, users.context, choices.CONTEXT_STEP)
+    longest = users.context or choices.SHORTEST_USER_CONTEXT
+    shorter = range(choices.CONTEXT_STEP, longest, choices.CONTEXT_STEP)
+    fewer = range(1, users.conversations)
     for why, plan in (
-        ("A shorter context for each", largest(shorter, lambda c: plan_for(context=c))),
-        (
-            "Fewer users",
-            largest(range(1, users.conversations), lambda n: plan_for(conversations=n)),
-        ),
+        ("A shorter context for each", _largest(shorter, lambda tokens: plan_for(context=tokens))),
+        ("Fewer users", _largest(fewer, lambda count: plan_for(conversations=count))),
     ):
         if plan and (fitting := plan.inputs.users):
-            yield WayOut(
-                why, {}, plan, (("--users", f"{fitting.conversations}:{fitting.context}"),)
-            )
+            text = ":".join(str(part) for part in fitting if part)
+            yield WayOut(why, {}, plan, (("--users", text),))
 
 
 def _more_ram(plan: Plan) -> Iterator[WayOut]:
@@ -99,7 +106,7 @@ def _more_ram(plan: Plan) -> Iterator[WayOut]:
         ram_bytes = round_up(machine.ram_bytes + plan.host.short_bytes, GIB)
         larger = replace(plan.inputs, machine=replace(machine, ram_bytes=ram_bytes))
         why = "More RAM" if ram_bytes <= machine.ram_total_bytes else "A machine with more RAM"
-        if fitting := policy.best_fitting(larger):
+        if fitting := best_plan(larger):
             yield WayOut(why, {}, fitting, (("--ram", f"{ram_bytes // GIB}G"),))
 
 
@@ -108,9 +115,9 @@ class GridCell(NamedTuple):
     full: Speed  # with its context full
 
     @property
-    def full_cost(self) -> float:
-        """As `Plan.cost`, which makes up for a turn that a short context cut."""
-        return self.plan.cost * self.full.turn_seconds / self.plan.speed.turn_seconds
+    def token_seconds(self) -> float:
+        """The seconds for each token of the turn, of which a short context holds only a part."""
+        return self.full.turn_seconds / (self.plan.turn.prompt + self.plan.turn.reply)
 
 
 ContextGrid = dict[int, dict[str, GridCell | None]]
@@ -133,13 +140,7 @@ def grid(plan: Plan) -> ContextGrid:
     def plan_for(context: int, kind: str) -> Plan | None:
         if (context, kind, kind) == chosen:
             return plan if plan.fits else None
-        changes = {"cache.context": context, "cache.type_k": kind, "cache.type_v": kind}
-        if plan.fits and not plan.whole:
-            # Searching for the micro-batch again would take thrice as long, and seldom change it.
-            near = _with(inputs, changes | {"batch.ubatch": plan.candidate.ubatch})
-            if near and not near.paged_bytes:
-                return near
-        return _with(inputs, changes)
+        return _with(inputs, {"cache.context": context, "cache.type_k": kind, "cache.type_v": kind})
 
     def cell(context: int, kind: str) -> GridCell | None:
         other = plan_for(context, kind)

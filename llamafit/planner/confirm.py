@@ -6,16 +6,16 @@ from llamafit.core.machine import WIDE_MARGIN_BYTES
 from llamafit.core.probe_result import ProbeError, ProbeResult
 from llamafit.core.units import format_size
 from llamafit.memory.configuration import ProbeCorrection
-from llamafit.planner.choices import WORTH_IT
 from llamafit.planner.correction import Measure, corrected
+from llamafit.planner.decide import solve
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
-from llamafit.planner.policy import solve
+from llamafit.planner.score import score
 
 MOST_PLANS = 6  # that are probed in the search for one that holds
 _MOST_PLANS_ONCE_HELD = 3
 # A plan that holds is only given up, at the price of another run, for one this much better.
-_FASTER, _LONGER = 1.02, 1.05
+_BETTER_SCORE, _LONGER_CONTEXT = 1.02, 1.05
 _LARGEST_HOPELESS_CONTEXT = 1 << 20  # even a probe allocates a record for each cell
 
 
@@ -63,13 +63,8 @@ def _at_their_worst(inputs: PlanInputs) -> PlanInputs:
 
 
 def _is_better(plan: Plan, held: Plan) -> bool:
-    """The policy prefers `plan`, but by figures that may no longer admit the one that held."""
-    longer = plan.candidate.context / held.candidate.context
-    slower = plan.speed.turn_seconds / held.speed.turn_seconds
-    other_choices = plan.candidate._replace(context=0) != held.candidate._replace(context=0)
-    if longer <= 1 and slower > (WORTH_IT if other_choices else _FASTER):
-        return False
-    return other_choices or max(longer, 1 / longer) > _LONGER or slower * _FASTER < 1
+    gain = score(held).total / score(plan).total
+    return gain > _BETTER_SCORE or (gain > 1 and plan.context > held.context * _LONGER_CONTEXT)
 
 
 def _noted(plan: Plan) -> Plan:

@@ -1,10 +1,11 @@
 """Lists a plan's decisions: one for each setting that the user left open and the build has.
 
-A cause is never guessed. The alternative that lost is evaluated, and its plan tells why.
+Where the score chose against the server's default, the reason is the best plan with that default.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from llamafit.core.cache_types import is_quantized
@@ -12,14 +13,20 @@ from llamafit.core.machine import HOST, Device
 from llamafit.memory.account import MemoryAccount
 from llamafit.memory.draft import devices_of
 from llamafit.memory.loading import is_mapped, may_pin_weights, may_repack, metal_needs_copy
-from llamafit.memory.vulkan import attention_falls_to_cpu
 from llamafit.planner import choices
 from llamafit.planner.decision import Alternative, Cause, Decision, UnusedDevice
-from llamafit.planner.evaluate import can_pipeline, evaluate
 from llamafit.planner.host_caches import choose_limits
-from llamafit.planner.inputs import draft_kinds, projector_place, resolve
+from llamafit.planner.inputs import PlanInputs, draft_kinds, projector_place
+from llamafit.planner.pipeline import can_pipeline
 from llamafit.planner.placement import has_room_for_a_layer
 from llamafit.planner.plan import Plan
+from llamafit.planner.search import best_plan, log_ranking, nearest_plan
+
+
+def solve(inputs: PlanInputs) -> Plan:
+    """The best plan that fits, or else the one that comes nearest, with its decisions."""
+    log_ranking(inputs)
+    return with_decisions(best_plan(inputs) or nearest_plan(inputs))
 
 
 def with_decisions(plan: Plan) -> Plan:
@@ -31,40 +38,15 @@ def with_decisions(plan: Plan) -> Plan:
     return replace(plan, decisions=tuple(found))
 
 
-def _against(plan: Plan, setting: str, value: Any, lost: Any, **changes: Any) -> Decision:
-    """A decision for `value` over `lost`, whose candidate has these changes."""
-    # The room that is left for other programs is not to be what makes an alternative lose.
-    candidate = plan.candidate._replace(**changes)
-    if plan.whole:
-        candidate = candidate._replace(leaves_cards_open=False)
-    candidate = choices.with_input_ubatch(plan.inputs, candidate)
-    other = evaluate(plan.inputs, candidate)
-    if not other and attention_falls_to_cpu(resolve(plan.inputs, candidate)):
-        return Decision(setting, value, Cause.TENSOR_TOO_LARGE, Alternative(lost))
-    if not other or not other.fits:
-        return Decision(setting, value, Cause.NO_ROOM, Alternative(lost))
-    seconds = other.cost * plan.speed.turn_seconds / plan.cost  # for the plan's own turn
-    alternative = Alternative(lost, other.spilled_bytes, seconds, other.speed.prompt_tps)
-    return Decision(setting, value, _why_it_lost(plan, other), alternative)
-
-
-def _why_it_lost(plan: Plan, other: Plan) -> Cause:
-    if other.spilled_bytes > plan.spilled_bytes:
-        return Cause.SPILLS
-    if other.paged_bytes > plan.paged_bytes:
-        return Cause.PAGES
-    if other.context == plan.context and other.cost > plan.cost * choices.NOTICEABLE:
-        return Cause.SLOWER
-    if other.host.bytes_of("kv") or other.cache_grade < plan.cache_grade:
-        return Cause.TAKES_RAM
-    if not plan.whole:
-        return Cause.SLOWER
-    if other.context == plan.context and not choices.pinned_context(plan.inputs):
-        return Cause.SHORTENS_CONTEXT
-    keeping_open = other.candidate._replace(leaves_cards_open=True)
-    if not evaluate(plan.inputs, keeping_open, whole=True):
-        return Cause.LEAVES_ROOM
-    return Cause.NOT_WORTH_A_PROBE
+def _against(plan: Plan, setting: str, value: Any, lost: Any) -> Decision:
+    """A decision for `value` over `lost`, whose plan is what the user would get by giving it."""
+    changes = {setting: lost}
+    if setting == "cache.slots":
+        changes["cache.shared"] = True  # -np alone would divide the context
+    elif setting == "draft.type_k":
+        changes["draft.type_v"] = lost
+    inputs = replace(plan.inputs.with_settings(changes), may_spill=True)
+    return Decision(setting, value, Cause.SCORE, Alternative(lost, partial(best_plan, inputs)))
 
 
 def _placement(plan: Plan) -> Iterator[Decision]:
@@ -90,7 +72,7 @@ def _placement(plan: Plan) -> Iterator[Decision]:
 
 def _layers(plan: Plan) -> Decision:
     setting, count, most = "placement.gpu_layers", plan.gpu_layers, plan.config.layer_count
-    if not plan.inputs.machine.devices:
+    if not plan.placement.devices:
         return Decision(setting, count, Cause.NO_GPU)
     if count == most:
         return Decision(setting, count, Cause.BEST)
@@ -133,41 +115,22 @@ def _cache(plan: Plan) -> Iterator[Decision]:
         elif chosen.slots >= usual:
             yield Decision("cache.slots", chosen.slots, Cause.BEST)
         elif chosen.shared_cache:
-            yield _fewer_slots(plan, usual)
+            yield _against(plan, "cache.slots", chosen.slots, usual)
         else:
             yield Decision("cache.slots", chosen.slots, Cause.FOLLOWS_PIN)
     if chosen.shared_cache and not asked.shared:
         yield Decision("cache.shared", True, Cause.BEST)
 
 
-def _fewer_slots(plan: Plan, usual: int) -> Decision:
-    decision = _against(plan, "cache.slots", plan.candidate.slots, usual, slots=usual)
-    lost = decision.alternative
-    if plan.whole or not lost or not lost.turn_seconds:
-        return decision
-    if lost.turn_seconds > plan.speed.turn_seconds * choices.WORTH_IT:
-        return decision
-    # A loss of speed this small is allowed, so the slots lost for what else they take.
-    other = evaluate(plan.inputs, plan.candidate._replace(slots=usual))
-    if other and other.cache_grade < plan.cache_grade:
-        return decision._replace(cause=Cause.TAKES_RAM)
-    if not choices.pinned_context(plan.inputs):
-        return decision._replace(cause=Cause.SHORTENS_CONTEXT)
-    return decision
-
-
 def _context(plan: Plan) -> Decision:
-    tokens, most = plan.candidate.context, choices.largest_context(plan.inputs)
-    if choices.pinned_context(plan.inputs):
+    inputs, tokens = plan.inputs, plan.context
+    if choices.pinned_context(inputs):
         return Decision("cache.context", tokens, Cause.FOLLOWS_PIN)
-    if tokens >= most and most == plan.inputs.longest_context:
-        trained = Alternative(choices.largest_context(replace(plan.inputs, longest_context=None)))
-        if trained.value > tokens:
-            return Decision("cache.context", tokens, Cause.LEAVES_ROOM, trained)
-    if tokens >= most:
+    if tokens >= (trained := choices.trained_context(inputs)):
         return Decision("cache.context", tokens, Cause.BEST)
-    longer = min(tokens + choices.CONTEXT_STEP, most)
-    return _against(plan, "cache.context", tokens, most, context=longer)
+    if tokens == inputs.longest_context:
+        return Decision("cache.context", tokens, Cause.LEAVES_ROOM, Alternative(trained))
+    return _against(plan, "cache.context", tokens, min(2 * tokens, trained))
 
 
 def _key_type(plan: Plan) -> Decision:
@@ -176,17 +139,17 @@ def _key_type(plan: Plan) -> Decision:
         return Decision("cache.type_k", chosen, Cause.FOLLOWS_PIN)
     if chosen == "f16":
         return Decision("cache.type_k", chosen, Cause.BEST)
-    return _against(plan, "cache.type_k", chosen, "f16", type_k="f16", type_v="f16")
+    return _against(plan, "cache.type_k", chosen, "f16")
 
 
 def _batch(plan: Plan) -> Iterator[Decision]:
     inputs, chosen = plan.inputs, plan.candidate.ubatch
     asked, usual = inputs.request.batch, choices.usual_ubatch(inputs)
     if not asked.ubatch and chosen not in (usual, min(usual, plan.context)):
-        if choices.needs_whole_input(inputs):
+        if choices.ubatch_follows_context(inputs):
             yield Decision("batch.ubatch", chosen, Cause.REQUIRED)
         else:
-            yield _against(plan, "batch.ubatch", chosen, usual, ubatch=usual)
+            yield _against(plan, "batch.ubatch", chosen, usual)
     if not asked.size and chosen > inputs.build.default_batch:
         yield Decision("batch.size", chosen, Cause.REQUIRED)
 
@@ -252,9 +215,9 @@ def _why_host_cache_is_small(plan: Plan) -> Cause:
 
 
 def _pinning(plan: Plan) -> Decision:
-    if plan.inputs.build.has("--load-mode") or not plan.inputs.build.arities:
-        return _against(plan, "host_weights.load_mode", "none", "mmap", pinned_weights=False)
-    return _against(plan, "host_weights.mmap", False, True, pinned_weights=False)
+    if plan.inputs.build.has("--load-mode"):
+        return _against(plan, "host_weights.load_mode", "none", "mmap")
+    return _against(plan, "host_weights.mmap", False, True)
 
 
 def _without_pinned_weights(plan: Plan) -> Iterator[Decision]:
@@ -281,7 +244,7 @@ def _addon_places(plan: Plan) -> Iterator[Decision]:
     request, machine = plan.inputs.request, plan.inputs.machine
     if plan.candidate.projector_on_host and request.projector.offload is None:
         if projector_place(plan.inputs) != HOST:
-            yield _against(plan, "projector.offload", False, True, projector_on_host=False)
+            yield _against(plan, "projector.offload", False, True)
         else:
             cause = Cause.UNSUPPORTED if machine.devices else Cause.NO_GPU
             yield Decision("projector.offload", False, cause, Alternative(True))
@@ -303,5 +266,5 @@ def _addon_sizes(plan: Plan) -> Iterator[Decision]:
     if joins_images and inputs.request.projector.batch_tokens is None:
         yield Decision("projector.batch_tokens", 1, Cause.REQUIRED)
     if plan.config.draft and draft_type != "f16":
-        yield _against(plan, "draft.type_k", draft_type, "f16", draft_type="f16")
+        yield _against(plan, "draft.type_k", draft_type, "f16")
         yield Decision("draft.type_v", draft_type, Cause.REQUIRED)

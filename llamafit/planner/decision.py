@@ -1,35 +1,33 @@
 """What the planner chose for one setting, why, and what lost. Flags and prose come from this."""
 
+from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from llamafit.planner.plan import Plan
 
 
 class Cause(Enum):
     BEST = auto()  # nothing better exists, or it is the server's default and fits
+    SCORE = auto()  # the best plan with the alternative has a worse score, or there is none
     FOLLOWS_PIN = auto()  # another setting of the user's leaves no choice
     REQUIRED = auto()  # the server would not keep to the plan without it
     UNSUPPORTED = auto()  # the model, the build or the device cannot do the alternative
-    TENSOR_TOO_LARGE = auto()  # the alternative has a tensor that Vulkan leaves to the CPU
     NO_GPU = auto()
     NO_ROOM = auto()  # the alternative does not fit
-    SPILLS = auto()  # the alternative puts more weights in RAM
-    PAGES = auto()  # the alternative reads more experts from disk
     SLOWER = auto()
-    TAKES_RAM = auto()  # the alternative takes RAM that the host's caches or other programs need
     LEAVES_ROOM = auto()  # the alternative fits, but leaves too little for other programs
-    SHORTENS_CONTEXT = auto()
     UNUSED = auto()  # this server would make no use of the alternative
-    NOT_WORTH_A_PROBE = auto()  # the alternative gains too little to be confirmed
     TUNED = auto()  # `llamafit tune` timed it on this machine, and it won
 
 
 class Alternative(NamedTuple):
-    """The value that lost, with the figures of its plan where it has one."""
+    """The value that lost."""
 
     value: Any
-    spilled_bytes: int = 0
-    turn_seconds: float = 0
-    prompt_tps: float = 0
+    # With Cause.SCORE: the best plan that has it. It is searched for only when a reason is shown.
+    best_plan: "Callable[[], Plan | None]" = lambda: None
 
 
 class UnusedDevice(NamedTuple):

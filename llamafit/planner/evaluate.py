@@ -1,136 +1,165 @@
-"""Turns one candidate into a whole plan."""
+"""Turns one candidate into a plan: places its layers, loads its weights and sizes its caches."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
+from math import inf, prod
+from typing import NamedTuple
 
-from llamafit.core.machine import HOST, Device
+from llamafit.core.machine import HOST
 from llamafit.memory.account import MemoryAccount
-from llamafit.memory.loading import pageable_bytes
-from llamafit.memory.placement import Placement, Tally
+from llamafit.memory.configuration import Configuration
+from llamafit.memory.loading import is_mapped, may_pin_weights, pageable_bytes
+from llamafit.memory.placement import Placement, Tally, spilled_bytes
 from llamafit.memory.snapshots import HostCacheLimits
-from llamafit.memory.vulkan import attention_falls_to_cpu
 from llamafit.planner import choices
 from llamafit.planner.host_caches import choose_limits
 from llamafit.planner.inputs import Candidate, PlanInputs, resolve
-from llamafit.planner.placement import overfull, place
+from llamafit.planner.placement import overfull, placements
 from llamafit.planner.plan import Plan
-from llamafit.planner.split_search import Evaluation, kept_devices, kept_open_bytes
-from llamafit.speed.processors import device_gbps, host_gbps
+from llamafit.planner.score import loading_prices, score, total_price
+from llamafit.planner.spill import spill_chooser
+from llamafit.planner.split_search import Evaluation
 from llamafit.speed.timer import TurnTimer
 
 _PAGING_CACHE_SHARE = 0.1  # of RAM: all the rest is better spent on experts
 _LEAST_RESIDENT_SHARE = 0.1  # of the host's experts; with less, every token waits for the disk
+_UNPINNED_SHARE = 0.25  # of the available RAM. The system can never take pinned RAM back
+# Of the RAM that the weights leave, where an automatic context is in RAM.
+_CONTEXT_SHARE = 0.5
+_FREE_SHARE = 0.2  # for other programs: the caches do not take it either
 
 
+class Option(NamedTuple):
+    """One way to run a candidate: where its layers go, and how the weights in RAM are loaded."""
+
+    seconds: float  # of a turn, times the price of the loading. Its caches in RAM can only add
+    candidate: Candidate
+    placement: Placement
+
+
+def timer_for(inputs: PlanInputs, candidate: Candidate) -> TurnTimer:
+    """The turn is the same at any context, so many candidates share a timer."""
+    return _timer(
+        inputs, candidate.type_k, candidate.type_v, candidate.ubatch, candidate.pinned_weights
+    )
+
+
+@lru_cache(maxsize=256)
+def _timer(inputs: PlanInputs, type_k: str, type_v: str, ubatch: int, pinned: bool) -> TurnTimer:
+    candidate = Candidate(
+        context=choices.pinned_context(inputs) or choices.trained_context(inputs),
+        type_k=type_k,
+        type_v=type_v,
+        slots=choices.slot_counts(inputs)[-1],
+        shared_cache=choices.shares_cache(inputs),
+        ubatch=ubatch,
+        flash=choices.uses_flash(inputs),
+        pinned_weights=pinned,
+    )
+    return TurnTimer(resolve(inputs, candidate), choices.scored_turn(inputs))
+
+
+def least_seconds(inputs: PlanInputs, candidate: Candidate) -> float:
+    """No option of this candidate has a shorter turn, whatever its context and its slots."""
+    return _least_seconds(inputs, timer_for(inputs, candidate._replace(pinned_weights=True)))
+
+
+@lru_cache(maxsize=64)
+def _least_seconds(inputs: PlanInputs, timer: TurnTimer) -> float:
+    machine, layout = inputs.machine, timer.config.layout
+    room = (d.free_bytes - d.margin_bytes - machine.driver_bytes(d) for d in machine.devices)
+    short_bytes = max(layout.size_before[-1] - sum(max(size, 0) for size in room), 0)
+    if not short_bytes or not machine.devices:
+        return timer.least_seconds()
+    experts = spill_chooser(layout, experts=True)  # they cost the least in RAM
+    expert_bytes = min(short_bytes, experts.total_bytes(0, inputs.model.layer_count))
+    read_bytes = expert_bytes * experts.read_share + short_bytes - expert_bytes
+    return timer.least_seconds(short_bytes, read_bytes)
+
+
+@lru_cache(maxsize=4)
 def evaluation_of(inputs: PlanInputs, candidate: Candidate) -> Evaluation:
-    config = resolve(inputs, candidate)
-    turn = inputs.turn.within(config.cache.slot_tokens)
-    if inputs.users:
-        turn = turn._replace(users=inputs.users.conversations)
-    return Evaluation(inputs, candidate, MemoryAccount(config), TurnTimer(config, turn))
+    account = MemoryAccount(resolve(inputs, candidate))
+    return Evaluation(inputs, candidate, account, timer_for(inputs, candidate))
 
 
-def evaluate(inputs: PlanInputs, candidate: Candidate, whole: bool = False) -> Plan | None:
-    """The plan may be short of RAM. None: the devices cannot hold what they must.
-
-    `whole`: nothing may move to the host that the user did not put there.
-    """
-    evaluation, plan = evaluation_of(inputs, candidate), None
-    if attention_falls_to_cpu(evaluation.account.config) and _could_be_smaller(inputs, candidate):
-        return None
-    whole = whole or inputs.request.placement.gpu_only
-    for devices in _device_choices(evaluation):
-        if placement := place(evaluation, devices, whole):
-            plan = _with_pipelining(evaluation, placement)
-            if plan.fits:
-                return _with_best_link_first(evaluation, plan, devices, whole)
-    return plan
+def options_for(inputs: PlanInputs, candidate: Candidate) -> list[Option]:
+    """Those that fit the devices, the fastest first."""
+    evaluation, options = evaluation_of(inputs, candidate), []
+    for placement in placements(evaluation):
+        for loading in _loadings(evaluation, placement):
+            seconds = timer_for(inputs, loading).estimate(placement).turn_seconds
+            seconds *= prod(loading_prices(loading).values())
+            options.append(Option(seconds, loading, placement))
+    return sorted(options, key=lambda option: option.seconds)
 
 
-def _could_be_smaller(inputs: PlanInputs, candidate: Candidate) -> bool:
-    """Whether llamafit chose this context or this micro-batch, and could choose a smaller one."""
-    if candidate.ubatch > choices.first_ubatch(inputs, candidate.context):
-        return True
-    return not choices.pinned_context(inputs) and candidate.context > choices.useful_context(inputs)
+def best_of(inputs: PlanInputs, options: list[Option]) -> Plan | None:
+    """The plan with the lowest score, of the options that also fit in RAM."""
+    best, best_score = None, inf
+    for seconds, candidate, placement in options:
+        if best and seconds * total_price(inputs, candidate) >= best_score:
+            break
+        plan = complete(evaluation_of(inputs, candidate), placement)
+        if plan.fits and not _crowds_ram(plan) and (total := score(plan).total) < best_score:
+            best, best_score = plan, total
+    return best
 
 
-def _with_best_link_first(
-    evaluation: Evaluation, plan: Plan, devices: list[Device], whole: bool
-) -> Plan:
-    """The first card does every upload, so its link sets the speed of prompts."""
-    lead, asked, projector = (
-        plan.placement.lead,
-        plan.inputs.request.placement,
-        plan.config.projector,
-    )
-    is_order_pinned = asked.devices or asked.split or asked.split_mode != "layer"
-    # Newer builds put the projector on whichever card is named first.
-    if (
-        not lead
-        or not plan.spilled_bytes
-        or is_order_pinned
-        or (projector and projector.place != HOST)
-    ):
-        return plan
-    local = [device for device in devices if not device.traits.is_remote]
-    best = max(local, key=lambda device: device.link_gbps or 0)
-    if not lead.link_gbps or (best.link_gbps or 0) <= lead.link_gbps:
-        return plan
-    order = sorted(devices, key=lambda device: (not device.traits.is_remote, device is not best))
-    placement = place(evaluation, order, whole)
-    other = placement and complete(evaluation, placement)
-    return other if other and other.fits and other.cost < plan.cost else plan
-
-
-def evaluate_anyway(inputs: PlanInputs, candidate: Candidate) -> Plan:
-    """As `evaluate`, with a plan that overfills its devices in place of None."""
-    if plan := evaluate(inputs, candidate):
-        return plan
+def overfull_plan(inputs: PlanInputs, candidate: Candidate) -> Plan:
+    """For a candidate that does not fit: the plan that shows by how much."""
     evaluation = evaluation_of(inputs, candidate)
-    return complete(evaluation, overfull(evaluation))
+    options = options_for(inputs, candidate)
+    return complete(evaluation, options[0].placement if options else overfull(evaluation))
 
 
-def _device_choices(evaluation: Evaluation) -> list[list[Device]]:
-    """A card that is slower than the host is only used when its memory is needed."""
-    machine = evaluation.inputs.machine
-    everything, kept = list(machine.devices), kept_devices(evaluation, machine.devices)
-    useful = [
-        device
-        for device in everything
-        if device.name in kept or device_gbps(machine, device) > host_gbps(machine)
-    ]
-    return [useful, everything] if useful and useful != everything else [everything]
+def _loadings(evaluation: Evaluation, placement: Placement) -> Iterator[Candidate]:
+    """The ways to hold the weights in RAM: mapped, pinned, or mapped and partly on disk."""
+    inputs, candidate, account, _ = evaluation
+    yield candidate
+    if may_pin(inputs, account.config, placement):
+        yield candidate._replace(pinned_weights=True)
+    may_page = not inputs.machine.ram_given and not inputs.machine.has_unified_memory
+    if may_page and pageable_bytes(account.config, placement):
+        yield candidate._replace(paging=True)
 
 
-def can_pipeline(inputs: PlanInputs, placement: Placement) -> bool:
-    """Whether the server would run the cards as a pipeline (the constructor of llama_context)."""
-    request = inputs.request
-    return (
-        len(placement.devices) > 1
-        and sum(placement.counts) == inputs.model.layer_count
-        and request.placement.split_mode == "layer"
-        and request.cache.offload
-        and not (placement.moved or request.placement.overrides)
-    )
+def may_pin(inputs: PlanInputs, config: Configuration, placement: Placement) -> bool:
+    """A card uploads pinned weights directly, and mapped ones through the driver's buffer."""
+    asked, lead = inputs.request.host_weights, placement.lead
+    if asked.load_mode not in (None, "auto") or asked.mmap is not None or asked.mlock:
+        return False  # the user has chosen
+    if not inputs.build.arities:
+        return False  # builds have either --no-mmap or --load-mode, and refuse the other
+    if not lead or lead.integrated or not lead.traits.has_pinned_buffer or asked.no_host:
+        return False
+    in_ram_bytes = spilled_bytes(config, placement)
+    if not in_ram_bytes or not is_mapped(config, placement) or not inputs.machine.can_pin_ram:
+        return False
+    in_ram_bytes += config.layout.placed_bytes[HOST, "weights"] - config.layout.overridden_bytes
+    return may_pin_weights(config, placement, in_ram_bytes)
 
 
-def _with_pipelining(evaluation: Evaluation, placement: Placement) -> Plan:
-    """It speeds up long prompts for four copies of the inputs, so it gets memory that is spare."""
-    plan = complete(evaluation, placement)
-    if can_pipeline(evaluation.inputs, placement):
-        pipelined = complete(evaluation, placement._replace(pipelined=True))
-        keeps_prompt_cache = pipelined.limits.cache_ram_mib or not plan.limits.cache_ram_mib
-        keeps_cards_open = all(
-            pool.spare_bytes >= kept_open_bytes(evaluation, pool.device)
-            for pool in pipelined.device_pools
-            if pool.device and pool.items
-        )
-        if pipelined.fits and keeps_prompt_cache and keeps_cards_open:
-            return pipelined
-    return plan
+def _crowds_ram(plan: Plan) -> bool:
+    """Whether the plan takes RAM for a longer context or for pinning that others should have."""
+    host = plan.host
+    if plan.candidate.pinned_weights and host.room_bytes < host.available_bytes * _UNPINNED_SHARE:
+        return True
+    left_bytes = _ram_for_longer_context(plan)
+    return 0 < left_bytes * _CONTEXT_SHARE < host.bytes_of("kv", "compute", "scratch")
+
+
+def _ram_for_longer_context(plan: Plan) -> int:
+    """What the weights leave, if an automatic context above the minimum is in RAM. Or else 0."""
+    inputs, host = plan.inputs, plan.host
+    if choices.pinned_context(inputs) or plan.context <= choices.minimum_context(inputs):
+        return 0
+    return host.available_bytes - host.bytes_of("weights") if host.bytes_of("kv") else 0
 
 
 def complete(evaluation: Evaluation, placement: Placement) -> Plan:
-    """Add the host's caches and the speed to a placement."""
+    """Adds the caches in RAM and the speed to a placement."""
     inputs, candidate, account, timer = evaluation
     config, snapshot = account.config, account.snapshot
     bare = Plan(
@@ -141,14 +170,14 @@ def complete(evaluation: Evaluation, placement: Placement) -> Plan:
         tally=account.tally(placement),
         snapshot=snapshot,
         limits=HostCacheLimits(0, 0),
-        turn=timer.turn,
-        speed=timer.estimate(placement),
+        scored_speed=timer.estimate(placement),
     )
     room = bare.host.spare_bytes
     pageable = pageable_bytes(config, placement) if config.paging else 0
     spare = room + int(pageable * (1 - _LEAST_RESIDENT_SHARE))
     cache_room = max(room, min(spare, int(bare.host.available_bytes * _PAGING_CACHE_SHARE)))
-    limits = choose_limits(inputs, snapshot, cache_room if pageable else room)
+    free_bytes = int(_ram_for_longer_context(bare) * _FREE_SHARE)
+    limits = choose_limits(inputs, snapshot, cache_room if pageable else room, free_bytes)
 
     caches = Tally()
     caches[HOST, "checkpoints"] = snapshot.checkpoints_bytes(limits)
@@ -156,9 +185,11 @@ def complete(evaluation: Evaluation, placement: Placement) -> Plan:
     plan = replace(bare, tally=bare.tally + caches, limits=limits)
     if room < caches.total() <= spare:
         paged = caches.total() - room
-        tally = plan.tally - Tally({(HOST, "weights"): paged})
-        speed = timer.estimate(placement, paged / pageable)
         return replace(
-            plan, tally=tally, paged_bytes=paged, paged_share=paged / pageable, speed=speed
+            plan,
+            tally=plan.tally - Tally({(HOST, "weights"): paged}),
+            paged_bytes=paged,
+            paged_share=paged / pageable,
+            scored_speed=timer.estimate(placement, paged / pageable),
         )
     return plan

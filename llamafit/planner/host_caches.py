@@ -1,115 +1,118 @@
-"""Shares out the RAM that is left between context checkpoints and the prompt cache."""
+"""Shares out the RAM that is left between context checkpoints and the prompt cache.
 
-from typing import NamedTuple
+They get it in this order: two checkpoints, a prompt cache for two conversations, the server's
+default count of checkpoints, and a prompt cache of the server's default size or for one full
+conversation, whichever is larger.
+"""
 
+from bisect import bisect_right
+from collections.abc import Callable
+
+from llamafit.core.request import HostCacheRequest
 from llamafit.core.units import MIB, round_up
 from llamafit.memory.snapshots import HostCacheLimits, SlotSnapshot
+from llamafit.planner import choices
 from llamafit.planner.inputs import PlanInputs
 
-ORDINARY_TOKENS = 8192
-A_COUPLE = 2
+_NEEDED_CHECKPOINTS = 2  # the server makes two near the end of each prompt
+_ORDINARY_TOKENS = 8192
 
 
-class CacheGrade(NamedTuple):
-    """How well second turns are served, the most important first. Pins count as good enough."""
+def choose_limits(
+    inputs: PlanInputs, snapshot: SlotSnapshot, room_bytes: int, free_bytes: int = 0
+) -> HostCacheLimits:
+    """`room_bytes` is the RAM that the rest of the plan leaves. The caches take half of it. For
+    what a conversation needs they take more, but then still leave `free_bytes`.
 
-    a_checkpoint: bool
-    a_prompt_cache: bool
-    a_couple_of_checkpoints: bool
-    two_conversations: bool
-
-    @property
-    def essentials(self) -> tuple[bool, ...]:
-        """What a longer context may not cost."""
-        return self.a_checkpoint, self.a_prompt_cache, self.a_couple_of_checkpoints
-
-
-def grade(inputs: PlanInputs, snapshot: SlotSnapshot, limits: HostCacheLimits) -> CacheGrade:
-    if not _holds_conversations(inputs):
-        return CacheGrade(True, True, True, True)
-    request, build = inputs.request, inputs.build
-    checkpoints, cache_bytes = limits.checkpoints, limits.cache_ram_mib * MIB
-    if (
-        request.host_caches.checkpoints is not None
-        or not snapshot.checkpoint_bytes
-        or not build.default_checkpoints
-    ):
-        checkpoints = A_COUPLE
-    if request.host_caches.cache_ram_mib is not None or not build.default_cache_ram_mib:
-        return CacheGrade(checkpoints > 0, True, checkpoints >= A_COUPLE, True)
-    wanted = _two_conversations_mib(inputs, snapshot, limits.checkpoints) * MIB
-    return CacheGrade(
-        checkpoints > 0, cache_bytes > 0, checkpoints >= A_COUPLE, cache_bytes >= wanted
-    )
-
-
-def choose_limits(inputs: PlanInputs, snapshot: SlotSnapshot, room_bytes: int) -> HostCacheLimits:
-    """`room_bytes` is the RAM that the rest of the plan leaves. Half of it stays free."""
+    A limit of the user's that is endless or does not fit is planned as if it were not given."""
     asked = inputs.request.host_caches
-    if not _holds_conversations(inputs):
-        return HostCacheLimits(asked.checkpoints or 0, asked.cache_ram_mib or 0)
-    if inputs.host_cache_bytes is not None:
-        room_bytes = min(room_bytes, inputs.host_cache_bytes)
-    elif not inputs.machine.ram_given:
-        room_bytes = min(
-            room_bytes, max(room_bytes // 2, _least_bytes(inputs, snapshot, room_bytes))
-        )
-    return _best_within(inputs, snapshot, room_bytes)
-
-
-def _holds_conversations(inputs: PlanInputs) -> bool:
-    return inputs.model.traits.cache and not inputs.request.outputs.embeddings
-
-
-def _two_conversations_mib(inputs: PlanInputs, snapshot: SlotSnapshot, checkpoints: int) -> int:
-    size_bytes = 2 * snapshot.entry_bytes(ORDINARY_TOKENS, checkpoints)
-    return min(round_up(size_bytes, MIB) // MIB, inputs.build.default_cache_ram_mib)
-
-
-def _least_bytes(inputs: PlanInputs, snapshot: SlotSnapshot, room_bytes: int) -> int:
-    """For two checkpoints and two conversations; where those do not fit, the smallest cache."""
-    checkpoints, cache_ram_mib = inputs.request.host_caches
-    if checkpoints is None:
-        checkpoints = min(A_COUPLE, inputs.build.default_checkpoints)
-    mib = _two_conversations_mib(inputs, snapshot, checkpoints)
-    limits = HostCacheLimits(checkpoints, mib if cache_ram_mib is None else cache_ram_mib)
-    checkpoint_bytes = snapshot.checkpoints_bytes(limits) + MIB  # a limit is rounded down to MiB
-    enough_bytes = checkpoint_bytes + snapshot.prompt_cache_bytes(limits)
-    if enough_bytes <= room_bytes or cache_ram_mib is not None:
-        return enough_bytes
-    return checkpoint_bytes + snapshot.least_prompt_cache_bytes(checkpoints)
-
-
-def _best_within(inputs: PlanInputs, snapshot: SlotSnapshot, room_bytes: int) -> HostCacheLimits:
-    """The best limits that fit the room, up to the server's defaults; else the least allowed."""
-    pinned, default = inputs.request.host_caches.checkpoints, inputs.build.default_checkpoints
-    if pinned is not None or not snapshot.checkpoint_bytes:
-        counts = [default if pinned is None else pinned]
+    given = asked._replace(cache_ram_mib=None) if (asked.cache_ram_mib or 0) < 0 else asked
+    for reserved in (given, given._replace(cache_ram_mib=None), given._replace(checkpoints=None)):
+        limits = _Sizer(inputs, snapshot, reserved).limits(room_bytes, free_bytes)
+        if snapshot.total_bytes(limits) <= room_bytes or reserved == HostCacheRequest():
+            break
     else:
-        counts = list(range(default, -1, -1))
-    grades: dict[HostCacheLimits, CacheGrade] = {}
-    for count in counts:
-        limits = HostCacheLimits(count, _cache_ram_mib(inputs, snapshot, count, room_bytes))
-        if snapshot.checkpoints_bytes(limits) + snapshot.prompt_cache_bytes(limits) <= room_bytes:
-            grades[limits] = grade(inputs, snapshot, limits)
-            if all(grades[limits]):
-                return limits
-    if not grades:
-        return limits
-    top = max(grades.values())
-    best = [limits for limits in grades if grades[limits] == top]
-    # A saved conversation holds its checkpoints, so many would keep it out of a small cache.
-    return best[-1] if top.a_prompt_cache and not top.two_conversations else best[0]
+        limits = _Sizer(inputs, snapshot, HostCacheRequest()).limits(room_bytes, free_bytes)
+    # The server still keeps to the user's limits.
+    pairs = zip(limits, given, strict=True)
+    return HostCacheLimits(*(ours if most is None else min(ours, most) for ours, most in pairs))
 
 
-def _cache_ram_mib(
-    inputs: PlanInputs, snapshot: SlotSnapshot, checkpoints: int, room_bytes: int
-) -> int:
-    if inputs.request.host_caches.cache_ram_mib is not None:
-        return inputs.request.host_caches.cache_ram_mib
-    room_bytes -= snapshot.checkpoints_bytes(HostCacheLimits(checkpoints, 0))
-    if room_bytes < snapshot.least_prompt_cache_bytes(checkpoints):
-        return 0
-    if not snapshot.strict:  # one more entry comes on top of the limit
-        room_bytes -= snapshot.entry_bytes(snapshot.slot_tokens, checkpoints)
-    return min(room_bytes // MIB, inputs.build.default_cache_ram_mib)
+def needed_bytes(inputs: PlanInputs, snapshot: SlotSnapshot) -> int:
+    """For two checkpoints and two conversations."""
+    return _Sizer(inputs, snapshot, HostCacheRequest()).needed_bytes()
+
+
+class _Sizer:
+    """Chooses the limits that are not `reserved`."""
+
+    def __init__(
+        self, inputs: PlanInputs, snapshot: SlotSnapshot, reserved: HostCacheRequest
+    ) -> None:
+        self.inputs, self.snapshot = inputs, snapshot
+        if not inputs.model.traits.cache or inputs.request.outputs.embeddings:  # no conversations
+            reserved = HostCacheRequest(reserved.checkpoints or 0, reserved.cache_ram_mib or 0)
+        self.checkpoints, self.cache_ram_mib = reserved
+        if self.checkpoints is None and not snapshot.checkpoint_bytes:
+            self.checkpoints = inputs.build.default_checkpoints
+        if self.cache_ram_mib is None and not inputs.build.default_cache_ram_mib:
+            self.cache_ram_mib = 0
+
+    def limits(self, room_bytes: int, free_bytes: int) -> HostCacheLimits:
+        if self.inputs.host_cache_bytes is not None:
+            usual_bytes = most_bytes = min(room_bytes, self.inputs.host_cache_bytes)
+        elif self.inputs.machine.ram_given:
+            usual_bytes = most_bytes = room_bytes
+        else:
+            usual_bytes = room_bytes // 2
+            most_bytes = max(usual_bytes, min(self.needed_bytes(), room_bytes - free_bytes))
+        checkpoints = self.checkpoints
+        if checkpoints is None:
+            checkpoints = self._checkpoints_within(usual_bytes, most_bytes)
+        return HostCacheLimits(checkpoints, self._cache_ram_mib(checkpoints, most_bytes))
+
+    def needed_bytes(self) -> int:
+        checkpoints = self.checkpoints
+        if checkpoints is None:
+            checkpoints = min(_NEEDED_CHECKPOINTS, self.inputs.build.default_checkpoints)
+        return self._with_two_conversations_bytes(checkpoints)
+
+    def _checkpoints_within(self, usual_bytes: int, most_bytes: int) -> int:
+        def most_that_fit(size_of: Callable[[int], int], room_bytes: int) -> int:
+            counts = range(1, self.inputs.build.default_checkpoints + 1)
+            return bisect_right(counts, room_bytes, key=size_of)
+
+        def alone_bytes(count: int) -> int:
+            return self.snapshot.total_bytes(HostCacheLimits(count, self.cache_ram_mib or 0))
+
+        needed = min(most_that_fit(alone_bytes, most_bytes), _NEEDED_CHECKPOINTS)
+        if not self._cache_ram_mib(needed, most_bytes):
+            return max(most_that_fit(alone_bytes, usual_bytes), needed)
+        return max(most_that_fit(self._with_two_conversations_bytes, usual_bytes), needed)
+
+    def _with_two_conversations_bytes(self, checkpoints: int) -> int:
+        """The server saves one conversation before it restores another, so both must fit."""
+        mib, snapshot = self.cache_ram_mib, self.snapshot
+        if mib is None:
+            turn_bytes = snapshot.entry_bytes(choices.scored_turn(self.inputs).tokens, checkpoints)
+            size_bytes = max(2 * snapshot.entry_bytes(_ORDINARY_TOKENS, checkpoints), turn_bytes)
+            mib = min(round_up(size_bytes, MIB) // MIB, self._most_mib(checkpoints))
+        return snapshot.total_bytes(HostCacheLimits(checkpoints, mib))
+
+    def _cache_ram_mib(self, checkpoints: int, room_bytes: int) -> int:
+        if self.cache_ram_mib is not None:
+            return self.cache_ram_mib
+        snapshot = self.snapshot
+        room_bytes -= snapshot.checkpoints_bytes(HostCacheLimits(checkpoints, 0))
+        if room_bytes < snapshot.least_prompt_cache_bytes(checkpoints):
+            return 0
+        if not snapshot.strict:  # one more entry comes on top of the limit
+            room_bytes -= snapshot.entry_bytes(snapshot.slot_tokens, checkpoints)
+        return min(room_bytes // MIB, self._most_mib(checkpoints))
+
+    def _most_mib(self, checkpoints: int) -> int:
+        snapshot, default_mib = self.snapshot, self.inputs.build.default_cache_ram_mib
+        if not snapshot.strict:  # such builds keep one conversation of any size
+            return default_mib
+        full_bytes = snapshot.entry_bytes(snapshot.slot_tokens, checkpoints)
+        return max(default_mib, round_up(full_bytes, MIB) // MIB)

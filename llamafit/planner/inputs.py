@@ -29,7 +29,7 @@ _NGRAM_TOKENS = {
 _CROWDED_RAM_SHARE = 0.75  # a model that takes more leaves too little for its context and caches
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PlanInputs:
     model: Model
     request: Request
@@ -40,10 +40,18 @@ class PlanInputs:
     loras: tuple[tuple[str, int], ...] = ()  # (base tensor, bytes)
     correction: ProbeCorrection = ProbeCorrection()
     turn: Turn = Turn()
+    turn_is_given: bool = False  # so an automatic context holds all of it
     users: Users | None = None
     # Ceilings for a model that shares its machine. Unlike pins, they leave the choice open.
     longest_context: int | None = None  # of an automatic context
     host_cache_bytes: int | None = None  # for the checkpoints and the prompt cache together
+    may_spill: bool = True  # False: no more weights go to RAM than the user put there
+
+    def turn_within(self, tokens: int) -> Turn:
+        """As much of the turn as a conversation of so many tokens holds, for all users."""
+        return self.turn.within(tokens)._replace(
+            users=self.users.conversations if self.users else 1
+        )
 
     def with_settings(self, changes: dict[str, Any]) -> "PlanInputs":
         """As if the user had given these settings too; None takes one away."""
@@ -52,7 +60,7 @@ class PlanInputs:
 
 
 class Candidate(NamedTuple):
-    """One choice of every setting that the policy decides, the user's pins among them."""
+    """One choice of every setting that the planner decides, the user's pins among them."""
 
     context: int
     type_k: str = "f16"
@@ -62,10 +70,12 @@ class Candidate(NamedTuple):
     ubatch: int = 512
     flash: bool = True
     projector_on_host: bool = False
-    paging: bool = False  # experts in RAM may be dropped and read from disk again
-    pinned_weights: bool = False  # those in RAM are a copy that a card can upload directly
     draft_type: str = "f16"  # of the draft's cache, where the user gave none
-    leaves_cards_open: bool = False  # keeps room on each card for another process to open it
+    # No weight is moved to RAM, and each card keeps room for another process to open it.
+    leaves_room: bool = False
+    # How the weights in RAM are loaded. `evaluate` chooses this once the layers are placed.
+    paging: bool = False  # experts may be dropped and read from disk again
+    pinned_weights: bool = False  # they are a copy that a card can upload directly
 
 
 def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:

@@ -9,13 +9,15 @@ from typing import Any, Literal, NamedTuple
 
 from llamafit.model.drafts import MTP, can_run_mtp
 from llamafit.model.shape import Model
-from llamafit.planner import choices, policy
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
+from llamafit.planner.score import score
+from llamafit.planner.search import best_plan
 from llamafit.speed.timer import TurnTimer
 
 Kind = Literal["mtp", "tensor-split", "no-draft"]
 
+_LEAST_GAIN = 1.1  # for a change that may fail or sample other tokens
 _MTP_TOKENS = 3  # the best of the published runs, and the default of the builds that have MTP
 # -sm tensor refuses many architectures, and only after reading the file. These it is known to take.
 _TENSOR_SPLIT_ARCHITECTURES = (
@@ -48,9 +50,10 @@ def offers(plan: Plan, mtp_file: MtpFile | None = None) -> list[Offer]:
         inputs = plan.inputs.with_settings(changes)
         if mtp_file and changes.get("draft.path"):
             inputs = replace(inputs, draft=mtp_file.model)
-        other = policy.best_fitting(inputs)
-        if other and _is_worth_offering(kind, plan, other):
-            found.append(Offer(kind, changes, other, plan.cost / other.cost))
+        if other := best_plan(inputs):
+            offer = Offer(kind, changes, other, plan.speed.turn_seconds / other.speed.turn_seconds)
+            if _is_worth_offering(plan, offer):
+                found.append(offer)
     return sorted(found, key=lambda offer: -offer.gain)
 
 
@@ -97,9 +100,9 @@ def _could_split_tensors(plan: Plan) -> bool:
     return timer.estimate(plan.placement).turn_seconds < plan.speed.turn_seconds
 
 
-def _is_worth_offering(kind: Kind, plan: Plan, other: Plan) -> bool:
-    if other.context < min(plan.context, choices.useful_context(plan.inputs)):
+def _is_worth_offering(plan: Plan, offer: Offer) -> bool:
+    if score(offer.plan).total >= score(plan).total:
         return False
-    if kind == "no-draft":
-        return other.spilled_bytes < plan.spilled_bytes and other.cost < plan.cost
-    return other.cost * choices.WORTH_IT <= plan.cost
+    if offer.kind == "no-draft":
+        return offer.gain > 1 and offer.plan.spilled_bytes < plan.spilled_bytes
+    return offer.gain >= _LEAST_GAIN

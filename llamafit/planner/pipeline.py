@@ -4,49 +4,76 @@ A pipeline is as slow as its slowest card, so its time is no sum over the cards,
 path of `split_search` cannot find it. This moves layers from card to card while that helps.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import permutations
+from itertools import pairwise, permutations
 from math import inf
 
-from llamafit.planner.evaluate import can_pipeline, complete, evaluation_of
-from llamafit.planner.plan import Plan
-from llamafit.planner.split_search import LayerSplitSearch, Spill, split_boundaries
+from llamafit.core.machine import Device
+from llamafit.memory.placement import Placement
+from llamafit.planner.inputs import PlanInputs
+from llamafit.planner.split_search import Evaluation, LayerSplitSearch, Spill, split_boundaries
 
 Boundaries = tuple[int, ...]
 
 
-def with_balanced_pipeline(plan: Plan) -> Plan:
-    inputs, layer_count = plan.inputs, plan.config.layer_count
+def can_pipeline(inputs: PlanInputs, placement: Placement) -> bool:
+    """Whether the server would run the cards as a pipeline (the constructor of llama_context)."""
+    return len(placement.devices) > 1 and _could_pipeline(inputs, placement)
+
+
+def _could_pipeline(inputs: PlanInputs, placement: Placement) -> bool:
+    request = inputs.request
+    return (
+        sum(placement.counts) == inputs.model.layer_count
+        and request.placement.split_mode == "layer"
+        and request.cache.offload
+        and not (placement.moved or request.placement.overrides)
+    )
+
+
+def balanced_pipeline(
+    evaluation: Evaluation, devices: Sequence[Device], fastest: Placement
+) -> Placement | None:
+    """`fastest` is the best placement on these devices without a pipeline."""
+    inputs, layer_count = evaluation.inputs, evaluation.inputs.model.layer_count
     # A further card is only taken for its speed, so that has to be known.
-    are_known = all(device.bandwidth_gbps for device in inputs.machine.devices)
-    devices = inputs.machine.devices if are_known else plan.placement.devices
-    if len(devices) < 2 or not plan.fits or plan.spilled_bytes or inputs.request.placement.split:
-        return plan
-    evaluation = evaluation_of(inputs, plan.candidate)
+    if not all(device.bandwidth_gbps for device in devices):
+        devices = fastest.devices
+    if len(devices) < 2 or not _could_pipeline(inputs, fastest):
+        return None
     search = LayerSplitSearch(evaluation, devices, 0, layer_count, Spill.NOTHING, pipelined=True)
+    if not (greedy := search.any_split()):
+        return None
 
     @cache
     def seconds(bounds: Boundaries) -> float:
-        if not search.all_fit(bounds) or not can_pipeline(inputs, search.placement_of(bounds)):
+        runs = [(d, *run) for d, run in zip(devices, pairwise(bounds), strict=True)]
+        listed = [
+            device for device, start, end in runs if start < end or device.name in search.kept
+        ]
+        if len(listed) < 2 or not search.all_fit(bounds):
             return inf
-        return evaluation.timer.estimate(search.placement_of(bounds)).turn_seconds
+        return evaluation.timer.pipeline_seconds(runs, search.uploader)
 
-    if not (greedy := search.any_split()):
-        return plan
-    by_memory = split_boundaries([d.free_bytes + 1 for d in devices], len(devices), 0, layer_count)
-    best = min(tuple(greedy), tuple(search.fastest_split()), tuple(by_memory), key=seconds)
-    step = max(layer_count // (2 * len(devices)), 1)
-    while step:
-        moved = min(_moves(best, step), key=seconds, default=best)
-        if seconds(moved) < seconds(best):
-            best = moved
-        else:
-            step //= 2
-    if seconds(best) >= plan.speed.turn_seconds:
-        return plan
-    balanced = complete(evaluation, search.placement_of(best))
-    return balanced if balanced.fits and balanced.cache_grade >= plan.cache_grade else plan
+    best = tuple(greedy)
+    if not search.pinned_split:
+        counts = {device.name: end - start for device, start, end in fastest.ranges()}
+        for shares in (
+            [counts.get(device.name, 0) for device in devices],
+            [device.free_bytes + 1 for device in devices],
+            [1] * len(devices),
+        ):
+            bounds = tuple(split_boundaries(shares, len(devices), 0, layer_count))
+            best = min(best, bounds, key=seconds)
+        step = max(layer_count // (2 * len(devices)), 1)
+        while step:
+            moved = min(_moves(best, step), key=seconds, default=best)
+            if seconds(moved) < seconds(best):
+                best = moved
+            else:
+                step //= 2
+    return search.placement_of(best) if seconds(best) < inf else None
 
 
 def _moves(bounds: Boundaries, step: int) -> Iterator[Boundaries]:

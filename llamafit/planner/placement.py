@@ -1,14 +1,15 @@
-"""Solves -ngl, --tensor-split and the overrides together, for one candidate.
+"""Solves -ngl, --device, --tensor-split and the overrides together, for one candidate.
 
 What may leave the GPUs is widened step by step, and the first step that fits is searched for its
 fastest split.
 """
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from math import inf
 
-from llamafit.core.machine import Device
+from llamafit.core.machine import HOST, Device
 from llamafit.core.units import GIB
 from llamafit.memory.account import MemoryAccount
 from llamafit.memory.placement import (
@@ -16,8 +17,10 @@ from llamafit.memory.placement import (
     Placement,
     bytes_at,
     offloaded_range,
+    spilled_bytes,
     without_gpus,
 )
+from llamafit.planner.pipeline import balanced_pipeline
 from llamafit.planner.slice_search import place_by_shares
 from llamafit.planner.split_search import (
     Evaluation,
@@ -30,11 +33,80 @@ from llamafit.planner.split_search import (
 _SHARED_MODES = ("row", "tensor")  # every device has a share of each layer
 
 
-def place(evaluation: Evaluation, devices: Sequence[Device], whole: bool) -> Placement | None:
+def placements(evaluation: Evaluation) -> Iterator[Placement]:
+    """The placements that fit the devices and could have the best score.
+
+    A slow card can cost more than weights in RAM, so the slowest are left out in turn."""
+    inputs, candidate, account, timer = evaluation
+    asked = inputs.request.placement
+    whole = candidate.leaves_room or asked.gpu_only or not inputs.may_spill
+    devices: Sequence[Device] = inputs.machine.devices
+    kept = kept_devices(evaluation, devices)
+    last_seconds = inf
+    while devices and (found := _placements_on(evaluation, devices, whole)):
+        yield from found
+        fastest = min(found, key=lambda placement: timer.estimate(placement).turn_seconds)
+        if (seconds := timer.estimate(fastest).turn_seconds) > last_seconds:
+            break
+        last_seconds, devices = seconds, _faster_devices(evaluation, fastest, devices, kept)
+    if not inputs.machine.devices or not (whole or kept or asked.gpu_layers is not None):
+        yield without_gpus(account.config)
+
+
+def _faster_devices(
+    evaluation: Evaluation, placement: Placement, devices: Sequence[Device], kept: set[str]
+) -> list[Device]:
+    """Those that are faster than the slowest one that the placement could do without."""
+    if len(placement.devices) < 2:
+        return []
+    timer, layer_count = evaluation.timer, evaluation.inputs.model.layer_count
+    seconds = {
+        d.name: timer.device_seconds(d, 0, layer_count, 0, 0, placement.lead) for d in devices
+    }
+    slowest = max((seconds[d.name] for d in placement.devices if d.name not in kept), default=0)
+    if slowest <= min(seconds.values()):
+        return []
+    return [device for device in devices if seconds[device.name] < slowest or device.name in kept]
+
+
+def _placements_on(
+    evaluation: Evaluation, devices: Sequence[Device], whole: bool
+) -> list[Placement]:
+    fastest = _place(evaluation, devices, whole)
+    if not fastest:
+        return []
+    reordered = _best_link_first(evaluation, devices, fastest)
+    found = (
+        balanced_pipeline(evaluation, devices, fastest),  # first, since it needs no flag
+        fastest,
+        _place(evaluation, reordered, whole) if reordered else None,
+    )
+    return [placement for placement in found if placement]
+
+
+def _best_link_first(
+    evaluation: Evaluation, devices: Sequence[Device], placement: Placement
+) -> list[Device] | None:
+    """The first card does every upload, so its link sets the speed of prompts."""
+    config, asked = evaluation.account.config, evaluation.inputs.request.placement
+    if asked.devices or asked.split or asked.split_mode != "layer":
+        return None
+    # Newer builds put the projector on whichever card is named first.
+    if config.projector and config.projector.place != HOST:
+        return None
+    lead = placement.lead
+    if not lead or not lead.link_gbps or not spilled_bytes(config, placement):
+        return None
+    local = [device for device in devices if not device.traits.is_remote]
+    best = max(local, key=lambda device: device.link_gbps or 0)
+    if (best.link_gbps or 0) <= lead.link_gbps:
+        return None
+    return sorted(devices, key=lambda device: (not device.traits.is_remote, device is not best))
+
+
+def _place(evaluation: Evaluation, devices: Sequence[Device], whole: bool) -> Placement | None:
     """The fastest placement that fits the devices. `whole`: move nothing that is not pinned."""
     config, asked = evaluation.account.config, evaluation.inputs.request.placement
-    if not devices:
-        return None if asked.gpu_only else without_gpus(config)
     if asked.gpu_layers == 0 and (helping := _for_prompts_only(evaluation, devices)):
         return helping
     if config.split_mode in _SHARED_MODES and asked.gpu_layers != 0:

@@ -1,6 +1,5 @@
 """A plan, and its memory pool by pool."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -11,11 +10,11 @@ from llamafit.core.turn import Turn
 from llamafit.memory.caches import KvParts, kv_parts
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.loading import mapped_bytes
-from llamafit.memory.placement import Placement, Tally
+from llamafit.memory.placement import Placement, Tally, spilled_bytes
 from llamafit.memory.snapshots import HostCacheLimits, SlotSnapshot
 from llamafit.planner.decision import Decision
-from llamafit.planner.host_caches import CacheGrade, grade
 from llamafit.planner.inputs import Candidate, PlanInputs
+from llamafit.speed.timer import TurnTimer
 from llamafit.speed.turn import Speed
 
 AT_START = ("weights", "kv", "recurrent", "compute", "output", "projector", "lora", "draft")
@@ -79,9 +78,8 @@ class Plan:
     placement: Placement
     tally: Tally
     snapshot: SlotSnapshot
-    limits: HostCacheLimits
-    turn: Turn  # as much of the one that was asked for as the context holds
-    speed: Speed  # of that turn
+    limits: HostCacheLimits  # what the tally counts on
+    scored_speed: Speed  # of the turn that all candidates are compared by
     paged_bytes: int = 0  # experts that RAM has no room for; not in the tally
     paged_share: float = 0  # of the experts in RAM
     measured: bool = False  # a probe confirmed these very flags
@@ -180,10 +178,20 @@ class Plan:
         return self.candidate.context
 
     @property
-    def cost(self) -> float:
-        """The seconds of the turn that was asked for, even where only part of it was timed."""
-        asked, timed = self.inputs.turn, self.turn
-        return self.speed.turn_seconds * (asked.prompt + asked.reply) / (timed.prompt + timed.reply)
+    def turn(self) -> Turn:
+        """As much of the one that was asked for as the context holds."""
+        return self.inputs.turn_within(self.config.cache.slot_tokens)
+
+    @cached_property
+    def speed(self) -> Speed:
+        """Of that turn."""
+        return TurnTimer(self.config, self.turn).estimate(self.placement, self.paged_share)
+
+    @property
+    def unreserved_limits(self) -> dict[str, int]:
+        """The user's limits for the caches in RAM that are endless or do not fit, by field."""
+        asked, planned = self.inputs.request.host_caches._asdict(), self.limits._asdict()
+        return {name: limit for name, limit in asked.items() if limit not in (None, planned[name])}
 
     @property
     def kv_parts(self) -> KvParts:
@@ -192,10 +200,6 @@ class Plan:
     @property
     def gpu_layers(self) -> int:
         return sum(self.placement.counts)
-
-    @cached_property
-    def cache_grade(self) -> CacheGrade:
-        return grade(self.inputs, self.snapshot, self.limits)
 
     @property
     def whole(self) -> bool:
@@ -207,29 +211,10 @@ class Plan:
         wanted = inputs.model.layer_count if asked is None else min(asked, inputs.model.layer_count)
         return not self.placement.moved and self.gpu_layers == wanted
 
-    @property
-    def is_all_in_one_place(self) -> bool:
-        """Whether the GPUs have every weight, or the machine has only its CPU."""
-        return not self.spilled_bytes or not self.inputs.machine.devices
-
     @cached_property
     def spilled_bytes(self) -> int:
-        """Weights that are read on the host for each token, or would be on a GPU."""
-        layout, placement = self.config.layout, self.placement
-        on_devices = layout.size_before[placement.end] - layout.size_before[placement.first]
-        moved = sum(piece.size_bytes for piece in placement.moved)
-        return layout.size_before[-1] - on_devices + moved + layout.overridden_bytes
+        return spilled_bytes(self.config, self.placement)
 
 
 def _is_remote(pool: Pool) -> bool:
     return pool.device is not None and pool.device.traits.is_remote
-
-
-def best_served(plans: Iterable[Plan]) -> Plan:
-    """The first with good host caches, or else the first of those with the best."""
-    seen = []
-    for plan in plans:
-        if all(plan.cache_grade):
-            return plan
-        seen.append(plan)
-    return max(seen, key=lambda plan: plan.cache_grade)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from llamafit.planner.choices import useful_context
+from llamafit.planner.choices import minimum_context
 from llamafit.planner.plan import Plan
 
 _LOSSLESS_BITS = 9  # past 8 bits and their scales, a larger file is only slower
@@ -25,7 +25,7 @@ def best(quants: list[Quant]) -> Quant | None:
         for quant in fitting
         if not quant.plan.paged_bytes
         and quant.plan.candidate.context
-        >= (quant.plan.inputs.request.cache.context or useful_context(quant.plan.inputs))
+        >= (quant.plan.inputs.request.cache.context or minimum_context(quant.plan.inputs))
     ]
     on_gpus = [q for q in sound if q.plan.gpu_layers and q.plan.whole]
     for group, most_bits in ((on_gpus, _LOSSLESS_BITS), (sound, _SPILLING_BITS)):

@@ -1,72 +1,90 @@
 """Divides a machine among several models, so that any `count` of them fit at once.
 
-1. Every model gets its least plan: a useful context, and no caches in RAM. Where even those are
-   too much, the largest are lowered to a common level, sparing those that would lose most by it.
-   From here on every such set fits.
+A model's plan is always the one with the best score in its share of the memory.
+
+1. Every model gets its least plan: the minimum context, and no caches in RAM. Where even those are
+   too much, the largest are lowered to a common level, sparing some if that makes the product of
+   all scores better. From here on every such set fits.
 2. The models that generate text share what is left in equal parts.
 3. The models that only embed or rerank share what is left then.
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from llamafit.core.machine import HOST
 from llamafit.planner import shares
-from llamafit.planner.choices import useful_context
+from llamafit.planner.choices import minimum_context
+from llamafit.planner.host_caches import needed_bytes
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
-from llamafit.planner.policy import best_fitting
 from llamafit.planner.pools import COMMIT, RAM_POOLS, SharedPools
+from llamafit.planner.score import score
+from llamafit.planner.search import best_plan
 from llamafit.planner.shares import Footprint
 
 _BISECTIONS = 6  # finds a model's smallest share to within 2% of the distance searched
 _OTHER_PROGRAMS_SHARE = 0.25  # of RAM, where the models live in it
 
 
-class Member(NamedTuple):
+@dataclass(frozen=True)
+class Member:
     """A model that fits when it has the pools to itself."""
 
     inputs: PlanInputs
+    pools: SharedPools
     alone: Plan
-    least: Plan
-    wanted_ram_bytes: int  # beyond that of its least plan
+
+    @cached_property
+    def least(self) -> Plan:
+        return _plan_within(_least(self.inputs), self.pools, self.pools.capacity) or self.alone
+
+    @property
+    def wanted_ram_bytes(self) -> int:
+        """Beyond that of its least plan."""
+        alone, least = (self.pools.footprint(plan)[HOST] for plan in (self.alone, self.least))
+        # A long context can cost the caches their room, so a short one may want more RAM.
+        return max(alone - least, needed_bytes(self.inputs, self.least.snapshot))
 
     @property
     def only_embeds(self) -> bool:
         return not self.alone.config.generates
 
     def is_harmed_by(self, plan: Plan) -> bool:
-        """Whether this plan pushes the model off the GPU, or leaves it no useful context."""
+        """Whether this plan pushes the model off the GPU, or takes what it must have."""
         alone = self.alone
-        useful = min(useful_context(self.inputs), alone.candidate.context)
+        minimum = min(minimum_context(self.inputs), alone.candidate.context)
         return (
             plan.spilled_bytes > alone.spilled_bytes
             or plan.paged_bytes > alone.paged_bytes
             or (plan.candidate.projector_on_host and not alone.candidate.projector_on_host)
-            or plan.candidate.context < useful
+            or plan.candidate.context < minimum
+            or len(plan.unreserved_limits) > len(alone.unreserved_limits)
         )
+
+
+class OneMore(NamedTuple):
+    """Why no further model is loaded at once."""
+
+    pool: str  # that would be too small
+    names: list[str]  # the models that take the most of it
+    ram_bytes: int | None = None  # where they would fit, but leave too little for other programs
 
 
 def as_member(inputs: PlanInputs, pools: SharedPools) -> Member | None:
     alone = _plan_within(inputs, pools, pools.capacity)
-    if not alone:
-        return None
-    least = _plan_within(_least(inputs), pools, pools.capacity) or alone
-    # A long context can cost the caches their room, so a short one may want more RAM.
-    short = replace(inputs, longest_context=useful_context(inputs))
-    plans = (alone, _plan_within(short, pools, pools.capacity) or alone)
-    most_ram = max(pools.footprint(plan)[HOST] for plan in plans)
-    return Member(inputs, alone, least, max(most_ram - pools.footprint(least)[HOST], 0))
+    return Member(inputs, pools, alone) if alone else None
 
 
 def _least(inputs: PlanInputs) -> PlanInputs:
-    return replace(inputs, longest_context=useful_context(inputs), host_cache_bytes=0)
+    return replace(inputs, longest_context=minimum_context(inputs), host_cache_bytes=0)
 
 
 def _plan_within(inputs: PlanInputs, pools: SharedPools, limits: Footprint) -> Plan | None:
-    plan = best_fitting(pools.within(inputs, limits))
+    plan = best_plan(pools.within(inputs, limits))
     return plan if plan and pools.holds(plan, limits) else None
 
 
@@ -125,7 +143,7 @@ def _fastest(levelled: Sharing) -> Sharing:
     choices = dict.fromkeys(_smallest_that_fit(levelled, names) for names in (dense, whole))
     left_out = members.keys() - kept.keys()
     others = (_squeezed(pools, members, count, left_out, spared) for spared in choices if spared)
-    return min([levelled, *filter(None, others)], key=_slowdown)
+    return min([levelled, *filter(None, others)], key=_joint_score)
 
 
 def _smallest_that_fit(sharing: Sharing, names: Sequence[str]) -> tuple[str, ...]:
@@ -137,23 +155,16 @@ def _smallest_that_fit(sharing: Sharing, names: Sequence[str]) -> tuple[str, ...
     return tuple(trial.plans)
 
 
-def _slowdown(sharing: Sharing) -> float:
-    """That of every model, multiplied together."""
-    return math.prod(
-        plan.speed.turn_seconds / sharing.members[name].least.speed.turn_seconds
-        for name, plan in sharing.plans.items()
-    )
+def _joint_score(sharing: Sharing) -> float:
+    """The logarithm of all scores multiplied together."""
+    return sum(math.log(score(plan).total) for plan in sharing.plans.values())
 
 
 def _least_sharing(pools: SharedPools, members: Mapping[str, Member], count: int) -> Sharing:
     """Step 1."""
 
-    def size_of(name: str) -> tuple[int, str]:
-        footprint = pools.footprint(members[name].least)
-        return sum(footprint[pool] for pool in pools.shown), name
-
     # Where the models cannot all stay, the largest go, since that keeps the most.
-    largest_last = sorted(members, key=size_of)
+    largest_last = _by_size(members)
     left_out: list[str] = []
     while not (sharing := _squeezed(pools, members, count, left_out)):
         left_out.append(largest_last.pop())
@@ -162,6 +173,10 @@ def _least_sharing(pools: SharedPools, members: Mapping[str, Member], count: int
             sharing = with_it
             left_out.remove(name)
     return sharing
+
+
+def _by_size(members: Mapping[str, Member]) -> list[str]:
+    return sorted(members, key=lambda name: (members[name].inputs.model.size_bytes, name))
 
 
 def _squeezed(
@@ -175,10 +190,12 @@ def _squeezed(
     for name, member in members.items():
         if name not in left_out:
             sharing.put(name, member.least if count > 1 else member.alone)
-    return sharing if _squeeze(sharing, set(spared)) else None
+    return sharing if _squeeze(sharing, set(spared), _lower) else None
 
 
-def _squeeze(sharing: Sharing, rigid: set[str]) -> bool:
+def _squeeze(
+    sharing: Sharing, rigid: set[str], lower: Callable[[Sharing, str, Footprint], bool]
+) -> bool:
     """Lowers plans until every set fits, and says whether that was possible.
 
     `rigid` has the models that keep their size, and gains those that can go no lower."""
@@ -196,7 +213,7 @@ def _squeeze(sharing: Sharing, rigid: set[str]) -> bool:
             if name not in rigid
         }
         name = max(excess, key=excess.__getitem__)
-        if not _lower(sharing, name, sharing.room(name) | levels):
+        if not lower(sharing, name, sharing.room(name) | levels):
             rigid.add(name)
     return True
 
@@ -219,6 +236,16 @@ def _lower(sharing: Sharing, name: str, limits: Footprint) -> bool:
     return False
 
 
+def _lower_harmlessly(sharing: Sharing, name: str, limits: Footprint) -> bool:
+    member = sharing.members[name]
+    inputs = replace(_least(member.inputs), may_spill=not member.alone.whole)
+    plan = _plan_within(inputs, sharing.pools, limits)
+    if not plan or member.is_harmed_by(plan):
+        return False
+    sharing.put(name, plan)
+    return True
+
+
 def _grown(sharing: Sharing) -> Sharing:
     """Steps 2 and 3."""
     if sharing.count <= 1:
@@ -235,9 +262,13 @@ def _grown(sharing: Sharing) -> Sharing:
 def _leave_ram_to_other_programs(sharing: Sharing, name: str) -> None:
     """A model that is loaded by itself starts from its plan for the whole machine."""
     member, pools = sharing.members[name], sharing.pools
+    if sharing.sizes[HOST][name] <= pools.capacity[HOST] - other_programs_bytes(pools):
+        return
     capacity = _capacity_to_grow_into(pools, pools.footprint(member.least)[HOST])
     if sharing.sizes[HOST][name] > capacity[HOST]:
-        plan = _plan_within(member.inputs, pools, capacity)
+        plan = _plan_within(
+            replace(member.inputs, may_spill=not member.alone.whole), pools, capacity
+        )
         if plan and not member.is_harmed_by(plan):
             sharing.put(name, plan)
 
@@ -291,11 +322,11 @@ def _raise(sharing: Sharing, name: str, limits: Footprint) -> None:
     if pools.holds(member.alone, limits) and _leaves_half(sharing, member, limits[HOST]):
         sharing.put(name, member.alone)
         return
-    # A longer context may cost speed. Where that would be harm, only the caches grow.
-    same_context = replace(member.inputs, longest_context=current.candidate.context)
-    for inputs in (member.inputs, same_context):
+    # The score may want weights in RAM for a longer context. Where that is harm, only caches grow.
+    longer = replace(member.inputs, may_spill=not current.whole)
+    for inputs in (longer, replace(longer, longest_context=current.context)):
         plan = _plan_within(inputs, pools, limits)
-        if not plan or plan.candidate.context < current.candidate.context:
+        if not plan or score(plan).total > score(current).total:
             continue
         if member.is_harmed_by(current) or not member.is_harmed_by(plan):
             sharing.put(name, plan)
@@ -310,14 +341,34 @@ def _leaves_half(sharing: Sharing, member: Member, ram_bytes: int) -> bool:
 
 def largest_harmless(
     pools: SharedPools, members: Mapping[str, Member], least_count: int, most_count: int
-) -> tuple[Sharing, Sharing | None]:
-    """The sharing with the largest count that harms no model and does not fill RAM, and the one
-    that came after it."""
+) -> tuple[Sharing, OneMore | None]:
+    """The sharing with the largest count that harms no model and does not fill RAM."""
     most_ram_bytes = pools.capacity[HOST] - other_programs_bytes(pools)
-    best = _least_sharing(pools, members, least_count)
+    best, why_not = None, None
     for count in range(least_count + 1, most_count + 1):
-        one_more = _least_sharing(pools, members, count)
-        if one_more.harmed() or one_more.peak_bytes(HOST) > most_ram_bytes:
-            return _grown(_fastest(best)), _fastest(one_more)
-        best = one_more
-    return _grown(_fastest(best)), None
+        sharing = Sharing(pools, members, count)
+        if not _fill_harmlessly(sharing):
+            why_not = _one_more(sharing, sharing.overfull()[0])
+            break
+        if (ram_bytes := sharing.peak_bytes(HOST)) > most_ram_bytes:
+            why_not = _one_more(sharing, HOST)._replace(ram_bytes=ram_bytes)
+            break
+        best = sharing
+    return _grown(best or _fastest(_least_sharing(pools, members, least_count))), why_not
+
+
+def _fill_harmlessly(sharing: Sharing) -> bool:
+    """The largest models are tried first, which settles most cases with little searching."""
+    names = _by_size(sharing.members)
+    for some in (names[-sharing.count :], names):
+        for name in some:
+            sharing.put(name, sharing.members[name].least)
+        if not _squeeze(sharing, set(), _lower_harmlessly):
+            return False
+    return True
+
+
+def _one_more(sharing: Sharing, pool: str) -> OneMore:
+    sizes = sharing.sizes[pool]
+    largest = sorted(sizes, key=lambda name: (-sizes[name], name))[: sharing.count]
+    return OneMore(HOST if pool in (*RAM_POOLS, COMMIT) else pool, largest)

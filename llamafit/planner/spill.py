@@ -75,6 +75,6 @@ class SpillChooser:
             position += 1
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=128)
 def spill_chooser(layout: WeightLayout, experts: bool) -> SpillChooser:
     return SpillChooser(layout.experts if experts else layout.dense, len(layout.size_before) - 1)

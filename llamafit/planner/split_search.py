@@ -57,7 +57,7 @@ def kept_devices(evaluation: Evaluation, devices: Sequence[Device]) -> set[str]:
 def kept_open_bytes(evaluation: Evaluation, device: Device) -> int:
     """Left free beside the margin, unless the user has said how much of the card to leave."""
     machine = evaluation.inputs.machine
-    if not evaluation.candidate.leaves_cards_open or machine.margin_given:
+    if not evaluation.candidate.leaves_room or machine.margin_given:
         return 0
     if device.integrated or device.limited or device.traits.is_remote:
         return 0

@@ -49,7 +49,7 @@ def plan_for_sets(
     in_order = {name: plans[name] for name in models if name in plans}
     free_bytes = pools.capacity[HOST] - peaks[HOST] - resident.peak_bytes(HOST)
     kept_bytes = min(other_programs_bytes(pools), free_bytes)
-    return JointPlan(pools, shared.count, in_order, left_out, [], kept_ram_bytes=kept_bytes)
+    return JointPlan(pools, shared.count, in_order, left_out, kept_ram_bytes=kept_bytes)
 
 
 def _residents(members: Mapping[str, Member], pools: SharedPools) -> list[str]:

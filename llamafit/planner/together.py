@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from llamafit.core.errors import InputError
-from llamafit.core.machine import HOST
 from llamafit.planner import shares
+from llamafit.planner.decide import solve
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
-from llamafit.planner.policy import solve
 from llamafit.planner.pools import SharedPools
-from llamafit.planner.sharing import Member, Sharing, as_member, largest_harmless
+from llamafit.planner.sharing import Member, OneMore, Sharing, as_member, largest_harmless
 
 _MOST_ROUNDS = 3
 
@@ -34,22 +33,13 @@ class LeftOut(NamedTuple):
     beside: int = 0  # where it fits alone, but not beside this many others
 
 
-class Harm(NamedTuple):
-    """What one more model at once would do to a model."""
-
-    name: str
-    now: Plan
-    then: Plan | None  # None: it would not fit
-
-
 @dataclass(frozen=True)
 class JointPlan:
     pools: SharedPools
     count: int
     plans: dict[str, Plan]
     left_out: dict[str, LeftOut]
-    harm_of_one_more: list[Harm]
-    ram_of_one_more: int | None = None  # in bytes, where one more at once was tried and lost
+    one_more: OneMore | None = None
     kept_ram_bytes: int = 0  # for other programs: no set of models may take it
 
     def peak_bytes(self, pool: str) -> int:
@@ -85,16 +75,10 @@ class _Rounds:
                 break
         for name in self.members.keys() - sharing.plans.keys():
             self.left_out[name] = LeftOut(beside=sharing.count - 1)
-        harms = [
-            Harm(name, sharing.plans[name], one_more.plans.get(name))
-            for name in (one_more.harmed() if one_more else ())
-            if one_more and name in sharing.plans
-        ]
-        ram_bytes = one_more.peak_bytes(HOST) if one_more else None
-        return JointPlan(self.pools, sharing.count, sharing.plans, self.left_out, harms, ram_bytes)
+        return JointPlan(self.pools, sharing.count, sharing.plans, self.left_out, one_more)
 
     def _admit(self, name: str, inputs: PlanInputs) -> None:
-        inputs = replace(inputs, longest_context=None, host_cache_bytes=None)
+        inputs = replace(inputs, longest_context=None, host_cache_bytes=None, may_spill=True)
         inputs = self.pools.within(inputs, self.pools.capacity)
         member = None
         if not inputs.model.traits.needs_probe:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from llamafit.core.cache_types import is_quantized
 from llamafit.core.machine import HOST, place_name
 from llamafit.core.text import plural
-from llamafit.core.units import format_size
+from llamafit.core.units import MIB, format_size
 from llamafit.memory.vulkan import attention_falls_to_cpu, most_cells_without_flash
-from llamafit.planner.choices import announced_context, needs_whole_input, pinned_context
+from llamafit.planner.choices import announced_context, needs_f16, needs_whole_input, pinned_context
 from llamafit.planner.plan import Plan
 from llamafit.speed.prices import FLASH_TYPES, cuda_lacks_kernel
 
@@ -62,7 +62,7 @@ def _of_pins(plan: Plan) -> Iterator[str]:
             f"Without flash attention, Vulkan runs attention on the CPU past {most:,} tokens, many "
             "times slower. Use -fa on, or a smaller -ub or -c."
         )
-    if is_quantized(cache.type_k) and model.traits.needs_f16:
+    if is_quantized(cache.type_k) and needs_f16(inputs):
         yield "This model is known to lose quality with a quantized KV cache."
     is_past_training = cache.context // cache.streams > model.trained_context
     if is_past_training and not inputs.request.cache.stretches_positions:
@@ -70,14 +70,31 @@ def _of_pins(plan: Plan) -> Iterator[str]:
             f"The context is past the {model.trained_context:,} tokens that the model was trained "
             "on. The rest takes memory, and one conversation can use it only with RoPE scaling."
         )
-    if pinned_context(inputs) is None and cache.streams > 1 and cache.cells < _SHORT_CONTEXT:
-        advice = "Plan for fewer --users" if inputs.users else "Add -kvu to share them, or set -c"
-        yield f"Each slot gets only {cache.cells:,} tokens. {advice}."
+    is_automatic = pinned_context(inputs) is None and not inputs.users
+    if is_automatic and cache.streams > 1 and cache.cells < _SHORT_CONTEXT:
+        yield f"Each slot gets only {cache.cells:,} tokens. Add -kvu to share them, or set -c."
     yield from _of_batch(plan)
     yield from _of_threads(plan)
     yield from _of_weights_in_ram(plan)
-    if plan.limits.cache_ram_mib < 0:
-        yield "--cache-ram -1 has no limit in bytes: many short conversations can pass this plan."
+    yield from _of_unreserved_limits(plan)
+
+
+def _of_unreserved_limits(plan: Plan) -> Iterator[str]:
+    unreserved, planned = plan.unreserved_limits if plan.fits else {}, plan.limits
+    if mib := unreserved.get("cache_ram_mib"):
+        fault = "has no limit in bytes" if mib < 0 else "is more than RAM has room for"
+        yield (
+            f"--cache-ram {mib} {fault}, so the server may run out of RAM as conversations are "
+            f"saved. The plan counts on {format_size(planned.cache_ram_mib * MIB)}: to be safe, "
+            "leave the flag out."
+        )
+    if count := unreserved.get("checkpoints"):
+        size = plan.snapshot.checkpoints_bytes(planned._replace(checkpoints=count))
+        yield (
+            f"--ctx-checkpoints {count} could take {format_size(size)}, so the server may run out "
+            f"of RAM in long conversations. The plan counts on {planned.checkpoints}: to be safe, "
+            "leave the flag out."
+        )
 
 
 def _of_threads(plan: Plan) -> Iterator[str]:

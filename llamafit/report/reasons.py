@@ -128,6 +128,11 @@ def _prompt_cache(plan: Plan, decision: Decision) -> str:
     if decision.cause is Cause.UNUSED:
         return _NO_CONVERSATIONS
     why = tradeoff(plan, decision) or "The server's default fits."
+    if decision.value > plan.inputs.build.default_cache_ram_mib:
+        full = format_size(
+            plan.snapshot.entry_bytes(plan.snapshot.slot_tokens, plan.limits.checkpoints)
+        )
+        why = f"More than the server's default, since a full conversation takes {full}."
     peak, limit = plan.snapshot.prompt_cache_bytes(plan.limits), decision.value * MIB
     if peak <= limit:
         return why

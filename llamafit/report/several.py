@@ -1,15 +1,14 @@
 """Several models on one machine: their table, and the JSON of a router or a config."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
-from llamafit.core.machine import place_name
+from llamafit.core.machine import HOST, place_name
 from llamafit.core.shell import ShellCommand
 from llamafit.core.text import plural
 from llamafit.core.units import GIB, format_size
 from llamafit.launch.router import PlannedRouter
 from llamafit.launch.several import SeveralPlans
-from llamafit.planner.plan import Plan
-from llamafit.planner.together import Harm, LeftOut
+from llamafit.planner.together import LeftOut
 from llamafit.report import words
 from llamafit.report.as_json import JsonObject, plan_object, planless
 from llamafit.report.listing import (
@@ -25,7 +24,6 @@ from llamafit.report.table import gib
 from llamafit.server.command import words_of
 
 NOTHING_TO_SERVE = "Every model is left out, so there is nothing to serve."
-_MOST_HARMS_NAMED = 3
 
 
 def show_router(page: Page, planned: PlannedRouter) -> None:
@@ -96,40 +94,18 @@ def why_left_out(why: LeftOut) -> str:
 
 
 def cost_of_one_more(several: SeveralPlans) -> str | None:
-    harms = several.joint.harm_of_one_more
-    if not harms and (ram_bytes := several.joint.ram_of_one_more):
-        return (
-            f"With {several.joint.count + 1} at once, they would take {format_size(ram_bytes)} of "
-            "RAM before any cache, which leaves too little for other programs."
-        )
-    if not harms:
+    if not (one_more := several.joint.one_more):
         return None
-    costs = [_cost(harm) for harm in harms[:_MOST_HARMS_NAMED]]
-    if rest := len(harms) - len(costs):
-        costs.append(f"{plural(rest, 'other')} would lose too")
-    return f"With {several.joint.count + 1} at once, {'; '.join(costs)}."
-
-
-def _cost(harm: Harm) -> str:
-    name, now, then = harm
-    if not then:
-        return f"{name} would not fit"
-    return f"{name} would {' and '.join(_losses(now, then))}"
-
-
-def _losses(now: Plan, then: Plan) -> Iterator[str]:
-    slowdown = then.speed.turn_seconds / now.speed.turn_seconds
-    longer = f"{slowdown:.1f} times as long" if slowdown >= 2 else f"{slowdown - 1:.0%} longer"
-    time = f", and take {longer}" if slowdown > 1.01 else ""
-    if then.spilled_bytes > now.spilled_bytes:
-        more = " more" if now.spilled_bytes else ""
-        yield f"have {format_size(then.spilled_bytes - now.spilled_bytes)}{more} in RAM{time}"
-    elif then.paged_bytes > now.paged_bytes:
-        yield f"read {format_size(then.paged_bytes)} of experts from disk{time}"
-    elif then.candidate.projector_on_host and not now.candidate.projector_on_host:
-        yield "read images on the CPU"
-    else:
-        yield f"get only {then.candidate.context:,} tokens"
+    pool, (*others, last), ram_bytes = one_more
+    start = f"With {several.joint.count + 1} at once, {', '.join(others)} and {last}"
+    if ram_bytes:
+        return (
+            f"{start} would take {format_size(ram_bytes)} of RAM before any cache, which leaves "
+            "too little for other programs."
+        )
+    if pool == HOST:
+        return f"{start} would not fit in RAM together."
+    return f"{start} would not fit on {pool} together, so weights would move to RAM."
 
 
 def router_object(planned: PlannedRouter, secrets: bool) -> JsonObject:

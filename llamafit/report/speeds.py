@@ -9,7 +9,7 @@ from llamafit.planner.alternatives import ContextGrid, GridCell
 from llamafit.planner.offers import Offer
 from llamafit.planner.outlook import Outlook
 from llamafit.planner.plan import Plan
-from llamafit.planner.summary import where
+from llamafit.report.differences import differences
 from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
 from llamafit.report.words import speed_change
 
@@ -18,7 +18,6 @@ _OFFERS = {
     "tensor-split": "Let the cards work on each layer together, which is still experimental",
     "no-draft": "Do without the draft, which pushes the model off the GPU",
 }
-_NOTABLE = 0.05  # a smaller change in a speed is within the estimate's error
 
 
 def rate(tps: float) -> str:
@@ -111,11 +110,11 @@ def show_grid(page: Page, plan: Plan, grid: ContextGrid) -> None:
     if not cells:
         return
     absolute = all(has_rates(cell.plan) for cell in cells)
-    best_cost = min(cell.full_cost for cell in cells)
+    least_seconds = min(cell.token_seconds for cell in cells)
 
     def speed(cell: GridCell) -> str:
         if not absolute:
-            return f"{best_cost / cell.full_cost:.0%}"
+            return f"{least_seconds / cell.token_seconds:.0%}"
         if not plan.config.generates:
             return rate(cell.full.prompt_tps)
         return f"{rate(cell.full.prompt_tps)}/{rate(cell.full.generation_tps)}"
@@ -163,18 +162,6 @@ def show_offers(page: Page, plan: Plan, offered: Sequence[OfferedCommand]) -> No
 
 
 def offer_sentence(plan: Plan, offer: Offer) -> str:
-    other, effects = offer.plan, []
-    for name, ratio in (
-        ("replies", other.speed.generation_tps / plan.speed.generation_tps),
-        ("prompts", other.speed.prompt_tps / plan.speed.prompt_tps),
-    ):
-        if abs(ratio - 1) >= _NOTABLE:
-            effects.append(f"{name} {speed_change(ratio)}")
-    if other.context != plan.context:
-        effects.append(f"a context of {other.context:,}")
-    if other.candidate.type_k != plan.candidate.type_k:
-        effects.append(f"its cache in {other.candidate.type_k}")
-    if where(other) != where(plan):
-        effects.append(where(other))
+    effects = differences(plan, offer.plan)
     details = f" ({', '.join(effects)})" if effects else ""
     return f"{_OFFERS[offer.kind]}. A turn would be about {speed_change(offer.gain)}{details}"

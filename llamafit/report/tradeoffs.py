@@ -7,12 +7,10 @@ from llamafit.core.units import MIB, format_size
 from llamafit.launch.flags import spelled_decisions
 from llamafit.planner.decision import Alternative, Cause, Decision
 from llamafit.planner.plan import Plan
-from llamafit.report.words import speed_change
+from llamafit.report.differences import differences
 from llamafit.server.command import words_of
 
 TUNED = "`llamafit tune` measured this to be fastest here."
-_PASSES_VULKAN_LIMIT = "would pass Vulkan's 4 GiB for one tensor, as flash attention is off"
-_LEAST_SHOWN_RATIO = 1.01  # a smaller gain would read as 0%
 
 
 def tradeoffs(plan: Plan) -> list[str]:
@@ -33,46 +31,25 @@ def tradeoff(plan: Plan, decision: Decision) -> str:
     return _SENTENCES[decision.setting](plan, decision, decision.alternative)
 
 
-def _would(plan: Plan, cause: Cause, lost: Alternative) -> str:
-    """What the alternative would have done."""
-    slower = f"about {max(1 - plan.speed.turn_seconds / (lost.turn_seconds or 1), 0.01):.0%} slower"
-    match cause:
-        case Cause.SPILLS:
-            size = format_size(lost.spilled_bytes - plan.spilled_bytes)
-            more = " more" if plan.spilled_bytes else ""
-            return f"would put {size}{more} of weights in RAM, {slower}"
-        case Cause.PAGES:
-            return f"would read more experts from disk, {slower}"
-        case Cause.SLOWER:
-            return f"would be {slower}"
-        case Cause.TAKES_RAM:
-            return "would take RAM from the caches that make a second turn fast"
-        case Cause.SHORTENS_CONTEXT:
-            return "would shorten the context"
-        case Cause.LEAVES_ROOM:
-            return "would leave no room for another program to open the card"
-        case Cause.NOT_WORTH_A_PROBE:
-            return "would gain too little to be worth another probe"
-        case Cause.TENSOR_TOO_LARGE:
-            return _PASSES_VULKAN_LIMIT
-    return "would not fit"
+def _with(plan: Plan, decision: Decision, lost: Alternative, flags: str) -> str:
+    """What the user would get by adding these flags."""
+    is_shared = plan.config.machine != plan.inputs.machine
+    start = f"With {flags} in its share of memory" if is_shared else f"With {flags}"
+    if not (other := lost.best_plan()):
+        return f"{start}, it does not fit."
+    phrases = differences(plan, other, apart_from=decision.setting)
+    return f"{start}: {', '.join(phrases)}." if phrases else f"{start}, it is about as fast."
 
 
 def _context(plan: Plan, decision: Decision, lost: Alternative) -> str:
-    why = {
-        Cause.NO_ROOM: "no more fits",
-        Cause.TENSOR_TOO_LARGE: f"more {_PASSES_VULKAN_LIMIT}",
-        Cause.TAKES_RAM: "more would take RAM that the rest needs",
-        Cause.LEAVES_ROOM: "more would leave no room for other programs",
-        Cause.NOT_WORTH_A_PROBE: "the probe confirmed this, and little more would fit",
-    }.get(decision.cause, "more would cost over 10% of the speed at a short context")
-    if decision.cause is Cause.SPILLS and plan.whole:
-        why = "more would not stay on the GPU"
-    return f"{decision.value:,} of {lost.value:,} tokens: {why}. Set it with -c."
+    tokens = f"{decision.value:,} tokens"
+    if decision.cause is Cause.LEAVES_ROOM:
+        return f"{tokens} of {lost.value:,}, to leave room for other models. Set it with -c."
+    return f"{tokens}. {_with(plan, decision, lost, f'-c {lost.value}')}"
 
 
 def _cache_type(plan: Plan, decision: Decision, lost: Alternative) -> str:
-    return f"{decision.value} cache: {lost.value} {_would(plan, decision.cause, lost)}."
+    return f"{decision.value} cache. {_with(plan, decision, lost, f'-ctk {lost.value}')}"
 
 
 def _layers(plan: Plan, decision: Decision, lost: Alternative) -> str:
@@ -82,7 +59,7 @@ def _layers(plan: Plan, decision: Decision, lost: Alternative) -> str:
 
 def _overrides(plan: Plan, decision: Decision, lost: Alternative) -> str:
     if not decision.value:
-        return "No pipelining: its buffers do not fit, so long prompts use one card at a time."
+        return "No pipelining, to save its buffers: long prompts use one card at a time."
     parts = []
     for expert, what in ((True, "experts"), (False, "FFN tensors")):
         if size := sum(tensor.size_bytes for tensor in decision.value if tensor.expert == expert):
@@ -103,37 +80,23 @@ def _devices(plan: Plan, decision: Decision, lost: Alternative) -> str:
 
 
 def _slots(plan: Plan, decision: Decision, lost: Alternative) -> str:
-    return f"{plural(decision.value, 'slot')}: {lost.value} {_would(plan, decision.cause, lost)}."
+    instead = _with(plan, decision, lost, f"-np {lost.value} -kvu")
+    return f"{plural(decision.value, 'slot')}. {instead}"
 
 
 def _ubatch(plan: Plan, decision: Decision, lost: Alternative) -> str:
-    if decision.value > lost.value:
-        return f"Micro-batch of {decision.value}, not {lost.value}: {_prompt_gain(plan, lost)}."
-    instead = _would(plan, decision.cause, lost)
-    return f"Micro-batch of {decision.value}: {lost.value} {instead}."
+    return f"Micro-batch of {decision.value}. {_with(plan, decision, lost, f'-ub {lost.value}')}"
 
 
 def _pinning(plan: Plan, decision: Decision, lost: Alternative) -> str:
-    gain = _prompt_gain(plan, lost)
-    if plan.candidate.ubatch > plan.inputs.build.default_ubatch:
-        gain += "; short prompts gain more"
-    return f"The weights in RAM are pinned: {gain}. The start is slower."
-
-
-def _prompt_gain(plan: Plan, lost: Alternative) -> str:
-    ratio = plan.speed.prompt_tps / lost.prompt_tps if lost.prompt_tps else 0
-    if ratio < _LEAST_SHOWN_RATIO:
-        return "prompts are about as fast"
-    prompts = speed_change(ratio)
-    if lost.turn_seconds < plan.speed.turn_seconds * _LEAST_SHOWN_RATIO:
-        return f"prompts are about {prompts}"
-    saved = 1 - plan.speed.turn_seconds / lost.turn_seconds
-    return f"prompts are about {prompts}, and a turn {saved:.0%} shorter"
+    flags = "--mmap" if decision.setting == "host_weights.mmap" else "--load-mode mmap"
+    instead = _with(plan, decision, lost, flags)
+    return f"The weights in RAM are pinned, so the start is slower. {instead}"
 
 
 def _draft_cache_type(plan: Plan, decision: Decision, lost: Alternative) -> str:
-    instead = _would(plan, decision.cause, lost)
-    return f"{decision.value} cache for the draft, which changes no answer: {lost.value} {instead}."
+    instead = _with(plan, decision, lost, f"-ctkd {lost.value} -ctvd {lost.value}")
+    return f"{decision.value} cache for the draft, which changes no answer. {instead}"
 
 
 def _flash(plan: Plan, decision: Decision, lost: Alternative) -> str:
@@ -145,8 +108,8 @@ def _projector(plan: Plan, decision: Decision, lost: Alternative) -> str:
         return ""
     if decision.cause is Cause.UNSUPPORTED:
         return "Projector on the CPU: it can only use the first GPU."
-    instead = _would(plan, decision.cause, lost)
-    return f"Projector on the CPU, which slows images: on the GPU it {instead}."
+    instead = _with(plan, decision, lost, "--mmproj-offload")
+    return f"Projector on the CPU, which slows images. {instead}"
 
 
 def _checkpoints(plan: Plan, decision: Decision, lost: Alternative) -> str:

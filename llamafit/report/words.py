@@ -49,7 +49,9 @@ def speed(plan: Plan, best_turn_seconds: float, absolute: bool) -> str:
 def speed_change(ratio: float) -> str:
     if ratio >= 1.5:
         return f"{ratio:.1f} times as fast"
-    return f"{max(ratio - 1, 0.01):.0%} faster" if ratio >= 1 else f"{1 - ratio:.0%} slower"
+    if round(ratio, 2) == 1:
+        return "as fast"
+    return f"{ratio - 1:.0%} faster" if ratio > 1 else f"{1 - ratio:.0%} slower"
 
 
 def speed_legend(absolute: bool) -> str:

@@ -39,9 +39,11 @@ def seconds_together(
         prices.on_device(device).of(shares) + visit_seconds(device, config.model, prices.batch)
         for device, shares in held
     ]
-    if not pipelined or not stages:
-        return sum(stages)
-    # While one card works on a micro-batch the others can take the next, up to the batch's end.
+    return pipeline_seconds(config, prices, stages) if pipelined and stages else sum(stages)
+
+
+def pipeline_seconds(config: Configuration, prices: Prices, stages: Sequence[float]) -> float:
+    """While one card works on a micro-batch the others can take the next, up to the batch's end."""
     in_flight = max(min(prices.batch.queued, config.batch / prices.batch.tokens), 1)
     ideal_saving = (sum(stages) - max(stages)) * (1 - 1 / in_flight)
     return sum(stages) - ideal_saving * prices.conditions.constants.pipeline_overlap

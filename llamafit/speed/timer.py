@@ -1,5 +1,7 @@
-"""The planner's cost: the time of one turn, which is a prompt and the reply to it."""
+"""The time of one turn, which is a prompt and the reply to it."""
 
+from collections.abc import Sequence
+from itertools import product
 from math import ceil
 from typing import NamedTuple
 
@@ -31,6 +33,8 @@ class _DeviceCosts(NamedTuple):
     before: list[float]  # running sums over the layers
     moving: Parts  # what it adds to move weights from the device to RAM
     visits: float
+    micro_batch_before: list[float]  # the same sums for one micro-batch of the prompt
+    micro_batch_visit: float
 
 
 class TurnTimer:
@@ -43,6 +47,7 @@ class TurnTimer:
         self._reply = _reply_phase(config, turn, self._drafting)
         self._prices: dict[str | None, tuple[Prices, Prices]] = {}
         self._device_costs: dict[tuple[str, str | None], _DeviceCosts] = {}
+        self._estimates: dict[tuple[object, ...], Speed] = {}
 
     def device_seconds(
         self,
@@ -60,17 +65,53 @@ class TurnTimer:
         """
         if start == end:
             return 0
-        key = device.name, lead.name if lead else None
-        if key not in self._device_costs:
-            self._device_costs[key] = self._costs_on(device, lead)
-        before, moving, visits = self._device_costs[key]
-        seconds = before[end] - before[start] + visits
+        costs = self._costs_of(device, lead)
+        seconds = costs.before[end] - costs.before[start] + costs.visits
         if moved_bytes:
-            seconds += moving.of(self._work.weight_shares(moved_bytes, moved_read_bytes))
+            seconds += costs.moving.of(self._work.weight_shares(moved_bytes, moved_read_bytes))
         return seconds
+
+    def pipeline_seconds(
+        self, runs: Sequence[tuple[Device, int, int]], lead: Device | None
+    ) -> float:
+        """The turn's time with each device's layers in a pipeline. Drafting is left out."""
+        seconds, stages = 0.0, []
+        for device, start, end in runs:
+            if start < end:
+                before, _, visits, one_before, one_visit = self._costs_of(device, lead)
+                seconds += before[end] - before[start] + visits
+                stages.append(one_before[end] - one_before[start] + one_visit)
+        overlapped = cards.pipeline_seconds(self.config, self._prices_with(lead)[0], stages)
+        return seconds - self._prompt.passes * (sum(stages) - overlapped)
+
+    def least_seconds(self, moved_bytes: int = 0, moved_read_bytes: float = 0) -> float:
+        """No placement with so many weights in RAM is faster: every GPU counts as the fastest."""
+        config, devices = self.config, self.config.machine.all_devices
+        moved = self._work.weight_shares(moved_bytes, moved_read_bytes)
+        moved = moved.plus(self._shares.placed.get(HOST, Parts()))
+        layers = self._shares.between(0, config.layer_count)
+        on_gpus = Parts.total([layers, *self._shares.placed.values()]).minus(moved)
+        leads = [device for device in devices if not device.traits.is_remote]
+        total = 0.0
+        for index, phase in enumerate((self._prompt, self._reply)):
+            cpu = self._prices_with(None)[index]
+            by_lead = [self._prices_with(lead)[index] for lead in leads] or [cpu]
+            seconds = [cpu.in_ram.of(on_gpus)]
+            for device, count in product(devices, {1, len(devices)}):
+                held = [(device, on_gpus.times(1 / count))] * count
+                seconds.append(cards.seconds_together(config, by_lead[0], held, not moved_bytes))
+            in_ram = min(prices.in_ram.of(moved) for prices in (cpu, *by_lead)) if any(moved) else 0
+            total += phase.passes * (min(seconds) + in_ram)
+        return total
 
     def estimate(self, placement: Placement, paged_share: float = 0) -> Speed:
         """`paged_share` of the experts in RAM is on disk when it is needed."""
+        key = (*(device.name for device in placement.devices), *placement[1:], paged_share)
+        if not (speed := self._estimates.get(key)):
+            speed = self._estimates[key] = self._estimate(placement, paged_share)
+        return speed
+
+    def _estimate(self, placement: Placement, paged_share: float) -> Speed:
         for_prompt, for_reply = self._prices_with(placement.lead)
         moved = self._moved_shares(placement)
         micro_batch = self._gpu_seconds(for_prompt, placement, moved)
@@ -100,14 +141,27 @@ class TurnTimer:
             )
         return self._prices[key]
 
-    def _costs_on(self, device: Device, lead: Device | None) -> _DeviceCosts:
+    def _costs_of(self, device: Device, lead: Device | None) -> _DeviceCosts:
+        key = device.name, lead.name if lead else None
+        if key not in self._device_costs:
+            self._device_costs[key] = self._find_costs(device, lead)
+        return self._device_costs[key]
+
+    def _find_costs(self, device: Device, lead: Device | None) -> _DeviceCosts:
         holding, moving, visits = Parts(), Parts(), 0.0
         for prices, phase in zip(self._prices_with(lead), (self._prompt, self._reply), strict=True):
             on_device = prices.on_device(device)
             holding = holding.plus(on_device.times(phase.passes))
             moving = moving.plus(prices.moved_to_ram.minus(on_device).times(phase.passes))
             visits += cards.visit_seconds(device, self.config.model, phase.batch) * phase.passes
-        return _DeviceCosts([holding.of(shares) for shares in self._shares.before], moving, visits)
+        micro_batch = self._prices_with(lead)[0].on_device(device)
+        return _DeviceCosts(
+            before=[holding.of(shares) for shares in self._shares.before],
+            moving=moving,
+            visits=visits,
+            micro_batch_before=[micro_batch.of(shares) for shares in self._shares.before],
+            micro_batch_visit=cards.visit_seconds(device, self.config.model, self._prompt.batch),
+        )
 
     def _moved_shares(self, placement: Placement) -> list[Parts]:
         """For each device, the shares of the model that llamafit moved from it to RAM."""

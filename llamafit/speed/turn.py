@@ -8,7 +8,7 @@ SOURCES = ("measured", "catalogue", "assumed")  # the best first
 class Speed(NamedTuple):
     prompt_tps: float
     generation_tps: float  # for each user; 0 for a server that only embeds or reranks
-    turn_seconds: float  # the cost of a plan
+    turn_seconds: float
     source: str  # the weakest among those of its GPUs' figures
 
     @property

@@ -17,7 +17,7 @@ from llamafit.launch.planning import PlannedLaunch
 from llamafit.launch.record import record
 from llamafit.launch.trial import TrialServer
 from llamafit.machine import macos, neighbours, windows
-from llamafit.planner.policy import solve
+from llamafit.planner.decide import solve
 from llamafit.server.command import Command
 from tests import support
 from tests.support import zoo

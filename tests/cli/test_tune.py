@@ -18,7 +18,7 @@ from llamafit.launch.tuning.pacing import timed_turn
 from llamafit.launch.tuning.session import TimingSession
 from llamafit.launch.tuning.stopwatch import Stopwatch, Timing
 from llamafit.machine import neighbours, profile
-from llamafit.planner.policy import solve
+from llamafit.planner.decide import solve
 from tests import support
 from tests.support import zoo
 

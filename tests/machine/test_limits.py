@@ -12,7 +12,7 @@ from llamafit.core.units import GIB, MIB
 from llamafit.machine import detect, host
 from llamafit.machine.cpu import Cpu, read_cpu
 from llamafit.machine.host import Ram
-from llamafit.planner.policy import solve
+from llamafit.planner.decide import solve
 from llamafit.planner.pools import SharedPools
 from llamafit.planner.together import ModelsAtOnce, plan_together
 from tests import support

@@ -17,7 +17,7 @@ from llamafit.core.units import GIB, MIB, Size
 from llamafit.machine import detect, host, sysfs, windows
 from llamafit.machine.macos import default_metal_limit_bytes
 from llamafit.machine.nvml import NvmlCard
-from llamafit.planner.policy import solve
+from llamafit.planner.decide import solve
 from llamafit.server import process
 from tests import support
 

@@ -8,7 +8,7 @@ import pytest
 
 from llamafit.core.units import MIB
 from llamafit.model import drafts
-from llamafit.planner.policy import solve
+from llamafit.planner.decide import solve
 from tests import support
 from tests.support import zoo
 

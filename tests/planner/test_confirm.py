@@ -9,7 +9,7 @@ from llamafit.core.machine import HOST
 from llamafit.core.probe_result import ProbeResult, ProbeRow
 from llamafit.core.units import GIB
 from llamafit.planner.confirm import confirmed
-from llamafit.planner.policy import solve
+from llamafit.planner.decide import solve
 from llamafit.planner.warnings import warnings
 from tests import support
 from tests.memory.test_against_server import BEFORE, family

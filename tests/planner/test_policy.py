@@ -7,7 +7,7 @@ import pytest
 
 from llamafit.core.units import GIB, MIB
 from llamafit.launch.flags import chosen_arguments
-from llamafit.planner.policy import solve
+from llamafit.planner.decide import solve
 from tests import support
 from tests.lab.hollow.writer import write_file
 from tests.support import zoo

@@ -13,8 +13,8 @@ from llamafit.launch.flags import chosen_arguments
 from llamafit.memory.placement import Placement
 from llamafit.model.files import read_parts
 from llamafit.model.shape import read_model
+from llamafit.planner.decide import solve
 from llamafit.planner.evaluate import complete, evaluation_of
-from llamafit.planner.policy import solve
 from llamafit.server.arguments import to_request
 from llamafit.server.command import build_command
 from tests import support

@@ -11,7 +11,7 @@ from llamafit.core.errors import InputError
 from llamafit.core.machine import HOST, CarveOut, Device, Evidence
 from llamafit.core.units import GIB, MIB
 from llamafit.planner.confirm import unconfirmed
-from llamafit.planner.policy import solve
+from llamafit.planner.decide import solve
 from llamafit.planner.pools import SharedPools
 from llamafit.planner.swap_sets import plan_for_sets, sets_that_fit
 from llamafit.planner.together import ModelsAtOnce, plan_together

@@ -8,7 +8,7 @@ import pytest
 from llamafit.core.turn import Turn, parse_turn, parse_users
 from llamafit.core.units import GIB
 from llamafit.launch.flags import chosen_arguments
-from llamafit.planner.policy import solve
+from llamafit.planner.decide import solve
 from tests import support
 from tests.support import zoo
 

@@ -12,7 +12,7 @@ from llamafit.launch.check.verdict import Verdict
 from llamafit.machine import detect, neighbours
 from llamafit.machine.neighbours import LaunchRecord, Promise
 from llamafit.machine.nvml import NvmlCard
-from llamafit.planner.policy import solve
+from llamafit.planner.decide import solve
 from llamafit.report.page import Page
 from llamafit.report.verdict import show_verdict
 from tests import support

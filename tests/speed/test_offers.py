@@ -7,8 +7,8 @@ import pytest
 
 from llamafit.machine import detect
 from llamafit.machine.cpu import Cpu
+from llamafit.planner.decide import solve
 from llamafit.planner.offers import offers
-from llamafit.planner.policy import solve
 from tests import support
 from tests.support import zoo
 

@@ -106,7 +106,7 @@ def _long_conversations(plan: Plan, longest: int) -> Iterator[Step]:
 
 def prompts_to_fill(plan: Plan, tokens: int) -> int:
     entry_bytes = plan.snapshot.entry_bytes(tokens, min(plan.limits.checkpoints, 1))
-    return max(plan.limits.cache_ram_mib, 0) * MIB // max(entry_bytes, 1) + plan.candidate.slots + 1
+    return plan.limits.cache_ram_mib * MIB // max(entry_bytes, 1) + plan.candidate.slots + 1
 
 
 def _conversations(plan: Plan, history: list[int]) -> Iterator[Step]:

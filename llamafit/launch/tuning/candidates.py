@@ -11,10 +11,10 @@ from llamafit.launch.job import Job
 from llamafit.launch.preferences import Choices, is_open, plan_with
 from llamafit.model.sources import ModelFiles
 from llamafit.planner import choices as allowed
+from llamafit.planner.evaluate import may_pin
 from llamafit.planner.offers import offers
 from llamafit.planner.plan import Plan
-from llamafit.planner.policy import best_fitting
-from llamafit.planner.prompt_speed import may_pin
+from llamafit.planner.search import best_plan
 from llamafit.server.command import Command, argument_for, build_command
 
 _UBATCHES = (256, 512, 1024, 2048, 4096)
@@ -61,7 +61,9 @@ def _ubatches(base: Plan) -> Iterator[Choices]:
 
 
 def _others(job: Job, base: Plan) -> Iterator[Choices]:
-    if base.candidate.pinned_weights or may_pin(base):
+    if base.candidate.pinned_weights or (
+        not base.config.paging and may_pin(base.inputs, base.config, base.placement)
+    ):
         yield loading(job, pinned=not base.candidate.pinned_weights)
     if base.turn.users == 1:  # only one conversation is timed, and these gain less with several
         yield from (_OFFERED[offer.kind] for offer in offers(base) if offer.kind in _OFFERED)
@@ -125,7 +127,7 @@ def stock_command(job: Job, files: ModelFiles, base: Plan) -> Command | None:
         "cache.type_v": asked.type_v or "f16",
     }
     if base.candidate.type_k != as_stock["cache.type_k"]:
-        plan = best_fitting(base.inputs.with_settings(as_stock))
+        plan = best_plan(base.inputs.with_settings(as_stock))
         if not plan:
             return None
     added = [a for decision, a in spelled_decisions(base) if decision.setting == "cache.context"]

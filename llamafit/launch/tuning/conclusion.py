@@ -18,8 +18,8 @@ from llamafit.machine import profile
 from llamafit.machine.measured import file_measurements
 from llamafit.machine.profile import Profile, Winner
 from llamafit.memory.loading import is_mapped
+from llamafit.planner.decide import solve
 from llamafit.planner.plan import Plan
-from llamafit.planner.policy import solve
 
 # A smaller model lives in the processors' caches, and its time is mostly the server's own.
 _SMALLEST_TEACHER_BYTES = 256 * MIB

@@ -1,0 +1,139 @@
+"""The candidates: every combination of the settings that the user left open.
+
+They depend on the model, the build and the user's settings, but not on the free memory. So more
+memory can only let more of them fit.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import groupby, product
+from typing import NamedTuple
+
+from llamafit.core.cache_types import is_quantized
+from llamafit.core.machine import HOST
+from llamafit.memory.configuration import CELL_PADDING
+from llamafit.planner import choices
+from llamafit.planner.inputs import Candidate, PlanInputs, projector_place
+from llamafit.planner.score import ENOUGH_CONTEXT, Q8_CONTEXT
+
+_UBATCHES = (128, 256, 512, 1024, 2048, 4096, 8192)
+_TINY_UBATCHES = (32, 64)  # still faster than attention on the CPU
+
+
+class CandidateRange(NamedTuple):
+    """Candidates that differ only in their context and their slots. Both lists ascend."""
+
+    settings: Candidate
+    contexts: Sequence[int]
+    slots: Sequence[int]
+
+    @property
+    def smallest(self) -> Candidate:
+        return self.settings._replace(context=self.contexts[0], slots=self.slots[0])
+
+    @property
+    def largest(self) -> Candidate:
+        return self.settings._replace(context=self.contexts[-1], slots=self.slots[-1])
+
+
+def candidate_ranges(inputs: PlanInputs) -> Iterator[CandidateRange]:
+    slots = choices.slot_counts(inputs)
+    common = Candidate(
+        context=0, shared_cache=choices.shares_cache(inputs), flash=choices.uses_flash(inputs)
+    )
+    for leaves_room, (type_k, type_v), draft_type, on_host in product(
+        [True, False] if inputs.machine.devices else [False],
+        _cache_types(inputs),
+        ["f16", "q8_0"] if choices.can_quantize_draft(inputs) else ["f16"],
+        _projector_on_host(inputs),
+    ):
+        settings = common._replace(
+            leaves_room=leaves_room,
+            type_k=type_k,
+            type_v=type_v,
+            draft_type=draft_type,
+            projector_on_host=on_host,
+        )
+        for contexts in _contexts(inputs, settings):
+            for ubatch in _ubatches(inputs, contexts[0]):
+                yield CandidateRange(settings._replace(ubatch=ubatch), contexts, slots)
+
+
+def _contexts(inputs: PlanInputs, settings: Candidate) -> list[Sequence[int]]:
+    """In groups, each of which is searched by itself."""
+    if context := choices.pinned_context(inputs):
+        return [[context]]
+    streams = choices.stream_count(inputs)
+    step = choices.CONTEXT_STEP if streams == 1 else CELL_PADDING * streams
+    minimum, longest = choices.minimum_context(inputs), choices.largest_context(inputs)
+    if settings.type_k != "f16" and not choices.has_given_cache_type(inputs):
+        # Were q8_0 to buy more, a larger card would bring back f16 and halve the context.
+        longest = min(longest, max(Q8_CONTEXT * streams, minimum))
+    between: Sequence[int] = range(minimum - minimum % step + step, longest, step)
+    if not settings.leaves_room or choices.ubatch_follows_context(inputs):
+        between = [context for context in between if _is_round(context // streams)]
+    contexts = [minimum, *between, longest] if minimum < longest else [minimum]
+    shortest = choices.SHORTEST_USER_CONTEXT * streams if inputs.users else step
+    too_short = range(shortest, minimum, step)
+    if inputs.request.cache.least_context or settings.leaves_room:
+        too_short = range(0)
+    return [part for group in (contexts, too_short) if group for part in _by_ubatch(inputs, group)]
+
+
+def _by_ubatch(inputs: PlanInputs, contexts: Sequence[int]) -> list[Sequence[int]]:
+    """A micro-batch is no longer than the context, and an embedder's is as long."""
+    ubatch_of = partial(choices.default_ubatch, inputs)
+    if ubatch_of(contexts[0]) == ubatch_of(contexts[-1]):
+        return [contexts]
+    return [list(group) for _, group in groupby(contexts, ubatch_of)]
+
+
+def _is_round(tokens: int) -> bool:
+    """Four to each doubling, as 16k, 20k, 24k and 28k; from 32k on two, as 32k and 48k."""
+    power_of_two = 1 << (tokens.bit_length() - 1)
+    return tokens % (power_of_two // (4 if tokens < ENOUGH_CONTEXT else 2)) == 0
+
+
+def _cache_types(inputs: PlanInputs) -> list[tuple[str, str]]:
+    """For K and V. One that is given leads the other, since most builds need a matching pair."""
+    type_k, type_v = inputs.request.cache.type_k, inputs.request.cache.type_v
+    if type_v:
+        return [(type_k or type_v, type_v)]
+    if type_k:
+        v_can_follow = choices.uses_flash(inputs) or not is_quantized(type_k)
+        return [(type_k, type_k if v_can_follow else "f16")]
+    if choices.can_quantize(inputs):
+        return [("f16", "f16"), ("q8_0", "q8_0")]
+    return [("f16", "f16")]
+
+
+def _projector_on_host(inputs: PlanInputs) -> list[bool]:
+    asked = inputs.request.projector
+    if not inputs.projector:
+        return [False]
+    if asked.offload is False or projector_place(inputs) == HOST:
+        return [True]
+    if asked.offload or asked.device or inputs.request.placement.gpu_only:
+        return [False]
+    return [False, True]
+
+
+def _ubatches(inputs: PlanInputs, context: int) -> list[int]:
+    """For this context and longer ones. The default comes first."""
+    asked, default = inputs.request.batch, choices.default_ubatch(inputs, context)
+    if asked.ubatch:
+        return [default]
+    if choices.ubatch_follows_context(inputs):
+        # Where inputs as long as the user's context have no room, shorter ones are still served.
+        shorter = [size for size in _UBATCHES if choices.usual_ubatch(inputs) <= size < default]
+        return [default, *shorter] if choices.pinned_context(inputs) else [default]
+    smaller = [size for size in _UBATCHES if size < default]
+    if choices.has_vulkan_tensor_limit(inputs):
+        smaller += [size for size in _TINY_UBATCHES if size < default]
+    elif inputs.projector or choices.needs_whole_input(inputs):
+        smaller = []  # an image, too, has to fit in one micro-batch
+    if inputs.request.outputs.embeddings or choices.needs_whole_input(inputs):
+        return [default, *smaller]
+    # Up to the first that holds the whole prompt.
+    most = min(asked.size or context, context, 2 * choices.scored_turn(inputs).prompt - 1)
+    return [default, *smaller, *(size for size in _UBATCHES if default < size <= most)]

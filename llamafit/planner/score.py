@@ -1,0 +1,165 @@
+"""The score of a plan: the seconds of one turn in a conversation, multiplied by its prices.
+
+The lowest score wins. A price says how much faster a turn must be to make up for what the plan
+gives up: 1.10 is worth 10%. docs/planning.md has a worked example.
+"""
+
+from math import log2, prod
+from typing import NamedTuple
+
+from llamafit.core.units import MIB
+from llamafit.memory.vulkan import attention_falls_to_cpu
+from llamafit.planner import choices
+from llamafit.planner.inputs import Candidate, PlanInputs
+from llamafit.planner.plan import Plan
+
+ENOUGH_CONTEXT = 32768  # for a long conversation, or a coding agent's prompt and a few files
+Q8_CONTEXT = 16384  # below this, a short context hurts more than a q8_0 cache
+
+# The prices.
+
+# For each halving below ENOUGH_CONTEXT. At 1.25, dense models would leave the GPU for context.
+SHORT_CONTEXT = 1.18
+# For each doubling above it, as a gain. Few conversations get so long.
+LONG_CONTEXT = 1 / 1.04
+# Once, for a mixture of experts below ENOUGH_CONTEXT. Its experts run well in RAM, but each tensor
+# that moves costs several percent at once, which would stop the context just short.
+SHORT_CONTEXT_WITH_EXPERTS = 1.10
+# A q8_0 KV cache changes the answers a little.
+Q8_CACHE = 1.10
+# The same, for an automatic context of at most Q8_CONTEXT.
+Q8_CACHE_FOR_CONTEXT = 1.03
+# A draft's cache changes no answer, so it is quantized first.
+Q8_DRAFT_CACHE = 1.01
+# The server's default -ub is the best tested, so a small gain in an estimate is not enough.
+OTHER_UBATCH = 1.03
+# For each further doubling or halving of it. A large one keeps the other slots waiting.
+FURTHER_UBATCH = 1.005
+# One slot in place of the server's four is priced as this share of the context.
+ONE_SLOT_CONTEXT_SHARE = 0.9
+# A projector on the CPU takes many times as long for an image.
+PROJECTOR_ON_CPU = 1.15
+# The same with an automatic context, which the VRAM that it frees would otherwise buy.
+PROJECTOR_ON_CPU_FOR_CONTEXT = 1.40
+# No other program can open a card that is full, not even llama-server --list-devices.
+FULL_CARDS = 1.03
+# Pinned weights are read at the start, and the system cannot take their RAM back.
+PINNED_WEIGHTS = 1.02
+# Experts are read from disk only when RAM is full, which slows every other program too.
+PAGING = 2.0
+# The user's --cache-ram or --ctx-checkpoints does not fit, so the server may outgrow the plan.
+UNRESERVED_LIMIT = 1.5
+# Only if nothing else fits: a context below the minimum, q8_0 for a model that loses much quality
+# with it, or attention that Vulkan leaves to the CPU.
+LAST_RESORT = 100.0
+# For each halving below the minimum context, so that the longest that fits is taken.
+TOO_SHORT_CONTEXT = 4.0
+
+# The share of a conversation's history that a turn reads again. A model with sliding windows or a
+# recurrent state can only go back to a checkpoint, and chat templates rewrite the last reply.
+REREAD_BY_CHECKPOINTS = {0: 1.0, 1: 0.5}
+# A conversation loses its slot about every fifth turn, and then needs the prompt cache.
+REREAD_WITHOUT_PROMPT_CACHE = 0.2
+
+
+class Score(NamedTuple):
+    turn_seconds: float
+    reread_seconds: float
+    prices: dict[str, float]
+
+    @property
+    def total(self) -> float:
+        return (self.turn_seconds + self.reread_seconds) * prod(self.prices.values())
+
+
+def score(plan: Plan) -> Score:
+    turn, speed = choices.scored_turn(plan.inputs), plan.scored_speed
+    reread_tokens = reread_share(plan) * turn.depth * turn.users
+    prices = candidate_prices(plan.inputs, plan.candidate) | loading_prices(plan.candidate)
+    if plan.unreserved_limits:
+        prices["unreserved limit"] = UNRESERVED_LIMIT
+    if plan.placement.devices and attention_falls_to_cpu(plan.config):
+        prices["attention on the CPU"] = LAST_RESORT
+    return Score(speed.turn_seconds, reread_tokens / speed.prompt_tps, prices)
+
+
+def candidate_prices(inputs: PlanInputs, candidate: Candidate) -> dict[str, float]:
+    """The prices that are known before any layer is placed."""
+    is_automatic = not choices.pinned_context(inputs)
+    tokens = choices.conversation_tokens(inputs, candidate.context)
+    prices = {}
+    if is_automatic:
+        prices["context"] = _context_price(tokens) * _too_short_price(inputs, candidate.context)
+        if inputs.model.experts and tokens < ENOUGH_CONTEXT:
+            prices["context"] *= SHORT_CONTEXT_WITH_EXPERTS
+    if candidate.type_k != "f16" and not choices.has_given_cache_type(inputs):
+        prices["q8_0 cache"] = _q8_price(inputs, is_automatic and tokens <= Q8_CONTEXT)
+    if candidate.draft_type != "f16":
+        prices["q8_0 draft cache"] = Q8_DRAFT_CACHE
+    if candidate.slots < (most_slots := choices.slot_counts(inputs)[-1]):
+        lost_share = (
+            (1 - ONE_SLOT_CONTEXT_SHARE) * (most_slots - candidate.slots) / (most_slots - 1)
+        )
+        prices["slots"] = _context_price(tokens * (1 - lost_share)) / _context_price(tokens)
+    if candidate.ubatch != (default_ubatch := choices.default_ubatch(inputs, candidate.context)):
+        prices["micro-batch"] = _ubatch_price(inputs, abs(log2(candidate.ubatch / default_ubatch)))
+    if candidate.projector_on_host:
+        prices["projector"] = PROJECTOR_ON_CPU_FOR_CONTEXT if is_automatic else PROJECTOR_ON_CPU
+    if not candidate.leaves_room:
+        prices["full cards"] = FULL_CARDS
+    return prices
+
+
+def total_price(inputs: PlanInputs, candidate: Candidate) -> float:
+    return prod(candidate_prices(inputs, candidate).values())
+
+
+def loading_prices(candidate: Candidate) -> dict[str, float]:
+    if candidate.pinned_weights:
+        return {"pinned weights": PINNED_WEIGHTS}
+    return {"paging": PAGING} if candidate.paging else {}
+
+
+def reread_share(plan: Plan) -> float:
+    if not plan.config.generates:
+        return 0
+    share = 0.0
+    if plan.snapshot.checkpoint_bytes:
+        share = REREAD_BY_CHECKPOINTS.get(plan.limits.checkpoints, 0)
+    return share + (1 - share) * REREAD_WITHOUT_PROMPT_CACHE * _prompt_cache_misses(plan)
+
+
+def _prompt_cache_misses(plan: Plan) -> float:
+    """How much of the conversation is too large for the prompt cache, from 0 to 1."""
+    inputs, snapshot, limits = plan.inputs, plan.snapshot, plan.limits
+    if snapshot.strict:
+        entry_bytes = snapshot.entry_bytes(choices.scored_turn(inputs).tokens, limits.checkpoints)
+        return max(1 - limits.cache_ram_mib * MIB / max(entry_bytes, 1), 0)
+    # Older builds keep one conversation of any size, so their smallest cache grows with the
+    # context. Do not cut the context on a card for that.
+    has_cards = inputs.machine.devices and not inputs.machine.has_unified_memory
+    if has_cards and not choices.pinned_context(inputs):
+        return 0
+    return 0 if limits.cache_ram_mib else 1
+
+
+def _context_price(tokens: float) -> float:
+    doublings = log2(tokens / ENOUGH_CONTEXT)
+    return float(LONG_CONTEXT**doublings if doublings > 0 else SHORT_CONTEXT**-doublings)
+
+
+def _too_short_price(inputs: PlanInputs, context: int) -> float:
+    halvings = log2(choices.minimum_context(inputs) / context)
+    return LAST_RESORT * TOO_SHORT_CONTEXT**halvings if halvings > 0 else 1
+
+
+def _q8_price(inputs: PlanInputs, is_for_context: bool) -> float:
+    if choices.needs_f16(inputs):
+        return LAST_RESORT
+    return Q8_CACHE_FOR_CONTEXT if is_for_context else Q8_CACHE
+
+
+def _ubatch_price(inputs: PlanInputs, doublings: float) -> float:
+    if choices.ubatch_follows_context(inputs):  # a smaller one refuses the longest inputs
+        return float(SHORT_CONTEXT**doublings)
+    return float(OTHER_UBATCH * FURTHER_UBATCH ** max(doublings - 1, 0))

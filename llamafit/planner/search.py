@@ -1,0 +1,121 @@
+"""Finds the candidate with the lowest score, without evaluating most of them.
+
+It is a branch and bound, and rests on one fact: a longer context or a further slot takes more
+memory, so it never makes a turn faster, but it lowers the prices. No candidate in a range can
+therefore beat the seconds of its smallest one at the prices of its largest one.
+
+1. Put every range in a queue, by the lowest score that it could have.
+2. Take the first. If it cannot beat the best plan so far, no other can: stop.
+3. Evaluate its smallest candidate, or if that is done, cut it in two. Put it back, and repeat.
+"""
+
+import heapq
+import logging
+from functools import lru_cache
+from itertools import count
+from math import inf
+from typing import NamedTuple
+
+from llamafit.planner import choices
+from llamafit.planner.candidates import CandidateRange, candidate_ranges
+from llamafit.planner.evaluate import best_of, least_seconds, options_for, overfull_plan
+from llamafit.planner.inputs import PlanInputs
+from llamafit.planner.plan import Plan
+from llamafit.planner.score import score, total_price
+from llamafit.planner.summary import summary
+
+_ROUNDING = 1e-9
+_RANKED = 5
+
+log = logging.getLogger(__name__)
+
+
+class _Entry(NamedTuple):
+    lowest_score: float
+    order: int  # of equal scores, the earlier entry wins
+    candidates: CandidateRange
+    seconds: float  # no candidate of the range scores less, before its `candidate_prices`
+    is_evaluated: bool  # its smallest candidate
+
+
+def best_plan(inputs: PlanInputs) -> Plan | None:
+    """None if nothing fits. The plan has no decisions yet: `decide.solve` adds them."""
+    return next(iter(ranked_plans(inputs)), None)
+
+
+@lru_cache(maxsize=256)
+def ranked_plans(inputs: PlanInputs) -> tuple[Plan, ...]:
+    """The best few of the plans that the search had to evaluate, in order."""
+    queue: list[_Entry] = []
+    order = count()
+
+    def put(candidates: CandidateRange, seconds: float, is_evaluated: bool) -> None:
+        lowest_score = seconds * total_price(inputs, candidates.largest)
+        heapq.heappush(queue, _Entry(lowest_score, next(order), candidates, seconds, is_evaluated))
+
+    for candidates in candidate_ranges(inputs):
+        put(candidates, least_seconds(inputs, candidates.settings), False)
+
+    found: list[tuple[float, Plan]] = []
+    best_score = inf
+    while queue and queue[0].lowest_score < best_score * (1 - _ROUNDING):
+        _, _, candidates, seconds, is_evaluated = heapq.heappop(queue)
+        if is_evaluated:
+            lower, upper = _halves(inputs, candidates)
+            put(upper, seconds, False)
+            put(lower, seconds, True)
+            continue
+        # If the smallest candidate does not fit, no larger one does.
+        if not (options := options_for(inputs, candidates.smallest)):
+            continue
+        seconds, price = max(seconds, options[0].seconds), total_price(inputs, candidates.smallest)
+        if seconds * price < best_score:  # or else its caches in RAM need no sizing
+            if not (plan := best_of(inputs, options)):
+                continue
+            total = score(plan).total
+            found.append((total, plan))
+            seconds, best_score = total / price, min(best_score, total)
+        put(candidates, seconds, True)
+    return tuple(plan for _, plan in heapq.nsmallest(_RANKED, found, key=lambda pair: pair[0]))
+
+
+def _halves(inputs: PlanInputs, whole: CandidateRange) -> tuple[CandidateRange, CandidateRange]:
+    """Cuts the slots or the contexts, whichever changes the price more."""
+    contexts, slots = whole.contexts, whole.slots
+    price_of_shortest = total_price(inputs, whole.largest._replace(context=contexts[0]))
+    price_of_fewest = total_price(inputs, whole.largest._replace(slots=slots[0]))
+    if len(contexts) == 1 or (len(slots) > 1 and price_of_fewest > price_of_shortest):
+        return whole._replace(slots=slots[:-1]), whole._replace(slots=slots[-1:])
+    middle = len(contexts) // 2
+    return whole._replace(contexts=contexts[:middle]), whole._replace(contexts=contexts[middle:])
+
+
+def nearest_plan(inputs: PlanInputs) -> Plan:
+    """Where nothing fits: the plan that is short of the least memory."""
+    context = choices.pinned_context(inputs) or choices.minimum_context(inputs)
+    ubatch = choices.default_ubatch(inputs, context)
+    plans = (
+        overfull_plan(inputs, smallest)
+        for smallest in (candidates.smallest for candidates in candidate_ranges(inputs))
+        if (smallest.context, smallest.ubatch, smallest.leaves_room) == (context, ubatch, False)
+    )
+    return min(plans, key=lambda plan: sum(pool.short_bytes for pool in plan.shortfalls))
+
+
+def log_ranking(inputs: PlanInputs) -> None:
+    if not log.isEnabledFor(logging.DEBUG):
+        return
+    log.debug("search: %s", "the best candidates" if best_plan(inputs) else "no candidate fits")
+    for plan in ranked_plans(inputs):
+        its, chosen = score(plan), plan.candidate
+        log.debug(
+            "score %.2f = (%.2f s + %.2f s read again)%s: %s, -ctk %s -np %d -ub %d",
+            its.total,
+            its.turn_seconds,
+            its.reread_seconds,
+            "".join(f" × {price:.3f} {name}" for name, price in its.prices.items()),
+            summary(plan),
+            chosen.type_k,
+            chosen.slots,
+            chosen.ubatch,
+        )
