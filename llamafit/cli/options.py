@@ -11,6 +11,7 @@ from typing import Any, ClassVar, TypeVar
 import typer
 from typer.core import TyperCommand, TyperOption
 
+from llamafit.cli.debug_log import start_debug_log
 from llamafit.core.capabilities import Capabilities
 from llamafit.core.errors import InputError
 from llamafit.core.options import OPTIONS, Option, Options, make_options
@@ -128,6 +129,8 @@ class JobCommand(TyperCommand):
         line = split_line(args, self.arities, found.build)
         super().parse_args(ctx, [self._as_one_word(*group) for group in line.own])
         options = self._take_options(ctx, line.own)
+        if options.debug:
+            start_debug_log()
         line = _with_wildcards_expanded(line)
         if "--output" not in found.build.arities and any(g[0] == "--output" for g in line.server):
             raise InputError(

@@ -36,6 +36,7 @@ class Options:
     dry_run: bool = False
     json: bool = False
     quiet: bool = False
+    debug: bool = False
     typed: tuple[tuple[str, ...], ...] = ()  # each name with its text, to repeat in a suggestion
     decimal_commas: tuple[tuple[str, str], ...] = ()  # each list option with such a size, as 20,6G
 
@@ -116,6 +117,7 @@ OPTIONS = (
     Option("--dry-run", "", _switch, "Print the quoted command and stop."),
     Option("--json", "", _switch, "Print one JSON object on stdout."),
     Option("--quiet", "", _switch, "Print no table, only warnings and errors."),
+    Option("--debug", "", _switch, "Log what was detected, each probe and the best scores."),
 )
 # fmt: on
 # Each describes a different machine, so any of them replaces the variables of all.

@@ -1,5 +1,6 @@
 """What every use case starts from: the request, the options and the server that they name."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from llamafit.core.errors import InputError, ServerError
 from llamafit.core.machine import Machine
 from llamafit.core.options import Options
 from llamafit.core.request import Request
+from llamafit.core.units import format_size
 from llamafit.launch.typos import require_known_flags
 from llamafit.machine.detect import described_machine, detect
 from llamafit.machine.machine_file import MachineFile, read_machine_file
@@ -18,6 +20,8 @@ from llamafit.server.arguments import Argument, SplitLine, read_arguments, split
 from llamafit.server.build import HOW_TO_GET, Server, find_server, has_commands, read_server
 
 _NO_MODEL = "no model is named"
+
+log = logging.getLogger(__name__)
 
 
 class ServerSearch(NamedTuple):
@@ -85,6 +89,11 @@ class Job:
         return self.server().log_backends(unset)
 
     def machine(self) -> Machine:
+        machine = self._find_machine()
+        _log_detected(self.found, machine)
+        return machine
+
+    def _find_machine(self) -> Machine:
         """Explaining and pretending do without a server, but not with a broken one."""
         if self.found.described:
             return described_machine(self.found.described.machine, self.options, self.request)
@@ -128,6 +137,26 @@ class Job:
                 f"cannot plan: {why}. Name a GGUF file or -hf REPO and leave the rest out, "
                 "or start the line as it is with `llamafit serve --force`."
             )
+
+
+def _log_detected(found: ServerSearch, machine: Machine) -> None:
+    log.debug("server: %s", " ".join(found.program) if found.build.arities else "none found")
+    behaviour = (name for name, value in vars(found.build).items() if value is True)
+    log.debug("build: %s", ", ".join(behaviour))
+    for device in machine.as_listed:
+        log.debug(
+            "%s: %s, %s, %s, %s free of %s, margin %s, %s GB/s",
+            device.name,
+            device.description or "no name",
+            device.backend,
+            "shares RAM" if device.integrated else "own memory",
+            format_size(device.free_bytes),
+            format_size(device.total_bytes),
+            format_size(device.margin_bytes),
+            device.bandwidth_gbps or "unknown",
+        )
+    ram = format_size(machine.ram_bytes), format_size(machine.ram_total_bytes)
+    log.debug("RAM: %s available of %s, on %s", *ram, machine.system)
 
 
 def search_server(given: str | None, environment: Mapping[str, str]) -> ServerSearch:

@@ -1,10 +1,12 @@
 """From a job and its files to a plan and its command."""
 
+import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from llamafit.core.machine import Machine
 from llamafit.core.turn import Turn
+from llamafit.core.units import format_size
 from llamafit.launch.flags import chosen_arguments
 from llamafit.launch.input_checks import check_inputs
 from llamafit.launch.job import Job
@@ -13,12 +15,14 @@ from llamafit.launch.preferences import with_preferences
 from llamafit.launch.probing import probed_plan
 from llamafit.launch.projector_offer import projector_offer
 from llamafit.model.addons import read_adapter, read_projector
-from llamafit.model.shape import read_model
+from llamafit.model.shape import Model, read_model
 from llamafit.model.sources import ModelFiles, open_files
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 from llamafit.planner.warnings import warnings
 from llamafit.server.command import Command, build_command, unknown_flags
+
+log = logging.getLogger(__name__)
 
 
 class PlannedLaunch(NamedTuple):
@@ -66,5 +70,18 @@ def plan_inputs(job: Job, files: ModelFiles, machine: Machine | None = None) -> 
         turn_is_given=job.options.turn is not None,
         users=job.options.users,
     )
+    _log_model(inputs.model)
     check_inputs(inputs, job.options.force)
     return inputs
+
+
+def _log_model(model: Model) -> None:
+    log.debug(
+        "model: %s, %s, %s, %d layers, %d experts, trained on %d tokens",
+        model.name,
+        model.architecture,
+        format_size(model.size_bytes),
+        model.layer_count,
+        model.experts,
+        model.trained_context,
+    )

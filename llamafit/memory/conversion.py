@@ -27,9 +27,9 @@ _AMD_WITH_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
 _RDNA3_CONVERTS = ("Q2_K", "Q6_K", "IQ2_XS", "IQ2_S")
 
 
-def conversion_bytes(config: Configuration, device: Device, weight: Tensor, rows: int) -> int:
+def conversion_bytes(build: Capabilities, device: Device, weight: Tensor, rows: int) -> int:
     """The converted weight, with its input and its result. 0 if it is used as it is."""
-    if rows <= _MOST_VECTOR_ROWS or not _is_converted(config.build, device, weight.type, rows):
+    if rows <= _MOST_VECTOR_ROWS or not _is_converted(build, device, weight.type, rows):
         return 0
     inputs, results = weight.shape[:2]
     if weight.type == "BF16" or not _has_fast_f16(device):

@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from llamafit.core.cache_types import is_quantized
+from llamafit.core.capabilities import Capabilities
 from llamafit.core.machine import Device
 from llamafit.core.units import MIB, round_up
 from llamafit.memory import vulkan
@@ -72,7 +73,8 @@ def device_bytes(config: Configuration, device: Device, role: DeviceRole) -> int
 
 
 def _pool_bytes(config: Configuration, device: Device, role: DeviceRole) -> int:
-    needs = [*_matrix_needs(config, device), _attention_bytes(config, device)]
+    matrices = _matrix_needs(config.model, config.build, device, config.ubatch)
+    needs = [*matrices, _attention_bytes(config, device)]
     if role.computes_logits and not slices_rows(config):
         needs.append(_output_bytes(config, device))
     size = max(needs) if device.vmm else int(sum(needs) * _LOOK_AHEAD)
@@ -110,14 +112,17 @@ def blas_bytes(config: Configuration) -> int:
     return 4 * max((tensor.shape[0] * tensor.shape[1] for tensor in matrices), default=0)
 
 
-def _matrix_needs(config: Configuration, device: Device) -> list[int]:
-    tokens, matrices = config.ubatch, _widest_matrices(config.model)
-    converted = {conversion_bytes(config, device, t, tokens) for t in matrices.distinct}
-    return [
+@lru_cache(maxsize=256)
+def _matrix_needs(
+    model: Model, build: Capabilities, device: Device, tokens: int
+) -> tuple[int, ...]:
+    matrices = _widest_matrices(model)
+    converted = {conversion_bytes(build, device, t, tokens) for t in matrices.distinct}
+    return (
         9 * tokens * matrices.quantized_input // 8 + _MATRIX_FIXUP_BYTES,  # as q8_1: 36 bytes to 32
         2 * tokens * matrices.float_widths,
         *converted,
-    ]
+    )
 
 
 def _output_bytes(config: Configuration, device: Device) -> int:
@@ -126,7 +131,7 @@ def _output_bytes(config: Configuration, device: Device) -> int:
     if not output or len(output.shape) < 2:
         return 0
     size = 2 * rows * sum(output.shape) if output.type in ("F16", "BF16") else 0
-    return max(size, conversion_bytes(config, device, output, rows))
+    return max(size, conversion_bytes(config.build, device, output, rows))
 
 
 def _exchange_bytes(config: Configuration) -> int:

@@ -1,5 +1,6 @@
 """Has a probe check the plan, and solves again where the two disagree."""
 
+import logging
 from dataclasses import replace
 
 from llamafit.core.machine import WIDE_MARGIN_BYTES
@@ -18,6 +19,8 @@ _MOST_PLANS_ONCE_HELD = 3
 _BETTER_SCORE, _LONGER_CONTEXT = 1.02, 1.05
 _LARGEST_HOPELESS_CONTEXT = 1 << 20  # even a probe allocates a record for each cell
 
+log = logging.getLogger(__name__)
+
 
 def confirmed(inputs: PlanInputs, measure: Measure) -> Plan:
     """The best plan that a probe has confirmed, if any has."""
@@ -34,6 +37,7 @@ def confirmed(inputs: PlanInputs, measure: Measure) -> Plan:
             checked = _noted(corrected(plan, result, measure))
         except ProbeError as error:
             return held or unconfirmed(plan.inputs, f"The probe {error}".rstrip(".") + ".")
+        log.debug("probe: with these sizes the plan %s", "fits" if checked.fits else "does not fit")
         held = checked if checked.fits else held
         if held and probed >= _MOST_PLANS_ONCE_HELD:
             return held

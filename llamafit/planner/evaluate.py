@@ -155,7 +155,9 @@ def _ram_for_longer_context(plan: Plan) -> int:
     inputs, host = plan.inputs, plan.host
     if choices.pinned_context(inputs) or plan.context <= choices.minimum_context(inputs):
         return 0
-    return host.available_bytes - host.bytes_of("weights") if host.bytes_of("kv") else 0
+    if plan.config.paging or not host.bytes_of("kv"):  # with paging, the time has its cost
+        return 0
+    return host.available_bytes - host.bytes_of("weights")
 
 
 def complete(evaluation: Evaluation, placement: Placement) -> Plan:

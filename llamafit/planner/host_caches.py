@@ -14,7 +14,7 @@ from llamafit.memory.snapshots import HostCacheLimits, SlotSnapshot
 from llamafit.planner import choices
 from llamafit.planner.inputs import PlanInputs
 
-_NEEDED_CHECKPOINTS = 2  # the server makes two near the end of each prompt
+NEEDED_CHECKPOINTS = 2  # the server makes two near the end of each prompt
 _ORDINARY_TOKENS = 8192
 
 
@@ -74,7 +74,7 @@ class _Sizer:
     def needed_bytes(self) -> int:
         checkpoints = self.checkpoints
         if checkpoints is None:
-            checkpoints = min(_NEEDED_CHECKPOINTS, self.inputs.build.default_checkpoints)
+            checkpoints = min(NEEDED_CHECKPOINTS, self.inputs.build.default_checkpoints)
         return self._with_two_conversations_bytes(checkpoints)
 
     def _checkpoints_within(self, usual_bytes: int, most_bytes: int) -> int:
@@ -85,7 +85,7 @@ class _Sizer:
         def alone_bytes(count: int) -> int:
             return self.snapshot.total_bytes(HostCacheLimits(count, self.cache_ram_mib or 0))
 
-        needed = min(most_that_fit(alone_bytes, most_bytes), _NEEDED_CHECKPOINTS)
+        needed = min(most_that_fit(alone_bytes, most_bytes), NEEDED_CHECKPOINTS)
         if not self._cache_ram_mib(needed, most_bytes):
             return max(most_that_fit(alone_bytes, usual_bytes), needed)
         return max(most_that_fit(self._with_two_conversations_bytes, usual_bytes), needed)

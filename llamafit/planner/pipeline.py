@@ -58,12 +58,7 @@ def balanced_pipeline(
 
     best = tuple(greedy)
     if not search.pinned_split:
-        counts = {device.name: end - start for device, start, end in fastest.ranges()}
-        for shares in (
-            [counts.get(device.name, 0) for device in devices],
-            [device.free_bytes + 1 for device in devices],
-            [1] * len(devices),
-        ):
+        for shares in _starting_shares(devices, fastest):
             bounds = tuple(split_boundaries(shares, len(devices), 0, layer_count))
             best = min(best, bounds, key=seconds)
         step = max(layer_count // (2 * len(devices)), 1)
@@ -74,6 +69,16 @@ def balanced_pipeline(
             else:
                 step //= 2
     return search.placement_of(best) if seconds(best) < inf else None
+
+
+def _starting_shares(devices: Sequence[Device], fastest: Placement) -> Iterator[Sequence[float]]:
+    """Moving a few layers at a time seldom empties a card, so some starts use only the fastest."""
+    counts = {device.name: end - start for device, start, end in fastest.ranges()}
+    yield [counts.get(device.name, 0) for device in devices]
+    yield [device.free_bytes + 1 for device in devices]
+    ranked = sorted(devices, key=lambda d: (d.bandwidth_gbps or 0, d.free_bytes), reverse=True)
+    for count in range(2, len(devices) + 1):
+        yield [(d.bandwidth_gbps or 1) if d in ranked[:count] else 0 for d in devices]
 
 
 def _moves(bounds: Boundaries, step: int) -> Iterator[Boundaries]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from llamafit.core.units import MIB
 from llamafit.memory.vulkan import attention_falls_to_cpu
 from llamafit.planner import choices
+from llamafit.planner.host_caches import NEEDED_CHECKPOINTS
 from llamafit.planner.inputs import Candidate, PlanInputs
 from llamafit.planner.plan import Plan
 
@@ -133,7 +134,8 @@ def _prompt_cache_misses(plan: Plan) -> float:
     """How much of the conversation is too large for the prompt cache, from 0 to 1."""
     inputs, snapshot, limits = plan.inputs, plan.snapshot, plan.limits
     if snapshot.strict:
-        entry_bytes = snapshot.entry_bytes(choices.scored_turn(inputs).tokens, limits.checkpoints)
+        checkpoints = min(limits.checkpoints, NEEDED_CHECKPOINTS)
+        entry_bytes = snapshot.entry_bytes(choices.scored_turn(inputs).tokens, checkpoints)
         return max(1 - limits.cache_ram_mib * MIB / max(entry_bytes, 1), 0)
     # Older builds keep one conversation of any size, so their smallest cache grows with the
     # context. Do not cut the context on a card for that.

@@ -86,7 +86,9 @@ def _halves(inputs: PlanInputs, whole: CandidateRange) -> tuple[CandidateRange, 
     price_of_fewest = total_price(inputs, whole.largest._replace(slots=slots[0]))
     if len(contexts) == 1 or (len(slots) > 1 and price_of_fewest > price_of_shortest):
         return whole._replace(slots=slots[:-1]), whole._replace(slots=slots[-1:])
-    middle = len(contexts) // 2
+    # The longest context often fits, so it is tried before the others.
+    is_uncut = contexts[-1] == choices.largest_context(inputs) and whole.settings.leaves_room
+    middle = -1 if is_uncut else len(contexts) // 2
     return whole._replace(contexts=contexts[:middle]), whole._replace(contexts=contexts[middle:])
 
 

@@ -27,6 +27,7 @@ from llamafit.planner.search import best_plan
 from llamafit.planner.shares import Footprint
 
 _BISECTIONS = 6  # finds a model's smallest share to within 2% of the distance searched
+_WORTH_A_SEARCH = 1.02  # how much larger a share must be for its plan to be solved again
 _OTHER_PROGRAMS_SHARE = 0.25  # of RAM, where the models live in it
 
 
@@ -300,7 +301,11 @@ def _grow(sharing: Sharing, names: Sequence[str], capacity: Footprint) -> None:
     for name in names:
         if sharing.plans[name] is not sharing.members[name].alone:
             ram = shares.room_bytes(name, fair[HOST], count, capacity[HOST])
-            _raise(sharing, name, sharing.room(name) | {HOST: ram})
+            limits = sharing.room(name) | {HOST: ram}
+            if any(
+                limits[pool] > fair[pool][name] * _WORTH_A_SEARCH for pool in sharing.pools.shown
+            ):
+                _raise(sharing, name, limits)
             fair[HOST][name] = max(fair[HOST][name], sharing.sizes[HOST][name])
 
 

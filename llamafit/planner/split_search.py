@@ -8,7 +8,6 @@ import struct
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from enum import IntEnum
-from functools import cache
 from itertools import accumulate, pairwise
 from math import inf
 from typing import NamedTuple
@@ -105,7 +104,8 @@ class LayerSplitSearch:
         layout = self.account.layout
         self.always_moved = spill_chooser(layout, experts=True) if spill == Spill.DENSE else None
         self.movable = spill_chooser(layout, experts=spill == Spill.EXPERTS) if spill else None
-        self._room_bytes, self._seconds = cache(self._find_room_bytes), cache(self._find_seconds)
+        self._rooms: dict[tuple[int, bool, bool, bool], int] = {}
+        self._times: dict[tuple[int, int, int], float] = {}
 
     def any_split(self) -> list[int] | None:
         """Boundaries that fit, if any do: each device takes all that it can."""
@@ -154,6 +154,11 @@ class LayerSplitSearch:
         before = self.account.device_before
         return before[self.end] - before[self.first] - movable_bytes
 
+    def _room_bytes(self, index: int, lead: bool, idle: bool, output: bool) -> int:
+        if (key := (index, lead, idle, output)) not in self._rooms:
+            self._rooms[key] = self._find_room_bytes(*key)
+        return self._rooms[key]
+
     def _find_room_bytes(self, index: int, lead: bool, idle: bool, output: bool) -> int:
         device = self.devices[index]
         role = self.lead_role if lead else DeviceRole()
@@ -186,10 +191,13 @@ class LayerSplitSearch:
         has_room = self._short_bytes(index, start, end) <= movable_bytes
         return has_room and self._suits_draft(index, start, end)
 
+    def _seconds(self, index: int, start: int, end: int) -> float:
+        if (key := (index, start, end)) not in self._times:
+            self._times[key] = self._find_seconds(*key) if self._fits(*key) else inf
+        return self._times[key]
+
     def _find_seconds(self, index: int, start: int, end: int) -> float:
         short, moved, read = self._short_bytes(index, start, end), 0, 0.0
-        if not self._fits(index, start, end):
-            return inf
         if self.movable:
             moved = self.movable.bytes_for(start, end, short)
             read = moved * self.movable.read_share

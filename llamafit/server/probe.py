@@ -1,7 +1,9 @@
 """The probe: llama-server sizes a command's buffers without allocating them, and is stopped."""
 
+import logging
 import os
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,6 +17,8 @@ from llamafit.server.arguments import Argument
 from llamafit.server.build import Server, how_it_ended
 
 LIMIT_S = 30.0
+
+log = logging.getLogger(__name__)
 
 _ROW = re.compile(r"\|\s+- (\S+).*?(\d+) = +(\d+) \+ +(\d+) \+ +(\d+)(\)?)[^|]*\|\s*$")
 _NO_FLASH = re.compile("Flash Attention (was auto|not supported), set to disabled")
@@ -53,9 +57,13 @@ def measure(
         tuning,
     )
     text = store.recall(*key)
+    command = shlex.join([*server.program, "-m", shards[0], *shaping])
+    log.debug("probe%s: %s", "" if text is None else " (cached)", command)
     if text is None:
         text = _run(server, shards[0], shaping)
         store.remember(text, *key)
+    for line in text.splitlines():
+        log.debug("  %s", line)
     return parse(text)
 
 

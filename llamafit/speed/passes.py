@@ -36,7 +36,7 @@ class CacheFormat(NamedTuple):
         return min(self.key_bytes, self.value_bytes) < 2
 
 
-@lru_cache(maxsize=256)  # the candidates of one plan ask for the same few
+@lru_cache(maxsize=1024)  # the candidates of one plan ask for the same few
 def compute_seconds(work: Workload, batch: Pass, cache: CacheFormat, on: Processor) -> Parts:
     launches = work.launches if cache.flash else work.unfused_launches
     return Parts(
