@@ -68,7 +68,8 @@ def _contexts(inputs: PlanInputs, settings: Candidate) -> list[Sequence[int]]:
     minimum, longest = choices.minimum_context(inputs), choices.largest_context(inputs)
     if settings.type_k != "f16" and not choices.has_given_cache_type(inputs):
         # Were q8_0 to buy more, a larger card would bring back f16 and halve the context.
-        longest = min(longest, max(Q8_CONTEXT * streams, minimum))
+        useful = Q8_CONTEXT * streams if inputs.generates else 0
+        longest = min(longest, max(useful, minimum))
     between: Sequence[int] = range(minimum - minimum % step + step, longest, step)
     if not settings.leaves_room or choices.ubatch_follows_context(inputs):
         between = [context for context in between if _is_round(context // streams)]

@@ -18,9 +18,8 @@ from llamafit.planner.inputs import Candidate, PlanInputs, resolve
 from llamafit.planner.placement import overfull, placements
 from llamafit.planner.plan import Plan
 from llamafit.planner.score import loading_prices, score, total_price
-from llamafit.planner.spill import spill_chooser
 from llamafit.planner.split_search import Evaluation
-from llamafit.speed.timer import TurnTimer
+from llamafit.planner.timing import scored_speed, timer_for
 
 _PAGING_CACHE_SHARE = 0.1  # of RAM: all the rest is better spent on experts
 _LEAST_RESIDENT_SHARE = 0.1  # of the host's experts; with less, every token waits for the disk
@@ -38,46 +37,6 @@ class Option(NamedTuple):
     placement: Placement
 
 
-def timer_for(inputs: PlanInputs, candidate: Candidate) -> TurnTimer:
-    """The turn is the same at any context, so many candidates share a timer."""
-    return _timer(
-        inputs, candidate.type_k, candidate.type_v, candidate.ubatch, candidate.pinned_weights
-    )
-
-
-@lru_cache(maxsize=256)
-def _timer(inputs: PlanInputs, type_k: str, type_v: str, ubatch: int, pinned: bool) -> TurnTimer:
-    candidate = Candidate(
-        context=choices.pinned_context(inputs) or choices.trained_context(inputs),
-        type_k=type_k,
-        type_v=type_v,
-        slots=choices.slot_counts(inputs)[-1],
-        shared_cache=choices.shares_cache(inputs),
-        ubatch=ubatch,
-        flash=choices.uses_flash(inputs),
-        pinned_weights=pinned,
-    )
-    return TurnTimer(resolve(inputs, candidate), choices.scored_turn(inputs))
-
-
-def least_seconds(inputs: PlanInputs, candidate: Candidate) -> float:
-    """No option of this candidate has a shorter turn, whatever its context and its slots."""
-    return _least_seconds(inputs, timer_for(inputs, candidate._replace(pinned_weights=True)))
-
-
-@lru_cache(maxsize=64)
-def _least_seconds(inputs: PlanInputs, timer: TurnTimer) -> float:
-    machine, layout = inputs.machine, timer.config.layout
-    room = (d.free_bytes - d.margin_bytes - machine.driver_bytes(d) for d in machine.devices)
-    short_bytes = max(layout.size_before[-1] - sum(max(size, 0) for size in room), 0)
-    if not short_bytes or not machine.devices:
-        return timer.least_seconds()
-    experts = spill_chooser(layout, experts=True)  # they cost the least in RAM
-    expert_bytes = min(short_bytes, experts.total_bytes(0, inputs.model.layer_count))
-    read_bytes = expert_bytes * experts.read_share + short_bytes - expert_bytes
-    return timer.least_seconds(short_bytes, read_bytes)
-
-
 @lru_cache(maxsize=4)
 def evaluation_of(inputs: PlanInputs, candidate: Candidate) -> Evaluation:
     account = MemoryAccount(resolve(inputs, candidate))
@@ -89,7 +48,7 @@ def options_for(inputs: PlanInputs, candidate: Candidate) -> list[Option]:
     evaluation, options = evaluation_of(inputs, candidate), []
     for placement in placements(evaluation):
         for loading in _loadings(evaluation, placement):
-            seconds = timer_for(inputs, loading).estimate(placement).turn_seconds
+            seconds = scored_speed(inputs, loading, placement).turn_seconds
             seconds *= prod(loading_prices(loading).values())
             options.append(Option(seconds, loading, placement))
     return sorted(options, key=lambda option: option.seconds)
@@ -162,7 +121,7 @@ def _ram_for_longer_context(plan: Plan) -> int:
 
 def complete(evaluation: Evaluation, placement: Placement) -> Plan:
     """Adds the caches in RAM and the speed to a placement."""
-    inputs, candidate, account, timer = evaluation
+    inputs, candidate, account, _ = evaluation
     config, snapshot = account.config, account.snapshot
     bare = Plan(
         inputs=inputs,
@@ -172,7 +131,7 @@ def complete(evaluation: Evaluation, placement: Placement) -> Plan:
         tally=account.tally(placement),
         snapshot=snapshot,
         limits=HostCacheLimits(0, 0),
-        scored_speed=timer.estimate(placement),
+        scored_speed=scored_speed(inputs, candidate, placement),
     )
     room = bare.host.spare_bytes
     pageable = pageable_bytes(config, placement) if config.paging else 0
@@ -192,6 +151,6 @@ def complete(evaluation: Evaluation, placement: Placement) -> Plan:
             tally=plan.tally - Tally({(HOST, "weights"): paged}),
             paged_bytes=paged,
             paged_share=paged / pageable,
-            scored_speed=timer.estimate(placement, paged / pageable),
+            scored_speed=scored_speed(inputs, candidate, placement, paged / pageable),
         )
     return plan

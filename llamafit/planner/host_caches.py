@@ -50,7 +50,7 @@ class _Sizer:
         self, inputs: PlanInputs, snapshot: SlotSnapshot, reserved: HostCacheRequest
     ) -> None:
         self.inputs, self.snapshot = inputs, snapshot
-        if not inputs.model.traits.cache or inputs.request.outputs.embeddings:  # no conversations
+        if not inputs.generates:  # so it has no conversation to keep
             reserved = HostCacheRequest(reserved.checkpoints or 0, reserved.cache_ram_mib or 0)
         self.checkpoints, self.cache_ram_mib = reserved
         if self.checkpoints is None and not snapshot.checkpoint_bytes:

@@ -47,6 +47,11 @@ class PlanInputs:
     host_cache_bytes: int | None = None  # for the checkpoints and the prompt cache together
     may_spill: bool = True  # False: no more weights go to RAM than the user put there
 
+    @property
+    def generates(self) -> bool:
+        """False for a server that only embeds or reranks."""
+        return self.model.traits.cache and not self.request.outputs.embeddings
+
     def turn_within(self, tokens: int) -> Turn:
         """As much of the turn as a conversation of so many tokens holds, for all users."""
         return self.turn.within(tokens)._replace(

@@ -42,14 +42,17 @@ def placements(evaluation: Evaluation) -> Iterator[Placement]:
     whole = candidate.leaves_room or asked.gpu_only or not inputs.may_spill
     devices: Sequence[Device] = inputs.machine.devices
     kept = kept_devices(evaluation, devices)
-    last_seconds = inf
+    last_seconds, is_on_gpus = inf, False
     while devices and (found := _placements_on(evaluation, devices, whole)):
         yield from found
+        is_on_gpus = is_on_gpus or not spilled_bytes(account.config, found[0])
         fastest = min(found, key=lambda placement: timer.estimate(placement).turn_seconds)
         if (seconds := timer.estimate(fastest).turn_seconds) > last_seconds:
             break
         last_seconds, devices = seconds, _faster_devices(evaluation, fastest, devices, kept)
-    if not inputs.machine.devices or not (whole or kept or asked.gpu_layers is not None):
+    # A CPU's speed is assumed, so it is never preferred to GPUs that hold the whole model.
+    needs_gpus = whole or kept or asked.gpu_layers is not None or is_on_gpus
+    if not inputs.machine.devices or not needs_gpus:
         yield without_gpus(account.config)
 
 

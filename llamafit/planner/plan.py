@@ -12,6 +12,7 @@ from llamafit.memory.configuration import Configuration
 from llamafit.memory.loading import mapped_bytes
 from llamafit.memory.placement import Placement, Tally, spilled_bytes
 from llamafit.memory.snapshots import HostCacheLimits, SlotSnapshot
+from llamafit.memory.vulkan import attention_falls_to_cpu
 from llamafit.planner.decision import Decision
 from llamafit.planner.inputs import Candidate, PlanInputs
 from llamafit.speed.timer import TurnTimer
@@ -192,6 +193,11 @@ class Plan:
         """The user's limits for the caches in RAM that are endless or do not fit, by field."""
         asked, planned = self.inputs.request.host_caches._asdict(), self.limits._asdict()
         return {name: limit for name, limit in asked.items() if limit not in (None, planned[name])}
+
+    @property
+    def passes_vulkan_limit(self) -> bool:
+        """Whether attention has a tensor so large that Vulkan leaves it to the CPU."""
+        return attention_falls_to_cpu(self.config)
 
     @property
     def kv_parts(self) -> KvParts:

@@ -8,7 +8,6 @@ from math import log2, prod
 from typing import NamedTuple
 
 from llamafit.core.units import MIB
-from llamafit.memory.vulkan import attention_falls_to_cpu
 from llamafit.planner import choices
 from llamafit.planner.host_caches import NEEDED_CHECKPOINTS
 from llamafit.planner.inputs import Candidate, PlanInputs
@@ -36,6 +35,8 @@ Q8_DRAFT_CACHE = 1.01
 OTHER_UBATCH = 1.03
 # For each further doubling or halving of it. A large one keeps the other slots waiting.
 FURTHER_UBATCH = 1.005
+# For each halving of an embedder's -ub below its context, since it refuses longer inputs.
+SHORTER_INPUTS = 1.08
 # One slot in place of the server's four is priced as this share of the context.
 ONE_SLOT_CONTEXT_SHARE = 0.9
 # A projector on the CPU takes many times as long for an image.
@@ -79,7 +80,7 @@ def score(plan: Plan) -> Score:
     prices = candidate_prices(plan.inputs, plan.candidate) | loading_prices(plan.candidate)
     if plan.unreserved_limits:
         prices["unreserved limit"] = UNRESERVED_LIMIT
-    if plan.placement.devices and attention_falls_to_cpu(plan.config):
+    if plan.passes_vulkan_limit:
         prices["attention on the CPU"] = LAST_RESORT
     return Score(speed.turn_seconds, reread_tokens / speed.prompt_tps, prices)
 
@@ -94,7 +95,9 @@ def candidate_prices(inputs: PlanInputs, candidate: Candidate) -> dict[str, floa
         if inputs.model.experts and tokens < ENOUGH_CONTEXT:
             prices["context"] *= SHORT_CONTEXT_WITH_EXPERTS
     if candidate.type_k != "f16" and not choices.has_given_cache_type(inputs):
-        prices["q8_0 cache"] = _q8_price(inputs, is_automatic and tokens <= Q8_CONTEXT)
+        prices["q8_0 cache"] = _q8_price(
+            inputs, is_automatic and inputs.generates and tokens <= Q8_CONTEXT
+        )
     if candidate.draft_type != "f16":
         prices["q8_0 draft cache"] = Q8_DRAFT_CACHE
     if candidate.slots < (most_slots := choices.slot_counts(inputs)[-1]):
@@ -162,6 +165,6 @@ def _q8_price(inputs: PlanInputs, is_for_context: bool) -> float:
 
 
 def _ubatch_price(inputs: PlanInputs, doublings: float) -> float:
-    if choices.ubatch_follows_context(inputs):  # a smaller one refuses the longest inputs
-        return float(SHORT_CONTEXT**doublings)
+    if choices.ubatch_follows_context(inputs):
+        return float(SHORTER_INPUTS**doublings)
     return float(OTHER_UBATCH * FURTHER_UBATCH ** max(doublings - 1, 0))

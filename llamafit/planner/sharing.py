@@ -16,6 +16,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from llamafit.core.machine import HOST
+from llamafit.core.units import MIB
 from llamafit.planner import shares
 from llamafit.planner.choices import minimum_context
 from llamafit.planner.host_caches import needed_bytes
@@ -48,7 +49,8 @@ class Member:
         """Beyond that of its least plan."""
         alone, least = (self.pools.footprint(plan)[HOST] for plan in (self.alone, self.least))
         # A long context can cost the caches their room, so a short one may want more RAM.
-        return max(alone - least, needed_bytes(self.inputs, self.least.snapshot))
+        default_bytes = self.inputs.build.default_cache_ram_mib * MIB * self.inputs.generates
+        return max(alone - least, needed_bytes(self.inputs, self.least.snapshot) + default_bytes)
 
     @property
     def only_embeds(self) -> bool:

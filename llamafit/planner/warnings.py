@@ -6,7 +6,7 @@ from llamafit.core.cache_types import is_quantized
 from llamafit.core.machine import HOST, place_name
 from llamafit.core.text import plural
 from llamafit.core.units import MIB, format_size
-from llamafit.memory.vulkan import attention_falls_to_cpu, most_cells_without_flash
+from llamafit.memory.vulkan import most_cells_without_flash
 from llamafit.planner.choices import announced_context, needs_f16, needs_whole_input, pinned_context
 from llamafit.planner.plan import Plan
 from llamafit.speed.prices import FLASH_TYPES, cuda_lacks_kernel
@@ -56,7 +56,7 @@ def _of_pins(plan: Plan) -> Iterator[str]:
             f"With K as {cache.type_k} and V as {cache.type_v}, most builds run attention on the "
             f"CPU, several times slower. Give both one of {', '.join(FLASH_TYPES)}."
         )
-    if plan.placement.devices and attention_falls_to_cpu(plan.config):
+    if plan.placement.devices and plan.passes_vulkan_limit:
         most = most_cells_without_flash(model, plan.config.ubatch)
         yield (
             f"Without flash attention, Vulkan runs attention on the CPU past {most:,} tokens, many "

@@ -15,6 +15,8 @@ def differences(plan: Plan, other: Plan, apart_from: str = "") -> list[str]:
     """Phrases about `other`. `apart_from` is the setting that was changed to get it."""
     phrases = {**dict(_settings(plan, other)), **dict(_memory(plan, other))}
     phrases.pop(apart_from, None)
+    if other.passes_vulkan_limit and not plan.passes_vulkan_limit:  # the estimates leave that out
+        return [*phrases.values(), "attention on the CPU, past Vulkan's 4 GiB for one tensor"]
     return [*phrases.values(), *_speeds(plan, other)]
 
 
