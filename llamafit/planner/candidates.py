@@ -14,7 +14,7 @@ from llamafit.core.machine import HOST
 from llamafit.memory.configuration import CELL_PADDING
 from llamafit.planner import choices
 from llamafit.planner.inputs import Candidate, PlanInputs, projector_place
-from llamafit.planner.score import ENOUGH_CONTEXT, Q8_CONTEXT
+from llamafit.planner.score import ENOUGH_CONTEXT
 
 _UBATCHES = (128, 256, 512, 1024, 2048, 4096, 8192)
 _TINY_UBATCHES = (32, 64)  # still faster than attention on the CPU
@@ -67,9 +67,7 @@ def _contexts(inputs: PlanInputs, settings: Candidate) -> list[Sequence[int]]:
     step = choices.CONTEXT_STEP if streams == 1 else CELL_PADDING * streams
     minimum, longest = choices.minimum_context(inputs), choices.largest_context(inputs)
     if settings.type_k != "f16" and not choices.has_given_cache_type(inputs):
-        # Were q8_0 to buy more, a larger card would bring back f16 and halve the context.
-        useful = Q8_CONTEXT * streams if inputs.generates else 0
-        longest = min(longest, max(useful, minimum))
+        longest = max(choices.q8_context(inputs), minimum) if inputs.generates else minimum
     between: Sequence[int] = range(minimum - minimum % step + step, longest, step)
     if not settings.leaves_room or choices.ubatch_follows_context(inputs):
         between = [context for context in between if _is_round(context // streams)]

@@ -12,6 +12,7 @@ from llamafit.planner.inputs import PlanInputs
 MINIMUM_CONTEXT = 8192
 _MINIMUM_SLOT_CONTEXT = 4096  # the least that the server's own --fit leaves a slot
 SHORTEST_USER_CONTEXT = 4096  # --users is refused if its conversations would get less
+_Q8_CONTEXT = 16384  # below this, a short context hurts more than a q8_0 cache
 CONTEXT_STEP = 1024
 ALL_DRAFT_LAYERS = 999  # the word `all` is too new for some builds
 _LARGEST_CONTEXT = 1 << 30
@@ -57,6 +58,13 @@ def minimum_context(inputs: PlanInputs) -> int:
     return min(inputs.request.cache.least_context or wanted, largest_context(inputs))
 
 
+@_cached
+def q8_context(inputs: PlanInputs) -> int:
+    """The longest automatic context that a q8_0 cache may buy. Were it longer, a larger card would
+    bring back f16 and halve the context."""
+    return min(_Q8_CONTEXT * stream_count(inputs), largest_context(inputs))
+
+
 def conversation_tokens(inputs: PlanInputs, context: int) -> int:
     """What one conversation can use of this context."""
     return max(context // stream_count(inputs), 1)
@@ -99,6 +107,7 @@ def uses_flash(inputs: PlanInputs) -> bool:
     return not on_cuda or all(block.head_k in _CUDA_HEAD_SIZES for block in model.attention)
 
 
+@_cached
 def can_quantize(inputs: PlanInputs) -> bool:
     whole_blocks = all(b.head_k % 32 == b.head_v % 32 == 0 for b in inputs.model.attention)
     is_tensor_split = inputs.request.placement.split_mode == "tensor"

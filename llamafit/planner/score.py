@@ -14,7 +14,6 @@ from llamafit.planner.inputs import Candidate, PlanInputs
 from llamafit.planner.plan import Plan
 
 ENOUGH_CONTEXT = 32768  # for a long conversation, or a coding agent's prompt and a few files
-Q8_CONTEXT = 16384  # below this, a short context hurts more than a q8_0 cache
 
 # The prices.
 
@@ -27,12 +26,17 @@ LONG_CONTEXT = 1 / 1.04
 SHORT_CONTEXT_WITH_EXPERTS = 1.10
 # A q8_0 KV cache changes the answers a little.
 Q8_CACHE = 1.10
-# The same, for an automatic context of at most Q8_CONTEXT.
-Q8_CACHE_FOR_CONTEXT = 1.03
+# The same, for an automatic context of at most 16,384 tokens.
+Q8_CACHE_FOR_CONTEXT = 1.02
+# For each halving of an f16 cache below those, where q8_0 is a choice. q8_0 is slower too, so
+# without this a little more VRAM would bring back f16 and cut the context by a third.
+SHORT_F16_CONTEXT = 1.20
 # A draft's cache changes no answer, so it is quantized first.
 Q8_DRAFT_CACHE = 1.01
 # The server's default -ub is the best tested, so a small gain in an estimate is not enough.
 OTHER_UBATCH = 1.03
+# A smaller one with an automatic context, which its freed buffers would otherwise buy.
+SMALLER_UBATCH_FOR_CONTEXT = 1.06
 # For each further doubling or halving of it. A large one keeps the other slots waiting.
 FURTHER_UBATCH = 1.005
 # For each halving of an embedder's -ub below its context, since it refuses longer inputs.
@@ -88,30 +92,17 @@ def score(plan: Plan) -> Score:
 def candidate_prices(inputs: PlanInputs, candidate: Candidate) -> dict[str, float]:
     """The prices that are known before any layer is placed."""
     is_automatic = not choices.pinned_context(inputs)
-    tokens = choices.conversation_tokens(inputs, candidate.context)
-    prices = {}
-    if is_automatic:
-        prices["context"] = _context_price(tokens) * _too_short_price(inputs, candidate.context)
-        if inputs.model.experts and tokens < ENOUGH_CONTEXT:
-            prices["context"] *= SHORT_CONTEXT_WITH_EXPERTS
-    if candidate.type_k != "f16" and not choices.has_given_cache_type(inputs):
-        prices["q8_0 cache"] = _q8_price(
-            inputs, is_automatic and inputs.generates and tokens <= Q8_CONTEXT
-        )
-    if candidate.draft_type != "f16":
-        prices["q8_0 draft cache"] = Q8_DRAFT_CACHE
-    if candidate.slots < (most_slots := choices.slot_counts(inputs)[-1]):
-        lost_share = (
-            (1 - ONE_SLOT_CONTEXT_SHARE) * (most_slots - candidate.slots) / (most_slots - 1)
-        )
-        prices["slots"] = _context_price(tokens * (1 - lost_share)) / _context_price(tokens)
-    if candidate.ubatch != (default_ubatch := choices.default_ubatch(inputs, candidate.context)):
-        prices["micro-batch"] = _ubatch_price(inputs, abs(log2(candidate.ubatch / default_ubatch)))
-    if candidate.projector_on_host:
-        prices["projector"] = PROJECTOR_ON_CPU_FOR_CONTEXT if is_automatic else PROJECTOR_ON_CPU
-    if not candidate.leaves_room:
-        prices["full cards"] = FULL_CARDS
-    return prices
+    projector_price = PROJECTOR_ON_CPU_FOR_CONTEXT if is_automatic else PROJECTOR_ON_CPU
+    prices = {
+        "context": _context_price(inputs, candidate) if is_automatic else 1,
+        "cache type": _cache_type_price(inputs, candidate, is_automatic),
+        "draft's cache type": 1 if candidate.draft_type == "f16" else Q8_DRAFT_CACHE,
+        "slots": _slots_price(inputs, candidate),
+        "micro-batch": _ubatch_price(inputs, candidate, is_automatic),
+        "projector": projector_price if candidate.projector_on_host else 1,
+        "full cards": 1 if candidate.leaves_room else FULL_CARDS,
+    }
+    return {name: price for name, price in prices.items() if price != 1}
 
 
 def total_price(inputs: PlanInputs, candidate: Candidate) -> float:
@@ -148,23 +139,49 @@ def _prompt_cache_misses(plan: Plan) -> float:
     return 0 if limits.cache_ram_mib else 1
 
 
-def _context_price(tokens: float) -> float:
+def _context_price(inputs: PlanInputs, candidate: Candidate) -> float:
+    tokens = choices.conversation_tokens(inputs, candidate.context)
+    price = _price_of_tokens(tokens)
+    if inputs.model.experts and tokens < ENOUGH_CONTEXT:
+        price *= SHORT_CONTEXT_WITH_EXPERTS
+    if (halvings := log2(choices.minimum_context(inputs) / candidate.context)) > 0:
+        price *= LAST_RESORT * TOO_SHORT_CONTEXT**halvings
+    return price
+
+
+def _price_of_tokens(tokens: float) -> float:
     doublings = log2(tokens / ENOUGH_CONTEXT)
     return float(LONG_CONTEXT**doublings if doublings > 0 else SHORT_CONTEXT**-doublings)
 
 
-def _too_short_price(inputs: PlanInputs, context: int) -> float:
-    halvings = log2(choices.minimum_context(inputs) / context)
-    return LAST_RESORT * TOO_SHORT_CONTEXT**halvings if halvings > 0 else 1
-
-
-def _q8_price(inputs: PlanInputs, is_for_context: bool) -> float:
+def _cache_type_price(inputs: PlanInputs, candidate: Candidate, is_automatic: bool) -> float:
+    if choices.has_given_cache_type(inputs) or not choices.can_quantize(inputs):
+        return 1
+    is_q8 = candidate.type_k != "f16"
     if choices.needs_f16(inputs):
-        return LAST_RESORT
-    return Q8_CACHE_FOR_CONTEXT if is_for_context else Q8_CACHE
+        return LAST_RESORT if is_q8 else 1
+    longest = choices.q8_context(inputs)
+    if not is_automatic or not inputs.generates or candidate.context > longest:
+        return Q8_CACHE if is_q8 else 1
+    if is_q8:
+        return Q8_CACHE_FOR_CONTEXT
+    return float(SHORT_F16_CONTEXT ** log2(longest / candidate.context))
 
 
-def _ubatch_price(inputs: PlanInputs, doublings: float) -> float:
+def _slots_price(inputs: PlanInputs, candidate: Candidate) -> float:
+    most = choices.slot_counts(inputs)[-1]
+    if candidate.slots == most:
+        return 1
+    lost_share = (1 - ONE_SLOT_CONTEXT_SHARE) * (most - candidate.slots) / (most - 1)
+    tokens = candidate.context
+    return _price_of_tokens(tokens * (1 - lost_share)) / _price_of_tokens(tokens)
+
+
+def _ubatch_price(inputs: PlanInputs, candidate: Candidate, is_automatic: bool) -> float:
+    doublings = log2(candidate.ubatch / choices.default_ubatch(inputs, candidate.context))
+    if not doublings:
+        return 1
     if choices.ubatch_follows_context(inputs):
-        return float(SHORTER_INPUTS**doublings)
-    return float(OTHER_UBATCH * FURTHER_UBATCH ** max(doublings - 1, 0))
+        return float(SHORTER_INPUTS**-doublings)
+    price = SMALLER_UBATCH_FOR_CONTEXT if is_automatic and doublings < 0 else OTHER_UBATCH
+    return float(price * FURTHER_UBATCH ** max(abs(doublings) - 1, 0))
