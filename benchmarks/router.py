@@ -1,6 +1,6 @@
 """Several models on a simulated card, with llamafit and with stock llama-server.
 
-python -m benchmarks.router [orders] [swaps] [list] [--build NAME] [--only stock|llamafit]
+python -m benchmarks.router [orders] [swaps] [list] [sharing] [--build NAME] [--only stock|llamafit]
 """
 
 import argparse
@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from itertools import permutations
+from itertools import cycle, islice, permutations
 from pathlib import Path
 from urllib.parse import quote
 
@@ -193,9 +193,27 @@ def time_list(folder):
     ratio("list of ten times the zoo / of the zoo", listing(many), listing(support.ZOO))
 
 
+def time_sharing(folder):
+    """Forty copies of the zoo's models, each with a header of its own."""
+    forty = Path(folder, "forty")
+    forty.mkdir()
+    listing = support.run("list", support.ZOO, "--gpu", "24G", "--json").stdout
+    paths = [Path(model["path"]) for model in json.loads(listing)["models"]]
+    whole_files = [path for path in paths if "-of-" not in path.name]
+    for number, path in enumerate(islice(cycle(whole_files), 40)):
+        copy = forty / f"{number}-{path.name}"
+        subprocess.run(["cp", "--sparse=always", path, copy], check=True)
+
+    newest = ["--server", support.server("debian")]
+    for label, cards in (("24 GB", [BIG_CARD]), ("12 GB", [support.RTX_3060])):
+        sharing = to_exit([*support.LLAMAFIT, "flags", "--models-dir", forty, *newest], cards)
+        one = to_exit(explain(support.zoo("llama-3.1-8b"), *newest), cards)
+        ratio(f"sharing {label} among 40 files / explain llama-3.1-8b", sharing, one)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["orders", "swaps", "list"])
+    parser.add_argument("parts", nargs="*", default=["orders", "swaps", "list", "sharing"])
     parser.add_argument("--build", action="append", help="default: debian and cuda-7880")
     parser.add_argument("--only", choices=["stock", "llamafit"])
     options = parser.parse_args()
@@ -207,8 +225,8 @@ def main():
         os.environ["GGML_NO_BACKTRACE"] = "1"
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
         for part in options.parts:
-            if part == "list":
-                time_list(folder)
+            if timer := {"list": time_list, "sharing": time_sharing}.get(part):
+                timer(folder)
                 continue
             for build in options.build or ["debian", "cuda-7880"]:
                 for side in [options.only] if options.only else ["stock", "llamafit"]:

@@ -51,7 +51,7 @@ def test_bad_input(cli):
 
 def test_every_option_that_shapes_a_plan_is_a_keyword():
     others = {option.field for option in OPTIONS} - PlanOptions.__annotations__.keys()
-    assert others == {"dry_run", "json", "quiet"}
+    assert others == {"debug", "dry_run", "json", "quiet"}
 
 
 def test_the_hubs_logging_is_left_as_it_was():

@@ -135,12 +135,14 @@ def grid(plan: Plan) -> ContextGrid:
     )
     contexts = sorted({*nearest[: _GRID_ROWS - 1], top, plan.candidate.context})
     types = ("f16", "q8_0", "q4_0") if choices.can_quantize(inputs) else ("f16",)
-    chosen = plan.candidate.context, plan.candidate.type_k, plan.candidate.type_v
 
     def plan_for(context: int, kind: str) -> Plan | None:
-        if (context, kind, kind) == chosen:
-            return plan if plan.fits else None
-        return _with(inputs, {"cache.context": context, "cache.type_k": kind, "cache.type_v": kind})
+        changes = {"cache.context": context, "cache.type_k": kind, "cache.type_v": kind}
+        other = _with(inputs, changes)
+        # Some prices depend on whether -c is given, so the plan's own context may give another.
+        if other and (other.candidate, other.placement) == (plan.candidate, plan.placement):
+            return plan
+        return other
 
     def cell(context: int, kind: str) -> GridCell | None:
         other = plan_for(context, kind)

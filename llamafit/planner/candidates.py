@@ -66,8 +66,9 @@ def _contexts(inputs: PlanInputs, settings: Candidate) -> list[Sequence[int]]:
     streams = choices.stream_count(inputs)
     step = choices.CONTEXT_STEP if streams == 1 else CELL_PADDING * streams
     minimum, longest = choices.minimum_context(inputs), choices.largest_context(inputs)
-    if settings.type_k != "f16" and not choices.has_given_cache_type(inputs):
-        longest = max(choices.q8_context(inputs), minimum) if inputs.generates else minimum
+    if _gives_something_up(inputs, settings):
+        traded = choices.longest_traded_context(inputs)
+        longest = max(traded, minimum) if inputs.generates else minimum
     between: Sequence[int] = range(minimum - minimum % step + step, longest, step)
     if not settings.leaves_room or choices.ubatch_follows_context(inputs):
         between = [context for context in between if _is_round(context // streams)]
@@ -77,6 +78,13 @@ def _contexts(inputs: PlanInputs, settings: Candidate) -> list[Sequence[int]]:
     if inputs.request.cache.least_context or settings.leaves_room:
         too_short = range(0)
     return [part for group in (contexts, too_short) if group for part in _by_ubatch(inputs, group)]
+
+
+def _gives_something_up(inputs: PlanInputs, settings: Candidate) -> bool:
+    """Whether it saves memory in a way that the user did not ask for, and would notice."""
+    if settings.type_k != "f16" and not choices.has_given_cache_type(inputs):
+        return True
+    return settings.projector_on_host and False in _projector_on_host(inputs)
 
 
 def _by_ubatch(inputs: PlanInputs, contexts: Sequence[int]) -> list[Sequence[int]]:

@@ -12,7 +12,7 @@ from llamafit.planner.inputs import PlanInputs
 MINIMUM_CONTEXT = 8192
 _MINIMUM_SLOT_CONTEXT = 4096  # the least that the server's own --fit leaves a slot
 SHORTEST_USER_CONTEXT = 4096  # --users is refused if its conversations would get less
-_Q8_CONTEXT = 16384  # below this, a short context hurts more than a q8_0 cache
+_TRADED_CONTEXT = 16384  # below this, a short context hurts more than a q8_0 cache
 CONTEXT_STEP = 1024
 ALL_DRAFT_LAYERS = 999  # the word `all` is too new for some builds
 _LARGEST_CONTEXT = 1 << 30
@@ -59,10 +59,10 @@ def minimum_context(inputs: PlanInputs) -> int:
 
 
 @_cached
-def q8_context(inputs: PlanInputs) -> int:
-    """The longest automatic context that a q8_0 cache may buy. Were it longer, a larger card would
-    bring back f16 and halve the context."""
-    return min(_Q8_CONTEXT * stream_count(inputs), largest_context(inputs))
+def longest_traded_context(inputs: PlanInputs) -> int:
+    """The longest automatic context that a q8_0 cache or a projector on the CPU may buy. Were it
+    longer, a larger card would bring back f16 or the projector, and halve the context."""
+    return min(_TRADED_CONTEXT * stream_count(inputs), largest_context(inputs))
 
 
 def conversation_tokens(inputs: PlanInputs, context: int) -> int:

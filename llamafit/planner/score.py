@@ -45,8 +45,6 @@ SHORTER_INPUTS = 1.08
 ONE_SLOT_CONTEXT_SHARE = 0.9
 # A projector on the CPU takes many times as long for an image.
 PROJECTOR_ON_CPU = 1.15
-# The same with an automatic context, which the VRAM that it frees would otherwise buy.
-PROJECTOR_ON_CPU_FOR_CONTEXT = 1.40
 # No other program can open a card that is full, not even llama-server --list-devices.
 FULL_CARDS = 1.03
 # Pinned weights are read at the start, and the system cannot take their RAM back.
@@ -92,14 +90,13 @@ def score(plan: Plan) -> Score:
 def candidate_prices(inputs: PlanInputs, candidate: Candidate) -> dict[str, float]:
     """The prices that are known before any layer is placed."""
     is_automatic = not choices.pinned_context(inputs)
-    projector_price = PROJECTOR_ON_CPU_FOR_CONTEXT if is_automatic else PROJECTOR_ON_CPU
     prices = {
         "context": _context_price(inputs, candidate) if is_automatic else 1,
         "cache type": _cache_type_price(inputs, candidate, is_automatic),
         "draft's cache type": 1 if candidate.draft_type == "f16" else Q8_DRAFT_CACHE,
         "slots": _slots_price(inputs, candidate),
         "micro-batch": _ubatch_price(inputs, candidate, is_automatic),
-        "projector": projector_price if candidate.projector_on_host else 1,
+        "projector": PROJECTOR_ON_CPU if candidate.projector_on_host else 1,
         "full cards": 1 if candidate.leaves_room else FULL_CARDS,
     }
     return {name: price for name, price in prices.items() if price != 1}
@@ -160,7 +157,7 @@ def _cache_type_price(inputs: PlanInputs, candidate: Candidate, is_automatic: bo
     is_q8 = candidate.type_k != "f16"
     if choices.needs_f16(inputs):
         return LAST_RESORT if is_q8 else 1
-    longest = choices.q8_context(inputs)
+    longest = choices.longest_traded_context(inputs)
     if not is_automatic or not inputs.generates or candidate.context > longest:
         return Q8_CACHE if is_q8 else 1
     if is_q8:

@@ -30,10 +30,11 @@ def plan_for_sets(
 
     sociable = {}
     for name, member in fitting.items():
-        beside = None if name in residents else as_member(member.inputs, the_rest)
+        inputs = replace(member.inputs, may_spill=not member.alone.whole)
+        beside = None if name in residents else as_member(inputs, the_rest)
         # A model that spills fills the cards whatever it is given, and leaves no room for more.
         if beside and not member.is_harmed_by(beside.alone):
-            sociable[name] = models[name]
+            sociable[name] = replace(models[name], may_spill=inputs.may_spill)
     solitary = {name: models[name] for name in models if name not in (*sociable, *residents)}
 
     shared = plan_together(sociable, the_rest, counts, confirm)

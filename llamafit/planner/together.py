@@ -58,7 +58,7 @@ class _Rounds:
     """A probe can overturn a model's share. The memory is then shared again, with what it found."""
 
     def __init__(self, pools: SharedPools, confirm: Confirm, models: Mapping[str, PlanInputs]):
-        self.pools, self.confirm = pools, confirm
+        self.pools, self.confirm, self.models = pools, confirm, models
         self.members: dict[str, Member] = {}
         self.left_out: dict[str, LeftOut] = {}
         for name, inputs in models.items():
@@ -78,7 +78,8 @@ class _Rounds:
         return JointPlan(self.pools, sharing.count, sharing.plans, self.left_out, one_more)
 
     def _admit(self, name: str, inputs: PlanInputs) -> None:
-        inputs = replace(inputs, longest_context=None, host_cache_bytes=None, may_spill=True)
+        may_spill = self.models[name].may_spill
+        inputs = replace(inputs, longest_context=None, host_cache_bytes=None, may_spill=may_spill)
         inputs = self.pools.within(inputs, self.pools.capacity)
         member = None
         if not inputs.model.traits.needs_probe:

@@ -143,7 +143,7 @@ def test_the_count(cli, folder, tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_ARG_MODELS_DIR", str(folder))
     chosen = cli("explain", *PRETEND, "--json")
     assert chosen.json["models_max"] == 2 and chosen.value("--models-max") == "2"
-    assert "gpt-oss-20b would have" in chosen.json["one_more"]
+    assert "would not fit on CUDA0 together" in chosen.json["one_more"]
     assert chosen.json["unset"] == ["LLAMA_ARG_MODELS_DIR"]
 
     preset = tmp_path / "mine.ini"

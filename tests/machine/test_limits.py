@@ -113,7 +113,8 @@ def test_the_commit_limit_counts_vram_and_no_mapped_file():
 
     tight = plan(13)  # the file alone has 17.3 GiB
     assert tight.fits and tight.limits.cache_ram_mib < 2048 < plan(64).limits.cache_ram_mib
-    assert not plan(8).fits
+    assert not plan(8).gpu_layers  # the card's 12 GiB would not fit, so it stays empty
+    assert not plan(1).fits
 
 
 def test_a_routers_models_share_the_commit_limit():

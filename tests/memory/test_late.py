@@ -63,7 +63,7 @@ def spare_mib(pool, card):
         ("llama-3.2-1b", "debian", ["A:9000:6.0"], "-c 4k -np 1 --spec-default", REPEAT, 32),
         ("glm-4.7-flash", "debian", [P40], LARGE_BATCH, LONG_PROMPT, 48),  # no tensor cores
         ("gemma-4-e4b", "debian", ["A:9000:7.5"], LARGE_BATCH, LONG_PROMPT, 32),  # no bf16
-        ("llama-3.2-1b", "cuda-7880", [CARD, "B:1500:8.9"], "-c 8k -sm row", PROMPT, 96),
+        ("llama-3.2-1b", "cuda-7880", [CARD, "B:1500:8.9"], "-c 8k -sm row -ub 512", PROMPT, 96),
         ("llama-3.2-1b", "cuda-7880", ["A:9000:6.1", CARD], f"{ROWS} -np 16", BURST, 256),
         ("qwen3.5-27b", "debian", [CARD] * 3, f"{TENSOR} -ts 5,3,2", PROMPT, 340),
     ],

@@ -46,7 +46,7 @@ def test_without_flash_attention_the_scores_stay_under_4_gib(cli):
         words = zoo("llama-3.1-8b"), "--gpu", "vulkan:48G", "-fa", "off", "--json"
         return cli("explain", *words, *flags)
 
-    automatic = plan()
+    automatic = plan("-ub", "512")
     assert 60000 < automatic.json["context"] < 65536  # 4 bytes x 32 heads x 512 x 65,536 is 4 GiB
     assert "Vulkan's 4 GiB" in automatic.out
     assert plan("-c", "100k").value("-ub") == "256"

@@ -127,8 +127,9 @@ def test_the_count_stops_before_a_model_would_leave_the_gpu():
     lines = ["gemma-3-12b", "llama-3.1-8b", "gpt-oss-20b"]
     joint = planned(cards(24), lines)
     assert joint.count == 2 and all(plan.whole for plan in joint.plans.values())
-    harm = next(harm for harm in joint.harm_of_one_more if harm.name == "gpt-oss-20b")
-    assert harm.then.spilled_bytes > 0
+    assert (joint.one_more.pool, sorted(joint.one_more.names)) == ("CUDA0", sorted(lines))
+    forced = planned(cards(24), lines, ModelsAtOnce(3, 3))
+    assert forced.plans["gpt-oss-20b"].spilled_bytes > 0
     reordered = planned(cards(24), lines[::-1])
     assert {n: p.placement.counts for n, p in reordered.plans.items()} == {
         n: p.placement.counts for n, p in joint.plans.items()

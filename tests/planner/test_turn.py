@@ -1,5 +1,6 @@
 """The choices that follow from the time of a turn, and the room that a plan leaves."""
 
+import re
 import shlex
 from dataclasses import replace
 
@@ -31,13 +32,16 @@ def in_ram(result, *kinds):
     return sum(i["bytes"] for i in result.json["pools"][-1]["items"] if i["kind"] in kinds)
 
 
-def test_experts_in_ram_get_a_large_micro_batch_and_are_pinned(plan):
-    result = plan(*EXPERTS_IN_RAM)
+def test_experts_in_ram_get_a_large_micro_batch_and_are_pinned(lab, plan):
+    result = plan(*EXPERTS_IN_RAM, f"--server {support.server('debian')}")
     assert (result.value("-ub"), result.value("-b")) == ("4096", "4096")
-    assert "times as fast" in reason(result, "-ub")
-    assert result.value("--load-mode") == "none" and "start is slower" in reason(
-        result, "--load-mode"
-    )
+    assert re.search(r"With -ub 512: .* prompts \d+% slower", reason(result, "-ub"))
+    assert result.value("--load-mode") == "none"
+    assert "start is slower" in reason(result, "--load-mode")
+
+
+def test_nothing_is_pinned_without_a_server_that_says_how(plan):
+    assert not {"--load-mode", "--no-mmap"} & set(plan(*EXPERTS_IN_RAM).json["argv"])
 
 
 def test_an_older_build_pins_in_its_own_words(lab, plan):
@@ -46,13 +50,14 @@ def test_an_older_build_pins_in_its_own_words(lab, plan):
 
 
 @pytest.mark.parametrize("more", ["--mmap", "--mlock", "--ram 46G", "--turn 16:2000"])
-def test_what_keeps_the_weights_mapped(plan, more):
-    result = plan(*EXPERTS_IN_RAM, more)
-    assert result.status == 0 and "--load-mode" not in result.json["argv"]
+def test_what_keeps_the_weights_mapped(lab, plan, more):
+    result = plan(*EXPERTS_IN_RAM, f"--server {support.server('cpu-9222')} {more}")
+    assert result.status == 0 and "--no-mmap" not in result.json["argv"]
 
 
-def test_nothing_is_pinned_on_windows():
-    inputs = support.inputs("qwen3-30b-a3b", support.machine(8), "-c 8k")
+def test_nothing_is_pinned_on_windows(lab):
+    build = support.capabilities("debian")
+    inputs = support.inputs("qwen3-30b-a3b", support.machine(8), "-c 8k", build)
     windows = replace(inputs, machine=replace(inputs.machine, system="windows"))
     assert solve(inputs).candidate.pinned_weights and not solve(windows).candidate.pinned_weights
 
@@ -128,8 +133,10 @@ def test_users_against_a_flag_that_says_otherwise(plan, clash):
     assert plan("llama-3.1-8b", "--users 8:16k", clash).is_error(2, "--users", clash.split()[0])
 
 
-def test_an_automatic_context_holds_the_turn_that_was_given(plan):
-    assert plan("qwen3-32b", "--gpu 16G --turn 24k:1k@0").json["context"] >= 25 * 1024
+@pytest.mark.parametrize(("turn", "tokens"), [("24k:1k@0", 25600), ("4096:512@8192", 12800)])
+def test_an_automatic_context_holds_the_turn_that_was_given(plan, turn, tokens):
+    assert plan("qwen3-32b", "--gpu 3090:20G").json["context"] < tokens
+    assert plan("qwen3-32b", f"--gpu 3090:20G --turn {turn}").json["context"] >= tokens
 
 
 def test_turns_and_users_as_people_type_them():
@@ -167,10 +174,13 @@ def test_a_model_that_only_embeds_or_reranks_gets_no_caches(plan, name, flag):
     assert result.value("--cache-ram") == "0" and in_ram(result, "checkpoints", "prompt_cache") == 0
 
 
-def test_users_who_get_little_are_not_advised_what_users_refuses(plan):
-    warnings = plan("llama-3.1-8b", "--ram 7G --users 16").json["warnings"]
-    (advice,) = (warning for warning in warnings if "gets only" in warning)
-    assert "-kvu" not in advice
+def test_users_who_would_get_little_are_refused_with_ways_out(cli, plan):
+    refusal = plan("llama-3.1-8b", "--ram 7G --users 16")
+    assert refusal.status == 3
+    users = [way["argv"][way["argv"].index("--users") + 1] for way in refusal.json["suggestions"]]
+    assert re.fullmatch(r"16:\d+", users[0]) and int(users[1]) < 16
+    for way in refusal.json["suggestions"]:
+        assert cli(*way["argv"][1:]).json["fits"], way
 
 
 def test_a_budget_above_what_is_free_calls_it_ram(plan):
@@ -190,12 +200,9 @@ def test_an_automatic_context_never_fills_a_mac(plan):
     assert ram["planned"] < 0.88 * ram["available"]
 
 
-def test_nothing_is_pinned_or_said_to_be_left_when_ram_is_full(plan):
-    result = plan(
-        "qwen3-30b-a3b", "-c 64k -np 1 --turn 16k:1k@32k --gpu 3060:12.4G --system-ram 32G"
-    )
-    assert "--load-mode" not in result.json["argv"]
-    assert "has room for" in reason(result, "--cache-ram")
+def test_no_ram_is_said_to_be_left_when_it_is_full(plan):
+    flags = "-c 64k -np 1 --turn 16k:1k@32k --gpu 3060:12.4G --system-ram 32G"
+    assert "has room for" in reason(plan("qwen3-30b-a3b", flags), "--cache-ram")
 
 
 def test_slots_that_cost_little_speed_are_not_said_to_lose_for_it(plan):

@@ -1,4 +1,4 @@
-"""The rules of docs/planning.md, one by one, on pretend machines."""
+"""The choices and limits of docs/planning.md, one by one, on pretend machines."""
 
 import re
 import shlex
@@ -153,7 +153,7 @@ def test_addons_are_counted_where_they_land(plan):
     assert (
         936 < items(plan("gemma-3-12b", f"--gpu 24G {vision}"), "CUDA0", "projector") / MIB < 1050
     )
-    tight = plan("gemma-3-12b", f"--gpu 9.3G {vision}")
+    tight = plan("gemma-3-12b", f"--gpu 9.6G {vision}")
     assert "--no-mmproj-offload" in tight.json["argv"] and tight.json["spilled"] == 0
     assert items(tight, "host", "projector") > 936 * MIB
 

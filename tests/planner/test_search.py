@@ -1,0 +1,106 @@
+"""The search finds the best score, and more hardware never makes that worse."""
+
+import os
+import random
+from dataclasses import replace
+from itertools import product
+from math import inf
+
+import pytest
+
+from llamafit.core.machine import Device
+from llamafit.core.units import GIB
+from llamafit.planner.candidates import candidate_ranges
+from llamafit.planner.evaluate import best_of, options_for
+from llamafit.planner.score import score
+from llamafit.planner.search import best_plan
+from tests.planner.drawn import random_inputs
+
+SEEDS = int(os.environ.get("SEARCH_SEEDS", "60"))  # set it higher for a longer search
+ROUNDING = 1 + 1e-6
+# The layers of several cards are split from coarse to fine, which can miss the very best split.
+SEVERAL_CARDS = 1.01
+
+
+def best_score(inputs):
+    plan = best_plan(inputs)
+    return score(plan).total if plan else inf
+
+
+def tolerance(machine):
+    return SEVERAL_CARDS if len(machine.devices) > 1 else ROUNDING
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_more_vram_or_ram_never_makes_the_score_worse(seed):
+    inputs, rng = random_inputs(seed), random.Random(seed)
+    machine, more = inputs.machine, int(rng.choice([0.05, 0.3, 1, 4]) * GIB)
+    larger = [
+        replace(
+            machine,
+            ram_bytes=machine.ram_bytes + 4 * more,
+            ram_total_bytes=machine.ram_total_bytes + 4 * more,
+        )
+    ]
+    for index, card in enumerate(machine.devices):
+        devices = list(machine.devices)
+        devices[index] = replace(
+            card, free_bytes=card.free_bytes + more, total_bytes=card.total_bytes + more
+        )
+        larger.append(replace(machine, devices=tuple(devices)))
+    for other in larger:
+        assert best_score(replace(inputs, machine=other)) <= best_score(inputs) * tolerance(other)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_another_card_never_makes_the_score_worse(seed):
+    inputs, rng = random_inputs(seed), random.Random(seed)
+    machine, size = inputs.machine, rng.choice([2, 6, 24]) * GIB
+    if not machine.devices:  # there -ngl and -ts mean nothing, and with a card they bind
+        inputs = inputs.with_settings({"placement.gpu_layers": None, "placement.split": None})
+    name = f"CUDA{len(machine.devices)}"
+    card = Device(name, "", size, size, bandwidth_gbps=rng.choice([100, 350, 1000]))
+    larger = replace(machine, devices=(*machine.devices, card), listed=(*machine.listed, name))
+    assert best_score(replace(inputs, machine=larger)) <= best_score(inputs) * tolerance(larger)
+
+
+def other_plans(inputs, chosen):
+    """Every combination of settings that fits. Where the contexts are many, the ends, those around
+    the chosen one and a few at random stand for all."""
+    rng = random.Random(0)
+    for settings, contexts, slot_counts in candidate_ranges(inputs):
+        near = sorted(contexts, key=lambda context: abs(context - chosen.context))[:3]
+        some = {contexts[0], contexts[-1], *near, *rng.choices(contexts, k=2)}
+        for context, slots in product(some, slot_counts):
+            options = options_for(inputs, settings._replace(context=context, slots=slots))
+            if plan := best_of(inputs, options):
+                yield plan
+
+
+def seconds(plan):
+    return score(plan).turn_seconds + score(plan).reread_seconds
+
+
+def merits(plan):
+    return plan.context, -round(seconds(plan), 6), plan.candidate.type_k == "f16"
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 3))
+def test_no_other_candidate_beats_the_chosen_one(seed):
+    inputs = random_inputs(seed)
+    if not (chosen := best_plan(inputs)):
+        smallest = (candidates.smallest for candidates in candidate_ranges(inputs))
+        assert not any(best_of(inputs, options_for(inputs, each)) for each in smallest)
+        return
+    for other in other_plans(inputs, chosen):
+        assert score(chosen).total <= score(other).total * tolerance(inputs.machine)
+        ours, theirs = merits(chosen), merits(other)
+        assert not all(a < b for a, b in zip(ours, theirs, strict=True)), other.candidate
+        # One that is better in any of the three, and worse in none, gave up something else.
+        if ours != theirs and all(a <= b for a, b in zip(ours, theirs, strict=True)):
+            prices, other_prices = score(chosen).prices, score(other).prices
+            dearer = {name for name, price in other_prices.items() if price > prices.get(name, 1)}
+            is_close = seconds(chosen) <= seconds(other) * tolerance(inputs.machine)
+            assert dearer - {"context", "cache type"} or (is_close and ours[0] == theirs[0]), (
+                other.candidate
+            )
