@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import locale
+import logging
 import os
 import platform
 import shlex
@@ -118,6 +119,7 @@ def cli(monkeypatch):
             pytest.raises(SystemExit) as end,
         ):
             command_line.main()
+        logging.getLogger("llamafit").setLevel(logging.NOTSET)  # --debug ends with its process
         return Result(end.value.code, *(os.fsdecode(s.buffer.getvalue()) for s in (out, err)))
 
     return run

@@ -153,7 +153,7 @@ def _log_detected(found: ServerSearch, machine: Machine) -> None:
             format_size(device.free_bytes),
             format_size(device.total_bytes),
             format_size(device.margin_bytes),
-            device.bandwidth_gbps or "unknown",
+            round(device.bandwidth_gbps or 0) or "unknown",
         )
     ram = format_size(machine.ram_bytes), format_size(machine.ram_total_bytes)
     log.debug("RAM: %s available of %s, on %s", *ram, machine.system)

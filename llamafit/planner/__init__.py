@@ -1,1 +1,1 @@
-"""The search for a plan, and the policy that it follows. No I/O."""
+"""The search for the plan with the best score. No I/O."""

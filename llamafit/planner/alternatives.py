@@ -135,13 +135,15 @@ def grid(plan: Plan) -> ContextGrid:
     )
     contexts = sorted({*nearest[: _GRID_ROWS - 1], top, plan.candidate.context})
     types = ("f16", "q8_0", "q4_0") if choices.can_quantize(inputs) else ("f16",)
+    chosen = plan.candidate.context, plan.candidate.type_k, plan.candidate.type_v
 
     def plan_for(context: int, kind: str) -> Plan | None:
         changes = {"cache.context": context, "cache.type_k": kind, "cache.type_v": kind}
         other = _with(inputs, changes)
-        # Some prices depend on whether -c is given, so the plan's own context may give another.
-        if other and (other.candidate, other.placement) == (plan.candidate, plan.placement):
-            return plan
+        if other and (context, kind, kind) == chosen:
+            # Some prices depend on whether -c is given, so this may still be another plan.
+            is_the_same = (other.placement, other.speed) == (plan.placement, plan.speed)
+            return plan if is_the_same else other
         return other
 
     def cell(context: int, kind: str) -> GridCell | None:

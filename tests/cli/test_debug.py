@@ -1,24 +1,14 @@
 """--debug logs to stderr, and changes nothing else."""
 
-import logging
 import re
-
-import pytest
 
 from tests import support
 from tests.support import zoo
 
 
-@pytest.fixture(autouse=True)
-def quiet_afterwards():
-    yield
-    logger = logging.getLogger("llamafit")
-    logger.handlers = []
-    logger.setLevel(logging.NOTSET)
-
-
 def test_it_logs_the_machine_the_probe_and_the_scores(lab):
     line = "flags", zoo("llama-3.1-8b"), "--server", support.server("debian"), "--api-key", "hush"
+    line += "--ram", "16G"  # what is free may change between the two runs
     cards = support.on_cards(support.RTX_3060)
     logged, plain = (support.run(*line, *more, before=cards) for more in (["--debug"], []))
     assert logged.stdout == plain.stdout and "debug:" not in plain.stderr

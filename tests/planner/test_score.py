@@ -8,6 +8,7 @@ from argparse import Namespace
 import pytest
 
 from llamafit.core.units import MIB
+from llamafit.planner import score
 from tests import support
 from tests.lab import plans
 from tests.support import ROOT, zoo
@@ -84,8 +85,19 @@ def test_a_larger_micro_batch_does_not_starve_the_prompt_cache(plan):
 def test_the_worked_example_in_the_docs(lab, cli):
     text = (ROOT / "docs/planning.md").read_text()
     model, flags = re.search(r"llamafit explain (\S+)\.gguf (.+ --debug)", text).groups()
-    log = cli("explain", zoo(model), *flags.split()).err
+    result = cli("explain", zoo(model), *flags.split())
     rows = re.findall(r"^\| ([\d,]+) tokens.* \| ([\d.]+) s \|.* \| \**([\d.]+)\** \|$", text, re.M)
     assert len(rows) >= 3
     for context, seconds, total in rows:
-        assert re.search(rf"score {total} = \({seconds} s .* {context} tokens", log), log
+        assert re.search(rf"score {total} = \({seconds} s .* {context} tokens", result.err)
+    reason = re.search(r"^    (.* With -c .*)$", text, re.M)[1]
+    assert reason in " ".join(result.out.split())
+
+
+def test_the_docs_have_the_prices():
+    table = (ROOT / "docs/planning.md").read_text().partition("## The prices")[2].split("\n\n")[2]
+    documented = {float(price) for price in re.findall(r"× ([\d.]*\d)", table)}
+    documented |= {1 / float(gain) for gain in re.findall(r"÷ ([\d.]*\d)", table)}
+    in_words = {score.ONE_SLOT_CONTEXT_SHARE, score.REREAD_WITHOUT_PROMPT_CACHE}
+    prices = {value for value in vars(score).values() if isinstance(value, float)}
+    assert documented == prices - in_words - {score.TOO_SHORT_CONTEXT}
