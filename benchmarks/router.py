@@ -22,7 +22,7 @@ import psutil
 
 from benchmarks.startup import BIG_CARD, explain, ratio, to_exit
 from llamafit.core.units import MIB
-from llamafit.machine.host import private_bytes
+from llamafit.machine.process_memory import private_bytes
 from tests import support
 from tests.lab.gauntlet import tokens
 
