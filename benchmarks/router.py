@@ -205,10 +205,14 @@ def time_sharing(folder):
         subprocess.run(["cp", "--sparse=always", path, copy], check=True)
 
     newest = ["--server", support.server("debian")]
-    for label, cards in (("24 GB", [BIG_CARD]), ("12 GB", [support.RTX_3060])):
-        sharing = to_exit([*support.LLAMAFIT, "flags", "--models-dir", forty, *newest], cards)
-        one = to_exit(explain(support.zoo("llama-3.1-8b"), *newest), cards)
-        ratio(f"sharing {label} among 40 files / explain llama-3.1-8b", sharing, one)
+    one = to_exit(explain(support.zoo("llama-3.1-8b"), *newest), [BIG_CARD])
+    command = [*support.LLAMAFIT, "flags", "--models-dir", forty, *newest]
+    for label, flags in (
+        ("sharing among 40 files", ["--no-probe"]),
+        ("the same, with each file's cached probes", []),
+        ("the same, with no probe and two at once", ["--no-probe", "--models-max", "2"]),
+    ):
+        ratio(f"{label} / explain", to_exit([*command, *flags], [BIG_CARD]), one)
 
 
 def main():

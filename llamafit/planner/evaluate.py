@@ -76,11 +76,13 @@ def overfull_plan(inputs: PlanInputs, candidate: Candidate) -> Plan:
 def _loadings(evaluation: Evaluation, placement: Placement) -> Iterator[Candidate]:
     """The ways to hold the weights in RAM: mapped, pinned, or mapped and partly on disk."""
     inputs, candidate, account, _ = evaluation
-    yield candidate
-    if may_pin(inputs, account.config, placement):
+    machine, expert_bytes = inputs.machine, pageable_bytes(account.config, placement)
+    may_page = expert_bytes and not machine.ram_given and not machine.has_unified_memory
+    if not may_page or expert_bytes <= machine.ram_bytes:
+        yield candidate
+    if expert_bytes <= machine.ram_bytes and may_pin(inputs, account.config, placement):
         yield candidate._replace(pinned_weights=True)
-    may_page = not inputs.machine.ram_given and not inputs.machine.has_unified_memory
-    if may_page and pageable_bytes(account.config, placement):
+    if may_page:
         yield candidate._replace(paging=True)
 
 

@@ -187,18 +187,22 @@ class LayerSplitSearch:
         return end == self.end and may_hold_output(self.account.config, self.devices[index])
 
     def _fits(self, index: int, start: int, end: int) -> bool:
-        movable_bytes = self.movable.total_bytes(start, end) if self.movable else 0
-        has_room = self._short_bytes(index, start, end) <= movable_bytes
+        has_room = self._can_move(self._short_bytes(index, start, end), start, end)
         return has_room and self._suits_draft(index, start, end)
+
+    def _can_move(self, size_bytes: int, start: int, end: int) -> bool:
+        return size_bytes <= (self.movable.total_bytes(start, end) if self.movable else 0)
 
     def _seconds(self, index: int, start: int, end: int) -> float:
         if (key := (index, start, end)) not in self._times:
-            self._times[key] = self._find_seconds(*key) if self._fits(*key) else inf
+            self._times[key] = self._find_seconds(*key)
         return self._times[key]
 
     def _find_seconds(self, index: int, start: int, end: int) -> float:
         short, moved, read = self._short_bytes(index, start, end), 0, 0.0
-        if self.movable:
+        if not self._can_move(short, start, end) or not self._suits_draft(index, start, end):
+            return inf
+        if self.movable and short > 0:
             moved = self.movable.bytes_for(start, end, short)
             read = moved * self.movable.read_share
         if self.always_moved:
