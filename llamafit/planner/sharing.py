@@ -11,8 +11,7 @@ A model's plan is always the one with the best score in its share of the memory.
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from llamafit.core.machine import HOST
@@ -39,10 +38,18 @@ class Member:
     inputs: PlanInputs
     pools: SharedPools
     alone: Plan
+    _least_plans: dict[frozenset[tuple[str, int]], Plan | None] = field(default_factory=dict)
 
-    @cached_property
+    @property
     def least(self) -> Plan:
-        return _plan_within(_least(self.inputs), self.pools, self.pools.capacity) or self.alone
+        return self.least_within(self.pools.capacity) or self.alone
+
+    def least_within(self, limits: Footprint) -> Plan | None:
+        """Each attempt to share asks for many of the same limits, so the answers are kept."""
+        key = frozenset(limits.items())
+        if key not in self._least_plans:
+            self._least_plans[key] = _plan_within(_least(self.inputs), self.pools, limits)
+        return self._least_plans[key]
 
     @property
     def wanted_ram_bytes(self) -> int:
@@ -165,7 +172,6 @@ def _joint_score(sharing: Sharing) -> float:
 
 def _least_sharing(pools: SharedPools, members: Mapping[str, Member], count: int) -> Sharing:
     """Step 1."""
-
     # Where the models cannot all stay, the largest go, since that keeps the most.
     largest_last = _by_size(members)
     left_out: list[str] = []
@@ -223,15 +229,15 @@ def _squeeze(
 
 def _lower(sharing: Sharing, name: str, limits: Footprint) -> bool:
     """Brings a model within the limits, or else as near to them as it goes."""
-    inputs, pools = _least(sharing.members[name].inputs), sharing.pools
-    if plan := _plan_within(inputs, pools, limits):
+    member = sharing.members[name]
+    if plan := member.least_within(limits):
         sharing.put(name, plan)
         return True
     too_little = dict(limits)
     enough = {pool: max(limit, sharing.sizes[pool][name]) for pool, limit in limits.items()}
     for _ in range(_BISECTIONS):
         middle = {pool: (too_little[pool] + enough[pool]) // 2 for pool in limits}
-        if plan := _plan_within(inputs, pools, middle):
+        if plan := member.least_within(middle):
             sharing.put(name, plan)
             enough = middle
         else:
