@@ -40,7 +40,7 @@ def test_the_quickstart_answers_and_stops(cli, tmp_path, monkeypatch):
 
     # Unlike a hollow model, a real one answers the workload's noise with any bytes at all.
     (model,) = (tmp_path / "quickstart").glob("*.gguf")
-    flags = "--server", support.server("cpu-9222"), "-c", "512", "--cache-ram", "30", "--json"
+    flags = "--server", support.server("cpu-9222"), "-c", "256", "--cache-ram", "12", "--json"
     report = cli("check", model, *flags).json
     assert report["held"] and report["untested"] == []
 

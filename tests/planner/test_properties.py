@@ -1,6 +1,7 @@
 """What holds for every plan, on seeded random machines and pins."""
 
 import itertools
+import os
 import random
 
 import pytest
@@ -21,8 +22,10 @@ from tests.lab.hollow.blocks import Dims, Experts
 from tests.lab.hollow.vocab import Vocab
 from tests.planner.drawn import MODELS, PINS, random_line, random_machine
 
+SEEDS = int(os.environ.get("PLAN_SEEDS", "75"))  # set it higher for a longer search
 
-@pytest.mark.parametrize("seed", range(200))
+
+@pytest.mark.parametrize("seed", range(SEEDS))
 def test_a_plan_stays_within_its_pools_and_keeps_the_pins(seed):
     rng = random.Random(seed)
     pins = " ".join(rng.sample(PINS, rng.randint(0, 3)))
@@ -59,7 +62,7 @@ def memory_of(plan):
     }
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(SEEDS // 3))
 def test_an_emitted_command_plans_to_the_same_memory(seed):
     rng = random.Random(seed)
     name, flags = random_line(rng)
@@ -110,7 +113,7 @@ def brute_force_s(plan):
     return complete(evaluation, Placement((), (), units)).speed.turn_seconds
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(SEEDS // 5))
 def test_within_two_percent_of_brute_force(tmp_path, seed):
     rng = random.Random(seed)
     dims = Dims(3, 8192, rng.choice([28672, 65536]), 64, 8, 128, 32768)

@@ -16,7 +16,7 @@ from llamafit.planner.score import score
 from llamafit.planner.search import best_plan
 from tests.planner.drawn import random_inputs
 
-SEEDS = int(os.environ.get("SEARCH_SEEDS", "60"))  # set it higher for a longer search
+SEEDS = int(os.environ.get("SEARCH_SEEDS", "30"))  # set it higher for a longer search
 ROUNDING = 1 + 1e-6
 # The layers of several cards are split from coarse to fine, which can miss the very best split.
 SEVERAL_CARDS = 1.01

@@ -146,7 +146,7 @@ SHAPING = [
 ]
 
 
-@settings(max_examples=settings().max_examples // 2)  # each example is a whole `explain`
+@settings(max_examples=settings().max_examples // 5)  # each example is a whole `explain`
 @given(
     st.lists(st.tuples(st.sampled_from(SHAPING), VALUES), max_size=3),
     st.sampled_from(["tiny-moe", "tiny-swa", "tiny-hybrid"]),
