@@ -28,6 +28,7 @@ def test_the_quickstart_answers_and_stops(cli, tmp_path, monkeypatch):
     monkeypatch.delenv("XDG_CACHE_HOME")  # downloads are kept from one run to the next
     monkeypatch.setenv("QUICKSTART_DIR", str(tmp_path / "quickstart"))
     monkeypatch.setenv("PYTHON", sys.executable)
+    monkeypatch.setenv("PIP_COMPILE", "0")
     with support.serving([EXAMPLES / "quickstart.sh", "-c", "2k"], tmp_path) as served:
         assert served.started(), served.log.read_text()
         question = {"role": "user", "content": "What is the capital of France?"}
@@ -40,8 +41,8 @@ def test_the_quickstart_answers_and_stops(cli, tmp_path, monkeypatch):
 
     # Unlike a hollow model, a real one answers the workload's noise with any bytes at all.
     (model,) = (tmp_path / "quickstart").glob("*.gguf")
-    flags = "--server", support.server("cpu-9222"), "-c", "256", "--cache-ram", "12", "--json"
-    report = cli("check", model, *flags).json
+    flags = "-c", "256", "-np", "1", "--cache-ram", "12", "--json"
+    report = cli("check", model, "--server", support.server("cpu-9222"), *flags).json
     assert report["held"] and report["untested"] == []
 
 
