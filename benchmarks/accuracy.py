@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import llamafit
 from benchmarks import peaks
-from llamafit.core.machine import HOST
-from llamafit.core.units import MIB
+from llamafit.llamacpp import probe
+from llamafit.llamacpp.backends import HOST
+from llamafit.llamacpp.build import read_server
 from llamafit.planner.choices import can_quantize
-from llamafit.server import probe
-from llamafit.server.build import read_server
+from llamafit.units import MIB
 from tests import support
 
 CARD = "Simulated:900000:8.9"

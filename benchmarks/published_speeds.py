@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.speeds import fitting
 from benchmarks.speeds.runs import PHASES, all_runs, points_of
-from llamafit.machine import catalogue
+from llamafit.hardware import catalogue
 from llamafit.speed import fitted
 from llamafit.speed.constants import FITTED, constants_from
 

@@ -11,7 +11,7 @@ from itertools import groupby
 
 from benchmarks.speeds.models import published_model
 from benchmarks.speeds.runs import BUILD, all_runs, machine_of
-from llamafit.planner.decide import solve
+from llamafit.planner.decisions import solve
 from tests import support
 
 CONTEXT = 16384  # the least of the usual sizes that holds the default turn

@@ -21,8 +21,8 @@ from urllib.parse import quote
 import psutil
 
 from benchmarks.startup import BIG_CARD, explain, ratio, to_exit
-from llamafit.core.units import MIB
-from llamafit.machine.process_memory import private_bytes
+from llamafit.hardware.ram import private_bytes
+from llamafit.units import MIB
 from tests import support
 from tests.lab.gauntlet import tokens
 

@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import llamafit
-from llamafit.core.units import MIB
+from llamafit.units import MIB
 from tests import support
 
 TIGHT_BYTES = 256 * MIB

@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from llamafit.core.errors import DoesNotFitError, InputError, LlamafitError, ServerError
-from llamafit.core.version import __version__
+from llamafit.errors import DoesNotFitError, InputError, LlamafitError, ServerError
+from llamafit.version import __version__
 
 if TYPE_CHECKING:
     from llamafit.api import Plan, plan

@@ -5,11 +5,10 @@ import os
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
 
-from llamafit.core.options import OPTIONS, Option, Options, make_options
+from llamafit.launch.alternatives import offered_commands, suggestions
 from llamafit.launch.job import Job, read_job
-from llamafit.launch.offers import offered_commands
 from llamafit.launch.planning import PlannedLaunch, plan_job
-from llamafit.launch.suggestions import suggestions
+from llamafit.options import OPTIONS, Option, Options, make_options
 from llamafit.report.as_json import SCHEMA, plan_object
 
 

@@ -15,11 +15,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from llamafit import cli as command_line
-from llamafit.core.units import GIB
-from llamafit.launch import running
-from llamafit.machine import detect
-from llamafit.machine.cpu import Cpu
-from llamafit.machine.host import Ram
+from llamafit.hardware import detect
+from llamafit.hardware.cpu import Cpu
+from llamafit.hardware.ram import Ram
+from llamafit.launch import record as running
+from llamafit.units import GIB
 from tests import support
 
 settings.register_profile(

@@ -15,14 +15,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from llamafit.core.capabilities import Capabilities
-from llamafit.core.machine import Device, Machine
-from llamafit.core.units import GIB
+from llamafit.hardware.machine import Device, Machine
+from llamafit.llamacpp.arguments import read_arguments, split_line, to_request
+from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.help_text import parse_help
 from llamafit.model.files import read_parts
 from llamafit.model.shape import read_model
 from llamafit.planner.inputs import PlanInputs
-from llamafit.server.arguments import read_arguments, split_line, to_request
-from llamafit.server.help_text import parse_help
+from llamafit.units import GIB
 
 ROOT = Path(__file__).resolve().parent.parent
 LAB = Path(os.environ.get("LLAMAFIT_LAB") or Path.home() / ".cache/llamafit-lab")

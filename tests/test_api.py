@@ -9,7 +9,7 @@ import pytest
 
 import llamafit
 from llamafit.api import PlanOptions
-from llamafit.core.options import OPTIONS
+from llamafit.options import OPTIONS
 from tests.support import zoo
 
 MODEL = zoo("llama-3.1-8b")

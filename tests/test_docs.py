@@ -6,22 +6,22 @@ import pytest
 
 from llamafit import __version__
 from llamafit.cli.app import COMMANDS
-from llamafit.core.machine import Measurement
-from llamafit.core.options import OPTIONS
-from llamafit.core.turn import Turn
-from llamafit.launch.check.verdict import Verdict
-from llamafit.launch.running import ServerStatus
-from llamafit.launch.tuning.result import TunedRow, Tuning
-from llamafit.launch.tuning.stopwatch import Timing
-from llamafit.machine.neighbours import LaunchRecord, Promise
+from llamafit.hardware.machine import Measurement
+from llamafit.hardware.reservations import LaunchRecord, Promise
+from llamafit.launch.quants import Quant
+from llamafit.launch.record import ServerStatus
+from llamafit.measure.check import Verdict
+from llamafit.measure.stopwatch import Timing
+from llamafit.measure.tune import TunedRow, Tuning
 from llamafit.model import header
-from llamafit.planner.decide import solve
+from llamafit.options import OPTIONS
+from llamafit.planner.decisions import solve
 from llamafit.planner.plan import AT_START, LATER
-from llamafit.planner.quants import Quant
+from llamafit.report.check import verdict_object
 from llamafit.report.quants import quant_object
 from llamafit.report.servers import server_object
-from llamafit.report.tuning import tuning_object
-from llamafit.report.verdict import verdict_object
+from llamafit.report.tune import tuning_object
+from llamafit.turn import Turn
 from tests import support
 from tests.support import ROOT
 

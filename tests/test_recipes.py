@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from llamafit.server.address import addresses_of
+from llamafit.llamacpp.address import addresses_of
 from tests import support
 from tests.lab.hollow import archs
 from tests.lab.hollow.blocks import Dims, State

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from llamafit.core import shell
-from llamafit.core.shell import ShellCommand
+from llamafit import shell
+from llamafit.shell import ShellCommand
 
 PROGRAM = r"C:\Program Files\llama-server.exe"
 

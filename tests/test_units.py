@@ -5,9 +5,9 @@ import platformdirs
 import pytest
 from platformdirs import macos, unix, windows
 
-from llamafit.core import store
-from llamafit.core.shell import ShellCommand
-from llamafit.core.units import GIB, MIB, parse_size, parse_sizes, parse_tokens
+from llamafit import storage
+from llamafit.shell import ShellCommand
+from llamafit.units import GIB, MIB, parse_size, parse_sizes, parse_tokens
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_the_state_folder_is_where_0_1_0_had_it(monkeypatch, system, places, exp
     monkeypatch.setattr(windows, "get_win_folder", lambda _: "/local")
     monkeypatch.setattr(sys, "platform", system)
     monkeypatch.setattr(platformdirs, "PlatformDirs", places)
-    assert store.folder("state").as_posix() == expected
+    assert storage.folder("state").as_posix() == expected
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
@@ -70,16 +70,16 @@ def test_the_launch_lock_is_the_one_that_0_1_0_takes():
     import fcntl
 
     with (
-        store.launch_lock(),
-        (store.folder("state") / "launch.lock").open("ab") as file,
+        storage.launch_lock(),
+        (storage.folder("state") / "launch.lock").open("ab") as file,
         pytest.raises(BlockingIOError),
     ):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def test_a_damaged_cache_entry_is_forgotten():
-    store.remember("Host 100", "key")
-    assert store.recall("key") == "Host 100"
-    (path,) = store.folder("cache").iterdir()
+    storage.remember("Host 100", "key")
+    assert storage.recall("key") == "Host 100"
+    (path,) = storage.folder("cache").iterdir()
     path.write_text(path.read_text().replace("100", "10"))
-    assert store.recall("key") is None
+    assert storage.recall("key") is None

@@ -7,9 +7,9 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from llamafit.core.units import GIB
 from llamafit.model.files import read_parts
 from llamafit.model.shape import read_model
+from llamafit.units import GIB
 from tests import support
 
 ZOO_NAMES = {

@@ -8,18 +8,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.speeds.models import published_model
-from llamafit.core.assumptions import CORE_TFLOPS, Assumptions
-from llamafit.core.backends import device_name
-from llamafit.core.capabilities import Capabilities
-from llamafit.core.machine import Device, Machine
-from llamafit.core.turn import Turn
-from llamafit.core.units import GIB
-from llamafit.machine import catalogue
-from llamafit.machine.rates import from_catalogue
+from llamafit.hardware import catalogue
+from llamafit.hardware.machine import CORE_TFLOPS, Assumptions, Device, Machine
+from llamafit.hardware.rates import from_catalogue
+from llamafit.llamacpp.backends import device_name
+from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.placement import Placement, offloaded_range
 from llamafit.planner.inputs import Candidate, resolve
 from llamafit.speed.timer import TurnTimer
+from llamafit.turn import Turn
+from llamafit.units import GIB
 from tests import support
 
 RUNS_FILE = Path(__file__).with_name("runs.jsonl")

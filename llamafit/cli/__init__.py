@@ -6,7 +6,7 @@ import gc
 import os
 import sys
 
-from llamafit.core.errors import LlamafitError
+from llamafit.errors import LlamafitError
 
 _INTERRUPTED, _CLOSED_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 _ALLOCATIONS_PER_COLLECTION = 200_000  # at Python's 700, a tenth of a start goes to collecting
@@ -41,8 +41,8 @@ def _is_closed_pipe(error: OSError) -> bool:
 
 
 def _fail(message: str, status: int) -> int:
-    from llamafit.core.secrets import without_typed_keys
-    from llamafit.core.text import is_ascii, printable
+    from llamafit.llamacpp.secrets import without_typed_keys
+    from llamafit.text import is_ascii, printable
 
     line = f"llamafit: {printable(without_typed_keys(message, sys.argv))}"
     with contextlib.suppress(OSError):

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
-from llamafit.core.errors import InputError
-from llamafit.core.secrets import masked
-from llamafit.core.spelling import nearest
-from llamafit.core.version import __version__
-from llamafit.server.stand_in import SERVER_NAME, is_named_as_server, refuse_to_be_asked
+from llamafit.errors import InputError
+from llamafit.llamacpp.build import SERVER_NAME, is_named_as_server, refuse_to_be_asked
+from llamafit.llamacpp.secrets import masked
+from llamafit.text import nearest
+from llamafit.version import __version__
 
 COMMANDS = ("serve", "explain", "flags", "check", "tune", "list", "config", "devices", "completion")
 COMPLETE_VARIABLE = "_LLAMAFIT_COMPLETE"

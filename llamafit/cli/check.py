@@ -8,15 +8,15 @@ import typer
 
 from llamafit.cli.options import job_command, job_of
 from llamafit.cli.output import PlanPrinter, refusals_as_json
-from llamafit.core.errors import DoesNotFitError, LlamafitError
-from llamafit.core.units import MIB
-from llamafit.launch.check import run
+from llamafit.errors import DoesNotFitError, LlamafitError
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
+from llamafit.measure.check import run_check
 from llamafit.report.as_json import print_json
+from llamafit.report.check import show_verdict, verdict_object
 from llamafit.report.page import Page
 from llamafit.report.progress import progress_bar
-from llamafit.report.verdict import show_verdict, verdict_object
+from llamafit.units import MIB
 
 app = typer.Typer()
 
@@ -26,7 +26,7 @@ def check(context: typer.Context) -> int:
     """Start the plan, work it to its peak, compare, and stop."""
     job = job_of(context)
     with refusals_as_json(job):
-        planned, verdict = run.check(job, _Observer(job))
+        planned, verdict = run_check(job, _Observer(job))
     printer = PlanPrinter("check", job, planned)
     if verdict is None:
         return printer.conclude()

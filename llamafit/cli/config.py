@@ -7,12 +7,12 @@ import typer
 from llamafit.cli.options import job_command, job_of, paths_of
 from llamafit.cli.output_file import OutputFile, write_output
 from llamafit.cli.router import status_without_models
-from llamafit.core.errors import InputError
-from llamafit.launch.configs import llama_swap_config, router_config
+from llamafit.errors import InputError
+from llamafit.multi.config import llama_swap_config, router_config
 from llamafit.report.as_json import json_text
-from llamafit.report.delayed_progress import progress_when_slow
+from llamafit.report.multi import NOTHING_TO_SERVE, several_object, show_left_out
 from llamafit.report.page import BAD, Page
-from llamafit.report.several import NOTHING_TO_SERVE, several_object, show_left_out
+from llamafit.report.progress import progress_when_slow
 
 app = typer.Typer()
 

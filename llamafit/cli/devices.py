@@ -6,7 +6,7 @@ import typer
 
 from llamafit.cli.options import job_command, job_of
 from llamafit.cli.output_file import OutputFile, write_output
-from llamafit.core.errors import InputError
+from llamafit.errors import InputError
 from llamafit.report.as_json import json_text, machine_object
 from llamafit.report.machine import show_machine
 from llamafit.report.page import Page

@@ -6,12 +6,12 @@ import typer
 
 from llamafit.cli.options import job_command, job_of
 from llamafit.cli.output import PlanPrinter, as_router, refusals_as_json
-from llamafit.core.errors import DoesNotFitError
-from llamafit.launch.explanation import explanation_of
+from llamafit.errors import DoesNotFitError
+from llamafit.launch.alternatives import explanation_of
 from llamafit.launch.job import Job
 from llamafit.launch.planning import plan_job
 from llamafit.launch.quants import compare_quants, names_no_quant
-from llamafit.launch.running import server_statuses
+from llamafit.launch.record import server_statuses
 from llamafit.report.as_json import machine_object, print_json
 from llamafit.report.explanation import show_explanation
 from llamafit.report.machine import show_first_steps

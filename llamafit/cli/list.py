@@ -5,11 +5,11 @@ import sys
 import typer
 
 from llamafit.cli.options import job_command, job_of, paths_of
-from llamafit.launch.library import list_plans
+from llamafit.multi.library import list_plans
 from llamafit.report.as_json import print_json
-from llamafit.report.delayed_progress import progress_when_slow
 from llamafit.report.listing import listing_object, show_listing
 from llamafit.report.page import Page
+from llamafit.report.progress import progress_when_slow
 
 app = typer.Typer()
 

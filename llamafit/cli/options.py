@@ -3,6 +3,7 @@
 Typer never sees the whole line: it would read -ncmoe as -n -c, and `--alias --json` as two options.
 """
 
+import logging
 import os
 import sys
 from collections.abc import Callable, Collection
@@ -11,13 +12,14 @@ from typing import Any, ClassVar, TypeVar
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from llamafit.cli.debug_log import start_debug_log
-from llamafit.core.capabilities import Capabilities
-from llamafit.core.errors import InputError
-from llamafit.core.options import OPTIONS, Option, Options, make_options
-from llamafit.core.paths import expanded, with_home
+from llamafit.errors import InputError
 from llamafit.launch.job import Job, ServerSearch, job_for_line, search_machine_file, search_server
-from llamafit.server.arguments import SplitLine, split_line
+from llamafit.llamacpp.arguments import SplitLine, split_line
+from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.secrets import without_typed_keys
+from llamafit.options import OPTIONS, Option, Options, make_options
+from llamafit.shell import expanded, with_home
+from llamafit.text import printable
 
 Function = TypeVar("Function", bound=Callable[..., int])
 
@@ -177,3 +179,18 @@ class JobCommand(TyperCommand):
                 from_variable = ctx.get_parameter_source(option.field).name == "ENVIRONMENT"
                 (inherited if from_variable else given)[option] = texts
         return make_options(given, inherited, typed)
+
+
+class _SafeFormatter(logging.Formatter):
+    """A message may hold a model's name, or a word of the command line."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return f"debug: {printable(without_typed_keys(record.getMessage(), sys.argv))}"
+
+
+def start_debug_log() -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_SafeFormatter())
+    logger = logging.getLogger("llamafit")
+    logger.handlers = [handler]
+    logger.setLevel(logging.DEBUG)

@@ -5,18 +5,16 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 
-from llamafit.core.errors import DoesNotFitError, InputError
+from llamafit.errors import DoesNotFitError, InputError
+from llamafit.launch.alternatives import OfferedCommand, Suggestion, offered_commands, suggestions
 from llamafit.launch.job import Job
-from llamafit.launch.offers import OfferedCommand, offered_commands
 from llamafit.launch.planning import PlannedLaunch
-from llamafit.launch.suggestions import Suggestion, suggestions
+from llamafit.llamacpp.command import Command
 from llamafit.report import words
 from llamafit.report.as_json import JsonObject, plan_object, planless, print_json
+from llamafit.report.offers import show_offers, show_refusal
 from llamafit.report.page import Page
-from llamafit.report.refusal import show_refusal
-from llamafit.report.speeds import show_offers
 from llamafit.report.table import show_table
-from llamafit.server.command import Command
 
 
 class PlanPrinter:

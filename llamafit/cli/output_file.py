@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from llamafit.core.errors import InputError
-from llamafit.core.paths import with_home
-from llamafit.core.store import replace_file
+from llamafit.errors import InputError
+from llamafit.shell import with_home
+from llamafit.storage import replace_file
 
 OutputFile = Annotated[
     str | None, typer.Option("--output", metavar="FILE", help="Write it to FILE, as UTF-8.")

@@ -4,15 +4,22 @@ import contextlib
 import sys
 
 from llamafit.cli.output import print_arguments, print_lines, refusals_as_json
-from llamafit.core.errors import DoesNotFitError, InputError
-from llamafit.launch import router
+from llamafit.errors import DoesNotFitError, InputError
 from llamafit.launch.job import Job
-from llamafit.launch.router import PlannedRouter
-from llamafit.launch.several import SeveralPlans
-from llamafit.report import several
+from llamafit.multi import router
+from llamafit.multi.models import SeveralPlans
+from llamafit.multi.router import PlannedRouter
 from llamafit.report.as_json import print_json
-from llamafit.report.delayed_progress import progress_when_slow
+from llamafit.report.multi import (
+    NOTHING_TO_SERVE,
+    router_object,
+    show_details,
+    show_left_out,
+    show_router,
+    typed_command,
+)
 from llamafit.report.page import BAD, Page
+from llamafit.report.progress import progress_when_slow
 
 
 def run_router(command_name: str, job: Job) -> int | None:
@@ -28,12 +35,12 @@ def run_router(command_name: str, job: Job) -> int | None:
         planned.warnings.extend(router.environment_warnings(planned))
     if options.json:
         is_runnable = command_name == "flags" or options.dry_run
-        print_json(several.router_object(planned, secrets=is_runnable and planned.may_start))
+        print_json(router_object(planned, secrets=is_runnable and planned.may_start))
     _show(command_name, job, planned)
     if not planned.may_start:
         return status_without_models(planned.several)
     if options.dry_run and not options.json:
-        print_lines([several.typed_command(planned, secrets=True).line()])
+        print_lines([typed_command(planned, secrets=True).line()])
     elif command_name == "flags" and not options.json:
         print_arguments(planned.command)
     elif command_name == "serve" and not options.dry_run:
@@ -51,14 +58,14 @@ def _show(command_name: str, job: Job, planned: PlannedRouter) -> None:
     is_brief = options.quiet or options.json
     if command_name == "explain" and not (is_brief or options.dry_run):
         page = Page(sys.stdout)
-        several.show_router(page, planned)
+        show_router(page, planned)
         _show_faults(page, planned, after_table=True)
-        several.show_details(page, planned)
+        show_details(page, planned)
         return
     with contextlib.suppress(OSError):  # the loss of stderr is no reason not to start
         page, has_table = Page(sys.stderr), command_name == "serve" and not is_brief
         if has_table:
-            several.show_router(page, planned)
+            show_router(page, planned)
         _show_faults(page, planned, after_table=has_table)
         if has_table and planned.may_start:
             page.line()
@@ -68,7 +75,7 @@ def _show_faults(page: Page, planned: PlannedRouter, after_table: bool) -> None:
     left_out = {n: why for n, why in planned.several.left_out.items() if n not in planned.forced}
     if after_table and planned.several.launches and (left_out or planned.warnings):
         page.line()
-    several.show_left_out(page, left_out)
+    show_left_out(page, left_out)
     page.warnings(planned.warnings)
     if not planned.may_start:
-        page.prose(several.NOTHING_TO_SERVE, 0, BAD)
+        page.prose(NOTHING_TO_SERVE, 0, BAD)

@@ -7,11 +7,16 @@ import typer
 from llamafit.cli.options import job_command, job_of
 from llamafit.cli.output import PlanPrinter, as_router, print_command, refusals_as_json
 from llamafit.launch.job import Job
-from llamafit.launch.port import require_free_port
-from llamafit.launch.serving import UnplannedLaunch, become_server, plan_and_claim, unplanned_launch
+from llamafit.launch.serve import (
+    UnplannedLaunch,
+    become_server,
+    plan_and_claim,
+    require_free_port,
+    unplanned_launch,
+)
+from llamafit.llamacpp.build import SERVER_NAME
 from llamafit.report.as_json import planless, print_json
 from llamafit.report.page import Page
-from llamafit.server.stand_in import SERVER_NAME
 
 app = typer.Typer()
 

@@ -9,14 +9,14 @@ import typer
 
 from llamafit.cli.options import job_command, job_of
 from llamafit.cli.output import PlanPrinter, refusals_as_json
-from llamafit.core.errors import InputError, LlamafitError
+from llamafit.errors import InputError, LlamafitError
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
-from llamafit.launch.tuning import run
+from llamafit.measure.tune import forget_measurements, run_tune
 from llamafit.report.as_json import print_json
 from llamafit.report.page import Page
 from llamafit.report.progress import progress_bar
-from llamafit.report.tuning import show_tuning, tuning_object
+from llamafit.report.tune import show_tuning, tuning_object
 
 app = typer.Typer()
 
@@ -41,7 +41,7 @@ def tune(
         raise InputError(f"--minutes takes a number above 0 and up to {_MOST_MINUTES}, such as 5.")
     job = job.without_force()  # only what fits is tried
     with refusals_as_json(job):
-        planned, tuning = run.tune(job, minutes * 60, _Observer(job))
+        planned, tuning = run_tune(job, minutes * 60, _Observer(job))
     if tuning is None:
         return PlanPrinter("tune", job, planned).conclude()
     Page(sys.stderr).warnings(tuning.warnings)
@@ -58,7 +58,7 @@ def tune(
 def _forget(job: Job) -> int:
     if job.line_arguments or job.options.dry_run:
         raise InputError("--forget removes the whole profile. Give it no model and no other flag.")
-    removed = run.forget()
+    removed = forget_measurements()
     if job.options.json:
         print_json({"forgotten": removed is not None})
     elif not job.options.quiet:

@@ -1,1 +1,1 @@
-"""The use cases: they read the inputs, call the planner and start servers. None prints."""
+"""One model, from the command line to the exec. Nothing here prints."""

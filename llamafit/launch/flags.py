@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
+from llamafit.llamacpp import flags
+from llamafit.llamacpp.arguments import Argument
+from llamafit.llamacpp.values import MANY_LAYERS
 from llamafit.memory.weights import MovableTensor
-from llamafit.planner.decision import Decision
-from llamafit.planner.plan import Plan
-from llamafit.server import flags
-from llamafit.server.arguments import Argument
-from llamafit.server.values import MANY_LAYERS
+from llamafit.planner.plan import Decision, Plan
 
 NO_PIPELINE = "^no-pipeline$=CPU"  # matches no tensor, and any override turns the pipeline off
 

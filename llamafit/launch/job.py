@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from llamafit.core.capabilities import Capabilities
-from llamafit.core.errors import InputError, ServerError
-from llamafit.core.machine import Machine
-from llamafit.core.options import Options
-from llamafit.core.request import Request
-from llamafit.core.units import format_size
+from llamafit.errors import InputError, ServerError
+from llamafit.hardware.detect import described_machine, detect
+from llamafit.hardware.machine import Machine
+from llamafit.hardware.machine_file import MachineFile, read_machine_file
 from llamafit.launch.typos import require_known_flags
-from llamafit.machine.detect import described_machine, detect
-from llamafit.machine.machine_file import MachineFile, read_machine_file
-from llamafit.server import flags
-from llamafit.server.arguments import Argument, SplitLine, read_arguments, split_line, to_request
-from llamafit.server.build import HOW_TO_GET, Server, find_server, has_commands, read_server
+from llamafit.llamacpp import flags
+from llamafit.llamacpp.arguments import Argument, SplitLine, read_arguments, split_line, to_request
+from llamafit.llamacpp.build import HOW_TO_GET, Server, find_server, has_commands, read_server
+from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.request import Request
+from llamafit.options import Options
+from llamafit.units import format_size
 
 _NO_MODEL = "no model is named"
 

@@ -4,12 +4,12 @@ import difflib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from llamafit.core import store
-from llamafit.core.capabilities import Capabilities
-from llamafit.core.errors import InputError
+from llamafit import storage
+from llamafit.errors import InputError
+from llamafit.llamacpp.arguments import Argument, as_typed
+from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.model import library
 from llamafit.model.library import StoredModel
-from llamafit.server.arguments import Argument, as_typed
 
 _MOST_NAMES = 4096
 
@@ -19,15 +19,15 @@ def remember(models: Iterable[StoredModel]) -> None:
     paths = {m.name: os.path.abspath(m.path) for m in models if m.source == "folder"}
     paths |= {m.name: os.path.abspath(m.store) for m in models if m.store}
     earlier = _remembered()
-    if (state := store.folder("state")) and not paths.items() <= earlier.items():
+    if (state := storage.folder("state")) and not paths.items() <= earlier.items():
         kept = [item for item in earlier.items() if item[0] not in paths] + list(paths.items())
-        store.write_json(state / "names.json", dict(kept[-_MOST_NAMES:]))
+        storage.write_json(state / "names.json", dict(kept[-_MOST_NAMES:]))
 
 
 def _remembered() -> dict[str, str]:
     """By name, the model's file or the store that has it."""
-    state = store.folder("state")
-    paths = store.read_json(state / "names.json") if state else None
+    state = storage.folder("state")
+    paths = storage.read_json(state / "names.json") if state else None
     if not isinstance(paths, dict):
         return {}
     return {name: path for name, path in paths.items() if isinstance(path, str)}

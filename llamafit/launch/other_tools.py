@@ -1,11 +1,171 @@
-"""A planned launch as a command of llama-bench or llama-cli."""
+"""A server's command in the words of llama-bench or llama-cli, which reject it as it is."""
 
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
-from llamafit.server.command import argument_for
-from llamafit.server.other_tools import find_tool, for_bench, for_cli
+from llamafit.llamacpp import flags, process
+from llamafit.llamacpp.arguments import Argument, to_request
+from llamafit.llamacpp.build import ANSWER_LIMIT_S, Server, path_folders, programs_named
+from llamafit.llamacpp.command import argument_for
+from llamafit.llamacpp.help_text import parse_help
+from llamafit.llamacpp.request import Request
+from llamafit.llamacpp.values import ALL_LAYERS, MANY_LAYERS
+
+_Words = tuple[str, ...]
+
+# llama-bench reads these as the server does.
+_SAME_IN_BENCH = (
+    *("-t", "--threads", "-C", "--cpu-mask", "--cpu-strict", "--poll", "--prio", "--numa"),
+    *("-lzm", "--lazy-mode"),
+)
+# It has no flag for these, and the server's speed depends on them.
+_NOT_IN_BENCH = (
+    *("draft.path", "draft.repo", "draft.kinds", "adapters.loras", "model.key_overrides"),
+    *("cache.swa_full", "host_weights.expert_cache_mib", "model.url"),
+)
+# llama-cli holds one conversation, which would get only a share of the context with several slots.
+_NOT_FOR_CLI = ("cache.slots", "cache.shared", "cache.slot_context", "exposure", "api_key", "alias")
+# For when there is no llama-cli to ask.
+_SERVER_ONLY = re.compile(
+    r"--(no-)?(metrics|props|slots?|web|ui|cont-batching|cache-(reuse|prompt|idle)|embed|rerank"
+    r"|pooling|threads-http|timeout|path|cors|prefill-assistant|sleep-idle|reuse-port)|-(no)?cb$"
+)
+
+
+class Tool(NamedTuple):
+    program: str
+    help_text: str  # empty where it is not installed
+
+
+class Translation(NamedTuple):
+    arguments: list[Argument]
+    left_out: list[str]  # the flags whose loss is worth a warning
+
+
+def find_tool(name: str, server: Server | None) -> Tool:
+    """The one beside the server is of the same build, so it comes before the one on PATH."""
+    if not server:
+        return Tool(name, "")
+    folders = [os.path.dirname(path) for path in (server.path, os.path.realpath(server.path))]
+    path = next(programs_named(name, [*folders, *path_folders(server.environment)]), None)
+    if not path:
+        return Tool(name, "")
+    output = process.run([path, "--help"], server.environment, ANSWER_LIMIT_S)
+    return Tool(path, output.text if output.status == 0 else "")
+
+
+def for_cli(arguments: Sequence[Argument], cli: Tool) -> Translation:
+    known = parse_help(cli.help_text).arities
+    kept, left_out = [], []
+    for argument in arguments:
+        if not argument.words or argument.key in _NOT_FOR_CLI:
+            continue
+        name = argument.words[0]
+        if name in known or not (known or _SERVER_ONLY.match(name)):
+            kept.append(argument)
+        else:
+            left_out.append(name)
+    return Translation(kept, left_out)
+
+
+def for_bench(
+    arguments: Sequence[Argument], flash: bool, bench: Tool, has_load_mode: bool
+) -> Translation:
+    """`arguments` has those from variables too, since llama-bench reads none.
+
+    `has_load_mode` is the server's, and stands in for a llama-bench that cannot be asked."""
+    hints = dict(re.findall(r"^ +(-[\w-]+)(.*)", bench.help_text, re.MULTILINE))
+    arguments = [_with_value(argument) for argument in arguments if argument.words]
+    request = to_request(arguments)
+    wanted = [
+        *_files(request),
+        *_placement(request, arguments, hints),
+        *_cache(request, flash, takes_on_off="auto" in hints["-fa"] if hints else has_load_mode),
+        *_loading(request, "-lm" in hints if hints else has_load_mode),
+    ]
+    kept = [Argument(words) for words in wanted if not hints or words[0] in hints]
+    left_out = [words[0] for words in wanted if hints and words[0] not in hints]
+    same = {a.words[0]: a for a in arguments if a.words[0] in _SAME_IN_BENCH}  # it would run both
+    left_out += [a.words[0] for a in arguments if a.key in _NOT_IN_BENCH]
+    return Translation([*kept, *same.values()], left_out)
+
+
+def _with_value(argument: Argument) -> Argument:
+    """The flags that llamafit chose were never read, so they have no value yet."""
+    flag, words = argument.flag, argument.words
+    if not flag or argument.value is not None:
+        return argument
+    if flag.read and words[1:]:
+        return argument._replace(value=flag.read(words[1]))
+    return argument._replace(value=False if words[0] in flag.off_names else flag.on)
+
+
+def _given(*pairs: tuple[str, object]) -> Iterator[_Words]:
+    for name, value in pairs:
+        if value is not None:
+            yield name, str(value)
+
+
+def _files(request: Request) -> Iterator[_Words]:
+    model = request.model
+    yield from _given(("-m", model.path), ("-hf", model.repo), ("-hff", model.repo_file))
+
+
+def _placement(
+    request: Request, arguments: Sequence[Argument], hints: Mapping[str, str]
+) -> Iterator[_Words]:
+    """In llama-bench a comma asks for another run, so lists are joined in other ways."""
+    asked = request.placement
+    layers = MANY_LAYERS if asked.gpu_layers == ALL_LAYERS else asked.gpu_layers
+    yield from _given(("-rpc", asked.rpc), ("-ngl", layers))
+    if asked.devices is not None:
+        yield "-dev", "/".join(asked.devices) or "none"
+    if asked.split:
+        yield "-ts", "/".join(f"{share:g}" for share in asked.split)
+    if asked.split_mode != "layer":
+        yield "-sm", asked.split_mode
+    if asked.main_gpu:
+        yield "-mg", str(asked.main_gpu)
+    overrides = [a.words for a in arguments if a.key == "placement.overrides"]
+    is_count = len(overrides) == 1 and overrides[0][0] in flags.BY_NAME["-ncmoe"].names
+    if is_count and (not hints or "-ncmoe" in hints):
+        yield "-ncmoe", overrides[0][1]
+    elif asked.overrides:
+        yield "-ot", ";".join(f"{pattern}={buffer}" for pattern, buffer in asked.overrides)
+
+
+def _cache(request: Request, flash: bool, takes_on_off: bool) -> Iterator[_Words]:
+    cache, batch = request.cache, request.batch
+    yield from _given(("-b", batch.size), ("-ub", batch.ubatch))
+    yield from _given(("-ctk", cache.type_k), ("-ctv", cache.type_v))
+    # Always said, since an older llama-bench has it off where its server has it on.
+    on, off = ("on", "off") if takes_on_off else ("1", "0")
+    yield "-fa", on if flash else off
+    if not cache.offload:
+        yield "-nkvo", "1"
+    if request.outputs.embeddings:
+        yield "-embd", "1"
+
+
+def _loading(request: Request, has_load_mode: bool) -> Iterator[_Words]:
+    weights = request.host_weights
+    if weights.load_mode:
+        yield "-lm", weights.load_mode
+    elif weights.direct_io:
+        yield ("-lm", "dio") if has_load_mode else ("-dio", "1")
+    elif weights.mmap is False:
+        yield ("-lm", "none") if has_load_mode else ("-mmp", "0")
+    if not weights.op_offload:
+        yield "-nopo", "1"
+    if weights.no_host:
+        yield "--no-host", "1"
+    if weights.repack is False:
+        yield "--repack", "0"
 
 
 def for_tool(name: str, job: Job, planned: PlannedLaunch) -> PlannedLaunch:

@@ -1,26 +1,32 @@
 """From a job and its files to a plan and its command."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from llamafit.core.machine import Machine
-from llamafit.core.turn import Turn
-from llamafit.core.units import format_size
+from llamafit.errors import InputError
+from llamafit.hardware.machine import Machine
 from llamafit.launch.flags import chosen_arguments
+from llamafit.launch.hints import with_obstacles
 from llamafit.launch.input_checks import check_inputs
 from llamafit.launch.job import Job
-from llamafit.launch.obstacles import with_obstacles
-from llamafit.launch.preferences import with_preferences
 from llamafit.launch.probing import probed_plan
-from llamafit.launch.projector_offer import projector_offer
+from llamafit.launch.tuned_flags import with_preferences
+from llamafit.llamacpp.command import Command, build_command, unknown_flags
+from llamafit.llamacpp.request import Request
 from llamafit.model.addons import read_adapter, read_projector
+from llamafit.model.companions import best_projector, kind_by_header, suspects_beside
+from llamafit.model.files import read_parts
+from llamafit.model.hub_files import hub_settings
 from llamafit.model.shape import Model, read_model
 from llamafit.model.sources import ModelFiles, open_files
+from llamafit.planner.decisions import solve
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 from llamafit.planner.warnings import warnings
-from llamafit.server.command import Command, build_command, unknown_flags
+from llamafit.shell import ShellCommand
+from llamafit.turn import Turn
+from llamafit.units import format_size
 
 log = logging.getLogger(__name__)
 
@@ -85,3 +91,39 @@ def _log_model(model: Model) -> None:
         model.experts,
         model.trained_context,
     )
+
+
+def fetch(job: Job) -> ModelFiles | PlannedLaunch:
+    """The files, downloaded if need be; or the refusal that makes the download pointless."""
+    job.require_plannable()
+    files = open_files(job.request, job.environment)
+    if not files.missing or job.options.dry_run:
+        return files
+    plan = solve(plan_inputs(job, files))
+    if not plan.fits and not job.options.force:
+        return with_command(job, files.paths, with_obstacles(job, plan))
+    from llamafit.model import hub  # slow to import
+
+    settings = hub_settings(job.request.hub, job.environment)
+    hub.check_disk(files.missing, settings)
+    hub.download(files.missing, settings, job.options.quiet)
+    return open_files(job.request, job.environment)
+
+
+def projector_offer(request: Request, files: ModelFiles) -> Iterator[str]:
+    if files.projector or not request.projector.automatic or not files.model.path:
+        return
+    suspects = (path for path in suspects_beside(files.model.path) if "mmproj" in path.lower())
+    if path := best_projector(filter(_is_projector, suspects)):
+        flag = ShellCommand(["--mmproj", path]).line()
+        yield (
+            "The model will take only text, though its projector lies beside it. To load that, "
+            f"add {flag}; or add --no-mmproj to hide this."
+        )
+
+
+def _is_projector(path: str) -> bool:
+    try:
+        return kind_by_header(read_parts(path)) == "projector"
+    except InputError:  # a neighbour's fault is not this plan's
+        return False

@@ -1,23 +1,30 @@
 """When a plan is probed, and what happens when it cannot be."""
 
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from llamafit.core.errors import InputError
-from llamafit.core.machine import Machine
-from llamafit.core.probe_result import ProbeResult
-from llamafit.core.units import GIB
-from llamafit.launch import device_check
+from llamafit.errors import InputError
+from llamafit.hardware.limits import with_device_budgets
+from llamafit.hardware.machine import Device, Machine
+from llamafit.hardware.nvidia import showing_only
+from llamafit.hardware.selection import after_probe, distinct_gpus
 from llamafit.launch.flags import NO_PIPELINE, chosen_arguments
 from llamafit.launch.job import Job
+from llamafit.llamacpp import probe
+from llamafit.llamacpp.arguments import Argument
+from llamafit.llamacpp.backends import HOST
+from llamafit.llamacpp.command import argument_for
+from llamafit.llamacpp.probe_result import ProbeError, ProbeResult
 from llamafit.model import ollama
 from llamafit.model.files import shard_names
 from llamafit.model.sources import ModelFiles
 from llamafit.planner.confirm import confirmed, unconfirmed
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
-from llamafit.server import probe
-from llamafit.server.arguments import Argument
-from llamafit.server.command import argument_for
+from llamafit.units import GIB
+
+_NAMING_DEVICES = ("devices", "device", "overrides")  # the ends of such flags' keys
 
 
 def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
@@ -58,20 +65,20 @@ def _confirmed_with_devices(job: Job, path: str, inputs: PlanInputs) -> Plan:
         on_it = inputs if machine is inputs.machine else replace(inputs, machine=machine)
         return confirmed(on_it, lambda plan: probe_plan(job, path, plan))
 
-    machine = device_check.surveyed(job, shard_names(path), inputs.machine)
+    machine = surveyed(job, shard_names(path), inputs.machine)
     try:
         return confirmed_on(machine)
-    except device_check.OtherDevicesError as error:
+    except OtherDevicesError as error:
         # The new plan names its devices, so the server cannot choose otherwise again.
-        return confirmed_on(device_check.with_servers_choice(job, machine, error.used))
+        return confirmed_on(with_servers_choice(job, machine, error.used))
 
 
 def probe_plan(job: Job, model_path: str, plan: Plan) -> ProbeResult:
     machine, devices = plan.inputs.machine, plan.placement.devices
     arguments = [*job.arguments, *chosen_arguments(plan), *_as_split_by_layer(plan)]
-    result = device_check.measure(job, shard_names(model_path), arguments, machine, devices)
+    result = run_probe(job, shard_names(model_path), arguments, machine, devices)
     if job.request.placement.devices is None:
-        device_check.check_devices(result, devices, machine)
+        check_devices(result, devices, machine)
     return result
 
 
@@ -81,3 +88,94 @@ def _as_split_by_layer(plan: Plan) -> list[Argument]:
         return []
     groups = [("-sm", "layer"), ("-ot", NO_PIPELINE), ("--no-op-offload",)]
     return [argument_for(*words) for words in groups]
+
+
+class OtherDevicesError(Exception):
+    """The server left out a device of the plan."""
+
+    def __init__(self, used: Collection[str]) -> None:
+        self.used = used
+
+
+def with_devices(job: Job, machine: Machine, devices: Sequence[Device]) -> Machine:
+    """The machine with these as its listed devices, and its choice among them made anew."""
+    relisted = replace(machine, devices=tuple(devices), others=())
+    chosen = with_device_budgets(relisted, job.options, job.request)
+    # One model of several has only a share of --vram, which must not grow back to all of it.
+    shares = {device.name: device.free_bytes for device in devices if device.limited}
+    kept = (
+        replace(device, free_bytes=min(device.free_bytes, shares[device.name]))
+        if device.name in shares
+        else device
+        for device in chosen.devices
+    )
+    return replace(chosen, devices=tuple(kept))
+
+
+def with_servers_choice(job: Job, machine: Machine, used: Collection[str]) -> Machine:
+    return with_devices(job, machine, after_probe(machine.as_listed, used))
+
+
+def surveyed(job: Job, shards: Sequence[str], machine: Machine) -> Machine:
+    """Where a kind is a guess, the server is left to choose once: it knows which GPU is which."""
+    gpus = distinct_gpus(machine.as_listed)
+    in_doubt = len(gpus) > 1 and any(gpu.kind_is_guessed for gpu in gpus)
+    if not in_doubt or not all(gpu.can_open for gpu in gpus) or job.request.placement.devices:
+        return machine
+    try:
+        result = run_probe(job, shards, [argument_for("-c", "256")], machine, ())
+    except (ProbeError, probe.RefusedError):
+        return machine  # the plan's own probe will say what is wrong
+    used = result.rows.keys() - {HOST}
+    return with_servers_choice(job, machine, used) if used else machine
+
+
+def check_devices(result: ProbeResult, planned: Sequence[Device], machine: Machine) -> None:
+    """Only a plan that uses every listed device leaves the choice to the server."""
+    used, names = result.rows.keys() - {HOST}, tuple(device.name for device in planned)
+    if names == machine.listed and not machine.has_doubtful_devices and set() < used < set(names):
+        raise OtherDevicesError(used)
+
+
+def run_probe(
+    job: Job,
+    shards: Sequence[str],
+    arguments: Sequence[Argument],
+    machine: Machine,
+    planned: Sequence[Device],
+) -> ProbeResult:
+    """A probe of a newer build opens every card, used or not, so it is not shown the full ones."""
+    server = job.server()
+    hardware = [(device.name, device.description) for device in machine.as_listed]
+    full = [device for device in machine.as_listed if not device.can_open]
+    if not full:
+        return probe.measure(server, shards, arguments, hardware)
+    if needed := [device.name for device in planned if not device.can_open]:
+        raise ProbeError(f"cannot open {needed[0]}, which is full")
+    cards = [device for device in machine.as_listed if device.backend == full[0].backend]
+    shown = [index for index, card in enumerate(cards) if card.can_open]
+    new_names = {cards[old].name: cards[new].name for new, old in enumerate(shown)}
+    environment = {**server.environment, **showing_only(shown, server.environment)}
+    # Named, since -mg and -ts would otherwise count among the cards that are shown.
+    named = [argument_for("--device", ",".join(device.name for device in planned) or "none")]
+    if job.request.placement.split_mode == "none":
+        named.append(argument_for("-mg", "0" if planned else "-1"))
+    keys = {argument.key for argument in named}
+    kept = [argument for argument in arguments if argument.key not in keys]
+    renamed = [_renamed(argument, new_names) for argument in (*kept, *named)]
+    result = probe.measure(
+        replace(server, environment=environment), shards, renamed, [*hardware, shown]
+    )
+    old_names = {new: old for old, new in new_names.items()}
+    return result._replace(rows={old_names.get(at, at): row for at, row in result.rows.items()})
+
+
+def _renamed(argument: Argument, names: Mapping[str, str]) -> Argument:
+    if not (argument.key or "").endswith(_NAMING_DEVICES):
+        return argument
+    by_lower = {old.lower(): new for old, new in names.items()}
+
+    def rename(word: str) -> str:
+        return re.sub(r"[A-Za-z]+\d+", lambda name: by_lower.get(name[0].lower(), name[0]), word)
+
+    return argument._replace(words=tuple(map(rename, argument.words)))

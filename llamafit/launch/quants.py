@@ -4,17 +4,46 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from llamafit.core.errors import AccessError, InputError
-from llamafit.core.options import OPTIONS
+from llamafit.errors import AccessError, InputError
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, plan_inputs, with_command
+from llamafit.llamacpp.command import argument_for, words_of
 from llamafit.model import hub_files
 from llamafit.model.files import File
 from llamafit.model.repository import Repository
 from llamafit.model.sources import ModelFiles, shipped_draft, wanted_model, with_addons
+from llamafit.options import OPTIONS
+from llamafit.planner.choices import minimum_context
 from llamafit.planner.confirm import unconfirmed
-from llamafit.planner.quants import Quant, best
-from llamafit.server.command import argument_for, words_of
+from llamafit.planner.plan import Plan
+
+_LOSSLESS_BITS = 9  # past 8 bits and their scales, a larger file is only slower
+_SPILLING_BITS = 5.2  # what is worth its size once the CPU has to read it
+
+
+class Quant(NamedTuple):
+    tag: str
+    path: str
+    plan: Plan
+
+
+def best(quants: list[Quant]) -> Quant | None:
+    """The largest that stays on the GPUs; else a middling one that is in memory; else any."""
+    fitting = sorted(
+        (q for q in quants if q.plan.fits), key=lambda q: q.plan.inputs.model.size_bytes
+    )
+    sound = [
+        quant
+        for quant in fitting
+        if not quant.plan.paged_bytes
+        and quant.plan.candidate.context
+        >= (quant.plan.inputs.request.cache.context or minimum_context(quant.plan.inputs))
+    ]
+    on_gpus = [q for q in sound if q.plan.gpu_layers and q.plan.whole]
+    for group, most_bits in ((on_gpus, _LOSSLESS_BITS), (sound, _SPILLING_BITS)):
+        if worthwhile := [q for q in group if q.plan.inputs.model.bits_per_weight <= most_bits]:
+            return worthwhile[-1]
+    return next(iter(on_gpus or sound or fitting), None)
 
 
 class QuantComparison(NamedTuple):

@@ -1,17 +1,27 @@
-"""Records what a launch claims of each device and of the host, for its neighbours to count."""
+"""The record of each launch: what it reserves, and what it uses now."""
 
 import time
+from typing import NamedTuple
 
 import psutil
 
-from llamafit.core.machine import HOST, Device
+from llamafit.hardware.machine import Device
+from llamafit.hardware.nvidia import read_cards
+from llamafit.hardware.oom_kills import Fate, fate_of, read_kill_counts
+from llamafit.hardware.reservations import (
+    LaunchRecord,
+    Promise,
+    launches,
+    process_start,
+    resident_bytes,
+    save,
+)
 from llamafit.launch.planning import PlannedLaunch
-from llamafit.machine.fate import read_kill_counts
-from llamafit.machine.neighbours import LaunchRecord, Promise, process_start, save
+from llamafit.llamacpp.address import addresses_of
+from llamafit.llamacpp.backends import HOST
+from llamafit.llamacpp.command import words_of
 from llamafit.memory.loading import is_mapped
-from llamafit.planner.plan import AT_START, Plan
-from llamafit.planner.summary import summary
-from llamafit.server.command import words_of
+from llamafit.planner.plan import AT_START, Plan, summary
 
 
 def record(planned: PlannedLaunch, pid: int) -> LaunchRecord:
@@ -56,3 +66,26 @@ def _promises(plan: Plan) -> list[Promise]:
 
 def _maps_weights(plan: Plan, device: Device) -> bool:
     return device.traits.wraps_mapped_file and is_mapped(plan.config, plan.placement)
+
+
+class ServerStatus(NamedTuple):
+    record: LaunchRecord
+    used_bytes: dict[str, int | None] | None  # by pool; None for a server that has ended
+    addresses: tuple[str, ...] = ()  # where a running one listens
+    fate: Fate | None = None  # of one that has ended
+
+
+def server_statuses() -> list[ServerStatus]:
+    """Those that are running, or else the last one that ran."""
+    records = launches()
+    running = [record for record in records if record.process()]
+    if not running:
+        return [
+            ServerStatus(record, None, fate=fate_of(record.kill_counts, record.started_at))
+            for record in records[-1:]
+        ]
+    cards = read_cards()
+    return [
+        ServerStatus(record, resident_bytes(record, cards), addresses_of(record.pid))
+        for record in running
+    ]

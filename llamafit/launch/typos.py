@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from llamafit.core.errors import InputError
-from llamafit.core.options import OPTIONS
-from llamafit.core.secrets import masked
-from llamafit.core.spelling import nearest
-from llamafit.server import flags, process
-from llamafit.server.arguments import SplitLine
-from llamafit.server.build import ANSWER_LIMIT_S, Server
+from llamafit.errors import InputError
+from llamafit.llamacpp import flags, process
+from llamafit.llamacpp.arguments import SplitLine
+from llamafit.llamacpp.build import ANSWER_LIMIT_S, Server
+from llamafit.llamacpp.secrets import masked
+from llamafit.options import OPTIONS
+from llamafit.text import nearest
 
 # What other programs call these, which no likeness of spelling would find.
 _IN_OTHER_PROGRAMS = {

@@ -3,17 +3,18 @@
 from functools import cached_property
 from typing import NamedTuple
 
-from llamafit.core.machine import HOST, Device
-from llamafit.core.units import MIB
+from llamafit.hardware.machine import Device
+from llamafit.llamacpp.backends import HOST
 from llamafit.memory import compute, draft, late_graphs, outputs, scratch
 from llamafit.memory.caches import size_caches
+from llamafit.memory.compute import compute_residual
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.loading import loads_tied_output_again
 from llamafit.memory.placement import DeviceRole, Placement, Tally, bytes_at
-from llamafit.memory.probed import compute_residual
-from llamafit.memory.projector import tally_projector
 from llamafit.memory.slices import Slices, role_with_shares
 from llamafit.memory.snapshots import SlotSnapshot, size_snapshot
+from llamafit.model.addons import Encoder
+from llamafit.units import MIB
 
 _VOCABULARY_ENTRY_BYTES = 400  # fitted: a token's text, its merges and the tables that find them
 _SAMPLER_ENTRY_BYTES = 12
@@ -258,3 +259,24 @@ def _process_bytes(config: Configuration) -> int:
     if config.model.has_kv:
         size += _CELL_RECORD_BYTES * config.cache.context
     return size
+
+
+def tally_projector(config: Configuration) -> Tally:
+    tally = Tally()
+    if not config.projector:
+        return tally
+    projector, place = config.projector
+    tally[place, "projector"] += projector.size_bytes
+    for encoder in projector.encoders:
+        # Its backend has a scratch pool of its own, and the host holds the input's pixels.
+        scratch_bytes = 2 * encoder.positions * (encoder.width + encoder.ffn_width)
+        tally[place, "projector"] += _compute_bytes(encoder, config.cache.flash) + scratch_bytes
+        tally[HOST, "projector"] += 8 * encoder.positions * encoder.width
+    return tally
+
+
+def _compute_bytes(encoder: Encoder, flash: bool) -> int:
+    ffn = encoder.ffn_width * (3 if encoder.gated else 1)
+    scores = 0 if flash else encoder.heads * encoder.positions
+    masks = 6 * encoder.positions**2 if encoder.masked else 0
+    return 4 * encoder.positions * (max(ffn, scores, 3 * encoder.width) + 3 * encoder.width) + masks

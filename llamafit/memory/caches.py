@@ -3,10 +3,10 @@
 from itertools import accumulate
 from typing import NamedTuple
 
-from llamafit.core.cache_types import bytes_of_32
-from llamafit.core.units import round_up
+from llamafit.llamacpp.cache_types import bytes_of_32
 from llamafit.memory.configuration import CELL_PADDING, Configuration
 from llamafit.model.shape import Block
+from llamafit.units import round_up
 
 
 class CacheSizes(NamedTuple):

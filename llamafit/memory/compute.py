@@ -7,7 +7,7 @@ formula, so these err upwards and the probe settles the rest.
 
 from typing import NamedTuple
 
-from llamafit.core.machine import Device
+from llamafit.hardware.machine import Device
 from llamafit.memory.caches import (
     CacheSizes,
     block_cells,
@@ -15,7 +15,7 @@ from llamafit.memory.caches import (
     recurrent_states,
     window_cells,
 )
-from llamafit.memory.configuration import Configuration
+from llamafit.memory.configuration import Configuration, ProbedGraph
 from llamafit.memory.outputs import reserved_logit_rows
 from llamafit.memory.placement import DeviceRole
 
@@ -231,3 +231,38 @@ def _logits_peak_bytes(phases: _Phases, masks: _Masks, copied: int, share: float
     stranded = min(masks.read_bytes + masks.f32_bytes, int(share * phases.logits))
     stranded += max(int(phases.recurrent * _STRANDED_STATE_SHARE), phases.ffn if copied else 0)
     return phases.logits + copied + phases.activation + stranded
+
+
+def compute_residual(config: Configuration, place: str, role: DeviceRole) -> int:
+    """What to add to the formula's compute buffer, by the probe that was most like this."""
+
+    def distance(graph: ProbedGraph) -> tuple[int, ...]:
+        return (
+            graph.pipelined != role.pipelined,
+            graph.duties != _duties(role),
+            graph.ubatch != config.ubatch,
+            graph.cache._replace(context=0) != config.cache._replace(context=0),
+            abs(graph.cache.context - config.cache.context),
+        )
+
+    # A pipeline may add gigabytes, which say nothing of the same cards without one.
+    graphs = [
+        graph
+        for graph in reversed(config.correction.graphs)
+        if graph.place == place and (role.pipelined or not graph.pipelined)
+    ]
+    nearest = min(graphs, key=distance, default=None)
+    if not nearest:
+        return 0
+    if nearest.residual_bytes < 0 and nearest.duties != _duties(role):
+        return 0  # another formula erred upwards there
+    return nearest.residual_bytes * config.ubatch // nearest.ubatch
+
+
+def probed_graph(config: Configuration, place: str, role: DeviceRole, residual: int) -> ProbedGraph:
+    return ProbedGraph(place, role.pipelined, _duties(role), config.ubatch, config.cache, residual)
+
+
+def _duties(role: DeviceRole) -> tuple[bool, ...]:
+    copies = role.copied_bytes > 0, role.copies_cache, role.copies_output
+    return role.lead, role.idle, role.output, *copies

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from llamafit.core.capabilities import Capabilities
-from llamafit.core.machine import Device, Machine
-from llamafit.core.request import HostWeights, Outputs, Override
-from llamafit.core.units import round_up
+from llamafit.hardware.machine import Device, Machine
+from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.request import HostWeights, Outputs, Override
 from llamafit.memory.weights import WeightLayout, lay_out
 from llamafit.model.addons import Projector
 from llamafit.model.shape import Model
+from llamafit.units import round_up
 
 CELL_PADDING = 256  # llama.cpp rounds every count of cells up to this
 

@@ -5,9 +5,9 @@ cards that the build was compiled for, and on how many tokens are multiplied at 
 (ggml_cuda_should_use_mmq).
 """
 
-from llamafit.core.cache_types import is_quantized
-from llamafit.core.capabilities import Capabilities
-from llamafit.core.machine import Device
+from llamafit.hardware.machine import Device
+from llamafit.llamacpp.cache_types import is_quantized
+from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.memory.configuration import Configuration
 from llamafit.model.header import Tensor
 

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from llamafit.core.cache_types import bytes_of_32
-from llamafit.core.machine import HOST, Device
-from llamafit.core.request import Outputs
+from llamafit.hardware.machine import Device
+from llamafit.llamacpp.backends import HOST
+from llamafit.llamacpp.cache_types import bytes_of_32
+from llamafit.llamacpp.request import Outputs
 from llamafit.memory import compute
 from llamafit.memory.configuration import Configuration, DraftSettings, ProbeCorrection, Speculation
 from llamafit.memory.placement import DeviceRole, Placement, Tally, offloaded_range, without_gpus

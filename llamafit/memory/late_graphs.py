@@ -6,8 +6,8 @@ allocation fails, the server crashes.
 
 from dataclasses import replace
 
-from llamafit.core.cache_types import bytes_of_32, is_quantized
-from llamafit.core.machine import Device
+from llamafit.hardware.machine import Device
+from llamafit.llamacpp.cache_types import bytes_of_32, is_quantized
 from llamafit.memory import compute, vulkan
 from llamafit.memory.caches import CacheSizes, block_cells, window_cells
 from llamafit.memory.configuration import Configuration

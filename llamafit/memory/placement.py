@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from llamafit.core.machine import Device
+from llamafit.hardware.machine import Device
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.weights import MovableTensor
 

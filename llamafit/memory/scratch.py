@@ -9,10 +9,9 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from llamafit.core.cache_types import is_quantized
-from llamafit.core.capabilities import Capabilities
-from llamafit.core.machine import Device
-from llamafit.core.units import MIB, round_up
+from llamafit.hardware.machine import Device
+from llamafit.llamacpp.cache_types import is_quantized
+from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.memory import vulkan
 from llamafit.memory.compute import attended_cells, f16_cache_copy_bytes
 from llamafit.memory.configuration import CELL_PADDING, Configuration
@@ -21,6 +20,7 @@ from llamafit.memory.outputs import logit_rows
 from llamafit.memory.placement import DeviceRole
 from llamafit.model.header import Tensor
 from llamafit.model.shape import Block, Model
+from llamafit.units import MIB, round_up
 
 # Fitted on simulated cards: the kernels' partial results, which do not grow with the input.
 _MATRIX_FIXUP_BYTES = 8 * MIB

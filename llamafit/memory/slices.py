@@ -12,8 +12,7 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from llamafit.core.machine import Device
-from llamafit.core.units import MIB, round_up
+from llamafit.hardware.machine import Device
 from llamafit.memory.caches import CacheSizes
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.placement import DeviceRole, Placement, Tally
@@ -22,6 +21,7 @@ from llamafit.memory.weights import WeightLayout
 from llamafit.model.header import Tensor
 from llamafit.model.shape import Block, Model
 from llamafit.model.types import block_elements
+from llamafit.units import MIB, round_up
 
 # The tensors that -sm tensor cuts, by what decides where (llama_meta_device_get_split_state).
 _BY_HEADS = re.compile(r"attn_(q|k|v|qkv|gate|output)|ssm_(out|conv1d|alpha|beta|ba)")

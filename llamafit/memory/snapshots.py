@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from llamafit.core.units import MIB
 from llamafit.memory.caches import CacheSizes, streams, window_cells
 from llamafit.memory.configuration import Configuration
+from llamafit.units import MIB
 
 _CELL_HEADER_BYTES = 12
 _SHORTEST_WORTH_SAVING = 512

@@ -6,12 +6,12 @@ and they add up. GGML_VK_MEMORY_LOGGER=1 logs them as they grow.
 
 from functools import lru_cache
 
-from llamafit.core.machine import Device
-from llamafit.core.units import GIB, MIB
+from llamafit.hardware.machine import Device
 from llamafit.memory.caches import block_cells, streams
 from llamafit.memory.compute import attended_cells, indexed_cells
 from llamafit.memory.configuration import CELL_PADDING, Configuration
 from llamafit.model.shape import Model
+from llamafit.units import GIB, MIB
 
 # An operation on a tensor of this size runs on the CPU.
 TENSOR_LIMIT_BYTES = 4 * GIB

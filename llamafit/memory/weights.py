@@ -8,11 +8,11 @@ from functools import lru_cache
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from llamafit.core.machine import HOST
-from llamafit.core.request import Override
-from llamafit.core.units import GIB
+from llamafit.llamacpp.backends import HOST
+from llamafit.llamacpp.request import Override
 from llamafit.model.header import Tensor
 from llamafit.model.shape import Model
+from llamafit.units import GIB
 
 _INPUTS = ("token_embd.", "position_embd.", "token_types.", "per_layer_token_embd.")
 _WITH_FIRST_BLOCK = ("per_layer_model_proj.", "per_layer_proj_norm.")

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from llamafit.core.errors import InputError
-from llamafit.model.header import Header
-from llamafit.model.keys import Keys
+from llamafit.errors import InputError
+from llamafit.model.header import Header, Keys
 
 # Encoders that take images of any size: the most tokens that they make of one, and how many
 # patches a token has on each side. Mirrors clip_model_loader::load_hparams.

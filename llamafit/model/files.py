@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from llamafit.core import store
-from llamafit.core.errors import InputError
+from llamafit import storage
+from llamafit.errors import InputError
 from llamafit.model.drafts import FILE_PREFIXES
 from llamafit.model.header import Header, Source, TokenizerSpans, read_header
 
@@ -125,11 +125,11 @@ def read_parts(
 
 def read_local(path: str) -> File:
     """Where the tokenizer ends is remembered, since walking over it is most of the time."""
-    key = "spans", store.file_stamp(path)
-    known = json.loads(store.recall(*key) or "[]")
+    key = "spans", storage.file_stamp(path)
+    known = json.loads(storage.recall(*key) or "[]")
     spans = {bytes.fromhex(start): (length, bytes.fromhex(end)) for start, length, end in known}
     header = read_parts(path, spans=spans)
     if len(spans) != len(known):
         rows = [(start.hex(), length, end.hex()) for start, (length, end) in spans.items()]
-        store.remember(json.dumps(rows), *key)
+        storage.remember(json.dumps(rows), *key)
     return File(path, header, path)

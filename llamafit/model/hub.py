@@ -11,11 +11,11 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import build_hf_headers, disable_progress_bars
 
-from llamafit.core.errors import DoesNotFitError, LlamafitError, UnreachableError
-from llamafit.core.units import format_size
+from llamafit.errors import DoesNotFitError, LlamafitError, UnreachableError
 from llamafit.model.files import Download
 from llamafit.model.hub_files import HubSettings
 from llamafit.model.remote import TIMEOUT_S, RemoteFile, explained, same_origin, session
+from llamafit.units import format_size
 
 _MOST_PAGES = 200
 

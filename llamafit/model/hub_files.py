@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from llamafit.core.errors import InputError
-from llamafit.core.request import HubRequest
+from llamafit.errors import InputError
+from llamafit.llamacpp.request import HubRequest
 from llamafit.model.drafts import FILE_PREFIXES
 from llamafit.model.files import SHARD, is_model_name, shard_names
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from llamafit.core import store
-from llamafit.core.errors import InputError
+from llamafit import storage
+from llamafit.errors import InputError
 from llamafit.model import companions, hub_files, ollama
 from llamafit.model.companions import Kind
 from llamafit.model.files import SHARD, File, read_local, shard_names
@@ -56,7 +56,7 @@ def _lm_studio_folders(home: Path) -> Iterator[Path]:
         if moved := (home / ".lmstudio-home-pointer").read_text().strip().strip('"'):
             homes.insert(0, Path(moved))
     for folder in homes:
-        match store.read_json(folder / "settings.json"):
+        match storage.read_json(folder / "settings.json"):
             case {"downloadsFolder": str(chosen)} if chosen:
                 yield Path(chosen)
         yield folder / "models"

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 from huggingface_hub import constants, errors, get_session, hf_raise_for_status
 from huggingface_hub.utils import httpx
 
-from llamafit.core.errors import AccessError, InputError, LlamafitError, UnreachableError
-from llamafit.core.text import without_credentials
-from llamafit.core.units import HIGHEST_PORT
+from llamafit.errors import AccessError, InputError, LlamafitError, UnreachableError
+from llamafit.text import without_credentials
+from llamafit.units import HIGHEST_PORT
 
 TIMEOUT_S = 20
 _UNKNOWN_SIZE = 1 << 62

@@ -6,8 +6,8 @@ import os
 from collections.abc import Collection
 from functools import cached_property
 
-from llamafit.core import store
-from llamafit.core.errors import InputError, UnreachableError
+from llamafit import storage
+from llamafit.errors import InputError, UnreachableError
 from llamafit.model import hub_files
 from llamafit.model.files import Download, File, LocalFile, read_local, read_parts, shard_names
 from llamafit.model.header import Source, TokenizerSpans
@@ -35,12 +35,12 @@ class Repository:
         from llamafit.model import hub
 
         sizes = hub.list_files(self.name, self.settings)
-        store.remember(json.dumps(list(sizes)), "listing", self.name)
+        storage.remember(json.dumps(list(sizes)), "listing", self.name)
         return sizes
 
     def choose(self, wanted: HubModel) -> ChosenFiles:
         # The last listing tells whether the cache lacks a better match, or a projector.
-        listing = store.recall("listing", self.name)
+        listing = storage.recall("listing", self.name)
         if listing:
             choice = hub_files.choose(wanted, json.loads(listing))
         else:
@@ -59,7 +59,7 @@ class Repository:
 
     def choose_draft(self, wanted: HubModel, kinds: Collection[str]) -> str | None:
         """None where the repository ships no draft file of these kinds."""
-        listing = store.recall("listing", self.name)
+        listing = storage.recall("listing", self.name)
         found = hub_files.choose_draft(
             wanted, kinds, json.loads(listing) if listing else self.cached
         )

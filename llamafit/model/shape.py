@@ -8,10 +8,9 @@ from functools import cached_property
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
-from llamafit.core.errors import InputError
+from llamafit.errors import InputError
 from llamafit.model.architectures import ARCHITECTURES, DEEPSEEK_DFLASH, UNKNOWN, Architecture
-from llamafit.model.header import Header, Skipped, Tensor
-from llamafit.model.keys import Keys
+from llamafit.model.header import Header, Keys, Skipped, Tensor
 from llamafit.model.state import INDEXED_RATIO, state_bytes_by_block, state_width
 from llamafit.model.types import type_tables
 

@@ -5,14 +5,14 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from llamafit.core.errors import InputError
-from llamafit.core.request import DraftRequest, HubRequest, Request
-from llamafit.core.text import without_credentials
+from llamafit.errors import InputError
+from llamafit.llamacpp.request import DraftRequest, HubRequest, Request
 from llamafit.model.drafts import FILE_PREFIXES
 from llamafit.model.files import Download, File, LocalFile, locate, read_local, read_parts
 from llamafit.model.header import Source, read_header
 from llamafit.model.hub_files import HubModel, hub_settings, read_hub_model
 from llamafit.model.repository import Repository
+from llamafit.text import without_credentials
 
 
 class _ShippedDraft(File):

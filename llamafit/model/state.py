@@ -1,7 +1,7 @@
 """The recurrent state: what a block keeps of a conversation in place of a cache, or beside it."""
 
 from llamafit.model.architectures import Architecture
-from llamafit.model.keys import Keys
+from llamafit.model.header import Keys
 
 INDEXED_RATIO = 4  # DeepSeek V4's finer compression, whose groups overlap and have an indexer
 _USUAL_HEAD_SIZE = 128

@@ -8,7 +8,7 @@ import json
 from functools import cache
 from typing import NamedTuple
 
-from llamafit.core import store
+from llamafit import storage
 
 
 class TensorType(NamedTuple):
@@ -25,11 +25,11 @@ class TypeTables(NamedTuple):
 @cache
 def type_tables() -> TypeTables:
     package = importlib.util.find_spec("gguf")
-    key = "gguf types", store.file_stamp(package and package.origin or "")
-    text = store.recall(*key)
+    key = "gguf types", storage.file_stamp(package and package.origin or "")
+    text = storage.recall(*key)
     if text is None:
         text = _read_from_gguf()
-        store.remember(text, *key)
+        storage.remember(text, *key)
     types, quants = json.loads(text)
     return TypeTables({number: TensorType(*row) for number, *row in types}, dict(quants))
 

@@ -9,8 +9,8 @@ from functools import partial
 from itertools import groupby, product
 from typing import NamedTuple
 
-from llamafit.core.cache_types import is_quantized
-from llamafit.core.machine import HOST
+from llamafit.llamacpp.backends import HOST
+from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.memory.configuration import CELL_PADDING
 from llamafit.planner import choices
 from llamafit.planner.inputs import Candidate, PlanInputs, projector_place

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from llamafit.core.cache_types import is_quantized
-from llamafit.core.turn import Turn
-from llamafit.core.units import round_up
+from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.memory.configuration import CELL_PADDING, CacheSettings
 from llamafit.planner.inputs import PlanInputs
+from llamafit.turn import Turn
+from llamafit.units import round_up
 
 MINIMUM_CONTEXT = 8192
 _MINIMUM_SLOT_CONTEXT = 4096  # the least that the server's own --fit leaves a slot

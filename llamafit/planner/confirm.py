@@ -3,15 +3,15 @@
 import logging
 from dataclasses import replace
 
-from llamafit.core.machine import WIDE_MARGIN_BYTES
-from llamafit.core.probe_result import ProbeError, ProbeResult
-from llamafit.core.units import format_size
+from llamafit.hardware.machine import WIDE_MARGIN_BYTES
+from llamafit.llamacpp.probe_result import ProbeError, ProbeResult
 from llamafit.memory.configuration import ProbeCorrection
 from llamafit.planner.correction import Measure, corrected
-from llamafit.planner.decide import solve
+from llamafit.planner.decisions import solve
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 from llamafit.planner.score import score
+from llamafit.units import format_size
 
 MOST_PLANS = 6  # that are probed in the search for one that holds
 _MOST_PLANS_ONCE_HELD = 3

@@ -2,25 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-from llamafit.core.machine import HOST
-from llamafit.core.probe_result import ProbeResult
-from llamafit.core.units import MIB
+from llamafit.llamacpp.backends import HOST
+from llamafit.llamacpp.probe_result import ProbeResult
 from llamafit.memory.account import MemoryAccount
 from llamafit.memory.caches import size_caches
+from llamafit.memory.compute import f16_cache_copy_bytes, probed_graph
 from llamafit.memory.configuration import Configuration, ProbeCorrection
 from llamafit.memory.placement import Placement
-from llamafit.memory.probed import probed_graph
-from llamafit.planner.decide import with_decisions
-from llamafit.planner.decision import Cause, Decision
+from llamafit.planner.decisions import with_decisions
 from llamafit.planner.evaluate import complete, evaluation_of
-from llamafit.planner.plan import Plan
-from llamafit.planner.probed_capabilities import with_probed_capabilities
+from llamafit.planner.plan import Cause, Decision, Plan
+from llamafit.units import MIB
 
 Measure = Callable[[Plan], ProbeResult]
 
 _AGREES = 0.02  # of the cache; within this the computed shape of it is taken to be right
 _PAST_ANY_WINDOW = 65536  # cells; a window grows with the context until it is full
+
+_TELLING_BYTES = 64 * MIB  # a smaller difference may be the allocator's doing
 
 
 def corrected(plan: Plan, result: ProbeResult, measure: Measure) -> Plan:
@@ -133,3 +134,44 @@ def _with_context(plan: Plan, context: int) -> Plan:
     """Only to be probed: its flags have this context, and nothing else of it is redone."""
     others = (decision for decision in plan.decisions if decision.setting != "cache.context")
     return replace(plan, decisions=(*others, Decision("cache.context", context, Cause.REQUIRED)))
+
+
+def with_probed_capabilities(plan: Plan, result: ProbeResult) -> Plan:
+    """Only the inputs and the configuration change: the caller adds the plan up again."""
+    plan = _set_capabilities(plan, **result.capabilities)
+    on_cuda = [d.name for d in plan.placement.devices if d.traits.has_cuda_kernels]
+    if on_cuda and (reserves := _reserves_f16_copy(plan, result, on_cuda)) is not None:
+        plan = _set_capabilities(plan, reserves_f16_cache_copy=reserves)
+    if plan.config.outputs.embeddings and plan.config.layout.output:
+        logits_bytes = 4 * plan.config.model.vocabulary * plan.config.ubatch
+        if max(row.compute_bytes for row in result.rows.values()) + MIB < logits_bytes:
+            plan = _set_capabilities(plan, pooling_skips_logits=True)
+    return plan
+
+
+def _set_capabilities(plan: Plan, **capabilities: Any) -> Plan:
+    build = replace(plan.inputs.build, **capabilities)
+    inputs, config = replace(plan.inputs, build=build), replace(plan.config, build=build)
+    return replace(plan, inputs=inputs, config=config)
+
+
+def _reserves_f16_copy(plan: Plan, result: ProbeResult, places: list[str]) -> bool | None:
+    """Whether the compute buffers hold the f16 copy of a quantized cache. None: it is not clear."""
+    measured = max(result.rows[p].compute_bytes if p in result.rows else 0 for p in places)
+    if not measured or not plan.config.cache.offload or plan.config.model.traits.needs_probe:
+        return None
+    if measured + _TELLING_BYTES < f16_cache_copy_bytes(plan.config):
+        return False
+
+    def computed_bytes(reserves: bool) -> int:
+        config = _set_capabilities(plan, reserves_f16_cache_copy=reserves).config
+        config = replace(config, correction=ProbeCorrection(flash=config.correction.flash))
+        tally = MemoryAccount(config).tally(plan.placement)
+        return max(tally[place, "compute"] for place in places)
+
+    # Earlier builds have other large things in that buffer, which could pass for the copy.
+    if plan.config.build.reserves_only_sampled_logits:
+        without, with_copy = computed_bytes(False), computed_bytes(True)
+        if abs(measured - with_copy) + _TELLING_BYTES < measured - without:
+            return True
+    return None

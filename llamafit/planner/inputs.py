@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from llamafit.core.capabilities import Capabilities
-from llamafit.core.machine import HOST, Device, Machine, devices_named
-from llamafit.core.request import Request
-from llamafit.core.turn import Turn, Users
+from llamafit.hardware.machine import Device, Machine, devices_named
+from llamafit.llamacpp.backends import HOST
+from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.request import Request
 from llamafit.memory.configuration import (
     CacheSettings,
     Configuration,
@@ -20,6 +20,7 @@ from llamafit.memory.weights import on_disk_bytes
 from llamafit.model import drafts
 from llamafit.model.addons import Projector
 from llamafit.model.shape import Model
+from llamafit.turn import Turn, Users
 
 # How many tokens each kind drafts at a time, unless a flag says.
 _NGRAM_TOKENS = {

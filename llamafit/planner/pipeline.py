@@ -9,10 +9,10 @@ from functools import cache
 from itertools import pairwise, permutations
 from math import inf
 
-from llamafit.core.machine import Device
+from llamafit.hardware.machine import Device
 from llamafit.memory.placement import Placement
 from llamafit.planner.inputs import PlanInputs
-from llamafit.planner.split_search import Evaluation, LayerSplitSearch, Spill, split_boundaries
+from llamafit.planner.layer_split import Evaluation, LayerSplitSearch, Spill, split_boundaries
 
 Boundaries = tuple[int, ...]
 

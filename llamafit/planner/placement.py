@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from math import inf
 
-from llamafit.core.machine import HOST, Device
-from llamafit.core.units import GIB
+from llamafit.hardware.machine import Device
+from llamafit.llamacpp.backends import HOST
 from llamafit.memory.account import MemoryAccount
 from llamafit.memory.placement import (
     DeviceRole,
@@ -20,15 +20,16 @@ from llamafit.memory.placement import (
     spilled_bytes,
     without_gpus,
 )
-from llamafit.planner.pipeline import balanced_pipeline
-from llamafit.planner.slice_search import place_by_shares
-from llamafit.planner.split_search import (
+from llamafit.planner.layer_split import (
     Evaluation,
     LayerSplitSearch,
     Spill,
     kept_devices,
     split_boundaries,
 )
+from llamafit.planner.pipeline import balanced_pipeline
+from llamafit.planner.tensor_split import place_by_shares
+from llamafit.units import GIB
 
 _SHARED_MODES = ("row", "tensor")  # every device has a share of each layer
 

@@ -1,27 +1,66 @@
-"""A plan, and its memory pool by pool."""
+"""A plan: its memory pool by pool, and the decisions behind its flags."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from llamafit.core.idle_cards import size_to_buy_bytes
-from llamafit.core.machine import HOST, Device
-from llamafit.core.turn import Turn
+from llamafit.hardware.idle_cards import size_to_buy_bytes
+from llamafit.hardware.machine import Device
+from llamafit.llamacpp.backends import HOST
 from llamafit.memory.caches import KvParts, kv_parts
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.loading import mapped_bytes
 from llamafit.memory.placement import Placement, Tally, spilled_bytes
 from llamafit.memory.snapshots import HostCacheLimits, SlotSnapshot
 from llamafit.memory.vulkan import attention_falls_to_cpu
-from llamafit.planner.decision import Decision
 from llamafit.planner.inputs import Candidate, PlanInputs
-from llamafit.speed.timer import TurnTimer
-from llamafit.speed.turn import Speed
+from llamafit.speed.timer import Speed, TurnTimer
+from llamafit.text import plural
+from llamafit.turn import Turn
+from llamafit.units import format_size
 
 AT_START = ("weights", "kv", "recurrent", "compute", "output", "projector", "lora", "draft")
 LATER = ("scratch", "driver", "process", "checkpoints", "prompt_cache")
 PROBED_KINDS = ("weights", "kv", "recurrent", "compute")
 _ASSUMED = ("driver", "process")
+
+
+class Cause(Enum):
+    BEST = auto()  # nothing better exists, or it is the server's default and fits
+    SCORE = auto()  # the best plan with the alternative has a worse score, or there is none
+    FOLLOWS_PIN = auto()  # another setting of the user's leaves no choice
+    REQUIRED = auto()  # the server would not keep to the plan without it
+    UNSUPPORTED = auto()  # the model, the build or the device cannot do the alternative
+    NO_GPU = auto()
+    NO_ROOM = auto()  # the alternative does not fit
+    SLOWER = auto()
+    LEAVES_ROOM = auto()  # the alternative fits, but leaves too little for other programs
+    UNUSED = auto()  # this server would make no use of the alternative
+    TUNED = auto()  # `llamafit tune` timed it on this machine, and it won
+
+
+class Alternative(NamedTuple):
+    """The value that lost."""
+
+    value: Any
+    # With Cause.SCORE: the best plan that has it. It is searched for only when a reason is shown.
+    best_plan: "Callable[[], Plan | None]" = lambda: None
+
+
+class UnusedDevice(NamedTuple):
+    """A device that gets no layers. The alternative of `placement.devices` is a tuple of these."""
+
+    name: str
+    cause: Cause
+
+
+class Decision(NamedTuple):
+    setting: str  # of the Request, such as `cache.context`; or `fit`, which it lacks
+    value: Any
+    cause: Cause
+    alternative: Alternative | None = None
 
 
 class Item(NamedTuple):
@@ -224,3 +263,22 @@ class Plan:
 
 def _is_remote(pool: Pool) -> bool:
     return pool.device is not None and pool.device.traits.is_remote
+
+
+def summary(plan: Plan) -> str:
+    model, cache = plan.inputs.model, plan.config.cache
+    tokens = f"{cache.streams} × {cache.cells:,}" if cache.streams > 1 else f"{cache.context:,}"
+    parts = [model.name, model.quant, f"{tokens} tokens", where(plan)]
+    return " · ".join(filter(None, parts))
+
+
+def where(plan: Plan) -> str:
+    if not plan.fits:
+        return "does not fit"
+    if not plan.gpu_layers:
+        return "on the CPU"
+    if plan.spilled_bytes:
+        return f"{format_size(plan.spilled_bytes)} in RAM"
+    used = plan.placement.busy_device_count
+    gpus = "the GPU" if used == 1 else f"{used} GPUs"
+    return f"all {plural(plan.gpu_layers, 'layer')} on {gpus}"

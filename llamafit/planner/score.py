@@ -7,11 +7,11 @@ gives up: 1.10 is worth 10%. docs/planning.md has a worked example.
 from math import log2, prod
 from typing import NamedTuple
 
-from llamafit.core.units import MIB
 from llamafit.planner import choices
-from llamafit.planner.host_caches import NEEDED_CHECKPOINTS
 from llamafit.planner.inputs import Candidate, PlanInputs
 from llamafit.planner.plan import Plan
+from llamafit.planner.ram_caches import NEEDED_CHECKPOINTS
+from llamafit.units import MIB
 
 ENOUGH_CONTEXT = 32768  # for a long conversation, or a coding agent's prompt and a few files
 

@@ -18,12 +18,10 @@ from typing import NamedTuple
 
 from llamafit.planner import choices
 from llamafit.planner.candidates import CandidateRange, candidate_ranges
-from llamafit.planner.evaluate import best_of, options_for, overfull_plan
+from llamafit.planner.evaluate import best_of, least_seconds, options_for, overfull_plan
 from llamafit.planner.inputs import PlanInputs
-from llamafit.planner.plan import Plan
+from llamafit.planner.plan import Plan, summary
 from llamafit.planner.score import score, total_price
-from llamafit.planner.summary import summary
-from llamafit.planner.timing import least_seconds
 
 _ROUNDING = 1e-9
 _RANKED = 5

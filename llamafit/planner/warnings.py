@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
-from llamafit.core.cache_types import is_quantized
-from llamafit.core.machine import HOST, place_name
-from llamafit.core.text import plural
-from llamafit.core.units import MIB, format_size
+from llamafit.hardware.machine import place_name
+from llamafit.llamacpp.backends import HOST
+from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.memory.vulkan import most_cells_without_flash
 from llamafit.planner.choices import announced_context, needs_f16, needs_whole_input, pinned_context
 from llamafit.planner.plan import Plan
 from llamafit.speed.prices import FLASH_TYPES, cuda_lacks_kernel
+from llamafit.text import plural
+from llamafit.units import MIB, format_size
 
 _SHORT_CONTEXT = 4096
 

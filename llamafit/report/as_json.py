@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from llamafit.core.machine import HOST
-from llamafit.launch.offers import OfferedCommand
+from llamafit.hardware import machine_file
+from llamafit.hardware.machine_file import MachineFile
+from llamafit.launch.alternatives import OfferedCommand, Suggestion
 from llamafit.launch.planning import PlannedLaunch
-from llamafit.launch.suggestions import Suggestion
-from llamafit.machine import machine_file
-from llamafit.machine.machine_file import MachineFile
+from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan, Pool
 from llamafit.report import words
+from llamafit.report.offers import offer_sentence
 from llamafit.report.reasons import explained_flags
-from llamafit.report.speeds import offer_sentence
 
 SCHEMA = 1
 JsonObject = dict[str, Any]

@@ -5,14 +5,15 @@ from dataclasses import replace
 from math import ceil
 from pathlib import Path
 
-from llamafit.core.machine import HOST, place_name
-from llamafit.launch.explanation import Explanation
+from llamafit.hardware.machine import place_name
+from llamafit.launch.alternatives import Explanation
 from llamafit.launch.job import Job
+from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan
+from llamafit.report.offers import show_offers, show_refusal
 from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled
 from llamafit.report.reasons import explained_flags
-from llamafit.report.refusal import show_refusal
-from llamafit.report.speeds import show_grid, show_offers, show_speed
+from llamafit.report.speeds import show_grid, show_speed
 from llamafit.report.table import show_table
 
 _WHOLE, _ATTENTION, _TENSORS, _NOTHING = "█▄▀·"

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
 
-from llamafit.core.text import plural
-from llamafit.core.units import format_size
-from llamafit.launch.library import ListedPlan, Listing
 from llamafit.model.library import StoredModel
+from llamafit.multi.library import ListedPlan, Listing
 from llamafit.planner.plan import Plan
 from llamafit.report import words
 from llamafit.report.as_json import JsonObject, speed_object
 from llamafit.report.page import BAD, CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
 from llamafit.report.speeds import context_label, rate
+from llamafit.text import plural
+from llamafit.units import format_size
 
 SPEED_TITLES = ("Prompt", "Reply")
 _GAP = "  "

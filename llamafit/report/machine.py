@@ -1,14 +1,26 @@
-"""The machine's memory."""
+"""The machine's memory, and the figures that `tune` and `check` measured."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 
-from llamafit.core.machine import Device, Evidence, Machine
-from llamafit.core.units import format_size
-from llamafit.machine.device_names import short_name
-from llamafit.report.measurements import show_measurements
+from llamafit.hardware.chips import short_name
+from llamafit.hardware.machine import Device, Evidence, Machine, Measurement
+from llamafit.llamacpp.backends import HOST
 from llamafit.report.page import Page, titles
+from llamafit.units import format_size
 
 _SOURCES = {"catalogue": "known", "assumed": "a guess"}
+
+# The label and the unit of each figure.
+_FIGURES = {
+    "ram_gbps": ("RAM bandwidth", "GB/s"),
+    "cpu_tflops": ("CPU compute", "TFLOP/s"),
+    "bandwidth_gbps": ("bandwidth", "GB/s"),
+    "tflops": ("compute", "TFLOP/s"),
+    "upload_gbps": ("upload, pinned", "GB/s"),
+    "mapped_upload_gbps": ("upload, mapped", "GB/s"),
+    "driver_bytes": ("driver", ""),
+}
 
 
 def show_machine(page: Page, machine: Machine) -> None:
@@ -61,3 +73,17 @@ def show_first_steps(page: Page, machine: Machine) -> None:
         ["llamafit serve MODEL.gguf", "start the server"],
     ]
     page.table(steps, "<")
+
+
+def show_measurements(page: Page, measurements: Sequence[Measurement]) -> None:
+    rows = [titles("Measured", "", "Since")]
+    for place, figure, value, measured_at in measurements:
+        label, unit = _FIGURES[figure]
+        rows.append(
+            [
+                label if place == HOST else f"{place} {label}",
+                f"{float(f'{value:.3g}'):,g} {unit}" if unit else format_size(int(value)),
+                time.strftime("%Y-%m-%d %H:%M", time.localtime(measured_at)),
+            ]
+        )
+    page.table(rows, "<><")

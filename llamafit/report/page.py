@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from llamafit.core.shell import ShellCommand
-from llamafit.core.text import is_ascii, printable
+from llamafit.shell import ShellCommand
+from llamafit.text import is_ascii, printable
 
 # Only the terminal's own colours, which its theme keeps readable on light and dark.
 GOOD, CAUTION, BAD, HEADING, QUIET = "green", "yellow", "bold red", "bold", "dim"

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-from llamafit.core.shell import ShellCommand
-from llamafit.core.units import format_size, format_tokens
-from llamafit.launch.quants import QuantComparison
-from llamafit.planner.quants import Quant
-from llamafit.planner.summary import where
+from llamafit.launch.quants import Quant, QuantComparison
+from llamafit.planner.plan import where
 from llamafit.report import words
 from llamafit.report.as_json import JsonObject
 from llamafit.report.page import BAD, CAUTION, GOOD, HEADING, QUIET, Page, styled, titles
+from llamafit.shell import ShellCommand
+from llamafit.units import format_size, format_tokens
 
 
 def show_quants(page: Page, comparison: QuantComparison) -> None:

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from llamafit.core.text import plural
-from llamafit.core.units import MIB, format_size
 from llamafit.launch.flags import spelled_decisions
-from llamafit.planner.decision import Cause, Decision
-from llamafit.planner.plan import Plan
+from llamafit.planner.plan import Cause, Decision, Plan
 from llamafit.report import words
 from llamafit.report.tradeoffs import TUNED, tradeoff
+from llamafit.text import plural
+from llamafit.units import MIB, format_size
 
 _NO_CONVERSATIONS = "A server that only embeds or reranks has no conversation to keep."
 

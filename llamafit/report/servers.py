@@ -3,13 +3,13 @@
 import time
 from collections.abc import Sequence
 
-from llamafit.core.machine import place_name
-from llamafit.core.shell import ShellCommand
-from llamafit.core.units import format_size
-from llamafit.launch.running import ServerStatus
-from llamafit.machine.fate import Fate
+from llamafit.hardware.machine import place_name
+from llamafit.hardware.oom_kills import Fate
+from llamafit.launch.record import ServerStatus
 from llamafit.report.as_json import JsonObject
 from llamafit.report.page import BAD, GOOD, HEADING, Page, bar, titles
+from llamafit.shell import ShellCommand
+from llamafit.units import format_size
 
 
 def show_servers(page: Page, statuses: Sequence[ServerStatus]) -> None:

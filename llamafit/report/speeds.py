@@ -1,23 +1,10 @@
 """Speeds on screen: as the context fills, for other contexts, and with the offers."""
 
-from collections.abc import Sequence
-
-from llamafit.core.machine import HOST
-from llamafit.core.units import format_size, format_tokens
-from llamafit.launch.offers import OfferedCommand
-from llamafit.planner.alternatives import ContextGrid, GridCell
-from llamafit.planner.offers import Offer
-from llamafit.planner.outlook import Outlook
+from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan
-from llamafit.report.differences import differences
+from llamafit.planner.speed_tables import ContextGrid, GridCell, Outlook
 from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
-from llamafit.report.words import speed_change
-
-_OFFERS = {
-    "mtp": "Let the model draft its own tokens (MTP)",
-    "tensor-split": "Let the cards work on each layer together, which is still experimental",
-    "no-draft": "Do without the draft, which pushes the model off the GPU",
-}
+from llamafit.units import format_size, format_tokens
 
 
 def rate(tps: float) -> str:
@@ -151,17 +138,3 @@ def _grid_legend(plan: Plan, absolute: bool) -> str:
     if not plan.config.generates:
         return "tokens a second"
     return "prompt/reply tokens a second, with the context full"
-
-
-def show_offers(page: Page, plan: Plan, offered: Sequence[OfferedCommand]) -> None:
-    if offered:
-        page.heading("These may be faster")
-    for offer, command in offered:
-        page.prose(f"{offer_sentence(plan, offer)}:")
-        page.command(command, 4)
-
-
-def offer_sentence(plan: Plan, offer: Offer) -> str:
-    effects = differences(plan, offer.plan)
-    details = f" ({', '.join(effects)})" if effects else ""
-    return f"{_OFFERS[offer.kind]}. A turn would be about {speed_change(offer.gain)}{details}"

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from llamafit.core.units import GIB
-from llamafit.planner.plan import AT_START, LATER, Plan, Pool
-from llamafit.planner.summary import summary
+from llamafit.planner.plan import AT_START, LATER, Plan, Pool, summary
 from llamafit.report import words
 from llamafit.report.page import BAD, GOOD, HEADING, QUIET, Cell, Page, bar, styled
 from llamafit.report.tradeoffs import tradeoffs
+from llamafit.units import GIB
 
 _BAR_WIDTH = 12
 _NEARLY_FULL = 0.8

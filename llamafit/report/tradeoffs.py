@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 
-from llamafit.core.text import plural
-from llamafit.core.units import MIB, format_size
 from llamafit.launch.flags import spelled_decisions
-from llamafit.planner.decision import Alternative, Cause, Decision
-from llamafit.planner.plan import Plan
-from llamafit.report.differences import differences
-from llamafit.server.command import words_of
+from llamafit.llamacpp.command import words_of
+from llamafit.planner.plan import Alternative, Cause, Decision, Plan
+from llamafit.report.offers import differences
+from llamafit.text import plural
+from llamafit.units import MIB, format_size
 
 TUNED = "`llamafit tune` measured this to be fastest here."
 

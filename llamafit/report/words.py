@@ -1,9 +1,10 @@
 """Short phrases about a plan, shared by the table and the JSON."""
 
-from llamafit.core.machine import HOST, place_name
-from llamafit.core.units import GIB, format_size, round_up
-from llamafit.machine.device_names import short_name
+from llamafit.hardware.chips import short_name
+from llamafit.hardware.machine import place_name
+from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan, Pool
+from llamafit.units import GIB, format_size, round_up
 
 LABELS = {
     "weights": "Weights",

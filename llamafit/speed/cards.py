@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from llamafit.core.machine import Device
+from llamafit.hardware.machine import Device
 from llamafit.memory.configuration import Configuration
 from llamafit.model.shape import Model
-from llamafit.speed.parts import Parts
 from llamafit.speed.passes import Pass
 from llamafit.speed.prices import Prices
 from llamafit.speed.processors import link_byte_seconds
+from llamafit.speed.workload import Parts
 
 # Assumed. The published runs are too few to tell these from the other constants.
 _CARD_VISIT_SECONDS = 0.0001

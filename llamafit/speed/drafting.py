@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 
-from llamafit.core.machine import Device
+from llamafit.hardware.machine import Device
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.draft import devices_of
 from llamafit.memory.placement import Placement
 from llamafit.speed.constants import Constants
-from llamafit.speed.parts import Parts
 from llamafit.speed.passes import Pass
 from llamafit.speed.prices import Prices
-from llamafit.speed.workload import Workload, workload_of
+from llamafit.speed.workload import Parts, Workload, workload_of
 
 # Assumed: a small model of the same family, on ordinary text. Code does better, and prose worse.
 _SEPARATE_ACCEPTANCE = 0.7

@@ -8,9 +8,8 @@ from functools import lru_cache
 from math import hypot
 from typing import NamedTuple
 
-from llamafit.speed.parts import Parts
 from llamafit.speed.processors import Processor
-from llamafit.speed.workload import Attention, Matrices, Workload
+from llamafit.speed.workload import Attention, Matrices, Parts, Workload
 
 # Without flash attention each score is written, normalised in place and read again, as a float.
 _SCORE_TRAFFIC_BYTES = 16

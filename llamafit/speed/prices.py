@@ -6,16 +6,15 @@ These rules follow llama.cpp's scheduler. `GGML_SCHED_DEBUG=2` prints its choice
 from functools import cached_property
 from typing import NamedTuple
 
-from llamafit.core.cache_types import bytes_of_32
-from llamafit.core.machine import Device, Machine
+from llamafit.hardware.machine import Device, Machine
+from llamafit.llamacpp.cache_types import bytes_of_32
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.loading import is_mapped
 from llamafit.memory.placement import Placement
 from llamafit.speed import processors
 from llamafit.speed.constants import Constants
-from llamafit.speed.parts import Parts
 from llamafit.speed.passes import CacheFormat, Pass, cache_bytes, compute_seconds, weight_bytes
-from llamafit.speed.workload import Workload
+from llamafit.speed.workload import Parts, Workload
 
 OFFLOAD_TOKENS = 32  # from this many tokens on, a GPU works on copies of the weights in RAM
 FLASH_TYPES = ("f16", "bf16", "q8_0", "q4_0")  # CUDA's kernels take these in every build

@@ -3,7 +3,8 @@
 from math import inf
 from typing import NamedTuple
 
-from llamafit.core.machine import HOST, Device, Machine
+from llamafit.hardware.machine import Device, Machine
+from llamafit.llamacpp.backends import HOST
 from llamafit.speed.constants import Constants
 
 _GIGA, _TERA = 1e9, 1e12

@@ -5,19 +5,31 @@ from itertools import product
 from math import ceil
 from typing import NamedTuple
 
-from llamafit.core.machine import HOST, Device, Machine
-from llamafit.core.turn import Turn
+from llamafit.hardware.machine import Device, Machine
+from llamafit.llamacpp.backends import HOST
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.placement import Placement
 from llamafit.speed import cards
 from llamafit.speed.constants import FITTED, Constants
 from llamafit.speed.drafting import Drafting, drafting_of
-from llamafit.speed.layer_shares import shares_of
-from llamafit.speed.parts import Parts
 from llamafit.speed.passes import Pass
 from llamafit.speed.prices import Prices, conditions_of
-from llamafit.speed.turn import SOURCES, Speed
-from llamafit.speed.workload import workload_of
+from llamafit.speed.workload import Parts, shares_of, workload_of
+from llamafit.turn import Turn
+
+SOURCES = ("measured", "catalogue", "assumed")  # the best first
+
+
+class Speed(NamedTuple):
+    prompt_tps: float
+    generation_tps: float  # for each user; 0 for a server that only embeds or reranks
+    turn_seconds: float
+    source: str  # the weakest among those of its GPUs' figures
+
+    @property
+    def is_absolute(self) -> bool:
+        """Whether the estimate means tokens per second, and not only a ranking."""
+        return self.source != "assumed"
 
 
 class _Phase(NamedTuple):

@@ -1,20 +1,55 @@
-"""The work that a model makes of one token."""
+"""The work that one token costs, by part of the model and by layer."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
+from itertools import accumulate
 from math import prod
+from operator import add, mul, sub
 from typing import NamedTuple
 
-from llamafit.memory.weights import is_expert, layer_and_stem
+from llamafit.llamacpp.backends import HOST
+from llamafit.memory.weights import WeightLayout, is_expert, layer_and_stem
 from llamafit.model.header import Tensor
 from llamafit.model.shape import Block, Model
-from llamafit.speed.constants import Constants
-from llamafit.speed.parts import Parts, share
+from llamafit.speed.constants import FITTED, Constants
 
 # A NextN block's own embedding and output matrix, which stand in for the model's.
 _NEXTN_VOCABULARIES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")
+
+
+class Parts(NamedTuple):
+    """One figure for each part of a model: its seconds, its bytes, or a share of it."""
+
+    blocks: float = 0  # what it costs to start their kernels
+    dense: float = 0
+    experts: float = 0
+    output: float = 0
+    full_attention: float = 0
+    window_attention: float = 0
+    recurrence: float = 0
+
+    @staticmethod
+    def total(many: Iterable["Parts"]) -> "Parts":
+        return reduce(Parts.plus, many, Parts())
+
+    def plus(self, other: "Parts") -> "Parts":
+        return Parts._make(map(add, self, other))
+
+    def minus(self, other: "Parts") -> "Parts":
+        return Parts._make(map(sub, self, other))
+
+    def times(self, factor: float) -> "Parts":
+        return Parts._make([part * factor for part in self])
+
+    def of(self, shares: "Parts") -> float:
+        """The total for these shares of the model."""
+        return float(sum(map(mul, self, shares)))
+
+
+def share(part: float, whole: float) -> float:
+    return part / whole if whole else 0
 
 
 class Matrices(NamedTuple):
@@ -183,3 +218,45 @@ def _cell_share(model: Model, block: Block, windowed: bool) -> float:
     if block.compression and not windowed:
         return 1 / block.compression
     return 1 if block.sliding == windowed else 0
+
+
+class Shares(NamedTuple):
+    """Where a model's work lies."""
+
+    before: list[Parts]  # running sums over the layers
+    placed: Mapping[str, Parts]  # the weights that the user's overrides send to each place
+
+    def between(self, start: int, end: int) -> Parts:
+        return self.before[end].minus(self.before[start])
+
+
+@lru_cache(maxsize=64)
+def shares_of(model: Model, layout: WeightLayout) -> Shares:
+    work = workload_of(model, FITTED)  # for its totals, which no constant changes
+    running = [block for block in model.blocks if not block.nextn]
+    layers = []
+    for layer, block in enumerate(model.blocks):
+        if block.nextn:
+            layers.append(Parts())
+            continue
+        size_bytes = layout.size_before[layer + 1] - layout.size_before[layer]
+        read_bytes = layout.read_before[layer + 1] - layout.read_before[layer]
+        full, window = (attention_flops(model, block, windowed) for windowed in (False, True))
+        layers.append(
+            work.weight_shares(size_bytes, read_bytes)._replace(
+                blocks=1 / len(running),
+                full_attention=share(full, work.full_attention.flops),
+                window_attention=share(window, work.window_attention.flops),
+                recurrence=share(block.state_bytes, work.state_bytes),
+            )
+        )
+    output_bytes = layout.read_before[-1] - layout.read_before[-2]
+    layers.append(Parts(output=min(share(output_bytes, work.output.size_bytes), 1)))
+    placed = {
+        place: work.weight_shares(
+            layout.overridden_bytes if place == HOST else layout.placed_bytes[place, "weights"],
+            read_bytes,
+        )
+        for place, read_bytes in layout.placed_read.items()
+    }
+    return Shares(list(accumulate(layers, Parts.plus, initial=Parts())), placed)

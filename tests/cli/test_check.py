@@ -8,17 +8,17 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from llamafit.core.units import MIB
-from llamafit.launch.check import run
-from llamafit.launch.check.meter import MemoryMeter, PoolReading
-from llamafit.launch.check.spill import spill_found
-from llamafit.launch.check.verdict import Verdict
+from llamafit.hardware import macos, windows
+from llamafit.hardware import reservations as neighbours
 from llamafit.launch.planning import PlannedLaunch
 from llamafit.launch.record import record
-from llamafit.launch.trial import TrialServer
-from llamafit.machine import macos, neighbours, windows
-from llamafit.planner.decide import solve
-from llamafit.server.command import Command
+from llamafit.llamacpp.command import Command
+from llamafit.measure import check as run
+from llamafit.measure.check import Verdict
+from llamafit.measure.meter import MemoryMeter, PoolReading, spill_found
+from llamafit.measure.server import TrialServer
+from llamafit.planner.decisions import solve
+from llamafit.units import MIB
 from tests import support
 from tests.support import zoo
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from llamafit.report import delayed_progress
-from llamafit.server.preset import parse_preset
+from llamafit.llamacpp.presets import parse_preset
+from llamafit.report import progress as delayed_progress
 from tests import support
 from tests.lab.hollow import archs
 from tests.lab.hollow.blocks import Dims

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from huggingface_hub import close_session
 
-from llamafit.core.units import GIB
-from llamafit.server import process
-from llamafit.server.preset import read_preset
+from llamafit.llamacpp import process
+from llamafit.llamacpp.presets import read_preset
+from llamafit.units import GIB
 from tests import support
 from tests.stand_in_hub import Hub
 from tests.support import zoo

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from llamafit.core import store
+from llamafit import storage
 from tests import support
 from tests.support import LLAMAFIT, zoo
 
@@ -64,7 +64,7 @@ def test_a_full_disk_leaves_no_scraps(tmp_path):
 def test_dry_run_prints_a_command_that_works(tmp_path):
     result = support.run("serve", *TINY, "--dry-run")
     assert "Peak / available" in result.stderr and "\x1b" not in result.stderr
-    assert not list(store.folder("state").glob("*.json"))
+    assert not list(storage.folder("state").glob("*.json"))
     with support.serving(["bash", "-c", f'{result.stdout.strip()} "$@"', "-"], tmp_path) as served:
         assert served.answers()
 

@@ -11,12 +11,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from llamafit.core import store
-from llamafit.core.errors import LlamafitError
-from llamafit.core.units import MIB
-from llamafit.launch import slow_patterns, typos
-from llamafit.machine import fate, neighbours
-from llamafit.server.build import read_server
+from llamafit import storage as store
+from llamafit.errors import LlamafitError
+from llamafit.hardware import oom_kills as fate
+from llamafit.hardware import reservations as neighbours
+from llamafit.launch import input_checks as slow_patterns
+from llamafit.launch import typos
+from llamafit.llamacpp.build import read_server
+from llamafit.units import MIB
 from tests import support
 from tests.support import zoo
 

@@ -9,16 +9,17 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from llamafit.core.machine import HOST, Machine, Measurement
-from llamafit.core.measurements import with_measurements
-from llamafit.core.turn import Turn
-from llamafit.launch.trial import ServerDiedError
-from llamafit.launch.tuning.learning import Observation, estimate, learn
-from llamafit.launch.tuning.pacing import timed_turn
-from llamafit.launch.tuning.session import TimingSession
-from llamafit.launch.tuning.stopwatch import Stopwatch, Timing
-from llamafit.machine import neighbours, profile
-from llamafit.planner.decide import solve
+from llamafit.hardware import profile
+from llamafit.hardware import reservations as neighbours
+from llamafit.hardware.machine import Machine, Measurement
+from llamafit.hardware.measurements import with_measurements
+from llamafit.llamacpp.backends import HOST
+from llamafit.measure.fitting import Observation, estimate, learn
+from llamafit.measure.server import ServerDiedError
+from llamafit.measure.session import TimingSession
+from llamafit.measure.stopwatch import Stopwatch, Timing, timed_turn
+from llamafit.planner.decisions import solve
+from llamafit.turn import Turn
 from tests import support
 from tests.support import zoo
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from llamafit.cli import app
-from llamafit.core.errors import ServerError
-from llamafit.server import build, process
+from llamafit.errors import ServerError
+from llamafit.llamacpp import build, process
 from tests import support
 from tests.support import zoo
 

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-from llamafit.core.options import Options
-from llamafit.core.request import Request
-from llamafit.core.units import GIB, Size
-from llamafit.launch.device_check import with_servers_choice
+from llamafit.launch.probing import with_servers_choice
+from llamafit.llamacpp.request import Request
+from llamafit.options import Options
+from llamafit.units import GIB, Size
 from tests import support
 
 

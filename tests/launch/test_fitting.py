@@ -1,6 +1,6 @@
 import pytest
 
-from llamafit.launch.tuning.fitting import fit
+from llamafit.measure.fitting import fit
 
 DOUBTS = {"ram": 1.0, "card": 0.3, "unused": 1.0}
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from llamafit.launch.tuning import race
-from llamafit.launch.tuning.race import RaceRecord
+from llamafit.measure import comparison
+from llamafit.measure.comparison import RaceRecord
 
 
 def run_race(seconds, noise=0.0, seed=0, changes=None, drift=0.0):
@@ -23,9 +23,9 @@ def run_race(seconds, noise=0.0, seed=0, changes=None, drift=0.0):
 
     for record in records:
         start(record)
-    for record in race.rematches(records):
+    for record in comparison.rematches(records):
         start(record)
-    return records.index(race.winner(records)), starts
+    return records.index(comparison.winner(records)), starts
 
 
 def test_a_large_gain_needs_no_repeat():
@@ -34,7 +34,7 @@ def test_a_large_gain_needs_no_repeat():
 
 def test_a_small_gain_is_repeated_until_it_is_clear():
     winner, starts = run_race([10, 9.4], noise=0.005)
-    assert winner == 1 and 2 < starts < 2 * race.MOST_STARTS
+    assert winner == 1 and 2 < starts < 2 * comparison.MOST_STARTS
 
 
 def test_a_gain_too_small_to_matter_keeps_the_simpler_plan():
@@ -59,6 +59,6 @@ def test_a_machine_that_warms_up_does_not_favour_the_later_plan():
 
 def test_a_plan_that_died_cannot_win():
     plan, died = RaceRecord(0, [[10.0]]), RaceRecord(1, [[1.0]], failure="out of memory")
-    assert race.winner([plan, died]) is plan
-    assert not list(race.rematches([plan, died]))
-    assert race.winner([died, plan]) is None
+    assert comparison.winner([plan, died]) is plan
+    assert not list(comparison.rematches([plan, died]))
+    assert comparison.winner([died, plan]) is None

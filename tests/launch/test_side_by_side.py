@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from llamafit.core.options import Options
 from llamafit.launch.job import read_job
 from llamafit.launch.planning import plan_job
 from llamafit.launch.record import record
+from llamafit.options import Options
 from tests.support import zoo
 
 CARD = "CUDA0: NVIDIA GeForce RTX 4090 (24080 MiB, 23600 MiB free)"

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from llamafit.core.units import MIB
 from llamafit.model import drafts
-from llamafit.planner.decide import solve
+from llamafit.planner.decisions import solve
+from llamafit.units import MIB
 from tests import support
 from tests.support import zoo
 

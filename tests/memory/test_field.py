@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from llamafit.core.capabilities import Capabilities
-from llamafit.core.units import MIB
+from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.memory.account import MemoryAccount
 from llamafit.memory.configuration import CacheSettings, Configuration
 from llamafit.model.header import Header, Tensor
 from llamafit.model.shape import read_model
+from llamafit.units import MIB
 from tests import support
 
 ROWS = [json.loads(line) for line in (support.ROOT / "tests/data/field.jsonl").open()]

@@ -9,7 +9,7 @@ import socket
 
 import pytest
 
-from llamafit.core.units import MIB
+from llamafit.units import MIB
 from tests import support
 from tests.support import zoo
 

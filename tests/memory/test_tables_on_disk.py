@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from llamafit.core.units import GIB, MIB
+from llamafit.units import GIB, MIB
 from tests import support
 from tests.support import zoo
 

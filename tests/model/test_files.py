@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from gguf import GGMLQuantizationType
 
-from llamafit.core.units import GIB
 from llamafit.model import files
+from llamafit.units import GIB
 from tests.lab.hollow.writer import Tensor, write_file
 from tests.support import zoo
 

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llamafit.core.errors import InputError
+from llamafit.errors import InputError
 from llamafit.model.files import LocalFile
 from llamafit.model.header import Skipped, read_header
 from llamafit.model.shape import read_model
 from llamafit.model.types import type_tables
-from llamafit.planner.decide import solve
+from llamafit.planner.decisions import solve
 from llamafit.report.reasons import explained_flags
 from tests import support
 

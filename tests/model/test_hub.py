@@ -136,7 +136,7 @@ def download(cli, script):
 
 @pytest.fixture(autouse=True)
 def no_exec(monkeypatch):
-    monkeypatch.setattr("llamafit.server.process.become", lambda *_: None)
+    monkeypatch.setattr("llamafit.llamacpp.process.become", lambda *_: None)
 
 
 def test_a_draft_file_comes_with_its_model(cli, hub, download):

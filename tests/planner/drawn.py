@@ -6,8 +6,8 @@ import shlex
 from dataclasses import replace
 
 import llamafit
-from llamafit.core.capabilities import Capabilities
-from llamafit.core.turn import Turn, Users
+from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.turn import Turn, Users
 from tests import support
 
 MODELS = [

@@ -5,9 +5,9 @@ import shlex
 
 import pytest
 
-from llamafit.core.units import GIB, MIB
 from llamafit.launch.flags import chosen_arguments
-from llamafit.planner.decide import solve
+from llamafit.planner.decisions import solve
+from llamafit.units import GIB, MIB
 from tests import support
 from tests.lab.hollow.writer import write_file
 from tests.support import zoo

@@ -5,12 +5,12 @@ from itertools import count
 
 import pytest
 
-from llamafit.core.machine import HOST
-from llamafit.core.probe_result import ProbeResult, ProbeRow
-from llamafit.core.units import GIB
+from llamafit.llamacpp.backends import HOST
+from llamafit.llamacpp.probe_result import ProbeResult, ProbeRow
 from llamafit.planner.confirm import confirmed
-from llamafit.planner.decide import solve
+from llamafit.planner.decisions import solve
 from llamafit.planner.warnings import warnings
+from llamafit.units import GIB
 from tests import support
 from tests.memory.test_against_server import BEFORE, family
 

@@ -7,15 +7,15 @@ import random
 import pytest
 
 import llamafit
-from llamafit.core.capabilities import Capabilities
 from llamafit.launch.flags import chosen_arguments
+from llamafit.llamacpp.arguments import to_request
+from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.command import build_command
 from llamafit.memory.placement import Placement
 from llamafit.model.files import read_parts
 from llamafit.model.shape import read_model
-from llamafit.planner.decide import solve
+from llamafit.planner.decisions import solve
 from llamafit.planner.evaluate import complete, evaluation_of
-from llamafit.server.arguments import to_request
-from llamafit.server.command import build_command
 from tests import support
 from tests.lab.hollow import archs
 from tests.lab.hollow.blocks import Dims, Experts

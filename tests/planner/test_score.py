@@ -7,8 +7,8 @@ from argparse import Namespace
 
 import pytest
 
-from llamafit.core.units import MIB
 from llamafit.planner import score
+from llamafit.units import MIB
 from tests import support
 from tests.lab import plans
 from tests.support import ROOT, zoo

@@ -8,12 +8,12 @@ from math import inf
 
 import pytest
 
-from llamafit.core.machine import Device
-from llamafit.core.units import GIB
+from llamafit.hardware.machine import Device
 from llamafit.planner.candidates import candidate_ranges
 from llamafit.planner.evaluate import best_of, options_for
 from llamafit.planner.score import score
 from llamafit.planner.search import best_plan
+from llamafit.units import GIB
 from tests.planner.drawn import random_inputs
 
 SEEDS = int(os.environ.get("SEARCH_SEEDS", "30"))  # set it higher for a longer search

@@ -3,7 +3,7 @@ from itertools import combinations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamafit.planner import shares
+from llamafit.multi import shares
 
 FEW = settings(max_examples=settings().max_examples // 5)
 SIZES = st.dictionaries(st.sampled_from("abcdef"), st.integers(0, 20), min_size=1)

@@ -7,14 +7,15 @@ from itertools import combinations
 
 import pytest
 
-from llamafit.core.errors import InputError
-from llamafit.core.machine import HOST, CarveOut, Device, Evidence
-from llamafit.core.units import GIB, MIB
+from llamafit.errors import InputError
+from llamafit.hardware.machine import CarveOut, Device, Evidence
+from llamafit.llamacpp.backends import HOST
+from llamafit.multi.joint_plan import ModelsAtOnce, plan_together
+from llamafit.multi.llama_swap import plan_for_sets, sets_that_fit
+from llamafit.multi.pools import SharedPools
 from llamafit.planner.confirm import unconfirmed
-from llamafit.planner.decide import solve
-from llamafit.planner.pools import SharedPools
-from llamafit.planner.swap_sets import plan_for_sets, sets_that_fit
-from llamafit.planner.together import ModelsAtOnce, plan_together
+from llamafit.planner.decisions import solve
+from llamafit.units import GIB, MIB
 from tests import support
 
 CONTEXT_BYTES = 300 * MIB  # what each process takes of a simulated card

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from llamafit.core.turn import Turn, parse_turn, parse_users
-from llamafit.core.units import GIB
 from llamafit.launch.flags import chosen_arguments
-from llamafit.planner.decide import solve
+from llamafit.planner.decisions import solve
+from llamafit.turn import Turn, parse_turn, parse_users
+from llamafit.units import GIB
 from tests import support
 from tests.support import zoo
 

@@ -7,7 +7,7 @@ import shlex
 
 import pytest
 
-from llamafit.core.units import format_size, parse_tokens
+from llamafit.units import format_size, parse_tokens
 from tests import support
 from tests.planner.drawn import random_line
 

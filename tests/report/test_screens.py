@@ -6,15 +6,16 @@ import time
 
 import pytest
 
-from llamafit.core.units import GIB, MIB
-from llamafit.launch.check.meter import PoolReading
-from llamafit.launch.check.verdict import Verdict
-from llamafit.machine import detect, neighbours
-from llamafit.machine.neighbours import LaunchRecord, Promise
-from llamafit.machine.nvml import NvmlCard
-from llamafit.planner.decide import solve
+from llamafit.hardware import detect
+from llamafit.hardware import reservations as neighbours
+from llamafit.hardware.nvidia import NvmlCard
+from llamafit.hardware.reservations import LaunchRecord, Promise
+from llamafit.measure.check import Verdict
+from llamafit.measure.meter import PoolReading
+from llamafit.planner.decisions import solve
+from llamafit.report.check import show_verdict
 from llamafit.report.page import Page
-from llamafit.report.verdict import show_verdict
+from llamafit.units import GIB, MIB
 from tests import support
 
 CARDS = [

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from llamafit.machine import detect
-from llamafit.machine.cpu import Cpu
-from llamafit.planner.decide import solve
+from llamafit.hardware import detect
+from llamafit.hardware.cpu import Cpu
+from llamafit.planner.decisions import solve
 from llamafit.planner.offers import offers
 from tests import support
 from tests.support import zoo

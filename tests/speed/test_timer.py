@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from llamafit.core.capabilities import Capabilities
-from llamafit.core.machine import Device
-from llamafit.core.turn import Turn
-from llamafit.core.units import GIB
+from llamafit.hardware.machine import Device
+from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.memory.placement import Placement
 from llamafit.planner.inputs import Candidate, resolve
 from llamafit.speed.timer import TurnTimer
+from llamafit.turn import Turn
+from llamafit.units import GIB
 from tests import support
 
 RATES = {"bandwidth_gbps": 936, "tflops": 35.6, "architecture": "ampere", "link_gbps": 25}

@@ -1,1 +1,0 @@
-"""Units, errors, and the records that every layer shares."""

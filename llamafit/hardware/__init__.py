@@ -1,0 +1,1 @@
+"""The GPUs, the CPU and the RAM that a server may use."""

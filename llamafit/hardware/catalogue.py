@@ -1,0 +1,209 @@
+"""Finds a device in hardware.toml, by a name that someone typed or that a server listed."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from llamafit.units import GIB
+
+FILE = Path(__file__).with_name("hardware.toml")
+_DEVICE_LINE = "  {"
+
+# Words that tell no two devices apart.
+_FILLER = frozenset((
+    "nvidia", "geforce", "tesla", "amd", "ati", "radeon", "instinct", "radv", "intel", "apple",
+    "mac", "macbook", "imac", "mini", "studio", "air", "graphics", "gpu", "series", "generation",
+    "edition", "workstation", "with", "design", "oam", "vf",
+    "asus", "msi", "gigabyte", "evga", "zotac", "pny", "sapphire", "asrock", "xfx", "powercolor",
+    "founders", "fe", "oc",
+))  # fmt: skip
+# Words that people leave out. A name without them counts if only one device can be meant.
+_OMISSIBLE = frozenset((
+    "rtx", "gtx", "quadro", "ada", "blackwell", "pcie", "jetson", "agx",
+    "rx", "pro", "ryzen", "ai", "arc",
+))  # fmt: skip
+_SIZE_IN_NAME = re.compile(r"(?:\b|(?<=ti)|(?<=xt))(?<![.,])(\d{1,3}) ?gi?b?\b")
+_CORES_IN_NAME = re.compile(r"\b(\d{1,2})[- ]?cores?\b(?! cpu)")
+_RESPELLINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"\((?:r|tm)\)|\b(?:hbm|gddr)\d\w*|\b\d+[- ]?cores?(?: cpu)?", " "),
+        (r"mobile|notebook|with max-q", " laptop "),
+        (r"sxm\d", "sxm"),
+        (r"macbook pro|mac pro", " "),
+        (r"tisuper", "ti super"),
+        (r"\b(rtx|rx|arc|tesla|quadro)(?=[a-z]+\d)", r"\1 "),  # rtxa6000
+    ]
+]
+_SUGGESTIONS = 5
+_LEAST_LIKENESS = 0.6
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One row of the catalogue. The head of hardware.toml defines the fields."""
+
+    name: str
+    architecture: str
+    backends: tuple[str, ...]  # the usual one first
+    memory_gib: tuple[int, ...]
+    bandwidth_gbps: float
+    tflops: float
+    source: str
+    capability: tuple[int, int] | None = None
+    pcie: tuple[int, int] | None = None
+    unified: bool = False
+    also: tuple[str, ...] = ()
+    rare: bool = False
+    ecc: bool = False
+    cores: int | None = None
+
+    @property
+    def backend(self) -> str:
+        return self.backends[0]
+
+
+class UnclearNameError(ValueError):
+    """A name means no device, or several. `choices` are names that would do."""
+
+    def __init__(self, problem: str, choices: Sequence[str], is_known: bool = True) -> None:
+        super().__init__(problem)
+        self.choices, self.is_known = list(choices), is_known
+
+
+def everything() -> tuple[Hardware, ...]:
+    return _rows_containing("")
+
+
+def recognise(description: str, memory_bytes: int | None = None) -> Hardware | None:
+    """The device that a server lists. For a unified one, `memory_bytes` is the machine's RAM."""
+    description = re.sub(r"\((?:r|tm)\)", " ", description.lower())
+    # A driver that does not know a card's name still gives its chip: "Graphics (RADV GFX1201)".
+    name, _, chip = description.partition("(")
+    rows = _matches(name) or _matches(chip)
+    if len({row.name for row in rows}) > 1 and not memory_bytes and not size_in(name):
+        return None
+    return _closest_in_size(rows, size_in(name) or memory_bytes) if rows else None
+
+
+def choose(name: str, memory_bytes: int | None = None) -> tuple[Hardware, int]:
+    """The device that someone typed, and its memory. Any size goes: people modify cards."""
+    memory_bytes = memory_bytes or size_in(name)
+    rows = _matches(name.lower())
+    if not rows:
+        raise UnclearNameError("is not in the catalogue", _nearest(name), is_known=False)
+    if memory_bytes:
+        rows = [row for row in rows if round(memory_bytes / GIB) in row.memory_gib] or rows
+    if len({row.name for row in rows}) > 1:
+        raise UnclearNameError("could be several devices", _spelled_out(rows))
+    if memory_bytes:
+        return _closest_in_size(rows, memory_bytes), memory_bytes
+    usual = [row for row in rows if not row.rare]
+    sizes = {size for row in usual for size in row.memory_gib}
+    if len(sizes) != 1:
+        raise UnclearNameError("needs its size", _spelled_out(rows))
+    return usual[0], sizes.pop() * GIB
+
+
+def size_in(name: str) -> int | None:
+    """The bytes in a name such as "RTX 3060 12 GB"."""
+    match = _SIZE_IN_NAME.search(name.lower().replace("_", " "))
+    return int(match[1]) * GIB if match else None
+
+
+def _words(name: str) -> frozenset[str]:
+    """Letters and digits part ways, so that "4060ti" is "4060 Ti"."""
+    name = name.lower().replace("_", " ")
+    for pattern, replacement in _RESPELLINGS:
+        name = pattern.sub(replacement, name)
+    return frozenset(re.findall(r"[a-z]+|[0-9]+", _SIZE_IN_NAME.sub(" ", name))) - _FILLER
+
+
+def _matches(name: str) -> list[Hardware]:
+    wanted = _words(name)
+    if not wanted:
+        return []
+    # The longest number is the model's, and a word that cannot be left out does as well.
+    clue = max(wanted - _OMISSIBLE - {"laptop"}, key=lambda w: (w.isdigit(), len(w)), default="")
+    named = [
+        (row, _words(spelling))
+        for row in _rows_containing(clue)
+        for spelling in (row.name, *row.also)
+    ]
+    rows = [row for row, words in named if words == wanted]
+    if not rows and wanted - _OMISSIBLE:
+        rows = [row for row, words in named if wanted <= words and words - wanted <= _OMISSIBLE]
+    cores = _CORES_IN_NAME.search(name)
+    if cores:
+        rows = [row for row in rows if row.cores == int(cores[1])] or rows
+    return list(dict.fromkeys(rows))
+
+
+def _closest_in_size(rows: Sequence[Hardware], memory_bytes: int | None) -> Hardware:
+    if not memory_bytes:
+        return rows[0]
+    gib = memory_bytes / GIB
+    return min(rows, key=lambda row: min((abs(size - gib) for size in row.memory_gib), default=0))
+
+
+def _spelled_out(rows: Iterable[Hardware]) -> list[str]:
+    """Each device as it would have to be typed."""
+    sizes: dict[str, set[int]] = {}
+    for row in rows:
+        sizes.setdefault(row.name, set()).update(row.memory_gib)
+    names = []
+    for name, known in sizes.items():
+        if len(known) == 1:
+            names.append(name)
+        else:
+            names += [f"{name}:{size}G" for size in sorted(known or {32})]
+    return names
+
+
+def _nearest(name: str) -> list[str]:
+    from difflib import SequenceMatcher  # only a mistake pays for the import
+
+    def essence(text: str) -> str:
+        words = _words(text) - _OMISSIBLE
+        return "".join(w for w in re.findall(r"[a-z]+|[0-9]+", text.lower()) if w in words)
+
+    def likeness(spelling: str) -> float:
+        shared = (_words(name) & _words(spelling)) - _OMISSIBLE
+        same_model = any(word.isdigit() and len(word) > 2 for word in shared)
+        ratio = SequenceMatcher(None, essence(name), essence(spelling)).ratio()
+        return ratio + 1 if same_model else ratio
+
+    scores = {row.name: max(map(likeness, (row.name, *row.also))) for row in everything()}
+    near = [name for name, score in scores.items() if score >= _LEAST_LIKENESS]
+    return sorted(near, key=scores.__getitem__, reverse=True)[:_SUGGESTIONS]
+
+
+@cache
+def _rows_containing(clue: str) -> tuple[Hardware, ...]:
+    """Parsing the whole file takes several times as long as parsing the lines that matter."""
+    import tomllib
+
+    lines = [
+        line
+        for line in FILE.read_text(encoding="utf-8").splitlines()
+        if not line.startswith(_DEVICE_LINE) or clue in _quoted_in(line)
+    ]
+    rows = []
+    for family in tomllib.loads("\n".join(lines))["family"]:
+        devices = family.pop("devices")
+        rows += [_hardware(family | device) for device in devices]
+    return tuple(rows)
+
+
+def _quoted_in(line: str) -> str:
+    return " ".join(line.lower().split('"')[1::2])
+
+
+def _hardware(fields: dict[str, Any]) -> Hardware:
+    frozen: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()
+    }
+    return Hardware(**frozen)

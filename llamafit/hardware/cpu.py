@@ -1,0 +1,62 @@
+"""The cores that a server started from this process can use."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from llamafit.hardware.linux import cgroup_folders, read_attribute
+
+
+class Cpu(NamedTuple):
+    cores: int  # physical ones, within the affinity mask and the CPU quota
+    server_threads: int  # what llama-server starts by default; it heeds neither of those
+    logical_cpus: int  # in the affinity mask
+    numa_nodes: int = 1  # that those are on
+
+
+def read_cpu(root: Path = Path("/")) -> Cpu:
+    allowed = _allowed_cpus()
+    physical = psutil.cpu_count(logical=False) or len(allowed)
+    cores = min(_cores_among(allowed, root) or len(allowed), physical, *_quotas(root))
+    # On Intel's hybrid chips the server leaves the efficiency cores out.
+    performance = _cores_among(_cpu_list(root / "sys/devices/cpu_core/cpus"), root)
+    nodes = root.glob("sys/devices/system/node/node*/cpulist")
+    numa_nodes = len([node for node in nodes if _cpu_list(node) & allowed])
+    return Cpu(cores, performance or physical, len(allowed), max(numa_nodes, 1))
+
+
+def _allowed_cpus() -> set[int]:
+    with contextlib.suppress(AttributeError, psutil.Error, OSError):  # macOS has no mask
+        if allowed := psutil.Process().cpu_affinity():
+            return set(allowed)
+    return set(range(os.cpu_count() or 1))
+
+
+def _cores_among(cpus: set[int], root: Path) -> int:
+    """Two threads of one core count once. 0 where the system does not tell."""
+    folder = root / "sys/devices/system/cpu"
+    siblings = {read_attribute(folder / f"cpu{n}/topology/thread_siblings_list") for n in cpus}
+    return 0 if "" in siblings else len(siblings)
+
+
+def _cpu_list(path: Path) -> set[int]:
+    """Linux writes these as 0-3,8."""
+    cpus: set[int] = set()
+    for part in read_attribute(path).split(","):
+        first, _, last = part.partition("-")
+        if first.isdecimal():
+            cpus.update(range(int(first), int(last or first) + 1))
+    return cpus
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    """In whole CPUs, rounded down: a thread that is throttled holds up all the others."""
+    for folder, version in cgroup_folders(root, "cpu"):
+        files = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        quota, _, period = " ".join(read_attribute(folder / name) for name in files).partition(" ")
+        if quota.isdecimal() and period.isdecimal() and int(period):  # no quota is max or -1
+            yield max(int(quota) // int(period), 1)

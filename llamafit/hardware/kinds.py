@@ -1,0 +1,127 @@
+"""Whether a GPU has memory of its own, from the best evidence that there is."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llamafit.hardware import chips
+from llamafit.hardware.linux import DrmGpu
+from llamafit.hardware.machine import Device, Evidence
+from llamafit.hardware.nvidia import NvmlCard
+from llamafit.units import GIB, MIB
+
+# An AMD card lists its size less a little that the driver keeps: 32,752 MiB, or 16,304.
+_CARD_GIB = (4, 6, 8, 10, 12, 16, 20, 24, 30, 32, 45, 48, 64, 128, 192, 256, 288)
+_KEPT_BY_CARD_MIB = range(8, 161)
+_SAME_BYTES = 128 * MIB
+
+
+class Kind(NamedTuple):
+    integrated: bool
+    evidence: Evidence
+
+
+@dataclass(frozen=True)
+class Clues:
+    """All that is known of one listed device."""
+
+    device: Device
+    listed: Sequence[Device]  # every device of the same list
+    ram_bytes: int  # the machine's, whatever a container allows
+    uma: bool | None = None  # what Vulkan logged
+    target: str | None = None  # what ROCm logged, unless HSA_OVERRIDE_GFX_VERSION made it up
+    card: NvmlCard | None = None
+    drm: DrmGpu | None = None
+
+
+def kind_of(clues: Clues) -> Kind:
+    return _reported(clues) or _looked_up(clues) or _guessed(clues)
+
+
+def _kind(integrated: bool | None, source: str, detail: str) -> Kind | None:
+    return None if integrated is None else Kind(integrated, Evidence(source, detail))
+
+
+def _reported(clues: Clues) -> Kind | None:
+    device, card = clues.device, clues.card
+    if device.traits.is_remote:
+        return _kind(False, "reported", "it is on another machine")
+    # On a system-on-chip NVML reports either no memory or RAM itself.
+    if card and card.total_bytes and abs(card.total_bytes - clues.ram_bytes) > _SAME_BYTES:
+        return _kind(False, "reported", "NVML reports its memory")
+    if chips.is_software(device.backend, device.description):  # Vulkan logs uma: 0 for these
+        return _kind(True, "catalogue", "it computes in RAM")
+    if clues.uma is not None:
+        return _kind(clues.uma, "reported", f"Vulkan logs uma: {clues.uma:d}")
+    if card and card.total_bytes is None and _is_all_of_ram(device.total_bytes, clues):
+        return _kind(True, "reported", "NVML reports no memory for it")
+    if clues.drm:
+        pci_id = f"{clues.drm.vendor}:{clues.drm.pci_id}"
+        return _kind(clues.drm.integrated, "reported", f"Linux's driver for {pci_id}")
+    return None
+
+
+def _looked_up(clues: Clues) -> Kind | None:
+    device = clues.device
+    for word in re.findall(r"\w+", device.description):
+        if kind := _kind(chips.by_chip(word), "catalogue", f"its chip, {word}"):
+            return kind
+    vendor, pci_id = chips.vendor_of(device.description), chips.pci_id_in(device.description)
+    by_id = chips.by_pci_id(vendor, pci_id) if vendor and pci_id else None
+    by_capability = chips.by_capability(device.capability) if device.capability else None
+    by_name = chips.by_name(device.description)
+    by_target = chips.by_chip(clues.target) if clues.target else None
+    # People pass an iGPU off as a card's target, because ROCm has no kernels for its own.
+    if by_target is False and (by_name or _is_half_of_ram(clues)):
+        by_target = None
+    return (
+        _kind(by_id, "catalogue", f"its PCI id, {vendor}:{pci_id}")
+        or _kind(by_capability, "catalogue", "its compute capability is a system-on-chip's")
+        or _kind(by_target, "catalogue", f"its chip, {clues.target}")
+        or _kind(by_name, "catalogue", "its product name")
+    )
+
+
+def _guessed(clues: Clues) -> Kind:
+    integrated, detail = _guess(clues)
+    return Kind(integrated, Evidence("assumed", detail))
+
+
+def _guess(clues: Clues) -> tuple[bool, str]:
+    device = clues.device
+    vendor = chips.vendor_of(device.description)
+    if device.traits.has_nvml and not _is_all_of_ram(device.total_bytes, clues):
+        return False, "nothing says that it shares RAM"
+    if _has_twin(clues):
+        return False, "it is one of several alike"
+    if vendor == chips.AMD and _has_card_size(device) and not _is_half_of_ram(clues):
+        return False, "its size is that of a card"
+    if vendor != chips.AMD and device.total_bytes > clues.ram_bytes * 1.1:  # AMD has carve-outs
+        return False, "it lists more memory than there is RAM"
+    if "Graphics" in device.description or (vendor == chips.AMD and _is_half_of_ram(clues)):
+        return True, "its name is the one that most integrated GPUs have"
+    if not device.traits.has_nvml and _is_all_of_ram(device.total_bytes, clues):
+        return True, "it lists about as much memory as there is RAM"
+    return False, "nothing says that it shares RAM"
+
+
+def _has_twin(clues: Clues) -> bool:
+    alike = [(other.backend, other.description, other.total_bytes) for other in clues.listed]
+    device = clues.device
+    return alike.count((device.backend, device.description, device.total_bytes)) > 1
+
+
+def _has_card_size(device: Device) -> bool:
+    if "(TM)" in device.description:  # Windows' driver, which names every card in full
+        return False
+    return any((gib * GIB - device.total_bytes) // MIB in _KEPT_BY_CARD_MIB for gib in _CARD_GIB)
+
+
+def _is_all_of_ram(size_bytes: int, clues: Clues) -> bool:
+    return not size_bytes or abs(size_bytes - clues.ram_bytes) < clues.ram_bytes / 8
+
+
+def _is_half_of_ram(clues: Clues) -> bool:
+    """What Linux lets an iGPU borrow, unless told otherwise."""
+    return abs(clues.device.total_bytes * 2 - clues.ram_bytes) < clues.ram_bytes / 200

@@ -1,0 +1,179 @@
+"""Narrows a machine to the devices that the user chose and the memory that they allow."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from llamafit.errors import InputError
+from llamafit.hardware import chips
+from llamafit.hardware.chips import short_name
+from llamafit.hardware.machine import CarveOut, Device, Evidence, Machine
+from llamafit.hardware.pretend import with_installed_ram
+from llamafit.hardware.ram import reserve_bytes
+from llamafit.hardware.rates import with_given_rates
+from llamafit.hardware.selection import given_evidence, in_use, overruled_kinds, with_kind
+from llamafit.llamacpp.request import PlacementRequest, Request
+from llamafit.options import Options
+from llamafit.text import plural
+from llamafit.units import MIB, Size, format_size
+
+T = TypeVar("T")
+
+
+def with_overruled_kinds(machine: Machine, options: Options) -> Machine:
+    """For a machine that was described, not detected."""
+    kinds = overruled_kinds(machine.all_devices, options)
+    devices = []
+    for device in machine.as_listed:
+        if (integrated := kinds.get(device.name)) is not None:
+            device = with_kind(device, integrated, given_evidence(integrated))
+        devices.append(device)
+    return replace(machine, devices=tuple(devices), others=())
+
+
+def with_budgets(machine: Machine, options: Options, request: Request) -> Machine:
+    ignored = list(_ignored_values(in_use(machine.devices, request), request.placement))
+    machine = with_device_budgets(machine, options, request)
+    if options.system_ram:
+        machine = with_installed_ram(machine, options.system_ram)
+    if options.margin:
+        machine = replace(machine, margin_bytes=options.margin.of(machine.ram_total_bytes))
+    if options.ram:
+        machine = _with_ram(machine, options.ram.of(machine.ram_total_bytes))
+    machine = with_given_rates(machine, options)
+    notes = [*_promised(machine), *_slow_igpus(machine, request)]
+    commas = comma_warnings(options, len(machine.devices))
+    return replace(machine, warnings=(*machine.warnings, *ignored, *commas, *notes))
+
+
+def with_device_budgets(machine: Machine, options: Options, request: Request) -> Machine:
+    """`machine.devices` has every listed device. The result has those in use."""
+    asked = request.placement
+    devices = in_use(machine.devices, request)
+    _check_counts(devices, options, asked)
+    for index, device in enumerate(devices):
+        if limit := _for_device(options.vram, index):
+            device = _limited(device, limit, machine.ram_total_bytes)
+        if options.margin:
+            device = replace(device, margin_bytes=options.margin.of(device.total_bytes))
+        elif (target_mib := _for_device(asked.margins_mib or (), index)) is not None:
+            device = replace(device, margin_bytes=int(target_mib * MIB))
+        devices[index] = device
+    if asked.split_mode == "none" and devices:
+        devices = _main_gpu(devices, asked.main_gpu)
+
+    used = {device.name for device in devices}
+    return replace(
+        machine,
+        devices=tuple(devices),
+        others=tuple(device for device in machine.devices if device.name not in used),
+        margin_given=machine.margin_given or bool(options.margin or asked.margins_mib),
+    )
+
+
+def _for_device(values: Sequence[T], index: int) -> T | None:
+    if len(values) == 1:  # one value stands for every card
+        return values[0]
+    return values[index] if index < len(values) else None
+
+
+def _limited(device: Device, limit: Size, ram_bytes: int) -> Device:
+    free, detected = limit.of(device.total_bytes), device.detected_bytes
+    if detected is None:
+        detected = device.free_bytes + device.context_bytes
+    if device.promised_bytes:  # a limit does not give away what a neighbour was promised
+        free = min(free, detected)
+    elif device.integrated:
+        device = replace(device, carve_out=_carve_out_for(device, free, ram_bytes))
+    return replace(device, free_bytes=free, limited=True, detected_bytes=detected)
+
+
+def _carve_out_for(device: Device, limit_bytes: int, ram_bytes: int) -> CarveOut | None:
+    """As on a card, a limit counts even where less seems to be free."""
+    if found := device.carve_out:
+        free_bytes = max(found.free_bytes, min(limit_bytes, found.total_bytes))
+        return replace(found, free_bytes=free_bytes)
+    if limit_bytes > ram_bytes and chips.vendor_of(device.description) == chips.AMD:
+        return CarveOut(limit_bytes, limit_bytes, Evidence("given", "--vram is more than RAM"))
+    return None
+
+
+def _main_gpu(devices: list[Device], index: int) -> list[Device]:
+    if index >= len(devices):
+        raise InputError(f"--main-gpu (-mg) takes 0 to {len(devices) - 1} on this machine.")
+    return [devices[index]] if index >= 0 else []
+
+
+def _with_ram(machine: Machine, ram_bytes: int) -> Machine:
+    total_bytes = machine.ram_total_bytes
+    return replace(
+        machine,
+        ram_bytes=ram_bytes,
+        ram_total_bytes=max(total_bytes, ram_bytes) if machine.pretend else total_bytes,
+        ram_given=True,
+        commit_bytes=None,
+        detected_ram_bytes=machine.ram_bytes + reserve_bytes(total_bytes),
+        promised_bytes=0,
+    )
+
+
+def _check_counts(devices: Sequence[Device], options: Options, asked: PlacementRequest) -> None:
+    if len(options.vram) > len(devices):
+        raise _too_many("--vram", len(options.vram), devices)
+    if devices and asked.split and not any(asked.split[: len(devices)]):
+        raise _too_many("--tensor-split (-ts)", len(asked.split), devices)
+
+
+def _ignored_values(devices: Sequence[Device], asked: PlacementRequest) -> Iterator[str]:
+    """A line that was written for more cards still runs, so this is no error."""
+    most = max(len(devices), 1)  # one value is harmless even with no GPU
+    for flag, values in (("--fit-target", asked.margins_mib), ("-ts", asked.split)):
+        if values and any(values[most:]):
+            yield (
+                f"{flag} has {plural(len(values), 'value')} for {plural(len(devices), 'GPU')}. "
+                "Those that have no GPU are ignored."
+            )
+
+
+def _too_many(flag: str, count: int, devices: Sequence[Device]) -> InputError:
+    if not devices:
+        return InputError(f"{flag} is for GPUs, and there is none to use here. Leave it out.")
+    names = ", ".join(device.name for device in devices)
+    return InputError(
+        f"{flag} has {plural(count, 'value')} for {plural(len(devices), 'device')} ({names}). "
+        "It takes one for each."
+    )
+
+
+def _promised(machine: Machine) -> Iterator[str]:
+    promised = [(device.name, device.promised_bytes) for device in machine.devices]
+    for name, size in [*promised, ("RAM", machine.promised_bytes)]:
+        if size:
+            yield f"Other llamafit servers may still take {format_size(size)} of {name}."
+
+
+def _slow_igpus(machine: Machine, request: Request) -> Iterator[str]:
+    for device in machine.devices if request.placement.gpu_layers != 0 else ():
+        if device.integrated and chips.is_slower_than_cpu(device.description):
+            yield (
+                f"{device.name} ({short_name(device.description)}) is a small iGPU, and is often "
+                "slower than the CPU. Compare it with --device none."
+            )
+
+
+def comma_warnings(options: Options, cards: int) -> Iterator[str]:
+    """How a size such as 20,6G was read, where a list is as likely."""
+    for option, size in options.decimal_commas:
+        whole, _, rest = size.partition(",")
+        unit = rest.lstrip("0123456789")
+        fraction = rest.removesuffix(unit)
+        if fraction.startswith("0"):
+            continue
+        if option == "--vram" and cards <= len(options.vram):
+            continue  # every card has its value
+        if option == "--gpu" and fraction == "5":
+            continue  # half a GiB is likelier than a card of 5
+        yield (
+            f"{option} {size} was read as one size, {whole}.{rest}. "
+            f"For two cards, give each its unit: {whole}{unit},{rest}."
+        )

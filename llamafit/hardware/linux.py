@@ -1,0 +1,161 @@
+"""What Linux reports in /sys and /proc: cgroups, AMD and Intel GPUs, and PCIe links."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from llamafit.hardware import chips
+from llamafit.hardware_options import Link
+
+_INTEL_IGPU_ADDRESS = "0000:00:02."
+
+_VENDORS = {"0x10de": "nvidia", "0x1002": "amd", "0x8086": "intel"}
+_GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}  # by GT/s
+# An Arc card sits behind a bridge of its own, and both report this whatever the slot is.
+_PLACEHOLDER = Link(1, 1)
+
+
+def cgroup_folders(root: Path, controller: Literal["memory", "cpu"]) -> Iterator[tuple[Path, int]]:
+    """The folder and the version of each cgroup above this process, the nearest first."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text(errors="replace").splitlines()
+    except OSError:
+        return
+    for line in lines:
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if controller in controllers.split(","):
+            mount, version = f"sys/fs/cgroup/{controller}", 1
+        elif not controllers:
+            mount, version = "sys/fs/cgroup", 2
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        for above in (group, *group.parents):
+            yield root / mount / above, version
+
+
+@dataclass(frozen=True)
+class DrmGpu:
+    vendor: str
+    pci_id: str
+    integrated: bool | None
+    # amdgpu only. On an integrated GPU its "VRAM" is the carve-out, and GTT is RAM it may borrow.
+    vram_bytes: int = 0
+    vram_used_bytes: int = 0
+    gtt_bytes: int = 0
+
+
+def read_gpus(root: Path = Path("/")) -> list[DrmGpu]:
+    """Empty on any other system, under WSL, and in a container without /sys."""
+    gpus = []
+    with contextlib.suppress(OSError):
+        for card in sorted((root / "sys/class/drm").iterdir()):
+            # card0-DP-1 is a connector of card0, and renderD128 the same GPU again.
+            if re.fullmatch(r"card\d+", card.name) and (gpu := _read_gpu(card / "device")):
+                gpus.append(gpu)
+    return gpus
+
+
+def _read_gpu(folder: Path) -> DrmGpu | None:
+    vendor, pci_id = (
+        read_attribute(folder / name).removeprefix("0x") for name in ("vendor", "device")
+    )
+    if vendor == chips.INTEL:
+        integrated = chips.by_pci_id(vendor, pci_id)
+        if integrated is None:  # a virtual machine may put a card at this address, so ids go first
+            integrated = folder.resolve().name.startswith(_INTEL_IGPU_ADDRESS)
+        return DrmGpu(vendor, pci_id, integrated)
+    if vendor == chips.AMD:
+        return DrmGpu(
+            vendor,
+            pci_id,
+            _is_apu(folder, pci_id),
+            vram_bytes=_number(folder / "mem_info_vram_total"),
+            vram_used_bytes=_number(folder / "mem_info_vram_used"),
+            gtt_bytes=_number(folder / "mem_info_gtt_total"),
+        )
+    return None
+
+
+def _is_apu(folder: Path, pci_id: str) -> bool | None:
+    """amdgpu has a sensor for the northbridge's voltage only on an APU."""
+    labels = [read_attribute(label) for label in folder.glob("hwmon/hwmon*/in[01]_label")]
+    if "vddnb" in labels:
+        return True
+    if "vddgfx" in labels:
+        return False
+    return chips.by_pci_id(chips.AMD, pci_id)
+
+
+def read_attribute(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _number(path: Path) -> int:
+    text = read_attribute(path)
+    return int(text) if text.isdecimal() else 0
+
+
+def gpu_listed_as(description: str, total_bytes: int, gpus: list[DrmGpu]) -> DrmGpu | None:
+    """The server lists no PCI address, so the match is by maker, and then by id or by size."""
+    if not gpus:
+        return None
+    vendor, pci_id = chips.vendor_of(description), chips.pci_id_in(description)
+    candidates = [gpu for gpu in gpus if gpu.vendor == vendor and pci_id in (None, gpu.pci_id)]
+    if candidates and all(gpu.vram_bytes for gpu in candidates):
+        return min(candidates, key=lambda gpu: _size_mismatch(gpu, total_bytes))
+    kinds = {gpu.integrated for gpu in candidates}
+    return candidates[0] if len(kinds) == 1 else None
+
+
+def _size_mismatch(gpu: DrmGpu, total_bytes: int) -> int:
+    sizes = [gpu.vram_bytes]
+    if gpu.integrated:  # ROCm lists one of its two parts, and Vulkan their sum
+        sizes += [gpu.gtt_bytes, gpu.vram_bytes + gpu.gtt_bytes]
+    return min(abs(size - total_bytes) for size in sizes)
+
+
+class PcieSlot(NamedTuple):
+    vendor: str
+    memory_bytes: int | None  # only AMD's driver tells
+    link: Link
+
+
+def read_pcie_slots(root: Path = Path("/")) -> list[PcieSlot]:
+    """In PCI order."""
+    folders = {path.resolve() for path in root.glob("sys/class/drm/renderD*/device")}
+    slots = []
+    for folder in sorted(folders, key=lambda folder: folder.name):
+        vendor = _VENDORS.get(read_attribute(folder / "vendor"))
+        if vendor and (link := _narrowest_link(folder, vendor)):
+            memory = read_attribute(folder / "mem_info_vram_total")
+            slots.append(PcieSlot(vendor, int(memory) if memory.isdecimal() else None, link))
+    return slots
+
+
+def _narrowest_link(folder: Path, vendor: str) -> Link | None:
+    """A card's own figure may be of a bridge on the card, so every hop to the CPU is read."""
+    links = [link for hop in (folder, *folder.parents) if (link := _link(hop))]
+    if vendor == "intel":
+        links = [link for link in links if link != _PLACEHOLDER]
+    if not links:
+        return None
+    return Link(min(link.generation for link in links), min(link.lanes for link in links))
+
+
+def _link(folder: Path) -> Link | None:
+    """The top speed, since an idle link slows down, and the lanes that are really connected."""
+    with contextlib.suppress(ValueError, KeyError):
+        generation = _GENERATIONS[
+            float(read_attribute(folder / "max_link_speed").partition(" ")[0])
+        ]
+        lanes = int(read_attribute(folder / "current_link_width"))
+        if 1 <= lanes <= 32:  # a sleeping card gives 0, 63 or 255
+            return Link(generation, lanes)
+    return None

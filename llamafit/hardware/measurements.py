@@ -1,0 +1,118 @@
+"""Puts figures that were measured in the place of those that were assumed or looked up."""
+
+import contextlib
+import platform
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from llamafit.hardware import profile
+from llamafit.hardware.cpu import Cpu
+from llamafit.hardware.machine import Device, HardwarePart, Machine, Measurement
+from llamafit.hardware.nvidia import NvmlCard, card_of
+from llamafit.hardware.profile import Figure, Profile
+from llamafit.llamacpp.backends import HOST
+from llamafit.units import GIB, MIB
+
+# The speeds are in the terms of the speed model: a memory's figure is the peak rate that would
+# explain what was measured. These names are in the profile and in JSON, so they stay.
+HOST_FIGURES = ("ram_gbps", "cpu_tflops")
+UPLOAD_FIGURES = ("upload_gbps", "mapped_upload_gbps")  # from pinned weights, and from the file's
+DEVICE_FIGURES = ("bandwidth_gbps", "tflops", *UPLOAD_FIGURES, "driver_bytes")
+
+_LEAST_VALUE, _MOST_VALUE = 1e-6, 1e12
+_LAST_TIME = 32e9  # later dates cannot be printed everywhere
+
+
+def figures_of(place: str) -> tuple[str, ...]:
+    return HOST_FIGURES if place == HOST else DEVICE_FIGURES
+
+
+def is_possible(value: float, measured_at: float) -> bool:
+    """For what was read from a file."""
+    return _LEAST_VALUE < value < _MOST_VALUE and 0 <= measured_at < _LAST_TIME
+
+
+def with_measurements(machine: Machine, measurements: Iterable[Measurement]) -> Machine:
+    """A later measurement of a figure replaces an earlier one."""
+    latest = {(m.place, m.figure): m for m in (*machine.measurements, *measurements)}
+    machine = replace(machine, measurements=tuple(latest.values()))
+    assumed = machine.assumptions
+    return replace(
+        machine,
+        devices=tuple(_measured_device(machine, device) for device in machine.devices),
+        others=tuple(_measured_device(machine, device) for device in machine.others),
+        assumptions=replace(
+            assumed,
+            ram_gbps=machine.measured(HOST, "ram_gbps") or assumed.ram_gbps,
+            cpu_tflops=machine.measured(HOST, "cpu_tflops") or assumed.cpu_tflops,
+        ),
+    )
+
+
+def without_measurements(machine: Machine, place: str, figures: Collection[str]) -> Machine:
+    """For figures that the user has overruled."""
+    kept = (m for m in machine.measurements if m.place != place or m.figure not in figures)
+    return replace(machine, measurements=tuple(kept))
+
+
+def _measured_device(machine: Machine, device: Device) -> Device:
+    if bandwidth_gbps := machine.measured(device.name, "bandwidth_gbps"):
+        device = replace(device, bandwidth_gbps=bandwidth_gbps, speed_source="measured")
+    return replace(
+        device,
+        tflops=machine.measured(device.name, "tflops") or device.tflops,
+        link_gbps=machine.measured(device.name, "upload_gbps") or device.link_gbps,
+    )
+
+
+def with_profile(machine: Machine, cpu: Cpu, cards: Sequence[NvmlCard]) -> Machine:
+    """For a machine as it was detected, before any figure of it is replaced."""
+    parts = (_host(machine, cpu), *(_device(device, cards) for device in machine.all_devices))
+    kept, warnings = profile.load()
+    found = [
+        Measurement(part.place, name, *figure)
+        for part in parts
+        for name in figures_of(part.place)
+        if (figure := kept.figures.get(_key(part, name), {}).get(name))
+    ]
+    machine = replace(machine, parts=parts, warnings=(*machine.warnings, *warnings))
+    return with_measurements(machine, found) if found else machine
+
+
+def file_measurements(kept: Profile, machine: Machine, measurements: Iterable[Measurement]) -> None:
+    parts = {part.place: part for part in machine.parts}
+    for place, name, value, measured_at in measurements:
+        figures = kept.figures.setdefault(_key(parts[place], name), {})
+        figures[name] = Figure(value, measured_at)
+
+
+def _key(part: HardwarePart, figure: str) -> str:
+    """A card that moves to another slot keeps every figure but its uploads."""
+    if figure in UPLOAD_FIGURES:
+        return f"{part.description}, {part.link}"
+    return part.description
+
+
+def _host(machine: Machine, cpu: Cpu) -> HardwarePart:
+    threads, ram_gib = cpu.logical_cpus, round(machine.ram_total_bytes / GIB)
+    return HardwarePart(HOST, f"{_processor_name()}, {threads} threads, {ram_gib} GiB of RAM")
+
+
+def _processor_name() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
+        for line in lines:
+            if line.startswith(("model name", "CPU part")):  # on x86, and on ARM
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _device(device: Device, cards: Sequence[NvmlCard]) -> HardwarePart:
+    # Only CUDA's figures are filed by card and driver. Most other drivers change with the system.
+    card = card_of(device, cards) if device.traits.has_nvml else None
+    driver = card.driver_version if card else f"of {platform.system()} {platform.release()}"
+    description = (
+        f"{device.backend} {device.description} ({card.uuid if card else device.name}), "
+        f"{device.total_bytes // MIB} MiB, driver {driver}"
+    )
+    link = f"link of {device.link_gbps:g} GB/s" if device.link_gbps else "unknown link"
+    return HardwarePart(device.name, description, link)

@@ -1,0 +1,99 @@
+"""What NVIDIA's driver knows of its cards. No driver, or a part of it missing, is normal."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llamafit.hardware.machine import Device
+from llamafit.hardware_options import Link
+
+
+@dataclass(frozen=True)
+class NvmlCard:
+    name: str
+    uuid: str | None
+    total_bytes: int | None  # None where the card has no memory of its own
+    free_bytes: int | None
+    capability: tuple[int, int] | None = None
+    bandwidth_gbps: float | None = None
+    drives_display: bool = False
+    process_bytes: tuple[tuple[int, int], ...] = ()  # (pid, bytes)
+    tflops: float | None = None
+    link: Link | None = None
+    driver_version: str | None = None
+
+
+def card_of(device: Device, cards: Iterable[NvmlCard]) -> NvmlCard | None:
+    return next((card for card in cards if device.uuid and card.uuid == device.uuid), None)
+
+
+def match_by_name(names: Iterable[str], cards: Sequence[NvmlCard]) -> list[NvmlCard | None]:
+    """For each name, the first card that has it and is not taken yet."""
+    matched: list[NvmlCard | None] = []
+    for name in names:
+        unmatched = (card for card in cards if not any(card is taken for taken in matched))
+        matched.append(next((card for card in unmatched if card.name == name), None))
+    return matched
+
+
+def read_cards() -> list[NvmlCard]:
+    """In PCI order, whatever CUDA_VISIBLE_DEVICES says."""
+    try:
+        import pynvml as nvml
+    except ImportError:
+        return []
+
+    def ask(question: Callable[..., Any], *arguments: object) -> Any:
+        try:
+            return question(*arguments)
+        except (nvml.NVMLError, OSError, ValueError):
+            return None
+
+    def read(handle: object) -> NvmlCard:
+        memory = ask(nvml.nvmlDeviceGetMemoryInfo, handle)
+        bus_bits = ask(nvml.nvmlDeviceGetMemoryBusWidth, handle)
+        clock_mhz = ask(nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_MEM)
+        # A Vulkan program may be in either list, or in both.
+        processes = [
+            *(ask(nvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []),
+            *(ask(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or []),
+        ]
+        process_bytes = {p.pid: p.usedGpuMemory for p in processes if p.usedGpuMemory}
+        cores = ask(nvml.nvmlDeviceGetNumGpuCores, handle)
+        core_mhz = ask(nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_SM)
+        # An idle link drops to a lower generation, and the card's own width may exceed its slot's.
+        generation = ask(nvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
+        lanes = ask(nvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
+        return NvmlCard(
+            name=ask(nvml.nvmlDeviceGetName, handle) or "",
+            uuid=ask(nvml.nvmlDeviceGetUUID, handle),
+            total_bytes=memory.total if memory else None,
+            free_bytes=memory.free if memory else None,
+            capability=ask(nvml.nvmlDeviceGetCudaComputeCapability, handle),
+            bandwidth_gbps=bus_bits / 8 * clock_mhz * 2 / 1000 if bus_bits and clock_mhz else None,
+            drives_display=bool(ask(nvml.nvmlDeviceGetDisplayActive, handle)),
+            process_bytes=tuple(process_bytes.items()),
+            tflops=round(cores * 2 * core_mhz / 1e6, 1) if cores and core_mhz else None,
+            link=Link(generation, lanes) if generation and lanes else None,
+            driver_version=ask(nvml.nvmlSystemGetDriverVersion),
+        )
+
+    ask(nvml.nvmlInit)  # if this fails, so does the count
+    try:
+        count = ask(nvml.nvmlDeviceGetCount) or 0
+        handles = [ask(nvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+        return [read(handle) for handle in handles if handle]
+    finally:
+        ask(nvml.nvmlShutdown)
+
+
+def showing_only(indices: Sequence[int], environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables to set. `indices` count the cards that this environment shows."""
+    changed = {}
+    # ROCm reads its own variable first, and CUDA's when that is unset.
+    own = ["HIP_VISIBLE_DEVICES"] if environment.get("HIP_VISIBLE_DEVICES") else []
+    for variable in ("CUDA_VISIBLE_DEVICES", *own):
+        entries = [entry.strip() for entry in environment.get(variable, "").split(",") if entry]
+        kept = [entries[index] if index < len(entries) else str(index) for index in indices]
+        changed[variable] = ",".join(kept) or "-1"  # Windows drops a variable that is empty
+    return changed

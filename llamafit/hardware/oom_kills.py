@@ -1,0 +1,90 @@
+"""What the system can still tell of why a server has ended."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import psutil
+
+from llamafit.hardware.linux import cgroup_folders
+
+_CLOCK_DRIFT_S = 300  # the time of the boot moves when the clock is set
+_LARGEST = 1 << 62
+_CGROUP_FILES = {
+    1: ("memory.limit_in_bytes", "memory.oom_control"),
+    2: ("memory.max", "memory.events"),
+}
+
+
+@dataclass(frozen=True)
+class KillCounts:
+    """The processes that Linux had killed for lack of memory when a server started."""
+
+    machine: int | None = None
+    cgroup: int | None = None  # in the nearest cgroup that has a limit
+    cgroup_file: str | None = None  # where that count is
+    cgroup_limit_bytes: int | None = None
+
+
+class Fate(NamedTuple):
+    """The kernel counts its kills but does not name them, so each of these is a likelihood."""
+
+    cause: Literal["restart", "cgroup", "machine", "other", "unknown"]
+    limit_bytes: int | None = None  # of its cgroup
+
+
+def read_kill_counts(root: Path = Path("/")) -> KillCounts:
+    machine = _kills_in(root / "proc/vmstat")
+    for limit_bytes, file in _limited_cgroups(root):
+        return KillCounts(machine, _kills_in(file), str(file), limit_bytes)
+    return KillCounts(machine)
+
+
+def kill_counts_from(fields: Any) -> KillCounts:
+    """From a launch record, which may lack them or be damaged."""
+    if not isinstance(fields, dict):
+        return KillCounts()
+
+    def number(key: str) -> int | None:
+        value = fields.get(key)
+        return value if isinstance(value, int) and 0 <= value < _LARGEST else None
+
+    file = fields.get("cgroup_file")
+    file = file if isinstance(file, str) else None
+    return KillCounts(number("machine"), number("cgroup"), file, number("cgroup_limit_bytes"))
+
+
+def fate_of(before: KillCounts, started_at: float, root: Path = Path("/")) -> Fate:
+    if psutil.boot_time() > started_at + _CLOCK_DRIFT_S:
+        return Fate("restart")
+    if before.cgroup_file and _has_risen(before.cgroup, _kills_in(Path(before.cgroup_file))):
+        return Fate("cgroup", before.cgroup_limit_bytes)
+    now = _kills_in(root / "proc/vmstat")
+    if _has_risen(before.machine, now):  # systemd removes a cgroup with its last process
+        return Fate("machine", before.cgroup_limit_bytes)
+    return Fate("other" if now is not None and now == before.machine else "unknown")
+
+
+def _has_risen(before: int | None, now: int | None) -> bool:
+    return before is not None and now is not None and now > before
+
+
+def _kills_in(path: Path) -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        for line in path.read_text().splitlines() if path.is_file() else ():
+            name, _, count = line.partition(" ")
+            if name == "oom_kill":
+                return int(count)
+    return None
+
+
+def _limited_cgroups(root: Path) -> Iterator[tuple[int, Path]]:
+    """The limit and the file that counts kills, the nearest first."""
+    for folder, version in cgroup_folders(root, "memory"):
+        limit, counts = _CGROUP_FILES[version]
+        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            limit_bytes = int((folder / limit).read_text())
+            if limit_bytes < psutil.virtual_memory().total:
+                yield limit_bytes, folder / counts

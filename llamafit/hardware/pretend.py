@@ -1,0 +1,131 @@
+"""A machine that the options describe, for asking "what if"."""
+
+from dataclasses import replace
+
+from llamafit.errors import InputError
+from llamafit.hardware import catalogue
+from llamafit.hardware.catalogue import Hardware
+from llamafit.hardware.idle_cards import unlisted_bytes
+from llamafit.hardware.machine import Device, Machine
+from llamafit.hardware.macos import default_metal_limit_bytes
+from llamafit.hardware.ram import Ram, reserve_bytes
+from llamafit.hardware.rates import from_catalogue
+from llamafit.hardware_options import PretendDevice
+from llamafit.llamacpp.backends import BACKENDS, DEFAULT_BACKEND, device_name, traits_of
+from llamafit.options import Options
+from llamafit.text import nearest
+
+_ECC_SHARE = 16  # error correction takes one byte in this many
+_LARGEST_GIB = 512  # a bare number up to this is more likely a size than a name
+
+
+def pretend_machine(options: Options, real_ram: Ram) -> Machine:
+    """With --gpu or --unified."""
+    if options.gpu and options.unified:
+        raise InputError("--gpu and --unified describe different machines. Give one of them.")
+    if options.unified:
+        return _unified_machine(options.unified, options.system_ram)
+    devices: list[Device] = []
+    for gpu in options.gpu:
+        hardware, size_bytes = _look_up(gpu, "--gpu")
+        backend = _backend(gpu, hardware)
+        index = len([device for device in devices if device.backend == backend])
+        devices.append(_card(_device(backend, index, size_bytes, hardware), hardware))
+    names = tuple(device.name for device in devices)
+    return Machine(
+        tuple(devices), real_ram.usable_bytes, real_ram.total_bytes, listed=names, pretend=True
+    )
+
+
+def with_installed_ram(machine: Machine, size_bytes: int) -> Machine:
+    """The machine with this much RAM, nothing running on it, and none of this process's limits."""
+    if size_bytes != machine.ram_total_bytes and machine.has_unified_memory:
+        raise InputError(
+            "this machine's GPU shares its RAM, so --system-ram would change the GPU too. "
+            'Describe the whole machine with --unified, as in --unified "M4 Max:64G".'
+        )
+    return replace(
+        machine,
+        ram_bytes=max(size_bytes - reserve_bytes(size_bytes), 0),
+        ram_total_bytes=size_bytes,
+        promised_bytes=0,
+        commit_bytes=None,
+        lockable_bytes=None,
+        cores=None,
+        server_threads=None,
+        numa_nodes=1,
+        pretend=True,
+    )
+
+
+def _unified_machine(pretend: PretendDevice, installed_bytes: int | None) -> Machine:
+    hardware, size_bytes = _look_up(
+        pretend._replace(size_bytes=pretend.size_bytes or installed_bytes), "--unified"
+    )
+    if installed_bytes not in (None, size_bytes):
+        raise InputError("--unified and --system-ram both give the size of the RAM. Give it once.")
+    device = replace(_device(_backend(pretend, hardware), 0, size_bytes, hardware), integrated=True)
+    if device.traits.has_working_set_limit:
+        device = replace(device, free_bytes=default_metal_limit_bytes(size_bytes))
+    # Apple's and NVIDIA's machines with unified memory all have Arm processors.
+    arm = device.traits.has_working_set_limit or bool(hardware and hardware.capability)
+    machine = Machine((device,), size_bytes, size_bytes, listed=(device.name,), arm=arm)
+    return with_installed_ram(machine, size_bytes)
+
+
+def _device(backend: str, index: int, size_bytes: int, hardware: Hardware | None) -> Device:
+    device = Device(
+        name=device_name(backend, index),
+        description=hardware.name if hardware else "",
+        total_bytes=size_bytes,
+        free_bytes=size_bytes,
+        backend=backend,
+        vmm=traits_of(backend).vmm_by_default is not False,
+    )
+    return from_catalogue(device, hardware) if hardware else device
+
+
+def _card(device: Device, hardware: Hardware | None) -> Device:
+    free_bytes = device.total_bytes - unlisted_bytes(device, device.total_bytes)
+    if hardware and hardware.ecc:
+        free_bytes -= device.total_bytes // _ECC_SHARE
+    return replace(device, free_bytes=max(free_bytes, 0))
+
+
+def _look_up(pretend: PretendDevice, option: str) -> tuple[Hardware | None, int]:
+    """The catalogue's row, or None for a bare size, and the memory in bytes."""
+    if pretend.size_bytes and not pretend.name:
+        return None, pretend.size_bytes
+    try:
+        hardware, size_bytes = catalogue.choose(pretend.name, pretend.size_bytes)
+    except catalogue.UnclearNameError as error:
+        raise InputError(f"{option} '{pretend.name}' {error}. {_advice(pretend, error)}") from None
+    if hardware.unified and option == "--gpu":
+        raise InputError(f"{hardware.name} shares the machine's RAM. Name it with --unified.")
+    if not hardware.unified and option == "--unified":
+        raise InputError(f"{hardware.name} has memory of its own. Name it with --gpu.")
+    return hardware, size_bytes
+
+
+def _advice(pretend: PretendDevice, error: catalogue.UnclearNameError) -> str:
+    name = pretend.name
+    if name.isdecimal() and len(name) < 4 and int(name) <= _LARGEST_GIB:
+        return f"A size needs its unit, as in {name}G."
+    if backend := nearest(name, BACKENDS):
+        return f"For the backend, write {backend.lower()}:SIZE."
+    choices = ", ".join(f'"{choice}"' for choice in error.choices)
+    if error.is_known:
+        return f"Give one of {choices}."
+    if choices:
+        return f"The nearest are {choices}. A size such as 24G will do too."
+    backends = ", ".join(backend.lower() for backend in BACKENDS)
+    return f"Give a size such as 24G, or BACKEND:SIZE with one of {backends}."
+
+
+def _backend(pretend: PretendDevice, hardware: Hardware | None) -> str:
+    if not hardware:
+        return pretend.backend or DEFAULT_BACKEND
+    if pretend.backend and pretend.backend not in hardware.backends:
+        possible = " or ".join(backend.lower() for backend in hardware.backends)
+        raise InputError(f"{hardware.name} does not run {pretend.backend}. It takes {possible}.")
+    return pretend.backend or hardware.backend

@@ -1,0 +1,124 @@
+"""How much RAM a new process can use, and how much a running one holds."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from llamafit.hardware import macos, windows
+from llamafit.hardware.linux import cgroup_folders, read_attribute
+from llamafit.units import GIB, MIB
+
+_ARC_STATISTICS = "proc/spl/kstat/zfs/arcstats"
+_CAP_IPC_LOCK = 1 << 14
+_COMMIT_RESERVE_BYTES = GIB  # at the limit, every program's allocations fail
+
+
+class Ram(NamedTuple):
+    total_bytes: int
+    usable_bytes: int
+    # The machine's own figures, whatever a container allows, or 0 where they are not known.
+    system_bytes: int = 0
+    available_bytes: int = 0
+    installed_bytes: int = 0  # with what the firmware hides from the system
+    commit_bytes: int | None = None  # what a new process may take of Windows' commit limit
+
+    @property
+    def visible_bytes(self) -> int:
+        return self.system_bytes or self.total_bytes
+
+
+def reserve_bytes(total_bytes: int) -> int:
+    """What is kept back for the rest of the machine."""
+    return min(max(total_bytes // 10, GIB), 8 * GIB)
+
+
+def detect_ram(root: Path = Path("/"), platform: str = sys.platform) -> Ram:
+    memory = psutil.virtual_memory()
+    available = memory.available
+    if platform == "darwin":
+        available = macos.available_bytes(memory)
+    installed = commit = None
+    if platform == "win32":
+        installed, commit = windows.installed_ram_bytes(), windows.available_commit_bytes()
+        commit = commit and max(commit - _COMMIT_RESERVE_BYTES, 0)
+    total = memory.total
+    usable = min(available + _shrinkable_arc_bytes(root), total) - reserve_bytes(total)
+    for limit, used in _cgroups(root):
+        if limit < memory.total:  # a container has little else in it to keep memory for
+            total = min(total, limit)
+            usable = min(usable, limit - used - min(max(limit // 50, 32 * MIB), GIB))
+    return Ram(total, max(usable, 0), memory.total, available, installed or 0, commit)
+
+
+def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
+    """The limit and the unreclaimable use of each cgroup above this process."""
+    for folder, version in cgroup_folders(root, "memory"):
+        if version == 1:
+            usage, prefix, limits = "memory.usage_in_bytes", "total_", ["memory.limit_in_bytes"]
+        else:  # past memory.high, a process crawls
+            usage, prefix, limits = "memory.current", "", ["memory.max", "memory.high"]
+        for limit in limits:
+            with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+                limit_bytes = int((folder / limit).read_text())
+                yield limit_bytes, _unreclaimable_bytes(folder, usage, prefix)
+
+
+def _unreclaimable_bytes(folder: Path, usage: str, prefix: str) -> int:
+    used = 0
+    with contextlib.suppress(OSError, ValueError):
+        used = int((folder / usage).read_text())
+        for line in (folder / "memory.stat").read_text().splitlines():
+            name, count = line.split()
+            if name in (f"{prefix}active_file", f"{prefix}inactive_file"):
+                used -= int(count)
+    return max(used, 0)
+
+
+def _shrinkable_arc_bytes(root: Path) -> int:
+    """Linux counts ZFS's cache as used, though it shrinks to c_min when programs need the RAM."""
+    rows = (line.split() for line in read_attribute(root / _ARC_STATISTICS).splitlines())
+    sizes = {row[0]: int(row[2]) for row in rows if len(row) == 3 and row[2].isdecimal()}
+    return max(sizes.get("size", 0) - sizes.get("c_min", 0), 0)
+
+
+def lockable_bytes(root: Path = Path("/")) -> int | None:
+    """The most that --mlock can lock, which `ulimit -l` sets. None: there is no limit."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    status = read_attribute(root / "proc/self/status")
+    capabilities = re.search(r"^CapEff:\s*([0-9a-f]+)", status, re.MULTILINE)
+    if capabilities and int(capabilities[1], 16) & _CAP_IPC_LOCK:
+        return None
+    limit_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return None if limit_bytes == resource.RLIM_INFINITY else limit_bytes
+
+
+def private_bytes(process: psutil.Process) -> int:
+    """What a process and its children hold that the system cannot drop and read again."""
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        for member in (process, *process.children(recursive=True)):
+            total += _private_bytes(member)
+    return total
+
+
+def _private_bytes(process: psutil.Process) -> int:
+    if sys.platform == "win32":
+        # Of these two, the first counts mapped files and the second what is on the GPU.
+        resident, committed = process.memory_info()[:2]
+        return windows.private_working_set_bytes(process.pid) or min(resident, committed)
+    if sys.platform == "darwin":
+        return macos.footprint_bytes(process.pid) or 0
+    try:
+        lines = Path(f"/proc/{process.pid}/status").read_bytes().splitlines()
+    except OSError:
+        return int(process.memory_info().rss)  # another system, where mapped files count too
+    wanted = (b"RssAnon:", b"RssShmem:")  # pinned buffers are shared memory
+    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(wanted))

@@ -1,0 +1,136 @@
+"""How fast the parts of a machine are: by the driver, by the catalogue, or as the user says."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from llamafit.errors import InputError
+from llamafit.hardware import catalogue
+from llamafit.hardware.catalogue import Hardware
+from llamafit.hardware.linux import PcieSlot, read_pcie_slots
+from llamafit.hardware.machine import Device, Machine
+from llamafit.hardware.measurements import UPLOAD_FIGURES, without_measurements
+from llamafit.hardware.nvidia import NvmlCard, card_of
+from llamafit.hardware_options import Link, RamSpeed
+from llamafit.llamacpp.backends import HOST
+from llamafit.options import Options
+
+# The lowest compute capability of each, newest first.
+_NVIDIA_ARCHITECTURES = {
+    (10, 0): "blackwell",
+    (9, 0): "hopper",
+    (8, 9): "ada",
+    (8, 6): "ampere",
+    (8, 0): "ampere-hbm",
+    (7, 5): "turing",
+    (7, 0): "volta",
+    (6, 0): "pascal",
+    (0, 0): "maxwell",
+}
+_VENDOR_WORDS = {"amd": ("amd", "radeon", "instinct"), "intel": ("intel",), "nvidia": ("nvidia",)}
+_DESKTOP_CHANNELS = 2
+_CPU_TFLOPS_PER_CHANNEL = 0.36  # assumed: a workstation has four cores for each channel of RAM
+_SAME_MEMORY = 0.1  # a driver lists a little less than the card has
+
+
+def with_rates(
+    devices: Sequence[Device], cards: Sequence[NvmlCard], ram_bytes: int
+) -> list[Device]:
+    """Real devices, with their speeds."""
+    rated = []
+    slots: list[PcieSlot] | None = None
+    for device in devices:
+        if device.traits.is_remote:  # its description is an address
+            rated.append(device)
+            continue
+        memory_bytes = ram_bytes if device.integrated else device.total_bytes
+        hardware = catalogue.recognise(device.description, memory_bytes)
+        if not hardware and device.target:  # which tells what a mere "AMD Radeon Graphics" is
+            hardware = catalogue.recognise(device.target, memory_bytes)
+        device = from_catalogue(device, hardware) if hardware else device
+        if card := card_of(device, cards):
+            device = _from_driver(device, card)
+        elif not device.integrated:
+            slots = read_pcie_slots() if slots is None else slots
+            if slot := _slot_of(device, slots):
+                slots.remove(slot)
+                device = replace(device, link_gbps=slot.link.gbps)
+        rated.append(device)
+    return rated
+
+
+def from_catalogue(device: Device, hardware: Hardware) -> Device:
+    return replace(
+        device,
+        bandwidth_gbps=hardware.bandwidth_gbps,
+        tflops=hardware.tflops,
+        architecture=hardware.architecture,
+        capability=device.capability or hardware.capability,
+        link_gbps=Link(*hardware.pcie).gbps if hardware.pcie else None,
+    )
+
+
+def _from_driver(device: Device, card: NvmlCard) -> Device:
+    """The driver's top clock is one that a busy card does not hold, so its compute comes second."""
+    device = replace(
+        device,
+        bandwidth_gbps=card.bandwidth_gbps or device.bandwidth_gbps,
+        tflops=device.tflops or card.tflops,
+        architecture=device.architecture or _nvidia_architecture(card.capability),
+    )
+    if card.link and not device.integrated:
+        device = replace(device, link_gbps=card.link.gbps)
+    return device
+
+
+def _nvidia_architecture(capability: tuple[int, int] | None) -> str:
+    if not capability:
+        return ""
+    return next(name for least, name in _NVIDIA_ARCHITECTURES.items() if capability >= least)
+
+
+def _slot_of(device: Device, slots: Sequence[PcieSlot]) -> PcieSlot | None:
+    """No listing gives a card's address. Backends keep PCI order among cards of one kind."""
+    description = device.description.lower()
+    for slot in slots:
+        memory_bytes = slot.memory_bytes or device.total_bytes
+        same_size = abs(memory_bytes - device.total_bytes) <= memory_bytes * _SAME_MEMORY
+        if same_size and any(word in description for word in _VENDOR_WORDS[slot.vendor]):
+            return slot
+    return None
+
+
+def with_given_rates(machine: Machine, options: Options) -> Machine:
+    """Applies --ram-speed and --pcie to the devices that are in use."""
+    shared_gbps = [d.bandwidth_gbps for d in machine.devices if d.integrated and d.bandwidth_gbps]
+    if options.ram_speed:
+        machine = without_measurements(machine, HOST, ["ram_gbps"])
+        machine = _with_ram_speed(machine, options.ram_speed)
+    elif shared_gbps and not machine.measured(HOST, "ram_gbps"):  # the CPU reads the same memory
+        machine = replace(
+            machine, assumptions=replace(machine.assumptions, ram_gbps=shared_gbps[0])
+        )
+    return _with_link(machine, options.pcie) if options.pcie else machine
+
+
+def _with_ram_speed(machine: Machine, speed: RamSpeed) -> Machine:
+    assumptions = replace(machine.assumptions, ram_gbps=speed.peak_gbps)
+    if machine.pretend and speed.channels and speed.channels > _DESKTOP_CHANNELS:
+        assumptions = replace(assumptions, cpu_tflops=_CPU_TFLOPS_PER_CHANNEL * speed.channels)
+    devices = tuple(
+        replace(device, bandwidth_gbps=speed.peak_gbps) if device.integrated else device
+        for device in machine.devices
+    )
+    return replace(machine, assumptions=assumptions, devices=devices)
+
+
+def _with_link(machine: Machine, link: Link) -> Machine:
+    cards = [d for d in machine.devices if not d.integrated and not d.traits.is_remote]
+    if not cards and machine.pretend:
+        raise InputError("--pcie is the link of a card, and this machine has none. Leave it out.")
+    if cards:
+        machine = without_measurements(machine, cards[0].name, UPLOAD_FIGURES)
+    devices = tuple(
+        replace(device, link_gbps=link.gbps) if cards and device is cards[0] else device
+        for device in machine.devices
+    )
+    return replace(machine, devices=devices)

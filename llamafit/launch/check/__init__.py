@@ -1,1 +1,0 @@
-"""Works a real server to its peak, and measures what it takes."""

@@ -1,0 +1,142 @@
+"""What, apart from the hardware, keeps a model from fitting or from being whole on the GPUs.
+
+Each obstacle is taken away in turn, and is named only if the plan is then better.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from llamafit.hardware.machine import Device, Machine, Neighbour, place_name
+from llamafit.hardware.selection import given_evidence, with_kind
+from llamafit.launch.job import Job
+from llamafit.launch.probing import with_devices
+from llamafit.planner.plan import Plan
+from llamafit.planner.search import best_plan
+from llamafit.units import GIB, MIB, format_size, round_up
+
+_WIRED_STEP_BYTES = 512 * MIB
+
+
+def with_obstacles(job: Job, plan: Plan) -> Plan:
+    found = list(_assumed_carve_outs(plan)) if plan.fits else []
+    if not (plan.fits and plan.whole):
+        found += [*_guesses(job, plan), *_neighbours(plan), *_metal_limit(plan)]
+    found += _commit_limit(plan)
+    return replace(plan, obstacles=tuple(found))
+
+
+def _better_on(plan: Plan, machine: Machine) -> Plan | None:
+    """A plan of the same context that fits where this one does not, or is whole where it is not."""
+    inputs = replace(plan.inputs, machine=machine)
+    other = best_plan(inputs.with_settings({"cache.context": plan.candidate.context}))
+    if other and (not plan.fits or (other.whole and other.spilled_bytes < plan.spilled_bytes)):
+        return other
+    return None
+
+
+def _guesses(job: Job, plan: Plan) -> Iterator[str]:
+    if _has_value_for_each_card(job):  # those would no longer match the cards
+        return
+    machine = plan.inputs.machine
+    guessed = [device for device in machine.as_listed if device.kind_is_guessed]
+    for integrated in (True, False):
+        alike = [device for device in guessed if device.integrated == integrated]
+        devices = [
+            with_kind(device, not integrated, given_evidence(not integrated))
+            if device in alike
+            else device
+            for device in machine.as_listed
+        ]
+        if alike and _better_on(plan, with_devices(job, machine, devices)):
+            names = ",".join(device.name for device in alike)
+            kind = "shares RAM" if integrated else "has memory of its own"
+            option = "--discrete" if integrated else "--integrated"
+            yield f"This rests on a guess: that {names} {kind}. If not, add {option} {names}."
+
+
+def _has_value_for_each_card(job: Job) -> bool:
+    placement = job.request.placement
+    lists = (job.options.vram, placement.split or (), placement.margins_mib or ())
+    return any(len(values) > 1 for values in lists)
+
+
+def _assumed_carve_outs(plan: Plan) -> Iterator[str]:
+    needs_more_than_ram = plan.host.planned_bytes > plan.inputs.machine.ram_bytes
+    for device in plan.placement.devices if needs_more_than_ram else ():
+        found = device.carve_out
+        if found and found.evidence.source == "assumed" and not device.limited:
+            size = format_size(found.total_bytes)
+            yield (
+                f"This rests on a guess: that the firmware has set {size} "
+                f"aside for {device.name}. If it has not, give its limit with --vram."
+            )
+
+
+def _neighbours(plan: Plan) -> Iterator[str]:
+    machine = plan.inputs.machine
+    largest_first = sorted(machine.neighbours, key=lambda n: -sum(n.claimed_bytes.values()))
+    if not largest_first or not _better_on(plan, machine.without(largest_first)):
+        return
+    for neighbour in largest_first:
+        if len(largest_first) == 1 or _better_on(plan, machine.without([neighbour])):
+            yield f"{_holding(neighbour)} {_to_make_room(plan, neighbour)}"
+            return
+    yield " ".join([*map(_holding, largest_first), "Stopping them would make room."])
+
+
+def _holding(neighbour: Neighbour) -> str:
+    who = f"PID {neighbour.pid} ({neighbour.summary})" if neighbour.pid else "Another server"
+    claimed = neighbour.claimed_bytes.items()
+    claims = [f"{format_size(size)} of {place_name(place)}" for place, size in claimed]
+    return f"{who} is in the way, with {' and '.join(claims)}."
+
+
+def _to_make_room(plan: Plan, neighbour: Neighbour) -> str:
+    """A smaller budget is offered where one pool is short and the neighbour has that much of it."""
+    if len(plan.shortfalls) == 1:
+        (pool,) = plan.shortfalls
+        left_bytes = neighbour.claimed_bytes.get(pool.name, 0) - pool.short_bytes
+        if left_bytes >= GIB:
+            option = "--vram" if pool.device else "--ram"
+            return (
+                f"Stop it, or restart it with {format_size(pool.short_bytes)} less of "
+                f"{place_name(pool.name)}, as with {option} {left_bytes // GIB}G."
+            )
+    return "Stop it, or restart it with a shorter context or a budget (--vram, --ram)."
+
+
+def _commit_limit(plan: Plan) -> Iterator[str]:
+    machine = plan.inputs.machine
+    if machine.commit_bytes is None or not plan.host.is_nearly_full:
+        return
+    unlimited = replace(
+        plan, inputs=replace(plan.inputs, machine=replace(machine, commit_bytes=None))
+    )
+    if unlimited.host.available_bytes > plan.host.available_bytes:
+        yield (
+            f"Windows' commit limit leaves {format_size(machine.commit_bytes)} for VRAM and RAM "
+            "together, and that bounds this plan. Enlarge the page file, or let Windows manage it."
+        )
+
+
+def _metal_limit(plan: Plan) -> Iterator[str]:
+    machine = plan.inputs.machine
+    device = _apple_gpu(machine.devices)
+    if not device or device.free_bytes >= machine.ram_bytes:
+        return
+    raised = replace(device, free_bytes=machine.ram_bytes)
+    devices = tuple(raised if other is device else other for other in machine.devices)
+    better = _better_on(plan, replace(machine, devices=devices))
+    if better and better.whole:
+        pool = next(pool for pool in better.device_pools if pool.name == device.name)
+        needed_bytes = pool.planned_bytes + pool.margin_bytes + device.promised_bytes
+        yield (
+            f"Metal's limit of {format_size(device.free_bytes + device.promised_bytes)} is what "
+            "keeps the model from the GPU. To raise it until the next restart, run: sudo sysctl "
+            f"iogpu.wired_limit_mb={round_up(needed_bytes, _WIRED_STEP_BYTES) // MIB}"
+        )
+
+
+def _apple_gpu(devices: Sequence[Device]) -> Device | None:
+    on_metal = (device for device in devices if device.traits.has_working_set_limit)
+    return next((device for device in on_metal if device.integrated and not device.limited), None)

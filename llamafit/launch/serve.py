@@ -1,0 +1,76 @@
+"""Plans a server, claims its memory among the other servers, and becomes it."""
+
+import os
+from typing import NamedTuple, NoReturn
+
+from llamafit import storage
+from llamafit.errors import InputError
+from llamafit.launch.job import Job
+from llamafit.launch.planning import PlannedLaunch, fetch, plan_launch
+from llamafit.launch.record import record
+from llamafit.llamacpp import process, values
+from llamafit.llamacpp.address import require_free
+from llamafit.llamacpp.command import Command, build_command
+from llamafit.llamacpp.secrets import masked
+from llamafit.units import HIGHEST_PORT
+
+_DEFAULT_HOST = "127.0.0.1"
+
+
+class UnplannedLaunch(NamedTuple):
+    """A line that goes to the server as it is."""
+
+    command: Command
+    warnings: list[str]
+
+
+def unplanned_launch(job: Job, stands_in: bool = False) -> UnplannedLaunch | None:
+    """For a question such as --version, or for --force with a line that cannot be planned.
+
+    Where llamafit `stands_in` for llama-server, its caller has no way to give --force.
+    """
+    if job.is_question:
+        warnings = []
+    elif (job.options.force or stands_in) and (why := job.why_unplannable()):
+        warnings = [f"Starting with no plan: {why}."]
+    else:
+        return None
+    return UnplannedLaunch(build_command(job.server().program, job.build, job.arguments), warnings)
+
+
+def plan_and_claim(job: Job) -> PlannedLaunch:
+    """The claim is in this process's name, which the server takes over."""
+    files = fetch(job)
+    if isinstance(files, PlannedLaunch):
+        return files
+    if job.options.dry_run:
+        return plan_launch(job, files)
+    with storage.launch_lock():
+        planned = plan_launch(job, files)
+        if planned.may_start(job):
+            record(planned, os.getpid())
+    return planned
+
+
+def become_server(job: Job, command: Command) -> NoReturn:
+    process.become(command.argv(secrets=True), command.environment(job.environment))
+
+
+def require_free_port(job: Job) -> None:
+    """For a job that is about to become a server."""
+    if job.options.dry_run or job.options.force or job.is_question or not job.found.server:
+        return
+    settings = {
+        argument.words[0]: argument.words[-1]
+        for argument in job.arguments
+        if argument.words and (argument.origin != "config" or job.build.reads_config_file)
+    }
+    if "--reuse-port" in settings or job.environment.get("LLAMA_ARG_REUSE_PORT"):
+        return
+    text = settings.get("--port", str(job.build.default_port))
+    try:
+        # llama-server would wrap a higher one around.
+        port = values.whole_number(0, HIGHEST_PORT)(text)
+    except ValueError as error:
+        raise InputError(f"--port takes {error}, not '{masked(text)}'.") from None
+    require_free(values.words(settings.get("--host", _DEFAULT_HOST)), port)

@@ -1,0 +1,1 @@
+"""Everything about llama-server: its settings, its builds, its probe and its process."""

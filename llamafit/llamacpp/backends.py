@@ -1,0 +1,84 @@
+"""What differs between llama.cpp's backends. No other module tests a backend's name."""
+
+import re
+from typing import NamedTuple
+
+HOST = "host"  # the name of RAM, as a pool and as a place
+
+
+class Backend(NamedTuple):
+    """The defaults stand for a backend that we do not know."""
+
+    device_prefix: str = ""  # where its devices are not named after it
+    is_remote: bool = False
+    is_cpu_library: bool = False  # listed like a device, but has no memory
+    is_fallback: bool = False  # a card that another backend also lists is left to that one
+    has_nvml: bool = False  # NVML describes its cards, and each process pays for a context
+    has_cuda_kernels: bool = False  # shares ggml-cuda's flash attention and its limits
+    has_vulkan_shaders: bool = False  # memory/vulkan.py sizes what it takes after start-up
+    has_integer_kernels: bool = False  # multiplies quantized weights without converting them
+    most_unconverted_rows: int = 8  # without those: in a larger batch it converts a weight
+    has_split_buffers: bool = False  # which -sm row needs
+    has_pinned_buffer: bool = True  # offers RAM that it can upload from directly
+    has_scratch_pool: bool = True
+    vmm_by_default: bool | None = None  # None where the pool needs no virtual memory management
+    strands_masks: bool = False  # its allocator never lays the logits over the masks
+    wraps_mapped_file: bool = False  # its buffers are the file's pages, in the process itself
+    has_working_set_limit: bool = False  # lists a share of RAM as its memory
+    has_one_memory_kind: bool = False  # on an iGPU it uses the carve-out or borrowed RAM, not both
+    marks_igpus: bool = False  # in every build, so that the server leaves them out beside a card
+
+
+DEFAULT_BACKEND = "CUDA"
+APPLE_BACKEND = "Metal"
+
+BACKENDS = {
+    "CUDA": Backend(
+        has_nvml=True,
+        has_cuda_kernels=True,
+        has_integer_kernels=True,
+        has_split_buffers=True,
+        vmm_by_default=True,
+    ),
+    "ROCm": Backend(
+        most_unconverted_rows=128,
+        has_split_buffers=True,
+        has_cuda_kernels=True,
+        has_one_memory_kind=True,
+        vmm_by_default=False,
+    ),
+    "Vulkan": Backend(
+        has_vulkan_shaders=True,
+        is_fallback=True,
+        marks_igpus=True,
+        strands_masks=True,
+    ),
+    "SYCL": Backend(
+        has_split_buffers=True,
+    ),
+    "Metal": Backend(
+        device_prefix="MTL",
+        has_pinned_buffer=False,
+        has_scratch_pool=False,
+        wraps_mapped_file=True,
+        has_working_set_limit=True,
+    ),
+    "RPC": Backend(most_unconverted_rows=128, is_remote=True, has_pinned_buffer=False),
+}
+_LISTED = BACKENDS | {"BLAS": Backend(is_cpu_library=True)}
+_UNKNOWN = Backend()
+
+
+def traits_of(backend: str) -> Backend:
+    return _LISTED.get(backend, _UNKNOWN)
+
+
+def backend_of(device_name: str) -> str:
+    """`CUDA` for CUDA0, `Metal` for MTL0, `RPC` for RPC[host:port]."""
+    prefix = re.sub(r"[0-9\[].*", "", device_name)
+    named = (name for name, traits in BACKENDS.items() if traits.device_prefix == prefix)
+    return next(named, prefix) if prefix else prefix
+
+
+def device_name(backend: str, index: int) -> str:
+    return f"{traits_of(backend).device_prefix or backend}{index}"

@@ -1,0 +1,199 @@
+"""Finds the user's llama-server, skipping any link to llamafit, and asks it about itself."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llamafit import storage
+from llamafit.errors import DoesNotFitError, InputError, ServerError
+from llamafit.llamacpp import process
+from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.help_text import build_number, parse_help
+
+SERVER_NAME = "llama-server"
+# Set for a program that llamafit asks about itself.
+ASKED_VARIABLE = "_LLAMAFIT_ASKS"
+
+ANSWER_LIMIT_S = 30.0  # Metal compiles its kernels on the first run
+_PROGRAMS = (SERVER_NAME, "llama")
+HOW_TO_GET = (
+    "Install llama.cpp (`brew install llama.cpp`, `winget install llama.cpp`, "
+    "`conda install -c conda-forge llama.cpp`, or github.com/ggml-org/llama.cpp/releases), "
+    "or name the binary with --server."
+)
+
+_WINDOWS_ENDINGS = (".exe", ".bat", ".cmd")
+
+
+def is_named_as_server(program: str) -> bool:
+    return Path(program).stem.lower() == SERVER_NAME
+
+
+def is_llamafit(path: str) -> bool:
+    """Whether this is a link to llamafit, or a copy of it that is running now."""
+    real = Path(path).resolve()
+    if real.stem.lower() == "llamafit":
+        return True
+    running = Path(sys.argv[0] if sys.argv else "").resolve()
+    return (real.parent, real.stem) == (running.parent, running.stem)
+
+
+def refuse_to_be_asked(environment: Mapping[str, str]) -> None:
+    """A script that starts llamafit is no server, and asking it would never end."""
+    if environment.get(ASKED_VARIABLE):
+        raise ServerError("this is llamafit again, and not the real llama-server")
+
+
+@dataclass(frozen=True)
+class Server:
+    """An installed llama-server, or the `llama` program of the official installer."""
+
+    path: str
+    stamp: object  # changes when the build does
+    capabilities: Capabilities
+    # For questions and probes. It lacks the server's settings, which may name a port or a download.
+    environment: Mapping[str, str] = field(repr=False)
+
+    @property
+    def program(self) -> tuple[str, ...]:
+        """The words that start it."""
+        return _program(self.path)
+
+    def list_devices(self, rpc: str | None, variables: Mapping[str, str]) -> str:
+        """Verbose, since newer builds log only then what kind each device is."""
+        if not self.capabilities.has("--device"):
+            return ""
+        remote = ["--rpc", rpc] if rpc else []
+        return _ask(self.path, {**self.environment, **variables}, "-v", *remote, "--list-devices")
+
+    def log_backends(self, unset: str = "") -> str:
+        """Naming a device starts the backends, and --version ends the run before one is opened."""
+        argv = [*self.program, "-v", "--device", "CUDA0", "--version"]
+        environment = {name: value for name, value in self.environment.items() if name != unset}
+        return process.run(argv, environment, ANSWER_LIMIT_S).text
+
+
+def find_server(given: str | None, environment: Mapping[str, str]) -> str | None:
+    on_path = path_folders(environment)
+    if not given:
+        return _find_in(on_path)
+    path = os.path.expanduser(given if os.path.exists(given) else given.removesuffix(" serve"))
+    if os.path.isdir(path):
+        found = _find_in([path]) or next(programs_named(SERVER_NAME, [path]), None)
+    else:
+        folder, name = os.path.split(path)
+        found = next(programs_named(name, [folder] if folder else on_path), None)
+    if found and is_llamafit(found):
+        return _find_in(on_path)
+    if not found:
+        problem = "is not an executable llama-server" if os.path.exists(path) else "does not exist"
+        raise ServerError(f"--server: {given} {problem}. {HOW_TO_GET}")
+    return found
+
+
+def _find_in(folders: Sequence[str]) -> str | None:
+    """A link to llamafit is passed over, since the real server is further along."""
+    found = (path for name in _PROGRAMS for path in programs_named(name, folders))
+    return next((path for path in found if not is_llamafit(path)), None)
+
+
+def has_commands(path: str) -> bool:
+    """Whether this is `llama`, of which the server is one command."""
+    return Path(path).stem.lower() == "llama"
+
+
+def _program(path: str) -> tuple[str, ...]:
+    return (path, "serve") if has_commands(path) else (path,)
+
+
+def read_server(path: str, environment: Mapping[str, str]) -> Server:
+    environment = {k: value for k, value in environment.items() if not k.startswith("LLAMA_")}
+    environment[ASKED_VARIABLE] = "1"
+    stamp = _stamp(path, environment)
+    text = storage.recall("version and help", stamp)
+    if text is None:
+        text = _ask(path, environment, "--help")
+        if "--ctx-size" not in parse_help(text).arities:
+            raise ServerError(f"{path} does not answer --help as llama-server does. {HOW_TO_GET}")
+        text = f"{_version(path, environment)}\n{text}"
+        storage.remember(text, "version and help", stamp)
+    return Server(path, stamp, parse_help(text, build_number(text)), environment)
+
+
+def _version(path: str, environment: Mapping[str, str]) -> str:
+    """Empty if it does not tell: the help is enough to plan with."""
+    output = process.run([*_program(path), "--version"], environment, ANSWER_LIMIT_S)
+    lines = output.text.splitlines()
+    return "\n".join(line for line in lines if line.startswith(("version", "built")))
+
+
+def _stamp(path: str, environment: Mapping[str, str]) -> object:
+    binary = Path(path).resolve()
+    files = [binary]
+    with contextlib.suppress(OSError):
+        for folder in (binary.parent, binary.parent.parent / "lib"):
+            names = sorted(os.listdir(folder))
+            files += [
+                folder / n for n in names if n.removeprefix("lib").startswith(("llama.", "ggml"))
+            ]
+    version = None
+    with contextlib.suppress(OSError), binary.open("rb") as file:
+        if file.read(2) == b"#!" or binary.suffix in (".bat", ".cmd"):
+            # A wrapper script stays the same while the build behind it changes.
+            version = _version(path, environment)
+    return [storage.file_stamp(file) for file in files], version
+
+
+def _ask(path: str, environment: Mapping[str, str], *arguments: str) -> str:
+    argv = [*_program(path), *arguments]
+    output = process.run(argv, environment, ANSWER_LIMIT_S)
+    if output.status == 0:
+        return output.text
+    command = f"`{' '.join(argv)}`"
+    if unreached := re.search(r"Failed to connect to (\S+)", output.text):
+        raise InputError(
+            f"--rpc: no ggml-rpc-server of this build's version answers at {unreached[1]}. "
+            "Start it, or take it out of --rpc."
+        )
+    if output.status == process.DLL_NOT_FOUND:
+        raise process.lacks_dll(path)
+    if "out of memory" in output.text:
+        raise DoesNotFitError(
+            f"a GPU is so full that {command} cannot even open it. Stop what is using the card, "
+            "or hide the card with CUDA_VISIBLE_DEVICES (empty hides them all)."
+        )
+    last = next((line.strip() for line in reversed(output.text.splitlines()) if line.strip()), "")
+    raise ServerError(
+        f"{command} {how_it_ended(output)}{': ' if last else ''}{last[:300].rstrip('.')}. "
+        "Repair or reinstall llama.cpp, or name another build with --server."
+    )
+
+
+def how_it_ended(output: process.Output) -> str:
+    if output.status is None:
+        return "did not answer in time" if output.timed_out else "did not finish"
+    return process.how_it_exited(output.status)
+
+
+def path_folders(environment: Mapping[str, str]) -> list[str]:
+    """Those of PATH. cmd also runs what is in the current folder, so on Windows that comes last."""
+    folders = environment.get("PATH", os.defpath).split(os.pathsep)
+    if sys.platform == "win32":
+        return [*(folder.strip('"') for folder in folders if folder), os.curdir]
+    return folders
+
+
+def programs_named(name: str, folders: Iterable[str]) -> Iterator[str]:
+    """As absolute paths, since a config that names one is read in another folder."""
+    endings: tuple[str, ...] = ("",)
+    if sys.platform == "win32" and not name.lower().endswith(_WINDOWS_ENDINGS):
+        endings = _WINDOWS_ENDINGS
+    for folder in folders:
+        for ending in endings:
+            path = os.path.join(folder, name + ending)
+            if os.path.isfile(path) and os.access(path, os.X_OK):
+                yield str(Path(path).absolute())

@@ -1,0 +1,160 @@
+"""Dates a build, and knows which behaviour came when.
+
+A build number counts the commits in the builder's checkout, so conda's builds print one below 200
+and a fork prints its own. The flags in the help give a range of dates. A number is believed only
+inside that range, and without one the build is taken to be the oldest that the help allows.
+"""
+
+import re
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+from llamafit.llamacpp.capabilities import Capabilities
+
+_NUMBER = re.compile(r"^version: (?:\S+ \(build |b?)(\d{1,7})[ ,)]", re.MULTILINE)
+
+_HELP_COLUMN = 40
+_ENTRY = re.compile(r"^-{1,2}[A-Za-z].*(?:\n[ \t].*)*", re.MULTILINE)
+_NAMES = re.compile(r"(?:-[\w.-]+,\s+)*-[\w.-]+")
+
+
+class _Sign(NamedTuple):
+    """A flag that came after one build and no later than another."""
+
+    flag: str
+    after: int
+    by: int
+
+
+_SIGNS = (
+    _Sign("--fit", 6441, 7423),
+    _Sign("--no-kv-unified", 7423, 7880),
+    _Sign("--checkpoint-every-n-tokens", 7880, 8646),
+    _Sign("--spec-draft-n-max", 8863, 9100),
+    _Sign("--checkpoint-min-step", 9222, 9450),
+    _Sign("--sse-ping-interval", 9442, 9479),
+    _Sign("--cors-origins", 9900, 10566),
+    _Sign("--load-mode", 9900, 10566),
+)
+_WITHOUT_NO_MMAP = 10600  # that flag went in September 2026
+_LATEST_WITH_NO_MMAP = 11668
+
+# The first build that is known to have each capability, and the pull request that brought it.
+_SINCE = {
+    "cpu_moe_moves_merged_experts": 8646,
+    "drops_outgrown_scratch": 8863,  # 22155
+    "has_f16_mask": 9442,  # 23764
+    "reserves_only_sampled_logits": 9479,  # 23861
+    "has_window_sized_checkpoints": 9479,  # 23981
+    "tensor_split_takes_quantized_cache": 9479,  # 23792
+    "reserves_f16_cache_copy": 9489,  # 23907
+    "has_strict_prompt_cache": 9900,  # 25070
+    "skips_unused_nextn": 10300,  # 26296
+    "pooling_skips_logits": 11669,
+    "splits_rerank_input": 11669,
+    "cuts_shared_experts": 11669,
+}
+# These are known only to have come before --no-mmap went.
+_UNDATED = (
+    "projector_follows_device_flag",
+    "copies_weights_for_igpu",
+    "maps_exact_ranges",
+    "mixes_cache_types",
+    "keeps_draft_undo_state_in_ram",
+    "checkpoints_omit_draft_cache",
+    "router_shortens_tags",
+    "router_loads_drafts",
+)
+_LAST_TO_DROP_PROJECTOR = 9222
+_LAST_WITHOUT_VULKAN_COPY = 9222
+_ROTATION_SIGN_AFTER = 7880  # it came (21038) just after --checkpoint-every-n-tokens
+
+
+def build_number(version_text: str) -> int | None:
+    """From `version: 9222 (hash)` or `version: 0.7.0 (build 11669, commit hash)`."""
+    match = _NUMBER.search(version_text)
+    return int(match[1]) if match else None
+
+
+def dated_capabilities(flags: Container[str], number: int | None) -> dict[str, Any]:
+    """Fields of `Capabilities`, for a build whose help lists these flags."""
+    earliest, latest = _range_of_builds(flags)
+    # This one costs memory, so it is assumed from the earliest date at which it may have come.
+    found = {"rotates_quantized_cache": earliest >= _ROTATION_SIGN_AFTER}
+    # So does this one (25494, 27703), which 9222 lacks and 11669 has.
+    found["vulkan_copies_cache"] = earliest >= _LAST_WITHOUT_VULKAN_COPY
+    found["router_takes_aliases"] = "--tags" in flags
+    # It began at 8248, just after --tags came, and is over in 11669.
+    found["router_opens_cards"] = "--tags" in flags and not _lost_no_mmap(flags)
+    # It holds in 9222 and is over in 11669. Its end costs memory, so the earliest date is assumed.
+    found["no_mmproj_drops_named_projector"] = earliest < _LAST_TO_DROP_PROJECTOR
+    if number is not None and earliest <= number and (latest is None or number <= latest):
+        earliest = number
+    found |= {name: earliest >= since for name, since in _SINCE.items()}
+    return found | dict.fromkeys(_UNDATED, _lost_no_mmap(flags))
+
+
+def _lost_no_mmap(flags: Container[str]) -> bool:
+    return "--load-mode" in flags and "--no-mmap" not in flags
+
+
+def _range_of_builds(flags: Container[str]) -> tuple[int, int | None]:
+    if _lost_no_mmap(flags):
+        return _WITHOUT_NO_MMAP, None
+    earliest = max((sign.after for sign in _SIGNS if sign.flag in flags), default=0)
+    missing = (sign.by - 1 for sign in _SIGNS if sign.after > earliest)
+    return earliest, min(missing, default=_LATEST_WITH_NO_MMAP)
+
+
+def _arity(hint: str) -> int:
+    """From what the help prints after a flag: nothing, `N`, or `START END`."""
+    if re.fullmatch(r"[A-Z]+ [A-Z]+", hint):
+        return 2
+    return 1 if hint else 0
+
+
+def _allowed_values(entries: str) -> tuple[str, ...]:
+    lists = re.findall(r"allowed values: ([\w.-]+(?:, [\w.-]+)*)", entries)
+    return tuple(dict.fromkeys(value for listed in lists for value in listed.split(", ")))
+
+
+def parse_help(text: str, build_number: int | None = None) -> Capabilities:
+    arities, choices, entries = {}, {}, {}
+    for entry in _ENTRY.findall(text.replace("\r", "")):
+        head = entry.partition("\n")[0]
+        if head[_HELP_COLUMN - 2 : _HELP_COLUMN] == "  ":
+            head = head[:_HELP_COLUMN]
+        if names := _NAMES.match(head):
+            hint = head[names.end() :].strip()
+            for name in re.split(r",\s+", names[0]):
+                arities[name], entries[name] = _arity(hint), " ".join(entry.split())
+                if len(listed := re.split("[,|]", hint.strip("{[]}"))) > 1:
+                    choices[name] = tuple(listed)
+
+    def default(flag: str, absent: int = 0) -> int:
+        match = re.search(r"default: (-?\d+)", entries.get(flag, ""))
+        return int(match[1]) if match else absent
+
+    can_fit = "--fit" in arities
+    checkpoints = next((f for f in ("--ctx-checkpoints", "--swa-checkpoints") if f in arities), "")
+    return Capabilities(
+        arities=arities,
+        choices=choices,
+        variables=frozenset(re.findall(r"\(env: (\w+)\)", text)),
+        cache_types=_allowed_values(entries.get("--cache-type-k", "") + entries.get("-ctv", "")),
+        can_probe=can_fit,
+        counts_output_layer_first="'auto'" in entries.get("--n-gpu-layers", ""),
+        default_port=default("--port", 8080),
+        default_slots=4 if can_fit else 1,
+        one_slot_needs_kvu=can_fit and default("--parallel") == 1,
+        reads_config_file="--load-mode" in arities,
+        latent_cache_has_v="--no-kv-unified" not in arities,
+        hybrid_slots_get_whole_context=default(checkpoints) < 32,  # fixed before that default rose
+        has_draft_context_per_slot="--ctx-size-draft" in arities
+        or "--spec-draft-ctx-size" in arities,
+        default_checkpoints=default(checkpoints, 32 if checkpoints else 0),
+        default_cache_ram_mib=default("--cache-ram", 8192 if "--cache-ram" in arities else 0),
+        default_draft_tokens=default("--spec-draft-n-max", 16),
+        shifts_context_by_default="--context-shift" not in arities,
+        **dated_capabilities(arities, build_number),
+    )

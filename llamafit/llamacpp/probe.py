@@ -1,0 +1,139 @@
+"""The probe: llama-server sizes a command's buffers without allocating them, and is stopped."""
+
+import logging
+import os
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from llamafit import storage
+from llamafit.errors import InputError
+from llamafit.llamacpp import flags, process
+from llamafit.llamacpp.arguments import Argument
+from llamafit.llamacpp.backends import HOST
+from llamafit.llamacpp.build import Server, how_it_ended
+from llamafit.llamacpp.probe_result import ProbeError, ProbeResult, ProbeRow
+from llamafit.units import MIB
+
+LIMIT_S = 30.0
+
+log = logging.getLogger(__name__)
+
+_ROW = re.compile(r"\|\s+- (\S+).*?(\d+) = +(\d+) \+ +(\d+) \+ +(\d+)(\)?)[^|]*\|\s*$")
+_NO_FLASH = re.compile("Flash Attention (was auto|not supported), set to disabled")
+_CUDA_OPTIONS = re.compile(r"\bCUDA : (.*?)(?:\| \w+ : |$)")
+_OUTPUT_LIMIT = re.compile(r"llama_context: n_outputs_max +=")
+_LAYERS = re.compile(r"offloaded \d+/(\d{1,4}) layers")
+_NO_ROW_SPLIT = re.compile(r"device (\S+) does not support split buffers")
+_CANNOT_LOAD = re.compile(r"error loading model: (.*)")
+_BAD_ARGUMENT = re.compile(r"error while handling argument .*|invalid argument: .*")
+_GAVE_UP = re.compile(
+    r"failed to fit params|fitting params to free memory took|error while trying to fit"
+)
+_KEPT = (_ROW, _NO_FLASH, _CUDA_OPTIONS, _OUTPUT_LIMIT, _LAYERS)
+# This one spares the slow patterns.
+_MAY_BE_KEPT = re.compile(r"MiB|\||Flash Attention|n_outputs_max|offloaded")
+
+
+class RefusedError(InputError):
+    """The build refuses the model or a flag, whatever the plan."""
+
+
+def measure(
+    server: Server, shards: Sequence[str], arguments: Iterable[Argument], devices: Sequence[object]
+) -> ProbeResult:
+    """`devices` only keys the cache: the same flags give other buffers on other hardware."""
+    shaping = [word for a in arguments if a.flag in flags.PROBED for word in a.words]
+    files = [storage.file_stamp(shard) for shard in shards]
+    tuning = sorted(item for item in server.environment.items() if item[0].startswith("GGML_"))
+    key = (
+        "probe",
+        [pattern.pattern for pattern in _KEPT],
+        server.stamp,
+        files,
+        shaping,
+        devices,
+        tuning,
+    )
+    text = storage.recall(*key)
+    command = shlex.join([*server.program, "-m", shards[0], *shaping])
+    log.debug("probe%s: %s", "" if text is None else " (cached)", command)
+    if text is None:
+        text = _run(server, shards[0], shaping)
+        storage.remember(text, *key)
+    for line in text.splitlines():
+        log.debug("  %s", line)
+    return parse(text)
+
+
+def _run(server: Server, model_path: str, shaping: list[str]) -> str:
+    """The lines of the log that matter."""
+    build = server.capabilities
+    argv = [*server.program, "-m", model_path, *shaping, "--fit", "on", "-v"]
+    argv += ["--host", "127.0.0.1", "--port", "0"]
+    # With no mapping, a load that begins before the kill lands reads next to nothing.
+    argv += ["--no-mmap"] if build.has("--no-mmap") else ["--load-mode", "none"]
+    if build.has("--offline"):
+        argv.append("--offline")
+    if build.reads_config_file:  # its config file may name a log
+        argv += ["--log-file", os.devnull]
+    if build.has("--no-log-jsonl"):  # or ask for JSON lines
+        argv.append("--no-log-jsonl")
+    in_table = False
+
+    def enough(line: str) -> bool:
+        nonlocal in_table
+        was_in_table, in_table = in_table, bool(_ROW.search(line))
+        return (was_in_table and not in_table) or bool(_GAVE_UP.search(line))
+
+    output = process.run(argv, server.environment, LIMIT_S, enough)
+    lines = output.text.splitlines()
+    kept = "\n".join(
+        line
+        for line in lines
+        if _MAY_BE_KEPT.search(line) and any(pattern.search(line) for pattern in _KEPT)
+    )
+    if _NO_FLASH.search(kept) or HOST in parse(kept).rows:
+        return kept
+    if refusal := _NO_ROW_SPLIT.search(output.text):
+        raise RefusedError(
+            f"this llama-server has no -sm row for {refusal[1]}. Use -sm tensor or -sm layer."
+        )
+    if refusal := _CANNOT_LOAD.search(output.text):
+        raise RefusedError(
+            f"this llama-server cannot load {model_path}: {refusal[1][:300].rstrip('.')}. "
+            "If the model is newer than the build, update llama.cpp."
+        )
+    if refusal := _BAD_ARGUMENT.search(output.text):
+        raise RefusedError(
+            f"this llama-server refuses a flag: {refusal[0][:300].rstrip('.')}. See its --help."
+        )
+    errors = [line for line in lines if re.search(r"error|failed|assert", line, re.IGNORECASE)]
+    how = how_it_ended(output) if output.timed_out or output.status else "printed no table"
+    raise ProbeError(f"{how}: {errors[0].strip()[:200]}" if errors else how)
+
+
+def parse(text: str) -> ProbeResult:
+    rows: dict[str, ProbeRow] = {}
+    for line in text.splitlines():
+        if match := _ROW.search(line):
+            place = match[1] if match[6] else HOST  # only a device's row has a total around it
+            sizes = (int(mib) * MIB for mib in match.group(3, 4, 5))
+            earlier = rows.get(place, (0, 0, 0))
+            rows[place] = ProbeRow(*(a + b for a, b in zip(earlier, sizes, strict=True)))
+    layers = _LAYERS.search(text)
+    layer_count = int(layers[1]) if layers else None
+    return ProbeResult(rows, not _NO_FLASH.search(text), _capabilities(text), layer_count)
+
+
+def _capabilities(text: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if _OUTPUT_LIMIT.search(text):  # the f16 mask came a few days before that line
+        found |= {"reserves_only_sampled_logits": True, "has_f16_mask": True}
+    if options := _CUDA_OPTIONS.search(text):
+        found["forces_cublas"] = "FORCE_CUBLAS = 1" in options[1]
+        if listed := re.search(r"ARCHS = (\d+(?:,\d+)*)", options[1]):
+            numbers = map(int, listed[1].split(","))  # 860 is 8.6
+            found["cuda_architectures"] = tuple(divmod(number // 10, 10) for number in numbers)
+    return found

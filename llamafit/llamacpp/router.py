@@ -1,0 +1,198 @@
+"""Which models llama-server's router would list, under which names and with which settings.
+
+Mirrors server_models::load_models in tools/server/server-models.cpp.
+"""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from llamafit.errors import InputError
+from llamafit.llamacpp import flags, process, values
+from llamafit.llamacpp.build import ANSWER_LIMIT_S, Server
+from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.flags import Flag
+from llamafit.llamacpp.presets import ALL_MODELS, UNNAMED, Section, with_short_tag
+
+DEFAULT_MODELS_MAX = 4
+LOAD_ON_STARTUP = "load-on-startup"
+
+_PRESET_ONLY_KEYS = (LOAD_ON_STARTUP, "stop-timeout", "dedup-cache-models")
+_DRAFT_PREFIXES = ("mtp-", "dflash-", "dspark-")
+
+# The hub's client reads this variable for itself, so the table of flags lacks it.
+_NAME_BY_KEY = flags.NAME_BY_KEY | {"HF_TOKEN": "--hf-token"}
+
+Words = tuple[str, ...]
+
+_START_LIMIT_S = 10.0
+_CACHED_MODEL = re.compile(r"^ *\d+\. (\S+/\S+)$", re.MULTILINE)
+_REFUSED_FLAG = re.compile(r'error while handling argument "(-[\w-]+)"')
+
+
+class ListedModel(NamedTuple):
+    name: str
+    settings: dict[Flag, Words]  # those that llamafit understands; no words for a switch left off
+    other_settings: Section  # the rest of its own section, as it was written
+    in_cache: bool  # the router lists it whatever the preset says
+
+
+def listed_models(
+    cached: Iterable[str], folder: str | None, preset: Mapping[str, Section], build: Capabilities
+) -> list[ListedModel]:
+    cached = list(cached)
+    sources: dict[str, Section] = {name: {"hf-repo": name} for name in cached}
+    if folder:
+        sources |= _in_folder(folder, build)
+    for_all = preset.get(ALL_MODELS, {})
+    sections = {
+        with_short_tag(name) if build.router_shortens_tags else name: section
+        for name, section in sorted(preset.items())
+        if name != ALL_MODELS and (section or name != UNNAMED)
+    }
+    models = []
+    for name in sorted(sources.keys() | sections.keys()):
+        layers = [for_all, sources.get(name, {})]
+        if name in sections:
+            layers += [for_all, sections[name]]
+        settings = dict(item for layer in layers for item in _understood(layer, build))
+        others = other_settings(sections.get(name, {}))
+        models.append(ListedModel(name, settings, others, name in cached))
+    return models
+
+
+def _understood(section: Section, build: Capabilities) -> Iterator[tuple[Flag, Words]]:
+    for key, value in sorted(section.items()):  # of two spellings, the router takes the later
+        name = _NAME_BY_KEY.get(key)
+        if name is None:
+            continue
+        flag = flags.BY_NAME[name]
+        if not key.startswith("LLAMA_") or build.has(name):
+            names: Words = (name,)
+        else:
+            names = flag.names
+        if flag.read:
+            yield flag, (_known_name(names, build), value) if value else ()
+        elif _is_on(value, negated=name in flag.off_names):
+            yield flag, (_known_name(flag.names, build),)
+        else:
+            yield flag, (_known_name(flag.off_names, build),) if flag.off_names else ()
+
+
+def _known_name(names: Words, build: Capabilities) -> str:
+    return next(filter(build.has, names), names[0])
+
+
+def _is_on(value: str, negated: bool) -> bool:
+    return value not in values.TRUE_WORDS if negated else value not in values.FALSE_WORDS
+
+
+def is_true(value: str | None) -> bool:
+    return value in values.TRUE_WORDS
+
+
+def other_settings(section: Section) -> Section:
+    """The settings that move no memory and are no secret."""
+    return {key: value for key, value in section.items() if key not in _NAME_BY_KEY}
+
+
+def unknown_keys(section: Section, build: Capabilities) -> Iterator[str]:
+    if build.variables is None:
+        return
+    for key in section:
+        is_flag = build.has(f"--{key}") or build.has(f"-{key}")
+        is_variable = key.replace("LLAMA_ARG_NO_", "LLAMA_ARG_") in build.variables
+        if not (is_flag or is_variable or key in _PRESET_ONLY_KEYS):
+            yield key
+
+
+def as_setting(words: Words, build: Capabilities) -> tuple[str, str]:
+    """A flag and its value as a line of a preset, under a long name where the build has one."""
+    name = words[0]
+    if (flag := flags.BY_NAME.get(name)) and not name.startswith("--"):
+        names = flag.off_names if name in flag.off_names else flag.names
+        name = next((other for other in names if other.startswith("--") and build.has(other)), name)
+    return name.lstrip("-"), words[1] if words[1:] else "true"
+
+
+def _in_folder(folder: str, build: Capabilities) -> dict[str, Section]:
+    """A loose file is a model, and so is a subfolder."""
+    try:
+        names = sorted(os.listdir(folder))
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or "it is no valid path"
+        raise InputError(f"--models-dir: cannot read {folder}: {cause}.") from None
+    models = {}
+    for name in names:
+        path = os.path.join(folder, name)
+        if os.path.isdir(path):
+            if section := _in_subfolder(path, build):
+                models[name] = section
+        elif name.endswith(".gguf") and _role(name) == "model":
+            models[name.replace(".gguf", "")] = {"model": path}
+    return models
+
+
+def _role(name: str) -> str:
+    if "mmproj" in name:
+        return "mmproj"
+    return "model-draft" if name.startswith(_DRAFT_PREFIXES) else "model"
+
+
+def _in_subfolder(folder: str, build: Capabilities) -> Section | None:
+    """Among several files of one role, the system's order of listing decides, as in the router."""
+    try:
+        names = [name for name in os.listdir(folder) if name.endswith(".gguf")]
+    except OSError:
+        return None
+    section: Section = {}
+    for name in sorted(names, key=lambda name: "-00001-of-" in name):
+        path, role = os.path.join(folder, name), _role(name)
+        if not os.path.isfile(path):
+            continue
+        if role != "model-draft":
+            section[role] = path
+        elif build.router_loads_drafts:
+            section.setdefault(role, path)
+    return section if "model" in section else None
+
+
+def cached_models(server: Server, cache_folder: str | None) -> list[str]:
+    """The names under which the router lists its cache. `cache_folder` is LLAMA_CACHE."""
+    if not server.capabilities.has("--cache-list"):
+        return []
+    environment = dict(server.environment)
+    if cache_folder:
+        environment["LLAMA_CACHE"] = cache_folder
+    output = process.run([*server.program, "--cache-list"], environment, ANSWER_LIMIT_S)
+    return _CACHED_MODEL.findall(output.text)
+
+
+def refused_flag(server: Server, words: Sequence[str]) -> str | None:
+    """The server reads its flags in order, so a last --version ends it once it has read them."""
+    argv = [*server.program, *words, "--version"]
+    refusal = _REFUSED_FLAG.search(process.run(argv, server.environment, ANSWER_LIMIT_S).text)
+    return refusal[1] if refusal else None
+
+
+def refuses_key(server: Server, key: str) -> bool:
+    """The help does not list the keys that only presets have, so a router is tried on this one."""
+    with tempfile.TemporaryDirectory() as folder:
+        preset = Path(folder, "preset.ini")
+        preset.write_text(f"[model]\n{key} = 0\n")
+        argv = [
+            *server.program,
+            "--models-preset",
+            str(preset),
+            "--host",
+            "127.0.0.1",
+            "--port",
+            "0",
+        ]
+        output = process.run(
+            argv, server.environment, _START_LIMIT_S, lambda line: "listening" in line
+        )
+    return f"option '{key}' not recognized" in output.text

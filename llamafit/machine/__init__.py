@@ -1,1 +1,0 @@
-"""The devices and the RAM that a server may use."""

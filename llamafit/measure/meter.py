@@ -1,0 +1,149 @@
+"""Samples what a running server holds of each pool, and keeps the peaks.
+
+Notices a driver that moves a full card's memory to RAM, where another fails the allocation.
+
+The server then runs on and logs nothing, but is many times slower.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import psutil
+
+from llamafit.hardware import windows
+from llamafit.hardware.listing import parse_listing
+from llamafit.hardware.nvidia import NvmlCard, read_cards
+from llamafit.hardware.reservations import LaunchRecord, resident_bytes
+from llamafit.llamacpp.backends import HOST
+from llamafit.planner.plan import PROBED_KINDS, Plan, Pool
+from llamafit.units import MIB, format_size
+
+_INTERVAL_S = 0.02
+_ROUNDS_PER_NVML = 10  # a card keeps its peak, and the host's may be brief
+
+_NOISE_BYTES = 128 * MIB
+_STAGING_BYTES = 256 * MIB  # assumed: the shared memory that a driver keeps for its own uploads
+_WINDOWS_ADVICE = (
+    'To make NVIDIA\'s driver fail instead, set "CUDA - Sysmem Fallback Policy" to '
+    '"Prefer No Sysmem Fallback" in its control panel.'
+)
+
+
+class PoolReading(NamedTuple):
+    pool: Pool
+    measured_bytes: int | None  # None where nothing reports it
+
+    @property
+    def excess_bytes(self) -> int:
+        return max((self.measured_bytes or 0) - self.pool.planned_bytes, 0)
+
+    @property
+    def over(self) -> bool:
+        """Past the plan and its margin. On the host, RAM that the plan left spare counts too."""
+        pool = self.pool
+        spare_bytes = pool.available_bytes - pool.planned_bytes if pool.name == HOST else 0
+        return self.excess_bytes > max(pool.margin_bytes, spare_bytes)
+
+
+class MemoryMeter:
+    def __init__(self, launch: LaunchRecord, cards_before: Sequence[NvmlCard]) -> None:
+        self.launch, self.peaks = launch, dict[str, int]()
+        self._free_before = {card.uuid: card.free_bytes for card in cards_before}
+
+    def sample(self, cards: Sequence[NvmlCard]) -> None:
+        used = resident_bytes(self.launch, cards)
+        free = {card.uuid: card.free_bytes for card in cards}
+        for promise in self.launch.promises:
+            size = used[promise.name]
+            before, now = self._free_before.get(promise.identity), free.get(promise.identity)
+            if size is None and before and now is not None:  # Windows, or a container's PIDs
+                size = max(before - now - promise.context_bytes, 0)
+            if size is not None:
+                self.peaks[promise.name] = max(self.peaks.get(promise.name, 0), size)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        stop = threading.Event()
+
+        def loop() -> None:
+            while not stop.is_set():
+                self.sample(read_cards() if any(self._free_before) else ())
+                for _ in range(_ROUNDS_PER_NVML):
+                    if not stop.wait(_INTERVAL_S):
+                        self.sample(())
+
+        thread = threading.Thread(target=loop, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+
+    def finish(self, plan: Plan, list_devices: Callable[[Mapping[str, str]], str]) -> None:
+        """While the server still runs. Without NVML, a card shows the fall in its free memory."""
+        self.sample(read_cards())
+        unseen = [d for d in plan.placement.devices if d.name not in self.peaks]
+        if unseen := [d for d in unseen if not d.integrated and not d.limited]:
+            listed = [entry.device for entry in parse_listing(list_devices({}))]
+            free = {device.name: device.free_bytes for device in listed if device.can_open}
+            for device in unseen:
+                before = device.free_bytes + device.promised_bytes
+                if (fall := before - free.get(device.name, before)) > 0:
+                    self.peaks[device.name] = fall
+
+    def readings(self, plan: Plan) -> list[PoolReading]:
+        shared = [promise for promise in self.launch.promises if promise.pool == HOST]
+        # A unified device that reports nothing is taken at its plan, unless the process holds it.
+        host_bytes = 0
+        for promise in shared:
+            in_process = _in_process(plan, promise.name)
+            unreported_bytes = promise.mapped_bytes if in_process else promise.planned_bytes
+            host_bytes += self.peaks.get(promise.name, unreported_bytes)
+        peaks = self.peaks | {HOST: host_bytes}
+        return [PoolReading(pool, peaks.get(pool.name)) for pool in plan.pools if pool.items]
+
+
+def _in_process(plan: Plan, name: str) -> bool:
+    """Metal's buffers, and a software device's, are the process's own memory or its mapped file."""
+    device = next((device for device in plan.placement.devices if device.name == name), None)
+    return not device or device.traits.wraps_mapped_file or "llvmpipe" in device.description
+
+
+def spill_found(plan: Plan, readings: Sequence[PoolReading], pid: int) -> str | None:
+    """While the server still runs: what was seen, if it shows a spill."""
+    sizes = [sum(_missing_from_cards(plan, readings)), _unplanned_shared_bytes(plan, pid)]
+    if max(sizes) < _NOISE_BYTES:
+        return None
+    seen = (
+        f"The GPU driver spilled at least {format_size(max(sizes))} to shared memory in RAM, "
+        "which makes the server many times slower."
+    )
+    return f"{seen} {_WINDOWS_ADVICE}" if plan.inputs.machine.is_windows else seen
+
+
+def _missing_from_cards(plan: Plan, readings: Sequence[PoolReading]) -> Iterator[int]:
+    """A card cannot hold less than the buffers that the server itself has reported for it."""
+    for pool, measured_bytes in readings if plan.measured else ():
+        if not pool.device or pool.device.traits.is_remote or measured_bytes is None:
+            continue
+        # Without NVML there is only the server's list, which on Windows leaves out other programs.
+        if pool.device.uuid or not plan.inputs.machine.is_windows:
+            # Under --vram, the reading includes the context.
+            context_bytes = pool.device.context_bytes if pool.device.limited else 0
+            yield max(pool.bytes_of(*PROBED_KINDS) + context_bytes - measured_bytes, 0)
+
+
+def _unplanned_shared_bytes(plan: Plan, pid: int) -> int:
+    """Windows counts pinned buffers as shared memory too, and all that an iGPU has."""
+    machine = plan.inputs.machine
+    if machine.system != "windows" or machine.has_unified_memory:
+        return 0
+    pids = {pid}
+    with contextlib.suppress(psutil.Error):
+        pids |= {child.pid for child in psutil.Process(pid).children(recursive=True)}
+    kinds = ("weights", "compute", "output", "scratch", "draft", "projector")
+    pinned_bytes = sum(plan.tally[HOST, kind] for kind in kinds) - plan.mapped_bytes
+    return (windows.shared_gpu_bytes(pids) or 0) - pinned_bytes - _STAGING_BYTES

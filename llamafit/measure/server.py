@@ -1,0 +1,125 @@
+"""Runs a server on a private loopback port with a random key, for `check` and `tune`."""
+
+import contextlib
+import http.client
+import json
+import math
+import re
+import secrets
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import IO, NamedTuple
+
+from llamafit.llamacpp import process
+from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.command import Command, argument_for, words_of
+from llamafit.llamacpp.flags import FLAGS
+from llamafit.text import without_credentials
+
+_PRIVATE = ("exposure", "api_key", "connect_code")
+# An abort often loses the line that says which CUDA error it was.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfDeviceMemory|failed to allocate|bad_alloc|(CUDA|ROCm) error", re.I
+)
+_HEALTH_LIMIT_S = 5
+_KILLED = -9  # as the kernel ends a process when RAM runs out
+
+
+class ServerDiedError(Exception):
+    def __init__(self, why: str, out_of_memory: bool) -> None:
+        super().__init__(why)
+        self.out_of_memory = out_of_memory
+
+
+class TrialServer(NamedTuple):
+    server: subprocess.Popen[bytes]
+    port: int
+    key: str
+    log: IO[bytes]
+
+    def wait_until_ready(self, deadline: float = math.inf) -> None:
+        """Loading takes as long as the disk does, so by default only the server's end stops it."""
+        while self.server.poll() is None:
+            with contextlib.suppress(OSError, http.client.HTTPException):
+                if self._exchange("/health", None, _HEALTH_LIMIT_S)[0] == 200:
+                    return
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            time.sleep(0.05)
+        raise self._died()
+
+    def call(self, path: str, body: object, limit_s: float) -> tuple[int, str]:
+        """The status and the text of the reply. TimeoutError: there was none within the limit."""
+        if limit_s <= 0:
+            raise TimeoutError
+        try:
+            return self._exchange(path, body, limit_s)
+        except TimeoutError:
+            raise
+        except (OSError, http.client.HTTPException):
+            raise self._died() from None
+
+    def require_no_failed_allocation(self) -> None:
+        """A server can outlive one, with a part of its work undone."""
+        if line := self._memory_failure():
+            raise ServerDiedError(f"An allocation failed: {line}", True)
+
+    def _exchange(self, path: str, body: object, limit_s: float) -> tuple[int, str]:
+        headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=limit_s)
+        with contextlib.closing(connection):
+            method, data = ("POST", json.dumps(body)) if body else ("GET", None)
+            connection.request(method, path, data, headers)
+            reply = connection.getresponse()
+            return reply.status, reply.read().decode(errors="replace")
+
+    def _lines(self) -> list[str]:
+        self.log.seek(0)
+        return [line.decode(errors="replace").strip() for line in self.log if line.strip()]
+
+    def _memory_failure(self) -> str | None:
+        return next((line[:200] for line in self._lines() if _OUT_OF_MEMORY.search(line)), None)
+
+    def _died(self) -> ServerDiedError:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.server.wait(5)
+        lines, memory = self._lines(), self._memory_failure()
+        errors = [line for line in lines if "error" in line.lower()]
+        last = memory or next(iter(errors or lines[-1:]), "it printed nothing")[:200]
+        status = self.server.returncode
+        how = "stopped answering" if status is None else process.how_it_exited(status)
+        why = f"The server {how}: {without_credentials(last)}"
+        return ServerDiedError(why, bool(memory) or status == _KILLED)
+
+
+@contextlib.contextmanager
+def start_private_server(
+    command: Command,
+    build: Capabilities,
+    environment: Mapping[str, str],
+    more_flags: Iterable[tuple[str, ...]] = (),
+) -> Iterator[TrialServer]:
+    """Of `more_flags`, the server gets those that its build has."""
+    with socket.socket() as finder:
+        finder.bind(("127.0.0.1", 0))
+        port = finder.getsockname()[1]
+    added = [("--host", "127.0.0.1"), ("--port", str(port)), *more_flags]
+    ours = (argument_for(*words) for words in added if build.has(words[0]))
+    private = replace(
+        command,
+        passed=tuple(argument for argument in command.passed if argument.key not in _PRIVATE),
+        unset=(*command.unset, *(v for f in FLAGS if f.key in _PRIVATE for v in f.variables)),
+    )
+    key = secrets.token_hex(16)  # in the environment, where other users cannot read it
+    environment = private.environment(environment) | {
+        "LLAMA_API_KEY": key,
+        "LLAMA_ARG_API_KEY": key,
+    }
+    argv = [*private.argv(secrets=True), *words_of(ours)]
+    # The log has no name, and appending keeps our reads from moving the server's writes.
+    with tempfile.TemporaryFile("a+b") as log, process.child(argv, environment, log) as server:
+        yield TrialServer(server, port, key, log)

@@ -1,0 +1,121 @@
+"""Times turns on a running server, by the server's own clock."""
+
+import json
+import random
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+from llamafit.measure.server import ServerDiedError, TrialServer
+from llamafit.turn import Turn
+
+_PASSAGES_AT_A_TIME = 100
+_LEAST_MS = 0.001
+
+SHORTEST_PROMPT = 64
+_SHORTEST_REPLY = 16
+_ENOUGH_REPLY_S = 2.0  # a longer reply tells its speed no better
+_ENOUGH_PROMPT = 512  # for the same, where no larger micro-batch is tried
+
+
+class Timing(NamedTuple):
+    turn: Turn  # as it was run
+    prompt_tps: float
+    generation_tps: float  # 0 where the reply was too short to tell
+
+    def seconds_of(self, turn: Turn) -> float:
+        """What that turn would take at these speeds."""
+        reply_s = turn.reply / self.generation_tps if self.generation_tps else 0
+        return turn.prompt / self.prompt_tps + reply_s
+
+
+class Stopwatch:
+    """Every method raises TimeoutError at the deadline, and ServerDiedError for any other end.
+
+    With the same seed, two servers get the same prompts. One server never gets a prompt twice."""
+
+    def __init__(self, server: TrialServer, seed: int, deadline: float) -> None:
+        self.server, self.deadline = server, deadline
+        self._chance = random.Random(seed)
+        self._fresh = self._tokens()
+        self._history: list[int] = []
+
+    def time(self, turn: Turn) -> Timing:
+        """The depth is filled once and then stays in the slot, as a conversation's would."""
+        if turn.depth and len(self._history) != turn.depth:
+            self._history = list(islice(self._fresh, turn.depth))
+            self._complete(self._history, 1, keeps_history=False)
+        prompt = [*self._history[: turn.depth], *islice(self._fresh, turn.prompt)]
+        timings = self._complete(prompt, max(turn.reply, 1), keeps_history=turn.depth > 0)
+        self.server.require_no_failed_allocation()
+        try:
+            prompt_tps = 1000 * timings["prompt_n"] / max(timings["prompt_ms"], _LEAST_MS)
+            # The first token of the reply comes out of the prompt's last pass.
+            steps = max(timings["predicted_n"] - 1, 0)
+            generation_tps = 1000 * steps / max(timings["predicted_ms"], _LEAST_MS)
+        except (KeyError, TypeError):
+            prompt_tps = 0
+        if prompt_tps <= 0:
+            raise ServerDiedError("The server reports no timings.", out_of_memory=False)
+        return Timing(turn, prompt_tps, generation_tps)
+
+    def _complete(self, prompt: list[int], reply_tokens: int, keeps_history: bool) -> Any:
+        body = {
+            "prompt": prompt,
+            "n_predict": reply_tokens,
+            "ignore_eos": True,
+            "cache_prompt": keeps_history,
+            "id_slot": 0,
+            "seed": self._chance.randrange(1 << 31),
+        }
+        return self._ask("/completion", body, "timings")
+
+    def _tokens(self) -> Iterator[int]:
+        """Real prose and code, since the experts in use and a draft's luck depend on the text.
+
+        Python's own manual is at hand on every machine that runs llamafit."""
+        paragraphs = [part for text in topics.values() for part in text.split("\n\n")]
+        while True:
+            passages = self._chance.sample(paragraphs, _PASSAGES_AT_A_TIME)
+            text = "\n\n".join(" ".join(passage.split()) for passage in passages)
+            yield from self._ask("/tokenize", {"content": text}, "tokens")
+
+    def _ask(self, path: str, body: object, field: str) -> Any:
+        status, text = self.server.call(path, body, self.deadline - time.monotonic())
+        try:
+            value = json.loads(text)[field]
+        except (ValueError, KeyError, TypeError):
+            value = None
+        if status != 200 or not value:
+            self.server.require_no_failed_allocation()
+            raise ServerDiedError(f"{path} got HTTP {status}: {text[:160]}", out_of_memory=False)
+        return value
+
+
+def timed_turn(
+    turn: Turn, pilot: Timing, largest_ubatch: int, fair_s: float, most_s: float
+) -> Turn:
+    """The least shortened turn that one start can run, at the speeds of the `pilot`.
+
+    It takes `fair_s` if it can. To fill the largest micro-batch it may take up to `most_s`."""
+    needed_prompt = min(largest_ubatch, turn.prompt) if largest_ubatch > _ENOUGH_PROMPT else 0
+    for shorter in _ever_shorter(turn, pilot):
+        seconds = pilot.seconds_of(shorter) + shorter.depth / pilot.prompt_tps
+        is_last_to_fill = not shorter.depth and shorter.prompt // 2 < needed_prompt
+        if seconds <= (most_s if is_last_to_fill else fair_s):
+            break
+    return shorter
+
+
+def _ever_shorter(turn: Turn, pilot: Timing) -> Iterator[Turn]:
+    """What changes the speeds least goes first: the reply, then the depth, then the prompt."""
+    yield turn
+    enough_reply = max(int(pilot.generation_tps * _ENOUGH_REPLY_S), _SHORTEST_REPLY)
+    yield (turn := turn._replace(reply=min(turn.reply, enough_reply)))
+    yield turn._replace(depth=turn.depth // 4)
+    yield (turn := turn._replace(depth=0))
+    while turn.prompt >= 2 * SHORTEST_PROMPT:
+        reply = min(turn.reply, max(turn.reply // 2, _SHORTEST_REPLY))
+        yield (turn := turn._replace(prompt=turn.prompt // 2, reply=reply))

@@ -1,0 +1,148 @@
+"""The requests that drive a server to the peak that its plan allows for."""
+
+import base64
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from llamafit.memory.late_graphs import can_shift
+from llamafit.memory.outputs import only_embeds
+from llamafit.planner.choices import needs_whole_input
+from llamafit.planner.plan import Plan
+from llamafit.units import MIB
+
+# With no slot chosen by likeness, each request saves the slot's prompt before it reuses it. So
+# prompts that differ in their last token fill the prompt cache at almost no cost.
+SERVER_FLAGS = (("--slot-prompt-similarity", "0"), ("--no-cache-idle-slots",))
+MOST_SAVED_PROMPTS = 512
+
+_TURN_TOKENS = 72  # the server makes no checkpoint within 64 tokens of the last
+_SPARE_TOKENS = 16
+_IMAGE_PIXELS = 2048
+_NGRAM_TOKENS = 32  # more than a draft is looked up by
+_ASCII_TOKEN = 24  # a whole character, also where the low ids are bytes
+
+
+class Step(NamedTuple):
+    stage: str
+    path: str
+    body: dict[str, Any]
+    work: int  # about the tokens that it has to process
+
+
+def steps(plan: Plan) -> Iterator[Step]:
+    config = plan.config
+    longest = max(min(plan.snapshot.slot_tokens, config.model.trained_context) - _SPARE_TOKENS, 1)
+    if not config.generates:
+        yield from _embeddings(plan, longest)
+        return
+    yield from _features(plan, longest)
+    yield from _long_conversations(plan, longest)
+
+
+def _embeddings(plan: Plan, longest: int) -> Iterator[Step]:
+    config = plan.config
+    count = min(longest, config.ubatch)
+    # The inputs of all slots are in a shared cache together.
+    most = plan.snapshot.total_tokens // count if config.model.has_kv else config.cache.slots
+    inputs = [_tokens(plan, slot, count) for slot in range(min(config.cache.slots, most))]
+    yield Step("Embedding", "/embedding", {"content": inputs}, count * len(inputs))
+    if longest > count and not needs_whole_input(plan.inputs):
+        yield Step("Embedding", "/embedding", {"content": [_tokens(plan, 7, longest)]}, longest)
+    if not only_embeds(config):
+        yield _completion("Asking for text", _tokens(plan, 300, count), count)
+
+
+def _features(plan: Plan, longest: int) -> Iterator[Step]:
+    """What allocates when it is first used, whatever the length of the conversation."""
+    config, slots = plan.config, plan.config.cache.slots
+    share = max(min(plan.snapshot.total_tokens // slots, longest), 2)
+    if config.projector:
+        yield Step("Encoding an image", "/v1/chat/completions", _image_chat(), 1024)
+    if slots > 1:
+        prompts = [_tokens(plan, 400 + slot, 2) for slot in range(slots)]
+        yield _completion("Answering in every slot", prompts, 4 * slots, n_predict=4)
+    if config.speculation:
+        yield _drafting(
+            plan, max(config.speculation.tokens, config.speculation.ngram_tokens), share
+        )
+    if config.loras:
+        count = min(config.ubatch, longest)
+        other_scale = [{"id": 0, "scale": 0.5}]
+        yield _completion("Changing adapters", _tokens(plan, 500, count), count, lora=other_scale)
+    chunk = plan.inputs.request.cache.reuse_tokens
+    if chunk and can_shift(config) and chunk + 3 * _SPARE_TOKENS < longest:
+        history = _tokens(plan, 600, chunk + 3 * _SPARE_TOKENS)
+        without_middle = history[:_SPARE_TOKENS] + history[2 * _SPARE_TOKENS :]
+        for prompt in (history, [*without_middle, history[0]]):
+            yield _completion("Reusing a part of the cache", prompt, len(prompt), id_slot=0)
+
+
+def _drafting(plan: Plan, drafted: int, room: int) -> Step:
+    """A text that repeats one token is drafted at full length, in every slot at once."""
+    token, slots = _token(plan, _ASCII_TOKEN), plan.config.cache.slots
+    count = max(min(2 * drafted + _NGRAM_TOKENS, room // 2), 1)
+    repeating = {"n_predict": count, "logit_bias": [[token, 1000]]}
+    return _completion("Drafting", [[token] * count] * slots, 2 * count * slots, **repeating)
+
+
+def _long_conversations(plan: Plan, longest: int) -> Iterator[Step]:
+    cache = plan.config.cache
+    share = max(min(plan.snapshot.total_tokens // cache.slots - _SPARE_TOKENS, longest), 2)
+    history = _tokens(plan, 0, share)
+    yield from _conversations(plan, history)
+    if plan.limits.cache_ram_mib:
+        for index in range(min(prompts_to_fill(plan, share), MOST_SAVED_PROMPTS)):
+            ending = [_token(plan, index), _token(plan, index // 200)]
+            yield _completion("Filling the prompt cache", history[:-2] + ending, _TURN_TOKENS)
+    prompts = [_tokens(plan, 1 + stream, longest) for stream in range(cache.streams)]
+    # A reply that passes the end of the context shifts it.
+    reply = 2 * _SPARE_TOKENS if can_shift(plan.config) else 2
+    yield _completion("Filling the context", prompts, longest * cache.streams, n_predict=reply)
+    for slot in range(cache.slots):  # hands the prompt cache the largest entry that it can get
+        yield _completion("Filling the context", _tokens(plan, 300 + slot, 4), 4)
+
+
+def prompts_to_fill(plan: Plan, tokens: int) -> int:
+    entry_bytes = plan.snapshot.entry_bytes(tokens, min(plan.limits.checkpoints, 1))
+    return plan.limits.cache_ram_mib * MIB // max(entry_bytes, 1) + plan.candidate.slots + 1
+
+
+def _conversations(plan: Plan, history: list[int]) -> Iterator[Step]:
+    """A turn for each checkpoint, late in the conversation, where checkpoints are largest."""
+    turns = plan.limits.checkpoints if plan.snapshot.checkpoint_bytes else 0
+    lengths = range(len(history), 0, -_TURN_TOKENS)[: turns + 1][::-1]
+    for slot in range(plan.candidate.slots):
+        for length in lengths:
+            work = length if length == lengths[0] else _TURN_TOKENS
+            yield _completion("Holding conversations", history[:length], work, id_slot=slot)
+
+
+def _completion(stage: str, prompt: object, work: int, **more: object) -> Step:
+    # Left to itself, a model may answer noise with half a character, which some builds refuse.
+    body = {"prompt": prompt, "n_predict": 2, "logit_bias": [["a", 1000]], **more}
+    return Step(stage, "/completion", body, work)
+
+
+def _token(plan: Plan, number: int) -> int:
+    """Low ids are plain text in every vocabulary, once the special ones are passed."""
+    return (40 + number % 200) % max(plan.inputs.model.vocabulary, 1)
+
+
+def _tokens(plan: Plan, seed: int, count: int) -> list[int]:
+    return [_token(plan, seed + i * (seed % 7 + 1) + i * i // 97) for i in range(count)]
+
+
+def _image_chat() -> dict[str, Any]:
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    side = _IMAGE_PIXELS
+    png = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0))
+    png += chunk(b"IDAT", zlib.compress(bytes(side * (side + 1)))) + chunk(b"IEND", b"")
+    image = {"url": f"data:image/png;base64,{base64.b64encode(png).decode()}"}
+    content = [{"type": "image_url", "image_url": image}]
+    return {"messages": [{"role": "user", "content": content}], "max_tokens": 1}

@@ -1,0 +1,161 @@
+"""`llamafit config`: plans for several models, as a config that the user keeps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from llamafit.errors import InputError
+from llamafit.hardware.machine import Machine
+from llamafit.launch.job import Job
+from llamafit.llamacpp import flags
+from llamafit.llamacpp.command import Command, build_command
+from llamafit.llamacpp.presets import with_short_tag
+from llamafit.llamacpp.router import ListedModel
+from llamafit.model.library import StoredModel
+from llamafit.multi import llama_swap
+from llamafit.multi.joint_plan import LeftOut, plan_together
+from llamafit.multi.library import open_stored, scan
+from llamafit.multi.llama_swap import plan_for_sets, sets_that_fit
+from llamafit.multi.models import (
+    OpenModel,
+    Progress,
+    SeveralPlans,
+    counts_for,
+    last_value,
+    open_models,
+    plan_several,
+    shared_line,
+)
+from llamafit.multi.pools import SharedPools
+from llamafit.multi.presets import FILE_KEYS, model_section, plain_path, preset_text, section_of
+from llamafit.multi.router import router_pools
+from llamafit.multi.router_models import cached_names
+from llamafit.text import plural
+
+_WRITTEN_BY = "Written by `llamafit config`, for this machine and this build of llama-server."
+_WRITE_AGAIN = "Write it again when either changes, and after any edit that moves memory."
+
+
+class WrittenConfig(NamedTuple):
+    text: str
+    several: SeveralPlans
+    warnings: list[str]
+    sets: list[tuple[str, ...]] | None = None  # llama-swap's; the router has only a count
+
+
+def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> WrittenConfig:
+    job, warnings = _standing_alone(job)
+    # A flag that no section can hold would spoil them all, so that is an error of its own.
+    section_of(shared_line(job), job.build)
+    stored, opened, unopened, machine = _open_all(job, paths, on_progress)
+    counts = counts_for(job, len(opened))
+    several = plan_several(opened, router_pools(job, machine), counts, on_progress, plan_together)
+    several.left_out.update(unopened)
+
+    sections, cached = {}, set(cached_names(job))
+    for model in stored:
+        if planned := several.launches.get(model.name):
+            # Under the router's own name for it, a cached model is not listed a second time.
+            short = with_short_tag(model.name)
+            in_cache = model.source == "hub" and short not in sections
+            name = short if in_cache else model.name
+            sections[name] = model_section(
+                job, ListedModel(name, {}, {}, in_cache), planned.command
+            )
+    count = several.joint.count
+    comments = [
+        _WRITTEN_BY,
+        _WRITE_AGAIN,
+        f"Any {plural(count, 'model')} of these fit at once. Start the router with:",
+        f"  llama-server --models-preset THIS_FILE --models-max {count}",
+    ]
+    if unplanned := sorted(cached - sections.keys()):
+        warnings.append(
+            f"The router also lists its cache, and there is no plan for {', '.join(unplanned)}. "
+            "Start it with LLAMA_CACHE set to an empty folder."
+        )
+        comments.append("Set LLAMA_CACHE to an empty folder, or it lists models that have no plan.")
+    text, about_names = preset_text(job, sections, {}, comments)
+    return WrittenConfig(text, several, [*several.warnings(), *warnings, *about_names])
+
+
+def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> WrittenConfig:
+    job, warnings = _standing_alone(job)
+    for argument in shared_line(job):
+        if not all(map(llama_swap.can_hold, argument.words)):
+            raise InputError(
+                f"llama-swap would change the value of {argument.words[0]}: it has a line break "
+                "or `${`. Change it, or put it in a file."
+            )
+    _, opened, unopened, machine = _open_all(job, paths, on_progress)
+    given = last_value(job, "models_max")
+    planner = plan_together if given else plan_for_sets
+    counts = counts_for(job, len(opened))
+    several = plan_several(opened, SharedPools(machine), counts, on_progress, planner)
+    several.left_out.update(unopened)
+
+    most_members = several.joint.count if given else len(opened)
+    sets = sets_that_fit(several.joint, most_members, llama_swap.MOST_SETS)
+    ids: dict[str, str] = {}
+    for name in several.launches:
+        others = {*several.launches, *ids.values()} - {name}
+        ids[name] = llama_swap.model_id(name, others)
+        if ids[name] != name:
+            warnings.append(f"llama-swap cannot hold the name {name}, so it is {ids[name]}.")
+    commands = {ids[n]: list(_word_groups(p.command)) for n, p in several.launches.items()}
+    id_sets = [[ids[name] for name in members] for members in sets]
+    text = llama_swap.render_config(commands, id_sets, [_WRITTEN_BY, _WRITE_AGAIN])
+    return WrittenConfig(text, several, [*several.warnings(), *warnings], sets)
+
+
+def _word_groups(command: Command) -> Iterator[Sequence[str]]:
+    yield command.program
+    for argument in command.passed + command.chosen:
+        if argument.key in FILE_KEYS:
+            yield [
+                argument.words[0],
+                plain_path(argument.words[1], llama_swap.can_hold),
+            ]
+        else:
+            yield argument.words
+
+
+def _standing_alone(job: Job) -> tuple[Job, list[str]]:
+    """A config is used in another environment, so the variables' settings become flags in it.
+
+    Secrets and addresses stay out: they belong on the line that starts the router or the proxy."""
+    arguments = []
+    left_out: list[str] = []
+    for argument in job.arguments:
+        if argument.key in (*flags.SECRETS, "exposure"):
+            left_out += argument.words[:1] if argument.origin == "line" else []
+        elif argument.origin == "variable":
+            arguments.append(argument._replace(origin="line", variable=None))
+        else:
+            arguments.append(argument)
+    carried = {argument.variable for argument in job.arguments if argument.key != "hub.token"}
+    environment = {name: text for name, text in job.environment.items() if name not in carried}
+    warnings = [f"The config leaves out {', '.join(left_out)}."] if left_out else []
+    return replace(job, arguments=arguments, environment=environment), warnings
+
+
+def _open_all(
+    job: Job, paths: Sequence[str], on_progress: Progress
+) -> tuple[list[StoredModel], dict[str, OpenModel], dict[str, LeftOut], Machine]:
+    library, searched = scan(job, paths, on_progress)
+    if not library.models:
+        where = ", ".join(searched) or "the usual folders"
+        raise InputError(f"there is no GGUF model in {where}. Name a folder that has some.")
+    machine = job.machine()
+    openers = {model.name: partial(_open, job, model, machine) for model in library.models}
+    return library.models, *open_models(openers, on_progress), machine
+
+
+def _open(job: Job, model: StoredModel, machine: Machine) -> OpenModel:
+    opened = open_stored(job, model, machine, with_projector=True)
+    # Tried now, so that a model whose paths cannot be written gets no share of the memory.
+    command = build_command((), job.build, opened.job.arguments, (), opened.files.paths)
+    paths = [argument for argument in command.passed if argument.key in FILE_KEYS]
+    section_of(paths, job.build)
+    return opened

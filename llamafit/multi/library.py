@@ -1,0 +1,63 @@
+"""`llamafit list`: how each model on this machine would run, by itself."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from llamafit.errors import InputError
+from llamafit.hardware.machine import Machine
+from llamafit.launch import names
+from llamafit.launch.job import Job
+from llamafit.model import library
+from llamafit.model.library import Library, StoredModel
+from llamafit.model.sources import ModelFiles, with_addons
+from llamafit.multi.models import OpenModel, Progress, job_for_model, with_files
+from llamafit.planner.confirm import unconfirmed
+from llamafit.planner.plan import Plan
+
+
+class ListedPlan(NamedTuple):
+    model: StoredModel
+    plan: Plan | None
+    problem: str | None = None
+
+
+class Listing(NamedTuple):
+    rows: list[ListedPlan]
+    strays: list[str]
+    searched: list[str]
+    machine: Machine
+
+
+def scan(job: Job, paths: Sequence[str], on_progress: Progress) -> tuple[Library, list[str]]:
+    """The models under the paths, or else in the usual stores; and the folders that were read."""
+    if job.names_model:
+        raise InputError("give folders or files as plain words here, with no -m or -hf.")
+    searched = list(paths) or [str(folder) for folder in library.usual_folders(job.environment)]
+    found = library.find_models(searched, lambda folder: on_progress(f"Searching {folder}", 0))
+    return library.read_library(found, on_progress), searched
+
+
+def list_plans(job: Job, paths: Sequence[str], on_progress: Progress) -> Listing:
+    """From the headers alone: a probe for each would take too long."""
+    (models, strays), searched = scan(job, paths, on_progress)
+    machine, rows = job.machine(), []
+    for index, model in enumerate(models):
+        on_progress(f"Planning {model.name}", index / len(models))
+        try:
+            opened = open_stored(job, model, machine, with_projector=model.owns_companions)
+            rows.append(ListedPlan(model, unconfirmed(opened.inputs)))
+        except InputError as error:
+            rows.append(ListedPlan(model, None, str(error)))
+    names.remember(models)
+    return Listing(rows, strays, searched, machine)
+
+
+def open_stored(job: Job, model: StoredModel, machine: Machine, with_projector: bool) -> OpenModel:
+    if not model.file:
+        raise InputError(model.problem or "")
+    own = names.flags_for(model, with_projector and job.request.projector.automatic)
+    child = job_for_model(job, own)
+    if why := child.why_unplannable():
+        raise InputError(f"it cannot be planned: {why}.")
+    files = with_addons(ModelFiles(model.file), child.request, job.environment)
+    return with_files(child, files, job, machine)

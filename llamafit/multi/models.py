@@ -1,0 +1,199 @@
+"""What the router, the configs and the list share: one job, made into one for each model."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from llamafit.errors import InputError, UnreachableError
+from llamafit.hardware.limits import with_device_budgets
+from llamafit.hardware.machine import Machine
+from llamafit.launch.job import Job
+from llamafit.launch.planning import PlannedLaunch, plan_inputs, with_command
+from llamafit.launch.probing import probed_plan
+from llamafit.launch.tuned_flags import with_preferences
+from llamafit.llamacpp import flags
+from llamafit.llamacpp.arguments import Argument, SplitLine, as_typed, read_arguments, to_request
+from llamafit.llamacpp.router import DEFAULT_MODELS_MAX, Words
+from llamafit.model.companions import kind_by_header
+from llamafit.model.header import Header
+from llamafit.model.sources import ModelFiles, open_files
+from llamafit.multi import shares
+from llamafit.multi.joint_plan import Confirm, JointPlan, LeftOut, ModelsAtOnce, plan_together
+from llamafit.multi.pools import SharedPools
+from llamafit.options import Options
+from llamafit.planner.inputs import PlanInputs
+from llamafit.planner.plan import Plan
+
+Progress = Callable[[str, float], None]  # takes the stage, and the share of the work that is done
+Planner = Callable[[Mapping[str, PlanInputs], SharedPools, ModelsAtOnce, Confirm], JointPlan]
+
+_RANK_POOLING = 4  # llama_pooling_type
+# On a line for several models these would name one model's files, so the router ignores them.
+_ONE_MODELS_OWN = ("projector.path", "projector.url", "alias")
+
+
+def no_progress(stage: str, done: float) -> None:
+    pass
+
+
+class OpenModel(NamedTuple):
+    job: Job
+    files: ModelFiles
+    inputs: PlanInputs
+
+
+class SeveralPlans(NamedTuple):
+    joint: JointPlan
+    launches: dict[str, PlannedLaunch]  # each is shown against the whole machine
+    left_out: dict[str, LeftOut]
+
+    def footprint(self, name: str) -> dict[str, int]:
+        return self.joint.pools.footprint(self.joint.plans[name])
+
+    def peak_bytes(self, pool: str) -> int:
+        return self.joint.peak_bytes(pool)
+
+    def warnings(self) -> list[str]:
+        """One that holds for several models is given once, with their names."""
+        names_by_text: dict[str, list[str]] = {}
+        for name, planned in self.launches.items():
+            for text in dict.fromkeys(planned.warnings):
+                names_by_text.setdefault(text, []).append(name)
+        for text in self.joint.pools.machine.warnings:
+            names_by_text[text] = list(self.launches)
+        return [
+            text if len(names) == len(self.launches) else f"{', '.join(names)}: {text}"
+            for text, names in names_by_text.items()
+        ]
+
+
+def last_value(job: Job, key: str) -> Argument | None:
+    return next((argument for argument in reversed(job.arguments) if argument.key == key), None)
+
+
+def counts_for(job: Job, model_count: int, at_start: int = 0) -> ModelsAtOnce:
+    """`at_start` models are loaded at once, whatever that costs."""
+    if given := last_value(job, "models_max"):
+        count = given.value or model_count  # 0 is no limit
+        return ModelsAtOnce(count, count)
+    return ModelsAtOnce(max(at_start, 1), max(at_start, DEFAULT_MODELS_MAX))
+
+
+def shared_line(job: Job) -> list[Argument]:
+    """The flags of the line that go to every model. Of a repeated one the router keeps the last."""
+    line = job.line_arguments
+    return [
+        argument
+        for index, argument in enumerate(line)
+        if argument.key not in (*flags.ROUTER_KEYS, *_ONE_MODELS_OWN)
+        and not (argument.flag and any(later.flag == argument.flag for later in line[index + 1 :]))
+    ]
+
+
+def job_for_model(job: Job, own: Iterable[Words]) -> Job:
+    """The job of one model, with its own flags. The line's flags override those."""
+    line = shared_line(job)
+    overridden = {argument.flag for argument in line}
+    groups = [words for words in own if words and flags.BY_NAME[words[0]] not in overridden]
+    arguments = read_arguments(SplitLine([], groups, []), job.build, job.environment) + line
+    arguments = [argument for argument in arguments if argument.key not in flags.ROUTER_KEYS]
+    # The router puts -ot after --cpu-moe and its like, and the first rule that matches counts.
+    arguments.sort(key=lambda a: a.origin == "line" and a.flag == flags.BY_NAME["-ot"])
+    return _with_arguments(job, arguments)
+
+
+def _with_arguments(job: Job, arguments: Sequence[Argument]) -> Job:
+    request = to_request(arguments, job.options.gpu_only, job.build)
+    return replace(job, arguments=arguments, request=request)
+
+
+def open_model(job: Job, parent: Job, machine: Machine, may_set_role: bool = True) -> OpenModel:
+    """Raises InputError, or UnreachableError, for a model that cannot be planned."""
+    if not job.names_model:
+        raise InputError("it names no model. Give its section `model` or `hf-repo`.")
+    if why := job.why_unplannable():
+        raise InputError(f"it cannot be planned: {why}.")
+    return with_files(job, open_files(job.request, job.environment), parent, machine, may_set_role)
+
+
+def with_files(
+    job: Job, files: ModelFiles, parent: Job, machine: Machine, may_set_role: bool = True
+) -> OpenModel:
+    if kind_by_header(files.model.header) == "draft":
+        raise InputError("this file is a draft. Name its model, and pass this file with -md.")
+    role = _role_flag(files.model.header)
+    if role and may_set_role and not job.request.outputs.embeddings:
+        job = _with_arguments(job, [*job.arguments, *as_typed([(role,)], job.build)])
+    return OpenModel(job, files, plan_inputs(job, files, _machine_for(job, parent, machine)))
+
+
+def _role_flag(header: Header) -> str | None:
+    """The flag without which such a model would answer no request. No line for all can give it."""
+    pooling = header.metadata.get(f"{header.metadata.get('general.architecture')}.pooling_type")
+    if pooling == _RANK_POOLING or any(t.name.startswith("cls.") for t in header.tensors):
+        return "--reranking"
+    return "--embeddings" if isinstance(pooling, int) and pooling > 0 else None
+
+
+def _machine_for(job: Job, parent: Job, machine: Machine) -> Machine:
+    """The machine is detected once, and a model's own settings may then choose among its cards."""
+    if job.request.placement == parent.request.placement:
+        return machine
+    if job.request.placement.rpc != parent.request.placement.rpc:
+        raise InputError("it has `rpc` to itself. Give --rpc on the line, for all models.")
+    everything = replace(machine, devices=tuple(machine.as_listed), others=())
+    return with_device_budgets(everything, Options(margin=job.options.margin), job.request)
+
+
+def open_models(
+    openers: Mapping[str, Callable[[], OpenModel]], on_progress: Progress
+) -> tuple[dict[str, OpenModel], dict[str, LeftOut]]:
+    """A model that cannot be opened does not stop the rest."""
+    opened, left_out = {}, {}
+    for index, (name, open_one) in enumerate(openers.items()):
+        on_progress(f"Reading {name}", index / len(openers))
+        try:
+            opened[name] = open_one()
+        except (InputError, UnreachableError) as error:
+            left_out[name] = LeftOut(problem=str(error))
+    return opened, left_out
+
+
+def plan_several(
+    models: Mapping[str, OpenModel],
+    pools: SharedPools,
+    counts: ModelsAtOnce,
+    on_progress: Progress,
+    planner: Planner = plan_together,
+) -> SeveralPlans:
+    confirmed: set[str] = set()
+
+    def confirm(name: str, inputs: PlanInputs) -> Plan:
+        on_progress(f"Planning {name}", len(confirmed) / len(models))
+        confirmed.add(name)
+        job, files, _ = models[name]
+        # With --force the probe's refusal would be lost, and the model would fail at its load.
+        return probed_plan(job.without_force(), files, inputs)
+
+    joint = planner({name: model.inputs for name, model in models.items()}, pools, counts, confirm)
+    launches = {}
+    for name, (job, files, inputs) in models.items():
+        if name in joint.plans:
+            plan = joint.plans[name] = _as_tuned(models[name], name, joint)
+            plan = replace(plan, inputs=replace(plan.inputs, machine=inputs.machine))
+            launches[name] = with_command(job, files.paths, plan)
+    return SeveralPlans(joint, launches, dict(joint.left_out))
+
+
+def _as_tuned(model: OpenModel, name: str, joint: JointPlan) -> Plan:
+    """The plan with the flags that `tune` found fastest, if the other models leave it the room."""
+    plan, pools = joint.plans[name], joint.pools
+    tuned = with_preferences(model.job, model.files, plan)
+    if tuned is plan:
+        return plan
+    footprints = {other: pools.footprint(its_plan) for other, its_plan in joint.plans.items()}
+    limits = {}
+    for pool, capacity in pools.capacity.items():
+        sizes = {other: footprint[pool] for other, footprint in footprints.items()}
+        limits[pool] = max(shares.room_bytes(name, sizes, joint.count, capacity), sizes[name])
+    return tuned if pools.holds(tuned, limits) else plan

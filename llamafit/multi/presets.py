@@ -1,0 +1,174 @@
+"""Writes the commands of several models as one preset, for the router and for `config`."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from llamafit import storage
+from llamafit.errors import InputError, LlamafitError
+from llamafit.launch.job import Job
+from llamafit.llamacpp import flags, presets
+from llamafit.llamacpp.arguments import Argument
+from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.command import Command
+from llamafit.llamacpp.presets import ALL_MODELS, Section, render_preset
+from llamafit.llamacpp.router import ListedModel, as_setting
+from llamafit.model.files import SHARD, shard_names
+from llamafit.text import without_credentials
+
+FILE_KEYS = ("model.path", "projector.path", "draft.path")
+_URL_KEYS = ("model.url", "projector.url")
+_KEPT_PRESETS = 256
+
+
+def model_section(
+    job: Job, model: ListedModel, command: Command, line: Sequence[Argument] = ()
+) -> Section:
+    arguments = [a for a in command.passed if a not in line and a.key != "alias"]
+    section = section_of([*arguments, *command.chosen], job.build)
+    if model.in_cache and all(argument.key != "model.repo" for argument in arguments):
+        # The router gives a cached model one, which would override the path.
+        section["hf-repo"] = ""
+    if alias := model.settings.get(flags.BY_NAME["--alias"]):
+        section["alias"] = alias[1]
+    return section | model.other_settings
+
+
+def preset_text(
+    job: Job, sections: dict[str, Section], for_all: Section, comments: Sequence[str]
+) -> tuple[str, list[str]]:
+    """The preset, and the warnings about it."""
+    build = job.build
+    written = {ALL_MODELS: for_all} if for_all else {}
+    warnings = []
+    for name, section, warning in named_sections(
+        sections, build.router_shortens_tags, build.router_takes_aliases
+    ):
+        written[name] = section
+        warnings += [warning] if warning else []
+    return render_preset(written, comments), warnings
+
+
+def section_of(arguments: Iterable[Argument], build: Capabilities) -> Section:
+    """Raises InputError for a value that a preset cannot hold. Secrets are left out."""
+    section: Section = {}
+    keys: dict[object, str] = {}  # the router takes one value for a flag, under any of its names
+    for argument in arguments:
+        if argument.key == "mcp_servers":
+            raise InputError(
+                "its `mcp-servers-json` may hold tokens, which llamafit writes to no file. "
+                "Give --mcp-servers-json on the line."
+            )
+        if not argument.words or argument.key in flags.SECRETS:
+            continue
+        key, value = as_setting(argument.words, build)
+        if argument.key in FILE_KEYS and os.path.isfile(value):
+            value = plain_path(value)
+        _check_value(argument, key, value)
+        if earlier_key := keys.get(argument.flag or key):
+            earlier = section.pop(earlier_key)
+            if argument.key in flags.ACCUMULATING and not (value.isdigit() or value == "true"):
+                value = f"{earlier},{value}"
+        keys[argument.flag or key], section[key] = key, value
+    return section
+
+
+def _check_value(argument: Argument, key: str, value: str) -> None:
+    if argument.key in _URL_KEYS and value != without_credentials(value):
+        raise InputError(
+            f"its `{key}` has a password or a query, which llamafit writes to no file. "
+            "Download the file, and name it by its path."
+        )
+    if len(argument.words) > 2:
+        raise InputError(f"{argument.words[0]} takes two values, and a preset holds only one.")
+    if not presets.can_hold(value):
+        raise InputError(
+            f"a preset cannot hold the value of {argument.words[0]}: it has `;`, `#`, "
+            "a line break or outer spaces. Change it, or put it in a file."
+        )
+
+
+def plain_path(path: str, can_hold: Callable[[str], bool] = presets.can_hold) -> str:
+    """An absolute path to this file that a config can hold: its own, or that of a link to it."""
+    path = os.path.abspath(path)
+    if can_hold(path):
+        return path
+    folder = _folder("links") / _digest(path)
+    with contextlib.suppress(OSError):
+        folder.mkdir(exist_ok=True)
+        links = []
+        for part in shard_names(path):  # the server finds shards by their names
+            ending = SHARD.search(part)
+            links.append(folder / f"model{ending[0] if ending else '.gguf'}")
+            if not links[-1].is_symlink():
+                links[-1].symlink_to(part)
+        if can_hold(str(links[0])):
+            return str(links[0])
+    raise InputError(
+        f"a config cannot hold the path {path}, and no link to it could be made. "
+        "Rename it, to have no `;`, `#` or line break."
+    )
+
+
+def save_preset(text: str) -> str:
+    """The file is named by its contents, so that two routers never write to the same one."""
+    folder = _folder("presets")
+    path = folder / f"{_digest(text)}.ini"
+    try:
+        storage.replace_file(path, text.encode("utf-8", "surrogateescape"))
+    except OSError as error:
+        raise LlamafitError(
+            f"cannot write the router's preset in {folder}: {error.strerror}. "
+            "Make room there, or set XDG_STATE_HOME to another folder."
+        ) from None
+    with contextlib.suppress(OSError):
+        for old in sorted(folder.glob("*.ini"), key=os.path.getmtime)[:-_KEPT_PRESETS]:
+            old.unlink()
+    return str(path)
+
+
+def empty_cache() -> str:
+    """A folder to give the router as its cache, so that it lists only the preset's models."""
+    return str(_folder("router-cache"))
+
+
+def _folder(name: str) -> Path:
+    if state := storage.folder("state"):
+        with contextlib.suppress(OSError):
+            state.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (state / name).mkdir(mode=0o700, exist_ok=True)
+            if os.access(state / name, os.W_OK):
+                return state / name
+    return Path(tempfile.mkdtemp(prefix=f"llamafit-{name}-"))
+
+
+def _digest(text: str) -> str:
+    return storage.digest(text)[:16]
+
+
+def named_sections(
+    sections: dict[str, Section], shortens_tags: bool, takes_aliases: bool
+) -> Iterator[tuple[str, Section, str | None]]:
+    """Each section under a name that a header can hold, with a warning if that is not its own."""
+    plain = [name for name in sections if _is_plain(name, shortens_tags)]
+    taken = set(plain)
+    for name, section in sections.items():
+        if name in plain:
+            yield name, section, None
+            continue
+        header = presets.section_name(name, taken)
+        taken.add(header)
+        listed = presets.with_short_tag(header) if shortens_tags else header
+        warning = f"A preset cannot hold the name {name}, so the router lists it as {listed}."
+        if takes_aliases and presets.can_hold(name) and "," not in name:
+            section = section | {"alias": ",".join(filter(None, [section.get("alias"), name]))}
+            warning += " Requests may use either."
+        yield header, section, warning
+
+
+def _is_plain(name: str, shortens_tags: bool) -> bool:
+    if shortens_tags and presets.with_short_tag(name) != name:
+        return False
+    return presets.section_name(name, ()) == name

@@ -1,0 +1,336 @@
+"""llama-server's router, with a plan for each of its models.
+
+The router starts its children itself, so the plans go into a preset of llamafit's. That names every
+model by its files, and takes the place of the user's folder and preset: a model that is left out
+of it cannot be loaded.
+"""
+
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NoReturn
+
+import psutil
+
+from llamafit import storage
+from llamafit.errors import InputError, ServerError
+from llamafit.hardware.machine import Machine
+from llamafit.hardware.oom_kills import read_kill_counts
+from llamafit.hardware.reservations import LaunchRecord, Promise, process_start, save
+from llamafit.launch.job import Job
+from llamafit.launch.planning import fetch
+from llamafit.llamacpp import flags, process, router
+from llamafit.llamacpp.arguments import Argument
+from llamafit.llamacpp.backends import HOST
+from llamafit.llamacpp.command import Command, argument_for, build_command, words_of
+from llamafit.llamacpp.presets import Section
+from llamafit.llamacpp.router import ListedModel
+from llamafit.multi import shares
+from llamafit.multi.joint_plan import LeftOut
+from llamafit.multi.models import (
+    OpenModel,
+    Progress,
+    SeveralPlans,
+    counts_for,
+    job_for_model,
+    last_value,
+    no_progress,
+    open_model,
+    open_models,
+    plan_several,
+    shared_line,
+)
+from llamafit.multi.pools import RAM_POOLS, SharedPools
+from llamafit.multi.presets import empty_cache, model_section, preset_text, save_preset, section_of
+from llamafit.multi.router_models import check_settings, list_models
+from llamafit.planner.plan import AT_START
+from llamafit.text import plural
+from llamafit.units import MIB
+
+_ROUTER_RAM_BYTES = 64 * MIB  # 12 MiB when idle in build 11669; the rest is for requests' bodies
+_NO_MODELS = (
+    "the router would have no models. --models-dir takes a folder of .gguf files, or of one "
+    "subfolder for each model; a preset needs a section with `model` or `hf-repo`."
+)
+_HEADING = "Written by llamafit, which writes it again at each start. Edit your own preset."
+
+
+@dataclass(frozen=True)
+class PlannedRouter:
+    several: SeveralPlans
+    models_max: int
+    command: Command
+    preset_path: str
+    variables: Mapping[str, str] = field(repr=False)  # to be added to the router's environment
+    warnings: list[str]
+    forced: list[str]  # the models that --force keeps with no plan
+
+    @property
+    def may_start(self) -> bool:
+        return bool(self.several.launches or self.forced)
+
+    @property
+    def public_variables(self) -> dict[str, str]:
+        return {name: value for name, value in self.variables.items() if name != "HF_TOKEN"}
+
+
+@dataclass(frozen=True)
+class RouterModels:
+    listed: Sequence[ListedModel]
+    for_all: Section  # what the user's [*] has beside the settings that llamafit understands
+
+
+def router_models(job: Job) -> RouterModels | None:
+    """None unless llama-server would take this line for a router's, with something to serve."""
+    names = [name for argument in job.arguments for name in argument.words[:1]]
+    if job.is_question or any(map(flags.is_preset, names)):
+        return None
+    if job.names_model or last_value(job, "docker_repo"):
+        return None
+    if not job.build.has("--models-preset"):
+        if job.names_router:
+            raise ServerError("this llama-server is too old to be a router. Update llama.cpp.")
+        return None
+    try:
+        listed, for_all = list_models(job)
+        if job.names_router and not listed:
+            raise InputError(_NO_MODELS)
+    except InputError:
+        if not job.options.force:
+            raise
+        return None
+    return RouterModels(listed, for_all) if listed else None
+
+
+def plan_router(
+    job: Job, models: RouterModels, on_progress: Progress = no_progress
+) -> PlannedRouter:
+    machine = job.machine()
+    openers = {m.name: partial(_open, job, m, machine) for m in models.listed}
+    opened, unopened = open_models(openers, on_progress)
+    at_start = [m.name for m in models.listed if m.name in opened and _loads_at_start(m, models)]
+    counts = counts_for(job, len(opened), len(at_start))
+    given = last_value(job, "models_max")
+    if given and 0 < given.value < len(at_start):
+        raise InputError(
+            f"{len(at_start)} models have load-on-startup, and --models-max is {given.value}. "
+            "Raise it, or leave it out."
+        )
+    several = plan_several(opened, router_pools(job, machine), counts, on_progress)
+    several.left_out.update(unopened)
+    # With no limit the router refuses load-on-startup, and a model added later could overfill it.
+    models_max = given.value if given and given.value else several.joint.count
+    return _with_preset(job, models, several, models_max)
+
+
+def router_pools(job: Job, machine: Machine) -> SharedPools:
+    reserved = dict.fromkeys(RAM_POOLS, _ROUTER_RAM_BYTES)
+    if job.build.router_opens_cards:
+        reserved |= {device.name: device.context_bytes for device in machine.all_devices}
+    return SharedPools(machine, reserved)
+
+
+def _loads_at_start(model: ListedModel, models: RouterModels) -> bool:
+    return router.is_true((models.for_all | model.other_settings).get(router.LOAD_ON_STARTUP))
+
+
+def _open(job: Job, model: ListedModel, machine: Machine) -> OpenModel:
+    may_set_role = all(flag.key != "outputs.embeddings" for flag in model.settings)
+    opened = open_model(job_for_model(job, model.settings.values()), job, machine, may_set_role)
+    # Tried now, so that a model whose section cannot be written gets no share of the memory.
+    command = build_command((), job.build, opened.job.arguments, (), opened.files.paths)
+    _check_section(job, model, command)
+    return opened
+
+
+def _check_section(job: Job, model: ListedModel, command: Command) -> None:
+    own = (argument for argument in command.passed if argument not in job.arguments)
+    check_settings(job, section_of(own, job.build) | model.other_settings)
+
+
+def _with_preset(
+    job: Job, models: RouterModels, several: SeveralPlans, models_max: int
+) -> PlannedRouter:
+    commands = {name: planned.command for name, planned in several.launches.items()}
+    forced = _forced_commands(job, models, several.left_out) if job.options.force else {}
+    commands |= forced
+    line = _router_line(job, list(commands.values()))
+    kept = [model for model in models.listed if model.name in commands]
+    sections = {model.name: model_section(job, model, commands[model.name], line) for model in kept}
+    text, warnings = preset_text(job, sections, models.for_all, [_HEADING])
+    path = save_preset(text)
+
+    chosen = [argument_for("--models-preset", path), argument_for("--models-max", str(models_max))]
+    if (folder := last_value(job, "models_dir")) and folder.origin == "config":
+        chosen.append(argument_for("--models-dir", ""))
+    unset = [name for command in commands.values() for name in command.unset]
+    unset += [a.variable for a in job.arguments if a.variable and a.key == "models_dir"]
+    program = job.found.program
+    command = Command(program, tuple(line), tuple(chosen), tuple(dict.fromkeys(unset)))
+
+    variables = dict(_download_token(commands, line))
+    if any(model.in_cache and model.name not in commands for model in models.listed):
+        variables["LLAMA_CACHE"] = empty_cache()
+    warnings = [*several.warnings(), *warnings]
+    if forced:
+        warnings.append(
+            f"By --force, {', '.join(forced)} may be loaded with no plan. "
+            "The router can then run out of memory, or hang."
+        )
+    return PlannedRouter(several, models_max, command, path, variables, warnings, list(forced))
+
+
+def _forced_commands(
+    job: Job, models: RouterModels, left_out: Mapping[str, LeftOut]
+) -> dict[str, Command]:
+    """The models that have no plan, with only the user's own settings."""
+    commands = {}
+    for model in models.listed:
+        if model.name in left_out:
+            try:
+                arguments = job_for_model(job, model.settings.values()).arguments
+                command = build_command((), job.build, arguments)
+                _check_section(job, model, command)
+            except InputError:
+                continue
+            commands[model.name] = command
+    return commands
+
+
+def _router_line(job: Job, commands: Sequence[Command]) -> list[Argument]:
+    """A flag of the line overrides every section, so one that any plan changes moves into them."""
+    chosen = {argument.key for command in commands for argument in command.chosen}
+
+    def stays(argument: Argument) -> bool:
+        users = [argument in command.passed for command in commands]
+        if argument.key in flags.SECRETS:
+            return any(users)
+        return argument.key not in chosen and all(users)
+
+    return [argument for argument in shared_line(job) if stays(argument)]
+
+
+def _download_token(
+    commands: Mapping[str, Command], line: Sequence[Argument]
+) -> Iterator[tuple[str, str]]:
+    """A section's token goes into the environment, since the preset holds no secret."""
+    tokens = {
+        argument.words[1]
+        for command in commands.values()
+        for argument in command.passed
+        if argument.key == "hub.token" and argument not in line
+    }
+    if len(tokens) > 1:
+        raise InputError(
+            "the preset has several values of hf-token for models that are not downloaded, and "
+            "llamafit can pass on only one. Download those models first."
+        )
+    for token in tokens:
+        yield "HF_TOKEN", token
+
+
+def plan_and_claim_router(job: Job, models: RouterModels, on_progress: Progress) -> PlannedRouter:
+    """The claim is in this process's name, which the router takes over."""
+    if job.options.dry_run:
+        return plan_router(job, models, on_progress)
+    with storage.launch_lock():
+        planned = plan_router(job, models, on_progress)
+        to_fetch = _cut_off_from_cache(planned)
+        if planned.may_start and not to_fetch:
+            record_router(planned.several, planned.command, os.getpid())
+    if not to_fetch:
+        return planned
+    for model in models.listed:
+        if model.name in to_fetch:
+            fetch(job_for_model(job, model.settings.values()))
+    with storage.launch_lock():
+        planned = plan_router(job, models, on_progress)
+        record_router(planned.several, planned.command, os.getpid())
+    return planned
+
+
+def _cut_off_from_cache(planned: PlannedRouter) -> list[str]:
+    """The models that the router would download, were the real cache not hidden from it."""
+    if "LLAMA_CACHE" not in planned.variables:
+        return []
+    return [
+        name
+        for name, launch in planned.several.launches.items()
+        if any(argument.key in ("model.repo", "draft.repo") for argument in launch.command.passed)
+    ]
+
+
+def environment_warnings(planned: PlannedRouter) -> list[str]:
+    """For someone who is given the arguments alone, and starts the router with them."""
+    warnings = []
+    if unset := planned.command.unset:
+        warnings.append(f"Run the server without {', '.join(unset)} in its environment.")
+    for name in planned.variables:
+        value = planned.public_variables.get(name, "the preset's hf-token")
+        warnings.append(f"Run the server with {name} set to {value}.")
+    return warnings
+
+
+def become_router(job: Job, planned: PlannedRouter) -> NoReturn:
+    environment = planned.command.environment(job.environment) | dict(planned.variables)
+    process.become(planned.command.argv(secrets=True), environment)
+
+
+def record_router(several: SeveralPlans, command: Command, pid: int) -> None:
+    models = plural(len(several.launches), "model")
+    record = LaunchRecord(
+        pid=pid,
+        process_start=process_start(psutil.Process(pid)),
+        started_at=time.time(),
+        summary=f"Router · {models} · at most {several.joint.count} at once",
+        flags=list(words_of(command.chosen)),
+        promises=_promises(several),
+        kill_counts=read_kill_counts(),
+        is_router=True,
+    )
+    save(record)
+
+
+def _promises(several: SeveralPlans) -> list[Promise]:
+    """Each child's driver context is within the planned bytes, as it is in what NVML reports."""
+    pools = several.joint.pools
+    machine = pools.machine
+    on_devices = [
+        Promise(
+            name=device.name,
+            identity=device.identity,
+            pool=device.pool,
+            planned_bytes=peak,
+            start_bytes=_start_bytes(several, device.name),
+            free_bytes=device.free_bytes + device.promised_bytes,
+            context_bytes=0,
+            mapped_bytes=0,
+            carved_bytes=device.carved_bytes(peak),
+        )
+        for device in machine.all_devices
+        if (peak := several.peak_bytes(device.name))
+    ]
+    integrated = sum(promise.planned_bytes for promise in on_devices if promise.pool == HOST)
+    in_ram = Promise(
+        name=HOST,
+        identity=HOST,
+        pool=HOST,
+        planned_bytes=max(several.peak_bytes(HOST) - integrated, 0) + pools.reserved.get(HOST, 0),
+        start_bytes=0,
+        free_bytes=machine.ram_bytes + machine.promised_bytes,
+        context_bytes=0,
+        mapped_bytes=0,
+    )
+    return [*on_devices, in_ram]
+
+
+def _start_bytes(several: SeveralPlans, device_name: str) -> int:
+    sizes = (
+        pool.bytes_of(*AT_START)
+        for plan in several.joint.plans.values()
+        for pool in plan.device_pools
+        if pool.name == device_name
+    )
+    return shares.peak_bytes(sizes, several.joint.count)

@@ -1,0 +1,89 @@
+"""Solves --tensor-split for `-sm row` and `-sm tensor`, which share out every layer.
+
+All devices work on a layer at once, so shares that follow their bandwidth are the fastest. Where
+those do not fit, shares move from the fullest device to the emptiest until they do.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from llamafit.hardware.machine import Device
+from llamafit.memory.placement import Placement, bytes_at, offloaded_range
+from llamafit.memory.weights import MovableTensor
+from llamafit.planner.layer_split import Evaluation, split_boundaries
+from llamafit.speed.processors import device_gbps
+
+_ALL_SHARES = 1000
+
+_Spill = tuple[int, int, tuple[MovableTensor, ...]]  # the layers on devices, and what they lose
+
+
+def place_by_shares(
+    evaluation: Evaluation, devices: Sequence[Device], whole: bool
+) -> Placement | None:
+    """The placement that leaves the least in RAM. `whole`: move nothing that is not pinned."""
+    spills = _spills(evaluation)
+    found = _balanced(evaluation, devices, next(spills))
+    if found or whole:
+        return found
+    wider = list(spills)
+    index = bisect_left(wider, True, key=lambda spill: bool(_balanced(evaluation, devices, spill)))
+    return _balanced(evaluation, devices, wider[index]) if index < len(wider) else None
+
+
+def with_shares(devices: Sequence[Device], shares: Sequence[float], spill: _Spill) -> Placement:
+    first, end, moved = spill
+    boundaries = split_boundaries(shares, len(devices), first, end)
+    counts = tuple(stop - start for start, stop in pairwise(boundaries))
+    return Placement(tuple(devices), counts, first, moved, shares=tuple(shares))
+
+
+def _spills(evaluation: Evaluation) -> Iterator[_Spill]:
+    """More and more in RAM. A block's FFN moves whole: -sm tensor aborts on a part of one."""
+    config, pinned = evaluation.account.config, evaluation.inputs.request.placement.gpu_layers
+    first, end = offloaded_range(config, pinned)
+    moved: tuple[MovableTensor, ...] = ()
+    yield first, end, moved
+    for tensors in (config.layout.experts, config.layout.dense):
+        for layer in sorted({t.layer for t in tensors if first <= t.layer < end}):
+            moved += tuple(tensor for tensor in tensors if tensor.layer == layer)
+            yield first, end, moved
+    if pinned is None:
+        for count in range(config.layer_count - 1, 0, -1):
+            first, end = offloaded_range(config, count)
+            yield first, end, tuple(tensor for tensor in moved if first <= tensor.layer < end)
+
+
+def _balanced(evaluation: Evaluation, devices: Sequence[Device], spill: _Spill) -> Placement | None:
+    machine = evaluation.inputs.machine
+
+    def spare_bytes(shares: Sequence[float]) -> list[int]:
+        tally = evaluation.account.tally(with_shares(devices, shares, spill))
+        return [d.free_bytes - d.margin_bytes - bytes_at(tally, d.name) for d in devices]
+
+    if pinned := evaluation.inputs.request.placement.split:
+        return with_shares(devices, pinned, spill) if min(spare_bytes(pinned)) >= 0 else None
+
+    speeds = [device_gbps(machine, device) for device in devices]
+    shares = [max(round(_ALL_SHARES * speed / sum(speeds)), 1) for speed in speeds]
+    spare, step = spare_bytes(shares), _ALL_SHARES // 8
+    while min(spare) < 0:
+        if not step or sum(spare) < 0:
+            return None
+        fullest, emptiest = spare.index(min(spare)), spare.index(max(spare))
+        tried, passed = list(shares), min(step, shares[fullest] - 1)
+        tried[fullest] -= passed
+        tried[emptiest] += passed
+        tried_spare = spare_bytes(tried)
+        if _short_bytes(tried_spare) < _short_bytes(spare):
+            shares, spare = tried, tried_spare
+        else:
+            step //= 2
+    divisor = math.gcd(*shares)
+    return with_shares(devices, [share // divisor for share in shares], spill)
+
+
+def _short_bytes(spare: list[int]) -> int:
+    return sum(-size for size in spare if size < 0)

@@ -1,1 +1,0 @@
-"""All that knows llama-server: its flags, its probe and its process."""

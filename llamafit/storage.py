@@ -1,0 +1,145 @@
+"""llamafit's own small files. A folder that is missing, full or read-only is never an error."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import platformdirs
+
+from llamafit.errors import LlamafitError
+from llamafit.version import __version__
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+_CACHE_FILES = 4096  # a model takes one for its header, and a few for its probes
+_LOCK_SILENCE_S = 1.0
+_LOCK_WAIT_S = 600  # several large models, each with its probes, from a slow disk
+
+
+def folder(kind: Literal["cache", "state"]) -> Path | None:
+    """None where the user has no home folder."""
+    base = os.environ.get(f"XDG_{kind.upper()}_HOME", "")
+    if os.path.isabs(base):  # platformdirs would not honour it on Windows
+        return Path(base, "llamafit")
+    places = platformdirs.PlatformDirs("llamafit", appauthor=False, opinion=False)
+    try:
+        path = places.user_cache_path if kind == "cache" else places.user_state_path
+    except (RuntimeError, OSError, ValueError):
+        return None
+    if sys.platform == "win32":  # both are the same folder there
+        path /= kind
+    return path if path.is_absolute() else None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def write_json(path: Path, value: object) -> None:
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        replace_file(path, json.dumps(value).encode())
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """A reader sees the old file or the new one, never half of either. It raises OSError."""
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    try:
+        partial.write_bytes(data)
+        with contextlib.suppress(OSError):  # there may be no old file
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    finally:
+        _remove(partial)
+
+
+def recall(*key: object) -> str | None:
+    """The text that `remember` stored under this key, if it is still whole."""
+    path = _cache_file(key)
+    match path and read_json(path):
+        case {"text": str(text), "digest": stored} if stored == digest(text):
+            return text
+    return None
+
+
+def remember(text: str, *key: object) -> None:
+    if path := _cache_file(key):
+        write_json(path, {"text": text, "digest": digest(text)})
+        with contextlib.suppress(OSError):
+            if len(os.listdir(path.parent)) > _CACHE_FILES:
+                oldest_first = sorted(path.parent.glob("*.json"), key=os.path.getmtime)
+                for old in oldest_first[: _CACHE_FILES // 4]:
+                    old.unlink()
+
+
+def file_stamp(path: str | Path) -> tuple[object, ...]:
+    """Changes when the file does, which makes it a cache key."""
+    try:
+        stat = os.stat(path)
+    except OSError:
+        return (str(path),)
+    return os.path.realpath(path), stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
+def digest(value: object) -> str:
+    """The profile files its winners under this, so it must not change."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
+
+
+def _cache_file(key: object) -> Path | None:
+    cache = folder("cache")
+    return cache and cache / f"{digest((__version__, key))}.json"
+
+
+@contextlib.contextmanager
+def launch_lock() -> Iterator[None]:
+    """Make launches plan one at a time, so that two cannot promise the same memory."""
+    import filelock  # only a real start pays for the import
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, NotImplementedError):
+            if state := folder("state"):
+                state.mkdir(mode=0o700, parents=True, exist_ok=True)
+                lock, holder = filelock.FileLock(state / "launch.lock"), state / "launch.holder"
+                _wait_for(lock, holder)
+                stack.callback(lock.release)
+                write_json(holder, os.getpid())
+                stack.callback(_remove, holder)
+        yield
+
+
+def _wait_for(lock: "BaseFileLock", holder: Path) -> None:
+    import logging
+
+    with contextlib.suppress(TimeoutError):
+        lock.acquire(timeout=_LOCK_SILENCE_S)
+        return
+    # Where no logging is set up, as on the command line, this is one plain line on stderr.
+    logging.getLogger("llamafit").warning("Waiting for %s to finish planning.", _holder(holder))
+    try:
+        lock.acquire(timeout=_LOCK_WAIT_S)
+    except TimeoutError:
+        raise LlamafitError(
+            f"{_holder(holder)} has been planning for {_LOCK_WAIT_S // 60} minutes, and "
+            "launches plan one at a time. End it, or resume it if it is stopped, and try again."
+        ) from None
+
+
+def _holder(path: Path) -> str:
+    pid = read_json(path)
+    return f"another llamafit (PID {pid})" if isinstance(pid, int) else "another llamafit"
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
