@@ -51,7 +51,7 @@ class Router:
     def __init__(self, served, ledger, ram_mib):
         self.served, self.ledger, self.ram_mib = served, ledger, ram_mib
         self.peak_mib = self.failed_requests = 0
-        self.fate = None
+        self.exit_cause = None
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self):
@@ -61,18 +61,18 @@ class Router:
                 used_mib = private_bytes(psutil.Process(process.pid)) // MIB
                 self.peak_mib = max(self.peak_mib, used_mib)
                 if self.ram_mib and used_mib > self.ram_mib:
-                    self.fate = "out of RAM"
+                    self.exit_cause = "out of RAM"
                     os.killpg(process.pid, signal.SIGKILL)
                 time.sleep(0.05)
 
     def ask(self, path, body=None):
         """None for a request that failed."""
-        if self.fate:
+        if self.exit_cause:
             return None
         try:
             return self.served.call(path, body)
         except TimeoutError:
-            self.fate = "timed out"
+            self.exit_cause = "timed out"
         except OSError:
             self.failed_requests += 1
         return None
@@ -88,7 +88,7 @@ class Router:
     def outcome(self):
         card = json.loads(self.ledger.read_text())["cards"][0]
         failed = card["failures"] or self.failed_requests
-        return self.fate or ("failed" if failed else "held"), (
+        return self.exit_cause or ("failed" if failed else "held"), (
             f"failed_allocations={card['failures']} failed_requests={self.failed_requests} "
             f"least_free_mib={card['min_free'] // MIB} peak_ram_mib={self.peak_mib}"
         )
@@ -168,7 +168,7 @@ def swaps(side, build, folder):
     line += ["--no-repack", "--no-warmup"]
     visited = []
     with router(side, build, CARD_16, line, folder, RAM_MIB) as running:
-        while len(visited) < SWAPS and not running.fate:
+        while len(visited) < SWAPS and not running.exit_cause:
             visited.append(name := draw.choice([m for m in SIX if m not in visited[-2:]]))
             length = min(CHAT_TOKENS, running.context_of(name) - 16)
             for _ in range(CHATS):

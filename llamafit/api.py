@@ -8,6 +8,7 @@ from typing import Any, TypedDict, Unpack
 from llamafit.launch.alternatives import offered_commands, suggestions
 from llamafit.launch.job import Job, read_job
 from llamafit.launch.planning import PlannedLaunch, plan_job
+from llamafit.measure import profile
 from llamafit.options import OPTIONS, Option, Options, make_options
 from llamafit.report.as_json import SCHEMA, plan_object
 
@@ -99,7 +100,7 @@ def plan(
         path = os.fspath(model)
         words.insert(0, os.path.join(".", path) if path.startswith("-") else path)
     environment = dict(os.environ)
-    job = read_job(words, _read_options(dict(options), environment), environment)
+    job = read_job(words, _read_options(dict(options), environment), environment, profile.load())
     return Plan(job, plan_job(job))
 
 

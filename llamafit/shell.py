@@ -158,15 +158,15 @@ def _raw_word(word: str) -> str:
     return word if _needs_no_quotes(word) else _in_double_quotes(word)
 
 
-def with_home(word: str) -> str:
+def expand_home(word: str) -> str:
     return os.path.expanduser(word) if re.match(r"~($|[/\\])", word) else word
 
 
-def expanded(word: str) -> list[str]:
+def expand_wildcards(word: str) -> list[str]:
     """The paths that a POSIX shell would make of this word, unless it names a file as it is."""
     if "\0" in word or os.path.lexists(word):
         return [word]
-    path = with_home(word)
+    path = expand_home(word)
     if not re.search(r"[*?]", path):
         return [path]
     # Only * and ? are wildcards on Windows, and folders often have brackets in their names.

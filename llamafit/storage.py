@@ -6,9 +6,9 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import platformdirs
 
@@ -17,6 +17,8 @@ from llamafit.version import __version__
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
+
+T = TypeVar("T")
 
 _CACHE_FILES = 4096  # a model takes one for its header, and a few for its probes
 _LOCK_SILENCE_S = 1.0
@@ -45,17 +47,46 @@ def read_json(path: Path) -> Any:
         return None
 
 
+def convert(stored: object, kind: type[T]) -> T:
+    """Checks what was read from a file against its dataclass. A ValueError names the field."""
+    import msgspec  # only a start that finds a stored file pays for the import
+
+    try:
+        return msgspec.convert(stored, kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None
+
+
+def to_stored_names(value: Any, names: Mapping[str, str]) -> Any:
+    """Renames, at any depth, the fields that a released file format knows by another name."""
+    if isinstance(value, dict):
+        return {names.get(key, key): to_stored_names(item, names) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_stored_names(item, names) for item in value]
+    return value
+
+
+def from_stored_names(value: Any, names: Mapping[str, str]) -> Any:
+    return to_stored_names(value, {stored: name for name, stored in names.items()})
+
+
 def write_json(path: Path, value: object) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         replace_file(path, json.dumps(value).encode())
 
 
-def replace_file(path: Path, data: bytes) -> None:
-    """A reader sees the old file or the new one, never half of either. It raises OSError."""
+def replace_file(path: Path, data: bytes, durable: bool = False) -> None:
+    """A reader sees the old file or the new one, never half of either. It raises OSError.
+
+    `durable`: that holds after a power cut too, at the cost of waiting for the disk."""
     partial = path.with_suffix(f".{os.getpid()}.partial")
     try:
-        partial.write_bytes(data)
+        with partial.open("wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         with contextlib.suppress(OSError):  # there may be no old file
             shutil.copymode(path, partial)
         partial.replace(path)
@@ -63,8 +94,8 @@ def replace_file(path: Path, data: bytes) -> None:
         _remove(partial)
 
 
-def recall(*key: object) -> str | None:
-    """The text that `remember` stored under this key, if it is still whole."""
+def read_cache(*key: object) -> str | None:
+    """The text that `write_cache` stored under this key, if it is still whole."""
     path = _cache_file(key)
     match path and read_json(path):
         case {"text": str(text), "digest": stored} if stored == digest(text):
@@ -72,7 +103,7 @@ def recall(*key: object) -> str | None:
     return None
 
 
-def remember(text: str, *key: object) -> None:
+def write_cache(text: str, *key: object) -> None:
     if path := _cache_file(key):
         write_json(path, {"text": text, "digest": digest(text)})
         with contextlib.suppress(OSError):

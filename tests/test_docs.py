@@ -7,17 +7,17 @@ import pytest
 from llamafit import __version__
 from llamafit.cli.app import COMMANDS
 from llamafit.hardware.machine import Measurement
-from llamafit.hardware.reservations import LaunchRecord, Promise
+from llamafit.hardware.reservations import LaunchRecord, Reservation
 from llamafit.launch.quants import Quant
 from llamafit.launch.record import ServerStatus
-from llamafit.measure.check import Verdict
+from llamafit.measure.check import CheckResult
 from llamafit.measure.stopwatch import Timing
 from llamafit.measure.tune import TunedRow, Tuning
 from llamafit.model import header
 from llamafit.options import OPTIONS
 from llamafit.planner.decisions import solve
 from llamafit.planner.plan import AT_START, LATER
-from llamafit.report.check import verdict_object
+from llamafit.report.check import check_object
 from llamafit.report.quants import quant_object
 from llamafit.report.servers import server_object
 from llamafit.report.tune import tuning_object
@@ -67,11 +67,13 @@ def test_the_json_page_has_exactly_the_fields(cli, tmp_path):
         cli("config", "llama-swap", tmp_path, "--gpu", "8G", "--json").json,
         cli("list", tmp_path, "--gpu", "8G", "--json").json,
         server_object(
-            ServerStatus(LaunchRecord(1, 0, 0, "", [], [Promise("", "", "", 0, 0, 0, 0, 0)]), None)
+            ServerStatus(
+                LaunchRecord(1, 0, 0, "", [], [Reservation("", "", "", 0, 0, 0, 0, 0)]), None
+            )
         ),
         {"quants": quant_object(Quant("", "", plan), None)},
         tuning_object(Tuning(Turn(), None, [row], None, [], False, False, [])),
-        verdict_object(Verdict([], [], learnt=(Measurement("", "", 0, 0),))),
+        check_object(CheckResult([], [], learnt=(Measurement("", "", 0, 0),))),
     ]
     assert first_column(page("docs/json.md")) == keys_in(objects)
 

@@ -78,8 +78,8 @@ def test_the_launch_lock_is_the_one_that_0_1_0_takes():
 
 
 def test_a_damaged_cache_entry_is_forgotten():
-    storage.remember("Host 100", "key")
-    assert storage.recall("key") == "Host 100"
+    storage.write_cache("Host 100", "key")
+    assert storage.read_cache("key") == "Host 100"
     (path,) = storage.folder("cache").iterdir()
     path.write_text(path.read_text().replace("100", "10"))
-    assert storage.recall("key") is None
+    assert storage.read_cache("key") is None

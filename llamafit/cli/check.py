@@ -13,7 +13,7 @@ from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
 from llamafit.measure.check import run_check
 from llamafit.report.as_json import print_json
-from llamafit.report.check import show_verdict, verdict_object
+from llamafit.report.check import check_object, show_check
 from llamafit.report.page import Page
 from llamafit.report.progress import progress_bar
 from llamafit.units import MIB
@@ -26,17 +26,17 @@ def check(context: typer.Context) -> int:
     """Start the plan, work it to its peak, compare, and stop."""
     job = job_of(context)
     with refusals_as_json(job):
-        planned, verdict = run_check(job, _Observer(job))
+        planned, result = run_check(job, _Observer(job))
     printer = PlanPrinter("check", job, planned)
-    if verdict is None:
+    if result is None:
         return printer.conclude()
     if job.options.json:
-        print_json(printer.json_object() | verdict_object(verdict))
+        print_json(printer.json_object() | check_object(result))
     else:
-        show_verdict(Page(sys.stdout), verdict)
-    if verdict.failure and not verdict.out_of_memory:
+        show_check(Page(sys.stdout), result)
+    if result.failure and not result.out_of_memory:
         return LlamafitError.status
-    return 0 if verdict.held else DoesNotFitError.status
+    return 0 if result.passed else DoesNotFitError.status
 
 
 class _Observer:

@@ -17,8 +17,9 @@ from llamafit.launch.job import Job, ServerSearch, job_for_line, search_machine_
 from llamafit.llamacpp.arguments import SplitLine, split_line
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.secrets import without_typed_keys
+from llamafit.measure import profile
 from llamafit.options import OPTIONS, Option, Options, make_options
-from llamafit.shell import expanded, with_home
+from llamafit.shell import expand_home, expand_wildcards
 from llamafit.text import printable
 
 Function = TypeVar("Function", bound=Callable[..., int])
@@ -67,11 +68,11 @@ def paths_of(context: typer.Context) -> list[str]:
 
 def _with_wildcards_expanded(line: SplitLine) -> SplitLine:
     """As a POSIX shell would leave it: after -m, every further match is a word of its own."""
-    loose = [path for word in line.loose for path in expanded(word)]
+    loose = [path for word in line.loose for path in expand_wildcards(word)]
     server: list[tuple[str, ...]] = []
     for name, *values in line.server:
         if name in ("-m", "--model") and values:
-            first, *others = expanded(values[0])
+            first, *others = expand_wildcards(values[0])
             server.append((name, first))
             loose += others
         else:
@@ -120,7 +121,7 @@ class JobCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """The line is split twice: only the server that it names knows which flags take a value."""
         if sys.platform == "win32":
-            args = [with_home(word) for word in args]
+            args = [expand_home(word) for word in args]
         own = split_line(args, self.arities, Capabilities()).own
         if ctx.resilient_parsing:  # for completion
             return super().parse_args(ctx, [])
@@ -140,7 +141,7 @@ class JobCommand(TyperCommand):
             )
         if "PATH" in self.usage:
             ctx.meta["paths"], line = line.loose, line._replace(loose=[])
-        ctx.obj = job_for_line(line, options, found, environment, self.needs_server)
+        ctx.obj = job_for_line(line, options, found, environment, profile.load(), self.needs_server)
         return []
 
     def _find_build(self, own: list[tuple[str, ...]], environment: dict[str, str]) -> ServerSearch:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from llamafit.errors import InputError
-from llamafit.shell import with_home
+from llamafit.shell import expand_home
 from llamafit.storage import replace_file
 
 OutputFile = Annotated[
@@ -25,7 +25,7 @@ def write_output(text: str, name: str | None, inputs: Iterable[str] = ()) -> Non
         return
     if not name or name.startswith("--"):
         raise InputError("--output needs a value: FILE.")
-    path = Path(with_home(name))
+    path = Path(expand_home(name))
     try:
         _require_replaceable(path, inputs)
         if path.exists() and not path.is_file():  # such as a pipe

@@ -28,7 +28,7 @@ def run_router(command_name: str, job: Job) -> int | None:
     if not models:
         return None
     options = job.options
-    plan = router.plan_and_claim_router if command_name == "serve" else router.plan_router
+    plan = router.plan_and_reserve_router if command_name == "serve" else router.plan_router
     with refusals_as_json(job), progress_when_slow(options.quiet) as on_progress:
         planned = plan(job, models, on_progress)
     if command_name == "flags":

@@ -10,7 +10,7 @@ from llamafit.launch.job import Job
 from llamafit.launch.serve import (
     UnplannedLaunch,
     become_server,
-    plan_and_claim,
+    plan_and_reserve,
     require_free_port,
     unplanned_launch,
 )
@@ -34,7 +34,7 @@ def serve(context: typer.Context) -> int:
         command, status = unplanned.command, 0
     else:
         with refusals_as_json(job):
-            planned = plan_and_claim(job)
+            planned = plan_and_reserve(job)
         command, status = planned.command, PlanPrinter("serve", job, planned).conclude()
     if status == 0 and not job.options.dry_run:
         become_server(job, command)

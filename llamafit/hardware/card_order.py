@@ -53,7 +53,7 @@ def _picked(entries: str, ordered: Sequence[NvmlCard | None]) -> list[NvmlCard]:
     return [card for card in picked if card]
 
 
-def with_the_rest(shown: Sequence[NvmlCard], cards: Sequence[NvmlCard]) -> list[NvmlCard]:
+def shown_first(shown: Sequence[NvmlCard], cards: Sequence[NvmlCard]) -> list[NvmlCard]:
     """For matching by name, should the order that was assumed be wrong."""
     return [*shown, *(card for card in cards if card not in shown)]
 
@@ -74,8 +74,8 @@ def cards_of_devices(
     if on_vulkan and entries and lister and len(names) < len(cards):
         logged = logged_vulkan_names(lister.log_backends(unset=_VULKAN_VARIABLE))
         shown_by_vulkan = _picked(entries, match_by_name(logged, cards))
-    by_cuda = _matched(on_cuda, with_the_rest(shown_by_cuda, cards))
-    by_vulkan = _matched(on_vulkan, with_the_rest(shown_by_vulkan, cards))
+    by_cuda = _matched(on_cuda, shown_first(shown_by_cuda, cards))
+    by_vulkan = _matched(on_vulkan, shown_first(shown_by_vulkan, cards))
     return by_cuda | _by_free_memory(on_vulkan, by_vulkan)
 
 

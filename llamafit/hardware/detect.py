@@ -2,25 +2,25 @@
 
 import platform
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from llamafit.errors import InputError
-from llamafit.hardware.card_order import cards_of_devices, cuda_cards, with_the_rest
+from llamafit.hardware.card_order import cards_of_devices, cuda_cards, shown_first
 from llamafit.hardware.cpu import read_cpu
 from llamafit.hardware.devices import SystemReadings, describe, guess_listing
-from llamafit.hardware.limits import with_budgets, with_overruled_kinds
+from llamafit.hardware.limits import apply_given_kinds, apply_limits
 from llamafit.hardware.linux import read_gpus
 from llamafit.hardware.listing import DeviceLister, ListedDevice, ask_for_listing, parse_listing
 from llamafit.hardware.machine import CORE_TFLOPS, Assumptions, Device, Machine
 from llamafit.hardware.macos import default_metal_limit_bytes
-from llamafit.hardware.measurements import with_profile
+from llamafit.hardware.measurements import LoadedProfile, apply_profile
 from llamafit.hardware.nvidia import NvmlCard, read_cards
 from llamafit.hardware.pretend import pretend_machine
 from llamafit.hardware.ram import Ram, detect_ram, lockable_bytes
-from llamafit.hardware.rates import with_rates
-from llamafit.hardware.reservations import Neighbours
-from llamafit.hardware.selection import overruled_kinds
+from llamafit.hardware.rates import add_speeds
+from llamafit.hardware.reservations import LaunchRecord, RunningServers
+from llamafit.hardware.selection import given_kinds
 from llamafit.llamacpp.backends import APPLE_BACKEND, DEFAULT_BACKEND, HOST, device_name
 from llamafit.llamacpp.request import Request
 from llamafit.options import Options
@@ -34,13 +34,17 @@ def detect(
     request: Request,
     lister: DeviceLister | None,
     environment: Mapping[str, str],
+    profile: LoadedProfile | None = None,
+    launches: Callable[[], list[LaunchRecord]] = list,
 ) -> Machine:
-    """`lister` is the server, where there is one."""
+    """`lister` is the server, where there is one. `launches` reads the launch records."""
     if options.gpu or options.unified:
-        machine = with_overruled_kinds(pretend_machine(options, detect_ram()), options)
+        machine = apply_given_kinds(pretend_machine(options, detect_ram()), options)
     else:
-        machine = _real_machine(options, lister, environment)
-    return with_budgets(machine, options, request)
+        machine = _real_machine(
+            options, lister, environment, profile or LoadedProfile(), launches()
+        )
+    return apply_limits(machine, options, request)
 
 
 def described_machine(machine: Machine, options: Options, request: Request) -> Machine:
@@ -48,20 +52,24 @@ def described_machine(machine: Machine, options: Options, request: Request) -> M
     if options.gpu or options.unified:
         other = "--gpu" if options.gpu else "--unified"
         raise InputError(f"--machine and {other} describe different machines. Give one of them.")
-    machine = machine.without(machine.neighbours if options.alone else ())
-    return with_budgets(with_overruled_kinds(machine, options), options, request)
+    machine = machine.without(machine.other_servers if options.alone else ())
+    return apply_limits(apply_given_kinds(machine, options), options, request)
 
 
 def _real_machine(
-    options: Options, lister: DeviceLister | None, environment: Mapping[str, str]
+    options: Options,
+    lister: DeviceLister | None,
+    environment: Mapping[str, str],
+    profile: LoadedProfile,
+    launches: Sequence[LaunchRecord],
 ) -> Machine:
     cards, cpu, system = read_cards(), read_cpu(), _system()
     visible = cuda_cards(cards, lister, environment)
-    neighbours = Neighbours(cards)
+    other_servers = RunningServers(launches, cards)
     if lister:
-        likeliest_first = with_the_rest(visible, cards)
+        likeliest_first = shown_first(visible, cards)
         text = ask_for_listing(
-            lister, likeliest_first, lambda card: _has_room(card, neighbours), environment
+            lister, likeliest_first, lambda card: _has_room(card, other_servers), environment
         )
         listed, ram = parse_listing(text), detect_ram()
     else:
@@ -71,8 +79,8 @@ def _real_machine(
     devices = [gpu.device for gpu in gpus]
     matched = cards_of_devices(devices, cards, visible, lister, environment)
     readings = SystemReadings(system, ram, matched, read_gpus(), environment)
-    devices = describe(gpus, readings, overruled_kinds(devices, options))
-    devices = with_rates(devices, cards, ram.total_bytes)
+    devices = describe(gpus, readings, given_kinds(devices, options))
+    devices = add_speeds(devices, cards, ram.total_bytes)
     machine = Machine(
         devices=tuple(devices),
         ram_bytes=ram.usable_bytes,
@@ -94,37 +102,44 @@ def _real_machine(
         machine = replace(machine, warnings=(_NO_SERVER,))
     elif not devices:
         machine = replace(machine, warnings=_unused_gpus(visible))
-    return _among(with_profile(machine, cpu, cards), neighbours, options.alone)
+    return _among(apply_profile(machine, profile, cpu, cards), other_servers, options.alone)
 
 
-def _has_room(card: NvmlCard, neighbours: Neighbours) -> bool:
+def _has_room(card: NvmlCard, other_servers: RunningServers) -> bool:
     """Whether a new process could open the card and run on it, with nothing that was promised."""
     if card.free_bytes is None:
         return True
     assumed = Assumptions()
     least_bytes = assumed.cuda_context_bytes + assumed.driver_mib[DEFAULT_BACKEND] * MIB
-    return card.free_bytes - neighbours.owed_bytes(card.uuid or "", card.free_bytes) >= least_bytes
+    return (
+        card.free_bytes - other_servers.outstanding_bytes(card.uuid or "", card.free_bytes)
+        >= least_bytes
+    )
 
 
-def _among(machine: Machine, neighbours: Neighbours, alone: bool) -> Machine:
+def _among(machine: Machine, other_servers: RunningServers, alone: bool) -> Machine:
     """Less what running servers may still take; or, if `alone`, with all that they have."""
-    neighbours.recognise(machine.devices)
+    other_servers.recognise(machine.devices)
     devices = []
     for device in machine.devices:
         # CUDA's figure for unified memory is RAM's, so it is lowered with RAM's.
         mirrors_ram = device.integrated and device.traits.has_nvml
-        owed = 0 if mirrors_ram else neighbours.owed_bytes(device.identity, device.free_bytes)
-        devices.append(device.with_promise(owed))
-    owed = neighbours.owed_bytes(HOST, machine.ram_bytes)
+        outstanding = (
+            0
+            if mirrors_ram
+            else other_servers.outstanding_bytes(device.identity, device.free_bytes)
+        )
+        devices.append(device.reserve(outstanding))
+    outstanding = other_servers.outstanding_bytes(HOST, machine.ram_bytes)
     machine = replace(
         machine,
         devices=tuple(devices),
-        ram_bytes=machine.ram_bytes - owed,
-        promised_bytes=owed,
-        neighbours=neighbours.described(devices),
+        ram_bytes=machine.ram_bytes - outstanding,
+        reserved_bytes=outstanding,
+        other_servers=other_servers.described(devices),
     )
-    machine = machine.with_more_commit(-owed - sum(d.promised_bytes for d in devices))
-    return machine.without(machine.neighbours if alone else ())
+    machine = machine.add_commit(-outstanding - sum(d.reserved_bytes for d in devices))
+    return machine.without(machine.other_servers if alone else ())
 
 
 def _system() -> str:

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from llamafit.hardware import chips
-from llamafit.hardware.kinds import Clues, Kind, kind_of
+from llamafit.hardware.kinds import DeviceFacts, Kind, kind_of
 from llamafit.hardware.linux import DrmGpu, gpu_listed_as
 from llamafit.hardware.listing import ListedDevice
 from llamafit.hardware.machine import WIDE_MARGIN_BYTES, Assumptions, CarveOut, Device, Evidence
 from llamafit.hardware.nvidia import NvmlCard
 from llamafit.hardware.ram import Ram
-from llamafit.hardware.selection import given_evidence, with_kind
+from llamafit.hardware.selection import given_evidence, set_kind
 from llamafit.llamacpp.backends import DEFAULT_BACKEND, device_name
 from llamafit.units import GIB, MIB
 
@@ -65,8 +65,8 @@ def describe(
             kind = Kind(given, given_evidence(given))
         else:
             ram_bytes = readings.ram.visible_bytes
-            kind = kind_of(Clues(device, devices, ram_bytes, entry.uma, target, card, drm))
-        device = with_kind(device, *kind)
+            kind = kind_of(DeviceFacts(device, devices, ram_bytes, entry.uma, target, card, drm))
+        device = set_kind(device, *kind)
         if device.integrated:
             device = _sized_as_integrated(device, drm, readings)
         elif card:
@@ -127,11 +127,11 @@ def _sized_as_integrated(device: Device, drm: DrmGpu | None, readings: SystemRea
     if is_managed and device.traits.has_cuda_kernels:
         return replace(device, total_bytes=ram.total_bytes, free_bytes=ram.total_bytes)
     if chips.vendor_of(device.description) == chips.AMD:
-        return with_carve_out(device, ram, drm)
+        return detect_carve_out(device, ram, drm)
     return device
 
 
-def with_carve_out(device: Device, ram: Ram, drm: DrmGpu | None) -> Device:
+def detect_carve_out(device: Device, ram: Ram, drm: DrmGpu | None) -> Device:
     """The device with its carve-out, if it has one, and with a limit that it can really reach."""
     if drm and drm.vram_bytes:
         found = _from_driver(device, drm)

@@ -23,7 +23,7 @@ class Kind(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Clues:
+class DeviceFacts:
     """All that is known of one listed device."""
 
     device: Device
@@ -35,35 +35,35 @@ class Clues:
     drm: DrmGpu | None = None
 
 
-def kind_of(clues: Clues) -> Kind:
-    return _reported(clues) or _looked_up(clues) or _guessed(clues)
+def kind_of(facts: DeviceFacts) -> Kind:
+    return _reported(facts) or _looked_up(facts) or _guessed(facts)
 
 
 def _kind(integrated: bool | None, source: str, detail: str) -> Kind | None:
     return None if integrated is None else Kind(integrated, Evidence(source, detail))
 
 
-def _reported(clues: Clues) -> Kind | None:
-    device, card = clues.device, clues.card
+def _reported(facts: DeviceFacts) -> Kind | None:
+    device, card = facts.device, facts.card
     if device.traits.is_remote:
         return _kind(False, "reported", "it is on another machine")
     # On a system-on-chip NVML reports either no memory or RAM itself.
-    if card and card.total_bytes and abs(card.total_bytes - clues.ram_bytes) > _SAME_BYTES:
+    if card and card.total_bytes and abs(card.total_bytes - facts.ram_bytes) > _SAME_BYTES:
         return _kind(False, "reported", "NVML reports its memory")
     if chips.is_software(device.backend, device.description):  # Vulkan logs uma: 0 for these
         return _kind(True, "catalogue", "it computes in RAM")
-    if clues.uma is not None:
-        return _kind(clues.uma, "reported", f"Vulkan logs uma: {clues.uma:d}")
-    if card and card.total_bytes is None and _is_all_of_ram(device.total_bytes, clues):
+    if facts.uma is not None:
+        return _kind(facts.uma, "reported", f"Vulkan logs uma: {facts.uma:d}")
+    if card and card.total_bytes is None and _is_all_of_ram(device.total_bytes, facts):
         return _kind(True, "reported", "NVML reports no memory for it")
-    if clues.drm:
-        pci_id = f"{clues.drm.vendor}:{clues.drm.pci_id}"
-        return _kind(clues.drm.integrated, "reported", f"Linux's driver for {pci_id}")
+    if facts.drm:
+        pci_id = f"{facts.drm.vendor}:{facts.drm.pci_id}"
+        return _kind(facts.drm.integrated, "reported", f"Linux's driver for {pci_id}")
     return None
 
 
-def _looked_up(clues: Clues) -> Kind | None:
-    device = clues.device
+def _looked_up(facts: DeviceFacts) -> Kind | None:
+    device = facts.device
     for word in re.findall(r"\w+", device.description):
         if kind := _kind(chips.by_chip(word), "catalogue", f"its chip, {word}"):
             return kind
@@ -71,44 +71,44 @@ def _looked_up(clues: Clues) -> Kind | None:
     by_id = chips.by_pci_id(vendor, pci_id) if vendor and pci_id else None
     by_capability = chips.by_capability(device.capability) if device.capability else None
     by_name = chips.by_name(device.description)
-    by_target = chips.by_chip(clues.target) if clues.target else None
+    by_target = chips.by_chip(facts.target) if facts.target else None
     # People pass an iGPU off as a card's target, because ROCm has no kernels for its own.
-    if by_target is False and (by_name or _is_half_of_ram(clues)):
+    if by_target is False and (by_name or _is_half_of_ram(facts)):
         by_target = None
     return (
         _kind(by_id, "catalogue", f"its PCI id, {vendor}:{pci_id}")
         or _kind(by_capability, "catalogue", "its compute capability is a system-on-chip's")
-        or _kind(by_target, "catalogue", f"its chip, {clues.target}")
+        or _kind(by_target, "catalogue", f"its chip, {facts.target}")
         or _kind(by_name, "catalogue", "its product name")
     )
 
 
-def _guessed(clues: Clues) -> Kind:
-    integrated, detail = _guess(clues)
+def _guessed(facts: DeviceFacts) -> Kind:
+    integrated, detail = _guess(facts)
     return Kind(integrated, Evidence("assumed", detail))
 
 
-def _guess(clues: Clues) -> tuple[bool, str]:
-    device = clues.device
+def _guess(facts: DeviceFacts) -> tuple[bool, str]:
+    device = facts.device
     vendor = chips.vendor_of(device.description)
-    if device.traits.has_nvml and not _is_all_of_ram(device.total_bytes, clues):
+    if device.traits.has_nvml and not _is_all_of_ram(device.total_bytes, facts):
         return False, "nothing says that it shares RAM"
-    if _has_twin(clues):
+    if _has_twin(facts):
         return False, "it is one of several alike"
-    if vendor == chips.AMD and _has_card_size(device) and not _is_half_of_ram(clues):
+    if vendor == chips.AMD and _has_card_size(device) and not _is_half_of_ram(facts):
         return False, "its size is that of a card"
-    if vendor != chips.AMD and device.total_bytes > clues.ram_bytes * 1.1:  # AMD has carve-outs
+    if vendor != chips.AMD and device.total_bytes > facts.ram_bytes * 1.1:  # AMD has carve-outs
         return False, "it lists more memory than there is RAM"
-    if "Graphics" in device.description or (vendor == chips.AMD and _is_half_of_ram(clues)):
+    if "Graphics" in device.description or (vendor == chips.AMD and _is_half_of_ram(facts)):
         return True, "its name is the one that most integrated GPUs have"
-    if not device.traits.has_nvml and _is_all_of_ram(device.total_bytes, clues):
+    if not device.traits.has_nvml and _is_all_of_ram(device.total_bytes, facts):
         return True, "it lists about as much memory as there is RAM"
     return False, "nothing says that it shares RAM"
 
 
-def _has_twin(clues: Clues) -> bool:
-    alike = [(other.backend, other.description, other.total_bytes) for other in clues.listed]
-    device = clues.device
+def _has_twin(facts: DeviceFacts) -> bool:
+    alike = [(other.backend, other.description, other.total_bytes) for other in facts.listed]
+    device = facts.device
     return alike.count((device.backend, device.description, device.total_bytes)) > 1
 
 
@@ -118,10 +118,10 @@ def _has_card_size(device: Device) -> bool:
     return any((gib * GIB - device.total_bytes) // MIB in _KEPT_BY_CARD_MIB for gib in _CARD_GIB)
 
 
-def _is_all_of_ram(size_bytes: int, clues: Clues) -> bool:
-    return not size_bytes or abs(size_bytes - clues.ram_bytes) < clues.ram_bytes / 8
+def _is_all_of_ram(size_bytes: int, facts: DeviceFacts) -> bool:
+    return not size_bytes or abs(size_bytes - facts.ram_bytes) < facts.ram_bytes / 8
 
 
-def _is_half_of_ram(clues: Clues) -> bool:
+def _is_half_of_ram(facts: DeviceFacts) -> bool:
     """What Linux lets an iGPU borrow, unless told otherwise."""
-    return abs(clues.device.total_bytes * 2 - clues.ram_bytes) < clues.ram_bytes / 200
+    return abs(facts.device.total_bytes * 2 - facts.ram_bytes) < facts.ram_bytes / 200

@@ -8,10 +8,10 @@ from llamafit.errors import InputError
 from llamafit.hardware import chips
 from llamafit.hardware.chips import short_name
 from llamafit.hardware.machine import CarveOut, Device, Evidence, Machine
-from llamafit.hardware.pretend import with_installed_ram
+from llamafit.hardware.pretend import set_installed_ram
 from llamafit.hardware.ram import reserve_bytes
-from llamafit.hardware.rates import with_given_rates
-from llamafit.hardware.selection import given_evidence, in_use, overruled_kinds, with_kind
+from llamafit.hardware.rates import apply_given_speeds
+from llamafit.hardware.selection import given_evidence, given_kinds, in_use, set_kind
 from llamafit.llamacpp.request import PlacementRequest, Request
 from llamafit.options import Options
 from llamafit.text import plural
@@ -20,33 +20,33 @@ from llamafit.units import MIB, Size, format_size
 T = TypeVar("T")
 
 
-def with_overruled_kinds(machine: Machine, options: Options) -> Machine:
+def apply_given_kinds(machine: Machine, options: Options) -> Machine:
     """For a machine that was described, not detected."""
-    kinds = overruled_kinds(machine.all_devices, options)
+    kinds = given_kinds(machine.all_devices, options)
     devices = []
     for device in machine.as_listed:
         if (integrated := kinds.get(device.name)) is not None:
-            device = with_kind(device, integrated, given_evidence(integrated))
+            device = set_kind(device, integrated, given_evidence(integrated))
         devices.append(device)
     return replace(machine, devices=tuple(devices), others=())
 
 
-def with_budgets(machine: Machine, options: Options, request: Request) -> Machine:
+def apply_limits(machine: Machine, options: Options, request: Request) -> Machine:
     ignored = list(_ignored_values(in_use(machine.devices, request), request.placement))
-    machine = with_device_budgets(machine, options, request)
+    machine = apply_device_limits(machine, options, request)
     if options.system_ram:
-        machine = with_installed_ram(machine, options.system_ram)
+        machine = set_installed_ram(machine, options.system_ram)
     if options.margin:
         machine = replace(machine, margin_bytes=options.margin.of(machine.ram_total_bytes))
     if options.ram:
         machine = _with_ram(machine, options.ram.of(machine.ram_total_bytes))
-    machine = with_given_rates(machine, options)
-    notes = [*_promised(machine), *_slow_igpus(machine, request)]
+    machine = apply_given_speeds(machine, options)
+    notes = [*_reserved(machine), *_slow_igpus(machine, request)]
     commas = comma_warnings(options, len(machine.devices))
     return replace(machine, warnings=(*machine.warnings, *ignored, *commas, *notes))
 
 
-def with_device_budgets(machine: Machine, options: Options, request: Request) -> Machine:
+def apply_device_limits(machine: Machine, options: Options, request: Request) -> Machine:
     """`machine.devices` has every listed device. The result has those in use."""
     asked = request.placement
     devices = in_use(machine.devices, request)
@@ -81,7 +81,7 @@ def _limited(device: Device, limit: Size, ram_bytes: int) -> Device:
     free, detected = limit.of(device.total_bytes), device.detected_bytes
     if detected is None:
         detected = device.free_bytes + device.context_bytes
-    if device.promised_bytes:  # a limit does not give away what a neighbour was promised
+    if device.reserved_bytes:  # a limit does not give away what a neighbour was promised
         free = min(free, detected)
     elif device.integrated:
         device = replace(device, carve_out=_carve_out_for(device, free, ram_bytes))
@@ -113,7 +113,7 @@ def _with_ram(machine: Machine, ram_bytes: int) -> Machine:
         ram_given=True,
         commit_bytes=None,
         detected_ram_bytes=machine.ram_bytes + reserve_bytes(total_bytes),
-        promised_bytes=0,
+        reserved_bytes=0,
     )
 
 
@@ -145,9 +145,9 @@ def _too_many(flag: str, count: int, devices: Sequence[Device]) -> InputError:
     )
 
 
-def _promised(machine: Machine) -> Iterator[str]:
-    promised = [(device.name, device.promised_bytes) for device in machine.devices]
-    for name, size in [*promised, ("RAM", machine.promised_bytes)]:
+def _reserved(machine: Machine) -> Iterator[str]:
+    reserved = [(device.name, device.reserved_bytes) for device in machine.devices]
+    for name, size in [*reserved, ("RAM", machine.reserved_bytes)]:
         if size:
             yield f"Other llamafit servers may still take {format_size(size)} of {name}."
 

@@ -75,7 +75,7 @@ class CarveOut:
 
 
 @dataclass(frozen=True)
-class Neighbour:
+class OtherServer:
     """A running server that llamafit started."""
 
     pid: int
@@ -106,7 +106,7 @@ class Device:
     context_bytes: int = 0  # what a process takes by opening the device
     limited: bool = False  # free_bytes is the user's limit, which has to cover that context too
     detected_bytes: int | None = None  # what that limit replaced
-    promised_bytes: int = 0  # already taken off free_bytes for other llamafit servers
+    reserved_bytes: int = 0  # already taken off free_bytes for other llamafit servers
     evidence: Evidence | None = None  # for `integrated`; a pretend device has none
     carve_out: CarveOut | None = None
     can_open: bool = True  # False: it is too full for one more process
@@ -132,7 +132,7 @@ class Device:
         """The part of so much of its memory that does not come out of RAM."""
         return min(size_bytes, self.carve_out.free_bytes) if self.carve_out else 0
 
-    def with_promise(self, size_bytes: int) -> "Device":
+    def reserve(self, size_bytes: int) -> "Device":
         """Less this much for other servers. A negative size gives it back."""
         carve_out = self.carve_out
         if carve_out:
@@ -141,7 +141,7 @@ class Device:
         return replace(
             self,
             free_bytes=min(self.free_bytes - size_bytes, self.total_bytes),
-            promised_bytes=max(self.promised_bytes + size_bytes, 0),
+            reserved_bytes=max(self.reserved_bytes + size_bytes, 0),
             carve_out=carve_out,
         )
 
@@ -174,12 +174,12 @@ class Machine:
     lockable_bytes: int | None = None  # the MEMLOCK limit, if there is one
     # What this server may take of Windows' commit limit: its VRAM and RAM, but no mapped file.
     commit_bytes: int | None = None
-    promised_bytes: int = 0
+    reserved_bytes: int = 0
     pretend: bool = False
     assumptions: Assumptions = field(default_factory=Assumptions)
     warnings: tuple[str, ...] = ()
     system: str = "linux"  # or macos, windows, wsl
-    neighbours: tuple[Neighbour, ...] = ()
+    other_servers: tuple[OtherServer, ...] = ()
     parts: tuple[HardwarePart, ...] = ()  # only a machine that was detected has them
     measurements: tuple[Measurement, ...] = ()
 
@@ -213,31 +213,31 @@ class Machine:
         """WSL counts, since its GPUs are run by Windows' drivers."""
         return self.system in ("windows", "wsl")
 
-    def without(self, stopped: Sequence[Neighbour]) -> "Machine":
+    def without(self, stopped: Sequence[OtherServer]) -> "Machine":
         """As it would be once these servers had ended. No free figure is left below zero."""
 
         def claimed_bytes(place: str) -> int:
-            return sum(neighbour.claimed_bytes.get(place, 0) for neighbour in stopped)
+            return sum(other_server.claimed_bytes.get(place, 0) for other_server in stopped)
 
         def freed(device: Device) -> Device:
             if not device.limited:
-                device = device.with_promise(-claimed_bytes(device.name))
+                device = device.reserve(-claimed_bytes(device.name))
             return replace(device, free_bytes=max(device.free_bytes, 0))
 
         ram_bytes = self.ram_bytes
         if not self.ram_given:
             ram_bytes = max(min(ram_bytes + claimed_bytes(HOST), self.ram_total_bytes), 0)
-        claims = sum(sum(neighbour.claimed_bytes.values()) for neighbour in stopped)
+        claims = sum(sum(other_server.claimed_bytes.values()) for other_server in stopped)
         return replace(
-            self.with_more_commit(claims),
+            self.add_commit(claims),
             devices=tuple(map(freed, self.devices)),
             others=tuple(map(freed, self.others)),
             ram_bytes=ram_bytes,
-            promised_bytes=max(self.promised_bytes - claimed_bytes(HOST), 0),
-            neighbours=tuple(n for n in self.neighbours if n not in stopped),
+            reserved_bytes=max(self.reserved_bytes - claimed_bytes(HOST), 0),
+            other_servers=tuple(n for n in self.other_servers if n not in stopped),
         )
 
-    def with_more_commit(self, size_bytes: int) -> "Machine":
+    def add_commit(self, size_bytes: int) -> "Machine":
         if self.commit_bytes is None:
             return self
         return replace(self, commit_bytes=max(self.commit_bytes + size_bytes, 0))
@@ -259,7 +259,7 @@ class Machine:
             mib = assumed.integrated_driver_mib.get(device.backend, mib)
         return mib * MIB + context_bytes
 
-    def with_margin(self, least_bytes: int) -> "Machine":
+    def widen_margins(self, least_bytes: int) -> "Machine":
         """No margin below this, except where it would be much of a small pool."""
         devices = tuple(
             replace(d, margin_bytes=max(d.margin_bytes, min(least_bytes, d.total_bytes // 4)))

@@ -2,7 +2,7 @@
 
 The file has every field of `Machine` and `Capabilities` under its own name. A field that it lacks
 takes its default, and one that we do not know is ignored. So adding a field with a default keeps
-the format, and renaming or removing one needs a new `FORMAT`.
+the format. A renamed field needs an entry in `_STORED_NAMES`, and a removed one a new `FORMAT`.
 """
 
 import json
@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from llamafit import storage
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Device, Machine
 from llamafit.hardware.measurements import figures_of, is_possible
@@ -24,6 +25,7 @@ from llamafit.units import MIB
 FORMAT = 1
 KEY = "machine_file"  # the rest of the JSON is for people and scripts, and is not read back
 
+_STORED_NAMES = {"reserved_bytes": "promised_bytes", "other_servers": "neighbours"}
 _MOST_BYTES = 4 * MIB
 _MOST_DEVICES = 64
 _LARGEST_NUMBER = 1 << 56
@@ -47,7 +49,10 @@ def to_json(described: MachineFile) -> dict[str, Any]:
     import msgspec
 
     public = replace(described, machine=without_private_facts(described.machine))
-    return {KEY: {"format": FORMAT, **msgspec.to_builtins(public, order="deterministic")}}
+    fields = storage.to_stored_names(
+        msgspec.to_builtins(public, order="deterministic"), _STORED_NAMES
+    )
+    return {KEY: {"format": FORMAT, **fields}}
 
 
 def without_private_facts(machine: Machine) -> Machine:
@@ -60,16 +65,18 @@ def without_private_facts(machine: Machine) -> Machine:
             return replace(device, name=names[device.name], description="")
         return replace(device, uuid=None)
 
-    neighbours = []
-    for neighbour in machine.neighbours:
-        claimed = {names.get(place, place): size for place, size in neighbour.claimed_bytes.items()}
-        neighbours.append(replace(neighbour, pid=0, summary="", claimed_bytes=claimed))
+    other_servers = []
+    for other_server in machine.other_servers:
+        claimed = {
+            names.get(place, place): size for place, size in other_server.claimed_bytes.items()
+        }
+        other_servers.append(replace(other_server, pid=0, summary="", claimed_bytes=claimed))
     return replace(
         machine,
         devices=tuple(map(public, machine.devices)),
         others=tuple(map(public, machine.others)),
         listed=tuple(names.get(name, name) for name in machine.listed),
-        neighbours=tuple(neighbours),
+        other_servers=tuple(other_servers),
         measurements=tuple(
             figure._replace(place=names.get(figure.place, figure.place))
             for figure in machine.measurements
@@ -84,11 +91,11 @@ def read_machine_file(path: str) -> MachineFile:
 
     fields = _read_fields(path)
     try:
-        described = msgspec.convert(fields, MachineFile)
+        described = storage.convert(storage.from_stored_names(fields, _STORED_NAMES), MachineFile)
         _check_devices(described.machine)
         for key, number in _numbers(msgspec.to_builtins(described), ""):
             _check_number(key, number)
-    except (msgspec.ValidationError, ValueError) as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"--machine: {path} is damaged: {error}. {_HOW_TO_MAKE}") from None
     machine = replace(described.machine, pretend=True, parts=(), warnings=())
     return replace(described, machine=machine)

@@ -1,16 +1,20 @@
-"""Puts figures that were measured in the place of those that were assumed or looked up."""
+"""What `tune` and `check` measured, and how it replaces the figures that were assumed.
+
+The profile files everything under a description of the hardware, so a figure is simply not found
+once the hardware or its driver has changed. `measure/profile.py` reads and writes it.
+"""
 
 import contextlib
 import platform
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from llamafit.hardware import profile
 from llamafit.hardware.cpu import Cpu
 from llamafit.hardware.machine import Device, HardwarePart, Machine, Measurement
 from llamafit.hardware.nvidia import NvmlCard, card_of
-from llamafit.hardware.profile import Figure, Profile
 from llamafit.llamacpp.backends import HOST
+from llamafit.turn import Turn
 from llamafit.units import GIB, MIB
 
 # The speeds are in the terms of the speed model: a memory's figure is the peak rate that would
@@ -23,6 +27,34 @@ _LEAST_VALUE, _MOST_VALUE = 1e-6, 1e12
 _LAST_TIME = 32e9  # later dates cannot be printed everywhere
 
 
+@dataclass(frozen=True)
+class Figure:
+    value: float
+    measured_at: float  # seconds since 1970
+
+
+@dataclass(frozen=True)
+class Winner:
+    """The flags that were fastest for one model, build and hardware."""
+
+    model: str  # for whoever reads the file
+    choices: dict[str, str]  # flags of llama-server with their values
+    ram_weight_bytes: int  # of the plan that was timed
+    measured_at: float
+    turn: Turn = Turn()  # that was asked for
+
+
+@dataclass
+class Profile:
+    figures: dict[str, dict[str, Figure]]  # by hardware, then by name
+    winners: dict[str, Winner]
+
+
+class LoadedProfile(NamedTuple):
+    profile: Profile = Profile({}, {})
+    warnings: tuple[str, ...] = ()  # why the file was ignored
+
+
 def figures_of(place: str) -> tuple[str, ...]:
     return HOST_FIGURES if place == HOST else DEVICE_FIGURES
 
@@ -32,7 +64,7 @@ def is_possible(value: float, measured_at: float) -> bool:
     return _LEAST_VALUE < value < _MOST_VALUE and 0 <= measured_at < _LAST_TIME
 
 
-def with_measurements(machine: Machine, measurements: Iterable[Measurement]) -> Machine:
+def apply_measurements(machine: Machine, measurements: Iterable[Measurement]) -> Machine:
     """A later measurement of a figure replaces an earlier one."""
     latest = {(m.place, m.figure): m for m in (*machine.measurements, *measurements)}
     machine = replace(machine, measurements=tuple(latest.values()))
@@ -49,7 +81,7 @@ def with_measurements(machine: Machine, measurements: Iterable[Measurement]) -> 
     )
 
 
-def without_measurements(machine: Machine, place: str, figures: Collection[str]) -> Machine:
+def drop_measurements(machine: Machine, place: str, figures: Collection[str]) -> Machine:
     """For figures that the user has overruled."""
     kept = (m for m in machine.measurements if m.place != place or m.figure not in figures)
     return replace(machine, measurements=tuple(kept))
@@ -65,21 +97,25 @@ def _measured_device(machine: Machine, device: Device) -> Device:
     )
 
 
-def with_profile(machine: Machine, cpu: Cpu, cards: Sequence[NvmlCard]) -> Machine:
+def apply_profile(
+    machine: Machine, loaded: LoadedProfile, cpu: Cpu, cards: Sequence[NvmlCard]
+) -> Machine:
     """For a machine as it was detected, before any figure of it is replaced."""
     parts = (_host(machine, cpu), *(_device(device, cards) for device in machine.all_devices))
-    kept, warnings = profile.load()
+    kept, warnings = loaded
     found = [
-        Measurement(part.place, name, *figure)
+        Measurement(part.place, name, figure.value, figure.measured_at)
         for part in parts
         for name in figures_of(part.place)
         if (figure := kept.figures.get(_key(part, name), {}).get(name))
     ]
     machine = replace(machine, parts=parts, warnings=(*machine.warnings, *warnings))
-    return with_measurements(machine, found) if found else machine
+    return apply_measurements(machine, found) if found else machine
 
 
-def file_measurements(kept: Profile, machine: Machine, measurements: Iterable[Measurement]) -> None:
+def store_measurements(
+    kept: Profile, machine: Machine, measurements: Iterable[Measurement]
+) -> None:
     parts = {part.place: part for part in machine.parts}
     for place, name, value, measured_at in measurements:
         figures = kept.figures.setdefault(_key(parts[place], name), {})

@@ -37,7 +37,7 @@ def pretend_machine(options: Options, real_ram: Ram) -> Machine:
     )
 
 
-def with_installed_ram(machine: Machine, size_bytes: int) -> Machine:
+def set_installed_ram(machine: Machine, size_bytes: int) -> Machine:
     """The machine with this much RAM, nothing running on it, and none of this process's limits."""
     if size_bytes != machine.ram_total_bytes and machine.has_unified_memory:
         raise InputError(
@@ -48,7 +48,7 @@ def with_installed_ram(machine: Machine, size_bytes: int) -> Machine:
         machine,
         ram_bytes=max(size_bytes - reserve_bytes(size_bytes), 0),
         ram_total_bytes=size_bytes,
-        promised_bytes=0,
+        reserved_bytes=0,
         commit_bytes=None,
         lockable_bytes=None,
         cores=None,
@@ -70,7 +70,7 @@ def _unified_machine(pretend: PretendDevice, installed_bytes: int | None) -> Mac
     # Apple's and NVIDIA's machines with unified memory all have Arm processors.
     arm = device.traits.has_working_set_limit or bool(hardware and hardware.capability)
     machine = Machine((device,), size_bytes, size_bytes, listed=(device.name,), arm=arm)
-    return with_installed_ram(machine, size_bytes)
+    return set_installed_ram(machine, size_bytes)
 
 
 def _device(backend: str, index: int, size_bytes: int, hardware: Hardware | None) -> Device:

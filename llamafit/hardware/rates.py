@@ -8,7 +8,7 @@ from llamafit.hardware import catalogue
 from llamafit.hardware.catalogue import Hardware
 from llamafit.hardware.linux import PcieSlot, read_pcie_slots
 from llamafit.hardware.machine import Device, Machine
-from llamafit.hardware.measurements import UPLOAD_FIGURES, without_measurements
+from llamafit.hardware.measurements import UPLOAD_FIGURES, drop_measurements
 from llamafit.hardware.nvidia import NvmlCard, card_of
 from llamafit.hardware_options import Link, RamSpeed
 from llamafit.llamacpp.backends import HOST
@@ -32,7 +32,7 @@ _CPU_TFLOPS_PER_CHANNEL = 0.36  # assumed: a workstation has four cores for each
 _SAME_MEMORY = 0.1  # a driver lists a little less than the card has
 
 
-def with_rates(
+def add_speeds(
     devices: Sequence[Device], cards: Sequence[NvmlCard], ram_bytes: int
 ) -> list[Device]:
     """Real devices, with their speeds."""
@@ -99,11 +99,11 @@ def _slot_of(device: Device, slots: Sequence[PcieSlot]) -> PcieSlot | None:
     return None
 
 
-def with_given_rates(machine: Machine, options: Options) -> Machine:
+def apply_given_speeds(machine: Machine, options: Options) -> Machine:
     """Applies --ram-speed and --pcie to the devices that are in use."""
     shared_gbps = [d.bandwidth_gbps for d in machine.devices if d.integrated and d.bandwidth_gbps]
     if options.ram_speed:
-        machine = without_measurements(machine, HOST, ["ram_gbps"])
+        machine = drop_measurements(machine, HOST, ["ram_gbps"])
         machine = _with_ram_speed(machine, options.ram_speed)
     elif shared_gbps and not machine.measured(HOST, "ram_gbps"):  # the CPU reads the same memory
         machine = replace(
@@ -128,7 +128,7 @@ def _with_link(machine: Machine, link: Link) -> Machine:
     if not cards and machine.pretend:
         raise InputError("--pcie is the link of a card, and this machine has none. Leave it out.")
     if cards:
-        machine = without_measurements(machine, cards[0].name, UPLOAD_FIGURES)
+        machine = drop_measurements(machine, cards[0].name, UPLOAD_FIGURES)
     devices = tuple(
         replace(device, link_gbps=link.gbps) if cards and device is cards[0] else device
         for device in machine.devices

@@ -55,7 +55,7 @@ def _difference(one: Device, other: Device) -> tuple[bool, int]:
     return named_otherwise, abs(one.free_bytes - other.free_bytes)
 
 
-def overruled_kinds(devices: Sequence[Device], options: Options) -> dict[str, bool]:
+def given_kinds(devices: Sequence[Device], options: Options) -> dict[str, bool]:
     """Whether each device that --discrete or --integrated names is integrated."""
     discrete = devices_named(devices, options.discrete, "--discrete")
     integrated = devices_named(devices, options.integrated, "--integrated")
@@ -71,7 +71,7 @@ def given_evidence(integrated: bool) -> Evidence:
     return Evidence("given", "--integrated" if integrated else "--discrete")
 
 
-def with_kind(device: Device, integrated: bool, evidence: Evidence) -> Device:
+def set_kind(device: Device, integrated: bool, evidence: Evidence) -> Device:
     carve_out = device.carve_out if integrated else None
     return replace(device, integrated=integrated, evidence=evidence, carve_out=carve_out)
 
@@ -89,9 +89,9 @@ def after_probe(devices: Sequence[Device], used: Collection[str]) -> list[Device
     for device in devices:
         is_open = device in local and (not device.evidence or device.evidence.source != "given")
         if is_open and device in left_out:
-            device = with_kind(device, True, Evidence("measured", "llama-server leaves it out"))
+            device = set_kind(device, True, Evidence("measured", "llama-server leaves it out"))
         elif is_open and used_are_cards and device.kind_is_guessed and device.traits.marks_igpus:
             evidence = Evidence("measured", "llama-server takes it for a card")
-            device = with_kind(device, False, evidence)
+            device = set_kind(device, False, evidence)
         learnt.append(device)
     return learnt

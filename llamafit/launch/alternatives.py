@@ -14,7 +14,7 @@ from llamafit.model.files import read_parts
 from llamafit.model.shape import read_model
 from llamafit.planner.offers import MtpFile, Offer, could_draft, offers
 from llamafit.planner.plan import Plan, where
-from llamafit.planner.speed_tables import ContextGrid, Outlook, grid, outlook
+from llamafit.planner.speed_tables import ContextGrid, DepthSpeeds, grid, speeds_by_depth
 from llamafit.planner.suggestions import ways_out
 from llamafit.shell import ShellCommand, without_variables
 
@@ -99,7 +99,7 @@ def _mtp_file_beside(job: Job, plan: Plan) -> MtpFile | None:
 class Explanation(NamedTuple):
     planned: PlannedLaunch
     grid: ContextGrid
-    outlook: Outlook
+    depth_speeds: DepthSpeeds
     suggestions: list[Suggestion]
     offers: list[OfferedCommand]
 
@@ -109,7 +109,7 @@ def explanation_of(job: Job, planned: PlannedLaunch) -> Explanation:
     return Explanation(
         planned,
         grid(plan),
-        outlook(plan),
+        speeds_by_depth(plan),
         suggestions(job, plan, "explain"),
         offered_commands(job, plan, "explain"),
     )

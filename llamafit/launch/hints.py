@@ -6,10 +6,10 @@ Each obstacle is taken away in turn, and is named only if the plan is then bette
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from llamafit.hardware.machine import Device, Machine, Neighbour, place_name
-from llamafit.hardware.selection import given_evidence, with_kind
+from llamafit.hardware.machine import Device, Machine, OtherServer, place_name
+from llamafit.hardware.selection import given_evidence, set_kind
 from llamafit.launch.job import Job
-from llamafit.launch.probing import with_devices
+from llamafit.launch.probing import relist_devices
 from llamafit.planner.plan import Plan
 from llamafit.planner.search import best_plan
 from llamafit.units import GIB, MIB, format_size, round_up
@@ -17,19 +17,21 @@ from llamafit.units import GIB, MIB, format_size, round_up
 _WIRED_STEP_BYTES = 512 * MIB
 
 
-def with_obstacles(job: Job, plan: Plan) -> Plan:
+def add_hints(job: Job, plan: Plan) -> Plan:
     found = list(_assumed_carve_outs(plan)) if plan.fits else []
-    if not (plan.fits and plan.whole):
-        found += [*_guesses(job, plan), *_neighbours(plan), *_metal_limit(plan)]
+    if not (plan.fits and plan.fully_offloaded):
+        found += [*_guesses(job, plan), *_other_servers(plan), *_metal_limit(plan)]
     found += _commit_limit(plan)
-    return replace(plan, obstacles=tuple(found))
+    return replace(plan, hints=tuple(found))
 
 
 def _better_on(plan: Plan, machine: Machine) -> Plan | None:
     """A plan of the same context that fits where this one does not, or is whole where it is not."""
     inputs = replace(plan.inputs, machine=machine)
-    other = best_plan(inputs.with_settings({"cache.context": plan.candidate.context}))
-    if other and (not plan.fits or (other.whole and other.spilled_bytes < plan.spilled_bytes)):
+    other = best_plan(inputs.change_settings({"cache.context": plan.candidate.context}))
+    if other and (
+        not plan.fits or (other.fully_offloaded and other.ram_weight_bytes < plan.ram_weight_bytes)
+    ):
         return other
     return None
 
@@ -42,12 +44,12 @@ def _guesses(job: Job, plan: Plan) -> Iterator[str]:
     for integrated in (True, False):
         alike = [device for device in guessed if device.integrated == integrated]
         devices = [
-            with_kind(device, not integrated, given_evidence(not integrated))
+            set_kind(device, not integrated, given_evidence(not integrated))
             if device in alike
             else device
             for device in machine.as_listed
         ]
-        if alike and _better_on(plan, with_devices(job, machine, devices)):
+        if alike and _better_on(plan, relist_devices(job, machine, devices)):
             names = ",".join(device.name for device in alike)
             kind = "shares RAM" if integrated else "has memory of its own"
             option = "--discrete" if integrated else "--integrated"
@@ -72,30 +74,32 @@ def _assumed_carve_outs(plan: Plan) -> Iterator[str]:
             )
 
 
-def _neighbours(plan: Plan) -> Iterator[str]:
+def _other_servers(plan: Plan) -> Iterator[str]:
     machine = plan.inputs.machine
-    largest_first = sorted(machine.neighbours, key=lambda n: -sum(n.claimed_bytes.values()))
+    largest_first = sorted(machine.other_servers, key=lambda n: -sum(n.claimed_bytes.values()))
     if not largest_first or not _better_on(plan, machine.without(largest_first)):
         return
-    for neighbour in largest_first:
-        if len(largest_first) == 1 or _better_on(plan, machine.without([neighbour])):
-            yield f"{_holding(neighbour)} {_to_make_room(plan, neighbour)}"
+    for other_server in largest_first:
+        if len(largest_first) == 1 or _better_on(plan, machine.without([other_server])):
+            yield f"{_holding(other_server)} {_to_make_room(plan, other_server)}"
             return
     yield " ".join([*map(_holding, largest_first), "Stopping them would make room."])
 
 
-def _holding(neighbour: Neighbour) -> str:
-    who = f"PID {neighbour.pid} ({neighbour.summary})" if neighbour.pid else "Another server"
-    claimed = neighbour.claimed_bytes.items()
+def _holding(other_server: OtherServer) -> str:
+    who = (
+        f"PID {other_server.pid} ({other_server.summary})" if other_server.pid else "Another server"
+    )
+    claimed = other_server.claimed_bytes.items()
     claims = [f"{format_size(size)} of {place_name(place)}" for place, size in claimed]
     return f"{who} is in the way, with {' and '.join(claims)}."
 
 
-def _to_make_room(plan: Plan, neighbour: Neighbour) -> str:
+def _to_make_room(plan: Plan, other_server: OtherServer) -> str:
     """A smaller budget is offered where one pool is short and the neighbour has that much of it."""
     if len(plan.shortfalls) == 1:
         (pool,) = plan.shortfalls
-        left_bytes = neighbour.claimed_bytes.get(pool.name, 0) - pool.short_bytes
+        left_bytes = other_server.claimed_bytes.get(pool.name, 0) - pool.short_bytes
         if left_bytes >= GIB:
             option = "--vram" if pool.device else "--ram"
             return (
@@ -127,11 +131,11 @@ def _metal_limit(plan: Plan) -> Iterator[str]:
     raised = replace(device, free_bytes=machine.ram_bytes)
     devices = tuple(raised if other is device else other for other in machine.devices)
     better = _better_on(plan, replace(machine, devices=devices))
-    if better and better.whole:
+    if better and better.fully_offloaded:
         pool = next(pool for pool in better.device_pools if pool.name == device.name)
-        needed_bytes = pool.planned_bytes + pool.margin_bytes + device.promised_bytes
+        needed_bytes = pool.planned_bytes + pool.margin_bytes + device.reserved_bytes
         yield (
-            f"Metal's limit of {format_size(device.free_bytes + device.promised_bytes)} is what "
+            f"Metal's limit of {format_size(device.free_bytes + device.reserved_bytes)} is what "
             "keeps the model from the GPU. To raise it until the next restart, run: sudo sysctl "
             f"iogpu.wired_limit_mb={round_up(needed_bytes, _WIRED_STEP_BYTES) // MIB}"
         )

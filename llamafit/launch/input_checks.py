@@ -38,7 +38,7 @@ for pattern in patterns:
 def check_inputs(inputs: PlanInputs, force: bool) -> None:
     request = inputs.request
     _check_users(inputs)
-    _check_pins(inputs, force)
+    _check_settings(inputs, force)
     if not force:
         _check_drafting(inputs)
     require_quick(request.placement.overrides, inputs.model, "-ot")
@@ -74,7 +74,7 @@ def _check_drafting(inputs: PlanInputs) -> None:
         )
 
 
-def _check_pins(inputs: PlanInputs, force: bool) -> None:
+def _check_settings(inputs: PlanInputs, force: bool) -> None:
     request, machine = inputs.request, inputs.machine
     for rules, devices in (
         (request.placement.overrides, machine.devices),

@@ -10,6 +10,8 @@ from llamafit.errors import InputError, ServerError
 from llamafit.hardware.detect import described_machine, detect
 from llamafit.hardware.machine import Machine
 from llamafit.hardware.machine_file import MachineFile, read_machine_file
+from llamafit.hardware.measurements import LoadedProfile
+from llamafit.launch.record import launches
 from llamafit.launch.typos import require_known_flags
 from llamafit.llamacpp import flags
 from llamafit.llamacpp.arguments import Argument, SplitLine, read_arguments, split_line, to_request
@@ -50,6 +52,7 @@ class Job:
     request: Request
     found: ServerSearch
     environment: Mapping[str, str] = field(repr=False)
+    profile: LoadedProfile = LoadedProfile()
     needs_server: bool = False  # an explanation does without one
 
     @property
@@ -98,10 +101,11 @@ class Job:
         if self.found.described:
             return described_machine(self.found.described.machine, self.options, self.request)
         is_absent = not self.found.server and not self.found.error
-        if is_absent and (self.options.pretend or not self.needs_server):
-            return detect(self.options, self.request, None, self.environment)
-        self.server()
-        return detect(self.options, self.request, self, self.environment)
+        does_without = is_absent and (self.options.pretend or not self.needs_server)
+        if not does_without:
+            self.server()  # raises if there is none
+        lister = None if does_without else self
+        return detect(self.options, self.request, lister, self.environment, self.profile, launches)
 
     def machine_file(self) -> MachineFile:
         """All that a plan needs of the machine and its build."""
@@ -174,13 +178,15 @@ def search_machine_file(path: str) -> ServerSearch:
     return ServerSearch(described=read_machine_file(path))
 
 
-def read_job(words: Sequence[str], options: Options, environment: Mapping[str, str]) -> Job:
+def read_job(
+    words: Sequence[str], options: Options, environment: Mapping[str, str], profile: LoadedProfile
+) -> Job:
     """`words` are llama-server's alone, with the model among them."""
     if options.machine:
         found = search_machine_file(options.machine)
     else:
         found = search_server(options.server, environment)
-    return job_for_line(split_line(words, {}, found.build), options, found, environment)
+    return job_for_line(split_line(words, {}, found.build), options, found, environment, profile)
 
 
 def job_for_line(
@@ -188,6 +194,7 @@ def job_for_line(
     options: Options,
     found: ServerSearch,
     environment: Mapping[str, str],
+    profile: LoadedProfile,
     needs_server: bool = False,
 ) -> Job:
     if not options.force:
@@ -196,11 +203,11 @@ def job_for_line(
     request = to_request(arguments, options.gpu_only, found.build)
     model = request.model
     if model.path and not (model.repo or model.url) and _may_be_name(model.path):
-        from llamafit.launch.names import with_listed_model  # a path does not pay for its imports
+        from llamafit.launch.names import resolve_model_name  # a path does not pay for its imports
 
-        arguments = with_listed_model(arguments, model.path, found.build, environment)
+        arguments = resolve_model_name(arguments, model.path, found.build, environment)
         request = to_request(arguments, options.gpu_only, found.build)
-    return Job(options, arguments, request, found, environment, needs_server)
+    return Job(options, arguments, request, found, environment, profile, needs_server)
 
 
 def _may_be_name(word: str) -> bool:

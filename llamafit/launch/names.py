@@ -1,5 +1,6 @@
 """Lets a model be named as `llamafit list` shows it, such as `llama3.1:8b`."""
 
+import contextlib
 import difflib
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,11 +27,10 @@ def remember(models: Iterable[StoredModel]) -> None:
 
 def _remembered() -> dict[str, str]:
     """By name, the model's file or the store that has it."""
-    state = storage.folder("state")
-    paths = storage.read_json(state / "names.json") if state else None
-    if not isinstance(paths, dict):
-        return {}
-    return {name: path for name, path in paths.items() if isinstance(path, str)}
+    with contextlib.suppress(ValueError):  # `list` writes it anew
+        if state := storage.folder("state"):
+            return storage.convert(storage.read_json(state / "names.json"), dict[str, str])
+    return {}
 
 
 def find(name: str, environment: Mapping[str, str]) -> StoredModel | None:
@@ -61,7 +61,7 @@ def flags_for(model: StoredModel, with_projector: bool) -> list[tuple[str, ...]]
     return found
 
 
-def with_listed_model(
+def resolve_model_name(
     arguments: Sequence[Argument], name: str, build: Capabilities, environment: Mapping[str, str]
 ) -> list[Argument]:
     """The arguments with the model's files in place of its name, if it is one."""

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Machine
 from llamafit.launch.flags import chosen_arguments
-from llamafit.launch.hints import with_obstacles
+from llamafit.launch.hints import add_hints
 from llamafit.launch.input_checks import check_inputs
 from llamafit.launch.job import Job
 from llamafit.launch.probing import probed_plan
-from llamafit.launch.tuned_flags import with_preferences
+from llamafit.launch.tuned_flags import apply_tuned_flags
 from llamafit.llamacpp.command import Command, build_command, unknown_flags
 from llamafit.llamacpp.request import Request
 from llamafit.model.addons import read_adapter, read_projector
@@ -49,13 +49,13 @@ def plan_job(job: Job) -> PlannedLaunch:
 def plan_launch(job: Job, files: ModelFiles, machine: Machine | None = None) -> PlannedLaunch:
     """With the probe, where one can be had. `machine` defaults to the job's own."""
     plan = probed_plan(job, files, plan_inputs(job, files, machine))
-    plan = with_preferences(job, files, plan)
-    planned = with_command(job, files.paths, plan if machine else with_obstacles(job, plan))
+    plan = apply_tuned_flags(job, files, plan)
+    planned = build_launch(job, files.paths, plan if machine else add_hints(job, plan))
     planned.warnings.extend(projector_offer(job.request, files))
     return planned
 
 
-def with_command(job: Job, paths: Mapping[str, str], plan: Plan) -> PlannedLaunch:
+def build_launch(job: Job, paths: Mapping[str, str], plan: Plan) -> PlannedLaunch:
     program = job.found.program
     command = build_command(program, job.build, job.arguments, chosen_arguments(plan), paths)
     return PlannedLaunch(plan, command, [*warnings(plan), *unknown_flags(job.arguments, job.build)])
@@ -101,7 +101,7 @@ def fetch(job: Job) -> ModelFiles | PlannedLaunch:
         return files
     plan = solve(plan_inputs(job, files))
     if not plan.fits and not job.options.force:
-        return with_command(job, files.paths, with_obstacles(job, plan))
+        return build_launch(job, files.paths, add_hints(job, plan))
     from llamafit.model import hub  # slow to import
 
     settings = hub_settings(job.request.hub, job.environment)

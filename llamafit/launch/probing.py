@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from llamafit.errors import InputError
-from llamafit.hardware.limits import with_device_budgets
+from llamafit.hardware.limits import apply_device_limits
 from llamafit.hardware.machine import Device, Machine
 from llamafit.hardware.nvidia import showing_only
 from llamafit.hardware.selection import after_probe, distinct_gpus
@@ -65,12 +65,12 @@ def _confirmed_with_devices(job: Job, path: str, inputs: PlanInputs) -> Plan:
         on_it = inputs if machine is inputs.machine else replace(inputs, machine=machine)
         return confirmed(on_it, lambda plan: probe_plan(job, path, plan))
 
-    machine = surveyed(job, shard_names(path), inputs.machine)
+    machine = probe_device_kinds(job, shard_names(path), inputs.machine)
     try:
         return confirmed_on(machine)
     except OtherDevicesError as error:
         # The new plan names its devices, so the server cannot choose otherwise again.
-        return confirmed_on(with_servers_choice(job, machine, error.used))
+        return confirmed_on(adopt_server_devices(job, machine, error.used))
 
 
 def probe_plan(job: Job, model_path: str, plan: Plan) -> ProbeResult:
@@ -97,10 +97,10 @@ class OtherDevicesError(Exception):
         self.used = used
 
 
-def with_devices(job: Job, machine: Machine, devices: Sequence[Device]) -> Machine:
+def relist_devices(job: Job, machine: Machine, devices: Sequence[Device]) -> Machine:
     """The machine with these as its listed devices, and its choice among them made anew."""
     relisted = replace(machine, devices=tuple(devices), others=())
-    chosen = with_device_budgets(relisted, job.options, job.request)
+    chosen = apply_device_limits(relisted, job.options, job.request)
     # One model of several has only a share of --vram, which must not grow back to all of it.
     shares = {device.name: device.free_bytes for device in devices if device.limited}
     kept = (
@@ -112,11 +112,11 @@ def with_devices(job: Job, machine: Machine, devices: Sequence[Device]) -> Machi
     return replace(chosen, devices=tuple(kept))
 
 
-def with_servers_choice(job: Job, machine: Machine, used: Collection[str]) -> Machine:
-    return with_devices(job, machine, after_probe(machine.as_listed, used))
+def adopt_server_devices(job: Job, machine: Machine, used: Collection[str]) -> Machine:
+    return relist_devices(job, machine, after_probe(machine.as_listed, used))
 
 
-def surveyed(job: Job, shards: Sequence[str], machine: Machine) -> Machine:
+def probe_device_kinds(job: Job, shards: Sequence[str], machine: Machine) -> Machine:
     """Where a kind is a guess, the server is left to choose once: it knows which GPU is which."""
     gpus = distinct_gpus(machine.as_listed)
     in_doubt = len(gpus) > 1 and any(gpu.kind_is_guessed for gpu in gpus)
@@ -127,7 +127,7 @@ def surveyed(job: Job, shards: Sequence[str], machine: Machine) -> Machine:
     except (ProbeError, probe.RefusedError):
         return machine  # the plan's own probe will say what is wrong
     used = result.rows.keys() - {HOST}
-    return with_servers_choice(job, machine, used) if used else machine
+    return adopt_server_devices(job, machine, used) if used else machine
 
 
 def check_devices(result: ProbeResult, planned: Sequence[Device], machine: Machine) -> None:

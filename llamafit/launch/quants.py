@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from llamafit.errors import AccessError, InputError
 from llamafit.launch.job import Job
-from llamafit.launch.planning import PlannedLaunch, plan_inputs, with_command
+from llamafit.launch.planning import PlannedLaunch, build_launch, plan_inputs
 from llamafit.llamacpp.command import argument_for, words_of
 from llamafit.model import hub_files
 from llamafit.model.files import File
 from llamafit.model.repository import Repository
-from llamafit.model.sources import ModelFiles, shipped_draft, wanted_model, with_addons
+from llamafit.model.sources import ModelFiles, open_addons, shipped_draft, wanted_model
 from llamafit.options import OPTIONS
 from llamafit.planner.choices import minimum_context
 from llamafit.planner.confirm import unconfirmed
@@ -39,7 +39,7 @@ def best(quants: list[Quant]) -> Quant | None:
         and quant.plan.candidate.context
         >= (quant.plan.inputs.request.cache.context or minimum_context(quant.plan.inputs))
     ]
-    on_gpus = [q for q in sound if q.plan.gpu_layers and q.plan.whole]
+    on_gpus = [q for q in sound if q.plan.gpu_layers and q.plan.fully_offloaded]
     for group, most_bits in ((on_gpus, _LOSSLESS_BITS), (sound, _SPILLING_BITS)):
         if worthwhile := [q for q in group if q.plan.inputs.model.bits_per_weight <= most_bits]:
             return worthwhile[-1]
@@ -83,7 +83,7 @@ def compare_quants(job: Job) -> QuantComparison:
     chosen = best(quants)
     shown = chosen or quants[0]
     job = _naming(job, shown, paths)
-    planned = with_command(job, {}, shown.plan)
+    planned = build_launch(job, {}, shown.plan)
     planned.warnings.extend([*warnings, *(f"Left out: {error}" for error in errors)])
     return QuantComparison(wanted.repo, quants, chosen, job, planned)
 
@@ -103,7 +103,7 @@ def _plan_each(job: Job, repository: Repository, paths: list[str]) -> Iterator[Q
             projectors[projector] = repository.open(projector)
         try:
             model = repository.open(path)
-            addons = addons or with_addons(ModelFiles(model), job.request, job.environment)
+            addons = addons or open_addons(ModelFiles(model), job.request, job.environment)
             files = addons._replace(
                 model=model,
                 projector=addons.projector or projectors[projector],

@@ -1,78 +1,152 @@
-"""The record of each launch: what it reserves, and what it uses now."""
+"""A file for each launch, so that the next one knows how much memory is reserved already."""
 
+import contextlib
 import time
+from dataclasses import asdict
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from llamafit.hardware.machine import Device
+from llamafit import storage
+from llamafit.hardware.exit_cause import ExitCause, guess_exit_cause, read_kill_counts
+from llamafit.hardware.machine import Device, Machine
 from llamafit.hardware.nvidia import read_cards
-from llamafit.hardware.oom_kills import Fate, fate_of, read_kill_counts
-from llamafit.hardware.reservations import (
-    LaunchRecord,
-    Promise,
-    launches,
-    process_start,
-    resident_bytes,
-    save,
-)
-from llamafit.launch.planning import PlannedLaunch
+from llamafit.hardware.reservations import LaunchRecord, Reservation, process_start, resident_bytes
 from llamafit.llamacpp.address import addresses_of
 from llamafit.llamacpp.backends import HOST
-from llamafit.llamacpp.command import words_of
+from llamafit.llamacpp.command import Command, words_of
 from llamafit.memory.loading import is_mapped
 from llamafit.planner.plan import AT_START, Plan, summary
 
+RECORD_VERSION = 1
+_STORED_NAMES = {"reservations": "promises"}
+_MOST_BYTES = 1 << 56
+_LAST_TIME = 1 << 34  # later dates cannot be printed everywhere
 
-def record(planned: PlannedLaunch, pid: int) -> LaunchRecord:
-    plan, chosen = planned.plan, list(words_of(planned.command.chosen))
-    start = process_start(psutil.Process(pid))
-    launch = LaunchRecord(
-        pid, start, time.time(), summary(plan), chosen, _promises(plan), read_kill_counts()
+
+def record_plan(plan: Plan, command: Command, pid: int) -> LaunchRecord:
+    """For a server of one model."""
+    reservations = []
+    for pool in plan.device_pools:
+        if (device := pool.device) and pool.items:
+            maps_weights = device.traits.wraps_mapped_file and is_mapped(
+                plan.config, plan.placement
+            )
+            reservations.append(
+                reserve_device(
+                    device,
+                    pool.planned_bytes,
+                    start_bytes=pool.bytes_of(*AT_START),
+                    context_bytes=0 if device.limited else device.context_bytes,
+                    mapped_bytes=pool.bytes_of("weights") if maps_weights else 0,
+                )
+            )
+    in_ram = [item for item in plan.host.items if item.place == HOST]
+    ram = reserve_ram(
+        plan.inputs.machine,
+        sum(item.size_bytes for item in in_ram),
+        start_bytes=sum(item.size_bytes for item in in_ram if item.when == "start"),
+        mapped_bytes=plan.mapped_bytes,
     )
-    save(launch)
-    return launch
+    return record_launch(pid, summary(plan), command, [*reservations, ram])
 
 
-def _promises(plan: Plan) -> list[Promise]:
-    found = [
-        Promise(
-            name=device.name,
-            identity=device.identity,
-            pool=device.pool,
-            planned_bytes=pool.planned_bytes,
-            start_bytes=pool.bytes_of(*AT_START),
-            free_bytes=device.free_bytes + device.promised_bytes,
-            context_bytes=0 if device.limited else device.context_bytes,
-            mapped_bytes=pool.bytes_of("weights") if _maps_weights(plan, device) else 0,
-            carved_bytes=device.carved_bytes(pool.planned_bytes),
-        )
-        for pool in plan.device_pools
-        if (device := pool.device) and pool.items
-    ]
-    machine, items = plan.inputs.machine, [i for i in plan.host.items if i.place == HOST]
-    host = Promise(
+def reserve_device(
+    device: Device,
+    planned_bytes: int,
+    start_bytes: int,
+    context_bytes: int = 0,
+    mapped_bytes: int = 0,
+) -> Reservation:
+    return Reservation(
+        name=device.name,
+        identity=device.identity,
+        pool=device.pool,
+        planned_bytes=planned_bytes,
+        start_bytes=start_bytes,
+        free_bytes=device.free_bytes + device.reserved_bytes,
+        context_bytes=context_bytes,
+        mapped_bytes=mapped_bytes,
+        carved_bytes=device.carved_bytes(planned_bytes),
+    )
+
+
+def reserve_ram(
+    machine: Machine, planned_bytes: int, start_bytes: int = 0, mapped_bytes: int = 0
+) -> Reservation:
+    return Reservation(
         name=HOST,
         identity=HOST,
         pool=HOST,
-        planned_bytes=sum(item.size_bytes for item in items),
-        start_bytes=sum(item.size_bytes for item in items if item.when == "start"),
-        free_bytes=machine.ram_bytes + machine.promised_bytes,
+        planned_bytes=planned_bytes,
+        start_bytes=start_bytes,
+        free_bytes=machine.ram_bytes + machine.reserved_bytes,
         context_bytes=0,
-        mapped_bytes=plan.mapped_bytes,
+        mapped_bytes=mapped_bytes,
     )
-    return [*found, host]
 
 
-def _maps_weights(plan: Plan, device: Device) -> bool:
-    return device.traits.wraps_mapped_file and is_mapped(plan.config, plan.placement)
+def record_launch(
+    pid: int, title: str, command: Command, reservations: list[Reservation], is_router: bool = False
+) -> LaunchRecord:
+    """Writes the record, and removes those of servers that have ended."""
+    launch = LaunchRecord(
+        pid=pid,
+        process_start=process_start(psutil.Process(pid)),
+        started_at=time.time(),
+        summary=title,
+        flags=list(words_of(command.chosen)),
+        reservations=reservations,
+        kill_counts=read_kill_counts(),
+        is_router=is_router,
+    )
+    for path, earlier in _read_all():
+        if not earlier.process():
+            with contextlib.suppress(OSError):
+                path.unlink()
+    if state := storage.folder("state"):
+        stored = {
+            "version": RECORD_VERSION,
+            **storage.to_stored_names(asdict(launch), _STORED_NAMES),
+        }
+        storage.write_json(state / f"launch-{pid}-{launch.process_start:.0f}.json", stored)
+    return launch
+
+
+def launches() -> list[LaunchRecord]:
+    """The running servers and those that ended since the last launch, the oldest first."""
+    return sorted((launch for _, launch in _read_all()), key=lambda launch: launch.started_at)
+
+
+def _read_all() -> list[tuple[Path, LaunchRecord]]:
+    """A record that is damaged, or from a later release, is skipped."""
+    state, found = storage.folder("state"), []
+    with contextlib.suppress(OSError):
+        for path in state.glob("launch-*.json") if state else ():
+            with contextlib.suppress(ValueError, RecursionError):
+                found.append((path, _read(path)))
+    return found
+
+
+def _read(path: Path) -> LaunchRecord:
+    stored = storage.read_json(path)
+    launch = storage.convert(storage.from_stored_names(stored, _STORED_NAMES), LaunchRecord)
+    if stored.get("version") != RECORD_VERSION or not 0 <= launch.started_at < _LAST_TIME:
+        raise ValueError("not a record that this release can read")
+    for part in (*launch.reservations, launch.kill_counts):
+        if any(
+            isinstance(value, int) and abs(value) >= _MOST_BYTES for value in vars(part).values()
+        ):
+            raise ValueError("no size of a real machine")
+    return launch
 
 
 class ServerStatus(NamedTuple):
     record: LaunchRecord
     used_bytes: dict[str, int | None] | None  # by pool; None for a server that has ended
     addresses: tuple[str, ...] = ()  # where a running one listens
-    fate: Fate | None = None  # of one that has ended
+    exit_cause: ExitCause | None = None  # of one that has ended
 
 
 def server_statuses() -> list[ServerStatus]:
@@ -81,7 +155,9 @@ def server_statuses() -> list[ServerStatus]:
     running = [record for record in records if record.process()]
     if not running:
         return [
-            ServerStatus(record, None, fate=fate_of(record.kill_counts, record.started_at))
+            ServerStatus(
+                record, None, exit_cause=guess_exit_cause(record.kill_counts, record.started_at)
+            )
             for record in records[-1:]
         ]
     cards = read_cards()

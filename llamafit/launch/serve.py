@@ -7,7 +7,7 @@ from llamafit import storage
 from llamafit.errors import InputError
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, fetch, plan_launch
-from llamafit.launch.record import record
+from llamafit.launch.record import record_plan
 from llamafit.llamacpp import process, values
 from llamafit.llamacpp.address import require_free
 from llamafit.llamacpp.command import Command, build_command
@@ -38,7 +38,7 @@ def unplanned_launch(job: Job, stands_in: bool = False) -> UnplannedLaunch | Non
     return UnplannedLaunch(build_command(job.server().program, job.build, job.arguments), warnings)
 
 
-def plan_and_claim(job: Job) -> PlannedLaunch:
+def plan_and_reserve(job: Job) -> PlannedLaunch:
     """The claim is in this process's name, which the server takes over."""
     files = fetch(job)
     if isinstance(files, PlannedLaunch):
@@ -48,7 +48,7 @@ def plan_and_claim(job: Job) -> PlannedLaunch:
     with storage.launch_lock():
         planned = plan_launch(job, files)
         if planned.may_start(job):
-            record(planned, os.getpid())
+            record_plan(planned.plan, planned.command, os.getpid())
     return planned
 
 

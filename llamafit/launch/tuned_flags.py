@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from llamafit import storage
 from llamafit.errors import InputError
-from llamafit.hardware import profile
 from llamafit.hardware.machine import Machine
+from llamafit.hardware.measurements import Winner
 from llamafit.launch.flags import spelled_decisions
 from llamafit.launch.job import Job
 from llamafit.launch.probing import probed_plan
@@ -69,10 +69,10 @@ def winner_key(job: Job, plan: Plan) -> str:
     return storage.digest(identity)
 
 
-def with_preferences(job: Job, files: ModelFiles, plan: Plan) -> Plan:
+def apply_tuned_flags(job: Job, files: ModelFiles, plan: Plan) -> Plan:
     if not (plan.fits and plan.config.generates and plan.inputs.machine.parts and job.found.server):
         return plan
-    winner = profile.load()[0].winners.get(winner_key(job, plan))
+    winner = job.profile.profile.winners.get(winner_key(job, plan))
     if not winner:
         return plan
     choices = {
@@ -102,10 +102,10 @@ def _suits(plan: Plan, flag: str, value: str) -> bool:
     return plan.turn.users == 1 or flag not in _FOR_ONE_USER
 
 
-def _is_now_slower(tuned: Plan, plan: Plan, winner: profile.Winner) -> bool:
+def _is_now_slower(tuned: Plan, plan: Plan, winner: Winner) -> bool:
     """The estimate overrules a measurement only for another turn, or once memory is tighter."""
-    usual_bytes = max(plan.spilled_bytes, winner.spilled_bytes * _MORE_SPILL)
-    is_as_timed = tuned.spilled_bytes <= usual_bytes and winner.turn == plan.inputs.turn
+    usual_bytes = max(plan.ram_weight_bytes, winner.ram_weight_bytes * _MORE_SPILL)
+    is_as_timed = tuned.ram_weight_bytes <= usual_bytes and winner.turn == plan.inputs.turn
     slowdown = tuned.speed.turn_seconds / plan.speed.turn_seconds
     return not is_as_timed and slowdown > _MOST_SLOWDOWN
 
@@ -117,8 +117,8 @@ def plan_with(
 
     `machine` stands in for the base plan's, which then lends its context as it is."""
     # As a ceiling, an automatic context keeps the room that it leaves on a card. A pin would not.
-    pins_context = bool(machine or base.spilled_bytes)
-    settings = (*_HELD, "cache.context") if pins_context else _HELD
+    fixes_context = bool(machine or base.ram_weight_bytes)
+    settings = (*_HELD, "cache.context") if fixes_context else _HELD
     held = [(d, argument) for d, argument in spelled_decisions(base) if d.setting in settings]
     try:
         chosen = [_argument(flag, value) for flag, value in choices.items()]

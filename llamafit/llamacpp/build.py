@@ -114,13 +114,13 @@ def read_server(path: str, environment: Mapping[str, str]) -> Server:
     environment = {k: value for k, value in environment.items() if not k.startswith("LLAMA_")}
     environment[ASKED_VARIABLE] = "1"
     stamp = _stamp(path, environment)
-    text = storage.recall("version and help", stamp)
+    text = storage.read_cache("version and help", stamp)
     if text is None:
         text = _ask(path, environment, "--help")
         if "--ctx-size" not in parse_help(text).arities:
             raise ServerError(f"{path} does not answer --help as llama-server does. {HOW_TO_GET}")
         text = f"{_version(path, environment)}\n{text}"
-        storage.remember(text, "version and help", stamp)
+        storage.write_cache(text, "version and help", stamp)
     return Server(path, stamp, parse_help(text, build_number(text)), environment)
 
 

@@ -62,7 +62,7 @@ def can_hold(value: str) -> bool:
     return value.isprintable() and value == value.strip() and not re.search("[;#]", value)
 
 
-def with_short_tag(name: str) -> str:
+def shorten_tag(name: str) -> str:
     """The name that recent routers give a section: `a/b:UD-q4_0` becomes `a/b:Q4_0`."""
     before, colon, tag = name.rpartition(":")
     if not colon:
@@ -74,11 +74,11 @@ def with_short_tag(name: str) -> str:
 
 def section_name(name: str, others: Collection[str]) -> str:
     """The model's name, or the nearest one that a header can hold and no other section has."""
-    taken = {with_short_tag(other) for other in others} | {ALL_MODELS}
+    taken = {shorten_tag(other) for other in others} | {ALL_MODELS}
     safe = "".join("_" if c == "]" or not c.isprintable() else c for c in name).lstrip(" ") or "_"
-    if with_short_tag(safe) in taken:
+    if shorten_tag(safe) in taken:
         safe = safe.replace(":", "_")
-    while with_short_tag(safe) in taken:
+    while shorten_tag(safe) in taken:
         safe += "_"
     return safe
 

@@ -56,12 +56,12 @@ def measure(
         devices,
         tuning,
     )
-    text = storage.recall(*key)
+    text = storage.read_cache(*key)
     command = shlex.join([*server.program, "-m", shards[0], *shaping])
     log.debug("probe%s: %s", "" if text is None else " (cached)", command)
     if text is None:
         text = _run(server, shards[0], shaping)
-        storage.remember(text, *key)
+        storage.write_cache(text, *key)
     for line in text.splitlines():
         log.debug("  %s", line)
     return parse(text)

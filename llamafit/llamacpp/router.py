@@ -15,7 +15,7 @@ from llamafit.llamacpp import flags, process, values
 from llamafit.llamacpp.build import ANSWER_LIMIT_S, Server
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.flags import Flag
-from llamafit.llamacpp.presets import ALL_MODELS, UNNAMED, Section, with_short_tag
+from llamafit.llamacpp.presets import ALL_MODELS, UNNAMED, Section, shorten_tag
 
 DEFAULT_MODELS_MAX = 4
 LOAD_ON_STARTUP = "load-on-startup"
@@ -49,7 +49,7 @@ def listed_models(
         sources |= _in_folder(folder, build)
     for_all = preset.get(ALL_MODELS, {})
     sections = {
-        with_short_tag(name) if build.router_shortens_tags else name: section
+        shorten_tag(name) if build.router_shortens_tags else name: section
         for name, section in sorted(preset.items())
         if name != ALL_MODELS and (section or name != UNNAMED)
     }

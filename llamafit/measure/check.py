@@ -7,14 +7,13 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from llamafit import storage
-from llamafit.hardware import profile
 from llamafit.hardware.machine import Device, Measurement
-from llamafit.hardware.measurements import file_measurements
+from llamafit.hardware.measurements import store_measurements
 from llamafit.hardware.nvidia import read_cards
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, fetch, plan_launch
-from llamafit.launch.record import record
-from llamafit.measure import workload
+from llamafit.launch.record import record_plan
+from llamafit.measure import profile, workload
 from llamafit.measure.meter import MemoryMeter, PoolReading, spill_found
 from llamafit.measure.server import ServerDiedError, TrialServer, start_private_server
 from llamafit.model.sources import ModelFiles
@@ -35,7 +34,7 @@ _SLOWEST_TPS = 20  # for a small model, whose estimate leaves out the server's o
 _DOUBTFUL_SCRATCH_BYTES = 64 * MIB
 
 
-class Verdict(NamedTuple):
+class CheckResult(NamedTuple):
     readings: list[PoolReading]
     refused: list[str]  # parts of the workload that the server would not do
     failure: str | None = None  # how the server died, or that the driver spilled to RAM
@@ -45,13 +44,13 @@ class Verdict(NamedTuple):
     warnings: tuple[str, ...] = ()  # about the profile
 
     @property
-    def held(self) -> bool:
+    def passed(self) -> bool:
         return not self.failure and not any(reading.over for reading in self.readings)
 
     @property
     def margin_bytes(self) -> int | None:
         """The --margin that would have held."""
-        if self.failure or self.held:
+        if self.failure or self.passed:
             return self.tried_margin_bytes
         over = [r for r in self.readings if r.over and self._has_margin(r)]
         return max((round_up(r.excess_bytes + 1, _MARGIN_STEP_BYTES) for r in over), default=None)
@@ -80,24 +79,24 @@ class CheckObserver(Protocol):
         """Gives a function that takes the stage and the share that is done."""
 
 
-def run_check(job: Job, observer: CheckObserver) -> tuple[PlannedLaunch, Verdict | None]:
+def run_check(job: Job, observer: CheckObserver) -> tuple[PlannedLaunch, CheckResult | None]:
     """No verdict: nothing was started."""
     files = fetch(job)
     if isinstance(files, PlannedLaunch):
         return files, None
-    planned, verdict = _try(job, files, observer)
-    if not verdict:
+    planned, result = _try(job, files, observer)
+    if not result:
         return planned, None
-    survivor = None if verdict.failure else verdict
-    if verdict.out_of_memory and (found := _margin_that_holds(job, files, planned, observer)):
+    survivor = None if result.failure else result
+    if result.out_of_memory and (found := _margin_that_holds(job, files, planned, observer)):
         margin_bytes, survivor = found
-        verdict = verdict._replace(tried_margin_bytes=margin_bytes)
-    return planned, learn(planned.plan, verdict, survivor)
+        result = result._replace(tried_margin_bytes=margin_bytes)
+    return planned, learn(planned.plan, result, survivor)
 
 
 def _try(
     job: Job, files: ModelFiles, observer: CheckObserver, is_retry: bool = False
-) -> tuple[PlannedLaunch, Verdict | None]:
+) -> tuple[PlannedLaunch, CheckResult | None]:
     with contextlib.ExitStack() as stack:
         with storage.launch_lock():
             planned, cards = plan_launch(job, files), read_cards()
@@ -110,7 +109,7 @@ def _try(
             running = stack.enter_context(
                 start_private_server(planned.command, job.build, job.environment, more_flags)
             )
-            meter = MemoryMeter(record(planned, running.server.pid), cards)
+            meter = MemoryMeter(record_plan(plan, planned.command, running.server.pid), cards)
         if not is_retry:
             observer.started(planned)
         try:
@@ -119,12 +118,12 @@ def _try(
                 refused = _work(running, plan, advance)
             meter.finish(plan, job.list_devices)
         except ServerDiedError as death:
-            return planned, Verdict(meter.readings(plan), [], str(death), death.out_of_memory)
+            return planned, CheckResult(meter.readings(plan), [], str(death), death.out_of_memory)
         readings = meter.readings(plan)
         # Managed memory is made to move, and NVML does not count it as the process's.
         is_managed = "GGML_CUDA_ENABLE_UNIFIED_MEMORY" in job.environment
         spill = None if is_managed else spill_found(plan, readings, running.server.pid)
-        return planned, Verdict(readings, refused, spill, out_of_memory=bool(spill))
+        return planned, CheckResult(readings, refused, spill, out_of_memory=bool(spill))
 
 
 def _work(running: TrialServer, plan: Plan, advance: Callable[[str, float], None]) -> list[str]:
@@ -154,30 +153,30 @@ def _time_limit_s(plan: Plan, step: workload.Step) -> float:
 
 def _margin_that_holds(
     job: Job, files: ModelFiles, failed: PlannedLaunch, observer: CheckObserver
-) -> tuple[int, Verdict] | None:
+) -> tuple[int, CheckResult] | None:
     """A server that died does not tell how much it lacked, so wider margins are tried."""
     widest = max(pool.margin_bytes for pool in failed.plan.pools)
     for margin in (margin for margin in _WIDER_MARGINS if margin > widest):
         observer.retrying(margin)
         options = replace(job.options, margin=Size(margin), force=False)
-        _, verdict = _try(replace(job, options=options), files, observer, is_retry=True)
-        if verdict is None:
+        _, result = _try(replace(job, options=options), files, observer, is_retry=True)
+        if result is None:
             return None
-        if verdict.held:
-            return margin, verdict
+        if result.passed:
+            return margin, result
     return None
 
 
-def learn(plan: Plan, verdict: Verdict, survivor: Verdict | None) -> Verdict:
+def learn(plan: Plan, result: CheckResult, survivor: CheckResult | None) -> CheckResult:
     """`survivor` is the run that lived to its end: `verdict` itself, or one with a wider margin."""
     if not survivor:
-        return verdict
+        return result
     machine = plan.inputs.machine
     found = dict(_measured(plan, survivor))
-    if verdict.margin_bytes and not any(_explains_failure(plan, *entry) for entry in found.items()):
+    if result.margin_bytes and not any(_explains_failure(plan, *entry) for entry in found.items()):
         # No card shows the excess, so all that is known is the margin that made up for it.
         for device in plan.placement.devices:
-            lacking_bytes = max(verdict.margin_bytes - device.margin_bytes, 0)
+            lacking_bytes = max(result.margin_bytes - device.margin_bytes, 0)
             found[device] = _allowed_bytes(plan, device) + lacking_bytes
     # Another model may have made the driver load more of its kernels, so a figure only rises.
     measurements = [
@@ -186,9 +185,9 @@ def learn(plan: Plan, verdict: Verdict, survivor: Verdict | None) -> Verdict:
         if size_bytes > (machine.measured(device.name, "driver_bytes") or 0)
     ]
     if not measurements:
-        return verdict
-    saved, warnings = profile.update(lambda kept: file_measurements(kept, machine, measurements))
-    return verdict._replace(learnt=tuple(measurements) if saved else (), warnings=tuple(warnings))
+        return result
+    saved, warnings = profile.update(lambda kept: store_measurements(kept, machine, measurements))
+    return result._replace(learnt=tuple(measurements) if saved else (), warnings=tuple(warnings))
 
 
 def _allowed_bytes(plan: Plan, device: Device) -> int:
@@ -204,7 +203,7 @@ def _explains_failure(plan: Plan, device: Device, driver_bytes: int) -> bool:
     return driver_bytes > _allowed_bytes(plan, device) + device.margin_bytes
 
 
-def _measured(plan: Plan, survivor: Verdict) -> Iterator[tuple[Device, int]]:
+def _measured(plan: Plan, survivor: CheckResult) -> Iterator[tuple[Device, int]]:
     devices = {device.name: device for device in plan.inputs.machine.all_devices}
     for reading in survivor.readings:
         device = devices.get(reading.pool.name)
@@ -219,7 +218,7 @@ def _measured(plan: Plan, survivor: Verdict) -> Iterator[tuple[Device, int]]:
             yield device, least_bytes + scratch_bytes
 
 
-def _is_exact(reading: PoolReading, verdict: Verdict) -> bool:
+def _is_exact(reading: PoolReading, result: CheckResult) -> bool:
     """Whether a reading below the plan can only be the driver's doing, or the scratch pool's."""
     others = (item for item in reading.pool.items if item.kind not in ("driver", "scratch"))
-    return not verdict.refused and all(item.source == "measured" for item in others)
+    return not result.refused and all(item.source == "measured" for item in others)

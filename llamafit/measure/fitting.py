@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from llamafit.hardware.machine import Device, Machine, Measurement
-from llamafit.hardware.measurements import with_measurements
+from llamafit.hardware.measurements import apply_measurements
 from llamafit.llamacpp.backends import HOST
 from llamafit.measure.stopwatch import Timing
 from llamafit.planner.plan import Plan
@@ -71,7 +71,7 @@ def learn(machine: Machine, observations: Sequence[Observation]) -> list[Measure
         ]
 
     def predict(factors: Mapping[_Unknown, float]) -> list[float]:
-        tried = with_measurements(machine, scaled(factors))
+        tried = apply_measurements(machine, scaled(factors))
         return [
             seconds
             for plan, timing in observations
@@ -104,8 +104,10 @@ def _doubts(
 ) -> Iterator[tuple[_Unknown, float]]:
     for figure in ("ram_gbps", "cpu_tflops"):
         yield _Unknown(figure, (HOST,)), _DOUBTS[figure]
-    leads = (plan.placement.lead for plan, _ in observations)
-    for name in dict.fromkeys(lead.name for lead in leads if lead and not lead.integrated):
+    leads = (plan.placement.main_gpu for plan, _ in observations)
+    for name in dict.fromkeys(
+        main_gpu.name for main_gpu in leads if main_gpu and not main_gpu.integrated
+    ):
         for figure in ("upload_gbps", "mapped_upload_gbps"):
             yield _Unknown(figure, (name,)), _DOUBTS[figure]
     for group in _device_groups(machine, observations):

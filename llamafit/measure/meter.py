@@ -55,13 +55,16 @@ class MemoryMeter:
     def sample(self, cards: Sequence[NvmlCard]) -> None:
         used = resident_bytes(self.launch, cards)
         free = {card.uuid: card.free_bytes for card in cards}
-        for promise in self.launch.promises:
-            size = used[promise.name]
-            before, now = self._free_before.get(promise.identity), free.get(promise.identity)
+        for reservation in self.launch.reservations:
+            size = used[reservation.name]
+            before, now = (
+                self._free_before.get(reservation.identity),
+                free.get(reservation.identity),
+            )
             if size is None and before and now is not None:  # Windows, or a container's PIDs
-                size = max(before - now - promise.context_bytes, 0)
+                size = max(before - now - reservation.context_bytes, 0)
             if size is not None:
-                self.peaks[promise.name] = max(self.peaks.get(promise.name, 0), size)
+                self.peaks[reservation.name] = max(self.peaks.get(reservation.name, 0), size)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -90,18 +93,20 @@ class MemoryMeter:
             listed = [entry.device for entry in parse_listing(list_devices({}))]
             free = {device.name: device.free_bytes for device in listed if device.can_open}
             for device in unseen:
-                before = device.free_bytes + device.promised_bytes
+                before = device.free_bytes + device.reserved_bytes
                 if (fall := before - free.get(device.name, before)) > 0:
                     self.peaks[device.name] = fall
 
     def readings(self, plan: Plan) -> list[PoolReading]:
-        shared = [promise for promise in self.launch.promises if promise.pool == HOST]
+        shared = [
+            reservation for reservation in self.launch.reservations if reservation.pool == HOST
+        ]
         # A unified device that reports nothing is taken at its plan, unless the process holds it.
         host_bytes = 0
-        for promise in shared:
-            in_process = _in_process(plan, promise.name)
-            unreported_bytes = promise.mapped_bytes if in_process else promise.planned_bytes
-            host_bytes += self.peaks.get(promise.name, unreported_bytes)
+        for reservation in shared:
+            in_process = _in_process(plan, reservation.name)
+            unreported_bytes = reservation.mapped_bytes if in_process else reservation.planned_bytes
+            host_bytes += self.peaks.get(reservation.name, unreported_bytes)
         peaks = self.peaks | {HOST: host_bytes}
         return [PoolReading(pool, peaks.get(pool.name)) for pool in plan.pools if pool.items]
 
@@ -145,5 +150,5 @@ def _unplanned_shared_bytes(plan: Plan, pid: int) -> int:
     with contextlib.suppress(psutil.Error):
         pids |= {child.pid for child in psutil.Process(pid).children(recursive=True)}
     kinds = ("weights", "compute", "output", "scratch", "draft", "projector")
-    pinned_bytes = sum(plan.tally[HOST, kind] for kind in kinds) - plan.mapped_bytes
+    pinned_bytes = sum(plan.usage[HOST, kind] for kind in kinds) - plan.mapped_bytes
     return (windows.shared_gpu_bytes(pids) or 0) - pinned_bytes - _STAGING_BYTES

@@ -10,7 +10,7 @@ from llamafit import storage
 from llamafit.errors import LlamafitError
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
-from llamafit.launch.record import record
+from llamafit.launch.record import record_plan
 from llamafit.launch.tuned_flags import Choices
 from llamafit.measure.comparison import RaceRecord
 from llamafit.measure.fitting import Observation
@@ -129,7 +129,7 @@ class TimingSession:
         turns = [
             _LESSON._replace(prompt=min(_LESSON.prompt, timed.prompt)).within(self.turn.tokens)
         ]
-        if plan.spilled_bytes:
+        if plan.ram_weight_bytes:
             turns.append(_ON_THE_CPU)
         with (
             contextlib.suppress(ServerDiedError, TimeoutError),
@@ -155,7 +155,7 @@ class TimingSession:
                 server = stack.enter_context(
                     start_private_server(launch.command, job.build, job.environment)
                 )
-                record(launch, server.server.pid)
+                record_plan(launch.plan, launch.command, server.server.pid)
             server.wait_until_ready(self.deadline)
             deadline = self.deadline
             if self.timed_turn:  # the first plan may take it all: without it nothing is compared

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from llamafit.hardware.machine import Machine
-from llamafit.hardware.measurements import with_measurements
+from llamafit.hardware.measurements import apply_measurements
 from llamafit.launch.flags import spelled_decisions
 from llamafit.launch.job import Job
-from llamafit.launch.planning import PlannedLaunch, with_command
+from llamafit.launch.planning import PlannedLaunch, build_launch
 from llamafit.launch.tuned_flags import Choices, is_open, plan_with, words_of_choices
 from llamafit.llamacpp.command import Command, argument_for, build_command
 from llamafit.measure import comparison
@@ -62,7 +62,7 @@ def _ubatches(base: Plan) -> Iterator[Choices]:
         return
     usual, own = allowed.usual_ubatch(base.inputs), base.config.ubatch
     # A smaller one than usual can only gain by making room for weights.
-    least = usual if not base.spilled_bytes or own > usual else 0
+    least = usual if not base.ram_weight_bytes or own > usual else 0
     sizes = [size for size in _UBATCHES if least <= size < 2 * base.turn.prompt and size != own]
     sizes.sort(key=lambda size: (max(size / own, own / size), -size))
     for size in sizes[:_MOST_UBATCHES]:
@@ -76,7 +76,7 @@ def _others(job: Job, base: Plan) -> Iterator[Choices]:
         yield loading(job, pinned=not base.candidate.pinned_weights)
     if base.turn.users == 1:  # only one conversation is timed, and these gain less with several
         yield from (_OFFERED[offer.kind] for offer in offers(base) if offer.kind in _OFFERED)
-    if base.spilled_bytes and (cores := base.inputs.machine.cores):
+    if base.ram_weight_bytes and (cores := base.inputs.machine.cores):
         # A few cores can fill the RAM's bandwidth, and more then wait for each other.
         for threads in dict.fromkeys((cores // 2, cores - 1)):
             if threads:
@@ -98,17 +98,17 @@ def find_lessons(job: Job, base: Plan) -> list[Lesson]:
     for pinned in (False, True) if machine.can_pin_ram else (False,):
         mode = {flag: value for flag, value in loading(job, pinned).items() if is_open(job, flag)}
         # With weights in RAM already, a rival shows the other way of loading them.
-        if not pinned or (mode and not base.spilled_bytes):
+        if not pinned or (mode and not base.ram_weight_bytes):
             wanted.append(Lesson({**ubatch, **mode}, _with_less_room(base)))
     kinds = {device.description: device for device in reversed(base.placement.devices)}
-    if len(kinds) > 1 and not _pins_devices(job):
+    if len(kinds) > 1 and not _user_chose_devices(job):
         for device in kinds.values():
             others = tuple(other for other in machine.all_devices if other.name != device.name)
             wanted.append(Lesson(ubatch, replace(machine, devices=(device,), others=others)))
     return wanted
 
 
-def _pins_devices(job: Job) -> bool:
+def _user_chose_devices(job: Job) -> bool:
     asked = job.request.placement
     return bool(asked.devices or asked.split or asked.overrides or asked.split_mode != "layer")
 
@@ -136,13 +136,13 @@ def stock_command(job: Job, files: ModelFiles, base: Plan) -> Command | None:
         "cache.type_v": asked.type_v or "f16",
     }
     if base.candidate.type_k != as_stock["cache.type_k"]:
-        plan = best_plan(base.inputs.with_settings(as_stock))
+        plan = best_plan(base.inputs.change_settings(as_stock))
         if not plan:
             return None
     added = [a for decision, a in spelled_decisions(base) if decision.setting == "cache.context"]
     # It would take all of a card, whatever --vram says and other servers were promised.
     withheld_mib = [
-        max((device.detected_bytes or 0) - device.free_bytes, device.promised_bytes) // MIB
+        max((device.detected_bytes or 0) - device.free_bytes, device.reserved_bytes) // MIB
         for device in base.inputs.machine.devices
     ]
     if any(withheld_mib) and job.build.has("--fit-target"):
@@ -200,7 +200,7 @@ class Contest:
             if self.session.left_s <= 0:
                 return
             machine = self.base.inputs.machine
-            machine = with_measurements(machine, learn(machine, self.observations()))
+            machine = apply_measurements(machine, learn(machine, self.observations()))
             seconds = {
                 contender: estimate(contender.launch.plan, self.session.turn, machine).turn_seconds
                 for contender in (self.contenders[0], *waiting)
@@ -222,7 +222,7 @@ class Contest:
         return found
 
     def _enter(self, choices: Choices, plan: Plan) -> Contender:
-        launch = with_command(self.job, self.files.paths, plan)
+        launch = build_launch(self.job, self.files.paths, plan)
         name = " ".join(words_of_choices(choices))
         record = comparison.RaceRecord(changes=len(choices.keys() - {"-tb"}))
         self.contenders.append(Contender(name, launch, choices, record=record))
@@ -235,7 +235,7 @@ class Contest:
         if is_cut and ubatch > self.base.config.ubatch:
             return
         if plan := plan_with(self.job, self.files, self.base, rival.choices):
-            rival.launch = with_command(self.job, self.files.paths, plan)
+            rival.launch = build_launch(self.job, self.files.paths, plan)
             self.session.race(rival)
         else:
             rival.record.failure = "Not started: the server's probe refused it, or found no room."
@@ -245,7 +245,7 @@ class Contest:
             return
         plan = plan_with(self.job, self.files, self.base, *lesson)
         if plan and plan.placement.devices:
-            self.session.study(with_command(self.job, self.files.paths, plan))
+            self.session.study(build_launch(self.job, self.files.paths, plan))
 
     def _combined(self) -> Contender | None:
         """Every change that gained alone, and of each flag the best value."""

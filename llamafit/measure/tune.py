@@ -11,15 +11,13 @@ import psutil
 
 from llamafit import storage
 from llamafit.errors import InputError
-from llamafit.hardware import profile
 from llamafit.hardware.machine import Measurement
-from llamafit.hardware.measurements import file_measurements, with_measurements
-from llamafit.hardware.profile import Profile, Winner
+from llamafit.hardware.measurements import Profile, Winner, apply_measurements, store_measurements
 from llamafit.launch.job import Job
-from llamafit.launch.planning import PlannedLaunch, fetch, plan_inputs, with_command
+from llamafit.launch.planning import PlannedLaunch, build_launch, fetch, plan_inputs
 from llamafit.launch.probing import probed_plan
 from llamafit.launch.tuned_flags import Choices, is_open, winner_key
-from llamafit.measure import comparison
+from llamafit.measure import comparison, profile
 from llamafit.measure.fitting import estimate, learn
 from llamafit.measure.session import Contender, TimingSession
 from llamafit.measure.stopwatch import Timing
@@ -79,7 +77,7 @@ def run_tune(
         return files, None
     with _alone(observer.waiting):
         base = probed_plan(job, files, plan_inputs(job, files))  # without an earlier winner
-        planned = with_command(job, files.paths, base)
+        planned = build_launch(job, files.paths, base)
         if not base.config.generates:
             raise InputError(
                 "tune times a prompt and its reply, and this server would only embed or rerank. "
@@ -173,11 +171,11 @@ def _keep(
 ) -> profile.SaveResult:
     base = contest.base
     choices = {**winner.choices, **_choices_against_losers(contest, winner, learnt)}
-    spilled_bytes = winner.launch.plan.spilled_bytes
-    kept = Winner(base.inputs.model.name, choices, spilled_bytes, time.time(), base.inputs.turn)
+    ram_weight_bytes = winner.launch.plan.ram_weight_bytes
+    kept = Winner(base.inputs.model.name, choices, ram_weight_bytes, time.time(), base.inputs.turn)
 
     def change(stored: Profile) -> None:
-        file_measurements(stored, base.inputs.machine, learnt)
+        store_measurements(stored, base.inputs.machine, learnt)
         # An unfinished run that found nothing does not overrule an earlier one.
         if choices or not interrupted:
             stored.winners[winner_key(contest.job, base)] = kept
@@ -190,7 +188,7 @@ def _choices_against_losers(
 ) -> Choices:
     """With the new figures, the planner might prefer a plan that was just timed as slower."""
     inputs, won = contest.base.inputs, winner.launch.plan
-    afresh = solve(replace(inputs, machine=with_measurements(inputs.machine, learnt)))
+    afresh = solve(replace(inputs, machine=apply_measurements(inputs.machine, learnt)))
     losers = [
         contender.launch.plan
         for contender in contest.contenders

@@ -10,7 +10,7 @@ from llamafit.memory.caches import size_caches
 from llamafit.memory.compute import compute_residual
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.loading import loads_tied_output_again
-from llamafit.memory.placement import DeviceRole, Placement, Tally, bytes_at
+from llamafit.memory.placement import DeviceRole, Placement, Usage, bytes_at
 from llamafit.memory.slices import Slices, role_with_shares
 from llamafit.memory.snapshots import SlotSnapshot, size_snapshot
 from llamafit.model.addons import Encoder
@@ -33,46 +33,46 @@ class MemoryAccount:
     def __init__(self, config: Configuration) -> None:
         self.config, self.layout = config, config.layout
         self.caches = size_caches(config)
-        self._overheads: dict[tuple[str, DeviceRole], Tally] = {}
+        self._overheads: dict[tuple[str, DeviceRole], Usage] = {}
 
-    def tally(self, placement: Placement) -> Tally:
+    def usage(self, placement: Placement) -> Usage:
         """Everything but the checkpoints and the prompt cache."""
-        tally, config, layout = Tally(), self.config, self.layout
-        self._add_layers(tally, HOST, 0, placement.first)
-        self._add_layers(tally, HOST, placement.end, config.layer_count)
+        usage, config, layout = Usage(), self.config, self.layout
+        self._add_layers(usage, HOST, 0, placement.first)
+        self._add_layers(usage, HOST, placement.end, config.layer_count)
         roles = self.roles(placement)
         for device, start, end in placement.ranges():
-            self._add_layers(tally, device.name, start, end)
+            self._add_layers(usage, device.name, start, end)
             moved = [tensor for tensor in placement.moved if start <= tensor.layer < end]
             for kind, size in (
                 ("weights", sum(tensor.size_bytes for tensor in moved)),
                 ("lora", sum(tensor.lora_bytes for tensor in moved)),
             ):
-                tally[device.name, kind] -= size
-                tally[HOST, kind] += size
+                usage[device.name, kind] -= size
+                usage[HOST, kind] += size
             role = role_with_shares(config, placement, roles[device.name])
-            tally.update(self.overhead(device, role))
+            usage.update(self.overhead(device, role))
         if placement.shares:
-            tally.update(self._slices.moves(placement))
+            usage.update(self._slices.moves(placement))
         for device in config.machine.others:
-            tally.update(self.overhead(device, DeviceRole(idle=True)))
+            usage.update(self.overhead(device, DeviceRole(idle=True)))
         if layout.tied and layout.output and not loads_tied_output_again(config, placement):
-            tally[HOST, "weights"] -= layout.output.size_bytes
-        tally.update(self._host_overhead(placement, roles[HOST]))
-        tally.update(self.settled)
-        return +tally
+            usage[HOST, "weights"] -= layout.output.size_bytes
+        usage.update(self._host_overhead(placement, roles[HOST]))
+        usage.update(self.settled)
+        return +usage
 
     def roles(self, placement: Placement) -> dict[str, DeviceRole]:
         """Of each device in the placement, and of the host."""
-        layer_count, lead = self.config.layer_count, placement.lead
-        lead_role = self.lead_role(
+        layer_count, main_gpu = self.config.layer_count, placement.main_gpu
+        main_gpu_role = self.main_gpu_role(
             placement.first,
             placement.end,
             moves_experts=any(tensor.expert for tensor in placement.moved),
             moves_dense=any(not tensor.expert for tensor in placement.moved),
         )
         roles = {
-            device.name: (lead_role if device is lead else DeviceRole())._replace(
+            device.name: (main_gpu_role if device is main_gpu else DeviceRole())._replace(
                 idle=start == end, output=start < end == layer_count, pipelined=placement.pipelined
             )
             for device, start, end in placement.ranges()
@@ -80,15 +80,17 @@ class MemoryAccount:
         roles[HOST] = DeviceRole(
             output=not placement.first < placement.end == layer_count,
             pipelined=placement.pipelined,
-            copies_cache=lead is not None and lead_role.copies_cache,
+            copies_cache=main_gpu is not None and main_gpu_role.copies_cache,
         )
         return roles
 
-    def lead_role(self, first: int, end: int, moves_experts: bool, moves_dense: bool) -> DeviceRole:
+    def main_gpu_role(
+        self, first: int, end: int, moves_experts: bool, moves_dense: bool
+    ) -> DeviceRole:
         """What the first GPU copies from the host, when layers `first` to `end` are offloaded."""
         config, layout = self.config, self.layout
         if not config.host_weights.op_offload:
-            return DeviceRole(lead=True)
+            return DeviceRole(main_gpu=True)
         copied_bytes = max(
             layout.largest_placed_bytes,
             layout.largest_expert_bytes if moves_experts else 0,
@@ -96,7 +98,7 @@ class MemoryAccount:
             layout.largest_block_bytes if first > 0 else 0,
         )
         return DeviceRole(
-            lead=True,
+            main_gpu=True,
             copied_bytes=copied_bytes,
             copies_cache=first > 0 or not config.cache.offload,
             copies_output=not first < end == config.layer_count,
@@ -108,34 +110,34 @@ class MemoryAccount:
         rows = [sums.before for sums in self._layer_sums if sums.follows_layer]
         return [sum(column) for column in zip(*rows, strict=True)]
 
-    def overhead(self, device: Device, role: DeviceRole) -> Tally:
+    def overhead(self, device: Device, role: DeviceRole) -> Usage:
         """What a device takes beside its layers."""
         if (device.name, role) not in self._overheads:
             self._overheads[device.name, role] = self._find_overhead(device, role)
         return self._overheads[device.name, role]
 
-    def _find_overhead(self, device: Device, role: DeviceRole) -> Tally:
-        config, name, tally = self.config, device.name, Tally()
-        if role.idle and not role.lead:
+    def _find_overhead(self, device: Device, role: DeviceRole) -> Usage:
+        config, name, usage = self.config, device.name, Usage()
+        if role.idle and not role.main_gpu:
             if self.settled_bytes(name):
-                tally[name, "driver"] = config.machine.driver_bytes(device)
-            return tally
-        tally[name, "compute"] = compute.device_bytes(config, self.caches, device, role)
-        tally[name, "scratch"] = scratch.device_bytes(config, device, role)
-        tally[name, "driver"] = config.machine.driver_bytes(device)
+                usage[name, "driver"] = config.machine.driver_bytes(device)
+            return usage
+        usage[name, "compute"] = compute.device_bytes(config, self.caches, device, role)
+        usage[name, "scratch"] = scratch.device_bytes(config, device, role)
+        usage[name, "driver"] = config.machine.driver_bytes(device)
         if role.computes_logits:
-            tally[name, "output"] = outputs.sampling_bytes(config)
+            usage[name, "output"] = outputs.sampling_bytes(config)
         if config.loras:
-            tally[name, "lora"] = compute.lora_graph_bytes(config)
-        tally[name, "draft"] = self._drafting_bytes(device, role)
+            usage[name, "lora"] = compute.lora_graph_bytes(config)
+        usage[name, "draft"] = self._drafting_bytes(device, role)
         if role.copied_bytes:
-            tally[name, "kv"] = config.host_weights.expert_cache_mib * MIB
-        tally = self._corrected(tally, name, role)
+            usage[name, "kv"] = config.host_weights.expert_cache_mib * MIB
+        usage = self._corrected(usage, name, role)
         later_bytes = late_graphs.device_bytes(config, self.caches, device, role)
-        tally[name, "scratch"] += max(later_bytes - tally[name, "compute"], 0)
-        if role.lead and device.integrated and device.traits.has_vulkan_shaders:
-            tally[name, "scratch"] += self._pinned_bytes
-        return tally
+        usage[name, "scratch"] += max(later_bytes - usage[name, "compute"], 0)
+        if role.main_gpu and device.integrated and device.traits.has_vulkan_shaders:
+            usage[name, "scratch"] += self._pinned_bytes
+        return usage
 
     @cached_property
     def _pinned_bytes(self) -> int:
@@ -150,13 +152,13 @@ class MemoryAccount:
         return bytes_at(self.settled, place)
 
     @cached_property
-    def settled(self) -> Tally:
+    def settled(self) -> Usage:
         """What has its place however the layers are split."""
-        tally = tally_projector(self.config)
-        tally.update(self.layout.placed_bytes)
+        usage = projector_usage(self.config)
+        usage.update(self.layout.placed_bytes)
         if self.config.draft and not self.config.draft.follows_output:
-            tally.update(self._tally_draft_file(self.config.draft.devices))
-        return tally
+            usage.update(self._draft_file_usage(self.config.draft.devices))
+        return usage
 
     @cached_property
     def snapshot(self) -> SlotSnapshot:
@@ -164,13 +166,13 @@ class MemoryAccount:
         has_cache = own and not own.config.model.traits.borrows_cache
         return size_snapshot(self.config, self.caches, own.snapshot if own and has_cache else None)
 
-    def _corrected(self, tally: Tally, place: str, role: DeviceRole) -> Tally:
+    def _corrected(self, usage: Usage, place: str, role: DeviceRole) -> Usage:
         for (where, kind), residual in self.config.correction.residuals.items():
             if where == place:
-                tally[place, kind] += residual
+                usage[place, kind] += residual
         residual = compute_residual(self.config, place, role)
-        tally[place, "compute"] = max(tally[place, "compute"] + residual, 0)
-        return tally
+        usage[place, "compute"] = max(usage[place, "compute"] + residual, 0)
+        return usage
 
     @cached_property
     def _layer_sums(self) -> list[_LayerSums]:
@@ -194,35 +196,35 @@ class MemoryAccount:
             return [sum(pair) for pair in zip(undo, own.caches.kv_before, strict=True)]
         return undo
 
-    def _add_layers(self, tally: Tally, place: str, start: int, end: int) -> None:
+    def _add_layers(self, usage: Usage, place: str, start: int, end: int) -> None:
         for kind, follows_layer, before in self._layer_sums:
-            tally[place if follows_layer else HOST, kind] += before[end] - before[start]
+            usage[place if follows_layer else HOST, kind] += before[end] - before[start]
 
-    def _host_overhead(self, placement: Placement, role: DeviceRole) -> Tally:
-        config, tally = self.config, Tally()
+    def _host_overhead(self, placement: Placement, role: DeviceRole) -> Usage:
+        config, usage = self.config, Usage()
         has_tensors = bool(placement.moved or self.layout.largest_placed_bytes)
-        gpu_takes_prompts = placement.lead is not None and config.host_weights.op_offload
+        gpu_takes_prompts = placement.main_gpu is not None and config.host_weights.op_offload
         runs_layers = (role.output or placement.first > 0 or has_tensors) and not gpu_takes_prompts
-        tally[HOST, "compute"] = compute.host_bytes(config, role, runs_layers)
-        tally[HOST, "output"] = outputs.buffer_bytes(config)
+        usage[HOST, "compute"] = compute.host_bytes(config, role, runs_layers)
+        usage[HOST, "output"] = outputs.buffer_bytes(config)
         if role.output:
-            tally[HOST, "output"] += outputs.sampling_bytes(config)
+            usage[HOST, "output"] += outputs.sampling_bytes(config)
         if runs_layers:
-            tally[HOST, "scratch"] = scratch.blas_bytes(config)
-        tally[HOST, "process"] = _process_bytes(config)
-        tally[HOST, "draft"] = draft.handover_bytes(config)
+            usage[HOST, "scratch"] = scratch.blas_bytes(config)
+        usage[HOST, "process"] = _process_bytes(config)
+        usage[HOST, "draft"] = draft.handover_bytes(config)
         if config.uses_own_nextn and (own := self._draft_account):
-            tally[HOST, "draft"] += compute.host_bytes(own.config, role, runs_layers)
-            tally[HOST, "draft"] += tally[HOST, "output"]
+            usage[HOST, "draft"] += compute.host_bytes(own.config, role, runs_layers)
+            usage[HOST, "draft"] += usage[HOST, "output"]
         elif config.draft and config.draft.follows_output:
             devices = draft.devices_of(config, placement)
-            tally[HOST, "draft"] += bytes_at(self._tally_draft_file(devices), HOST)
-        tally = self._corrected(tally, HOST, role)
+            usage[HOST, "draft"] += bytes_at(self._draft_file_usage(devices), HOST)
+        usage = self._corrected(usage, HOST, role)
         later_bytes = late_graphs.host_bytes(
             config, placement.first > 0 or not config.cache.offload
         )
-        tally[HOST, "scratch"] += max(later_bytes - tally[HOST, "compute"], 0)
-        return tally
+        usage[HOST, "scratch"] += max(later_bytes - usage[HOST, "compute"], 0)
+        return usage
 
     @cached_property
     def _slices(self) -> Slices:
@@ -238,19 +240,19 @@ class MemoryAccount:
         config, own = self.config, self._draft_account
         size = draft.tapped_bytes(config)
         if own and config.uses_own_nextn and (role.output or role.copied_bytes):
-            role = role._replace(lead=True)  # a context of its own prepares its own inputs
+            role = role._replace(main_gpu=True)  # a context of its own prepares its own inputs
             size += compute.device_bytes(own.config, own.caches, device, role)
             size += scratch.device_bytes(own.config, device, role)
         if config.draft and config.draft.follows_output and role.output:
-            size += bytes_at(self._tally_draft_file((device,)), device.name)
+            size += bytes_at(self._draft_file_usage((device,)), device.name)
         return size
 
-    def _tally_draft_file(self, devices: tuple[Device, ...]) -> Tally:
-        tally, config, own = Tally(), self.config, self._draft_account
+    def _draft_file_usage(self, devices: tuple[Device, ...]) -> Usage:
+        usage, config, own = Usage(), self.config, self._draft_account
         if own and config.draft:
             for placement in draft.draft_placements(own.config, config.draft, devices):
-                tally |= draft.as_draft(config, own.config, placement, own.tally(placement))
-        return tally
+                usage |= draft.as_draft(config, own.config, placement, own.usage(placement))
+        return usage
 
 
 def _process_bytes(config: Configuration) -> int:
@@ -261,18 +263,18 @@ def _process_bytes(config: Configuration) -> int:
     return size
 
 
-def tally_projector(config: Configuration) -> Tally:
-    tally = Tally()
+def projector_usage(config: Configuration) -> Usage:
+    usage = Usage()
     if not config.projector:
-        return tally
+        return usage
     projector, place = config.projector
-    tally[place, "projector"] += projector.size_bytes
+    usage[place, "projector"] += projector.size_bytes
     for encoder in projector.encoders:
         # Its backend has a scratch pool of its own, and the host holds the input's pixels.
         scratch_bytes = 2 * encoder.positions * (encoder.width + encoder.ffn_width)
-        tally[place, "projector"] += _compute_bytes(encoder, config.cache.flash) + scratch_bytes
-        tally[HOST, "projector"] += 8 * encoder.positions * encoder.width
-    return tally
+        usage[place, "projector"] += _compute_bytes(encoder, config.cache.flash) + scratch_bytes
+        usage[HOST, "projector"] += 8 * encoder.positions * encoder.width
+    return usage
 
 
 def _compute_bytes(encoder: Encoder, flash: bool) -> int:

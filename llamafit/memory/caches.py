@@ -89,7 +89,7 @@ def size_caches(config: Configuration) -> CacheSizes:
     else:
         recurrent = [probed_state * slots // len(blocks)] * len(blocks)
         slot_state_bytes = probed_state
-        if config.cache.shared and not config.build.has_window_sized_checkpoints:
+        if config.cache.unified and not config.build.has_window_sized_checkpoints:
             slot_state_bytes *= slots  # it may be a window, all of which one slot can fill
 
     undo = [0] * len(blocks)

@@ -94,7 +94,7 @@ def device_bytes(
 ) -> int:
     phases = _phases(config)
     masks = _masks(config, phases)
-    if not role.lead:
+    if not role.main_gpu:
         masks = masks._replace(f32_bytes=0)
     copies_as_f16 = config.build.reserves_f16_cache_copy and device.traits.has_cuda_kernels
     if copies_as_f16 and (f16_bytes := f16_cache_copy_bytes(config)):
@@ -265,4 +265,4 @@ def probed_graph(config: Configuration, place: str, role: DeviceRole, residual: 
 
 def _duties(role: DeviceRole) -> tuple[bool, ...]:
     copies = role.copied_bytes > 0, role.copies_cache, role.copies_output
-    return role.lead, role.idle, role.output, *copies
+    return role.main_gpu, role.idle, role.output, *copies

@@ -21,7 +21,7 @@ class CacheSettings(NamedTuple):
     type_k: str = "f16"
     type_v: str = "f16"
     slots: int = 4
-    shared: bool = True  # one cache for all slots
+    unified: bool = True  # one cache for all slots
     flash: bool = True
     swa_full: bool = False
     offload: bool = True
@@ -31,7 +31,7 @@ class CacheSettings(NamedTuple):
     @property
     def streams(self) -> int:
         """How many separate caches there are."""
-        return 1 if self.shared else self.slots
+        return 1 if self.unified else self.slots
 
     @property
     def cells(self) -> int:

@@ -8,7 +8,7 @@ from llamafit.llamacpp.cache_types import bytes_of_32
 from llamafit.llamacpp.request import Outputs
 from llamafit.memory import compute
 from llamafit.memory.configuration import Configuration, DraftSettings, ProbeCorrection, Speculation
-from llamafit.memory.placement import DeviceRole, Placement, Tally, offloaded_range, without_gpus
+from llamafit.memory.placement import DeviceRole, Placement, Usage, offloaded_range, without_gpus
 from llamafit.model import drafts
 from llamafit.model.shape import Model
 
@@ -105,14 +105,14 @@ def draft_placements(
     return placements or [without_gpus(config)]
 
 
-def as_draft(main: Configuration, own: Configuration, placement: Placement, tally: Tally) -> Tally:
+def as_draft(main: Configuration, own: Configuration, placement: Placement, usage: Usage) -> Usage:
     """What a draft file adds to its model, from the tally that it would have as a server."""
     has_output = placement.first < placement.end == own.layer_count
     output = (placement.devices[-1].name if has_output else HOST), "compute"
-    tally[output] = max(tally[output], _head_graph_bytes(main, own, placement.pipelined))
+    usage[output] = max(usage[output], _head_graph_bytes(main, own, placement.pipelined))
     contexts = main.cache.slots if main.build.has_draft_context_per_slot else 1
-    added = Tally()
-    for (place, kind), size in tally.items():
+    added = Usage()
+    for (place, kind), size in usage.items():
         if kind == "process":
             added[place, "draft"] += size - main.machine.assumptions.process_bytes
         elif kind == "weights":

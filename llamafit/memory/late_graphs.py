@@ -50,7 +50,7 @@ def _below_vulkan_limit_bytes(
     A smaller graph then runs them on the GPU."""
     if vulkan.attention_falls_to_cpu(config):
         context = vulkan.most_cells_without_flash(config.model, config.ubatch)
-        shorter = replace(config, cache=config.cache._replace(context=context, shared=True))
+        shorter = replace(config, cache=config.cache._replace(context=context, unified=True))
         # Measured: such a graph holds the scores twice.
         return compute.device_bytes(shorter, caches, device, role) + vulkan.TENSOR_LIMIT_BYTES
     logits_bytes = 4 * config.model.vocabulary * logit_rows(config)

@@ -31,12 +31,12 @@ def may_pin_weights(config: Configuration, placement: Placement, size_bytes: int
 
     amdgpu's GTT is half of RAM by default. Past that, ggml-vulkan puts them on the card.
     """
-    lead = placement.lead
-    if not lead or not lead.traits.has_vulkan_shaders:
+    main_gpu = placement.main_gpu
+    if not main_gpu or not main_gpu.traits.has_vulkan_shaders:
         return True
-    if lead.integrated:  # they would come out of its own limit
+    if main_gpu.integrated:  # they would come out of its own limit
         return False
-    return size_bytes <= (lead.gtt_bytes or config.machine.ram_total_bytes // 2) * _GTT_SHARE
+    return size_bytes <= (main_gpu.gtt_bytes or config.machine.ram_total_bytes // 2) * _GTT_SHARE
 
 
 def may_repack(config: Configuration, placement: Placement) -> bool:

@@ -8,11 +8,11 @@ from llamafit.memory.configuration import Configuration
 from llamafit.memory.weights import MovableTensor
 
 # Bytes by place (a device's name, or HOST) and kind of item.
-Tally = Counter[tuple[str, str]]
+Usage = Counter[tuple[str, str]]
 
 
-def bytes_at(tally: Tally, place: str) -> int:
-    return sum(size for (where, _), size in tally.items() if where == place)
+def bytes_at(usage: Usage, place: str) -> int:
+    return sum(size for (where, _), size in usage.items() if where == place)
 
 
 class Placement(NamedTuple):
@@ -31,7 +31,7 @@ class Placement(NamedTuple):
         return self.first + sum(self.counts)
 
     @property
-    def lead(self) -> Device | None:
+    def main_gpu(self) -> Device | None:
         """The first local GPU. It prepares the inputs, and does every upload."""
         return next((device for device in self.devices if not device.traits.is_remote), None)
 
@@ -51,7 +51,7 @@ class Placement(NamedTuple):
 class DeviceRole(NamedTuple):
     """What a device does besides running its own layers, as far as it changes its buffers."""
 
-    lead: bool = False
+    main_gpu: bool = False
     idle: bool = False  # has no layers
     output: bool = False  # holds the output layer
     pipelined: bool = False
@@ -65,7 +65,7 @@ class DeviceRole(NamedTuple):
         return self.output or self.copies_output
 
 
-def spilled_bytes(config: Configuration, placement: Placement) -> int:
+def ram_weight_bytes(config: Configuration, placement: Placement) -> int:
     """Weights that are read on the host for each token, or would be on a GPU."""
     layout = config.layout
     on_devices = layout.size_before[placement.end] - layout.size_before[placement.first]

@@ -67,7 +67,7 @@ def device_bytes(config: Configuration, device: Device, role: DeviceRole) -> int
     else:
         size = _pool_bytes(config, device, role)
     size += _exchange_bytes(config)
-    if not role.lead:
+    if not role.main_gpu:
         size += _UNPROBED_ACTIVATIONS * 4 * config.ubatch * config.model.width
     return size
 
@@ -185,7 +185,7 @@ def _may_drop_outgrown(config: Configuration, device: Device) -> bool:
     That is relied on only for a context that the user gave, on a card that the server may fill.
     Windows' drivers fail no allocation, but spill to RAM.
     """
-    may_fill_card = not (device.limited or device.integrated or device.promised_bytes)
+    may_fill_card = not (device.limited or device.integrated or device.reserved_bytes)
     drops = config.build.drops_outgrown_scratch and not config.machine.is_windows
     return drops and may_fill_card and config.context_is_given
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from llamafit.hardware.machine import Device
 from llamafit.memory.caches import CacheSizes
 from llamafit.memory.configuration import Configuration
-from llamafit.memory.placement import DeviceRole, Placement, Tally
+from llamafit.memory.placement import DeviceRole, Placement, Usage
 from llamafit.memory.scratch import sliced_bytes
 from llamafit.memory.weights import WeightLayout
 from llamafit.model.header import Tensor
@@ -53,7 +53,7 @@ def role_with_shares(config: Configuration, placement: Placement, role: DeviceRo
         return role
     if config.split_mode == "row":
         return role._replace(idle=False)
-    return DeviceRole(lead=True, output=placement.end == config.layer_count)
+    return DeviceRole(main_gpu=True, output=placement.end == config.layer_count)
 
 
 class Slices:
@@ -75,13 +75,13 @@ class Slices:
                 self.parts += _caches(config.model, caches, draft_before, cuts)
         self._sums: dict[object, tuple[dict[str, list[int]], Counter[_Part]]] = {}
 
-    def moves(self, placement: Placement) -> Tally:
+    def moves(self, placement: Placement) -> Usage:
         """What each device gains, or loses if negative, against a split by layer."""
-        tally = Tally()
+        usage = Usage()
         before, alike = self._summed(placement)
         for device, start, end in placement.ranges():
             for kind, sums in before.items():
-                tally[device.name, kind] -= sums[end] - sums[start]
+                usage[device.name, kind] -= sums[end] - sums[start]
         owners = self._row_owners(placement) if self.by_rows else placement.devices
         shares = (*placement.shares, *[0.0] * len(owners))[: len(owners)]
         for part, count in alike.items():
@@ -89,10 +89,10 @@ class Slices:
                 size = math.ceil(part.size_bytes * fraction)
                 if self.by_rows and size > _PAGE_BYTES // 2:  # each slice is an allocation
                     size = round_up(size, _PAGE_BYTES)
-                tally[device.name, part.kind] += size * count
+                usage[device.name, part.kind] += size * count
         for device, share in zip(owners, shares, strict=True):
-            tally[device.name, "scratch"] += int(self.converted_bytes * share / sum(shares))
-        return tally
+            usage[device.name, "scratch"] += int(self.converted_bytes * share / sum(shares))
+        return usage
 
     def _row_owners(self, placement: Placement) -> Sequence[Device]:
         """Split buffers read --tensor-split in the backend's own order, and ignore --device."""

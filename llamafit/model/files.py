@@ -126,10 +126,10 @@ def read_parts(
 def read_local(path: str) -> File:
     """Where the tokenizer ends is remembered, since walking over it is most of the time."""
     key = "spans", storage.file_stamp(path)
-    known = json.loads(storage.recall(*key) or "[]")
+    known = json.loads(storage.read_cache(*key) or "[]")
     spans = {bytes.fromhex(start): (length, bytes.fromhex(end)) for start, length, end in known}
     header = read_parts(path, spans=spans)
     if len(spans) != len(known):
         rows = [(start.hex(), length, end.hex()) for start, (length, end) in spans.items()]
-        storage.remember(json.dumps(rows), *key)
+        storage.write_cache(json.dumps(rows), *key)
     return File(path, header, path)

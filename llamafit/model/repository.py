@@ -35,12 +35,12 @@ class Repository:
         from llamafit.model import hub
 
         sizes = hub.list_files(self.name, self.settings)
-        storage.remember(json.dumps(list(sizes)), "listing", self.name)
+        storage.write_cache(json.dumps(list(sizes)), "listing", self.name)
         return sizes
 
     def choose(self, wanted: HubModel) -> ChosenFiles:
         # The last listing tells whether the cache lacks a better match, or a projector.
-        listing = storage.recall("listing", self.name)
+        listing = storage.read_cache("listing", self.name)
         if listing:
             choice = hub_files.choose(wanted, json.loads(listing))
         else:
@@ -59,7 +59,7 @@ class Repository:
 
     def choose_draft(self, wanted: HubModel, kinds: Collection[str]) -> str | None:
         """None where the repository ships no draft file of these kinds."""
-        listing = storage.recall("listing", self.name)
+        listing = storage.read_cache("listing", self.name)
         found = hub_files.choose_draft(
             wanted, kinds, json.loads(listing) if listing else self.cached
         )

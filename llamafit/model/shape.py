@@ -64,7 +64,7 @@ class Model:
         """What -ngl counts: the blocks, and the output layer after them."""
         return len(self.blocks) + 1
 
-    def with_layer_count(self, count: int) -> "Model":
+    def set_layer_count(self, count: int) -> "Model":
         """A looped model's added layers come after its blocks, with a cache and no weights."""
         return replace(self, blocks=tuple(islice(cycle(self.blocks), max(count - 1, 1))))
 

@@ -62,7 +62,7 @@ def open_files(request: Request, environment: Mapping[str, str]) -> ModelFiles:
         )
     else:
         files = ModelFiles(_open(request.model.path, request.model.url, request.hub, environment))
-    return with_addons(files, request, environment)
+    return open_addons(files, request, environment)
 
 
 def shipped_draft(repository: Repository, wanted: HubModel, asked: DraftRequest) -> File | None:
@@ -73,7 +73,7 @@ def shipped_draft(repository: Repository, wanted: HubModel, asked: DraftRequest)
     return _ShippedDraft(*repository.open(path)) if path else None
 
 
-def with_addons(files: ModelFiles, request: Request, environment: Mapping[str, str]) -> ModelFiles:
+def open_addons(files: ModelFiles, request: Request, environment: Mapping[str, str]) -> ModelFiles:
     projector, draft, hub = request.projector, request.draft, request.hub
     if projector.automatic and (projector.path or projector.url):
         files = files._replace(projector=_open(projector.path, projector.url, hub, environment))

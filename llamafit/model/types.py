@@ -26,10 +26,10 @@ class TypeTables(NamedTuple):
 def type_tables() -> TypeTables:
     package = importlib.util.find_spec("gguf")
     key = "gguf types", storage.file_stamp(package and package.origin or "")
-    text = storage.recall(*key)
+    text = storage.read_cache(*key)
     if text is None:
         text = _read_from_gguf()
-        storage.remember(text, *key)
+        storage.write_cache(text, *key)
     types, quants = json.loads(text)
     return TypeTables({number: TensorType(*row) for number, *row in types}, dict(quants))
 

@@ -10,7 +10,7 @@ from llamafit.hardware.machine import Machine
 from llamafit.launch.job import Job
 from llamafit.llamacpp import flags
 from llamafit.llamacpp.command import Command, build_command
-from llamafit.llamacpp.presets import with_short_tag
+from llamafit.llamacpp.presets import shorten_tag
 from llamafit.llamacpp.router import ListedModel
 from llamafit.model.library import StoredModel
 from llamafit.multi import llama_swap
@@ -57,7 +57,7 @@ def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Writ
     for model in stored:
         if planned := several.launches.get(model.name):
             # Under the router's own name for it, a cached model is not listed a second time.
-            short = with_short_tag(model.name)
+            short = shorten_tag(model.name)
             in_cache = model.source == "hub" and short not in sections
             name = short if in_cache else model.name
             sections[name] = model_section(

@@ -44,7 +44,7 @@ class JointPlan:
 
     def peak_bytes(self, pool: str) -> int:
         """The most that models loaded at once can take."""
-        sizes = (self.pools.footprint(plan)[pool] for plan in self.plans.values())
+        sizes = (self.pools.pool_sizes(plan)[pool] for plan in self.plans.values())
         return shares.peak_bytes(sizes, self.count)
 
 
@@ -78,8 +78,10 @@ class _Rounds:
         return JointPlan(self.pools, sharing.count, sharing.plans, self.left_out, one_more)
 
     def _admit(self, name: str, inputs: PlanInputs) -> None:
-        may_spill = self.models[name].may_spill
-        inputs = replace(inputs, longest_context=None, host_cache_bytes=None, may_spill=may_spill)
+        may_move_weights = self.models[name].may_move_weights
+        inputs = replace(
+            inputs, longest_context=None, host_cache_bytes=None, may_move_weights=may_move_weights
+        )
         inputs = self.pools.within(inputs, self.pools.capacity)
         member = None
         if not inputs.model.traits.needs_probe:
@@ -111,12 +113,12 @@ class _Rounds:
         """Puts the confirmed plan in place of the computed one. False: that spoils the sharing."""
         member, computed, room = sharing.members[name], sharing.plans[name], sharing.room(name)
         plan = self._confirmed(name, computed.inputs)
-        if plan and not self.pools.holds(plan, room):
+        if plan and not self.pools.fits_within(plan, room):
             plan = self._confirmed(name, self.pools.within(plan.inputs, room))
         if not plan:
             sharing.remove(name)
             return False
-        holds = self.pools.holds(plan, room)
+        holds = self.pools.fits_within(plan, room)
         is_worse = (
             sharing.count > 1 and member.is_harmed_by(plan) and not member.is_harmed_by(computed)
         )

@@ -9,8 +9,8 @@ from llamafit.launch import names
 from llamafit.launch.job import Job
 from llamafit.model import library
 from llamafit.model.library import Library, StoredModel
-from llamafit.model.sources import ModelFiles, with_addons
-from llamafit.multi.models import OpenModel, Progress, job_for_model, with_files
+from llamafit.model.sources import ModelFiles, open_addons
+from llamafit.multi.models import OpenModel, Progress, job_for_model, prepare_model
 from llamafit.planner.confirm import unconfirmed
 from llamafit.planner.plan import Plan
 
@@ -59,5 +59,5 @@ def open_stored(job: Job, model: StoredModel, machine: Machine, with_projector: 
     child = job_for_model(job, own)
     if why := child.why_unplannable():
         raise InputError(f"it cannot be planned: {why}.")
-    files = with_addons(ModelFiles(model.file), child.request, job.environment)
-    return with_files(child, files, job, machine)
+    files = open_addons(ModelFiles(model.file), child.request, job.environment)
+    return prepare_model(child, files, job, machine)

@@ -89,17 +89,17 @@ def plan_for_sets(
     members = {name: as_member(inputs, pools) for name, inputs in models.items()}
     fitting = {name: member for name, member in members.items() if member}
     residents = _residents(fitting, pools)
-    footprints = [pools.footprint(fitting[name].least) for name in residents]
-    reserved = {pool: sum(sizes[pool] for sizes in footprints) for pool in pools.capacity}
+    sizes_by_model = [pools.pool_sizes(fitting[name].least) for name in residents]
+    reserved = {pool: sum(sizes[pool] for sizes in sizes_by_model) for pool in pools.capacity}
     the_rest = replace(pools, reserved=reserved)
 
     sociable = {}
     for name, member in fitting.items():
-        inputs = replace(member.inputs, may_spill=not member.alone.whole)
+        inputs = replace(member.inputs, may_move_weights=not member.alone.fully_offloaded)
         beside = None if name in residents else as_member(inputs, the_rest)
         # A model that spills fills the cards whatever it is given, and leaves no room for more.
         if beside and not member.is_harmed_by(beside.alone):
-            sociable[name] = replace(models[name], may_spill=inputs.may_spill)
+            sociable[name] = replace(models[name], may_move_weights=inputs.may_move_weights)
     solitary = {name: models[name] for name in models if name not in (*sociable, *residents)}
 
     shared = plan_together(sociable, the_rest, counts, confirm)
@@ -124,8 +124,8 @@ def _residents(members: Mapping[str, Member], pools: SharedPools) -> list[str]:
     left = {pool: int(size * _RESIDENTS_SHARE) for pool, size in pools.capacity.items()}
     residents = []
     for name in sorted(embedders, key=lambda name: members[name].inputs.model.size_bytes):
-        if pools.holds(members[name].least, left):
-            taken = pools.footprint(members[name].least)
+        if pools.fits_within(members[name].least, left):
+            taken = pools.pool_sizes(members[name].least)
             left = {pool: size - taken[pool] for pool, size in left.items()}
             residents.append(name)
     return residents
@@ -140,13 +140,17 @@ def sets_that_fit(joint: JointPlan, most_members: int, most_sets: int) -> list[t
         return plans[name].config.generates, plans[name].inputs.model.size_bytes
 
     order = sorted(plans, key=embedders_first)
-    footprints = {name: joint.pools.footprint(plans[name]) for name in order}
+    sizes_by_model = {name: joint.pools.pool_sizes(plans[name]) for name in order}
     best = (
-        next(shares.largest_sets({name: footprints[name]} | footprints, capacity, most_members))
+        next(
+            shares.largest_sets(
+                {name: sizes_by_model[name]} | sizes_by_model, capacity, most_members
+            )
+        )
         for name in order
     )
     found: dict[tuple[str, ...], None] = {}
-    for members in chain(best, shares.largest_sets(footprints, capacity, most_members)):
+    for members in chain(best, shares.largest_sets(sizes_by_model, capacity, most_members)):
         if len(found) == most_sets:
             break
         if len(members) > 1:

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from llamafit.errors import InputError, UnreachableError
-from llamafit.hardware.limits import with_device_budgets
+from llamafit.hardware.limits import apply_device_limits
 from llamafit.hardware.machine import Machine
 from llamafit.launch.job import Job
-from llamafit.launch.planning import PlannedLaunch, plan_inputs, with_command
+from llamafit.launch.planning import PlannedLaunch, build_launch, plan_inputs
 from llamafit.launch.probing import probed_plan
-from llamafit.launch.tuned_flags import with_preferences
+from llamafit.launch.tuned_flags import apply_tuned_flags
 from llamafit.llamacpp import flags
 from llamafit.llamacpp.arguments import Argument, SplitLine, as_typed, read_arguments, to_request
 from llamafit.llamacpp.router import DEFAULT_MODELS_MAX, Words
@@ -47,8 +47,8 @@ class SeveralPlans(NamedTuple):
     launches: dict[str, PlannedLaunch]  # each is shown against the whole machine
     left_out: dict[str, LeftOut]
 
-    def footprint(self, name: str) -> dict[str, int]:
-        return self.joint.pools.footprint(self.joint.plans[name])
+    def pool_sizes(self, name: str) -> dict[str, int]:
+        return self.joint.pools.pool_sizes(self.joint.plans[name])
 
     def peak_bytes(self, pool: str) -> int:
         return self.joint.peak_bytes(pool)
@@ -113,10 +113,12 @@ def open_model(job: Job, parent: Job, machine: Machine, may_set_role: bool = Tru
         raise InputError("it names no model. Give its section `model` or `hf-repo`.")
     if why := job.why_unplannable():
         raise InputError(f"it cannot be planned: {why}.")
-    return with_files(job, open_files(job.request, job.environment), parent, machine, may_set_role)
+    return prepare_model(
+        job, open_files(job.request, job.environment), parent, machine, may_set_role
+    )
 
 
-def with_files(
+def prepare_model(
     job: Job, files: ModelFiles, parent: Job, machine: Machine, may_set_role: bool = True
 ) -> OpenModel:
     if kind_by_header(files.model.header) == "draft":
@@ -142,7 +144,7 @@ def _machine_for(job: Job, parent: Job, machine: Machine) -> Machine:
     if job.request.placement.rpc != parent.request.placement.rpc:
         raise InputError("it has `rpc` to itself. Give --rpc on the line, for all models.")
     everything = replace(machine, devices=tuple(machine.as_listed), others=())
-    return with_device_budgets(everything, Options(margin=job.options.margin), job.request)
+    return apply_device_limits(everything, Options(margin=job.options.margin), job.request)
 
 
 def open_models(
@@ -181,19 +183,19 @@ def plan_several(
         if name in joint.plans:
             plan = joint.plans[name] = _as_tuned(models[name], name, joint)
             plan = replace(plan, inputs=replace(plan.inputs, machine=inputs.machine))
-            launches[name] = with_command(job, files.paths, plan)
+            launches[name] = build_launch(job, files.paths, plan)
     return SeveralPlans(joint, launches, dict(joint.left_out))
 
 
 def _as_tuned(model: OpenModel, name: str, joint: JointPlan) -> Plan:
     """The plan with the flags that `tune` found fastest, if the other models leave it the room."""
     plan, pools = joint.plans[name], joint.pools
-    tuned = with_preferences(model.job, model.files, plan)
+    tuned = apply_tuned_flags(model.job, model.files, plan)
     if tuned is plan:
         return plan
-    footprints = {other: pools.footprint(its_plan) for other, its_plan in joint.plans.items()}
+    sizes_by_model = {other: pools.pool_sizes(its_plan) for other, its_plan in joint.plans.items()}
     limits = {}
     for pool, capacity in pools.capacity.items():
-        sizes = {other: footprint[pool] for other, footprint in footprints.items()}
+        sizes = {other: pool_sizes[pool] for other, pool_sizes in sizes_by_model.items()}
         limits[pool] = max(shares.room_bytes(name, sizes, joint.count, capacity), sizes[name])
-    return tuned if pools.holds(tuned, limits) else plan
+    return tuned if pools.fits_within(tuned, limits) else plan

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from llamafit.hardware.machine import Device, Machine
 from llamafit.llamacpp.backends import HOST
-from llamafit.multi.shares import Footprint
+from llamafit.multi.shares import PoolSizes
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 
@@ -20,7 +20,7 @@ class SharedPools:
     """RAM, and each device's own memory or, for an integrated one, its ceiling within RAM."""
 
     machine: Machine
-    reserved: Footprint = field(default_factory=dict)  # for what runs beside the models
+    reserved: PoolSizes = field(default_factory=dict)  # for what runs beside the models
 
     @property
     def shown(self) -> list[str]:
@@ -57,7 +57,7 @@ class SharedPools:
             return 0 if device.limited else device.context_bytes
         return self.machine.assumptions.cuda_context_bytes if device.traits.has_nvml else 0
 
-    def footprint(self, plan: Plan) -> dict[str, int]:
+    def pool_sizes(self, plan: Plan) -> dict[str, int]:
         """What the plan's process takes of each pool, with any wider margin that it asks for."""
         sizes = dict.fromkeys(self.capacity, 0)
         for pool in (*plan.device_pools, plan.host):
@@ -70,11 +70,11 @@ class SharedPools:
             sizes[COMMIT] = plan.committed_bytes
         return sizes
 
-    def holds(self, plan: Plan, limits: Footprint) -> bool:
-        sizes = self.footprint(plan)
+    def fits_within(self, plan: Plan, limits: PoolSizes) -> bool:
+        sizes = self.pool_sizes(plan)
         return plan.fits and all(size <= max(limits[pool], 0) for pool, size in sizes.items())
 
-    def within(self, inputs: PlanInputs, limits: Footprint) -> PlanInputs:
+    def within(self, inputs: PlanInputs, limits: PoolSizes) -> PlanInputs:
         """The same inputs, on a machine that has room for only this footprint."""
         machine, own_margins = inputs.machine, _margins(inputs.machine)
 

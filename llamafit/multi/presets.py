@@ -160,7 +160,7 @@ def named_sections(
             continue
         header = presets.section_name(name, taken)
         taken.add(header)
-        listed = presets.with_short_tag(header) if shortens_tags else header
+        listed = presets.shorten_tag(header) if shortens_tags else header
         warning = f"A preset cannot hold the name {name}, so the router lists it as {listed}."
         if takes_aliases and presets.can_hold(name) and "," not in name:
             section = section | {"alias": ",".join(filter(None, [section.get("alias"), name]))}
@@ -169,6 +169,6 @@ def named_sections(
 
 
 def _is_plain(name: str, shortens_tags: bool) -> bool:
-    if shortens_tags and presets.with_short_tag(name) != name:
+    if shortens_tags and presets.shorten_tag(name) != name:
         return False
     return presets.section_name(name, ()) == name

@@ -6,25 +6,21 @@ of it cannot be loaded.
 """
 
 import os
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NoReturn
 
-import psutil
-
 from llamafit import storage
 from llamafit.errors import InputError, ServerError
 from llamafit.hardware.machine import Machine
-from llamafit.hardware.oom_kills import read_kill_counts
-from llamafit.hardware.reservations import LaunchRecord, Promise, process_start, save
 from llamafit.launch.job import Job
 from llamafit.launch.planning import fetch
+from llamafit.launch.record import record_launch, reserve_device, reserve_ram
 from llamafit.llamacpp import flags, process, router
 from llamafit.llamacpp.arguments import Argument
 from llamafit.llamacpp.backends import HOST
-from llamafit.llamacpp.command import Command, argument_for, build_command, words_of
+from llamafit.llamacpp.command import Command, argument_for, build_command
 from llamafit.llamacpp.presets import Section
 from llamafit.llamacpp.router import ListedModel
 from llamafit.multi import shares
@@ -231,7 +227,7 @@ def _download_token(
         yield "HF_TOKEN", token
 
 
-def plan_and_claim_router(job: Job, models: RouterModels, on_progress: Progress) -> PlannedRouter:
+def plan_and_reserve_router(job: Job, models: RouterModels, on_progress: Progress) -> PlannedRouter:
     """The claim is in this process's name, which the router takes over."""
     if job.options.dry_run:
         return plan_router(job, models, on_progress)
@@ -279,51 +275,21 @@ def become_router(job: Job, planned: PlannedRouter) -> NoReturn:
 
 
 def record_router(several: SeveralPlans, command: Command, pid: int) -> None:
-    models = plural(len(several.launches), "model")
-    record = LaunchRecord(
-        pid=pid,
-        process_start=process_start(psutil.Process(pid)),
-        started_at=time.time(),
-        summary=f"Router · {models} · at most {several.joint.count} at once",
-        flags=list(words_of(command.chosen)),
-        promises=_promises(several),
-        kill_counts=read_kill_counts(),
-        is_router=True,
-    )
-    save(record)
+    """Reserves the most that the router's children can use together.
 
-
-def _promises(several: SeveralPlans) -> list[Promise]:
-    """Each child's driver context is within the planned bytes, as it is in what NVML reports."""
+    Each child's driver context is within the planned bytes, as it is in what NVML reports."""
     pools = several.joint.pools
-    machine = pools.machine
     on_devices = [
-        Promise(
-            name=device.name,
-            identity=device.identity,
-            pool=device.pool,
-            planned_bytes=peak,
-            start_bytes=_start_bytes(several, device.name),
-            free_bytes=device.free_bytes + device.promised_bytes,
-            context_bytes=0,
-            mapped_bytes=0,
-            carved_bytes=device.carved_bytes(peak),
-        )
-        for device in machine.all_devices
-        if (peak := several.peak_bytes(device.name))
+        reserve_device(device, peak_bytes, _start_bytes(several, device.name))
+        for device in pools.machine.all_devices
+        if (peak_bytes := several.peak_bytes(device.name))
     ]
-    integrated = sum(promise.planned_bytes for promise in on_devices if promise.pool == HOST)
-    in_ram = Promise(
-        name=HOST,
-        identity=HOST,
-        pool=HOST,
-        planned_bytes=max(several.peak_bytes(HOST) - integrated, 0) + pools.reserved.get(HOST, 0),
-        start_bytes=0,
-        free_bytes=machine.ram_bytes + machine.promised_bytes,
-        context_bytes=0,
-        mapped_bytes=0,
-    )
-    return [*on_devices, in_ram]
+    integrated_bytes = sum(each.planned_bytes for each in on_devices if each.pool == HOST)
+    ram_bytes = max(several.peak_bytes(HOST) - integrated_bytes, 0) + pools.reserved.get(HOST, 0)
+    models = plural(len(several.launches), "model")
+    title = f"Router · {models} · at most {several.joint.count} at once"
+    reservations = [*on_devices, reserve_ram(pools.machine, ram_bytes)]
+    record_launch(pid, title, command, reservations, is_router=True)
 
 
 def _start_bytes(several: SeveralPlans, device_name: str) -> int:

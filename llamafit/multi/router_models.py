@@ -8,7 +8,7 @@ from llamafit import storage
 from llamafit.errors import InputError
 from llamafit.launch.job import Job
 from llamafit.llamacpp import flags, router
-from llamafit.llamacpp.presets import ALL_MODELS, Section, read_preset, with_short_tag
+from llamafit.llamacpp.presets import ALL_MODELS, Section, read_preset, shorten_tag
 from llamafit.llamacpp.router import ListedModel, cached_models, refused_flag, refuses_key
 from llamafit.llamacpp.secrets import takes_secret
 from llamafit.model import hub_files, library
@@ -52,7 +52,7 @@ def cached_names(job: Job) -> list[str]:
     cache = hub_files.cache_folder(job.environment)
     stored = library.find_models([cache]) if cache.is_dir() else []
     in_hub = [m for m in stored if m.source == "hub" and is_model_name(Path(m.path).name)]
-    return [with_short_tag(model.name) for model in in_hub]
+    return [shorten_tag(model.name) for model in in_hub]
 
 
 def _with_cached_files(job: Job, model: ListedModel) -> ListedModel:

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 Sizes = Mapping[str, int]  # bytes by the name of a model
-Footprint = Mapping[str, int]  # bytes by the name of a pool
+PoolSizes = Mapping[str, int]  # bytes by the name of a pool
 
 _MOST_SEARCH_STEPS = 200_000
 
@@ -48,22 +48,22 @@ def _largest_that_fits(peak_at: Callable[[int], int], capacity_bytes: int) -> in
 
 
 def largest_sets(
-    footprints: Mapping[str, Footprint], capacity: Footprint, most_members: int
+    sizes_by_model: Mapping[str, PoolSizes], capacity: PoolSizes, most_members: int
 ) -> Iterator[tuple[str, ...]]:
     """The sets that fit and that no further model can join. Earlier models come in first.
 
     There may be very many, so the search ends after a fixed number of steps."""
-    names = list(footprints)
+    names = list(sizes_by_model)
 
-    def joiners(candidates: Iterable[int], left: Footprint) -> list[int]:
+    def joiners(candidates: Iterable[int], left: PoolSizes) -> list[int]:
         return [
             index
             for index in candidates
-            if all(size <= left[pool] for pool, size in footprints[names[index]].items())
+            if all(size <= left[pool] for pool, size in sizes_by_model[names[index]].items())
         ]
 
     steps = 0
-    stack: list[tuple[tuple[int, ...], Footprint]] = [((), capacity)]
+    stack: list[tuple[tuple[int, ...], PoolSizes]] = [((), capacity)]
     while stack and steps < _MOST_SEARCH_STEPS:
         members, left = stack.pop()
         steps += len(names)
@@ -73,6 +73,6 @@ def largest_sets(
             yield tuple(names[index] for index in members)
         for index in reversed(could_join):
             if not members or index > members[-1]:
-                taken = footprints[names[index]]
+                taken = sizes_by_model[names[index]]
                 less = {pool: size - taken.get(pool, 0) for pool, size in left.items()}
                 stack.append(((*members, index), less))

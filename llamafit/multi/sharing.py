@@ -17,7 +17,7 @@ from typing import NamedTuple
 from llamafit.llamacpp.backends import HOST
 from llamafit.multi import shares
 from llamafit.multi.pools import COMMIT, RAM_POOLS, SharedPools
-from llamafit.multi.shares import Footprint
+from llamafit.multi.shares import PoolSizes
 from llamafit.planner.choices import minimum_context
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
@@ -44,7 +44,7 @@ class Member:
     def least(self) -> Plan:
         return self.least_within(self.pools.capacity) or self.alone
 
-    def least_within(self, limits: Footprint) -> Plan | None:
+    def least_within(self, limits: PoolSizes) -> Plan | None:
         """Each attempt to share asks for many of the same limits, so the answers are kept."""
         key = frozenset(limits.items())
         if key not in self._least_plans:
@@ -54,7 +54,7 @@ class Member:
     @property
     def wanted_ram_bytes(self) -> int:
         """Beyond that of its least plan."""
-        alone, least = (self.pools.footprint(plan)[HOST] for plan in (self.alone, self.least))
+        alone, least = (self.pools.pool_sizes(plan)[HOST] for plan in (self.alone, self.least))
         # A long context can cost the caches their room, so a short one may want more RAM.
         default_bytes = self.inputs.build.default_cache_ram_mib * MIB * self.inputs.generates
         return max(alone - least, needed_bytes(self.inputs, self.least.snapshot) + default_bytes)
@@ -68,7 +68,7 @@ class Member:
         alone = self.alone
         minimum = min(minimum_context(self.inputs), alone.candidate.context)
         return (
-            plan.spilled_bytes > alone.spilled_bytes
+            plan.ram_weight_bytes > alone.ram_weight_bytes
             or plan.paged_bytes > alone.paged_bytes
             or (plan.candidate.projector_on_host and not alone.candidate.projector_on_host)
             or plan.candidate.context < minimum
@@ -93,9 +93,9 @@ def _least(inputs: PlanInputs) -> PlanInputs:
     return replace(inputs, longest_context=minimum_context(inputs), host_cache_bytes=0)
 
 
-def _plan_within(inputs: PlanInputs, pools: SharedPools, limits: Footprint) -> Plan | None:
+def _plan_within(inputs: PlanInputs, pools: SharedPools, limits: PoolSizes) -> Plan | None:
     plan = best_plan(pools.within(inputs, limits))
-    return plan if plan and pools.holds(plan, limits) else None
+    return plan if plan and pools.fits_within(plan, limits) else None
 
 
 @dataclass
@@ -112,7 +112,7 @@ class Sharing:
 
     def put(self, name: str, plan: Plan) -> None:
         self.plans[name] = plan
-        for pool, size in self.pools.footprint(plan).items():
+        for pool, size in self.pools.pool_sizes(plan).items():
             self.sizes[pool][name] = size
 
     def remove(self, name: str) -> None:
@@ -148,7 +148,7 @@ def _fastest(levelled: Sharing) -> Sharing:
     if not levelled.harmed():
         return levelled
     kept = {name: members[name] for name in levelled.plans}
-    whole = [name for name, member in kept.items() if not member.least.spilled_bytes]
+    whole = [name for name, member in kept.items() if not member.least.ram_weight_bytes]
     dense = [name for name in whole if not members[name].inputs.model.experts]
     choices = dict.fromkeys(_smallest_that_fit(levelled, names) for names in (dense, whole))
     left_out = members.keys() - kept.keys()
@@ -203,7 +203,7 @@ def _squeezed(
 
 
 def _squeeze(
-    sharing: Sharing, rigid: set[str], lower: Callable[[Sharing, str, Footprint], bool]
+    sharing: Sharing, rigid: set[str], lower: Callable[[Sharing, str, PoolSizes], bool]
 ) -> bool:
     """Lowers plans until every set fits, and says whether that was possible.
 
@@ -227,7 +227,7 @@ def _squeeze(
     return True
 
 
-def _lower(sharing: Sharing, name: str, limits: Footprint) -> bool:
+def _lower(sharing: Sharing, name: str, limits: PoolSizes) -> bool:
     """Brings a model within the limits, or else as near to them as it goes."""
     member = sharing.members[name]
     if plan := member.least_within(limits):
@@ -245,9 +245,9 @@ def _lower(sharing: Sharing, name: str, limits: Footprint) -> bool:
     return False
 
 
-def _lower_harmlessly(sharing: Sharing, name: str, limits: Footprint) -> bool:
+def _lower_harmlessly(sharing: Sharing, name: str, limits: PoolSizes) -> bool:
     member = sharing.members[name]
-    inputs = replace(_least(member.inputs), may_spill=not member.alone.whole)
+    inputs = replace(_least(member.inputs), may_move_weights=not member.alone.fully_offloaded)
     plan = _plan_within(inputs, sharing.pools, limits)
     if not plan or member.is_harmed_by(plan):
         return False
@@ -273,10 +273,12 @@ def _leave_ram_to_other_programs(sharing: Sharing, name: str) -> None:
     member, pools = sharing.members[name], sharing.pools
     if sharing.sizes[HOST][name] <= pools.capacity[HOST] - other_programs_bytes(pools):
         return
-    capacity = _capacity_to_grow_into(pools, pools.footprint(member.least)[HOST])
+    capacity = _capacity_to_grow_into(pools, pools.pool_sizes(member.least)[HOST])
     if sharing.sizes[HOST][name] > capacity[HOST]:
         plan = _plan_within(
-            replace(member.inputs, may_spill=not member.alone.whole), pools, capacity
+            replace(member.inputs, may_move_weights=not member.alone.fully_offloaded),
+            pools,
+            capacity,
         )
         if plan and not member.is_harmed_by(plan):
             sharing.put(name, plan)
@@ -295,7 +297,7 @@ def other_programs_bytes(pools: SharedPools) -> int:
     return int(machine.ram_bytes * _OTHER_PROGRAMS_SHARE) if in_ram and not machine.ram_given else 0
 
 
-def _grow(sharing: Sharing, names: Sequence[str], capacity: Footprint) -> None:
+def _grow(sharing: Sharing, names: Sequence[str], capacity: PoolSizes) -> None:
     count = sharing.count
     wanted = {name: _wanted_more(sharing, name) for name in names}
     fair = {
@@ -319,7 +321,7 @@ def _grow(sharing: Sharing, names: Sequence[str], capacity: Footprint) -> None:
 
 def _wanted_more(sharing: Sharing, name: str) -> dict[str, int]:
     member, pools = sharing.members[name], sharing.pools
-    alone = pools.footprint(member.alone)
+    alone = pools.pool_sizes(member.alone)
     cards = [pool for pool in alone if pool not in (*RAM_POOLS, COMMIT)]
     on_cards = sum(alone[pool] - sharing.sizes[pool][name] for pool in cards)
     in_ram = member.wanted_ram_bytes
@@ -329,14 +331,14 @@ def _wanted_more(sharing: Sharing, name: str) -> dict[str, int]:
     return wanted | {COMMIT: max(on_cards, 0) + in_ram}
 
 
-def _raise(sharing: Sharing, name: str, limits: Footprint) -> None:
+def _raise(sharing: Sharing, name: str, limits: PoolSizes) -> None:
     """Gives a model a better plan within the limits, if there is one."""
     member, pools, current = sharing.members[name], sharing.pools, sharing.plans[name]
-    if pools.holds(member.alone, limits) and _leaves_half(sharing, member, limits[HOST]):
+    if pools.fits_within(member.alone, limits) and _leaves_half(sharing, member, limits[HOST]):
         sharing.put(name, member.alone)
         return
     # The score may want weights in RAM for a longer context. Where that is harm, only caches grow.
-    longer = replace(member.inputs, may_spill=not current.whole)
+    longer = replace(member.inputs, may_move_weights=not current.fully_offloaded)
     for inputs in (longer, replace(longer, longest_context=current.context)):
         plan = _plan_within(inputs, pools, limits)
         if not plan or score(plan).total > score(current).total:
@@ -348,7 +350,7 @@ def _raise(sharing: Sharing, name: str, limits: Footprint) -> None:
 
 def _leaves_half(sharing: Sharing, member: Member, ram_bytes: int) -> bool:
     """Whether the model's plan for a whole machine is as modest in this share of RAM."""
-    alone, least = (sharing.pools.footprint(plan)[HOST] for plan in (member.alone, member.least))
+    alone, least = (sharing.pools.pool_sizes(plan)[HOST] for plan in (member.alone, member.least))
     return sharing.pools.machine.ram_given or alone - least <= (ram_bytes - least) // 2
 
 

@@ -39,7 +39,7 @@ class CandidateRange(NamedTuple):
 def candidate_ranges(inputs: PlanInputs) -> Iterator[CandidateRange]:
     slots = choices.slot_counts(inputs)
     common = Candidate(
-        context=0, shared_cache=choices.shares_cache(inputs), flash=choices.uses_flash(inputs)
+        context=0, kv_unified=choices.uses_unified_kv(inputs), flash=choices.uses_flash(inputs)
     )
     for leaves_room, (type_k, type_v), draft_type, on_host in product(
         [True, False] if inputs.machine.devices else [False],
@@ -61,7 +61,7 @@ def candidate_ranges(inputs: PlanInputs) -> Iterator[CandidateRange]:
 
 def _contexts(inputs: PlanInputs, settings: Candidate) -> list[Sequence[int]]:
     """In groups, each of which is searched by itself."""
-    if context := choices.pinned_context(inputs):
+    if context := choices.given_context(inputs):
         return [[context]]
     streams = choices.stream_count(inputs)
     step = choices.CONTEXT_STEP if streams == 1 else CELL_PADDING * streams
@@ -133,7 +133,7 @@ def _ubatches(inputs: PlanInputs, context: int) -> list[int]:
     if choices.ubatch_follows_context(inputs):
         # Where inputs as long as the user's context have no room, shorter ones are still served.
         shorter = [size for size in _UBATCHES if choices.usual_ubatch(inputs) <= size < default]
-        return [default, *shorter] if choices.pinned_context(inputs) else [default]
+        return [default, *shorter] if choices.given_context(inputs) else [default]
     smaller = [size for size in _UBATCHES if size < default]
     if choices.has_vulkan_tensor_limit(inputs):
         smaller += [size for size in _TINY_UBATCHES if size < default]

@@ -23,7 +23,7 @@ _cached = lru_cache(maxsize=64)  # a search asks these for every candidate
 
 
 @_cached
-def pinned_context(inputs: PlanInputs) -> int | None:
+def given_context(inputs: PlanInputs) -> int | None:
     asked = inputs.request.cache
     if asked.context is None and inputs.users and inputs.users.context:
         return inputs.users.conversations * round_up(inputs.users.context, CELL_PADDING)
@@ -73,17 +73,17 @@ def conversation_tokens(inputs: PlanInputs, context: int) -> int:
 @_cached
 def scored_turn(inputs: PlanInputs) -> Turn:
     """The same for every candidate: only the user's context or the model's can cut it."""
-    context = pinned_context(inputs) or trained_context(inputs)
+    context = given_context(inputs) or trained_context(inputs)
     return inputs.turn_within(_cache_settings(inputs, context).slot_tokens)
 
 
 @_cached
 def stream_count(inputs: PlanInputs) -> int:
     """How many separate caches share the context."""
-    return 1 if shares_cache(inputs) else slot_counts(inputs)[-1]
+    return 1 if uses_unified_kv(inputs) else slot_counts(inputs)[-1]
 
 
-def shares_cache(inputs: PlanInputs) -> bool:
+def uses_unified_kv(inputs: PlanInputs) -> bool:
     asked, build = inputs.request.cache, inputs.build
     if inputs.users:
         return inputs.users.conversations == 1 and build.one_slot_needs_kvu
@@ -149,7 +149,7 @@ def slot_counts(inputs: PlanInputs) -> tuple[int, ...]:
         return (inputs.users.conversations,)
     if asked.slots or asked.slot_context:
         return (asked.slots or most,)
-    if not shares_cache(inputs):
+    if not uses_unified_kv(inputs):
         return (1,)  # more would each get only a part of the context
     has_state = model.window or model.largest_state_bytes or inputs.correction.state_bytes
     return tuple(sorted({1, min(2, most), most})) if has_state or inputs.draft else (most,)
@@ -193,7 +193,7 @@ def announced_context(inputs: PlanInputs, context: int) -> int:
 def _cache_settings(inputs: PlanInputs, context: int) -> CacheSettings:
     slot_context = inputs.request.cache.slot_context
     return CacheSettings(
-        context, slots=stream_count(inputs), shared=False, slot_context=slot_context
+        context, slots=stream_count(inputs), unified=False, slot_context=slot_context
     )
 
 

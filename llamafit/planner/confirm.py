@@ -54,7 +54,7 @@ def _overturned(inputs: PlanInputs, plan: Plan, result: ProbeResult) -> PlanInpu
     """The inputs to start again with, if the server ran another graph than the plan's."""
     overturned = inputs
     if result.layer_count and result.layer_count != inputs.model.layer_count:
-        overturned = replace(overturned, model=inputs.model.with_layer_count(result.layer_count))
+        overturned = replace(overturned, model=inputs.model.set_layer_count(result.layer_count))
     if plan.candidate.flash and not result.flash:
         overturned = replace(overturned, correction=ProbeCorrection(flash=False))
     return None if overturned is inputs else overturned
@@ -87,6 +87,6 @@ def unconfirmed(inputs: PlanInputs, why: str = "") -> Plan:
     if inputs.model.traits.needs_probe:
         doubts.append(f"{_unknown(inputs)} With no probe, it errs on the large side.")
     if doubts and not inputs.machine.margin_given:
-        inputs = replace(inputs, machine=inputs.machine.with_margin(WIDE_MARGIN_BYTES))
+        inputs = replace(inputs, machine=inputs.machine.widen_margins(WIDE_MARGIN_BYTES))
         doubts.append(f"The margin is widened to up to {format_size(WIDE_MARGIN_BYTES)}.")
     return replace(solve(inputs), notes=(" ".join(doubts),) if doubts else ())

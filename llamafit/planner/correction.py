@@ -11,7 +11,7 @@ from llamafit.memory.caches import size_caches
 from llamafit.memory.compute import f16_cache_copy_bytes, probed_graph
 from llamafit.memory.configuration import Configuration, ProbeCorrection
 from llamafit.memory.placement import Placement
-from llamafit.planner.decisions import with_decisions
+from llamafit.planner.decisions import add_decisions
 from llamafit.planner.evaluate import complete, evaluation_of
 from llamafit.planner.plan import Cause, Decision, Plan
 from llamafit.units import MIB
@@ -26,7 +26,7 @@ _TELLING_BYTES = 64 * MIB  # a smaller difference may be the allocator's doing
 
 def corrected(plan: Plan, result: ProbeResult, measure: Measure) -> Plan:
     """The same flags, with the measured figures in place of ours and the host's caches redone."""
-    plan = with_probed_capabilities(plan, result)
+    plan = apply_probed_capabilities(plan, result)
     earlier = plan.config.correction
     shape = replace(earlier, residuals={}, graphs=())
     is_unknown = plan.config.model.traits.needs_probe and shape.state_bytes is None
@@ -38,15 +38,15 @@ def corrected(plan: Plan, result: ProbeResult, measure: Measure) -> Plan:
     learned = replace(learned, graphs=earlier.graphs + learned.graphs)
     inputs = replace(plan.inputs, correction=learned)
     checked = complete(evaluation_of(inputs, plan.candidate), plan.placement)
-    return with_decisions(replace(checked, measured=is_exact, misplaced_bytes=misplaced))
+    return add_decisions(replace(checked, measured=is_exact, misplaced_bytes=misplaced))
 
 
 def _misplaced_bytes(plan: Plan, result: ProbeResult) -> int:
     """The weights that the probe has in another place than the plan, if they are many."""
-    tally = MemoryAccount(_as_probed(plan, ProbeCorrection())).tally(_by_layer(plan))
-    places = result.rows.keys() | {place for place, kind in tally if kind == "weights"}
+    usage = MemoryAccount(_as_probed(plan, ProbeCorrection())).usage(_by_layer(plan))
+    places = result.rows.keys() | {place for place, kind in usage if kind == "weights"}
     differences = [
-        _probed_weight_bytes(plan, result, place) - tally[place, "weights"] for place in places
+        _probed_weight_bytes(plan, result, place) - usage[place, "weights"] for place in places
     ]
     more = sum(size for size in differences if size > 0)
     less = -sum(size for size in differences if size < 0)
@@ -77,7 +77,7 @@ def _with_residuals(
     """A probe that is not exact can only raise a figure."""
     config, by_layer = _as_probed(plan, shape), _by_layer(plan)
     account = MemoryAccount(config)
-    tally, roles = account.tally(by_layer), account.roles(by_layer)
+    usage, roles = account.usage(by_layer), account.roles(by_layer)
 
     def residual(ours: int, theirs: int) -> int:
         """The probe rounds down to whole MiB."""
@@ -90,12 +90,12 @@ def _with_residuals(
         weights = _probed_weight_bytes(plan, result, place)
         if place == HOST and config.machine.blas and not plan.placement.devices:
             compute //= 2  # the BLAS backend shares the CPU's buffer, and reports it again
-        cache_kind = "kv" if tally[place, "kv"] or not tally[place, "recurrent"] else "recurrent"
-        our_cache = tally[place, "kv"] + tally[place, "recurrent"]
-        residuals[place, "weights"] = residual(tally[place, "weights"], weights)
+        cache_kind = "kv" if usage[place, "kv"] or not usage[place, "recurrent"] else "recurrent"
+        our_cache = usage[place, "kv"] + usage[place, "recurrent"]
+        residuals[place, "weights"] = residual(usage[place, "weights"], weights)
         residuals[place, cache_kind] = residual(our_cache, cache)
         if place in roles:
-            more = residual(tally[place, "compute"], compute)
+            more = residual(usage[place, "compute"], compute)
             graphs.append(probed_graph(config, place, roles[place], more))
     return replace(shape, residuals=residuals, graphs=tuple(graphs))
 
@@ -136,7 +136,7 @@ def _with_context(plan: Plan, context: int) -> Plan:
     return replace(plan, decisions=(*others, Decision("cache.context", context, Cause.REQUIRED)))
 
 
-def with_probed_capabilities(plan: Plan, result: ProbeResult) -> Plan:
+def apply_probed_capabilities(plan: Plan, result: ProbeResult) -> Plan:
     """Only the inputs and the configuration change: the caller adds the plan up again."""
     plan = _set_capabilities(plan, **result.capabilities)
     on_cuda = [d.name for d in plan.placement.devices if d.traits.has_cuda_kernels]
@@ -166,8 +166,8 @@ def _reserves_f16_copy(plan: Plan, result: ProbeResult, places: list[str]) -> bo
     def computed_bytes(reserves: bool) -> int:
         config = _set_capabilities(plan, reserves_f16_cache_copy=reserves).config
         config = replace(config, correction=ProbeCorrection(flash=config.correction.flash))
-        tally = MemoryAccount(config).tally(plan.placement)
-        return max(tally[place, "compute"] for place in places)
+        usage = MemoryAccount(config).usage(plan.placement)
+        return max(usage[place, "compute"] for place in places)
 
     # Earlier builds have other large things in that buffer, which could pass for the copy.
     if plan.config.build.reserves_only_sampled_logits:

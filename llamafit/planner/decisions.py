@@ -26,10 +26,10 @@ from llamafit.planner.search import best_plan, log_ranking, nearest_plan
 def solve(inputs: PlanInputs) -> Plan:
     """The best plan that fits, or else the one that comes nearest, with its decisions."""
     log_ranking(inputs)
-    return with_decisions(best_plan(inputs) or nearest_plan(inputs))
+    return add_decisions(best_plan(inputs) or nearest_plan(inputs))
 
 
-def with_decisions(plan: Plan) -> Plan:
+def add_decisions(plan: Plan) -> Plan:
     """In the order of the command line."""
     found = [*_cache(plan), *_batch(plan), *_flash(plan), *_threads(plan), *_host(plan)]
     if plan.inputs.machine.listed:  # a build that lists no GPU may not know the flags for one
@@ -45,7 +45,7 @@ def _against(plan: Plan, setting: str, value: Any, lost: Any) -> Decision:
         changes["cache.shared"] = True  # -np alone would divide the context
     elif setting == "draft.type_k":
         changes["draft.type_v"] = lost
-    inputs = replace(plan.inputs.with_settings(changes), may_spill=True)
+    inputs = replace(plan.inputs.change_settings(changes), may_move_weights=True)
     return Decision(setting, value, Cause.SCORE, Alternative(lost, partial(best_plan, inputs)))
 
 
@@ -92,7 +92,7 @@ def _devices(plan: Plan, names: tuple[str, ...]) -> Decision:
 
 def _why_unused(plan: Plan, device: Device) -> Cause:
     if plan.inputs.request.placement.gpu_layers == 0:
-        return Cause.FOLLOWS_PIN
+        return Cause.FOLLOWS_USER
     if not has_room_for_a_layer(MemoryAccount(plan.config), plan.placement, device):
         return Cause.NO_ROOM
     return Cause.SLOWER
@@ -106,26 +106,26 @@ def _cache(plan: Plan) -> Iterator[Decision]:
         yield _key_type(plan)
     if asked.type_v is None:
         yield Decision(
-            "cache.type_v", chosen.type_v, Cause.FOLLOWS_PIN if asked.type_k else Cause.REQUIRED
+            "cache.type_v", chosen.type_v, Cause.FOLLOWS_USER if asked.type_k else Cause.REQUIRED
         )
     if asked.slots is None:
         usual = plan.inputs.build.default_slots
         if plan.inputs.users:
-            yield Decision("cache.slots", chosen.slots, Cause.FOLLOWS_PIN)
+            yield Decision("cache.slots", chosen.slots, Cause.FOLLOWS_USER)
         elif chosen.slots >= usual:
             yield Decision("cache.slots", chosen.slots, Cause.BEST)
-        elif chosen.shared_cache:
+        elif chosen.kv_unified:
             yield _against(plan, "cache.slots", chosen.slots, usual)
         else:
-            yield Decision("cache.slots", chosen.slots, Cause.FOLLOWS_PIN)
-    if chosen.shared_cache and not asked.shared:
+            yield Decision("cache.slots", chosen.slots, Cause.FOLLOWS_USER)
+    if chosen.kv_unified and not asked.shared:
         yield Decision("cache.shared", True, Cause.BEST)
 
 
 def _context(plan: Plan) -> Decision:
     inputs, tokens = plan.inputs, plan.context
-    if choices.pinned_context(inputs):
-        return Decision("cache.context", tokens, Cause.FOLLOWS_PIN)
+    if choices.given_context(inputs):
+        return Decision("cache.context", tokens, Cause.FOLLOWS_USER)
     if tokens >= (trained := choices.trained_context(inputs)):
         return Decision("cache.context", tokens, Cause.BEST)
     if tokens == inputs.longest_context:
@@ -136,7 +136,7 @@ def _context(plan: Plan) -> Decision:
 def _key_type(plan: Plan) -> Decision:
     chosen = plan.candidate.type_k
     if plan.inputs.request.cache.type_v:
-        return Decision("cache.type_k", chosen, Cause.FOLLOWS_PIN)
+        return Decision("cache.type_k", chosen, Cause.FOLLOWS_USER)
     if chosen == "f16":
         return Decision("cache.type_k", chosen, Cause.BEST)
     return _against(plan, "cache.type_k", chosen, "f16")
@@ -225,9 +225,9 @@ def _without_pinned_weights(plan: Plan) -> Iterator[Decision]:
     config, placement, asked = plan.config, plan.placement, plan.inputs.request.host_weights
     if asked.no_host or is_mapped(config, placement) or not config.build.has("--no-host"):
         return
-    if not may_pin_weights(config, placement, plan.tally[HOST, "weights"]):
+    if not may_pin_weights(config, placement, plan.usage[HOST, "weights"]):
         yield Decision("host_weights.no_host", True, Cause.REQUIRED)
-        if plan.spilled_bytes and asked.repack is None:
+        if plan.ram_weight_bytes and asked.repack is None:
             yield Decision("host_weights.repack", False, Cause.REQUIRED)
 
 

@@ -10,12 +10,12 @@ from llamafit.llamacpp.backends import HOST
 from llamafit.memory.account import MemoryAccount
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.loading import is_mapped, may_pin_weights, pageable_bytes
-from llamafit.memory.placement import Placement, Tally, spilled_bytes
+from llamafit.memory.placement import Placement, Usage, ram_weight_bytes
 from llamafit.memory.snapshots import HostCacheLimits
 from llamafit.planner import choices
 from llamafit.planner.inputs import Candidate, PlanInputs, resolve
 from llamafit.planner.layer_split import Evaluation
-from llamafit.planner.moved_tensors import spill_chooser
+from llamafit.planner.moved_tensors import tensor_chooser
 from llamafit.planner.placement import overfull, placements
 from llamafit.planner.plan import Plan
 from llamafit.planner.ram_caches import choose_limits
@@ -89,14 +89,19 @@ def _loadings(evaluation: Evaluation, placement: Placement) -> Iterator[Candidat
 
 def may_pin(inputs: PlanInputs, config: Configuration, placement: Placement) -> bool:
     """A card uploads pinned weights directly, and mapped ones through the driver's buffer."""
-    asked, lead = inputs.request.host_weights, placement.lead
+    asked, main_gpu = inputs.request.host_weights, placement.main_gpu
     if asked.load_mode not in (None, "auto") or asked.mmap is not None or asked.mlock:
         return False  # the user has chosen
     if not inputs.build.arities:
         return False  # builds have either --no-mmap or --load-mode, and refuse the other
-    if not lead or lead.integrated or not lead.traits.has_pinned_buffer or asked.no_host:
+    if (
+        not main_gpu
+        or main_gpu.integrated
+        or not main_gpu.traits.has_pinned_buffer
+        or asked.no_host
+    ):
         return False
-    in_ram_bytes = spilled_bytes(config, placement)
+    in_ram_bytes = ram_weight_bytes(config, placement)
     if not in_ram_bytes or not is_mapped(config, placement) or not inputs.machine.can_pin_ram:
         return False
     in_ram_bytes += config.layout.placed_bytes[HOST, "weights"] - config.layout.overridden_bytes
@@ -115,7 +120,7 @@ def _crowds_ram(plan: Plan) -> bool:
 def _ram_for_longer_context(plan: Plan) -> int:
     """What the weights leave, if an automatic context above the minimum is in RAM. Or else 0."""
     inputs, host = plan.inputs, plan.host
-    if choices.pinned_context(inputs) or plan.context <= choices.minimum_context(inputs):
+    if choices.given_context(inputs) or plan.context <= choices.minimum_context(inputs):
         return 0
     if plan.config.paging or not host.bytes_of("kv"):  # with paging, the time has its cost
         return 0
@@ -131,7 +136,7 @@ def complete(evaluation: Evaluation, placement: Placement) -> Plan:
         candidate=candidate,
         config=config,
         placement=placement,
-        tally=account.tally(placement),
+        usage=account.usage(placement),
         snapshot=snapshot,
         limits=HostCacheLimits(0, 0),
         scored_speed=scored_speed(inputs, candidate, placement),
@@ -143,15 +148,15 @@ def complete(evaluation: Evaluation, placement: Placement) -> Plan:
     free_bytes = int(_ram_for_longer_context(bare) * _FREE_SHARE)
     limits = choose_limits(inputs, snapshot, cache_room if pageable else room, free_bytes)
 
-    caches = Tally()
+    caches = Usage()
     caches[HOST, "checkpoints"] = snapshot.checkpoints_bytes(limits)
     caches[HOST, "prompt_cache"] = snapshot.prompt_cache_bytes(limits)
-    plan = replace(bare, tally=bare.tally + caches, limits=limits)
+    plan = replace(bare, usage=bare.usage + caches, limits=limits)
     if room < caches.total() <= spare:
         paged = caches.total() - room
         return replace(
             plan,
-            tally=plan.tally - Tally({(HOST, "weights"): paged}),
+            usage=plan.usage - Usage({(HOST, "weights"): paged}),
             paged_bytes=paged,
             paged_share=paged / pageable,
             scored_speed=scored_speed(inputs, candidate, placement, paged / pageable),
@@ -169,11 +174,11 @@ def timer_for(inputs: PlanInputs, candidate: Candidate) -> TurnTimer:
 @lru_cache(maxsize=256)
 def _timer(inputs: PlanInputs, type_k: str, type_v: str, ubatch: int, pinned: bool) -> TurnTimer:
     candidate = Candidate(
-        context=choices.pinned_context(inputs) or choices.trained_context(inputs),
+        context=choices.given_context(inputs) or choices.trained_context(inputs),
         type_k=type_k,
         type_v=type_v,
         slots=choices.slot_counts(inputs)[-1],
-        shared_cache=choices.shares_cache(inputs),
+        kv_unified=choices.uses_unified_kv(inputs),
         ubatch=ubatch,
         flash=choices.uses_flash(inputs),
         pinned_weights=pinned,
@@ -216,7 +221,7 @@ def _least_seconds(inputs: PlanInputs, timer: TurnTimer) -> float:
     short_bytes = max(layout.size_before[-1] - sum(max(size, 0) for size in room), 0)
     if not short_bytes or not machine.devices:
         return timer.least_seconds()
-    experts = spill_chooser(layout, experts=True)  # they cost the least in RAM
+    experts = tensor_chooser(layout, experts=True)  # they cost the least in RAM
     expert_bytes = min(short_bytes, experts.total_bytes(0, inputs.model.layer_count))
     read_bytes = expert_bytes * experts.read_share + short_bytes - expert_bytes
     return timer.least_seconds(short_bytes, read_bytes)

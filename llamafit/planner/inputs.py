@@ -46,7 +46,7 @@ class PlanInputs:
     # Ceilings for a model that shares its machine. Unlike pins, they leave the choice open.
     longest_context: int | None = None  # of an automatic context
     host_cache_bytes: int | None = None  # for the checkpoints and the prompt cache together
-    may_spill: bool = True  # False: no more weights go to RAM than the user put there
+    may_move_weights: bool = True  # False: no more weights go to RAM than the user put there
 
     @property
     def generates(self) -> bool:
@@ -59,7 +59,7 @@ class PlanInputs:
             users=self.users.conversations if self.users else 1
         )
 
-    def with_settings(self, changes: dict[str, Any]) -> "PlanInputs":
+    def change_settings(self, changes: dict[str, Any]) -> "PlanInputs":
         """As if the user had given these settings too; None takes one away."""
         request = self.request.changed(changes)
         return replace(self, request=request, draft=self.draft if request.draft.is_on else None)
@@ -72,7 +72,7 @@ class Candidate(NamedTuple):
     type_k: str = "f16"
     type_v: str = "f16"
     slots: int = 4
-    shared_cache: bool = True
+    kv_unified: bool = True
     ubatch: int = 512
     flash: bool = True
     projector_on_host: bool = False
@@ -100,7 +100,7 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
         type_k=candidate.type_k,
         type_v=candidate.type_v,
         slots=candidate.slots,
-        shared=candidate.shared_cache,
+        unified=candidate.kv_unified,
         flash=candidate.flash,
         swa_full=request.cache.swa_full,
         offload=request.cache.offload,

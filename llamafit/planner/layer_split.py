@@ -18,7 +18,7 @@ from llamafit.memory.draft import first_joined_layer, may_hold_output
 from llamafit.memory.placement import DeviceRole, Placement
 from llamafit.memory.weights import MovableTensor
 from llamafit.planner.inputs import Candidate, PlanInputs
-from llamafit.planner.moved_tensors import spill_chooser
+from llamafit.planner.moved_tensors import tensor_chooser
 from llamafit.speed.timer import TurnTimer
 
 _EXHAUSTIVE_RUNS = 1500  # with more runs than this to cost, the search goes from coarse to fine
@@ -34,7 +34,7 @@ class Evaluation(NamedTuple):
     timer: TurnTimer
 
 
-class Spill(IntEnum):
+class MayMove(IntEnum):
     """What may move to the host from the layers that are on a GPU."""
 
     NOTHING = 0
@@ -85,25 +85,32 @@ class LayerSplitSearch:
         devices: Sequence[Device],
         first: int,
         end: int,
-        spill: Spill,
+        may_move: MayMove,
         pipelined: bool = False,
     ) -> None:
         self.pipelined = pipelined
         self.evaluation, self.account, self.timer = evaluation, evaluation.account, evaluation.timer
         self.devices, self.first, self.end = devices, first, end
         self.layer_count = self.account.config.layer_count
-        self.pinned_split = evaluation.inputs.request.placement.split
+        self.given_split = evaluation.inputs.request.placement.split
         self.joined = first_joined_layer(self.account.config)
         self.kept = kept_devices(evaluation, devices)
-        self.lead_role = self.account.lead_role(
-            first, end, moves_experts=spill >= Spill.EXPERTS, moves_dense=spill >= Spill.DENSE
+        self.main_gpu_role = self.account.main_gpu_role(
+            first,
+            end,
+            moves_experts=may_move >= MayMove.EXPERTS,
+            moves_dense=may_move >= MayMove.DENSE,
         )
         self.local = [index for index, device in enumerate(devices) if not device.traits.is_remote]
-        self.last_lead = next((i for i in self.local if devices[i].name in self.kept), len(devices))
+        self.last_main = next((i for i in self.local if devices[i].name in self.kept), len(devices))
         self.uploader = devices[self.local[0]] if self.local else None
         layout = self.account.layout
-        self.always_moved = spill_chooser(layout, experts=True) if spill == Spill.DENSE else None
-        self.movable = spill_chooser(layout, experts=spill == Spill.EXPERTS) if spill else None
+        self.always_moved = (
+            tensor_chooser(layout, experts=True) if may_move == MayMove.DENSE else None
+        )
+        self.movable = (
+            tensor_chooser(layout, experts=may_move == MayMove.EXPERTS) if may_move else None
+        )
         self._rooms: dict[tuple[int, bool, bool, bool], int] = {}
         self._times: dict[tuple[int, int, int], float] = {}
 
@@ -111,8 +118,8 @@ class LayerSplitSearch:
         """Boundaries that fit, if any do: each device takes all that it can."""
         if self._least_bytes() > sum(device.free_bytes for device in self.devices):
             return None  # saves sizing the buffers
-        if self.pinned_split:
-            bounds = split_boundaries(self.pinned_split, len(self.devices), self.first, self.end)
+        if self.given_split:
+            bounds = split_boundaries(self.given_split, len(self.devices), self.first, self.end)
         else:
             bounds = [self.first]
             for index in range(len(self.devices)):
@@ -128,7 +135,7 @@ class LayerSplitSearch:
     def fastest_split(self) -> list[int]:
         """Only for a search that has `any_split`."""
         bounds = self.any_split() or []
-        if not self.pinned_split and len(self.devices) > 1:
+        if not self.given_split and len(self.devices) > 1:
             return self._search(bounds)
         return bounds
 
@@ -154,14 +161,14 @@ class LayerSplitSearch:
         before = self.account.device_before
         return before[self.end] - before[self.first] - movable_bytes
 
-    def _room_bytes(self, index: int, lead: bool, idle: bool, output: bool) -> int:
-        if (key := (index, lead, idle, output)) not in self._rooms:
+    def _room_bytes(self, index: int, main_gpu: bool, idle: bool, output: bool) -> int:
+        if (key := (index, main_gpu, idle, output)) not in self._rooms:
             self._rooms[key] = self._find_room_bytes(*key)
         return self._rooms[key]
 
-    def _find_room_bytes(self, index: int, lead: bool, idle: bool, output: bool) -> int:
+    def _find_room_bytes(self, index: int, main_gpu: bool, idle: bool, output: bool) -> int:
         device = self.devices[index]
-        role = self.lead_role if lead else DeviceRole()
+        role = self.main_gpu_role if main_gpu else DeviceRole()
         role = role._replace(idle=idle, output=output, pipelined=self.pipelined)
         taken = self.account.overhead(device, role).total()
         taken += self.account.settled_bytes(device.name)
@@ -173,16 +180,16 @@ class LayerSplitSearch:
         if start == end and self.devices[index].name not in self.kept:
             return 0
         # The first local device in the list leads, and those before it may have been dropped.
-        may_lead = index in self.local and index <= self.last_lead
-        lead = may_lead and (start == self.first or index == self.local[0])
-        room = self._room_bytes(index, lead, start == end, start < end == self.layer_count)
+        may_be_main = index in self.local and index <= self.last_main
+        main_gpu = may_be_main and (start == self.first or index == self.local[0])
+        room = self._room_bytes(index, main_gpu, start == end, start < end == self.layer_count)
         need = self.account.device_before[end] - self.account.device_before[start]
         if self.always_moved:
             need -= self.always_moved.total_bytes(start, end)
         return need - room
 
     def _suits_draft(self, index: int, start: int, end: int) -> bool:
-        if self.pinned_split or end <= max(start, self.joined):
+        if self.given_split or end <= max(start, self.joined):
             return True
         return end == self.end and may_hold_output(self.account.config, self.devices[index])
 

@@ -28,7 +28,7 @@ def _subsets(sizes: tuple[int, ...]) -> list[tuple[int, int]]:
     return list(sums.items())
 
 
-class SpillChooser:
+class TensorChooser:
     """Whole layers go first, because every layer that is cut costs a trip to the CPU and back.
     The last few tensors are chosen one by one to waste the least of the card."""
 
@@ -76,5 +76,5 @@ class SpillChooser:
 
 
 @lru_cache(maxsize=128)
-def spill_chooser(layout: WeightLayout, experts: bool) -> SpillChooser:
-    return SpillChooser(layout.experts if experts else layout.dense, len(layout.size_before) - 1)
+def tensor_chooser(layout: WeightLayout, experts: bool) -> TensorChooser:
+    return TensorChooser(layout.experts if experts else layout.dense, len(layout.size_before) - 1)

@@ -47,7 +47,7 @@ def offers(plan: Plan, mtp_file: MtpFile | None = None) -> list[Offer]:
         return []
     found = []
     for kind, changes in _changes(plan, mtp_file):
-        inputs = plan.inputs.with_settings(changes)
+        inputs = plan.inputs.change_settings(changes)
         if mtp_file and changes.get("draft.path"):
             inputs = replace(inputs, draft=mtp_file.model)
         if other := best_plan(inputs):
@@ -77,14 +77,14 @@ def _changes(plan: Plan, mtp_file: MtpFile | None) -> Iterator[tuple[Kind, dict[
         yield "mtp", changes
     if _could_split_tensors(plan):
         yield "tensor-split", {"placement.split_mode": "tensor"}
-    if plan.config.speculation and not plan.whole:
+    if plan.config.speculation and not plan.fully_offloaded:
         yield "no-draft", dict.fromkeys(_DRAFT_SETTINGS)
 
 
 def _could_split_tensors(plan: Plan) -> bool:
     inputs, config = plan.inputs, plan.config
     devices = inputs.machine.devices
-    if len(devices) < 2 or config.split_mode != "layer" or plan.spilled_bytes:
+    if len(devices) < 2 or config.split_mode != "layer" or plan.ram_weight_bytes:
         return False
     if not inputs.build.accepts("--split-mode", "tensor") or not config.cache.flash:
         return False
@@ -104,5 +104,5 @@ def _is_worth_offering(plan: Plan, offer: Offer) -> bool:
     if score(offer.plan).total >= score(plan).total:
         return False
     if offer.kind == "no-draft":
-        return offer.gain > 1 and offer.plan.spilled_bytes < plan.spilled_bytes
+        return offer.gain > 1 and offer.plan.ram_weight_bytes < plan.ram_weight_bytes
     return offer.gain >= _LEAST_GAIN

@@ -12,7 +12,7 @@ from math import inf
 from llamafit.hardware.machine import Device
 from llamafit.memory.placement import Placement
 from llamafit.planner.inputs import PlanInputs
-from llamafit.planner.layer_split import Evaluation, LayerSplitSearch, Spill, split_boundaries
+from llamafit.planner.layer_split import Evaluation, LayerSplitSearch, MayMove, split_boundaries
 
 Boundaries = tuple[int, ...]
 
@@ -42,7 +42,7 @@ def balanced_pipeline(
         devices = fastest.devices
     if len(devices) < 2 or not _could_pipeline(inputs, fastest):
         return None
-    search = LayerSplitSearch(evaluation, devices, 0, layer_count, Spill.NOTHING, pipelined=True)
+    search = LayerSplitSearch(evaluation, devices, 0, layer_count, MayMove.NOTHING, pipelined=True)
     if not (greedy := search.any_split()):
         return None
 
@@ -57,7 +57,7 @@ def balanced_pipeline(
         return evaluation.timer.pipeline_seconds(runs, search.uploader)
 
     best = tuple(greedy)
-    if not search.pinned_split:
+    if not search.given_split:
         for shares in _starting_shares(devices, fastest):
             bounds = tuple(split_boundaries(shares, len(devices), 0, layer_count))
             best = min(best, bounds, key=seconds)

@@ -17,13 +17,13 @@ from llamafit.memory.placement import (
     Placement,
     bytes_at,
     offloaded_range,
-    spilled_bytes,
+    ram_weight_bytes,
     without_gpus,
 )
 from llamafit.planner.layer_split import (
     Evaluation,
     LayerSplitSearch,
-    Spill,
+    MayMove,
     kept_devices,
     split_boundaries,
 )
@@ -40,19 +40,19 @@ def placements(evaluation: Evaluation) -> Iterator[Placement]:
     A slow card can cost more than weights in RAM, so the slowest are left out in turn."""
     inputs, candidate, account, timer = evaluation
     asked = inputs.request.placement
-    whole = candidate.leaves_room or asked.gpu_only or not inputs.may_spill
+    full_offload = candidate.leaves_room or asked.gpu_only or not inputs.may_move_weights
     devices: Sequence[Device] = inputs.machine.devices
     kept = kept_devices(evaluation, devices)
     last_seconds, is_on_gpus = inf, False
-    while devices and (found := _placements_on(evaluation, devices, whole)):
+    while devices and (found := _placements_on(evaluation, devices, full_offload)):
         yield from found
-        is_on_gpus = is_on_gpus or not spilled_bytes(account.config, found[0])
+        is_on_gpus = is_on_gpus or not ram_weight_bytes(account.config, found[0])
         fastest = min(found, key=lambda placement: timer.estimate(placement).turn_seconds)
         if (seconds := timer.estimate(fastest).turn_seconds) > last_seconds:
             break
         last_seconds, devices = seconds, _faster_devices(evaluation, fastest, devices, kept)
     # A CPU's speed is assumed, so it is never preferred to GPUs that hold the whole model.
-    needs_gpus = whole or kept or asked.gpu_layers is not None or is_on_gpus
+    needs_gpus = full_offload or kept or asked.gpu_layers is not None or is_on_gpus
     if not inputs.machine.devices or not needs_gpus:
         yield without_gpus(account.config)
 
@@ -65,7 +65,7 @@ def _faster_devices(
         return []
     timer, layer_count = evaluation.timer, evaluation.inputs.model.layer_count
     seconds = {
-        d.name: timer.device_seconds(d, 0, layer_count, 0, 0, placement.lead) for d in devices
+        d.name: timer.device_seconds(d, 0, layer_count, 0, 0, placement.main_gpu) for d in devices
     }
     slowest = max((seconds[d.name] for d in placement.devices if d.name not in kept), default=0)
     if slowest <= min(seconds.values()):
@@ -74,16 +74,16 @@ def _faster_devices(
 
 
 def _placements_on(
-    evaluation: Evaluation, devices: Sequence[Device], whole: bool
+    evaluation: Evaluation, devices: Sequence[Device], full_offload: bool
 ) -> list[Placement]:
-    fastest = _place(evaluation, devices, whole)
+    fastest = _place(evaluation, devices, full_offload)
     if not fastest:
         return []
     reordered = _best_link_first(evaluation, devices, fastest)
     found = (
         balanced_pipeline(evaluation, devices, fastest),  # first, since it needs no flag
         fastest,
-        _place(evaluation, reordered, whole) if reordered else None,
+        _place(evaluation, reordered, full_offload) if reordered else None,
     )
     return [placement for placement in found if placement]
 
@@ -98,55 +98,57 @@ def _best_link_first(
     # Newer builds put the projector on whichever card is named first.
     if config.projector and config.projector.place != HOST:
         return None
-    lead = placement.lead
-    if not lead or not lead.link_gbps or not spilled_bytes(config, placement):
+    main_gpu = placement.main_gpu
+    if not main_gpu or not main_gpu.link_gbps or not ram_weight_bytes(config, placement):
         return None
     local = [device for device in devices if not device.traits.is_remote]
     best = max(local, key=lambda device: device.link_gbps or 0)
-    if (best.link_gbps or 0) <= lead.link_gbps:
+    if (best.link_gbps or 0) <= main_gpu.link_gbps:
         return None
     return sorted(devices, key=lambda device: (not device.traits.is_remote, device is not best))
 
 
-def _place(evaluation: Evaluation, devices: Sequence[Device], whole: bool) -> Placement | None:
+def _place(
+    evaluation: Evaluation, devices: Sequence[Device], full_offload: bool
+) -> Placement | None:
     """The fastest placement that fits the devices. `whole`: move nothing that is not pinned."""
     config, asked = evaluation.account.config, evaluation.inputs.request.placement
     if asked.gpu_layers == 0 and (helping := _for_prompts_only(evaluation, devices)):
         return helping
     if config.split_mode in _SHARED_MODES and asked.gpu_layers != 0:
-        return place_by_shares(evaluation, devices, whole)
+        return place_by_shares(evaluation, devices, full_offload)
 
-    def search(gpu_layers: int | None, spill: Spill) -> LayerSplitSearch:
-        return LayerSplitSearch(evaluation, devices, *offloaded_range(config, gpu_layers), spill)
+    def search(gpu_layers: int | None, may_move: MayMove) -> LayerSplitSearch:
+        return LayerSplitSearch(evaluation, devices, *offloaded_range(config, gpu_layers), may_move)
 
     # Step 1: every layer that was asked for, with more and more of their tensors in RAM.
-    spills = [Spill.NOTHING]
-    if config.layout.experts and not whole:
-        spills.append(Spill.EXPERTS)
-    if config.layout.dense and not whole:
-        spills.append(Spill.DENSE)
-    for spill in spills:
-        if (found := search(asked.gpu_layers, spill)).any_split():
+    steps = [MayMove.NOTHING]
+    if config.layout.experts and not full_offload:
+        steps.append(MayMove.EXPERTS)
+    if config.layout.dense and not full_offload:
+        steps.append(MayMove.DENSE)
+    for may_move in steps:
+        if (found := search(asked.gpu_layers, may_move)).any_split():
             return found.fastest()
-    if whole or asked.gpu_layers:
+    if full_offload or asked.gpu_layers:
         return None
 
     # Step 2: as many layers as fit.
     counts = range(config.layer_count - 1, -1, -1) if asked.gpu_layers is None else ()
-    index = bisect_left(counts, True, key=lambda count: bool(search(count, spills[-1]).any_split()))
+    index = bisect_left(counts, True, key=lambda count: bool(search(count, steps[-1]).any_split()))
     if index < len(counts):
-        return search(counts[index], spills[-1]).fastest()
+        return search(counts[index], steps[-1]).fastest()
     return None if kept_devices(evaluation, devices) else without_gpus(config)
 
 
 def _for_prompts_only(evaluation: Evaluation, devices: Sequence[Device]) -> Placement | None:
     """A card with no layers still speeds up long prompts, if it has room for the buffers."""
-    account, lead = evaluation.account, devices[0]
+    account, main_gpu = evaluation.account, devices[0]
     if kept_devices(evaluation, devices) or not account.config.host_weights.op_offload:
         return None
-    placement = Placement((lead,), (0,), account.config.layer_count)
-    taken = bytes_at(account.tally(placement), lead.name)
-    return placement if taken + lead.margin_bytes <= lead.free_bytes else None
+    placement = Placement((main_gpu,), (0,), account.config.layer_count)
+    taken = bytes_at(account.usage(placement), main_gpu.name)
+    return placement if taken + main_gpu.margin_bytes <= main_gpu.free_bytes else None
 
 
 def overfull(evaluation: Evaluation) -> Placement:
@@ -175,8 +177,8 @@ def overfull(evaluation: Evaluation) -> Placement:
 def has_room_for_a_layer(account: MemoryAccount, placement: Placement, device: Device) -> bool:
     """Whether a device that this placement leaves out could hold its buffers and one block."""
     order = account.config.machine.devices
-    leads = not placement.lead or order.index(device) < order.index(placement.lead)
-    overhead = account.overhead(device, DeviceRole(lead=leads)).total()
+    leads = not placement.main_gpu or order.index(device) < order.index(placement.main_gpu)
+    overhead = account.overhead(device, DeviceRole(main_gpu=leads)).total()
     block_sizes = [b - a for a, b in pairwise(account.device_before[:-1])]
     for tensor in placement.moved:
         if tensor.layer < len(block_sizes):

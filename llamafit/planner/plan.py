@@ -12,7 +12,7 @@ from llamafit.llamacpp.backends import HOST
 from llamafit.memory.caches import KvParts, kv_parts
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.loading import mapped_bytes
-from llamafit.memory.placement import Placement, Tally, spilled_bytes
+from llamafit.memory.placement import Placement, Usage, ram_weight_bytes
 from llamafit.memory.snapshots import HostCacheLimits, SlotSnapshot
 from llamafit.memory.vulkan import attention_falls_to_cpu
 from llamafit.planner.inputs import Candidate, PlanInputs
@@ -30,7 +30,7 @@ _ASSUMED = ("driver", "process")
 class Cause(Enum):
     BEST = auto()  # nothing better exists, or it is the server's default and fits
     SCORE = auto()  # the best plan with the alternative has a worse score, or there is none
-    FOLLOWS_PIN = auto()  # another setting of the user's leaves no choice
+    FOLLOWS_USER = auto()  # another setting of the user's leaves no choice
     REQUIRED = auto()  # the server would not keep to the plan without it
     UNSUPPORTED = auto()  # the model, the build or the device cannot do the alternative
     NO_GPU = auto()
@@ -116,7 +116,7 @@ class Plan:
     candidate: Candidate
     config: Configuration  # the two above, resolved
     placement: Placement
-    tally: Tally
+    usage: Usage
     snapshot: SlotSnapshot
     limits: HostCacheLimits  # what the tally counts on
     scored_speed: Speed  # of the turn that all candidates are compared by
@@ -125,7 +125,7 @@ class Plan:
     measured: bool = False  # a probe confirmed these very flags
     misplaced_bytes: int = 0  # weights that the probe had in another place than the plan
     notes: tuple[str, ...] = ()  # how the probe went, where that is worth a warning
-    obstacles: tuple[str, ...] = ()  # what else than the hardware is in its way, and the way out
+    hints: tuple[str, ...] = ()  # what else than the hardware is in its way, and the way out
     decisions: tuple[Decision, ...] = ()  # only a finished plan has them
 
     def _items(self, places: list[str]) -> tuple[Item, ...]:
@@ -133,7 +133,7 @@ class Plan:
         for kind in AT_START + LATER:
             when = "start" if kind in AT_START else "later"
             for place in places:
-                if (size := self.tally[place, kind]) > 0:
+                if (size := self.usage[place, kind]) > 0:
                     items.append(Item(kind, size, when, self._source(kind, place), place))
         return tuple(items)
 
@@ -176,7 +176,7 @@ class Plan:
     @property
     def mapped_bytes(self) -> int:
         """The weights in RAM that are pages of the file."""
-        return mapped_bytes(self.config, self.placement, self.tally[HOST, "weights"])
+        return mapped_bytes(self.config, self.placement, self.usage[HOST, "weights"])
 
     @property
     def committed_bytes(self) -> int:
@@ -247,7 +247,7 @@ class Plan:
         return sum(self.placement.counts)
 
     @property
-    def whole(self) -> bool:
+    def fully_offloaded(self) -> bool:
         """Whether llamafit moved nothing to the host beyond what the user put there."""
         inputs = self.inputs
         if not inputs.machine.devices:
@@ -257,8 +257,8 @@ class Plan:
         return not self.placement.moved and self.gpu_layers == wanted
 
     @cached_property
-    def spilled_bytes(self) -> int:
-        return spilled_bytes(self.config, self.placement)
+    def ram_weight_bytes(self) -> int:
+        return ram_weight_bytes(self.config, self.placement)
 
 
 def _is_remote(pool: Pool) -> bool:
@@ -277,8 +277,8 @@ def where(plan: Plan) -> str:
         return "does not fit"
     if not plan.gpu_layers:
         return "on the CPU"
-    if plan.spilled_bytes:
-        return f"{format_size(plan.spilled_bytes)} in RAM"
+    if plan.ram_weight_bytes:
+        return f"{format_size(plan.ram_weight_bytes)} in RAM"
     used = plan.placement.busy_device_count
     gpus = "the GPU" if used == 1 else f"{used} GPUs"
     return f"all {plural(plan.gpu_layers, 'layer')} on {gpus}"

@@ -89,7 +89,7 @@ def score(plan: Plan) -> Score:
 
 def candidate_prices(inputs: PlanInputs, candidate: Candidate) -> dict[str, float]:
     """The prices that are known before any layer is placed."""
-    is_automatic = not choices.pinned_context(inputs)
+    is_automatic = not choices.given_context(inputs)
     prices = {
         "context": _context_price(inputs, candidate) if is_automatic else 1,
         "cache type": _cache_type_price(inputs, candidate, is_automatic),
@@ -131,7 +131,7 @@ def _prompt_cache_misses(plan: Plan) -> float:
     # Older builds keep one conversation of any size, so their smallest cache grows with the
     # context. Do not cut the context on a card for that.
     has_cards = inputs.machine.devices and not inputs.machine.has_unified_memory
-    if has_cards and not choices.pinned_context(inputs):
+    if has_cards and not choices.given_context(inputs):
         return 0
     return 0 if limits.cache_ram_mib else 1
 

@@ -93,7 +93,7 @@ def _halves(inputs: PlanInputs, whole: CandidateRange) -> tuple[CandidateRange, 
 
 def nearest_plan(inputs: PlanInputs) -> Plan:
     """Where nothing fits: the plan that is short of the least memory."""
-    context = choices.pinned_context(inputs) or choices.minimum_context(inputs)
+    context = choices.given_context(inputs) or choices.minimum_context(inputs)
     ubatch = choices.default_ubatch(inputs, context)
     plans = (
         overfull_plan(inputs, smallest)

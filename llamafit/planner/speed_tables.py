@@ -14,7 +14,7 @@ _DEPTH_FACTOR = 4
 _GRID_ROWS = 6
 
 
-class Outlook(NamedTuple):
+class DepthSpeeds(NamedTuple):
     by_depth: dict[int, Speed]  # from an empty conversation to a full one
     fill_seconds: float  # to read one prompt that is as long as a conversation can be
     # The rates that these speeds count on.
@@ -22,17 +22,19 @@ class Outlook(NamedTuple):
     link_gbps: float | None  # of the lead
 
 
-def outlook(plan: Plan) -> Outlook:
+def speeds_by_depth(plan: Plan) -> DepthSpeeds:
     full = longest_conversation(plan)
     depths, depth = [0], _FIRST_DEPTH
     while 1.5 * depth <= full:  # a row just short of the last would say nothing new
         depths.append(depth)
         depth *= _DEPTH_FACTOR
-    return Outlook(
+    return DepthSpeeds(
         by_depth={depth: speed_at(plan, depth) for depth in [*depths, full]},
         fill_seconds=_timed(plan, Turn(prompt=full, reply=0, depth=0)).turn_seconds,
         ram_gbps=host_gbps(plan.inputs.machine),
-        link_gbps=1e-9 / link_byte_seconds(lead) if (lead := plan.placement.lead) else None,
+        link_gbps=1e-9 / link_byte_seconds(main_gpu)
+        if (main_gpu := plan.placement.main_gpu)
+        else None,
     )
 
 

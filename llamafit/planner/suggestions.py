@@ -39,7 +39,7 @@ class WayOut(NamedTuple):
 
 
 def best_plan_with(inputs: PlanInputs, changes: dict[str, Any]) -> Plan | None:
-    return best_plan(inputs.with_settings(changes))
+    return best_plan(inputs.change_settings(changes))
 
 
 def _largest(values: range, plan_for: Callable[[int], Plan | None]) -> Plan | None:
@@ -65,7 +65,7 @@ def ways_out(plan: Plan) -> list[WayOut]:
 
 def _changes(inputs: PlanInputs) -> Iterator[tuple[str, dict[str, Any]]]:
     request = inputs.request
-    context = choices.pinned_context(inputs)
+    context = choices.given_context(inputs)
     if context and not (inputs.users and inputs.users.context):
         shorter = range(choices.CONTEXT_STEP, context, choices.CONTEXT_STEP)
         if plan := _largest(shorter, lambda c: best_plan_with(inputs, {"cache.context": c})):

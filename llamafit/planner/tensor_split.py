@@ -17,54 +17,60 @@ from llamafit.speed.processors import device_gbps
 
 _ALL_SHARES = 1000
 
-_Spill = tuple[int, int, tuple[MovableTensor, ...]]  # the layers on devices, and what they lose
+_Offload = tuple[int, int, tuple[MovableTensor, ...]]  # the layers on devices, and what they lose
 
 
 def place_by_shares(
-    evaluation: Evaluation, devices: Sequence[Device], whole: bool
+    evaluation: Evaluation, devices: Sequence[Device], full_offload: bool
 ) -> Placement | None:
     """The placement that leaves the least in RAM. `whole`: move nothing that is not pinned."""
-    spills = _spills(evaluation)
-    found = _balanced(evaluation, devices, next(spills))
-    if found or whole:
+    offloads = _offloads(evaluation)
+    found = _balanced(evaluation, devices, next(offloads))
+    if found or full_offload:
         return found
-    wider = list(spills)
-    index = bisect_left(wider, True, key=lambda spill: bool(_balanced(evaluation, devices, spill)))
+    wider = list(offloads)
+    index = bisect_left(
+        wider, True, key=lambda offload: bool(_balanced(evaluation, devices, offload))
+    )
     return _balanced(evaluation, devices, wider[index]) if index < len(wider) else None
 
 
-def with_shares(devices: Sequence[Device], shares: Sequence[float], spill: _Spill) -> Placement:
-    first, end, moved = spill
+def place_shares(
+    devices: Sequence[Device], shares: Sequence[float], offload: _Offload
+) -> Placement:
+    first, end, moved = offload
     boundaries = split_boundaries(shares, len(devices), first, end)
     counts = tuple(stop - start for start, stop in pairwise(boundaries))
     return Placement(tuple(devices), counts, first, moved, shares=tuple(shares))
 
 
-def _spills(evaluation: Evaluation) -> Iterator[_Spill]:
+def _offloads(evaluation: Evaluation) -> Iterator[_Offload]:
     """More and more in RAM. A block's FFN moves whole: -sm tensor aborts on a part of one."""
-    config, pinned = evaluation.account.config, evaluation.inputs.request.placement.gpu_layers
-    first, end = offloaded_range(config, pinned)
+    config, given = evaluation.account.config, evaluation.inputs.request.placement.gpu_layers
+    first, end = offloaded_range(config, given)
     moved: tuple[MovableTensor, ...] = ()
     yield first, end, moved
     for tensors in (config.layout.experts, config.layout.dense):
         for layer in sorted({t.layer for t in tensors if first <= t.layer < end}):
             moved += tuple(tensor for tensor in tensors if tensor.layer == layer)
             yield first, end, moved
-    if pinned is None:
+    if given is None:
         for count in range(config.layer_count - 1, 0, -1):
             first, end = offloaded_range(config, count)
             yield first, end, tuple(tensor for tensor in moved if first <= tensor.layer < end)
 
 
-def _balanced(evaluation: Evaluation, devices: Sequence[Device], spill: _Spill) -> Placement | None:
+def _balanced(
+    evaluation: Evaluation, devices: Sequence[Device], offload: _Offload
+) -> Placement | None:
     machine = evaluation.inputs.machine
 
     def spare_bytes(shares: Sequence[float]) -> list[int]:
-        tally = evaluation.account.tally(with_shares(devices, shares, spill))
-        return [d.free_bytes - d.margin_bytes - bytes_at(tally, d.name) for d in devices]
+        usage = evaluation.account.usage(place_shares(devices, shares, offload))
+        return [d.free_bytes - d.margin_bytes - bytes_at(usage, d.name) for d in devices]
 
-    if pinned := evaluation.inputs.request.placement.split:
-        return with_shares(devices, pinned, spill) if min(spare_bytes(pinned)) >= 0 else None
+    if given := evaluation.inputs.request.placement.split:
+        return place_shares(devices, given, offload) if min(spare_bytes(given)) >= 0 else None
 
     speeds = [device_gbps(machine, device) for device in devices]
     shares = [max(round(_ALL_SHARES * speed / sum(speeds)), 1) for speed in speeds]
@@ -82,7 +88,7 @@ def _balanced(evaluation: Evaluation, devices: Sequence[Device], spill: _Spill) 
         else:
             step //= 2
     divisor = math.gcd(*shares)
-    return with_shares(devices, [share // divisor for share in shares], spill)
+    return place_shares(devices, [share // divisor for share in shares], offload)
 
 
 def _short_bytes(spare: list[int]) -> int:

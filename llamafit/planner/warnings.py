@@ -6,7 +6,7 @@ from llamafit.hardware.machine import place_name
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.memory.vulkan import most_cells_without_flash
-from llamafit.planner.choices import announced_context, needs_f16, needs_whole_input, pinned_context
+from llamafit.planner.choices import announced_context, given_context, needs_f16, needs_whole_input
 from llamafit.planner.plan import Plan
 from llamafit.speed.prices import FLASH_TYPES, cuda_lacks_kernel
 from llamafit.text import plural
@@ -16,8 +16,8 @@ _SHORT_CONTEXT = 4096
 
 
 def warnings(plan: Plan) -> list[str]:
-    found = [*plan.inputs.machine.warnings, *plan.notes, *_of_machine(plan), *_of_pins(plan)]
-    return [*found, *plan.obstacles] if plan.fits else found  # a refusal has them itself
+    found = [*plan.inputs.machine.warnings, *plan.notes, *_of_machine(plan), *_of_settings(plan)]
+    return [*found, *plan.hints] if plan.fits else found  # a refusal has them itself
 
 
 def _of_machine(plan: Plan) -> Iterator[str]:
@@ -48,7 +48,7 @@ def _of_machine(plan: Plan) -> Iterator[str]:
         )
 
 
-def _of_pins(plan: Plan) -> Iterator[str]:
+def _of_settings(plan: Plan) -> Iterator[str]:
     inputs, cache = plan.inputs, plan.config.cache
     model = inputs.model
     on_cuda = any(device.traits.has_cuda_kernels for device in plan.placement.devices)
@@ -71,7 +71,7 @@ def _of_pins(plan: Plan) -> Iterator[str]:
             f"The context is past the {model.trained_context:,} tokens that the model was trained "
             "on. The rest takes memory, and one conversation can use it only with RoPE scaling."
         )
-    is_automatic = pinned_context(inputs) is None and not inputs.users
+    is_automatic = given_context(inputs) is None and not inputs.users
     if is_automatic and cache.streams > 1 and cache.cells < _SHORT_CONTEXT:
         yield f"Each slot gets only {cache.cells:,} tokens. Add -kvu to share them, or set -c."
     yield from _of_batch(plan)
@@ -117,14 +117,14 @@ def _of_threads(plan: Plan) -> Iterator[str]:
 
 def _of_weights_in_ram(plan: Plan) -> Iterator[str]:
     machine, request = plan.inputs.machine, plan.inputs.request
-    size, limit = plan.tally[HOST, "weights"], machine.lockable_bytes
+    size, limit = plan.usage[HOST, "weights"], machine.lockable_bytes
     if request.host_weights.locked and limit is not None and size > limit:
         yield (
             f"mlock cannot lock {format_size(size)} of weights: the MEMLOCK limit is "
             f"{format_size(limit)}. Raise it with `ulimit -l`, systemd's LimitMEMLOCK or Docker's "
             "--ulimit memlock=-1."
         )
-    if machine.numa_nodes > 1 and plan.spilled_bytes and not request.cpu.numa:
+    if machine.numa_nodes > 1 and plan.ram_weight_bytes and not request.cpu.numa:
         yield (
             f"This machine has {machine.numa_nodes} NUMA nodes, and a core reads weights on "
             "another node slowly. Try --numa distribute, or keep to one node with numactl."

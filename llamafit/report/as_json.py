@@ -41,7 +41,7 @@ def plan_object(
         "unset": list(command.unset),
         "model": {"name": model.name, "quant": model.quant, "bytes": model.size_bytes},
         "context": plan.candidate.context,
-        "spilled": plan.spilled_bytes,
+        "spilled": plan.ram_weight_bytes,
         "tokens_per_second": words.tokens_per_second(plan),
         "speed": speed_object(plan),
         "pools": [_pool(pool) for pool in plan.pools],
@@ -127,7 +127,7 @@ def machine_object(described: MachineFile) -> JsonObject:
             "total": device.total_bytes,
             "available": device.free_bytes,
             "margin": device.margin_bytes,
-            "promised": device.promised_bytes,
+            "promised": device.reserved_bytes,
             "bandwidth_gbps": device.bandwidth_gbps,
         }
         for device in machine.devices

@@ -21,7 +21,7 @@ _REASON_COLUMN = 24
 
 
 def show_explanation(page: Page, job: Job, explanation: Explanation) -> None:
-    (plan, command, warnings), grid, outlook, ways_out, offered = explanation
+    (plan, command, warnings), grid, depth_speeds, ways_out, offered = explanation
     show_table(page, plan)
     if warnings:
         page.line()
@@ -34,7 +34,7 @@ def show_explanation(page: Page, job: Job, explanation: Explanation) -> None:
         show_layers(page, plan)
     show_decisions(page, plan)
     show_grid(page, plan, grid)
-    show_speed(page, plan, outlook)
+    show_speed(page, plan, depth_speeds)
     show_offers(page, plan, offered)
     page.heading("Command, confirmed by the probe" if plan.measured else "Command")
     # On Windows a bare name may find another server in the current folder, or none.

@@ -45,8 +45,8 @@ def where_cell(plan: Plan) -> Cell:
         return styled("part on disk", CAUTION)
     if not plan.gpu_layers:
         return styled("CPU", CAUTION if plan.inputs.machine.devices else "")
-    if plan.spilled_bytes:
-        return styled(f"{format_size(plan.spilled_bytes)} in RAM", CAUTION)
+    if plan.ram_weight_bytes:
+        return styled(f"{format_size(plan.ram_weight_bytes)} in RAM", CAUTION)
     used = plan.placement.busy_device_count
     return styled("GPU" if used == 1 else f"{used} GPUs", GOOD)
 
@@ -143,7 +143,7 @@ def _model_object(row: ListedPlan) -> JsonObject:
         "bytes": plan.inputs.model.size_bytes if plan else None,
         "fits": fitting is not None,
         "context": fitting.candidate.context if fitting else 0,
-        "spilled": fitting.spilled_bytes if fitting else 0,
+        "spilled": fitting.ram_weight_bytes if fitting else 0,
         "speed": speed_object(fitting) if fitting else None,
         "refusal": words.shortfall(plan) if plan and not fitting else problem,
         "projector": model.projector,

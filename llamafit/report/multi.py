@@ -50,8 +50,8 @@ def _show_table(page: Page, several: SeveralPlans) -> None:
     names = (place_name(pool) for pool in used)
     rows = [titles("Model", "Where", "Context", *names, *SPEED_TITLES)]
     for name, (plan, *_) in several.launches.items():
-        footprint = several.footprint(name)
-        sizes = [gib(footprint[pool]) if footprint[pool] else "" for pool in used]
+        pool_sizes = several.pool_sizes(name)
+        sizes = [gib(pool_sizes[pool]) if pool_sizes[pool] else "" for pool in used]
         rows.append([name, where_cell(plan), context_cell(plan), *sizes, *speed_cells(plan)])
     for label, size_of in (("Peak", several.peak_bytes), ("Available", pools.capacity.__getitem__)):
         totals: list[Cell] = [styled(f"{size_of(pool) / GIB:.2f}", HEADING) for pool in used]
@@ -124,8 +124,8 @@ def several_object(several: SeveralPlans, warnings: list[str]) -> JsonObject:
     pools = several.joint.pools
     models = []
     for name, planned in several.launches.items():
-        footprint = several.footprint(name)
-        takes = [{"name": pool, "bytes": footprint[pool]} for pool in pools.shown]
+        pool_sizes = several.pool_sizes(name)
+        takes = [{"name": pool, "bytes": pool_sizes[pool]} for pool in pools.shown]
         models.append({"name": name, **plan_object(planned), "takes": takes})
     for name, why in several.left_out.items():
         models.append({"name": name, **planless(refusal=why_left_out(why))})

@@ -73,8 +73,8 @@ def _settings(plan: Plan, other: Plan) -> Iterator[tuple[str, str]]:
 
 
 def _memory(plan: Plan, other: Plan) -> Iterator[tuple[str, str]]:
-    if other.spilled_bytes != plan.spilled_bytes:
-        size = f"{format_size(other.spilled_bytes)} of" if other.spilled_bytes else "no"
+    if other.ram_weight_bytes != plan.ram_weight_bytes:
+        size = f"{format_size(other.ram_weight_bytes)} of" if other.ram_weight_bytes else "no"
         yield "spilled", f"{size} weights in RAM"
     elif plan.candidate.leaves_room and not other.candidate.leaves_room:
         yield "room", "no room for another program to open the card"

@@ -39,7 +39,7 @@ def _show_table(page: Page, repo: str, quants: Sequence[Quant], best: Quant | No
         cells.append(f"{where(plan)}, paging" if plan.paged_bytes else where(plan))
         if plan.fits:
             cells += [format_tokens(plan.candidate.context), words.speed(plan, best_s, absolute)]
-            style = GOOD if plan.whole and not plan.paged_bytes else CAUTION
+            style = GOOD if plan.fully_offloaded and not plan.paged_bytes else CAUTION
         else:
             cells, style = [*cells, "", ""], QUIET
         if quant is best:
@@ -58,7 +58,7 @@ def quant_object(quant: Quant, best: Quant | None) -> JsonObject:
         "bytes": plan.inputs.model.size_bytes,
         "fits": plan.fits,
         "best": quant is best,
-        "spilled": plan.spilled_bytes,
+        "spilled": plan.ram_weight_bytes,
         "context": plan.candidate.context,
         "tokens_per_second": words.tokens_per_second(plan),
     }

@@ -41,7 +41,7 @@ def _context(plan: Plan, decision: Decision) -> str:
     is_cut = plan.config.cache.cells < plan.config.model.trained_context
     if decision.cause is Cause.BEST and is_cut and not plan.config.generates:
         why = "Enough for the inputs of an embedder. Give -c for longer ones."
-    if decision.cause is Cause.FOLLOWS_PIN:
+    if decision.cause is Cause.FOLLOWS_USER:
         why = "The tokens that you gave each conversation, times their number."
     cells, cell_bytes, window_bytes = plan.kv_parts
     if not cell_bytes:
@@ -52,7 +52,7 @@ def _context(plan: Plan, decision: Decision) -> str:
 
 
 def _key_type(plan: Plan, decision: Decision) -> str:
-    if decision.cause is Cause.FOLLOWS_PIN:
+    if decision.cause is Cause.FOLLOWS_USER:
         return "Follows the type that you gave, as far as it can: most builds need a matching pair."
     if not plan.config.model.has_kv:
         return "The server's default. This model has no KV cache."
@@ -103,7 +103,7 @@ def _slots(plan: Plan, decision: Decision) -> str:
     return tradeoff(plan, decision) or f"{plural(decision.value, 'request')} at a time."
 
 
-def _shared_cache(plan: Plan, decision: Decision) -> str:
+def _unified_kv(plan: Plan, decision: Decision) -> str:
     slots = plan.candidate.slots
     if slots == 1 or not plan.config.model.has_kv:
         return "One cache, as the server has by default."
@@ -192,7 +192,7 @@ _REASONS: dict[str, str | Callable[[Plan, Decision], str]] = {
     "cache.type_k": _key_type,
     "cache.type_v": _value_type,
     "cache.slots": _slots,
-    "cache.shared": _shared_cache,
+    "cache.shared": _unified_kv,
     "cache.flash": "The plan needs flash attention, and `auto` could turn it off.",
     "batch.ubatch": "An input has to fit in one micro-batch, so that is as long as it can be.",
     "batch.size": "The server would lower -ub to this.",

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Sequence
 
+from llamafit.hardware.exit_cause import ExitCause
 from llamafit.hardware.machine import place_name
-from llamafit.hardware.oom_kills import Fate
 from llamafit.launch.record import ServerStatus
 from llamafit.report.as_json import JsonObject
 from llamafit.report.page import BAD, GOOD, HEADING, Page, bar, titles
@@ -30,22 +30,25 @@ def _show_server(page: Page, status: ServerStatus) -> None:
     page.command(ShellCommand(launch.flags), 4)
     page.line()
     rows = [titles("Pool", "Planned peak", *(() if used is None else ("In use now", "")))]
-    for promise in launch.promises:
-        rows.append([place_name(promise.name), format_size(promise.planned_bytes)])
-        if used is not None and (size := used[promise.name]) is None:
+    for reservation in launch.reservations:
+        rows.append([place_name(reservation.name), format_size(reservation.planned_bytes)])
+        if used is not None and (size := used[reservation.name]) is None:
             rows[-1] += ["not reported", ""]
         elif used is not None and size is not None:
-            style = BAD if size > promise.planned_bytes else GOOD
-            rows[-1] += [format_size(size), bar(size / max(promise.planned_bytes, 1), 12, style)]
+            style = BAD if size > reservation.planned_bytes else GOOD
+            rows[-1] += [
+                format_size(size),
+                bar(size / max(reservation.planned_bytes, 1), 12, style),
+            ]
     page.table(rows, "<>")
-    if status.fate and (text := _fate_text(status.fate)):
+    if status.exit_cause and (text := _exit_text(status.exit_cause)):
         page.line()
         page.prose(text)
 
 
-def _fate_text(fate: Fate) -> str | None:
-    limit = f"its cgroup's limit of {format_size(fate.limit_bytes or 0)}"
-    match fate.cause:
+def _exit_text(exit_cause: ExitCause) -> str | None:
+    limit = f"its cgroup's limit of {format_size(exit_cause.limit_bytes or 0)}"
+    match exit_cause.cause:
         case "restart":
             return "The machine has restarted since."
         case "cgroup":
@@ -54,7 +57,7 @@ def _fate_text(fate: Fate) -> str | None:
                 f"{limit}. Raise the limit, or plan for less with --ram."
             )
         case "machine":
-            where = f", perhaps at {limit}" if fate.limit_bytes else ""
+            where = f", perhaps at {limit}" if exit_cause.limit_bytes else ""
             return (
                 "It may have been killed: since it started, the kernel has killed a process for "
                 f"lack of RAM{where}. `journalctl -k` names it."
@@ -70,14 +73,16 @@ def _fate_text(fate: Fate) -> str | None:
 def server_object(status: ServerStatus) -> JsonObject:
     launch, used = status.record, status.used_bytes
     pools = []
-    for promise in launch.promises:
-        in_use = used[promise.name] if used else None
-        pools.append({"name": promise.name, "planned": promise.planned_bytes, "used": in_use})
+    for reservation in launch.reservations:
+        in_use = used[reservation.name] if used else None
+        pools.append(
+            {"name": reservation.name, "planned": reservation.planned_bytes, "used": in_use}
+        )
     return {
         "pid": launch.pid,
         "running": used is not None,
         "addresses": list(status.addresses),
-        "ended": _fate_text(status.fate) if status.fate else None,
+        "ended": _exit_text(status.exit_cause) if status.exit_cause else None,
         "started_at": launch.started_at,
         "summary": launch.summary,
         "flags": launch.flags,

@@ -2,7 +2,7 @@
 
 from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan
-from llamafit.planner.speed_tables import ContextGrid, GridCell, Outlook
+from llamafit.planner.speed_tables import ContextGrid, DepthSpeeds, GridCell
 from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
 from llamafit.units import format_size, format_tokens
 
@@ -33,10 +33,10 @@ def has_rates(plan: Plan) -> bool:
     return plan.speed.is_absolute or not plan.placement.devices
 
 
-def show_speed(page: Page, plan: Plan, outlook: Outlook) -> None:
+def show_speed(page: Page, plan: Plan, depth_speeds: DepthSpeeds) -> None:
     page.heading("Speed")
     if plan.config.generates:
-        _show_depths(page, plan, outlook)
+        _show_depths(page, plan, depth_speeds)
     if not has_rates(plan):
         page.prose(f"The GPU's speed is not known, so these are only relative. {_to_know(plan)}")
         return
@@ -44,21 +44,21 @@ def show_speed(page: Page, plan: Plan, outlook: Outlook) -> None:
     if plan.config.generates:
         users = f" for {turn.users} users at once" if turn.users > 1 else ""
         depth = f"after {turn.depth:,} earlier ones" if turn.depth else "in an empty context"
-        full = max(outlook.by_depth)
+        full = max(depth_speeds.by_depth)
         page.prose(
             f"A prompt of {turn.prompt:,} tokens and a reply of {turn.reply:,}, "
             f"{depth}, take about {duration(plan.speed.turn_seconds)}{users}. "
-            f"Reading a full context of {full:,} takes about {duration(outlook.fill_seconds)}."
+            f"Reading a full context of {full:,} takes about {duration(depth_speeds.fill_seconds)}."
         )
     else:
         page.prose(f"It reads about {rate(plan.speed.prompt_tps)} tokens a second.")
-    page.prose(_basis(plan, outlook), style=QUIET)
+    page.prose(_basis(plan, depth_speeds), style=QUIET)
 
 
-def _show_depths(page: Page, plan: Plan, outlook: Outlook) -> None:
-    speeds, absolute = outlook.by_depth.values(), has_rates(plan)
+def _show_depths(page: Page, plan: Plan, depth_speeds: DepthSpeeds) -> None:
+    speeds, absolute = depth_speeds.by_depth.values(), has_rates(plan)
     each = ", each user" if plan.turn.users > 1 else ""
-    depths = [format_tokens(depth) if depth else "empty" for depth in outlook.by_depth]
+    depths = [format_tokens(depth) if depth else "empty" for depth in depth_speeds.by_depth]
     rows = [titles("Tokens a second" if absolute else "Context", *depths)]
     for label, rates in (
         ("Prompt", [speed.prompt_tps for speed in speeds]),
@@ -77,16 +77,16 @@ def _to_know(plan: Plan) -> str:
     return "`llamafit tune` measures it."
 
 
-def _basis(plan: Plan, outlook: Outlook) -> str:
+def _basis(plan: Plan, depth_speeds: DepthSpeeds) -> str:
     machine = plan.inputs.machine
     if plan.speed.source == "measured":
         return "These are estimates from what `llamafit tune` measured on this machine."
     conditions = []
-    if plan.spilled_bytes and not machine.has_unified_memory:
+    if plan.ram_weight_bytes and not machine.has_unified_memory:
         if not machine.measured(HOST, "ram_gbps"):
-            conditions.append(f"RAM of {outlook.ram_gbps:.0f} GB/s (--ram-speed)")
-        if outlook.link_gbps:
-            conditions.append(f"a link of {outlook.link_gbps:.0f} GB/s (--pcie)")
+            conditions.append(f"RAM of {depth_speeds.ram_gbps:.0f} GB/s (--ram-speed)")
+        if depth_speeds.link_gbps:
+            conditions.append(f"a link of {depth_speeds.link_gbps:.0f} GB/s (--pcie)")
     if plan.config.speculation:
         conditions.append("text that is no harder to draft than usual")
     return f"These are estimates{', for ' if conditions else ''}{' and '.join(conditions)}."
@@ -112,7 +112,7 @@ def show_grid(page: Page, plan: Plan, grid: ContextGrid) -> None:
         if not cell:
             return styled("  does not fit", QUIET)
         other, is_chosen = cell.plan, cell.plan is plan
-        style = GOOD if other.whole and not other.paged_bytes else CAUTION
+        style = GOOD if other.fully_offloaded and not other.paged_bytes else CAUTION
         words = f"{'*' if is_chosen else ' '} {speed(cell).rjust(width)} {_place(other)}"
         return styled(words, f"{style} {HEADING}" if is_chosen else style)
 
@@ -129,7 +129,7 @@ def show_grid(page: Page, plan: Plan, grid: ContextGrid) -> None:
 def _place(plan: Plan) -> str:
     if not plan.gpu_layers:
         return "CPU"
-    return f"{format_size(plan.spilled_bytes)} in RAM" if plan.spilled_bytes else "GPU"
+    return f"{format_size(plan.ram_weight_bytes)} in RAM" if plan.ram_weight_bytes else "GPU"
 
 
 def _grid_legend(plan: Plan, absolute: bool) -> str:

@@ -71,7 +71,7 @@ def _devices(plan: Plan, decision: Decision, lost: Alternative) -> str:
     for cause, why in (
         (Cause.NO_ROOM, "no room for a layer"),
         (Cause.SLOWER, "the plan is faster without"),
-        (Cause.FOLLOWS_PIN, "-ngl 0 offloads no layer"),
+        (Cause.FOLLOWS_USER, "-ngl 0 offloads no layer"),
     ):
         if names := [device.name for device in lost.value if device.cause is cause]:
             sentences.append(f"{', '.join(names)} left out: {why}.")

@@ -72,7 +72,7 @@ def shortfall(plan: Plan) -> str:
         return "--gpu-only was given, and there is no GPU to use."
     if plan.inputs.request.placement.gpu_only and plan.vram_needed_bytes:
         sentences.append(_vram_that_would_do(plan))
-    return " ".join([*sentences, *plan.obstacles])
+    return " ".join([*sentences, *plan.hints])
 
 
 def _vram_that_would_do(plan: Plan) -> str:

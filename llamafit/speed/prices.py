@@ -33,9 +33,11 @@ class Conditions(NamedTuple):
     upload_byte_seconds: float  # from the weights in RAM to that GPU
 
 
-def conditions_of(config: Configuration, lead: Device | None, constants: Constants) -> Conditions:
+def conditions_of(
+    config: Configuration, main_gpu: Device | None, constants: Constants
+) -> Conditions:
     cache = config.cache
-    helper = lead if config.host_weights.op_offload else None
+    helper = main_gpu if config.host_weights.op_offload else None
     return Conditions(
         config.machine,
         constants,
@@ -62,9 +64,9 @@ def cuda_lacks_kernel(config: Configuration) -> bool:
     return not usual and not config.build.mixes_cache_types
 
 
-def _upload_byte_seconds(config: Configuration, lead: Device, constants: Constants) -> float:
-    mapped = is_mapped(config, Placement((lead,), (0,), 0)) or config.host_weights.no_host
-    return 1e-9 / upload_gbps(config.machine, lead, mapped, constants)
+def _upload_byte_seconds(config: Configuration, main_gpu: Device, constants: Constants) -> float:
+    mapped = is_mapped(config, Placement((main_gpu,), (0,), 0)) or config.host_weights.no_host
+    return 1e-9 / upload_gbps(config.machine, main_gpu, mapped, constants)
 
 
 def upload_gbps(machine: Machine, device: Device, mapped: bool, constants: Constants) -> float:

@@ -68,7 +68,7 @@ class TurnTimer:
         end: int,
         moved_bytes: int,
         moved_read_bytes: float,
-        lead: Device | None,
+        main_gpu: Device | None,
     ) -> float:
         """The turn's time in these layers, of which some tensors were moved to RAM.
 
@@ -77,23 +77,23 @@ class TurnTimer:
         """
         if start == end:
             return 0
-        costs = self._costs_of(device, lead)
+        costs = self._costs_of(device, main_gpu)
         seconds = costs.before[end] - costs.before[start] + costs.visits
         if moved_bytes:
             seconds += costs.moving.of(self._work.weight_shares(moved_bytes, moved_read_bytes))
         return seconds
 
     def pipeline_seconds(
-        self, runs: Sequence[tuple[Device, int, int]], lead: Device | None
+        self, runs: Sequence[tuple[Device, int, int]], main_gpu: Device | None
     ) -> float:
         """The turn's time with each device's layers in a pipeline. Drafting is left out."""
         seconds, stages = 0.0, []
         for device, start, end in runs:
             if start < end:
-                before, _, visits, one_before, one_visit = self._costs_of(device, lead)
+                before, _, visits, one_before, one_visit = self._costs_of(device, main_gpu)
                 seconds += before[end] - before[start] + visits
                 stages.append(one_before[end] - one_before[start] + one_visit)
-        overlapped = cards.pipeline_seconds(self.config, self._prices_with(lead)[0], stages)
+        overlapped = cards.pipeline_seconds(self.config, self._prices_with(main_gpu)[0], stages)
         return seconds - self._prompt.passes * (sum(stages) - overlapped)
 
     def least_seconds(self, moved_bytes: int = 0, moved_read_bytes: float = 0) -> float:
@@ -107,12 +107,16 @@ class TurnTimer:
         total = 0.0
         for index, phase in enumerate((self._prompt, self._reply)):
             cpu = self._prices_with(None)[index]
-            by_lead = [self._prices_with(lead)[index] for lead in leads] or [cpu]
+            by_main_gpu = [self._prices_with(main_gpu)[index] for main_gpu in leads] or [cpu]
             seconds = [cpu.in_ram.of(on_gpus)]
             for device, count in product(devices, {1, len(devices)}):
                 held = [(device, on_gpus.times(1 / count))] * count
-                seconds.append(cards.seconds_together(config, by_lead[0], held, not moved_bytes))
-            in_ram = min(prices.in_ram.of(moved) for prices in (cpu, *by_lead)) if any(moved) else 0
+                seconds.append(
+                    cards.seconds_together(config, by_main_gpu[0], held, not moved_bytes)
+                )
+            in_ram = (
+                min(prices.in_ram.of(moved) for prices in (cpu, *by_main_gpu)) if any(moved) else 0
+            )
             total += phase.passes * (min(seconds) + in_ram)
         return total
 
@@ -124,7 +128,7 @@ class TurnTimer:
         return speed
 
     def _estimate(self, placement: Placement, paged_share: float) -> Speed:
-        for_prompt, for_reply = self._prices_with(placement.lead)
+        for_prompt, for_reply = self._prices_with(placement.main_gpu)
         moved = self._moved_shares(placement)
         micro_batch = self._gpu_seconds(for_prompt, placement, moved)
         micro_batch += self._ram_seconds(for_prompt, placement, moved, paged_share)
@@ -142,31 +146,33 @@ class TurnTimer:
             source=_source(self.config.machine, placement, is_mostly_ram=in_ram > on_gpus),
         )
 
-    def _prices_with(self, lead: Device | None) -> tuple[Prices, Prices]:
+    def _prices_with(self, main_gpu: Device | None) -> tuple[Prices, Prices]:
         """For the prompt and for the reply."""
-        key = lead.name if lead else None
+        key = main_gpu.name if main_gpu else None
         if key not in self._prices:
-            conditions = conditions_of(self.config, lead, self._constants)
+            conditions = conditions_of(self.config, main_gpu, self._constants)
             self._prices[key] = (
                 Prices(self._work, self._prompt.batch, conditions),
                 Prices(self._work, self._reply.batch, conditions),
             )
         return self._prices[key]
 
-    def _costs_of(self, device: Device, lead: Device | None) -> _DeviceCosts:
-        key = device.name, lead.name if lead else None
+    def _costs_of(self, device: Device, main_gpu: Device | None) -> _DeviceCosts:
+        key = device.name, main_gpu.name if main_gpu else None
         if key not in self._device_costs:
-            self._device_costs[key] = self._find_costs(device, lead)
+            self._device_costs[key] = self._find_costs(device, main_gpu)
         return self._device_costs[key]
 
-    def _find_costs(self, device: Device, lead: Device | None) -> _DeviceCosts:
+    def _find_costs(self, device: Device, main_gpu: Device | None) -> _DeviceCosts:
         holding, moving, visits = Parts(), Parts(), 0.0
-        for prices, phase in zip(self._prices_with(lead), (self._prompt, self._reply), strict=True):
+        for prices, phase in zip(
+            self._prices_with(main_gpu), (self._prompt, self._reply), strict=True
+        ):
             on_device = prices.on_device(device)
             holding = holding.plus(on_device.times(phase.passes))
             moving = moving.plus(prices.moved_to_ram.minus(on_device).times(phase.passes))
             visits += cards.visit_seconds(device, self.config.model, phase.batch) * phase.passes
-        micro_batch = self._prices_with(lead)[0].on_device(device)
+        micro_batch = self._prices_with(main_gpu)[0].on_device(device)
         return _DeviceCosts(
             before=[holding.of(shares) for shares in self._shares.before],
             moving=moving,

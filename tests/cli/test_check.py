@@ -9,12 +9,11 @@ import psutil
 import pytest
 
 from llamafit.hardware import macos, windows
-from llamafit.hardware import reservations as neighbours
 from llamafit.launch.planning import PlannedLaunch
-from llamafit.launch.record import record
+from llamafit.launch.record import launches
 from llamafit.llamacpp.command import Command
 from llamafit.measure import check as run
-from llamafit.measure.check import Verdict
+from llamafit.measure.check import CheckResult
 from llamafit.measure.meter import MemoryMeter, PoolReading, spill_found
 from llamafit.measure.server import TrialServer
 from llamafit.planner.decisions import solve
@@ -92,7 +91,7 @@ def test_a_server_that_hangs_is_stopped(cli, monkeypatch):
     monkeypatch.setattr(run, "_time_limit_s", lambda plan, step: 0.1)
     result = cli("check", zoo("tiny-dense"), "--server", support.server("debian"), "--no-probe")
     assert result.status == 1 and "did not answer" in result.out
-    assert not any(launch.process() for launch in neighbours.launches())
+    assert not any(launch.process() for launch in launches())
 
 
 def test_a_server_that_dies_of_something_else():
@@ -103,7 +102,7 @@ def test_a_server_that_dies_of_something_else():
 def test_ctrl_c_stops_the_server():
     argv = [*support.LLAMAFIT, "check", zoo("tiny-dense"), "--server", support.server("cpu-9222")]
     with subprocess.Popen([*argv, "--quiet"], stderr=subprocess.PIPE) as llamafit:
-        server = support.wait_for(neighbours.launches)[0].process()
+        server = support.wait_for(launches)[0].process()
         listening = support.wait_for(
             lambda: [c for c in server.net_connections() if c.status == "LISTEN"]
         )
@@ -136,7 +135,7 @@ def test_a_host_that_went_over_beside_a_card_is_told_its_ram():
     card, host = solve(
         support.inputs("llama-3.1-8b", support.machine(12, ram_gib=4), "-c 8k")
     ).pools
-    verdict = Verdict(
+    verdict = CheckResult(
         [PoolReading(card, 0), PoolReading(host, host.planned_bytes + 1024 * MIB)], []
     )
     assert (verdict.held, verdict.margin_bytes, verdict.ram_bytes) == (False, None, 3072 * MIB)
@@ -171,7 +170,7 @@ def test_a_driver_that_spills_to_ram_is_caught():
 def test_windows_own_count_of_shared_memory_shows_a_spill(monkeypatch):
     machine = support.machine(12, system="windows")
     plan = solve(support.inputs("qwen3-30b-a3b", machine, "-c 8k --no-mmap"))
-    pinned = plan.tally["host", "weights"] + plan.tally["host", "compute"]
+    pinned = plan.usage["host", "weights"] + plan.usage["host", "compute"]
 
     def found(shared_bytes):
         monkeypatch.setattr(windows, "shared_gpu_bytes", lambda pids: shared_bytes)

@@ -13,8 +13,7 @@ import pytest
 
 from llamafit import storage as store
 from llamafit.errors import LlamafitError
-from llamafit.hardware import oom_kills as fate
-from llamafit.hardware import reservations as neighbours
+from llamafit.hardware import exit_cause, reservations
 from llamafit.launch import input_checks as slow_patterns
 from llamafit.launch import typos
 from llamafit.llamacpp.build import read_server
@@ -188,7 +187,7 @@ def write_record(**changes):
 )
 def test_a_huge_number_in_a_record_does_no_harm(cli, field, number):
     parent = psutil.Process().parent()
-    changes = {"pid": parent.pid, "process_start": neighbours.process_start(parent)}
+    changes = {"pid": parent.pid, "process_start": reservations.process_start(parent)}
     if field.endswith("_bytes"):
         changes["promise"] = {field: number}
     elif field == "kill_counts":
@@ -207,9 +206,9 @@ def test_a_server_that_its_cgroup_killed(cli, tmp_path):
     (tmp_path / "proc/vmstat").write_text("nr_free_pages 5\noom_kill 3\n")
     (group / "memory.max").write_text(f"{512 * MIB}\n")
     (group / "memory.events").write_text("oom 0\noom_kill 0\n")
-    before, started_at = fate.read_kill_counts(tmp_path), psutil.boot_time() + 1
-    assert fate.fate_of(before, started_at, tmp_path).cause == "other"
-    assert fate.fate_of(before, started_at - 3600, tmp_path).cause == "restart"
+    before, started_at = exit_cause.read_kill_counts(tmp_path), psutil.boot_time() + 1
+    assert exit_cause.guess_exit_cause(before, started_at, tmp_path).cause == "other"
+    assert exit_cause.guess_exit_cause(before, started_at - 3600, tmp_path).cause == "restart"
 
     (group / "memory.events").write_text("oom 1\noom_kill 1\n")
     write_record(pid=0, started_at=started_at, kill_counts=vars(before))
@@ -217,7 +216,7 @@ def test_a_server_that_its_cgroup_killed(cli, tmp_path):
 
     (group / "memory.events").unlink()
     (tmp_path / "proc/vmstat").write_text("oom_kill 4\n")
-    assert fate.fate_of(before, started_at, tmp_path) == ("machine", 512 * MIB)
+    assert exit_cause.guess_exit_cause(before, started_at, tmp_path) == ("machine", 512 * MIB)
 
 
 @pytest.fixture

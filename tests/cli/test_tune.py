@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from llamafit.hardware import profile
-from llamafit.hardware import reservations as neighbours
 from llamafit.hardware.machine import Machine, Measurement
-from llamafit.hardware.measurements import with_measurements
+from llamafit.hardware.measurements import apply_measurements
+from llamafit.launch.record import launches
 from llamafit.llamacpp.backends import HOST
+from llamafit.measure import profile
 from llamafit.measure.fitting import Observation, estimate, learn
 from llamafit.measure.server import ServerDiedError
 from llamafit.measure.session import TimingSession
@@ -50,7 +50,7 @@ def made_up(cli, script, monkeypatch):
         if isinstance(effect, BaseException):
             raise effect
         figures = [Measurement(*figure, value, 0) for figure, value in machine.truth.items()]
-        true = with_measurements(launch.plan.inputs.machine, figures)
+        true = apply_measurements(launch.plan.inputs.machine, figures)
 
         def time(turn):
             speed = estimate(launch.plan, turn, true)
@@ -108,7 +108,7 @@ def test_one_model_on_the_cpu_predicts_others():
     plans = {name: solve(support.inputs(name, machine, "-c 4k")) for name in seen}
     for teacher in seen:
         lesson = Observation(plans[teacher], Timing(turn, *seen[teacher]))
-        learnt = with_measurements(machine, learn(machine, [lesson]))
+        learnt = apply_measurements(machine, learn(machine, [lesson]))
         for name, rates in seen.items():
             assert estimate(plans[name], turn, learnt)[:2] == pytest.approx(rates, rel=0.25)
 
@@ -282,7 +282,7 @@ def real_tune(*more):
 def test_two_at_once_take_turns_and_a_killed_one_leaves_nothing():
     with real_tune("--turn", "4k:4k@0", "--api-key", "hush", "--port", "1") as first:
         try:
-            server = support.wait_for(neighbours.launches)[0].process()
+            server = support.wait_for(launches)[0].process()
             listening = support.wait_for(
                 lambda: [c for c in server.net_connections() if c.status == "LISTEN"]
             )

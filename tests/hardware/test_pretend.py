@@ -166,7 +166,7 @@ def test_the_library_takes_them_as_keywords():
 
 def test_the_driver_describes_a_card_that_the_catalogue_lacks():
     card = NvmlCard("NVIDIA X", "u", GIB, GIB, (8, 9), 500, tflops=40, link=Link(4, 4))
-    (device,) = rates.with_rates(
+    (device,) = rates.add_speeds(
         [Device("CUDA0", "NVIDIA X", GIB, GIB, uuid="u")], [card], 64 * GIB
     )
     assert (device.bandwidth_gbps, device.tflops, device.architecture) == (500, 40, "ada")
@@ -181,7 +181,7 @@ def test_a_simulated_card_has_the_link_of_its_slot(lab):
 
 def test_a_nameless_radeon_is_known_by_its_target():
     listed = [Device("ROCm0", "AMD Radeon Graphics", 32752 * MIB, 0, "ROCm", target="gfx906")]
-    (device,) = rates.with_rates(listed, [], 64 * GIB)
+    (device,) = rates.add_speeds(listed, [], 64 * GIB)
     assert (device.bandwidth_gbps, device.architecture) == (1024, "gcn")
 
 
@@ -193,7 +193,7 @@ def test_each_card_gets_its_own_slot(monkeypatch):
     ]
     monkeypatch.setattr(rates, "read_pcie_slots", lambda: slots)
     listed = [Device(f"ROCm{i}", "Radeon RX 7900 XTX", 24560 * MIB, 0, "ROCm") for i in range(3)]
-    assert [d.link_gbps for d in rates.with_rates(listed, [], 64 * GIB)] == [25, 3.1, 25]
+    assert [d.link_gbps for d in rates.add_speeds(listed, [], 64 * GIB)] == [25, 3.1, 25]
 
 
 def test_sysfs_gives_the_narrowest_hop(tmp_path):

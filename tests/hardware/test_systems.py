@@ -120,7 +120,7 @@ def test_a_carve_out_adds_to_ram(system, tmp_path, name, ram_gib, line, carved_g
     assert (device.pool, device.carve_out.total_bytes) == ("host", carved_gib * GIB)
     assert device.carve_out.evidence.source == "reported"
     plan = solve(support.inputs("gpt-oss-120b", machine, "-c 32k"))
-    assert plan.fits and plan.spilled_bytes == 0
+    assert plan.fits and plan.ram_weight_bytes == 0
     on_cpu = sum(item.size_bytes for item in plan.host.items if item.place == "host")
     assert on_cpu <= machine.ram_bytes and plan.host.planned_bytes < 128 * GIB
 
@@ -163,7 +163,7 @@ def test_the_cpu_cannot_use_a_carve_out(system):
 def test_vram_is_obeyed_on_a_carve_out(system, line):
     system("linux", 31, 27.5)
     plan = solve(support.inputs("gpt-oss-120b", detected(line, vram=(Size(70 * GIB),)), "-c 8k"))
-    assert plan.fits and plan.spilled_bytes == 0
+    assert plan.fits and plan.ram_weight_bytes == 0
     plan = solve(support.inputs("gpt-oss-120b", detected(line, vram=(Size(50 * GIB),)), "-c 8k"))
     assert plan.fits and 45 * GIB < plan.device_pools[0].planned_bytes <= 50 * GIB
 
@@ -227,7 +227,7 @@ def test_a_mac_in_everyday_use(system, gib, available, active, limit_mib, fits, 
     system("darwin", gib, available, active=active)
     machine = detected(f"MTL0: Apple M2 ({limit_mib} MiB, {limit_mib - 1} MiB free)")
     plan = solve(support.inputs(fits, machine, "-c 8k"))
-    assert plan.fits and plan.whole
+    assert plan.fits and plan.fully_offloaded
     assert not solve(support.inputs(too_large, machine, "-c 8k")).fits
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-from llamafit.launch.probing import with_servers_choice
+from llamafit.launch.probing import adopt_server_devices
 from llamafit.llamacpp.request import Request
 from llamafit.options import Options
 from llamafit.units import GIB, Size
@@ -14,5 +14,5 @@ def test_a_routers_model_keeps_its_share_of_the_budget():
     job = SimpleNamespace(options=Options(vram=(Size(20 * GIB),)), request=Request())
     machine = support.machine(24, 24)
     shares = tuple(replace(d, free_bytes=6 * GIB, limited=True) for d in machine.devices)
-    chosen = with_servers_choice(job, replace(machine, devices=shares), ["CUDA0", "CUDA1"])
+    chosen = adopt_server_devices(job, replace(machine, devices=shares), ["CUDA0", "CUDA1"])
     assert [device.free_bytes for device in chosen.devices] == [6 * GIB, 6 * GIB]

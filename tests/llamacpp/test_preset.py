@@ -41,7 +41,7 @@ def test_what_is_written_is_read_back(names, value):
             "k": value if presets.can_hold(value) else ""
         }
     assert presets.parse_preset(presets.render_preset(sections, names), "") == sections
-    assert len(set(map(presets.with_short_tag, sections)) - {"*"}) == len(names)
+    assert len(set(map(presets.shorten_tag, sections)) - {"*"}) == len(names)
 
 
 @FEW

@@ -35,11 +35,11 @@ def test_with_real_probes_a_smaller_context_is_never_slower(lab):
 
 def as_planned(plan, more_compute=0):
     """A probe that agrees with the formulas, but for the card's compute buffer."""
-    tally = plan.tally
+    usage = plan.usage
 
     def row(place, more):
-        cache = tally[place, "kv"] + tally[place, "recurrent"]
-        return ProbeRow(tally[place, "weights"], cache, tally[place, "compute"] + more)
+        cache = usage[place, "kv"] + usage[place, "recurrent"]
+        return ProbeRow(usage[place, "weights"], cache, usage[place, "compute"] + more)
 
     return ProbeResult({"CUDA0": row("CUDA0", more_compute), HOST: row(HOST, 0)})
 
@@ -50,11 +50,11 @@ def test_a_confirmed_plan_is_kept_when_no_later_one_holds():
 
     def measure(plan):
         """The first plan has room to spare, and every bolder one overflows."""
-        return as_planned(plan, GIB if next(runs) else -plan.tally["CUDA0", "compute"])
+        return as_planned(plan, GIB if next(runs) else -plan.usage["CUDA0", "compute"])
 
     plan = confirmed(inputs, measure)
     assert next(runs) > 1 and plan.measured and plan.fits
-    assert (plan.candidate, plan.spilled_bytes) == (solve(inputs).candidate, 0)
+    assert (plan.candidate, plan.ram_weight_bytes) == (solve(inputs).candidate, 0)
 
 
 def test_probes_that_never_agree_end_in_a_warning():
@@ -91,5 +91,5 @@ def test_a_probe_whose_weights_lie_elsewhere_frees_no_vram():
     inputs = support.inputs("llama-3.1-8b", support.machine(12), "-ctk f16")
     plan = confirmed(inputs, measure)
     assert plan.context == solve(inputs).context and not plan.measured
-    assert plan.tally[HOST, "weights"] > 4 * GIB
+    assert plan.usage[HOST, "weights"] > 4 * GIB
     assert any("4.3 GiB of weights elsewhere" in warning for warning in warnings(plan))

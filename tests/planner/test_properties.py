@@ -38,7 +38,7 @@ def test_a_plan_stays_within_its_pools_and_keeps_the_pins(seed):
     }
     limits["host"] = inputs.machine.ram_bytes
     taken = {
-        name: sum(n for (place, _), n in plan.tally.items() if place == name) for name in limits
+        name: sum(n for (place, _), n in plan.usage.items() if place == name) for name in limits
     }
     assert plan.fits == all(taken[name] <= limits[name] for name in limits)
 

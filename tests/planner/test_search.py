@@ -57,7 +57,7 @@ def test_another_card_never_makes_the_score_worse(seed):
     inputs, rng = random_inputs(seed), random.Random(seed)
     machine, size = inputs.machine, rng.choice([2, 6, 24]) * GIB
     if not machine.devices:  # there -ngl and -ts mean nothing, and with a card they bind
-        inputs = inputs.with_settings({"placement.gpu_layers": None, "placement.split": None})
+        inputs = inputs.change_settings({"placement.gpu_layers": None, "placement.split": None})
     name = f"CUDA{len(machine.devices)}"
     card = Device(name, "", size, size, bandwidth_gbps=rng.choice([100, 350, 1000]))
     larger = replace(machine, devices=(*machine.devices, card), listed=(*machine.listed, name))

@@ -34,6 +34,6 @@ def test_the_largest_sets_are_those_that_a_full_search_finds(sizes, most):
     groups = (set(group) for count in range(1, most + 1) for group in combinations(sizes, count))
     fitting = [group for group in groups if sum(sizes[name] for name in group) <= 25]
     expected = [group for group in fitting if not any(group < other for other in fitting)]
-    footprints = {name: {"card": size} for name, size in sizes.items()}
-    found = shares.largest_sets(footprints, {"card": 25}, most)
+    sizes_by_model = {name: {"card": size} for name, size in sizes.items()}
+    found = shares.largest_sets(sizes_by_model, {"card": 25}, most)
     assert sorted(map(sorted, found)) == sorted(map(sorted, expected))

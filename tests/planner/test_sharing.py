@@ -110,7 +110,7 @@ def test_every_set_that_may_be_loaded_fits(seed):
         for plan in joint.plans.values():
             whole_machine = replace(plan.inputs, machine=machine)
             alone = solve(replace(whole_machine, longest_context=None, host_cache_bytes=None))
-            assert plan.spilled_bytes <= alone.spilled_bytes
+            assert plan.ram_weight_bytes <= alone.ram_weight_bytes
             assert plan.candidate.context >= min(8192, alone.candidate.context)
         assert all(why.nearest for why in joint.left_out.values())
 
@@ -127,10 +127,10 @@ def test_every_set_for_llama_swap_fits(seed):
 def test_the_count_stops_before_a_model_would_leave_the_gpu():
     lines = ["gemma-3-12b", "llama-3.1-8b", "gpt-oss-20b"]
     joint = planned(cards(24), lines)
-    assert joint.count == 2 and all(plan.whole for plan in joint.plans.values())
+    assert joint.count == 2 and all(plan.fully_offloaded for plan in joint.plans.values())
     assert (joint.one_more.pool, sorted(joint.one_more.names)) == ("CUDA0", sorted(lines))
     forced = planned(cards(24), lines, ModelsAtOnce(3, 3))
-    assert forced.plans["gpt-oss-20b"].spilled_bytes > 0
+    assert forced.plans["gpt-oss-20b"].ram_weight_bytes > 0
     reordered = planned(cards(24), lines[::-1])
     assert {n: p.placement.counts for n, p in reordered.plans.items()} == {
         n: p.placement.counts for n, p in joint.plans.items()
@@ -150,7 +150,9 @@ def test_each_chat_model_gets_a_prompt_cache():
 
 def test_experts_give_way_before_a_dense_model():
     joint = planned(cards(24), ["qwen3-30b-a3b", "qwen3.5-27b"], ModelsAtOnce(2, 2))
-    assert joint.plans["qwen3.5-27b"].whole and joint.plans["qwen3-30b-a3b"].spilled_bytes
+    assert (
+        joint.plans["qwen3.5-27b"].fully_offloaded and joint.plans["qwen3-30b-a3b"].ram_weight_bytes
+    )
 
 
 def test_a_model_that_cannot_fit_does_not_stop_the_rest():
@@ -172,7 +174,7 @@ def test_a_probe_that_finds_more_has_the_memory_shared_again():
     machine = cards(24)
     joint = planned(machine, ["llama-3.1-8b", "gemma-3-12b", "qwen3-0.6b"], confirm=confirm)
     assert joint.left_out["qwen3-0.6b"].problem == "cannot load it"
-    assert joint.count == 2 and all(plan.whole for plan in joint.plans.values())
+    assert joint.count == 2 and all(plan.fully_offloaded for plan in joint.plans.values())
     assert_fit_together(machine, list(joint.plans.values()))
 
 

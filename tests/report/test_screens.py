@@ -7,13 +7,13 @@ import time
 import pytest
 
 from llamafit.hardware import detect
-from llamafit.hardware import reservations as neighbours
 from llamafit.hardware.nvidia import NvmlCard
-from llamafit.hardware.reservations import LaunchRecord, Promise
-from llamafit.measure.check import Verdict
+from llamafit.hardware.reservations import LaunchRecord, Reservation
+from llamafit.launch import record
+from llamafit.measure.check import CheckResult
 from llamafit.measure.meter import PoolReading
 from llamafit.planner.decisions import solve
-from llamafit.report.check import show_verdict
+from llamafit.report.check import show_check
 from llamafit.report.page import Page
 from llamafit.units import GIB, MIB
 from tests import support
@@ -74,17 +74,19 @@ def test_no_color(screen):
 
 
 def test_a_running_server(screen, monkeypatch):
-    promises = [
-        Promise("CUDA0", "GPU-0", "CUDA0", 7 * GIB, 6 * GIB, 8 * GIB, 0, 0),
-        Promise("Vulkan1", "Vulkan1 A", "Vulkan1", 3 * GIB, 2 * GIB, 4 * GIB, 0, 0),
-        Promise("host", "host", "host", 10 * GIB, GIB, 20 * GIB, 0, 300 * MIB),
+    reservations = [
+        Reservation("CUDA0", "GPU-0", "CUDA0", 7 * GIB, 6 * GIB, 8 * GIB, 0, 0),
+        Reservation("Vulkan1", "Vulkan1 A", "Vulkan1", 3 * GIB, 2 * GIB, 4 * GIB, 0, 0),
+        Reservation("host", "host", "host", 10 * GIB, GIB, 20 * GIB, 0, 300 * MIB),
     ]
-    launch = LaunchRecord(4242, 0, 0, "A model · Q4_K_M · 8,192 tokens", ["-c", "8192"], promises)
+    launch = LaunchRecord(
+        4242, 0, 0, "A model · Q4_K_M · 8,192 tokens", ["-c", "8192"], reservations
+    )
     monkeypatch.setattr(time, "localtime", time.gmtime)
-    monkeypatch.setattr(neighbours, "launches", lambda: [launch])
+    monkeypatch.setattr(record, "launches", lambda: [launch])
     monkeypatch.setattr(LaunchRecord, "process", lambda _: True)
     used = {"CUDA0": 6 * GIB, "Vulkan1": None, "host": 2 * GIB}
-    monkeypatch.setattr(neighbours, "in_use_bytes", lambda *_: used)
+    monkeypatch.setattr(record, "in_use_bytes", lambda *_: used)
     text = plain(screen("explain"))
     assert text == support.expected_screen("running", text)
 
@@ -92,6 +94,6 @@ def test_a_running_server(screen, monkeypatch):
 def test_a_verdict(capsys):
     card, host = solve(support.inputs("llama-3.1-8b", support.machine(12), "-c 8k")).pools
     readings = [PoolReading(card, card.planned_bytes + 300 * MIB), PoolReading(host, 9 * GIB)]
-    show_verdict(Page(sys.stdout), Verdict(readings, []))
+    show_check(Page(sys.stdout), CheckResult(readings, []))
     text = capsys.readouterr().out
     assert text == support.expected_screen("verdict", text)

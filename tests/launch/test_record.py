@@ -7,8 +7,9 @@ import psutil
 import pytest
 
 from llamafit import storage
-from llamafit.hardware import reservations as neighbours
+from llamafit.hardware import reservations
 from llamafit.hardware.nvidia import NvmlCard
+from llamafit.launch.record import launches
 from llamafit.units import GIB
 from tests import support
 from tests.support import LLAMAFIT, zoo
@@ -16,25 +17,28 @@ from tests.support import LLAMAFIT, zoo
 
 def record(pid, **changes):
     """A record in format 1, which every later release has to read."""
-    promise = {
+    reservation = {
         "name": "CUDA0", "identity": "GPU-1", "pool": "CUDA0", "planned_bytes": 6 * GIB,
         "start_bytes": 5 * GIB, "free_bytes": 12 * GIB, "context_bytes": 0, "mapped_bytes": 0,
     }  # fmt: skip
-    start = neighbours.process_start(psutil.Process(os.getppid()))
+    start = reservations.process_start(psutil.Process(os.getppid()))
     fields = {"version": 1, "pid": pid, "process_start": start, "started_at": 1.7e9}
-    fields |= {"summary": "A model", "flags": ["-c", "8192"], "promises": [promise]}
+    fields |= {"summary": "A model", "flags": ["-c", "8192"], "promises": [reservation]}
     storage.write_json(storage.folder("state") / f"launch-{pid}-0.json", fields | changes)
 
 
-def owed_gib(free_gib, cards=()):
-    return neighbours.Neighbours(cards).owed_bytes("GPU-1", free_gib * GIB) / GIB
+def outstanding_gib(free_gib, cards=()):
+    return (
+        reservations.RunningServers(launches(), cards).outstanding_bytes("GPU-1", free_gib * GIB)
+        / GIB
+    )
 
 
 def test_a_promise_counts_until_it_is_taken():
     record(os.getppid())
-    assert [owed_gib(12), owed_gib(9), owed_gib(2)] == [6, 3, 1]
+    assert [outstanding_gib(12), outstanding_gib(9), outstanding_gib(2)] == [6, 3, 1]
     card = NvmlCard("A", "GPU-1", 12 * GIB, 8 * GIB, process_bytes=((os.getppid(), 4 * GIB),))
-    assert owed_gib(8, [card]) == 2
+    assert outstanding_gib(8, [card]) == 2
 
 
 @pytest.mark.parametrize(
@@ -44,7 +48,7 @@ def test_a_promise_counts_until_it_is_taken():
 )
 def test_records_that_are_ignored(cli, changes):
     record(**{"pid": os.getppid()} | changes)
-    assert owed_gib(12) == 0
+    assert outstanding_gib(12) == 0
     assert cli("explain").status == 0
 
 
@@ -76,11 +80,14 @@ def test_two_servers_in_the_same_second(lab, tmp_path, flags, started):
 def test_a_record_that_release_0_1_0_wrote_opens_whole(cli):
     written = json.loads((support.ROOT / "tests/data/launch-0.1.0.json").read_text())
     storage.write_json(storage.folder("state") / "launch-1-0.json", written)
-    (opened,) = neighbours.launches()
+    (opened,) = launches()
     assert written.pop("version") == 1
     since_added = {"carved_bytes": 0}
-    expected = written | {"promises": [promise | since_added for promise in written["promises"]]}
-    assert {key: asdict(opened)[key] for key in written} == expected
+    expected = written | {
+        "promises": [reservation | since_added for reservation in written["promises"]]
+    }
+    read = asdict(opened) | {"promises": [asdict(each) for each in opened.reservations]}
+    assert {key: read[key] for key in written} == expected
     (shown,) = cli("explain", "--json").json["servers"]
     assert [p["planned"] for p in shown["pools"]] == [
         p["planned_bytes"] for p in written["promises"]

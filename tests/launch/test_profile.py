@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llamafit.hardware import profile
-from llamafit.hardware.profile import Figure, Profile, Winner
+from llamafit.hardware.measurements import Figure, Profile, Winner
+from llamafit.measure import profile
 
 
 def note(hardware, value=40.0):
@@ -33,7 +33,7 @@ def test_format_1_opens():
         ' "measured_at": 6}}}'
     )
     winners = {"k": Winner("m", {"-ub": "2048"}, 7, 6)}
-    assert profile.load() == (Profile({"CPU": {"ram_gbps": Figure(41.5, 5)}}, winners), [])
+    assert profile.load() == (Profile({"CPU": {"ram_gbps": Figure(41.5, 5)}}, winners), ())
 
 
 def test_writers_at_once_all_keep_what_they_learnt():
@@ -57,12 +57,12 @@ def test_writers_at_once_all_keep_what_they_learnt():
 def test_a_corrupt_profile_is_ignored_and_then_set_aside(text):
     path = written(text)
     kept, (warning,) = profile.load()
-    assert kept == Profile() and "corrupt" in warning and path.read_text() == text
+    assert kept == Profile({}, {}) and "corrupt" in warning and path.read_text() == text
 
     saved, (warning,) = note("CPU")
     (aside,) = path.parent.glob("*corrupt*")
     assert saved and str(aside) in warning and aside.read_text() == text
-    assert profile.load() == (Profile({"CPU": {"ram_gbps": Figure(40, 1.7e9)}}), [])
+    assert profile.load() == (Profile({"CPU": {"ram_gbps": Figure(40, 1.7e9)}}, {}), ())
 
 
 def test_a_newer_format_is_left_alone():
@@ -86,4 +86,4 @@ def test_a_write_that_fails_is_reported_and_loses_nothing(monkeypatch):
 def test_forgetting():
     assert profile.forget() is None
     note("CPU")
-    assert profile.forget() == profile.location() and profile.load() == (Profile(), [])
+    assert profile.forget() == profile.location() and profile.load() == (Profile({}, {}), ())

@@ -4,14 +4,13 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import psutil
 
 from llamafit.hardware.linux import cgroup_folders
 
 _CLOCK_DRIFT_S = 300  # the time of the boot moves when the clock is set
-_LARGEST = 1 << 62
 _CGROUP_FILES = {
     1: ("memory.limit_in_bytes", "memory.oom_control"),
     2: ("memory.max", "memory.events"),
@@ -28,7 +27,7 @@ class KillCounts:
     cgroup_limit_bytes: int | None = None
 
 
-class Fate(NamedTuple):
+class ExitCause(NamedTuple):
     """The kernel counts its kills but does not name them, so each of these is a likelihood."""
 
     cause: Literal["restart", "cgroup", "machine", "other", "unknown"]
@@ -42,29 +41,15 @@ def read_kill_counts(root: Path = Path("/")) -> KillCounts:
     return KillCounts(machine)
 
 
-def kill_counts_from(fields: Any) -> KillCounts:
-    """From a launch record, which may lack them or be damaged."""
-    if not isinstance(fields, dict):
-        return KillCounts()
-
-    def number(key: str) -> int | None:
-        value = fields.get(key)
-        return value if isinstance(value, int) and 0 <= value < _LARGEST else None
-
-    file = fields.get("cgroup_file")
-    file = file if isinstance(file, str) else None
-    return KillCounts(number("machine"), number("cgroup"), file, number("cgroup_limit_bytes"))
-
-
-def fate_of(before: KillCounts, started_at: float, root: Path = Path("/")) -> Fate:
+def guess_exit_cause(before: KillCounts, started_at: float, root: Path = Path("/")) -> ExitCause:
     if psutil.boot_time() > started_at + _CLOCK_DRIFT_S:
-        return Fate("restart")
+        return ExitCause("restart")
     if before.cgroup_file and _has_risen(before.cgroup, _kills_in(Path(before.cgroup_file))):
-        return Fate("cgroup", before.cgroup_limit_bytes)
+        return ExitCause("cgroup", before.cgroup_limit_bytes)
     now = _kills_in(root / "proc/vmstat")
     if _has_risen(before.machine, now):  # systemd removes a cgroup with its last process
-        return Fate("machine", before.cgroup_limit_bytes)
-    return Fate("other" if now is not None and now == before.machine else "unknown")
+        return ExitCause("machine", before.cgroup_limit_bytes)
+    return ExitCause("other" if now is not None and now == before.machine else "unknown")
 
 
 def _has_risen(before: int | None, now: int | None) -> bool:

@@ -1,0 +1,119 @@
+"""The profile: the file in which `tune` and `check` keep what they measured.
+
+Unlike a cache it took minutes to make, so a fault in reading or writing it is always reported.
+"""
+
+import json
+import os
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from llamafit import storage
+from llamafit.hardware.measurements import LoadedProfile, Profile, is_possible
+
+FORMAT = 1
+MOST_WINNERS = 200
+
+_LOCK_WAIT_S = 30
+_STORED_NAMES = {"ram_weight_bytes": "spilled_bytes"}
+
+
+@dataclass
+class _Header:
+    format: int
+
+
+class _CorruptError(Exception):
+    pass
+
+
+class _NewerError(Exception):
+    pass
+
+
+def location() -> Path | None:
+    state = storage.folder("state")
+    return state and state / "profile.json"
+
+
+def load() -> LoadedProfile:
+    """The profile, or an empty one and the warning that says why."""
+    path = location()
+    try:
+        return LoadedProfile(_read(path)) if path else LoadedProfile()
+    except _CorruptError:
+        problem = "is corrupt, so it is ignored. `llamafit tune --forget` removes it"
+    except _NewerError:
+        problem = "is from a newer llamafit, so it is ignored"
+    except OSError as error:
+        problem = f"cannot be read ({error.strerror}), so it is ignored"
+    return LoadedProfile(warnings=(f"The profile {path} {problem}.",))
+
+
+class SaveResult(NamedTuple):
+    saved: bool
+    warnings: list[str]
+
+
+def update(change: Callable[[Profile], None]) -> SaveResult:
+    """Reads, changes and writes under a lock, so that two writers both keep what they learnt."""
+    import filelock  # only a writer pays for the import
+
+    path, warnings = location(), list[str]()
+    if not path:
+        return SaveResult(False, ["Nothing was kept: there is no home folder. Set XDG_STATE_HOME."])
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with filelock.FileLock(path.with_suffix(".lock"), _LOCK_WAIT_S):
+            try:
+                profile = _read(path)
+            except _CorruptError:
+                aside = path.with_name(f"profile.corrupt-{time.time_ns()}.json")
+                path.rename(aside)
+                warnings.append(f"The profile was corrupt. It is now {aside}, beside a new one.")
+                profile = Profile({}, {})
+            change(profile)
+            _write(path, profile)
+    except _NewerError:
+        problem = "is from a newer llamafit. Upgrade, or remove it with `llamafit tune --forget`"
+    except (OSError, NotImplementedError) as error:  # the latter: a file system without locks
+        problem = f"cannot be written ({getattr(error, 'strerror', None) or error})"
+    else:
+        return SaveResult(True, warnings)
+    return SaveResult(False, [*warnings, f"Nothing was kept: the profile {path} {problem}."])
+
+
+def forget() -> Path | None:
+    """The file that was removed, if there was one."""
+    path = location()
+    if not path or not os.path.lexists(path):
+        return None
+    path.unlink()
+    return path
+
+
+def _read(path: Path) -> Profile:
+    try:
+        stored = json.loads(path.read_bytes())
+        version = storage.convert(stored, _Header).format
+        if version > FORMAT:
+            raise _NewerError
+        profile = storage.convert(storage.from_stored_names(stored, _STORED_NAMES), Profile)
+    except (FileNotFoundError, NotADirectoryError):
+        return Profile({}, {})
+    except (ValueError, RecursionError):
+        raise _CorruptError from None
+    figures = (figure for named in profile.figures.values() for figure in named.values())
+    if version != FORMAT or not all(is_possible(f.value, f.measured_at) for f in figures):
+        raise _CorruptError
+    return profile
+
+
+def _write(path: Path, profile: Profile) -> None:
+    newest = sorted(profile.winners.items(), key=lambda item: item[1].measured_at)[-MOST_WINNERS:]
+    fields = asdict(replace(profile, winners=dict(newest)))
+    stored = {"format": FORMAT, **storage.to_stored_names(fields, _STORED_NAMES)}
+    storage.replace_file(path, json.dumps(stored, indent=1).encode(), durable=True)
