@@ -5,12 +5,13 @@ import os
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
 
-from llamafit.launch.alternatives import offered_commands, suggestions
+from llamafit.launch.alternatives import offered_commands, suggested_commands
 from llamafit.launch.job import Job, read_job
 from llamafit.launch.planning import PlannedLaunch, plan_job
 from llamafit.measure import profile
-from llamafit.options import OPTIONS, Option, Options, make_options
+from llamafit.options import OPTIONS, Option, Options, from_variables, make_options
 from llamafit.report.as_json import SCHEMA, plan_object
+from llamafit.report.warnings import warning_texts
 
 
 class PlanOptions(TypedDict, total=False):
@@ -65,14 +66,14 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        return list(self._planned.warnings)
+        return warning_texts(self._planned.warnings)
 
     def to_dict(self) -> dict[str, Any]:
         """What `llamafit explain --json` prints. Secrets are masked."""
         if self._fields is None:
-            ways_out = suggestions(self._job, self._planned.plan, "explain")
+            suggested = suggested_commands(self._job, self._planned.plan, "explain")
             offered = offered_commands(self._job, self._planned.plan, "explain")
-            self._fields = {"schema": SCHEMA, **plan_object(self._planned, ways_out, offered)}
+            self._fields = {"schema": SCHEMA, **plan_object(self._planned, suggested, offered)}
         return copy.deepcopy(self._fields)
 
     def __repr__(self) -> str:
@@ -108,7 +109,6 @@ def _read_options(keywords: dict[str, Any], environment: dict[str, str]) -> Opti
     if unknown := sorted(keywords.keys() - PlanOptions.__annotations__.keys()):
         raise TypeError(f"plan() got an unexpected keyword argument '{unknown[0]}'")
     given: dict[Option, list[str]] = {}
-    inherited: dict[Option, list[str]] = {}
     typed: list[tuple[str, ...]] = []
     for option in OPTIONS:
         if texts := _texts(option, keywords.get(option.field)):
@@ -117,9 +117,8 @@ def _read_options(keywords: dict[str, Any], environment: dict[str, str]) -> Opti
                 typed += [(option.name, text) for text in texts]
             elif keywords[option.field]:
                 typed.append((option.name,))
-        elif option.field in PlanOptions.__annotations__ and environment.get(option.variable):
-            inherited[option] = [environment[option.variable]]
-    return make_options(given, inherited, typed)
+    accepted = (option for option in OPTIONS if option.field in PlanOptions.__annotations__)
+    return make_options(given, from_variables(accepted, given, environment), typed)
 
 
 def _texts(option: Option, value: object) -> list[str]:

@@ -1,6 +1,6 @@
 """llamafit's own options: the command line and `llamafit.plan` both read them from this table."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -122,6 +122,17 @@ OPTIONS = (
 # fmt: on
 # Each describes a different machine, so any of them replaces the variables of all.
 _WHOLE_MACHINES = ("gpu", "unified", "machine")
+
+
+def from_variables(
+    options: Iterable[Option], given: Collection[Option], environment: Mapping[str, str]
+) -> dict[Option, list[str]]:
+    """The texts of those options that are not `given`, and whose variable is set."""
+    return {
+        option: [environment[option.variable]]
+        for option in options
+        if option not in given and environment.get(option.variable)
+    }
 
 
 def make_options(

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 from pathlib import Path
@@ -16,9 +17,10 @@ import psutil
 import pytest
 
 from llamafit.hardware.machine import Device, Machine
-from llamafit.llamacpp.arguments import read_arguments, split_line, to_request
+from llamafit.llamacpp.arguments import read_arguments, split_line, to_settings
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.help_text import parse_help
+from llamafit.llamacpp.presets import read_preset
 from llamafit.model.files import read_parts
 from llamafit.model.shape import read_model
 from llamafit.planner.inputs import PlanInputs
@@ -145,9 +147,9 @@ def arguments(line, build=None):
 
 
 def inputs(name, on, flags="", build=None, gpu_only=False):
-    request = to_request(arguments(flags, build), gpu_only)
+    settings = to_settings(arguments(flags, build), gpu_only)
     return PlanInputs(
-        model(name) if isinstance(name, str) else name, request, on, build or Capabilities()
+        model(name) if isinstance(name, str) else name, settings, on, build or Capabilities()
     )
 
 
@@ -176,3 +178,9 @@ class Lister:
 
     def log_backends(self, unset=""):
         return ""
+
+
+def parsed_preset(text):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "p.ini")).write_text(text, "utf-8", "surrogateescape", newline="")
+        return read_preset(str(path))

@@ -1,19 +1,24 @@
-"""The Typer app. Each command is the module of its name, which registers itself in its `app`."""
+"""The Typer app. Each command but `completion` is the `COMMAND` in the module of its name."""
 
+import contextlib
 import importlib
+import io
 import os
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
+from llamafit.cli.options import JobCommand
+from llamafit.cli.output_file import OutputFile, write_output
 from llamafit.errors import InputError
 from llamafit.llamacpp.build import SERVER_NAME, is_named_as_server, refuse_to_be_asked
 from llamafit.llamacpp.secrets import masked
 from llamafit.text import nearest
 from llamafit.version import __version__
 
-COMMANDS = ("serve", "explain", "flags", "check", "tune", "list", "config", "devices", "completion")
+JOB_COMMANDS = ("serve", "explain", "flags", "check", "tune", "list", "config", "devices")
+COMMANDS = (*JOB_COMMANDS, "completion")
 COMPLETE_VARIABLE = "_LLAMAFIT_COMPLETE"
 # What other programs call our commands.
 _IN_OTHER_PROGRAMS = {
@@ -39,15 +44,52 @@ def _llamafit(
     """Plans llama-server's memory for its whole life, then starts it."""
 
 
+def completion(
+    shell: Annotated[Literal["bash", "zsh", "fish"], typer.Argument(metavar="bash|zsh|fish")],
+    output: OutputFile = None,
+) -> None:
+    """Print a completion script for a shell."""
+    os.environ[COMPLETE_VARIABLE] = f"source_{shell}"
+    try:
+        with contextlib.redirect_stdout(io.StringIO()) as script:
+            _complete()
+    finally:
+        del os.environ[COMPLETE_VARIABLE]
+    # With --no-files, fish would not complete a model's path.
+    write_output(script.getvalue().replace(" --no-files", "").strip() + "\n", output)
+
+
+def _complete() -> int:
+    """Has Typer do what the variable asks: print a shell's script, or complete a word."""
+    if os.environ[COMPLETE_VARIABLE].endswith("_complete"):  # from a script of release 0.1.0
+        return 0
+    # Typer sets up its shells only for an app with --install-completion, which ours lacks.
+    typer.main.get_command(typer.Typer(callback=_llamafit))
+    try:
+        make_app()([], prog_name="llamafit", complete_var=COMPLETE_VARIABLE)
+    except SystemExit as end:
+        return int(end.code or 0)
+    return 0
+
+
+def _job_command(name: str) -> JobCommand:
+    command: JobCommand = importlib.import_module(f"llamafit.cli.{name}").COMMAND
+    return command
+
+
 def make_app(commands: Sequence[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
         callback=_llamafit,
         add_completion=False,
         rich_markup_mode=None,
+        pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name in commands:
-        app.add_typer(importlib.import_module(f"llamafit.cli.{name}").app)
+        if name in JOB_COMMANDS:
+            _job_command(name).register(app, name)
+        else:
+            app.command()(completion)
     return app
 
 
@@ -67,18 +109,19 @@ def run(words: list[str], program: str = "llamafit") -> int:
         asks_for_help = "--help" in words or "-h" in words
         name, words = SERVER_NAME, ["serve", "--", *words] if asks_for_help else ["serve", *words]
     if os.environ.get(COMPLETE_VARIABLE):
-        from llamafit.cli.completion import complete
-
-        return complete(make_app(), os.environ[COMPLETE_VARIABLE])
+        return _complete()
     if not words or words[0] not in (*COMMANDS, "-h", "--help", "--version"):
         raise _no_such_command(words)
-    # Only the command that runs is imported.
-    group = typer.main.get_command(make_app(words[:1] if words[0] in COMMANDS else COMMANDS))
+    command, rest = words[0], None
+    if command in JOB_COMMANDS:
+        own, rest = _job_command(command).split(words[1:])
+        words = [command, *own]
+    app = make_app([command] if command in COMMANDS else COMMANDS)  # imports only what runs
     try:
-        # Typer's own main would print errors in its form, and turn a closed pipe into status 1.
-        with group.make_context(name, words) as context:
-            return int(group.invoke(context) or 0)
-    except typer.Exit as end:
-        return end.exit_code
+        return int(app(words, prog_name=name, standalone_mode=False, obj=rest) or 0)
+    except SystemExit as end:
+        if isinstance(end.__context__, BrokenPipeError):  # Typer would make that status 1
+            raise end.__context__ from None
+        raise
     except typer.TyperException as error:
         raise InputError(" ".join(error.format_message().split())) from None

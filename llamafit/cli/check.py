@@ -4,9 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable
 
-import typer
-
-from llamafit.cli.options import job_command, job_of
+from llamafit.cli.options import JobCommand
 from llamafit.cli.output import PlanPrinter, refusals_as_json
 from llamafit.errors import DoesNotFitError, LlamafitError
 from llamafit.launch.job import Job
@@ -18,13 +16,9 @@ from llamafit.report.page import Page
 from llamafit.report.progress import progress_bar
 from llamafit.units import MIB
 
-app = typer.Typer()
 
-
-@job_command(app, starts_server=True)
-def check(context: typer.Context) -> int:
+def check(job: Job) -> int:
     """Start the plan, work it to its peak, compare, and stop."""
-    job = job_of(context)
     with refusals_as_json(job):
         planned, result = run_check(job, _Observer(job))
     printer = PlanPrinter("check", job, planned)
@@ -52,3 +46,6 @@ class _Observer:
 
     def progress(self) -> contextlib.AbstractContextManager[Callable[[str, float], None]]:
         return progress_bar("Loading the model", self.job.options.quiet)
+
+
+COMMAND = JobCommand(check, starts_server=True)

@@ -2,37 +2,29 @@
 
 import sys
 
-import typer
-
-from llamafit.cli.options import job_command, job_of, paths_of
+from llamafit.cli.options import JobCommand
 from llamafit.cli.output_file import OutputFile, write_output
 from llamafit.cli.router import status_without_models
 from llamafit.errors import InputError
+from llamafit.launch.job import Job
 from llamafit.multi.config import llama_swap_config, router_config
 from llamafit.report.as_json import json_text
 from llamafit.report.multi import NOTHING_TO_SERVE, several_object, show_left_out
 from llamafit.report.page import BAD, Page
 from llamafit.report.progress import progress_when_slow
 
-app = typer.Typer()
-
 _KINDS = {"router": router_config, "llama-swap": llama_swap_config}
 
 
-@job_command(
-    app,
-    usage="router|llama-swap [PATH...] [LLAMA-SERVER FLAGS]",
-    unlisted=["--force", "--dry-run"],
-)
-def config(context: typer.Context, output: OutputFile = None) -> int:
+def config(job: Job, paths: list[str], output: OutputFile = None) -> int:
     """Print a config for llama-server's router, or for llama-swap.
 
     It has a plan for each model that `llamafit list` shows for the same paths."""
-    job, words = job_of(context), paths_of(context)
-    if not words or words[0] not in _KINDS:
+    kind, *paths = paths or [""]
+    if kind not in _KINDS:
         raise InputError("config takes `router` or `llama-swap`, and then any folders of models.")
     with progress_when_slow(job.options.quiet) as on_progress:
-        text, several, warnings, sets = _KINDS[words[0]](job, words[1:], on_progress)
+        text, several, warnings, sets = _KINDS[kind](job, paths, on_progress)
     page = Page(sys.stderr)
     show_left_out(page, several.left_out)
     page.warnings(warnings)
@@ -47,3 +39,11 @@ def config(context: typer.Context, output: OutputFile = None) -> int:
         return 0
     page.prose(NOTHING_TO_SERVE, 0, BAD)
     return status_without_models(several)
+
+
+COMMAND = JobCommand(
+    config,
+    own_options={"--output": 1},
+    usage="router|llama-swap [PATH...] [LLAMA-SERVER FLAGS]",
+    unlisted=["--force", "--dry-run"],
+)

@@ -2,29 +2,21 @@
 
 import sys
 
-import typer
-
-from llamafit.cli.options import job_command, job_of
+from llamafit.cli.options import JobCommand
 from llamafit.cli.output_file import OutputFile, write_output
 from llamafit.errors import InputError
+from llamafit.launch.job import Job
+from llamafit.llamacpp.settings import Settings
 from llamafit.report.as_json import json_text, machine_object
 from llamafit.report.machine import show_machine
 from llamafit.report.page import Page
 
-app = typer.Typer()
 
-
-@job_command(
-    app,
-    usage="",
-    unlisted=["--turn", "--users", "--gpu-only", "--no-probe", "--force", "--dry-run", "--quiet"],
-)
-def devices(context: typer.Context, output: OutputFile = None) -> int:
+def devices(job: Job, output: OutputFile = None) -> int:
     """Show the memory that llamafit sees.
 
     With --json or --output it gives the file that --machine reads."""
-    job = job_of(context)
-    if any(a.key not in ("placement.rpc", "placement.devices") for a in job.line_arguments):
+    if any(a.setting not in (Settings.rpc, Settings.devices) for a in job.line_arguments):
         raise InputError(
             "devices takes no model, and of the server's flags only --rpc and --device."
         )
@@ -34,3 +26,11 @@ def devices(context: typer.Context, output: OutputFile = None) -> int:
     else:
         show_machine(Page(sys.stdout), job.machine())
     return 0
+
+
+COMMAND = JobCommand(
+    devices,
+    own_options={"--output": 1},
+    usage="",
+    unlisted=["--turn", "--users", "--gpu-only", "--no-probe", "--force", "--dry-run", "--quiet"],
+)

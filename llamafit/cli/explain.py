@@ -2,10 +2,8 @@
 
 import sys
 
-import typer
-
-from llamafit.cli.options import job_command, job_of
-from llamafit.cli.output import PlanPrinter, as_router, refusals_as_json
+from llamafit.cli.options import JobCommand
+from llamafit.cli.output import PlanPrinter, refusals_as_json
 from llamafit.errors import DoesNotFitError
 from llamafit.launch.alternatives import explanation_of
 from llamafit.launch.job import Job
@@ -19,18 +17,17 @@ from llamafit.report.page import Page
 from llamafit.report.quants import quant_object, show_quants
 from llamafit.report.servers import server_object, show_servers
 
-app = typer.Typer()
 
-
-@job_command(app, usage="[MODEL] [LLAMA-SERVER FLAGS]")
-def explain(context: typer.Context) -> int:
+def explain(job: Job) -> int:
     """Show a plan with its reasons, or what is running."""
-    job = job_of(context)
     if not (job.names_model or job.names_router or job.line_arguments):
         _explain_servers(job)
         return 0
-    if (status := as_router("explain", job)) is not None:
-        return status
+    if not job.names_model:
+        from llamafit.cli.router import run_router  # a single model does not pay for its imports
+
+        if (status := run_router("explain", job)) is not None:
+            return status
     with refusals_as_json(job):
         fits = _explain_quants(job) if names_no_quant(job) else _explain_plan(job)
     return 0 if fits else DoesNotFitError.status
@@ -70,3 +67,6 @@ def _explain_servers(job: Job) -> None:
         show_servers(Page(sys.stdout), statuses)
     else:
         show_first_steps(Page(sys.stdout), job.machine())
+
+
+COMMAND = JobCommand(explain, usage="[MODEL] [LLAMA-SERVER FLAGS]")

@@ -1,16 +1,19 @@
-"""Gives a Typer command llamafit's options, and keeps llama-server's words away from Typer.
+"""Splits a command line into llamafit's options and llama-server's flags, and makes the `Job`.
 
 Typer never sees the whole line: it would read -ncmoe as -n -c, and `--alias --json` as two options.
+It gets only the options in a command's own signature. Those of `OPTIONS` are declared to it for
+help and completion, and read by `make_options`, as they are for `llamafit.plan`.
 """
 
+import inspect
 import logging
 import os
 import sys
-from collections.abc import Callable, Collection
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import typer
-from typer.core import TyperCommand, TyperOption
 
 from llamafit.errors import InputError
 from llamafit.launch.job import Job, ServerSearch, job_for_line, search_machine_file, search_server
@@ -18,11 +21,9 @@ from llamafit.llamacpp.arguments import SplitLine, split_line
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.secrets import without_typed_keys
 from llamafit.measure import profile
-from llamafit.options import OPTIONS, Option, Options, make_options
+from llamafit.options import OPTIONS, Option, from_variables, make_options
 from llamafit.shell import expand_home, expand_wildcards
 from llamafit.text import printable
-
-Function = TypeVar("Function", bound=Callable[..., int])
 
 MODEL_USAGE = "MODEL [LLAMA-SERVER FLAGS]"
 BY_NAME = {option.name: option for option in OPTIONS}
@@ -35,38 +36,122 @@ _MODEL_EPILOG = (
 )
 
 
-def job_command(
-    app: typer.Typer,
-    usage: str = MODEL_USAGE,
-    unlisted: Collection[str] = (),
-    starts_server: bool = False,
-    needs_server: bool = False,
-    name: str | None = None,
-) -> Callable[[Function], Function]:
-    """Registers a command that finds its `Job` with `job_of`.
+@dataclass(frozen=True)
+class JobCommand:
+    """`function` takes the `Job`, then the `paths` if the usage has PATH, then Typer options."""
 
-    The `unlisted` options do nothing in it. They are accepted, and left out of its help.
-    """
+    function: Callable[..., int]
+    usage: str = MODEL_USAGE
+    own_options: Mapping[str, int] = field(default_factory=dict)  # how many values each takes
+    unlisted: Collection[str] = ()  # options that do nothing here: accepted, but not in the help
+    starts_server: bool = False  # so it takes no pretend machine, from a variable either
+    needs_server: bool = False
 
-    class Command(JobCommand):
-        pass
+    @property
+    def options(self) -> list[Option]:
+        return [option for option in OPTIONS if not (self.starts_server and option.pretends)]
 
-    Command.usage, Command.unlisted = usage, unlisted
-    Command.starts_server, Command.needs_server = starts_server, starts_server or needs_server
-    return app.command(name, cls=Command, epilog=_MODEL_EPILOG if "MODEL" in usage else None)
+    def register(self, app: typer.Typer, name: str) -> None:
+        parameters = inspect.signature(self.function).parameters.values()
+        own = [parameter for parameter in parameters if parameter.name not in ("job", "paths")]
+
+        def invoke(context: typer.Context, **values: Any) -> int:
+            job, paths = self._read_job(*context.obj)
+            values = {parameter.name: values[parameter.name] for parameter in own}
+            if "PATH" in self.usage:
+                values["paths"] = paths
+            return self.function(job, **values)
+
+        context = inspect.signature(invoke).parameters["context"]
+        declared = [context, *own, *map(self._declare, self.options)]
+        vars(invoke)["__signature__"] = inspect.Signature(declared)
+        app.command(
+            name,
+            help=self.function.__doc__,
+            epilog=_MODEL_EPILOG if "MODEL" in self.usage else None,
+            options_metavar=f"[OPTIONS] {self.usage}".strip(),
+            # Completion does give Typer the whole line.
+            context_settings={"ignore_unknown_options": True, "allow_extra_args": True},
+        )(invoke)
+
+    def _declare(self, option: Option) -> inspect.Parameter:
+        declared = typer.Option(
+            None,
+            option.name,
+            metavar=option.metavar or None,
+            help=option.help,
+            hidden=option.name in self.unlisted,
+        )
+        kind = list[str] if option.metavar else bool
+        return inspect.Parameter(
+            option.field, inspect.Parameter.KEYWORD_ONLY, default=declared, annotation=kind
+        )
+
+    def split(self, words: list[str]) -> tuple[list[str], tuple[SplitLine, ServerSearch] | None]:
+        """The words for Typer, and the rest of the line for its context's `obj`.
+
+        The line is split twice, since only the server that it names knows which flags take a value.
+        """
+        if sys.platform == "win32":
+            words = [expand_home(word) for word in words]
+        arities = ARITIES | dict(self.own_options)
+        own = split_line(words, arities, Capabilities()).own
+        if ("--help",) in own or ("-h",) in own:
+            return ["--help"], None
+        found = self._find_build(own)
+        line = split_line(words, arities, found.build)
+        for name, *value in line.own:
+            if name in BY_NAME:
+                self._check_option(BY_NAME[name], has_value=bool(value))
+        return ["=".join(group) for group in line.own if group[0] not in BY_NAME], (line, found)
+
+    def _find_build(self, own: list[tuple[str, ...]]) -> ServerSearch:
+        typed = {group[0]: group[1] for group in own if group[1:]}
+        machine_file = typed.get("--machine")
+        if not typed.keys() & {"--machine", "--gpu", "--unified"}:
+            machine_file = os.environ.get(BY_NAME["--machine"].variable)
+        if machine_file and not self.starts_server:
+            return search_machine_file(machine_file)
+        path = typed.get("--server", os.environ.get(BY_NAME["--server"].variable))
+        return search_server(path, dict(os.environ))
+
+    def _check_option(self, option: Option, has_value: bool) -> None:
+        if option not in self.options and option.name == "--alone":
+            raise InputError(
+                "--alone ignores servers that still hold their memory, so it is for explain and "
+                "flags. Stop those servers first, and leave it out."
+            )
+        if option not in self.options:
+            raise InputError(
+                f"{option.name} describes a pretend machine, for explain and flags. "
+                "To limit a real one, use --vram and --ram."
+            )
+        if option.metavar and not has_value:
+            raise InputError(f"{option.name} needs a value: {option.metavar}.")
+
+    def _read_job(self, line: SplitLine, found: ServerSearch) -> tuple[Job, list[str]]:
+        environment = dict(os.environ)
+        given: dict[Option, list[str]] = {}
+        for option in self.options:
+            if texts := [
+                text[0] if text else "1" for name, *text in line.own if name == option.name
+            ]:
+                given[option] = texts
+        options = make_options(given, from_variables(self.options, given, environment), line.own)
+        if options.debug:
+            start_debug_log()
+        line, paths = _expand_model_paths(line), list[str]()
+        if "--output" not in found.build.arities and any(g[0] == "--output" for g in line.server):
+            raise InputError(
+                "--output is for config, devices and completion. Redirect this command's output."
+            )
+        if "PATH" in self.usage:
+            line, paths = line._replace(loose=[]), line.loose
+        needs_server = self.starts_server or self.needs_server
+        return job_for_line(line, options, found, environment, profile.load(), needs_server), paths
 
 
-def job_of(context: typer.Context) -> Job:
-    job: Job = context.obj
-    return job
-
-
-def paths_of(context: typer.Context) -> list[str]:
-    """The plain words of a command whose usage has PATH in place of MODEL."""
-    return list(context.meta["paths"])
-
-
-def _with_wildcards_expanded(line: SplitLine) -> SplitLine:
+def _expand_model_paths(line: SplitLine) -> SplitLine:
     """As a POSIX shell would leave it: after -m, every further match is a word of its own."""
     loose = [path for word in line.loose for path in expand_wildcards(word)]
     server: list[tuple[str, ...]] = []
@@ -78,108 +163,6 @@ def _with_wildcards_expanded(line: SplitLine) -> SplitLine:
         else:
             server.append((name, *values))
     return line._replace(loose=loose, server=server)
-
-
-class _TextOption(TyperOption):
-    """Collects an option's texts, for its row of `OPTIONS` to read. A switch's text is 1 or 0."""
-
-    def value_from_envvar(self, ctx: Any) -> list[str] | None:
-        text = self.resolve_envvar_value(ctx)
-        return [text] if text else None  # not cut at spaces, which a size or a name may have
-
-    def make_metavar(self, ctx: Any) -> str:
-        return self.metavar or ""
-
-
-class JobCommand(TyperCommand):
-    usage: ClassVar[str]
-    unlisted: ClassVar[Collection[str]]
-    starts_server: ClassVar[bool]  # so it takes no pretend machine, from a variable either
-    needs_server: ClassVar[bool]
-
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        # So far these are the options in the command's own signature, which Typer reads itself.
-        own = [param for param in self.params if isinstance(param, TyperOption)]
-        self.arities = ARITIES | {name: 0 if p.is_flag else 1 for p in own for name in p.opts}
-        self.options = [o for o in OPTIONS if not (self.starts_server and o.pretends)]
-        for option in self.options:
-            self.params.append(
-                _TextOption(
-                    param_decls=[option.field, option.name],
-                    metavar=option.metavar,
-                    help=option.help,
-                    envvar=option.variable,
-                    multiple=True,
-                    hidden=option.name in self.unlisted,
-                )
-            )
-
-    def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[OPTIONS]", *self.usage.split()]
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """The line is split twice: only the server that it names knows which flags take a value."""
-        if sys.platform == "win32":
-            args = [expand_home(word) for word in args]
-        own = split_line(args, self.arities, Capabilities()).own
-        if ctx.resilient_parsing:  # for completion
-            return super().parse_args(ctx, [])
-        if ("--help",) in own or ("-h",) in own:
-            return super().parse_args(ctx, ["--help"])
-        environment = dict(os.environ)
-        found = self._find_build(own, environment)
-        line = split_line(args, self.arities, found.build)
-        super().parse_args(ctx, [self._as_one_word(*group) for group in line.own])
-        options = self._take_options(ctx, line.own)
-        if options.debug:
-            start_debug_log()
-        line = _with_wildcards_expanded(line)
-        if "--output" not in found.build.arities and any(g[0] == "--output" for g in line.server):
-            raise InputError(
-                "--output is for config, devices and completion. Redirect this command's output."
-            )
-        if "PATH" in self.usage:
-            ctx.meta["paths"], line = line.loose, line._replace(loose=[])
-        ctx.obj = job_for_line(line, options, found, environment, profile.load(), self.needs_server)
-        return []
-
-    def _find_build(self, own: list[tuple[str, ...]], environment: dict[str, str]) -> ServerSearch:
-        typed = {group[0]: group[1] for group in own if group[1:]}
-        machine_file = typed.get("--machine")
-        if not typed.keys() & {"--machine", "--gpu", "--unified"}:
-            machine_file = environment.get(BY_NAME["--machine"].variable)
-        if machine_file and not self.starts_server:
-            return search_machine_file(machine_file)
-        path = typed.get("--server", environment.get(BY_NAME["--server"].variable))
-        return search_server(path, environment)
-
-    def _as_one_word(self, name: str, value: str | None = None) -> str:
-        option = BY_NAME.get(name)
-        if option is None:
-            return name if value is None else f"{name}={value}"
-        if option not in self.options and name == "--alone":
-            raise InputError(
-                "--alone ignores servers that still hold their memory, so it is for explain and "
-                "flags. Stop those servers first, and leave it out."
-            )
-        if option not in self.options:
-            raise InputError(
-                f"{name} describes a pretend machine, for explain and flags. "
-                "To limit a real one, use --vram and --ram."
-            )
-        if value is None and option.metavar:
-            raise InputError(f"{name} needs a value: {option.metavar}.")
-        return f"{name}={'1' if value is None else value}"
-
-    def _take_options(self, ctx: Any, typed: list[tuple[str, ...]]) -> Options:
-        given: dict[Option, list[str]] = {}
-        inherited: dict[Option, list[str]] = {}
-        for option in self.options:
-            if texts := ctx.params.pop(option.field):
-                from_variable = ctx.get_parameter_source(option.field).name == "ENVIRONMENT"
-                (inherited if from_variable else given)[option] = texts
-        return make_options(given, inherited, typed)
 
 
 class _SafeFormatter(logging.Formatter):

@@ -5,12 +5,12 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 
+from llamafit.advice import Advice, Warn
 from llamafit.errors import DoesNotFitError, InputError
-from llamafit.launch.alternatives import OfferedCommand, Suggestion, offered_commands, suggestions
+from llamafit.launch.alternatives import AdvisedCommand, offered_commands, suggested_commands
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
 from llamafit.llamacpp.command import Command
-from llamafit.report import words
 from llamafit.report.as_json import JsonObject, plan_object, planless, print_json
 from llamafit.report.offers import show_offers, show_refusal
 from llamafit.report.page import Page
@@ -23,21 +23,21 @@ class PlanPrinter:
         # --force starts a server that does not fit, and `explain` starts none.
         self.goes_on = planned.plan.fits if command_name == "explain" else planned.may_start(job)
 
-    def suggestions(self) -> list[Suggestion]:
-        return suggestions(self.job, self.planned.plan, self.command_name)
+    def suggestions(self) -> list[AdvisedCommand]:
+        return suggested_commands(self.job, self.planned.plan, self.command_name)
 
-    def offers(self) -> list[OfferedCommand]:
+    def offers(self) -> list[AdvisedCommand]:
         if self.command_name == "tune":
             return []  # it times them itself
         return offered_commands(self.job, self.planned.plan, self.command_name)
 
-    def json_object(self, found: Sequence[Suggestion] | None = None) -> JsonObject:
+    def json_object(self, found: Sequence[AdvisedCommand] | None = None) -> JsonObject:
         """Secrets are real only where the point of the output is to be run."""
         runnable = self.command_name == "flags" or self.job.options.dry_run
         found = self.suggestions() if found is None else found
         return plan_object(self.planned, found, self.offers(), secrets=runnable and self.goes_on)
 
-    def announce(self, table: bool = True, found: Sequence[Suggestion] = ()) -> None:
+    def announce(self, table: bool = True, found: Sequence[AdvisedCommand] = ()) -> None:
         """On stderr, whose loss is no reason not to start."""
         plan, warnings, options = self.planned.plan, self.planned.warnings, self.job.options
         with contextlib.suppress(OSError):
@@ -51,8 +51,7 @@ class PlanPrinter:
             if not self.goes_on:
                 show_refusal(page, plan, found)
             elif not plan.fits:
-                shortfall = words.shortfall(plan)
-                page.warnings([f"Going on by --force, though it does not fit. {shortfall}"])
+                page.warnings([Advice(Warn.FORCED, plan=plan)])
 
     def conclude(self, table: bool = True) -> int:
         """Print what the options ask for. The status is 0 if the plan may be started."""
@@ -77,15 +76,6 @@ def print_arguments(command: Command) -> None:
     if any("\n" in argument for argument in arguments):
         raise InputError("an argument has a line break, so it cannot be one line. Use --json.")
     print_lines(arguments)
-
-
-def as_router(command_name: str, job: Job) -> int | None:
-    """The exit status if the line is a router's, which is then dealt with; or else None."""
-    if job.names_model:
-        return None
-    from llamafit.cli.router import run_router  # a single model does not pay for its imports
-
-    return run_router(command_name, job)
 
 
 def print_lines(lines: list[str]) -> None:

@@ -2,10 +2,8 @@
 
 import sys
 
-import typer
-
-from llamafit.cli.options import job_command, job_of
-from llamafit.cli.output import PlanPrinter, as_router, print_command, refusals_as_json
+from llamafit.cli.options import JobCommand
+from llamafit.cli.output import PlanPrinter, print_command, refusals_as_json
 from llamafit.launch.job import Job
 from llamafit.launch.serve import (
     UnplannedLaunch,
@@ -14,21 +12,21 @@ from llamafit.launch.serve import (
     require_free_port,
     unplanned_launch,
 )
-from llamafit.llamacpp.build import SERVER_NAME
+from llamafit.llamacpp.build import is_named_as_server
 from llamafit.report.as_json import planless, print_json
 from llamafit.report.page import Page
+from llamafit.report.warnings import warning_texts
 
-app = typer.Typer()
 
-
-@job_command(app, starts_server=True)
-def serve(context: typer.Context) -> int:
+def serve(job: Job) -> int:
     """Plan, print the table on stderr, and become llama-server."""
-    job = job_of(context)
     require_free_port(job)
-    if (status := as_router("serve", job)) is not None:
-        return status
-    stands_in = context.find_root().info_name == SERVER_NAME
+    if not job.names_model:
+        from llamafit.cli.router import run_router  # a single model does not pay for its imports
+
+        if (status := run_router("serve", job)) is not None:
+            return status
+    stands_in = is_named_as_server(sys.argv[0])
     if unplanned := unplanned_launch(job, stands_in):
         _print_unplanned(job, unplanned)
         command, status = unplanned.command, 0
@@ -46,6 +44,9 @@ def _print_unplanned(job: Job, unplanned: UnplannedLaunch) -> None:
     Page(sys.stderr).warnings(warnings)
     if job.options.json:
         argv = command.argv(secrets=job.options.dry_run)
-        print_json(planless(fits=None, argv=argv, warnings=warnings))
+        print_json(planless(fits=None, argv=argv, warnings=warning_texts(warnings)))
     elif job.options.dry_run:
         print_command(command)
+
+
+COMMAND = JobCommand(serve, starts_server=True)

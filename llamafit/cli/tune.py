@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from llamafit.cli.options import job_command, job_of
+from llamafit.cli.options import JobCommand
 from llamafit.cli.output import PlanPrinter, refusals_as_json
 from llamafit.errors import InputError, LlamafitError
 from llamafit.launch.job import Job
@@ -18,14 +18,11 @@ from llamafit.report.page import Page
 from llamafit.report.progress import progress_bar
 from llamafit.report.tune import show_tuning, tuning_object
 
-app = typer.Typer()
-
 _MOST_MINUTES = 24 * 60
 
 
-@job_command(app, starts_server=True, unlisted=["--force"])
 def tune(
-    context: typer.Context,
+    job: Job,
     minutes: Annotated[
         float, typer.Option(metavar="N", help="The most time that the servers may run.")
     ] = 5,
@@ -34,7 +31,6 @@ def tune(
     ] = False,
 ) -> int:
     """Time the best plans on the real server, and keep the winner."""
-    job = job_of(context)
     if forget:
         return _forget(job)
     if not 0 < minutes <= _MOST_MINUTES:
@@ -82,3 +78,8 @@ class _Observer:
         # A log gets a line for each start, since nothing else would show for minutes.
         page = Page(sys.stderr)
         return contextlib.nullcontext(lambda stage, done: page.prose(f"{done:4.0%} {stage}", 0))
+
+
+COMMAND = JobCommand(
+    tune, own_options={"--minutes": 1, "--forget": 0}, starts_server=True, unlisted=["--force"]
+)

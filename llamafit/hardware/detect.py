@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.hardware.card_order import cards_of_devices, cuda_cards, shown_first
 from llamafit.hardware.cpu import read_cpu
@@ -22,16 +23,14 @@ from llamafit.hardware.rates import add_speeds
 from llamafit.hardware.reservations import LaunchRecord, RunningServers
 from llamafit.hardware.selection import given_kinds
 from llamafit.llamacpp.backends import APPLE_BACKEND, DEFAULT_BACKEND, HOST, device_name
-from llamafit.llamacpp.request import Request
+from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 from llamafit.units import MIB
-
-_NO_SERVER = "No llama-server was found, so its devices are a guess and there is no probe."
 
 
 def detect(
     options: Options,
-    request: Request,
+    settings: Settings,
     lister: DeviceLister | None,
     environment: Mapping[str, str],
     profile: LoadedProfile | None = None,
@@ -44,16 +43,16 @@ def detect(
         machine = _real_machine(
             options, lister, environment, profile or LoadedProfile(), launches()
         )
-    return apply_limits(machine, options, request)
+    return apply_limits(machine, options, settings)
 
 
-def described_machine(machine: Machine, options: Options, request: Request) -> Machine:
+def described_machine(machine: Machine, options: Options, settings: Settings) -> Machine:
     """The machine of a --machine file, under this run's options."""
     if options.gpu or options.unified:
         other = "--gpu" if options.gpu else "--unified"
         raise InputError(f"--machine and {other} describe different machines. Give one of them.")
     machine = machine.without(machine.other_servers if options.alone else ())
-    return apply_limits(apply_given_kinds(machine, options), options, request)
+    return apply_limits(apply_given_kinds(machine, options), options, settings)
 
 
 def _real_machine(
@@ -99,7 +98,7 @@ def _real_machine(
     if not devices:
         machine = replace(machine, assumptions=Assumptions(cpu_tflops=cpu.cores * CORE_TFLOPS))
     if not lister:
-        machine = replace(machine, warnings=(_NO_SERVER,))
+        machine = replace(machine, warnings=(Advice(Warn.NO_SERVER),))
     elif not devices:
         machine = replace(machine, warnings=_unused_gpus(visible))
     return _among(apply_profile(machine, profile, cpu, cards), other_servers, options.alone)
@@ -159,12 +158,7 @@ def _guessed(cards: Sequence[NvmlCard], ram: Ram) -> list[Device]:
     return guess_listing(cards)
 
 
-def _unused_gpus(cards: Sequence[NvmlCard]) -> tuple[str, ...]:
+def _unused_gpus(cards: Sequence[NvmlCard]) -> tuple[Advice, ...]:
     names = [card.name for card in cards]
     names += ["Apple GPU"] if _is_apple_silicon() else []
-    if not names:
-        return ()
-    return (
-        f"This llama-server sees no GPU, though the machine has one ({names[0]}), so it is "
-        "likely a CPU-only build. Install a CUDA, Vulkan or Metal build to use the GPU.",
-    )
+    return (Advice(Warn.CPU_ONLY_BUILD, gpu=names[0]),) if names else ()

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.hardware import chips
 from llamafit.hardware.chips import short_name
@@ -12,10 +13,10 @@ from llamafit.hardware.pretend import set_installed_ram
 from llamafit.hardware.ram import reserve_bytes
 from llamafit.hardware.rates import apply_given_speeds
 from llamafit.hardware.selection import given_evidence, given_kinds, in_use, set_kind
-from llamafit.llamacpp.request import PlacementRequest, Request
+from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 from llamafit.text import plural
-from llamafit.units import MIB, Size, format_size
+from llamafit.units import MIB, Size
 
 T = TypeVar("T")
 
@@ -31,9 +32,9 @@ def apply_given_kinds(machine: Machine, options: Options) -> Machine:
     return replace(machine, devices=tuple(devices), others=())
 
 
-def apply_limits(machine: Machine, options: Options, request: Request) -> Machine:
-    ignored = list(_ignored_values(in_use(machine.devices, request), request.placement))
-    machine = apply_device_limits(machine, options, request)
+def apply_limits(machine: Machine, options: Options, settings: Settings) -> Machine:
+    ignored = list(_ignored_values(in_use(machine.devices, settings), settings))
+    machine = apply_device_limits(machine, options, settings)
     if options.system_ram:
         machine = set_installed_ram(machine, options.system_ram)
     if options.margin:
@@ -41,33 +42,32 @@ def apply_limits(machine: Machine, options: Options, request: Request) -> Machin
     if options.ram:
         machine = _with_ram(machine, options.ram.of(machine.ram_total_bytes))
     machine = apply_given_speeds(machine, options)
-    notes = [*_reserved(machine), *_slow_igpus(machine, request)]
+    notes = [*_reserved(machine), *_slow_igpus(machine, settings)]
     commas = comma_warnings(options, len(machine.devices))
     return replace(machine, warnings=(*machine.warnings, *ignored, *commas, *notes))
 
 
-def apply_device_limits(machine: Machine, options: Options, request: Request) -> Machine:
+def apply_device_limits(machine: Machine, options: Options, settings: Settings) -> Machine:
     """`machine.devices` has every listed device. The result has those in use."""
-    asked = request.placement
-    devices = in_use(machine.devices, request)
-    _check_counts(devices, options, asked)
+    devices = in_use(machine.devices, settings)
+    _check_counts(devices, options, settings)
     for index, device in enumerate(devices):
         if limit := _for_device(options.vram, index):
             device = _limited(device, limit, machine.ram_total_bytes)
         if options.margin:
             device = replace(device, margin_bytes=options.margin.of(device.total_bytes))
-        elif (target_mib := _for_device(asked.margins_mib or (), index)) is not None:
+        elif (target_mib := _for_device(settings.fit_target or (), index)) is not None:
             device = replace(device, margin_bytes=int(target_mib * MIB))
         devices[index] = device
-    if asked.split_mode == "none" and devices:
-        devices = _main_gpu(devices, asked.main_gpu)
+    if settings.split_mode == "none" and devices:
+        devices = _main_gpu(devices, settings.main_gpu)
 
     used = {device.name for device in devices}
     return replace(
         machine,
         devices=tuple(devices),
         others=tuple(device for device in machine.devices if device.name not in used),
-        margin_given=machine.margin_given or bool(options.margin or asked.margins_mib),
+        margin_given=machine.margin_given or bool(options.margin or settings.fit_target),
     )
 
 
@@ -117,22 +117,19 @@ def _with_ram(machine: Machine, ram_bytes: int) -> Machine:
     )
 
 
-def _check_counts(devices: Sequence[Device], options: Options, asked: PlacementRequest) -> None:
+def _check_counts(devices: Sequence[Device], options: Options, settings: Settings) -> None:
     if len(options.vram) > len(devices):
         raise _too_many("--vram", len(options.vram), devices)
-    if devices and asked.split and not any(asked.split[: len(devices)]):
-        raise _too_many("--tensor-split (-ts)", len(asked.split), devices)
+    if devices and settings.tensor_split and not any(settings.tensor_split[: len(devices)]):
+        raise _too_many("--tensor-split (-ts)", len(settings.tensor_split), devices)
 
 
-def _ignored_values(devices: Sequence[Device], asked: PlacementRequest) -> Iterator[str]:
+def _ignored_values(devices: Sequence[Device], settings: Settings) -> Iterator[Advice]:
     """A line that was written for more cards still runs, so this is no error."""
     most = max(len(devices), 1)  # one value is harmless even with no GPU
-    for flag, values in (("--fit-target", asked.margins_mib), ("-ts", asked.split)):
+    for flag, values in (("--fit-target", settings.fit_target), ("-ts", settings.tensor_split)):
         if values and any(values[most:]):
-            yield (
-                f"{flag} has {plural(len(values), 'value')} for {plural(len(devices), 'GPU')}. "
-                "Those that have no GPU are ignored."
-            )
+            yield Advice(Warn.EXTRA_VALUES, flag=flag, values=len(values), gpus=len(devices))
 
 
 def _too_many(flag: str, count: int, devices: Sequence[Device]) -> InputError:
@@ -145,23 +142,22 @@ def _too_many(flag: str, count: int, devices: Sequence[Device]) -> InputError:
     )
 
 
-def _reserved(machine: Machine) -> Iterator[str]:
+def _reserved(machine: Machine) -> Iterator[Advice]:
     reserved = [(device.name, device.reserved_bytes) for device in machine.devices]
     for name, size in [*reserved, ("RAM", machine.reserved_bytes)]:
         if size:
-            yield f"Other llamafit servers may still take {format_size(size)} of {name}."
+            yield Advice(Warn.RESERVED_BY_OTHERS, name=name, size_bytes=size)
 
 
-def _slow_igpus(machine: Machine, request: Request) -> Iterator[str]:
-    for device in machine.devices if request.placement.gpu_layers != 0 else ():
+def _slow_igpus(machine: Machine, settings: Settings) -> Iterator[Advice]:
+    for device in machine.devices if settings.gpu_layers != 0 else ():
         if device.integrated and chips.is_slower_than_cpu(device.description):
-            yield (
-                f"{device.name} ({short_name(device.description)}) is a small iGPU, and is often "
-                "slower than the CPU. Compare it with --device none."
+            yield Advice(
+                Warn.SLOW_IGPU, name=device.name, description=short_name(device.description)
             )
 
 
-def comma_warnings(options: Options, cards: int) -> Iterator[str]:
+def comma_warnings(options: Options, cards: int) -> Iterator[Advice]:
     """How a size such as 20,6G was read, where a list is as likely."""
     for option, size in options.decimal_commas:
         whole, _, rest = size.partition(",")
@@ -173,7 +169,4 @@ def comma_warnings(options: Options, cards: int) -> Iterator[str]:
             continue  # every card has its value
         if option == "--gpu" and fraction == "5":
             continue  # half a GiB is likelier than a card of 5
-        yield (
-            f"{option} {size} was read as one size, {whole}.{rest}. "
-            f"For two cards, give each its unit: {whole}{unit},{rest}."
-        )
+        yield Advice(Warn.DECIMAL_COMMA, option=option, whole=whole, rest=rest, unit=unit)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from llamafit.advice import Advice
 from llamafit.errors import InputError
 from llamafit.llamacpp.backends import DEFAULT_BACKEND, HOST, Backend, traits_of
 from llamafit.units import MIB
@@ -177,7 +178,7 @@ class Machine:
     reserved_bytes: int = 0
     pretend: bool = False
     assumptions: Assumptions = field(default_factory=Assumptions)
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Advice, ...] = ()
     system: str = "linux"  # or macos, windows, wsl
     other_servers: tuple[OtherServer, ...] = ()
     parts: tuple[HardwarePart, ...] = ()  # only a machine that was detected has them

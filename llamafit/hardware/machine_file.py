@@ -97,7 +97,7 @@ def read_machine_file(path: str) -> MachineFile:
             _check_number(key, number)
     except (ValueError, RecursionError) as error:
         raise InputError(f"--machine: {path} is damaged: {error}. {_HOW_TO_MAKE}") from None
-    machine = replace(described.machine, pretend=True, parts=(), warnings=())
+    machine = replace(described.machine, pretend=True, parts=())
     return replace(described, machine=machine)
 
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from llamafit.advice import Advice
 from llamafit.hardware.cpu import Cpu
 from llamafit.hardware.machine import Device, HardwarePart, Machine, Measurement
 from llamafit.hardware.nvidia import NvmlCard, card_of
@@ -52,7 +53,7 @@ class Profile:
 
 class LoadedProfile(NamedTuple):
     profile: Profile = Profile({}, {})
-    warnings: tuple[str, ...] = ()  # why the file was ignored
+    warnings: tuple[Advice, ...] = ()  # why the file was ignored
 
 
 def figures_of(place: str) -> tuple[str, ...]:

@@ -7,16 +7,16 @@ from llamafit.errors import InputError
 from llamafit.hardware import chips
 from llamafit.hardware.chips import short_name
 from llamafit.hardware.machine import Device, Evidence, devices_named
-from llamafit.llamacpp.request import Request
+from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 
 _SAME_SIZE = 0.06  # two backends list one card with totals as far apart as this
 
 
-def in_use(devices: Sequence[Device], request: Request) -> list[Device]:
+def in_use(devices: Sequence[Device], settings: Settings) -> list[Device]:
     """Mirrors llama_prepare_model_devices, before -sm none."""
-    if request.placement.devices is not None:
-        return devices_named(devices, request.placement.devices, "--device")
+    if settings.devices is not None:
+        return devices_named(devices, settings.devices, "--device")
     local = distinct_gpus(devices)
     discrete = [device for device in local if not device.integrated]
     integrated = [device for device in local if device.backend == local[0].backend]

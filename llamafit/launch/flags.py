@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
-from llamafit.llamacpp import flags
 from llamafit.llamacpp.arguments import Argument
+from llamafit.llamacpp.settings import BY_FLAG, Settings
 from llamafit.llamacpp.values import MANY_LAYERS
 from llamafit.memory.weights import MovableTensor
 from llamafit.planner.plan import Decision, Plan
@@ -23,8 +23,8 @@ def spelled_decisions(plan: Plan) -> list[tuple[Decision, Argument]]:
     found = []
     for decision in plan.decisions:
         name, *values = _words(plan, decision)
-        flag = flags.BY_NAME[name]
-        spellings = (name, *(flag.off_names if name in flag.off_names else flag.names))
+        flag = BY_FLAG[name]
+        spellings = (name, *(flag.off_flags if name in flag.off_flags else flag.flags))
         build = plan.inputs.build
         # With no build to ask, every flag is taken to be there.
         if known := next(filter(build.has, spellings), None) if build.arities else name:
@@ -33,16 +33,16 @@ def spelled_decisions(plan: Plan) -> list[tuple[Decision, Argument]]:
 
 
 def _words(plan: Plan, decision: Decision) -> tuple[str, ...]:
-    name, value = flags.USUAL_NAMES[decision.setting], decision.value
-    flag = flags.BY_NAME[name]
-    if decision.setting == "placement.overrides":
+    name, value = decision.setting.flags[0], decision.value
+    flag = BY_FLAG[name]
+    if decision.setting == Settings.override_tensor:
         return _override_words(plan, value)
-    if decision.setting == "placement.gpu_layers" and value == plan.config.layer_count:
+    if decision.setting == Settings.gpu_layers and value == plan.config.layer_count:
         return name, _all_layers(plan)
-    if decision.setting == "cache.flash":
+    if decision.setting == Settings.flash_attn:
         return (name,) if plan.inputs.build.flash_is_switch else (name, "on" if value else "off")
     if flag.read is None:
-        return (name if value else flag.off_names[0],)
+        return (name if value else flag.off_flags[0],)
     if isinstance(value, tuple):
         return name, ",".join(map(str, value)) or "none"
     return name, str(value)
@@ -72,7 +72,7 @@ def _short_override(plan: Plan, moved: set[MovableTensor]) -> tuple[str, ...] | 
     movable = [tensor for tensor in layout.experts + layout.dense if tensor.layer in offloaded]
     count = str(max(tensor.layer for tensor in moved) + 1)
     for name, *values in (("--cpu-moe",), ("--n-cpu-moe", count), ("--n-cpu-ffn", count)):
-        flag = flags.BY_NAME[name]
+        flag = BY_FLAG[name]
         rule = re.compile((flag.read(count) if flag.read else flag.on)[0].pattern)
         matched = {t for t in movable if rule.search(f"blk.{t.layer}.{t.stem}.weight")}
         if matched == moved and build.has(name):

@@ -6,13 +6,15 @@ Each obstacle is taken away in turn, and is named only if the plan is then bette
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from llamafit.hardware.machine import Device, Machine, OtherServer, place_name
+from llamafit.advice import Advice, Warn
+from llamafit.hardware.machine import Device, Machine
 from llamafit.hardware.selection import given_evidence, set_kind
 from llamafit.launch.job import Job
 from llamafit.launch.probing import relist_devices
+from llamafit.llamacpp.settings import Settings
 from llamafit.planner.plan import Plan
 from llamafit.planner.search import best_plan
-from llamafit.units import GIB, MIB, format_size, round_up
+from llamafit.units import MIB, round_up
 
 _WIRED_STEP_BYTES = 512 * MIB
 
@@ -28,7 +30,7 @@ def add_hints(job: Job, plan: Plan) -> Plan:
 def _better_on(plan: Plan, machine: Machine) -> Plan | None:
     """A plan of the same context that fits where this one does not, or is whole where it is not."""
     inputs = replace(plan.inputs, machine=machine)
-    other = best_plan(inputs.change_settings({"cache.context": plan.candidate.context}))
+    other = best_plan(inputs.change_settings({Settings.ctx_size: plan.candidate.context}))
     if other and (
         not plan.fits or (other.fully_offloaded and other.ram_weight_bytes < plan.ram_weight_bytes)
     ):
@@ -36,7 +38,7 @@ def _better_on(plan: Plan, machine: Machine) -> Plan | None:
     return None
 
 
-def _guesses(job: Job, plan: Plan) -> Iterator[str]:
+def _guesses(job: Job, plan: Plan) -> Iterator[Advice]:
     if _has_value_for_each_card(job):  # those would no longer match the cards
         return
     machine = plan.inputs.machine
@@ -51,65 +53,35 @@ def _guesses(job: Job, plan: Plan) -> Iterator[str]:
         ]
         if alike and _better_on(plan, relist_devices(job, machine, devices)):
             names = ",".join(device.name for device in alike)
-            kind = "shares RAM" if integrated else "has memory of its own"
-            option = "--discrete" if integrated else "--integrated"
-            yield f"This rests on a guess: that {names} {kind}. If not, add {option} {names}."
+            yield Advice(Warn.GUESSED_GPU_KIND, names=names, integrated=integrated)
 
 
 def _has_value_for_each_card(job: Job) -> bool:
-    placement = job.request.placement
-    lists = (job.options.vram, placement.split or (), placement.margins_mib or ())
+    lists = (job.options.vram, job.settings.tensor_split or (), job.settings.fit_target or ())
     return any(len(values) > 1 for values in lists)
 
 
-def _assumed_carve_outs(plan: Plan) -> Iterator[str]:
+def _assumed_carve_outs(plan: Plan) -> Iterator[Advice]:
     needs_more_than_ram = plan.host.planned_bytes > plan.inputs.machine.ram_bytes
     for device in plan.placement.devices if needs_more_than_ram else ():
         found = device.carve_out
         if found and found.evidence.source == "assumed" and not device.limited:
-            size = format_size(found.total_bytes)
-            yield (
-                f"This rests on a guess: that the firmware has set {size} "
-                f"aside for {device.name}. If it has not, give its limit with --vram."
-            )
+            yield Advice(Warn.GUESSED_CARVE_OUT, name=device.name, size_bytes=found.total_bytes)
 
 
-def _other_servers(plan: Plan) -> Iterator[str]:
+def _other_servers(plan: Plan) -> Iterator[Advice]:
     machine = plan.inputs.machine
     largest_first = sorted(machine.other_servers, key=lambda n: -sum(n.claimed_bytes.values()))
     if not largest_first or not _better_on(plan, machine.without(largest_first)):
         return
     for other_server in largest_first:
         if len(largest_first) == 1 or _better_on(plan, machine.without([other_server])):
-            yield f"{_holding(other_server)} {_to_make_room(plan, other_server)}"
+            yield Advice(Warn.SERVER_IN_THE_WAY, server=other_server, shortfalls=plan.shortfalls)
             return
-    yield " ".join([*map(_holding, largest_first), "Stopping them would make room."])
+    yield Advice(Warn.SERVERS_IN_THE_WAY, servers=largest_first)
 
 
-def _holding(other_server: OtherServer) -> str:
-    who = (
-        f"PID {other_server.pid} ({other_server.summary})" if other_server.pid else "Another server"
-    )
-    claimed = other_server.claimed_bytes.items()
-    claims = [f"{format_size(size)} of {place_name(place)}" for place, size in claimed]
-    return f"{who} is in the way, with {' and '.join(claims)}."
-
-
-def _to_make_room(plan: Plan, other_server: OtherServer) -> str:
-    """A smaller budget is offered where one pool is short and the neighbour has that much of it."""
-    if len(plan.shortfalls) == 1:
-        (pool,) = plan.shortfalls
-        left_bytes = other_server.claimed_bytes.get(pool.name, 0) - pool.short_bytes
-        if left_bytes >= GIB:
-            option = "--vram" if pool.device else "--ram"
-            return (
-                f"Stop it, or restart it with {format_size(pool.short_bytes)} less of "
-                f"{place_name(pool.name)}, as with {option} {left_bytes // GIB}G."
-            )
-    return "Stop it, or restart it with a shorter context or a budget (--vram, --ram)."
-
-
-def _commit_limit(plan: Plan) -> Iterator[str]:
+def _commit_limit(plan: Plan) -> Iterator[Advice]:
     machine = plan.inputs.machine
     if machine.commit_bytes is None or not plan.host.is_nearly_full:
         return
@@ -117,13 +89,10 @@ def _commit_limit(plan: Plan) -> Iterator[str]:
         plan, inputs=replace(plan.inputs, machine=replace(machine, commit_bytes=None))
     )
     if unlimited.host.available_bytes > plan.host.available_bytes:
-        yield (
-            f"Windows' commit limit leaves {format_size(machine.commit_bytes)} for VRAM and RAM "
-            "together, and that bounds this plan. Enlarge the page file, or let Windows manage it."
-        )
+        yield Advice(Warn.COMMIT_LIMIT, size_bytes=machine.commit_bytes)
 
 
-def _metal_limit(plan: Plan) -> Iterator[str]:
+def _metal_limit(plan: Plan) -> Iterator[Advice]:
     machine = plan.inputs.machine
     device = _apple_gpu(machine.devices)
     if not device or device.free_bytes >= machine.ram_bytes:
@@ -134,10 +103,10 @@ def _metal_limit(plan: Plan) -> Iterator[str]:
     if better and better.fully_offloaded:
         pool = next(pool for pool in better.device_pools if pool.name == device.name)
         needed_bytes = pool.planned_bytes + pool.margin_bytes + device.reserved_bytes
-        yield (
-            f"Metal's limit of {format_size(device.free_bytes + device.reserved_bytes)} is what "
-            "keeps the model from the GPU. To raise it until the next restart, run: sudo sysctl "
-            f"iogpu.wired_limit_mb={round_up(needed_bytes, _WIRED_STEP_BYTES) // MIB}"
+        yield Advice(
+            Warn.METAL_LIMIT,
+            limit_bytes=device.free_bytes + device.reserved_bytes,
+            needed_mib=round_up(needed_bytes, _WIRED_STEP_BYTES) // MIB,
         )
 
 

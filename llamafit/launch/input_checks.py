@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from llamafit.errors import InputError
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import is_quantized
-from llamafit.llamacpp.request import Override
 from llamafit.llamacpp.secrets import masked
+from llamafit.llamacpp.values import Override
 from llamafit.memory.weights import place_of
 from llamafit.model.drafts import MTP, can_run_mtp
 from llamafit.model.shape import Model
@@ -36,24 +36,24 @@ for pattern in patterns:
 
 
 def check_inputs(inputs: PlanInputs, force: bool) -> None:
-    request = inputs.request
+    settings = inputs.settings
     _check_users(inputs)
     _check_settings(inputs, force)
     if not force:
         _check_drafting(inputs)
-    require_quick(request.placement.overrides, inputs.model, "-ot")
-    require_quick(request.draft.overrides, inputs.draft or inputs.model, "-otd")
+    require_quick(settings.override_tensor, inputs.model, "-ot")
+    require_quick(settings.override_tensor_draft, inputs.draft or inputs.model, "-otd")
 
 
 def _check_users(inputs: PlanInputs) -> None:
-    users, asked = inputs.users, inputs.request.cache
+    users, settings = inputs.users, inputs.settings
     if not users:
         return
     clashes = {
-        "-np": asked.slots not in (None, users.conversations),
-        "-c": users.context is not None and asked.context is not None,
-        "-kvu": bool(asked.shared),
-        "--kv-unified-per-slot": asked.slot_context is not None,
+        "-np": settings.parallel not in (None, users.conversations),
+        "-c": users.context is not None and settings.ctx_size is not None,
+        "-kvu": bool(settings.kv_unified),
+        "--kv-unified-per-slot": settings.kv_unified_per_slot is not None,
     }
     for flag, is_clash in clashes.items():
         if is_clash:
@@ -75,10 +75,10 @@ def _check_drafting(inputs: PlanInputs) -> None:
 
 
 def _check_settings(inputs: PlanInputs, force: bool) -> None:
-    request, machine = inputs.request, inputs.machine
+    settings, machine = inputs.settings, inputs.machine
     for rules, devices in (
-        (request.placement.overrides, machine.devices),
-        (request.draft.overrides, machine.all_devices),
+        (settings.override_tensor, machine.devices),
+        (settings.override_tensor_draft, machine.all_devices),
     ):
         names = [device.name for device in devices]
         for _, buffer in rules:
@@ -87,11 +87,11 @@ def _check_settings(inputs: PlanInputs, force: bool) -> None:
                 raise InputError(
                     f"-ot names {buffer}, which is not in use here. It takes {accepted}."
                 )
-    if request.placement.split_mode == "tensor" and not uses_flash(inputs) and not force:
+    if settings.split_mode == "tensor" and not uses_flash(inputs) and not force:
         raise InputError(
             "-sm tensor needs flash attention, which is off. Use -sm layer, or -fa on."
         )
-    type_v = request.cache.type_v or "f16"
+    type_v = settings.cache_type_v or "f16"
     if is_quantized(type_v) and not uses_flash(inputs) and not force:
         raise InputError(
             f"-ctv {type_v} needs flash attention, which is off. Use -ctv f16 or -fa on."

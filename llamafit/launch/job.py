@@ -13,11 +13,18 @@ from llamafit.hardware.machine_file import MachineFile, read_machine_file
 from llamafit.hardware.measurements import LoadedProfile
 from llamafit.launch.record import launches
 from llamafit.launch.typos import require_known_flags
-from llamafit.llamacpp import flags
-from llamafit.llamacpp.arguments import Argument, SplitLine, read_arguments, split_line, to_request
+from llamafit.llamacpp.arguments import (
+    QUESTIONS,
+    Argument,
+    SplitLine,
+    is_preset,
+    read_arguments,
+    split_line,
+    to_settings,
+)
 from llamafit.llamacpp.build import HOW_TO_GET, Server, find_server, has_commands, read_server
 from llamafit.llamacpp.capabilities import Capabilities
-from llamafit.llamacpp.request import Request
+from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 from llamafit.units import format_size
 
@@ -49,7 +56,7 @@ class ServerSearch(NamedTuple):
 class Job:
     options: Options
     arguments: Sequence[Argument]  # llama-server's, from its config files, variables and the line
-    request: Request
+    settings: Settings
     found: ServerSearch
     environment: Mapping[str, str] = field(repr=False)
     profile: LoadedProfile = LoadedProfile()
@@ -61,17 +68,19 @@ class Job:
 
     @property
     def names_model(self) -> bool:
-        model = self.request.model
-        return bool(model.path or model.url or model.repo)
+        return bool(self.settings.model or self.settings.model_url or self.settings.hf_repo)
 
     @property
     def names_router(self) -> bool:
-        return any(argument.key in ("models_dir", "models_preset") for argument in self.arguments)
+        return any(
+            argument.setting in (Settings.models_dir, Settings.models_preset)
+            for argument in self.arguments
+        )
 
     @property
     def is_question(self) -> bool:
         """Whether the server would only print an answer, as for --version."""
-        return any(name in flags.QUESTIONS for a in self.arguments for name in a.words[:1])
+        return any(name in QUESTIONS for a in self.arguments for name in a.words[:1])
 
     @property
     def line_arguments(self) -> list[Argument]:
@@ -86,7 +95,7 @@ class Job:
         return self.found.server
 
     def list_devices(self, variables: Mapping[str, str]) -> str:
-        return self.server().list_devices(self.request.placement.rpc, variables)
+        return self.server().list_devices(self.settings.rpc, variables)
 
     def log_backends(self, unset: str = "") -> str:
         return self.server().log_backends(unset)
@@ -99,13 +108,13 @@ class Job:
     def _find_machine(self) -> Machine:
         """Explaining and pretending do without a server, but not with a broken one."""
         if self.found.described:
-            return described_machine(self.found.described.machine, self.options, self.request)
+            return described_machine(self.found.described.machine, self.options, self.settings)
         is_absent = not self.found.server and not self.found.error
         does_without = is_absent and (self.options.pretend or not self.needs_server)
         if not does_without:
             self.server()  # raises if there is none
         lister = None if does_without else self
-        return detect(self.options, self.request, lister, self.environment, self.profile, launches)
+        return detect(self.options, self.settings, lister, self.environment, self.profile, launches)
 
     def machine_file(self) -> MachineFile:
         """All that a plan needs of the machine and its build."""
@@ -118,11 +127,11 @@ class Job:
     def why_unplannable(self) -> str | None:
         for argument in self.arguments:
             name = argument.words[0] if argument.words else ""
-            if flags.is_preset(name):
+            if is_preset(name):
                 return f"{name} is a built-in preset, which does not say what it loads"
             if argument.problem:
                 return f"llamafit does not know the value of {name}"
-            if argument.key == "docker_repo":
+            if argument.setting == Settings.docker_repo:
                 return f"{name} names a model that only llama-server can fetch"
         if not self.names_model and self.names_router:
             return "this is a router's line, which only serve, explain and flags take"
@@ -200,14 +209,17 @@ def job_for_line(
     if not options.force:
         require_known_flags(line, found.server)
     arguments = read_arguments(line, found.build, environment, options.force)
-    request = to_request(arguments, options.gpu_only, found.build)
-    model = request.model
-    if model.path and not (model.repo or model.url) and _may_be_name(model.path):
+    settings = to_settings(arguments, options.gpu_only, found.build)
+    if (
+        settings.model
+        and not (settings.hf_repo or settings.model_url)
+        and _may_be_name(settings.model)
+    ):
         from llamafit.launch.names import resolve_model_name  # a path does not pay for its imports
 
-        arguments = resolve_model_name(arguments, model.path, found.build, environment)
-        request = to_request(arguments, options.gpu_only, found.build)
-    return Job(options, arguments, request, found, environment, profile, needs_server)
+        arguments = resolve_model_name(arguments, settings.model, found.build, environment)
+        settings = to_settings(arguments, options.gpu_only, found.build)
+    return Job(options, arguments, settings, found, environment, profile, needs_server)
 
 
 def _may_be_name(word: str) -> bool:

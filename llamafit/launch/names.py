@@ -9,6 +9,7 @@ from llamafit import storage
 from llamafit.errors import InputError
 from llamafit.llamacpp.arguments import Argument, as_typed
 from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.settings import Settings
 from llamafit.model import library
 from llamafit.model.library import StoredModel
 
@@ -70,10 +71,10 @@ def resolve_model_name(
         return list(arguments)
     if model.problem:
         raise InputError(f"{name}: {model.problem}")
-    keys = {argument.key for argument in arguments}
-    chose_projector = keys & {"projector.path", "projector.url", "projector.automatic"}
+    keys = {argument.setting for argument in arguments}
+    chose_projector = keys & {Settings.mmproj, Settings.mmproj_url, Settings.mmproj_auto}
     own = flags_for(model, model.owns_companions and not chose_projector)
-    if "alias" not in keys:
+    if Settings.alias not in keys:
         own.append(("--alias", name))
-    others = [argument for argument in arguments if argument.key != "model.path"]
+    others = [argument for argument in arguments if argument.setting != Settings.model]
     return [*as_typed(own, build), *others]

@@ -6,14 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from llamafit.advice import Advice, Warn
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
-from llamafit.llamacpp import flags, process
-from llamafit.llamacpp.arguments import Argument, to_request
+from llamafit.llamacpp import process
+from llamafit.llamacpp.arguments import Argument, to_settings
 from llamafit.llamacpp.build import ANSWER_LIMIT_S, Server, path_folders, programs_named
 from llamafit.llamacpp.command import argument_for
 from llamafit.llamacpp.help_text import parse_help
-from llamafit.llamacpp.request import Request
+from llamafit.llamacpp.settings import EXPOSING, Settings
 from llamafit.llamacpp.values import ALL_LAYERS, MANY_LAYERS
 
 _Words = tuple[str, ...]
@@ -25,11 +26,24 @@ _SAME_IN_BENCH = (
 )
 # It has no flag for these, and the server's speed depends on them.
 _NOT_IN_BENCH = (
-    *("draft.path", "draft.repo", "draft.kinds", "adapters.loras", "model.key_overrides"),
-    *("cache.swa_full", "host_weights.expert_cache_mib", "model.url"),
+    *(
+        Settings.model_draft,
+        Settings.hf_repo_draft,
+        Settings.spec_type,
+        Settings.lora,
+        Settings.override_kv,
+    ),
+    *(Settings.swa_full, Settings.moe_cache_mib, Settings.model_url),
 )
 # llama-cli holds one conversation, which would get only a share of the context with several slots.
-_NOT_FOR_CLI = ("cache.slots", "cache.shared", "cache.slot_context", "exposure", "api_key", "alias")
+_NOT_FOR_CLI = (
+    Settings.parallel,
+    Settings.kv_unified,
+    Settings.kv_unified_per_slot,
+    *EXPOSING,
+    Settings.api_key,
+    Settings.alias,
+)
 # For when there is no llama-cli to ask.
 _SERVER_ONLY = re.compile(
     r"--(no-)?(metrics|props|slots?|web|ui|cont-batching|cache-(reuse|prompt|idle)|embed|rerank"
@@ -63,7 +77,7 @@ def for_cli(arguments: Sequence[Argument], cli: Tool) -> Translation:
     known = parse_help(cli.help_text).arities
     kept, left_out = [], []
     for argument in arguments:
-        if not argument.words or argument.key in _NOT_FOR_CLI:
+        if not argument.words or argument.setting in _NOT_FOR_CLI:
             continue
         name = argument.words[0]
         if name in known or not (known or _SERVER_ONLY.match(name)):
@@ -81,17 +95,17 @@ def for_bench(
     `has_load_mode` is the server's, and stands in for a llama-bench that cannot be asked."""
     hints = dict(re.findall(r"^ +(-[\w-]+)(.*)", bench.help_text, re.MULTILINE))
     arguments = [_with_value(argument) for argument in arguments if argument.words]
-    request = to_request(arguments)
+    settings = to_settings(arguments)
     wanted = [
-        *_files(request),
-        *_placement(request, arguments, hints),
-        *_cache(request, flash, takes_on_off="auto" in hints["-fa"] if hints else has_load_mode),
-        *_loading(request, "-lm" in hints if hints else has_load_mode),
+        *_files(settings),
+        *_placement(settings, arguments, hints),
+        *_cache(settings, flash, takes_on_off="auto" in hints["-fa"] if hints else has_load_mode),
+        *_loading(settings, "-lm" in hints if hints else has_load_mode),
     ]
     kept = [Argument(words) for words in wanted if not hints or words[0] in hints]
     left_out = [words[0] for words in wanted if hints and words[0] not in hints]
     same = {a.words[0]: a for a in arguments if a.words[0] in _SAME_IN_BENCH}  # it would run both
-    left_out += [a.words[0] for a in arguments if a.key in _NOT_IN_BENCH]
+    left_out += [a.words[0] for a in arguments if a.setting in _NOT_IN_BENCH]
     return Translation([*kept, *same.values()], left_out)
 
 
@@ -102,7 +116,7 @@ def _with_value(argument: Argument) -> Argument:
         return argument
     if flag.read and words[1:]:
         return argument._replace(value=flag.read(words[1]))
-    return argument._replace(value=False if words[0] in flag.off_names else flag.on)
+    return argument._replace(value=False if words[0] in flag.off_flags else flag.on)
 
 
 def _given(*pairs: tuple[str, object]) -> Iterator[_Words]:
@@ -111,60 +125,56 @@ def _given(*pairs: tuple[str, object]) -> Iterator[_Words]:
             yield name, str(value)
 
 
-def _files(request: Request) -> Iterator[_Words]:
-    model = request.model
-    yield from _given(("-m", model.path), ("-hf", model.repo), ("-hff", model.repo_file))
+def _files(settings: Settings) -> Iterator[_Words]:
+    yield from _given(("-m", settings.model), ("-hf", settings.hf_repo), ("-hff", settings.hf_file))
 
 
 def _placement(
-    request: Request, arguments: Sequence[Argument], hints: Mapping[str, str]
+    settings: Settings, arguments: Sequence[Argument], hints: Mapping[str, str]
 ) -> Iterator[_Words]:
     """In llama-bench a comma asks for another run, so lists are joined in other ways."""
-    asked = request.placement
-    layers = MANY_LAYERS if asked.gpu_layers == ALL_LAYERS else asked.gpu_layers
-    yield from _given(("-rpc", asked.rpc), ("-ngl", layers))
-    if asked.devices is not None:
-        yield "-dev", "/".join(asked.devices) or "none"
-    if asked.split:
-        yield "-ts", "/".join(f"{share:g}" for share in asked.split)
-    if asked.split_mode != "layer":
-        yield "-sm", asked.split_mode
-    if asked.main_gpu:
-        yield "-mg", str(asked.main_gpu)
-    overrides = [a.words for a in arguments if a.key == "placement.overrides"]
-    is_count = len(overrides) == 1 and overrides[0][0] in flags.BY_NAME["-ncmoe"].names
+    layers = MANY_LAYERS if settings.gpu_layers == ALL_LAYERS else settings.gpu_layers
+    yield from _given(("-rpc", settings.rpc), ("-ngl", layers))
+    if settings.devices is not None:
+        yield "-dev", "/".join(settings.devices) or "none"
+    if settings.tensor_split:
+        yield "-ts", "/".join(f"{share:g}" for share in settings.tensor_split)
+    if settings.split_mode != "layer":
+        yield "-sm", settings.split_mode
+    if settings.main_gpu:
+        yield "-mg", str(settings.main_gpu)
+    overrides = [a.words for a in arguments if a.setting == Settings.override_tensor]
+    is_count = len(overrides) == 1 and overrides[0][0] in Settings.n_cpu_moe.flags
     if is_count and (not hints or "-ncmoe" in hints):
         yield "-ncmoe", overrides[0][1]
-    elif asked.overrides:
-        yield "-ot", ";".join(f"{pattern}={buffer}" for pattern, buffer in asked.overrides)
+    elif settings.override_tensor:
+        yield "-ot", ";".join(f"{pattern}={buffer}" for pattern, buffer in settings.override_tensor)
 
 
-def _cache(request: Request, flash: bool, takes_on_off: bool) -> Iterator[_Words]:
-    cache, batch = request.cache, request.batch
-    yield from _given(("-b", batch.size), ("-ub", batch.ubatch))
-    yield from _given(("-ctk", cache.type_k), ("-ctv", cache.type_v))
+def _cache(settings: Settings, flash: bool, takes_on_off: bool) -> Iterator[_Words]:
+    yield from _given(("-b", settings.batch_size), ("-ub", settings.ubatch_size))
+    yield from _given(("-ctk", settings.cache_type_k), ("-ctv", settings.cache_type_v))
     # Always said, since an older llama-bench has it off where its server has it on.
     on, off = ("on", "off") if takes_on_off else ("1", "0")
     yield "-fa", on if flash else off
-    if not cache.offload:
+    if not settings.kv_offload:
         yield "-nkvo", "1"
-    if request.outputs.embeddings:
+    if settings.embeddings:
         yield "-embd", "1"
 
 
-def _loading(request: Request, has_load_mode: bool) -> Iterator[_Words]:
-    weights = request.host_weights
-    if weights.load_mode:
-        yield "-lm", weights.load_mode
-    elif weights.direct_io:
+def _loading(settings: Settings, has_load_mode: bool) -> Iterator[_Words]:
+    if settings.load_mode:
+        yield "-lm", settings.load_mode
+    elif settings.direct_io:
         yield ("-lm", "dio") if has_load_mode else ("-dio", "1")
-    elif weights.mmap is False:
+    elif settings.mmap is False:
         yield ("-lm", "none") if has_load_mode else ("-mmp", "0")
-    if not weights.op_offload:
+    if not settings.op_offload:
         yield "-nopo", "1"
-    if weights.no_host:
+    if settings.no_host:
         yield "--no-host", "1"
-    if weights.repack is False:
+    if settings.repack is False:
         yield "--repack", "0"
 
 
@@ -176,7 +186,7 @@ def for_tool(name: str, job: Job, planned: PlannedLaunch) -> PlannedLaunch:
     if name == "cli":
         arguments, left_out = for_cli(line, tool)
         # It would read the number of slots from the server's variable.
-        slots = [a.variable for a in job.arguments if a.variable and a.key == "cache.slots"]
+        slots = [a.variable for a in job.arguments if a.variable and a.setting == Settings.parallel]
         unset = tuple(dict.fromkeys([*command.unset, *slots]))
     else:
         inherited = [a for a in job.arguments if a.variable and a.variable not in command.unset]
@@ -188,8 +198,8 @@ def for_tool(name: str, job: Job, planned: PlannedLaunch) -> PlannedLaunch:
             for flag, tokens in (("-p", turn.prompt), ("-n", turn.reply), ("-d", turn.depth)):
                 arguments.append(argument_for(flag, str(tokens)))
     if left_out:
-        names = ", ".join(dict.fromkeys(left_out))
-        warnings = [*warnings, f"Left out, since llama-{name} has no such flag: {names}."]
+        flags = list(dict.fromkeys(left_out))
+        warnings = [*warnings, Advice(Warn.FLAGS_LEFT_OUT, program=f"llama-{name}", flags=flags)]
     command = replace(
         command, program=(tool.program,), passed=tuple(arguments), chosen=(), unset=unset
     )

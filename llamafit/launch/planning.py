@@ -1,9 +1,10 @@
 """From a job and its files to a plan and its command."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Machine
 from llamafit.launch.flags import chosen_arguments
@@ -12,8 +13,9 @@ from llamafit.launch.input_checks import check_inputs
 from llamafit.launch.job import Job
 from llamafit.launch.probing import probed_plan
 from llamafit.launch.tuned_flags import apply_tuned_flags
-from llamafit.llamacpp.command import Command, build_command, unknown_flags
-from llamafit.llamacpp.request import Request
+from llamafit.llamacpp.command import Command, build_command
+from llamafit.llamacpp.secrets import masked
+from llamafit.llamacpp.settings import FilePaths, Settings
 from llamafit.model.addons import read_adapter, read_projector
 from llamafit.model.companions import best_projector, kind_by_header, suspects_beside
 from llamafit.model.files import read_parts
@@ -34,7 +36,7 @@ log = logging.getLogger(__name__)
 class PlannedLaunch(NamedTuple):
     plan: Plan
     command: Command
-    warnings: list[str]
+    warnings: list[Advice]
 
     def may_start(self, job: Job) -> bool:
         return self.plan.fits or job.options.force
@@ -43,7 +45,7 @@ class PlannedLaunch(NamedTuple):
 def plan_job(job: Job) -> PlannedLaunch:
     """Downloads nothing: a model that is not here is planned from its remote header."""
     job.require_plannable()
-    return plan_launch(job, open_files(job.request, job.environment))
+    return plan_launch(job, open_files(job.settings, job.environment))
 
 
 def plan_launch(job: Job, files: ModelFiles, machine: Machine | None = None) -> PlannedLaunch:
@@ -51,25 +53,31 @@ def plan_launch(job: Job, files: ModelFiles, machine: Machine | None = None) -> 
     plan = probed_plan(job, files, plan_inputs(job, files, machine))
     plan = apply_tuned_flags(job, files, plan)
     planned = build_launch(job, files.paths, plan if machine else add_hints(job, plan))
-    planned.warnings.extend(projector_offer(job.request, files))
+    planned.warnings.extend(_unused_projector(job.settings, files))
     return planned
 
 
-def build_launch(job: Job, paths: Mapping[str, str], plan: Plan) -> PlannedLaunch:
+def build_launch(job: Job, paths: FilePaths, plan: Plan) -> PlannedLaunch:
     program = job.found.program
     command = build_command(program, job.build, job.arguments, chosen_arguments(plan), paths)
-    return PlannedLaunch(plan, command, [*warnings(plan), *unknown_flags(job.arguments, job.build)])
+    return PlannedLaunch(plan, command, [*warnings(plan), *_unlisted_flags(job)])
+
+
+def _unlisted_flags(job: Job) -> Iterator[Advice]:
+    for argument in job.line_arguments:
+        if not all(map(job.build.has, argument.words[:1])):
+            yield Advice(Warn.UNLISTED_FLAG, flag=masked(argument.words[0]))
 
 
 def plan_inputs(job: Job, files: ModelFiles, machine: Machine | None = None) -> PlanInputs:
-    request, (model, projector, draft, adapters) = job.request, files
-    image_limits = request.projector.image_tokens, request.projector.batch_tokens
+    settings, (model, projector, draft, adapters) = job.settings, files
+    image_limits = settings.image_max_tokens, settings.mtmd_batch_max_tokens
     inputs = PlanInputs(
-        model=read_model(model.name, model.header, request.model.key_overrides),
+        model=read_model(model.name, model.header, settings.override_kv),
         projector=projector and read_projector(projector.name, projector.header, *image_limits),
         draft=draft and read_model(draft.name, draft.header),
         loras=tuple(part for file in adapters for part in read_adapter(file.name, file.header)),
-        request=request,
+        settings=settings,
         machine=machine or job.machine(),  # after the files, whose faults come first
         build=job.build,
         turn=job.options.turn or Turn(),
@@ -96,7 +104,7 @@ def _log_model(model: Model) -> None:
 def fetch(job: Job) -> ModelFiles | PlannedLaunch:
     """The files, downloaded if need be; or the refusal that makes the download pointless."""
     job.require_plannable()
-    files = open_files(job.request, job.environment)
+    files = open_files(job.settings, job.environment)
     if not files.missing or job.options.dry_run:
         return files
     plan = solve(plan_inputs(job, files))
@@ -104,22 +112,18 @@ def fetch(job: Job) -> ModelFiles | PlannedLaunch:
         return build_launch(job, files.paths, add_hints(job, plan))
     from llamafit.model import hub  # slow to import
 
-    settings = hub_settings(job.request.hub, job.environment)
+    settings = hub_settings(job.settings, job.environment)
     hub.check_disk(files.missing, settings)
     hub.download(files.missing, settings, job.options.quiet)
-    return open_files(job.request, job.environment)
+    return open_files(job.settings, job.environment)
 
 
-def projector_offer(request: Request, files: ModelFiles) -> Iterator[str]:
-    if files.projector or not request.projector.automatic or not files.model.path:
+def _unused_projector(settings: Settings, files: ModelFiles) -> Iterator[Advice]:
+    if files.projector or not settings.mmproj_auto or not files.model.path:
         return
     suspects = (path for path in suspects_beside(files.model.path) if "mmproj" in path.lower())
     if path := best_projector(filter(_is_projector, suspects)):
-        flag = ShellCommand(["--mmproj", path]).line()
-        yield (
-            "The model will take only text, though its projector lies beside it. To load that, "
-            f"add {flag}; or add --no-mmproj to hide this."
-        )
+        yield Advice(Warn.UNUSED_PROJECTOR, flag=ShellCommand(["--mmproj", path]).line())
 
 
 def _is_projector(path: str) -> bool:

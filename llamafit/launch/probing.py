@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.hardware.limits import apply_device_limits
 from llamafit.hardware.machine import Device, Machine
@@ -16,6 +17,7 @@ from llamafit.llamacpp.arguments import Argument
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.command import argument_for
 from llamafit.llamacpp.probe_result import ProbeError, ProbeResult
+from llamafit.llamacpp.settings import Settings
 from llamafit.model import ollama
 from llamafit.model.files import shard_names
 from llamafit.model.sources import ModelFiles
@@ -24,7 +26,13 @@ from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 from llamafit.units import GIB
 
-_NAMING_DEVICES = ("devices", "device", "overrides")  # the ends of such flags' keys
+_NAMING_DEVICES = (
+    Settings.devices,
+    Settings.devices_draft,
+    Settings.mmproj_device,
+    Settings.override_tensor,
+    Settings.override_tensor_draft,
+)
 
 
 def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
@@ -34,15 +42,15 @@ def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
         ollama.check_loadable("this model", files.model.header)
     is_described = job.options.pretend or not job.found.server
     if not job.build.can_probe and (job.found.described or not is_described):
-        return unconfirmed(
-            inputs, "This llama-server is too old for a probe; update it if you can."
-        )
+        return unconfirmed(inputs, Advice(Warn.BUILD_CANNOT_PROBE))
     if is_described or job.options.no_probe:
         return unconfirmed(inputs)
     if not path:
-        return unconfirmed(inputs, "The model is not downloaded, so there is no probe.")
+        return unconfirmed(inputs, Advice(Warn.NOT_DOWNLOADED))
     if full := _full_but_counted_on(inputs):
-        return replace(unconfirmed(inputs), notes=(f"There is no probe while {full} is full.",))
+        return replace(
+            unconfirmed(inputs), warnings=(Advice(Warn.GPU_TOO_FULL_TO_PROBE, name=full),)
+        )
     try:
         return _confirmed_with_devices(job, path, inputs)
     except probe.RefusedError as error:
@@ -50,7 +58,7 @@ def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
             raise InputError(f"{error} {ollama.MAY_BE_OWN_FORMAT}") from None
         if not job.options.force:
             raise
-        return unconfirmed(inputs, f"Starting though {error}")
+        return unconfirmed(inputs, Advice(Warn.PROBE_REFUSED, error=str(error)))
 
 
 def _full_but_counted_on(inputs: PlanInputs) -> str | None:
@@ -77,7 +85,7 @@ def probe_plan(job: Job, model_path: str, plan: Plan) -> ProbeResult:
     machine, devices = plan.inputs.machine, plan.placement.devices
     arguments = [*job.arguments, *chosen_arguments(plan), *_as_split_by_layer(plan)]
     result = run_probe(job, shard_names(model_path), arguments, machine, devices)
-    if job.request.placement.devices is None:
+    if job.settings.devices is None:
         check_devices(result, devices, machine)
     return result
 
@@ -100,7 +108,7 @@ class OtherDevicesError(Exception):
 def relist_devices(job: Job, machine: Machine, devices: Sequence[Device]) -> Machine:
     """The machine with these as its listed devices, and its choice among them made anew."""
     relisted = replace(machine, devices=tuple(devices), others=())
-    chosen = apply_device_limits(relisted, job.options, job.request)
+    chosen = apply_device_limits(relisted, job.options, job.settings)
     # One model of several has only a share of --vram, which must not grow back to all of it.
     shares = {device.name: device.free_bytes for device in devices if device.limited}
     kept = (
@@ -120,7 +128,7 @@ def probe_device_kinds(job: Job, shards: Sequence[str], machine: Machine) -> Mac
     """Where a kind is a guess, the server is left to choose once: it knows which GPU is which."""
     gpus = distinct_gpus(machine.as_listed)
     in_doubt = len(gpus) > 1 and any(gpu.kind_is_guessed for gpu in gpus)
-    if not in_doubt or not all(gpu.can_open for gpu in gpus) or job.request.placement.devices:
+    if not in_doubt or not all(gpu.can_open for gpu in gpus) or job.settings.devices:
         return machine
     try:
         result = run_probe(job, shards, [argument_for("-c", "256")], machine, ())
@@ -158,10 +166,10 @@ def run_probe(
     environment = {**server.environment, **showing_only(shown, server.environment)}
     # Named, since -mg and -ts would otherwise count among the cards that are shown.
     named = [argument_for("--device", ",".join(device.name for device in planned) or "none")]
-    if job.request.placement.split_mode == "none":
+    if job.settings.split_mode == "none":
         named.append(argument_for("-mg", "0" if planned else "-1"))
-    keys = {argument.key for argument in named}
-    kept = [argument for argument in arguments if argument.key not in keys]
+    keys = {argument.setting for argument in named}
+    kept = [argument for argument in arguments if argument.setting not in keys]
     renamed = [_renamed(argument, new_names) for argument in (*kept, *named)]
     result = probe.measure(
         replace(server, environment=environment), shards, renamed, [*hardware, shown]
@@ -171,7 +179,7 @@ def run_probe(
 
 
 def _renamed(argument: Argument, names: Mapping[str, str]) -> Argument:
-    if not (argument.key or "").endswith(_NAMING_DEVICES):
+    if argument.setting not in _NAMING_DEVICES:
         return argument
     by_lower = {old.lower(): new for old, new in names.items()}
 

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from llamafit.advice import Advice, Warn
 from llamafit.errors import AccessError, InputError
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, build_launch, plan_inputs
 from llamafit.llamacpp.command import argument_for, words_of
+from llamafit.llamacpp.settings import Settings
 from llamafit.model import hub_files
 from llamafit.model.files import File
 from llamafit.model.repository import Repository
@@ -37,7 +39,7 @@ def best(quants: list[Quant]) -> Quant | None:
         for quant in fitting
         if not quant.plan.paged_bytes
         and quant.plan.candidate.context
-        >= (quant.plan.inputs.request.cache.context or minimum_context(quant.plan.inputs))
+        >= (quant.plan.inputs.settings.ctx_size or minimum_context(quant.plan.inputs))
     ]
     on_gpus = [q for q in sound if q.plan.gpu_layers and q.plan.fully_offloaded]
     for group, most_bits in ((on_gpus, _LOSSLESS_BITS), (sound, _SPILLING_BITS)):
@@ -65,14 +67,14 @@ class QuantComparison(NamedTuple):
 
 
 def names_no_quant(job: Job) -> bool:
-    wanted = wanted_model(job.request) if job.request.model.repo else None
+    wanted = wanted_model(job.settings) if job.settings.hf_repo else None
     return wanted is not None and not (wanted.tag or wanted.file)
 
 
 def compare_quants(job: Job) -> QuantComparison:
     job.require_plannable()
-    wanted = wanted_model(job.request)
-    repository = Repository(wanted.repo, hub_files.hub_settings(job.request.hub, job.environment))
+    wanted = wanted_model(job.settings)
+    repository = Repository(wanted.repo, hub_files.hub_settings(job.settings, job.environment))
     paths, warnings = repository.all_paths(wanted)
     results = list(_plan_each(job, repository, paths))
     quants = [result for result in results if isinstance(result, Quant)]
@@ -84,18 +86,20 @@ def compare_quants(job: Job) -> QuantComparison:
     shown = chosen or quants[0]
     job = _naming(job, shown, paths)
     planned = build_launch(job, {}, shown.plan)
-    planned.warnings.extend([*warnings, *(f"Left out: {error}" for error in errors)])
+    planned.warnings.extend(
+        [*warnings, *(Advice(Warn.QUANT_LEFT_OUT, error=str(error)) for error in errors)]
+    )
     return QuantComparison(wanted.repo, quants, chosen, job, planned)
 
 
 def _plan_each(job: Job, repository: Repository, paths: list[str]) -> Iterator[Quant | InputError]:
-    machine, wants_projector = job.machine(), wanted_model(job.request).projector
+    machine, wants_projector = job.machine(), wanted_model(job.settings).projector
     projectors: dict[str | None, File | None] = {None: None}
     addons = None
 
     def draft_for(path: str) -> File | None:
-        wanted = wanted_model(job.request)._replace(tag=hub_files.tag_of(path), file=path)
-        return shipped_draft(repository, wanted, job.request.draft)
+        wanted = wanted_model(job.settings)._replace(tag=hub_files.tag_of(path), file=path)
+        return shipped_draft(repository, wanted, job.settings)
 
     for path in hub_files.models(paths):
         projector = hub_files.projector_for(path, paths) if wants_projector else None
@@ -103,7 +107,7 @@ def _plan_each(job: Job, repository: Repository, paths: list[str]) -> Iterator[Q
             projectors[projector] = repository.open(projector)
         try:
             model = repository.open(path)
-            addons = addons or open_addons(ModelFiles(model), job.request, job.environment)
+            addons = addons or open_addons(ModelFiles(model), job.settings, job.environment)
             files = addons._replace(
                 model=model,
                 projector=addons.projector or projectors[projector],
@@ -118,10 +122,12 @@ def _plan_each(job: Job, repository: Repository, paths: list[str]) -> Iterator[Q
 
 def _naming(job: Job, quant: Quant, paths: Sequence[str]) -> Job:
     """The job with this quant on its line."""
-    wanted = wanted_model(job.request)
+    wanted = wanted_model(job.settings)
     naming = [argument_for("-hf", f"{wanted.repo}:{quant.tag}")]
     # The tag alone may name another file first, as Q4_K_M does beside UD-Q4_K_M.
     by_tag = hub_files.choose(wanted._replace(tag=quant.tag), paths)
     if not by_tag or by_tag.model != quant.path:
         naming = [argument_for("-hf", wanted.repo), argument_for("--hf-file", quant.path)]
-    return replace(job, arguments=[*naming, *(a for a in job.arguments if a.key != "model.repo")])
+    return replace(
+        job, arguments=[*naming, *(a for a in job.arguments if a.setting != Settings.hf_repo)]
+    )

@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple, NoReturn
 
 from llamafit import storage
+from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, fetch, plan_launch
@@ -21,7 +22,7 @@ class UnplannedLaunch(NamedTuple):
     """A line that goes to the server as it is."""
 
     command: Command
-    warnings: list[str]
+    warnings: list[Advice]
 
 
 def unplanned_launch(job: Job, stands_in: bool = False) -> UnplannedLaunch | None:
@@ -32,7 +33,7 @@ def unplanned_launch(job: Job, stands_in: bool = False) -> UnplannedLaunch | Non
     if job.is_question:
         warnings = []
     elif (job.options.force or stands_in) and (why := job.why_unplannable()):
-        warnings = [f"Starting with no plan: {why}."]
+        warnings = [Advice(Warn.NO_PLAN, why=why)]
     else:
         return None
     return UnplannedLaunch(build_command(job.server().program, job.build, job.arguments), warnings)

@@ -8,36 +8,37 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from llamafit import storage
+from llamafit.advice import Advice, Reason, Warn
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Machine
 from llamafit.hardware.measurements import Winner
 from llamafit.launch.flags import spelled_decisions
 from llamafit.launch.job import Job
 from llamafit.launch.probing import probed_plan
-from llamafit.llamacpp import flags
 from llamafit.llamacpp.arguments import Argument
+from llamafit.llamacpp.settings import BY_FLAG, AnySetting, Settings
 from llamafit.model.sources import ModelFiles
-from llamafit.planner.plan import Cause, Decision, Plan
+from llamafit.planner.plan import Decision, Plan, decide
 from llamafit.planner.score import reread_share
 
 Choices = Mapping[str, str]  # flags with their values; a switch has an empty one
 
-_LOADING = tuple(f"host_weights.{name}" for name in ("load_mode", "mmap", "mlock", "direct_io"))
+_LOADING = (Settings.load_mode, Settings.mmap, Settings.mlock, Settings.direct_io)
 # Each flag that may be chosen, with the settings of the user's that rule it out.
-_RULED_OUT_BY = {
-    "-ub": ("batch.ubatch",),
+_RULED_OUT_BY: dict[str, tuple[AnySetting, ...]] = {
+    "-ub": (Settings.ubatch_size,),
     "--load-mode": _LOADING,
     "--mmap": _LOADING,
     "--no-mmap": _LOADING,
-    "-t": ("cpu.threads", "batch_threads"),
-    "-tb": ("cpu.threads", "batch_threads"),
-    "--spec-type": ("draft.kinds", "draft.path", "draft.repo"),
-    "-sm": ("placement.split_mode", "placement.split"),
+    "-t": (Settings.threads, Settings.threads_batch),
+    "-tb": (Settings.threads, Settings.threads_batch),
+    "--spec-type": (Settings.spec_type, Settings.model_draft, Settings.hf_repo_draft),
+    "-sm": (Settings.split_mode, Settings.tensor_split),
 }
 # Quality and capacity are not traded for speed, so these stay as the planner decided.
 _HELD = (
-    *("cache.type_k", "cache.type_v", "cache.slots", "cache.shared"),
-    *("draft.type_k", "draft.type_v", "projector.offload"),
+    *(Settings.cache_type_k, Settings.cache_type_v, Settings.parallel, Settings.kv_unified),
+    *(Settings.cache_type_k_draft, Settings.cache_type_v_draft, Settings.mmproj_offload),
 )
 # These need memory of their own. For them an automatic context that fills the GPUs may shrink.
 _WORTH_CONTEXT = ("--spec-type", "-sm")
@@ -57,7 +58,7 @@ def is_open(job: Job, flag: str) -> bool:
     """Whether the build has this flag and the user has left its setting to llamafit."""
     if flag not in _RULED_OUT_BY or not job.build.has(flag):
         return False
-    given = {a.key for a in job.arguments if a.value not in (None, "auto")}
+    given = {a.setting for a in job.arguments if a.value not in (None, "auto")}
     return given.isdisjoint(_RULED_OUT_BY[flag])
 
 
@@ -85,12 +86,10 @@ def apply_tuned_flags(job: Job, files: ModelFiles, plan: Plan) -> Plan:
     tuned = plan_with(job, files, plan, choices)
     if tuned and not _is_now_slower(tuned, plan, winner):
         return tuned
-    listed = " ".join(words_of_choices(choices))
-    why = ", for which this plan has no room"
-    if tuned and winner.turn != plan.inputs.turn:
-        why = " for another turn, and this one should be slower with it"
-    note = f"`llamafit tune` chose {listed}{why}. It is left out."
-    return replace(plan, notes=(*plan.notes, note))
+    is_other_turn = tuned and winner.turn != plan.inputs.turn
+    kind = Warn.TUNED_FOR_ANOTHER_TURN if is_other_turn else Warn.TUNED_FLAGS_DO_NOT_FIT
+    warning = Advice(kind, flags=" ".join(words_of_choices(choices)))
+    return replace(plan, warnings=(*plan.warnings, warning))
 
 
 def _suits(plan: Plan, flag: str, value: str) -> bool:
@@ -118,17 +117,17 @@ def plan_with(
     `machine` stands in for the base plan's, which then lends its context as it is."""
     # As a ceiling, an automatic context keeps the room that it leaves on a card. A pin would not.
     fixes_context = bool(machine or base.ram_weight_bytes)
-    settings = (*_HELD, "cache.context") if fixes_context else _HELD
-    held = [(d, argument) for d, argument in spelled_decisions(base) if d.setting in settings]
+    fixed = (*_HELD, Settings.ctx_size) if fixes_context else _HELD
+    held = [(d, argument) for d, argument in spelled_decisions(base) if d.setting in fixed]
     try:
         chosen = [_argument(flag, value) for flag, value in choices.items()]
     except ValueError:  # a profile that was edited
         return None
-    tuned = [Decision(a.key, a.value, Cause.TUNED) for a in chosen if a.key]
-    request = base.inputs.request.changed({d.setting: d.value for d in tuned if "." in d.setting})
+    tuned = [decide(a.setting, a.value, Reason.TUNED) for a in chosen if a.setting]
+    settings = base.inputs.settings.changed({d.setting: d.value for d in tuned})
     narrowed = replace(
         base.inputs,
-        request=request.changed({decision.setting: decision.value for decision, _ in held}),
+        settings=settings.changed({decision.setting: decision.value for decision, _ in held}),
         machine=machine or base.inputs.machine,
         longest_context=base.context,
     )
@@ -141,7 +140,7 @@ def plan_with(
         return None
     if not _is_as_good(plan, base, choices):
         return None
-    inputs = replace(plan.inputs, request=request, longest_context=base.inputs.longest_context)
+    inputs = replace(plan.inputs, settings=settings, longest_context=base.inputs.longest_context)
     return replace(plan, inputs=inputs, decisions=_decisions(plan, base, tuned))
 
 
@@ -158,7 +157,7 @@ def _is_as_good(plan: Plan, base: Plan, choices: Choices) -> bool:
 
 def _decisions(plan: Plan, base: Plan, tuned: list[Decision]) -> tuple[Decision, ...]:
     """What was held looks like a pin to the second plan. Only the base plan knows its reason."""
-    same = (*_HELD, "cache.context") if plan.context == base.context else _HELD
+    same = (*_HELD, Settings.ctx_size) if plan.context == base.context else _HELD
     held = [decision for decision in base.decisions if decision.setting in same]
     latest = {decision.setting: decision for decision in (*plan.decisions, *held, *tuned)}
     order = {decision.setting: index for index, decision in enumerate(base.decisions)}
@@ -166,7 +165,7 @@ def _decisions(plan: Plan, base: Plan, tuned: list[Decision]) -> tuple[Decision,
 
 
 def _argument(name: str, value: str) -> Argument:
-    flag = flags.BY_NAME[name]
+    flag = BY_FLAG[name]
     if flag.read:
         return Argument((name, value), flag, flag.read(value))
-    return Argument((name,), flag, name not in flag.off_names)
+    return Argument((name,), flag, name not in flag.off_flags)

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
 
 from llamafit.errors import InputError
-from llamafit.llamacpp import flags, process
+from llamafit.llamacpp import process
 from llamafit.llamacpp.arguments import SplitLine
 from llamafit.llamacpp.build import ANSWER_LIMIT_S, Server
 from llamafit.llamacpp.secrets import masked
+from llamafit.llamacpp.settings import BY_FLAG
 from llamafit.options import OPTIONS
 from llamafit.text import nearest
 
@@ -52,7 +52,7 @@ def require_known_flags(line: SplitLine, server: Server | None) -> None:
 
 def _is_known(name: str, server: Server | None) -> bool:
     """Also a flag of other builds, which is no slip."""
-    if name in flags.BY_NAME or (server and name in server.capabilities.arities):
+    if name in BY_FLAG or (server and name in server.capabilities.arities):
         return True
     return name in usual_names() or any(name == option.name for option in OPTIONS)
 
@@ -63,14 +63,16 @@ def _meant(name: str, server: Server | None) -> str | None:
 
 def _likeliest_first(server: Server | None) -> Iterator[str]:
     listed = server.capabilities.arities if server else usual_names()
-    yield from (name for name in flags.BY_NAME if name in listed)
+    yield from (name for name in BY_FLAG if name in listed)
     yield from (option.name for option in OPTIONS)
     yield from sorted(listed, key=len)
 
 
 @cache
 def usual_names() -> frozenset[str]:
-    text = Path(flags.__file__).with_name("flag_names.txt").read_text("utf-8")
+    from importlib import resources  # only a flag that the build lacks pays for the import
+
+    text = resources.files("llamafit.llamacpp").joinpath("flag_names.txt").read_text("utf-8")
     return frozenset(" ".join(text.splitlines()[1:]).split())  # the first line is a comment
 
 

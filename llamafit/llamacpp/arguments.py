@@ -8,18 +8,53 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from llamafit.errors import InputError
-from llamafit.llamacpp import flags, values
+from llamafit.llamacpp import presets, values
 from llamafit.llamacpp.capabilities import Capabilities
-from llamafit.llamacpp.flags import Flag
-from llamafit.llamacpp.request import Request
 from llamafit.llamacpp.secrets import masked
+from llamafit.llamacpp.settings import (
+    BY_FLAG,
+    FLAG_BY_INI_KEY,
+    MODEL_SOURCES,
+    SETTINGS,
+    AnySetting,
+    Settings,
+)
 
 _FLAG = re.compile(r"--?[A-Za-z]")
+# With one of these the server prints an answer and ends, so there is nothing to plan.
+QUESTIONS = (
+    "--version",
+    "--list-devices",
+    "--cache-list",
+    "-cl",
+    "--completion-bash",
+    "--license",
+    "--usage",
+    "--help",
+    "-h",
+)
+
+# Only for when there is no build to ask which flags take no value.
+_SWITCHES = """
+    --jinja --metrics --props --slots --verbose -v --log-verbose --log-disable --log-prefix
+    --log-timestamps --cont-batching -cb -nocb --warmup --webui --ui --special -sp
+    --ignore-eos --check-tensors --cache-prompt --cache-idle-slots --lora-init-without-apply --perf
+    --escape -e --spm-infill --reuse-port --prefill-assistant --log-jsonl --cors-credentials
+    --ui-mcp-proxy --webui-mcp-proxy -ag --agent -no-ag
+    --models-autoload --reasoning-preserve --skip-chat-parsing
+"""
+
+_CACHE_TYPES = (
+    Settings.cache_type_k,
+    Settings.cache_type_v,
+    Settings.cache_type_k_draft,
+    Settings.cache_type_v_draft,
+)
 
 
 class Argument(NamedTuple):
     words: tuple[str, ...]  # as the server should get them
-    flag: Flag | None = None  # None where we only pass it on
+    flag: AnySetting | None = None  # None where we only pass it on
     value: Any = None
     origin: Literal["line", "variable", "config"] = "line"
     variable: str | None = None
@@ -27,14 +62,39 @@ class Argument(NamedTuple):
     problem: str | None = None  # why its value could not be read
 
     @property
-    def key(self) -> str | None:
-        return self.flag.key if self.flag else None
+    def setting(self) -> AnySetting | None:
+        """The one that it sets: that of -ot for --cpu-moe."""
+        return self.flag.target if self.flag else None
+
+    @property
+    def is_secret(self) -> bool:
+        return self.flag is not None and self.flag.secret
+
+    @property
+    def repeats(self) -> bool:
+        return self.flag is not None and self.flag.repeats
 
 
 class SplitLine(NamedTuple):
     own: list[tuple[str, ...]]  # llamafit's options, each with its value
     server: list[tuple[str, ...]]  # llama-server's flags, each with its values
     loose: list[str]
+
+
+def usual_arity(name: str) -> int | None:
+    """How many values a flag takes in recent builds, if we know."""
+    if flag := BY_FLAG.get(name):
+        return 0 if flag.read is None else 1
+    if name in _SWITCHES.split() or name.startswith("--no-") or is_preset(name):
+        return 0
+    return 2 if name == "--control-vector-layer-range" else None
+
+
+def is_preset(name: str) -> bool:
+    """Built-in presets set a model, a context and more, and do not say what."""
+    return (
+        name.startswith("--") and name.endswith(("-default", "-spec")) and name != "--spec-default"
+    )
 
 
 def split_line(
@@ -52,7 +112,7 @@ def split_line(
             continue
         name, equals, attached = word.partition("=")
         name = name.replace("_", "-") if name.startswith("--") else name
-        arity = own_arities.get(name, build.arities.get(name, flags.usual_arity(name)))
+        arity = own_arities.get(name, build.arities.get(name, usual_arity(name)))
         if rest and not equals and (arity is None or name in ("-fa", "--flash-attn")):
             arity = 1 if _is_value_of(name, rest[-1], has_model=bool(line.loose)) else 0
         group = [name, attached] if equals else [name]
@@ -80,7 +140,7 @@ def read_arguments(
     typed = [_from_words(group, build) for group in line.server]
     if line.loose:
         extra = line.loose[1:] or [
-            a.words[1] for a in typed if a.key in ("model.path", "model.repo")
+            a.words[1] for a in typed if a.setting in (Settings.model, Settings.hf_repo)
         ]
         if extra:
             # Not quoted back: a stray word is often the rest of an API key.
@@ -91,8 +151,8 @@ def read_arguments(
         is_url = re.match(r"https?://", line.loose[0])
         typed.insert(0, _from_words(("-mu" if is_url else "-m", line.loose[0]), build))
     inherited = [*_from_config_files(build, environment), *_from_variables(build, environment)]
-    if any(argument.key in flags.MODEL_SOURCES - {"model.repo_file"} for argument in typed):
-        inherited = [argument for argument in inherited if argument.key not in flags.MODEL_SOURCES]
+    if any(argument.setting in MODEL_SOURCES - {Settings.hf_file} for argument in typed):
+        inherited = [argument for argument in inherited if argument.setting not in MODEL_SOURCES]
     return [_passed_on(argument, force) for argument in inherited + typed]
 
 
@@ -106,91 +166,89 @@ def _passed_on(argument: Argument, force: bool) -> Argument:
         return argument
     if not force:
         raise InputError(f"{argument.problem} --force passes it on as it is.")
-    if argument.key in flags.CACHE_TYPE_KEYS:  # its size has a safe bound, so it can be planned
+    if argument.setting in _CACHE_TYPES:  # its size has a safe bound, so it can be planned
         return argument._replace(value=argument.words[1], problem=None)
     return argument
 
 
-def to_request(
+def to_settings(
     arguments: Iterable[Argument], gpu_only: bool = False, build: Capabilities | None = None
-) -> Request:
-    settings: dict[str, Any] = {}
+) -> Settings:
+    given: dict[AnySetting, Any] = {Settings.gpu_only: gpu_only}
     for argument in arguments:
-        key = argument.key
-        if argument.problem:
+        setting = argument.setting
+        if setting is None or argument.problem:
             continue
-        if key == "reranking":
-            settings |= {"outputs.embeddings": True, "outputs.pooling": "rank"}
-        elif key in ("rope_scale", "rope_freq_scale"):
-            settings["cache.stretches_positions"] = True
-        elif key in flags.ACCUMULATING:
-            settings[key] = settings.get(key, ()) + argument.value
-        elif key and "." in key:
-            settings[key] = argument.value
-    if not any(settings.get("placement.split") or ()):
-        settings.pop("placement.split", None)  # all zeros is how llama-server says "not given"
-    if settings.get("batch.ubatch") == values.WHOLE_BATCH:
-        settings["batch.ubatch"] = settings.get("batch.size") or Capabilities().default_batch
-    names_projector = settings.get("projector.path") or settings.get("projector.url")
+        if setting.repeats:
+            given[setting] = given.get(setting, ()) + argument.value
+        else:
+            given[setting] = argument.value
+        if setting is Settings.reranking:
+            given |= {Settings.embeddings: True, Settings.pooling: "rank"}
+    if not any(given.get(Settings.tensor_split) or ()):
+        given.pop(Settings.tensor_split, None)  # llama-server takes all zeros for "not given"
+    if given.get(Settings.ubatch_size) == values.WHOLE_BATCH:
+        given[Settings.ubatch_size] = given.get(Settings.batch_size) or Capabilities().default_batch
+    names_projector = given.get(Settings.mmproj) or given.get(Settings.mmproj_url)
     if names_projector and not (build or Capabilities()).no_mmproj_drops_named_projector:
-        settings.pop("projector.automatic", None)
-    return Request().changed(settings | {"placement.gpu_only": gpu_only})
+        given.pop(Settings.mmproj_auto, None)
+    return Settings().changed(given)
 
 
 def _from_words(words: tuple[str, ...], build: Capabilities, label: str = "") -> Argument:
     name, given = words[0], words[1:]
-    flag, label = flags.BY_NAME.get(name), label or name
+    flag, label = BY_FLAG.get(name), label or name
     if flag is None:
         if len(given) < build.arities.get(name, 0):
             raise InputError(f"{label} needs a value.")
-        if given and build.arities.get(name, flags.usual_arity(name)) == 0:
+        if given and build.arities.get(name, usual_arity(name)) == 0:
             raise InputError(f"{label} takes no value.")
         return Argument(words)
     if flag.read is None:
         if given:
             raise InputError(f"{label} takes no value.")
-        return Argument(words, flag, False if name in flag.off_names else flag.on)
-    if flag.key == "cache.flash" and not given:
+        return Argument(words, flag, False if name in flag.off_flags else flag.on)
+    if flag.target == Settings.flash_attn and not given:
         given = ("on",)
     if not given:
         raise InputError(f"{label} needs a value.")
     read = flag.read
-    if flag.key in flags.CACHE_TYPE_KEYS and build.cache_types:
+    if flag.target in _CACHE_TYPES and build.cache_types:
         read = values.one_of(*build.cache_types)
     try:
         value = read(given[0])
     except ValueError as error:
         return Argument(words, flag, problem=f"{label} takes {error}, not '{masked(given[0])}'.")
     spelled = (name, *_spelling(flag, given, value, build))
-    if flag.key == "cache.flash" and build.flash_is_switch:
+    if flag.target == Settings.flash_attn and build.flash_is_switch:
         spelled = (name,) if value else ()
     return Argument(spelled, flag, value, rewritten=spelled != words)
 
 
 def _spelling(
-    flag: Flag, given: tuple[str, ...], value: Any, build: Capabilities
+    flag: AnySetting, given: tuple[str, ...], value: Any, build: Capabilities
 ) -> tuple[str, ...]:
     """llama-server reads 32k as 32, and knows Q8_0 only in lower case."""
-    if flag.key == "placement.gpu_layers" and value == values.ALL_LAYERS:
+    if flag.target == Settings.gpu_layers and value == values.ALL_LAYERS:
         return (given[0].lower() if build.counts_output_layer_first else str(values.MANY_LAYERS),)
-    if value is None and flag.key != "cache.flash":
+    if value is None and flag.target != Settings.flash_attn:
         return ("-1",)  # `auto`, in the form that every build reads
     if type(value) is int or (type(value) is str and flag.read is not str):
         return (str(value),)
-    return (given[0].lower(),) if flag.key == "cache.flash" else given
+    return (given[0].lower(),) if flag.target == Settings.flash_attn else given
 
 
 def _from_setting(
-    flag: Flag, name: str, text: str, label: str, build: Capabilities
+    flag: AnySetting, name: str, text: str, label: str, build: Capabilities
 ) -> Argument | None:
     """A variable or a line of a config file, where a switch too has a value."""
     if flag.read:
         return _from_words((name, text), build, label)
     try:
-        on = values.truth(text) != (name in flag.off_names)
+        on = values.truth(text) != (name in flag.off_flags)
     except ValueError as error:
         raise InputError(f"{label} takes {error}, not '{masked(text)}'.") from None
-    names = flag.names if on else flag.off_names
+    names = flag.flags if on else flag.off_flags
     if not names:
         return None
     argument = _from_words((names[0],), build)
@@ -199,15 +257,15 @@ def _from_setting(
 
 
 def _from_variables(build: Capabilities, environment: Mapping[str, str]) -> Iterator[Argument]:
-    for flag in flags.FLAGS:
+    for flag in SETTINGS:
         for variable in flag.variables:
             negated = variable.replace("LLAMA_ARG_", "LLAMA_ARG_NO_")
             read = build.variables is None or {variable, negated} & build.variables
-            name = next((name for name in flag.names if build.has(name)), flag.names[0])
+            name = next((name for name in flag.flags if build.has(name)), flag.flags[0])
             argument = None
-            if not read and flag.key not in flags.MODEL_SOURCES | {"projector.device"}:
+            if not read and flag.target not in MODEL_SOURCES | {Settings.mmproj_device}:
                 continue
-            if flag.off_names and negated in environment:
+            if flag.off_flags and negated in environment:
                 argument, variable = _from_setting(flag, name, "off", negated, build), negated
             elif environment.get(variable):
                 argument = _from_setting(flag, name, environment[variable], variable, build)
@@ -224,19 +282,16 @@ def config_files(environment: Mapping[str, str]) -> list[Path]:
 
 
 def _from_config_files(build: Capabilities, environment: Mapping[str, str]) -> Iterator[Argument]:
-    """Named sections are the router's."""
+    """Named sections are the router's. A line that is not understood is left to the server."""
     for path in config_files(environment):
         try:
-            lines = path.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines()
+            lines = presets.read_ini(path)
         except OSError:
             continue
-        section = "*"
-        for line in (re.split("[;#]", line)[0].strip() for line in lines):
-            key, _, text = (part.strip() for part in line.partition("="))
-            if line.startswith("["):
-                section = line.strip("[] \t")
-            elif section in ("*", "default") and (name := flags.NAME_BY_KEY.get(key)):
-                flag = flags.BY_NAME[name]
-                argument = _from_setting(flag, name, text, f"{key} in {path}", build)
+        for line in lines:
+            is_global = line.section.strip() in (presets.ALL_MODELS, presets.UNNAMED)
+            if is_global and (name := FLAG_BY_INI_KEY.get(line.key)):
+                label = f"{line.key} in {path}"
+                argument = _from_setting(BY_FLAG[name], name, line.value.strip(), label, build)
                 if argument and all(map(build.has, argument.words[:1])):
                     yield argument._replace(origin="config")

@@ -1,22 +1,29 @@
 """The command that starts llama-server: the user's arguments in their order, then ours."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from llamafit.llamacpp import flags
 from llamafit.llamacpp.arguments import Argument
 from llamafit.llamacpp.capabilities import Capabilities
-from llamafit.llamacpp.secrets import masked, masked_words
+from llamafit.llamacpp.secrets import masked_words
+from llamafit.llamacpp.settings import (
+    BY_FLAG,
+    EXPOSING,
+    MODEL_SOURCES,
+    SECRETS,
+    AnySetting,
+    FilePaths,
+    Settings,
+)
 from llamafit.shell import ShellCommand, without_variables
-from llamafit.text import SECRET
 
 # A file that llamafit has found takes the place of these ways to name it.
-_NAMED_BY = {
-    "model": flags.MODEL_SOURCES,
-    "projector": {"projector.path", "projector.url"},
-    "draft": {"draft.path", "draft.repo"},
+_NAMED_BY: dict[AnySetting, Collection[AnySetting]] = {
+    Settings.model: MODEL_SOURCES,
+    Settings.mmproj: {Settings.mmproj, Settings.mmproj_url},
+    Settings.model_draft: {Settings.model_draft, Settings.hf_repo_draft},
 }
-_REMOTE = {"model.repo", "draft.repo", "model.url", "projector.url"}
+_REMOTE = {Settings.hf_repo, Settings.hf_repo_draft, Settings.model_url, Settings.mmproj_url}
 
 
 @dataclass(frozen=True)
@@ -40,14 +47,12 @@ def words_of(arguments: Iterable[Argument], secrets: bool = False) -> Iterator[s
     for argument in arguments:
         if secrets:
             yield from argument.words
-        elif argument.key in flags.SECRETS:
-            yield from (argument.words[0], SECRET)
         else:
             yield from masked_words(argument.words)
 
 
 def argument_for(*words: str) -> Argument:
-    return Argument(words, flags.BY_NAME.get(words[0]))
+    return Argument(words, BY_FLAG.get(words[0]))
 
 
 def build_command(
@@ -55,26 +60,26 @@ def build_command(
     build: Capabilities,
     given: Sequence[Argument],
     chosen: Sequence[Argument] = (),
-    paths: Mapping[str, str] | None = None,
+    paths: FilePaths | None = None,
 ) -> Command:
     """`paths` has the local file of the model, the projector and the draft, where there is one."""
     paths = paths or {}
-    replaced = {key for role in paths for key in _NAMED_BY[role]}
-    keys = {argument.key for argument in given}
-    if paths and not (keys - replaced) & _REMOTE:
-        replaced.add("hub.token")  # nothing is left to download, and `ps` shows the line
+    replaced = {setting for file in paths for setting in _NAMED_BY[file]}
+    given_settings = {argument.setting for argument in given}
+    if paths and not (given_settings - replaced) & _REMOTE:
+        replaced.add(Settings.hf_token)  # nothing is left to download, and `ps` shows the line
     # What is left of these is `auto` or the like: a real pin is never among our choices.
-    replaced |= {a.key for a in chosen if a.key} - flags.ACCUMULATING
+    replaced |= {a.setting for a in chosen if a.setting and not a.repeats}
 
-    passed = [argument_for(flags.USUAL_NAMES[f"{role}.path"], path) for role, path in paths.items()]
-    repos = [a.words[1] for a in given if a.key == "model.repo"]
-    if repos and "model" in paths and "alias" not in keys:
+    passed = [argument_for(setting.flags[0], path) for setting, path in paths.items()]
+    repos = [a.words[1] for a in given if a.setting == Settings.hf_repo]
+    if repos and Settings.model in paths and Settings.alias not in given_settings:
         passed.append(argument_for("--alias", repos[-1]))  # the name that -hf would have given
     unset = []
     for index, argument in enumerate(given):
-        if argument.variable and (argument.rewritten or argument.key in replaced):
+        if argument.variable and (argument.rewritten or argument.setting in replaced):
             unset.append(argument.variable)
-        if argument.key not in replaced and _goes_on_line(argument, given[index + 1 :], build):
+        if argument.setting not in replaced and _goes_on_line(argument, given[index + 1 :], build):
             passed.append(argument)
     return Command(tuple(program), tuple(passed), tuple(chosen), tuple(unset))
 
@@ -84,15 +89,9 @@ def _goes_on_line(argument: Argument, later: Sequence[Argument], build: Capabili
         return True
     if argument.origin == "variable" and not argument.rewritten:
         return False
-    if argument.key in flags.SECRETS | {"exposure"}:
+    if argument.setting in SECRETS | EXPOSING:
         return False  # a config file must not open a port that this build would have left shut
-    if argument.key in flags.ACCUMULATING:
+    if argument.repeats:
         # A build that reads the config file itself would count it twice.
         return not (argument.origin == "config" and build.reads_config_file)
-    return all(other.key != argument.key for other in later)
-
-
-def unknown_flags(given: Iterable[Argument], build: Capabilities) -> Iterator[str]:
-    for argument in given:
-        if argument.origin == "line" and not all(map(build.has, argument.words[:1])):
-            yield f"This llama-server does not list {masked(argument.words[0])}, and may refuse it."
+    return all(other.setting != argument.setting for other in later)

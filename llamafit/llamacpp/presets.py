@@ -1,12 +1,14 @@
-"""The INI files of llama-server's router, read and written as its common/preset.cpp reads them.
+"""llama-server's INI files, the router's presets and config.ini, as common/preset.cpp reads them.
 
 configparser will not do: here `;` and `#` end a value anywhere, nothing can be escaped, and a
 repeated section replaces the earlier one.
 """
 
+import errno
 import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from llamafit.errors import InputError
 from llamafit.text import printable
@@ -16,44 +18,60 @@ UNNAMED = "default"  # the section of the keys that come before any
 
 Section = dict[str, str]
 
-_LARGEST_FILE_BYTES = 1 << 24
-_COMMENT = r"[ \t]*(?:[;#].*)?"
-_HEADER = re.compile(rf"\[[ \t]*([^]]+)\]{_COMMENT}")
-_SETTING = re.compile(r"([A-Za-z_][A-Za-z0-9_.-]*)[ \t]*=([^;#]*).*")
+_MOST_CHARACTERS = 1 << 24
+_HEADER = re.compile(r"\s*\[[ \t]*([^]]*)")
+# llama-server's grammar: a header, a setting or nothing, and then perhaps a comment.
+_VALID_LINE = re.compile(
+    r"(?:\[[^]\0]+\]|[A-Za-z_][A-Za-z0-9_.-]*[ \t]*=[^;#\0]*)?[ \t]*(?:[;#].*)?"
+)
 _LAST_WORD = re.compile(r"[-.]([A-Za-z0-9_]+)$")
+
+
+class IniLine(NamedTuple):
+    section: str
+    key: str  # empty for a header, a comment or a blank line
+    value: str
+    is_header: bool
+    is_valid: bool  # to llama-server, which is strict
+
+
+def read_ini(path: str | Path) -> list[IniLine]:
+    """Every line of the file. It raises OSError."""
+    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        text = file.read(_MOST_CHARACTERS)
+    if len(text) == _MOST_CHARACTERS:
+        raise OSError(errno.EFBIG, "it is too large to be an INI file")
+    lines, section = [], UNNAMED
+    for line in text.split("\n"):
+        key = value = ""
+        if header := _HEADER.match(line):
+            section = header[1]
+        else:
+            key, _, value = re.split("[;#]", line)[0].partition("=")
+        is_valid = bool(_VALID_LINE.fullmatch(line))
+        lines.append(IniLine(section, key.strip(), value.strip(" \t"), bool(header), is_valid))
+    return lines
 
 
 def read_preset(path: str) -> dict[str, Section]:
     try:
-        with Path(path).open("rb") as file:
-            data = file.read(_LARGEST_FILE_BYTES + 1)
+        lines = read_ini(path)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or "it is no valid path"
         raise InputError(f"--models-preset: cannot read {path}: {cause}.") from None
-    if len(data) > _LARGEST_FILE_BYTES or b"\0" in data:
-        raise InputError(
-            f"--models-preset: {path} is not an INI file in UTF-8. PowerShell's > writes UTF-16: "
-            "save it as UTF-8, or write it with `llamafit config router --output FILE`."
-        )
-    return parse_preset(data.decode("utf-8-sig", "surrogateescape"), path)
-
-
-def parse_preset(text: str, path: str) -> dict[str, Section]:
     sections: dict[str, Section] = {}
-    name = UNNAMED
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
-        if header := _HEADER.fullmatch(line):
-            name = header[1]
-            sections[name] = {}
-        elif setting := _SETTING.fullmatch(line):
-            if setting[1] != "version":  # the format's own key, which sets nothing
-                sections.setdefault(name, {})[setting[1]] = setting[2].strip(" \t")
-        elif not re.fullmatch(_COMMENT, line):
-            # The line is not quoted back, since it may hold a key.
+    for number, line in enumerate(lines, start=1):
+        if not line.is_valid:
+            # Do not quote the line, since it may hold a key.
             raise InputError(
-                f"line {number} of {path} is neither `[name]` nor `key = value`. "
-                "The router allows no indent, no dashes before a key, and no key without `=`."
+                f"line {number} of {path} is neither `[name]` nor `key = value`. The router allows "
+                "no indent, no dashes before a key, and no key without `=`. It reads only UTF-8, "
+                "and PowerShell's > writes UTF-16: use `llamafit config router --output FILE`."
             )
+        if line.is_header:
+            sections[line.section] = {}
+        elif line.key not in ("", "version"):  # the latter is the format's own, and sets nothing
+            sections.setdefault(line.section, {})[line.key] = line.value
     return sections
 
 

@@ -9,11 +9,12 @@ from typing import Any
 
 from llamafit import storage
 from llamafit.errors import InputError
-from llamafit.llamacpp import flags, process
+from llamafit.llamacpp import process
 from llamafit.llamacpp.arguments import Argument
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.build import Server, how_it_ended
 from llamafit.llamacpp.probe_result import ProbeError, ProbeResult, ProbeRow
+from llamafit.llamacpp.settings import BY_FLAG
 from llamafit.units import MIB
 
 LIMIT_S = 30.0
@@ -27,7 +28,7 @@ _OUTPUT_LIMIT = re.compile(r"llama_context: n_outputs_max +=")
 _LAYERS = re.compile(r"offloaded \d+/(\d{1,4}) layers")
 _NO_ROW_SPLIT = re.compile(r"device (\S+) does not support split buffers")
 _CANNOT_LOAD = re.compile(r"error loading model: (.*)")
-_BAD_ARGUMENT = re.compile(r"error while handling argument .*|invalid argument: .*")
+_BAD_ARGUMENT = re.compile(r"error while handling argument .*|invalid argument: (.*)")
 _GAVE_UP = re.compile(
     r"failed to fit params|fitting params to free memory took|error while trying to fit"
 )
@@ -44,7 +45,7 @@ def measure(
     server: Server, shards: Sequence[str], arguments: Iterable[Argument], devices: Sequence[object]
 ) -> ProbeResult:
     """`devices` only keys the cache: the same flags give other buffers on other hardware."""
-    shaping = [word for a in arguments if a.flag in flags.PROBED for word in a.words]
+    shaping = [word for a in arguments if a.flag and a.flag.probed for word in a.words]
     files = [storage.file_stamp(shard) for shard in shards]
     tuning = sorted(item for item in server.environment.items() if item[0].startswith("GGML_"))
     key = (
@@ -106,8 +107,11 @@ def _run(server: Server, model_path: str, shaping: list[str]) -> str:
             "If the model is newer than the build, update llama.cpp."
         )
     if refusal := _BAD_ARGUMENT.search(output.text):
+        setting = BY_FLAG.get(refusal[1])
+        since = f" Build {setting.since} has it." if setting and setting.since else ""
         raise RefusedError(
-            f"this llama-server refuses a flag: {refusal[0][:300].rstrip('.')}. See its --help."
+            f"this llama-server refuses a flag: {refusal[0][:300].rstrip('.')}. "
+            f"See its --help.{since}"
         )
     errors = [line for line in lines if re.search(r"error|failed|assert", line, re.IGNORECASE)]
     how = how_it_ended(output) if output.timed_out or output.status else "printed no table"

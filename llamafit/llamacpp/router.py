@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llamafit.errors import InputError
-from llamafit.llamacpp import flags, process, values
+from llamafit.llamacpp import process, values
 from llamafit.llamacpp.build import ANSWER_LIMIT_S, Server
 from llamafit.llamacpp.capabilities import Capabilities
-from llamafit.llamacpp.flags import Flag
 from llamafit.llamacpp.presets import ALL_MODELS, UNNAMED, Section, shorten_tag
+from llamafit.llamacpp.settings import BY_FLAG, FLAG_BY_INI_KEY, AnySetting
 
 DEFAULT_MODELS_MAX = 4
 LOAD_ON_STARTUP = "load-on-startup"
@@ -24,7 +24,7 @@ _PRESET_ONLY_KEYS = (LOAD_ON_STARTUP, "stop-timeout", "dedup-cache-models")
 _DRAFT_PREFIXES = ("mtp-", "dflash-", "dspark-")
 
 # The hub's client reads this variable for itself, so the table of flags lacks it.
-_NAME_BY_KEY = flags.NAME_BY_KEY | {"HF_TOKEN": "--hf-token"}
+_NAME_BY_KEY = FLAG_BY_INI_KEY | {"HF_TOKEN": "--hf-token"}
 
 Words = tuple[str, ...]
 
@@ -35,7 +35,9 @@ _REFUSED_FLAG = re.compile(r'error while handling argument "(-[\w-]+)"')
 
 class ListedModel(NamedTuple):
     name: str
-    settings: dict[Flag, Words]  # those that llamafit understands; no words for a switch left off
+    settings: dict[
+        AnySetting, Words
+    ]  # those that llamafit understands; no words for a switch left off
     other_settings: Section  # the rest of its own section, as it was written
     in_cache: bool  # the router lists it whatever the preset says
 
@@ -64,22 +66,22 @@ def listed_models(
     return models
 
 
-def _understood(section: Section, build: Capabilities) -> Iterator[tuple[Flag, Words]]:
+def _understood(section: Section, build: Capabilities) -> Iterator[tuple[AnySetting, Words]]:
     for key, value in sorted(section.items()):  # of two spellings, the router takes the later
         name = _NAME_BY_KEY.get(key)
         if name is None:
             continue
-        flag = flags.BY_NAME[name]
+        flag = BY_FLAG[name]
         if not key.startswith("LLAMA_") or build.has(name):
             names: Words = (name,)
         else:
-            names = flag.names
+            names = flag.flags
         if flag.read:
             yield flag, (_known_name(names, build), value) if value else ()
-        elif _is_on(value, negated=name in flag.off_names):
-            yield flag, (_known_name(flag.names, build),)
+        elif _is_on(value, negated=name in flag.off_flags):
+            yield flag, (_known_name(flag.flags, build),)
         else:
-            yield flag, (_known_name(flag.off_names, build),) if flag.off_names else ()
+            yield flag, (_known_name(flag.off_flags, build),) if flag.off_flags else ()
 
 
 def _known_name(names: Words, build: Capabilities) -> str:
@@ -112,8 +114,8 @@ def unknown_keys(section: Section, build: Capabilities) -> Iterator[str]:
 def as_setting(words: Words, build: Capabilities) -> tuple[str, str]:
     """A flag and its value as a line of a preset, under a long name where the build has one."""
     name = words[0]
-    if (flag := flags.BY_NAME.get(name)) and not name.startswith("--"):
-        names = flag.off_names if name in flag.off_names else flag.names
+    if (flag := BY_FLAG.get(name)) and not name.startswith("--"):
+        names = flag.off_flags if name in flag.off_flags else flag.flags
         name = next((other for other in names if other.startswith("--") and build.has(other)), name)
     return name.lstrip("-"), words[1] if words[1:] else "true"
 

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
+from llamafit.llamacpp.settings import SECRETS
 from llamafit.text import SECRET, nearest, without_credentials
 
-# The JSON of MCP servers holds their tokens.
-_SECRET_FLAGS = ("--api-key", "--hf-token", "-hft", "--connect-code", "--mcp-servers-json")
+_SECRET_FLAGS = [flag for setting in SECRETS for flag in setting.flags]
 _SECRET_ENDING = re.compile(r"(?:keys?|token|secret|passw(?:or)?d|code|auth|bearer)$")
 # A flag with more after it in the same word: '--api-key K', or "4096 --api-key=K".
 _INSIDE_A_WORD = re.compile(r"(?<!\S)([-–—]{1,2}[A-Za-z][\w-]*)([\s=:]+)(?=\S)")

@@ -5,8 +5,8 @@ import math
 import re
 import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
-from llamafit.llamacpp.request import Override
 from llamafit.units import HIGHEST_PORT, INT32_MAX, MIB, parse_size, parse_tokens
 
 EXPERT_TENSORS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
@@ -23,6 +23,13 @@ _POSIX_CLASSES = {
     "alnum": "a-zA-Z0-9", "w": r"\w", "punct": "._", "xdigit": "0-9a-fA-F",
 }  # fmt: skip
 TRUE_WORDS, FALSE_WORDS = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
+
+
+class Override(NamedTuple):
+    """One rule of `-ot`: tensors whose name matches go to a buffer, `CPU` or a device."""
+
+    pattern: str
+    buffer: str
 
 
 def whole_number(least: int, most: int = INT32_MAX) -> Callable[[str], int]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from llamafit import storage
+from llamafit.advice import Advice, Warn
 from llamafit.hardware.machine import Device, Measurement
 from llamafit.hardware.measurements import store_measurements
 from llamafit.hardware.nvidia import read_cards
@@ -36,12 +37,12 @@ _DOUBTFUL_SCRATCH_BYTES = 64 * MIB
 
 class CheckResult(NamedTuple):
     readings: list[PoolReading]
-    refused: list[str]  # parts of the workload that the server would not do
+    refused: list[Advice]  # parts of the workload that the server would not do
     failure: str | None = None  # how the server died, or that the driver spilled to RAM
     out_of_memory: bool = False
     tried_margin_bytes: int | None = None  # a wider margin with which it then held
     learnt: tuple[Measurement, ...] = ()  # what went into the profile
-    warnings: tuple[str, ...] = ()  # about the profile
+    warnings: tuple[Advice, ...] = ()  # about the profile
 
     @property
     def passed(self) -> bool:
@@ -126,7 +127,7 @@ def _try(
         return planned, CheckResult(readings, refused, spill, out_of_memory=bool(spill))
 
 
-def _work(running: TrialServer, plan: Plan, advance: Callable[[str, float], None]) -> list[str]:
+def _work(running: TrialServer, plan: Plan, advance: Callable[[str, float], None]) -> list[Advice]:
     """Reports each stage and the share that is done. Returns what the server refused."""
     total, done, refused = sum(step.work for step in workload.steps(plan)), 0, {}
     for step in workload.steps(plan):
@@ -141,7 +142,9 @@ def _work(running: TrialServer, plan: Plan, advance: Callable[[str, float], None
             why = f"{step.stage}: the server did not answer in {limit_s:.0f} s, and was stopped."
             raise ServerDiedError(why, out_of_memory=False) from None
         if status != 200:
-            refused[step.stage] = f"{step.stage} got HTTP {status}: {reply[:160]}"
+            refused[step.stage] = Advice(
+                Warn.REQUEST_REFUSED, stage=step.stage, status=status, reply=reply
+            )
         done += step.work
     running.require_no_failed_allocation()
     return list(refused.values())

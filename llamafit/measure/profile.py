@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llamafit import storage
+from llamafit.advice import Advice, Warn
 from llamafit.hardware.measurements import LoadedProfile, Profile, is_possible
 
 FORMAT = 1
@@ -45,26 +46,26 @@ def load() -> LoadedProfile:
     try:
         return LoadedProfile(_read(path)) if path else LoadedProfile()
     except _CorruptError:
-        problem = "is corrupt, so it is ignored. `llamafit tune --forget` removes it"
+        warning = Advice(Warn.PROFILE_CORRUPT, path=path)
     except _NewerError:
-        problem = "is from a newer llamafit, so it is ignored"
+        warning = Advice(Warn.PROFILE_NEWER, path=path)
     except OSError as error:
-        problem = f"cannot be read ({error.strerror}), so it is ignored"
-    return LoadedProfile(warnings=(f"The profile {path} {problem}.",))
+        warning = Advice(Warn.PROFILE_UNREADABLE, path=path, error=error.strerror)
+    return LoadedProfile(warnings=(warning,))
 
 
 class SaveResult(NamedTuple):
     saved: bool
-    warnings: list[str]
+    warnings: list[Advice]
 
 
 def update(change: Callable[[Profile], None]) -> SaveResult:
     """Reads, changes and writes under a lock, so that two writers both keep what they learnt."""
     import filelock  # only a writer pays for the import
 
-    path, warnings = location(), list[str]()
+    path, warnings = location(), list[Advice]()
     if not path:
-        return SaveResult(False, ["Nothing was kept: there is no home folder. Set XDG_STATE_HOME."])
+        return SaveResult(False, [Advice(Warn.NOT_SAVED_NO_HOME)])
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with filelock.FileLock(path.with_suffix(".lock"), _LOCK_WAIT_S):
@@ -73,17 +74,18 @@ def update(change: Callable[[Profile], None]) -> SaveResult:
             except _CorruptError:
                 aside = path.with_name(f"profile.corrupt-{time.time_ns()}.json")
                 path.rename(aside)
-                warnings.append(f"The profile was corrupt. It is now {aside}, beside a new one.")
+                warnings.append(Advice(Warn.PROFILE_REPLACED, path=aside))
                 profile = Profile({}, {})
             change(profile)
             _write(path, profile)
     except _NewerError:
-        problem = "is from a newer llamafit. Upgrade, or remove it with `llamafit tune --forget`"
+        problem = Advice(Warn.NOT_SAVED_NEWER, path=path)
     except (OSError, NotImplementedError) as error:  # the latter: a file system without locks
-        problem = f"cannot be written ({getattr(error, 'strerror', None) or error})"
+        cause = getattr(error, "strerror", None) or str(error)
+        problem = Advice(Warn.NOT_SAVED_UNWRITABLE, path=path, error=cause)
     else:
         return SaveResult(True, warnings)
-    return SaveResult(False, [*warnings, f"Nothing was kept: the profile {path} {problem}."])
+    return SaveResult(False, [*warnings, problem])
 
 
 def forget() -> Path | None:

@@ -17,10 +17,10 @@ from typing import IO, NamedTuple
 from llamafit.llamacpp import process
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.command import Command, argument_for, words_of
-from llamafit.llamacpp.flags import FLAGS
+from llamafit.llamacpp.settings import EXPOSING, SETTINGS, Settings
 from llamafit.text import without_credentials
 
-_PRIVATE = ("exposure", "api_key", "connect_code")
+_PRIVATE = (*EXPOSING, Settings.api_key, Settings.connect_code)
 # An abort often loses the line that says which CUDA error it was.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfDeviceMemory|failed to allocate|bad_alloc|(CUDA|ROCm) error", re.I
@@ -111,8 +111,8 @@ def start_private_server(
     ours = (argument_for(*words) for words in added if build.has(words[0]))
     private = replace(
         command,
-        passed=tuple(argument for argument in command.passed if argument.key not in _PRIVATE),
-        unset=(*command.unset, *(v for f in FLAGS if f.key in _PRIVATE for v in f.variables)),
+        passed=tuple(argument for argument in command.passed if argument.setting not in _PRIVATE),
+        unset=(*command.unset, *(v for row in SETTINGS if row in _PRIVATE for v in row.variables)),
     )
     key = secrets.token_hex(16)  # in the environment, where other users cannot read it
     environment = private.environment(environment) | {

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from llamafit.advice import Offer
 from llamafit.hardware.machine import Machine
 from llamafit.hardware.measurements import apply_measurements
 from llamafit.launch.flags import spelled_decisions
@@ -11,6 +12,7 @@ from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, build_launch
 from llamafit.launch.tuned_flags import Choices, is_open, plan_with, words_of_choices
 from llamafit.llamacpp.command import Command, argument_for, build_command
+from llamafit.llamacpp.settings import Changes, Settings
 from llamafit.measure import comparison
 from llamafit.measure.fitting import Observation, estimate, learn
 from llamafit.measure.session import Contender, TimingSession
@@ -24,7 +26,7 @@ from llamafit.units import GIB, MIB
 
 _UBATCHES = (256, 512, 1024, 2048, 4096)
 _MOST_UBATCHES = 3
-_OFFERED = {"mtp": {"--spec-type": "draft-mtp"}, "tensor-split": {"-sm": "tensor"}}
+_OFFERED = {Offer.MTP: {"--spec-type": "draft-mtp"}, Offer.TENSOR_SPLIT: {"-sm": "tensor"}}
 _MOST_SPILL_BYTES = 4 * GIB  # more only makes a lesson take longer
 _STOCK_FIT_TARGET_MIB = 1024  # the server's default
 
@@ -75,7 +77,7 @@ def _others(job: Job, base: Plan) -> Iterator[Choices]:
     ):
         yield loading(job, pinned=not base.candidate.pinned_weights)
     if base.turn.users == 1:  # only one conversation is timed, and these gain less with several
-        yield from (_OFFERED[offer.kind] for offer in offers(base) if offer.kind in _OFFERED)
+        yield from (_OFFERED[Offer(offer.kind)] for offer in offers(base) if offer.kind in _OFFERED)
     if base.ram_weight_bytes and (cores := base.inputs.machine.cores):
         # A few cores can fill the RAM's bandwidth, and more then wait for each other.
         for threads in dict.fromkeys((cores // 2, cores - 1)):
@@ -109,8 +111,13 @@ def find_lessons(job: Job, base: Plan) -> list[Lesson]:
 
 
 def _user_chose_devices(job: Job) -> bool:
-    asked = job.request.placement
-    return bool(asked.devices or asked.split or asked.overrides or asked.split_mode != "layer")
+    settings = job.settings
+    return bool(
+        settings.devices
+        or settings.tensor_split
+        or settings.override_tensor
+        or settings.split_mode != "layer"
+    )
 
 
 def _with_less_room(base: Plan) -> Machine:
@@ -129,17 +136,17 @@ def stock_command(job: Job, files: ModelFiles, base: Plan) -> Command | None:
     """The user's line as the server alone would run it, with the plan's context and limits.
 
     None: it would not fit. The server takes RAM for endless, and would not notice."""
-    asked = base.inputs.request.cache
-    as_stock = {
-        "cache.context": base.context,
-        "cache.type_k": asked.type_k or "f16",
-        "cache.type_v": asked.type_v or "f16",
+    settings = base.inputs.settings
+    as_stock: Changes = {
+        Settings.ctx_size: base.context,
+        Settings.cache_type_k: settings.cache_type_k or "f16",
+        Settings.cache_type_v: settings.cache_type_v or "f16",
     }
-    if base.candidate.type_k != as_stock["cache.type_k"]:
+    if base.candidate.type_k != as_stock[Settings.cache_type_k]:
         plan = best_plan(base.inputs.change_settings(as_stock))
         if not plan:
             return None
-    added = [a for decision, a in spelled_decisions(base) if decision.setting == "cache.context"]
+    added = [a for decision, a in spelled_decisions(base) if decision.setting == Settings.ctx_size]
     # It would take all of a card, whatever --vram says and other servers were promised.
     withheld_mib = [
         max((device.detected_bytes or 0) - device.free_bytes, device.reserved_bytes) // MIB

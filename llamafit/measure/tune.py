@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import psutil
 
 from llamafit import storage
+from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Measurement
 from llamafit.hardware.measurements import Profile, Winner, apply_measurements, store_measurements
@@ -54,7 +55,7 @@ class Tuning(NamedTuple):
     learnt: list[Measurement]
     saved: bool
     interrupted: bool
-    warnings: list[str]
+    warnings: list[Advice]
 
 
 class TuneObserver(Protocol):
@@ -95,7 +96,8 @@ def run_tune(
             except KeyboardInterrupt:
                 interrupted = True
         best, tuning = conclude(contest, interrupted)
-        return best._replace(warnings=list(dict.fromkeys(planned.warnings + best.warnings))), tuning
+        more = [warning for warning in best.warnings if warning not in planned.warnings]
+        return best._replace(warnings=[*planned.warnings, *more]), tuning
 
 
 def forget_measurements() -> Path | None:
@@ -103,14 +105,9 @@ def forget_measurements() -> Path | None:
     return profile.forget()
 
 
-def _busy_machine() -> list[str]:
+def _busy_machine() -> list[Advice]:
     percent = psutil.cpu_percent(_GLANCE_S)
-    if percent < _BUSY_PERCENT:
-        return []
-    return [
-        f"Other programs are using {percent:.0f}% of the CPU, so what is measured will be too "
-        "slow. Tune again when the machine is idle."
-    ]
+    return [Advice(Warn.BUSY_MACHINE, percent=percent)] if percent >= _BUSY_PERCENT else []
 
 
 @contextlib.contextmanager
@@ -151,19 +148,18 @@ def conclude(contest: Contest, interrupted: bool) -> tuple[PlannedLaunch, Tuning
     )
 
 
-def _learnt(contest: Contest) -> tuple[list[Measurement], list[str]]:
+def _learnt(contest: Contest) -> tuple[list[Measurement], list[Advice]]:
     machine, config = contest.base.inputs.machine, contest.base.config
     if config.paging or config.speculation:
-        what = "reads experts from disk" if config.paging else "drafts tokens"
-        return [], [f"A plan that {what} teaches nothing sure about the machine."]
+        return [], [Advice(Warn.PAGING_HIDES_SPEEDS if config.paging else Warn.DRAFT_HIDES_SPEEDS)]
     learnt = learn(machine, contest.observations())
     if any(m.figure.endswith("_gbps") and m.value < _SLOWEST_GBPS for m in learnt):
-        disturbed = "No hardware is as slow as these times, so they teach nothing about it."
-        return [], [f"{disturbed} Tune again when the machine is idle."]
+        return [], [Advice(Warn.IMPOSSIBLE_SPEEDS)]
     if not learnt or config.model.size_bytes >= _SMALLEST_TEACHER_BYTES:
         return learnt, []
-    rough = "So small a model gives only rough figures. Tune a larger one to replace them."
-    return [m for m in learnt if not machine.measured(m.place, m.figure)], [rough]
+    return [m for m in learnt if not machine.measured(m.place, m.figure)], [
+        Advice(Warn.ROUGH_SPEEDS)
+    ]
 
 
 def _keep(

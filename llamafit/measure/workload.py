@@ -71,7 +71,7 @@ def _features(plan: Plan, longest: int) -> Iterator[Step]:
         count = min(config.ubatch, longest)
         other_scale = [{"id": 0, "scale": 0.5}]
         yield _completion("Changing adapters", _tokens(plan, 500, count), count, lora=other_scale)
-    chunk = plan.inputs.request.cache.reuse_tokens
+    chunk = plan.inputs.settings.cache_reuse
     if chunk and can_shift(config) and chunk + 3 * _SPARE_TOKENS < longest:
         history = _tokens(plan, 600, chunk + 3 * _SPARE_TOKENS)
         without_middle = history[:_SPARE_TOKENS] + history[2 * _SPARE_TOKENS :]

@@ -89,7 +89,7 @@ class MemoryAccount:
     ) -> DeviceRole:
         """What the first GPU copies from the host, when layers `first` to `end` are offloaded."""
         config, layout = self.config, self.layout
-        if not config.host_weights.op_offload:
+        if not config.settings.op_offload:
             return DeviceRole(main_gpu=True)
         copied_bytes = max(
             layout.largest_placed_bytes,
@@ -131,7 +131,7 @@ class MemoryAccount:
             usage[name, "lora"] = compute.lora_graph_bytes(config)
         usage[name, "draft"] = self._drafting_bytes(device, role)
         if role.copied_bytes:
-            usage[name, "kv"] = config.host_weights.expert_cache_mib * MIB
+            usage[name, "kv"] = config.settings.moe_cache_mib * MIB
         usage = self._corrected(usage, name, role)
         later_bytes = late_graphs.device_bytes(config, self.caches, device, role)
         usage[name, "scratch"] += max(later_bytes - usage[name, "compute"], 0)
@@ -203,7 +203,7 @@ class MemoryAccount:
     def _host_overhead(self, placement: Placement, role: DeviceRole) -> Usage:
         config, usage = self.config, Usage()
         has_tensors = bool(placement.moved or self.layout.largest_placed_bytes)
-        gpu_takes_prompts = placement.main_gpu is not None and config.host_weights.op_offload
+        gpu_takes_prompts = placement.main_gpu is not None and config.settings.op_offload
         runs_layers = (role.output or placement.first > 0 or has_tensors) and not gpu_takes_prompts
         usage[HOST, "compute"] = compute.host_bytes(config, role, runs_layers)
         usage[HOST, "output"] = outputs.buffer_bytes(config)

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from llamafit.hardware.machine import Device, Machine
 from llamafit.llamacpp.capabilities import Capabilities
-from llamafit.llamacpp.request import HostWeights, Outputs, Override
+from llamafit.llamacpp.settings import Settings
+from llamafit.llamacpp.values import Override
 from llamafit.memory.weights import WeightLayout, lay_out
 from llamafit.model.addons import Projector
 from llamafit.model.shape import Model
@@ -113,8 +114,8 @@ class Configuration:
     ubatch: int = 512
     batch: int = 2048
     split_mode: str = "layer"
-    outputs: Outputs = Outputs()
-    host_weights: HostWeights = HostWeights()
+    # The user's. Read here only those that llamafit never decides: the others have fields.
+    settings: Settings = field(default_factory=Settings)
     paging: bool = False  # experts in RAM may be dropped and read from disk again
     lazy_mode: str = "off"  # which tables stay on disk: `on` any, `auto` the large ones
     overrides: tuple[Override, ...] = ()  # the user's; llamafit's own are in the placement
@@ -139,7 +140,7 @@ class Configuration:
     @property
     def generates(self) -> bool:
         """False for a server that only embeds or reranks."""
-        return self.model.traits.cache and not self.outputs.embeddings
+        return self.model.traits.cache and not self.settings.embeddings
 
     @property
     def uses_own_nextn(self) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from llamafit.hardware.machine import Device
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import bytes_of_32
-from llamafit.llamacpp.request import Outputs
+from llamafit.llamacpp.settings import Settings
 from llamafit.memory import compute
 from llamafit.memory.configuration import Configuration, DraftSettings, ProbeCorrection, Speculation
 from llamafit.memory.placement import DeviceRole, Placement, Usage, offloaded_range, without_gpus
@@ -15,6 +15,13 @@ from llamafit.model.shape import Model
 # Fitted to the resident size of servers with MTP, DFlash and EAGLE drafts, after a long prompt.
 _BATCH_COPIES = 4  # of one activation for a whole batch, on its way from the model to the draft
 _EAGLE_LOGIT_COPIES = 5  # of a micro-batch's logits, which its encoder makes room for
+
+_NOT_INHERITED = (
+    Settings.embeddings,
+    Settings.pooling,
+    Settings.backend_sampling,
+    Settings.moe_cache_mib,
+)
 
 
 def draft_configuration(main: Configuration) -> Configuration | None:
@@ -33,8 +40,7 @@ def draft_configuration(main: Configuration) -> Configuration | None:
         machine=replace(main.machine, blas=False),  # the main model's scratch serves both
         cache=cache,
         ubatch=min(speculation.ubatch or main.ubatch, main.batch),
-        outputs=Outputs(),
-        host_weights=main.host_weights._replace(expert_cache_mib=0),
+        settings=main.settings.changed(dict.fromkeys(_NOT_INHERITED)),
         overrides=draft.overrides if draft else main.overrides,
         speculation=Speculation(speculation.tokens, False, False) if drafts_a_block else None,
         draft=None,

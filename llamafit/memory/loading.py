@@ -9,14 +9,14 @@ _GTT_SHARE = 0.95  # the rest is for the other pinned buffers, and for the deskt
 
 def is_mapped(config: Configuration, placement: Placement) -> bool:
     """Whether weights on the host are pages of the file, rather than a copy of it."""
-    asked = config.host_weights
-    if asked.load_mode not in (None, "auto"):
-        return asked.load_mode in ("mmap", "mmap+mlock")
-    if asked.mmap is False or asked.direct_io:
+    settings = config.settings
+    if settings.load_mode not in (None, "auto"):
+        return settings.load_mode in ("mmap", "mmap+mlock")
+    if settings.mmap is False or settings.direct_io:
         return False
     if config.build.copies_weights_for_igpu:
         return not any(d.integrated and not d.traits.wraps_mapped_file for d in placement.devices)
-    return asked.mmap or not metal_needs_copy(config, placement)
+    return settings.mmap or not metal_needs_copy(config, placement)
 
 
 def metal_needs_copy(config: Configuration, placement: Placement) -> bool:
@@ -42,8 +42,8 @@ def may_pin_weights(config: Configuration, placement: Placement, size_bytes: int
 def may_repack(config: Configuration, placement: Placement) -> bool:
     """Mirrors make_cpu_buft_list: a GPU's pinned buffer comes before the repacked one."""
     has_pinned_buffer = any(device.traits.has_pinned_buffer for device in placement.devices)
-    asked = config.host_weights
-    return asked.repack is not False and (asked.no_host or not has_pinned_buffer)
+    settings = config.settings
+    return settings.repack is not False and (settings.no_host or not has_pinned_buffer)
 
 
 def loads_tied_output_again(config: Configuration, placement: Placement) -> bool:
@@ -69,9 +69,9 @@ def mapped_bytes(config: Configuration, placement: Placement, host_weight_bytes:
 
 def pageable_bytes(config: Configuration, placement: Placement) -> int:
     """The host's experts, if they are pages of the file that the system may drop."""
-    asked, layout = config.host_weights, config.layout
-    repacked = asked.repack and may_repack(config, placement)
-    if asked.locked or repacked or not is_mapped(config, placement):
+    settings, layout = config.settings, config.layout
+    repacked = settings.repack and may_repack(config, placement)
+    if settings.locks_weights or repacked or not is_mapped(config, placement):
         return 0
     in_host_layers = (tensor for tensor in layout.experts if tensor.layer < placement.first)
     experts = (*in_host_layers, *(tensor for tensor in placement.moved if tensor.expert))

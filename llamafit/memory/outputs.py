@@ -8,23 +8,23 @@ _BACKEND_SAMPLING_BUFFERS = 4  # the logits, the sampled ones, their probabiliti
 
 def pooling(config: Configuration) -> bool:
     """Whether an input gets one embedding, and not one for each token."""
-    asked = config.outputs.pooling
-    return asked != "none" if asked else config.model.pools
+    settings = config.settings.pooling
+    return settings != "none" if settings else config.model.pools
 
 
 def only_embeds(config: Configuration) -> bool:
     """Whether the model was made to embed or rerank, so that nobody will ask it for text."""
-    return config.model.pools or not config.model.traits.cache or config.outputs.pooling == "rank"
+    return config.model.pools or not config.model.traits.cache or config.settings.pooling == "rank"
 
 
 def embeds_without_logits(config: Configuration) -> bool:
     needs_none = pooling(config) or not config.model.traits.cache
-    return config.outputs.embeddings and needs_none and config.build.pooling_skips_logits
+    return config.settings.embeddings and needs_none and config.build.pooling_skips_logits
 
 
 def logit_rows(config: Configuration) -> int:
     """The most tokens whose logits are computed at once."""
-    if config.outputs.embeddings and not embeds_without_logits(config):
+    if config.settings.embeddings and not embeds_without_logits(config):
         return config.ubatch
     return min(config.ubatch, _checked_tokens(config))
 
@@ -42,17 +42,17 @@ def reserved_logit_rows(config: Configuration) -> int:
 
 def buffer_bytes(config: Configuration) -> int:
     """On the host. Mirrors llama_context::output_reserve."""
-    model, asked = config.model, config.outputs
-    if asked.embeddings:
+    model, settings = config.model, config.settings
+    if settings.embeddings:
         replies = 0 if pooling(config) else config.cache.slots * model.width * _JSON_NUMBER_BYTES
         logits = 4 * model.vocabulary * logit_rows(config)
         return logits + (4 * model.width + replies) * config.ubatch
-    buffers = _BACKEND_SAMPLING_BUFFERS if asked.backend_sampling else 1
+    buffers = _BACKEND_SAMPLING_BUFFERS if settings.backend_sampling else 1
     return 4 * model.vocabulary * _checked_tokens(config) * buffers
 
 
 def sampling_bytes(config: Configuration) -> int:
     """Backend sampling pads a copy of the logits, in a graph that is reserved after the probe."""
-    if not config.outputs.backend_sampling:
+    if not config.settings.backend_sampling:
         return 0
     return 4 * config.model.vocabulary * (reserved_logit_rows(config) + config.cache.slots)

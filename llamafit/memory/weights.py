@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from llamafit.llamacpp.backends import HOST
-from llamafit.llamacpp.request import Override
+from llamafit.llamacpp.values import Override
 from llamafit.model.header import Tensor
 from llamafit.model.shape import Model
 from llamafit.units import GIB

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llamafit.errors import InputError
-from llamafit.llamacpp.request import HubRequest
+from llamafit.llamacpp.settings import Settings
 from llamafit.model.drafts import FILE_PREFIXES
 from llamafit.model.files import SHARD, is_model_name, shard_names
 
@@ -112,11 +112,14 @@ def _nearest(model: str, word: str, tag: str, paths: Collection[str]) -> str | N
     return min(above, key=distance, default=None)
 
 
-def hub_settings(request: HubRequest, environment: Mapping[str, str]) -> HubSettings:
+def hub_settings(settings: Settings, environment: Mapping[str, str]) -> HubSettings:
     """Read before the hub's client is imported, which a malformed endpoint would break."""
     offline = environment.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
     return HubSettings(
-        endpoint(environment), cache_folder(environment), request.token, request.offline or offline
+        endpoint(environment),
+        cache_folder(environment),
+        settings.hf_token,
+        settings.offline or offline,
     )
 
 

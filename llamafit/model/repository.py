@@ -7,6 +7,7 @@ from collections.abc import Collection
 from functools import cached_property
 
 from llamafit import storage
+from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError, UnreachableError
 from llamafit.model import hub_files
 from llamafit.model.files import Download, File, LocalFile, read_local, read_parts, shard_names
@@ -70,14 +71,14 @@ class Repository:
         except UnreachableError:
             return hub_files.choose_draft(wanted, kinds, self.cached)
 
-    def all_paths(self, wanted: HubModel) -> tuple[list[str], list[str]]:
+    def all_paths(self, wanted: HubModel) -> tuple[list[str], list[Advice]]:
         """Every GGUF, and a warning if that is only what the cache has."""
         try:
             paths, warnings = list(self.sizes), []
         except UnreachableError as error:
             if not hub_files.models(self.cached):
                 raise
-            paths, warnings = list(self.cached), [f"Only cached files are listed: {error}"]
+            paths, warnings = list(self.cached), [Advice(Warn.ONLY_CACHED_FILES, error=str(error))]
         if not hub_files.models(paths):
             raise InputError(self._no_such(wanted))
         return paths, warnings

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from llamafit.errors import InputError
-from llamafit.llamacpp.request import DraftRequest, HubRequest, Request
+from llamafit.llamacpp.settings import AnySetting, FilePaths, Settings
 from llamafit.model.drafts import FILE_PREFIXES
 from llamafit.model.files import Download, File, LocalFile, locate, read_local, read_parts
 from llamafit.model.header import Source, read_header
@@ -25,70 +25,76 @@ class ModelFiles(NamedTuple):
     draft: File | None = None
     adapters: tuple[File, ...] = ()
 
-    def _by_role(self) -> dict[str, File]:
-        roles = {"model": self.model, "projector": self.projector, "draft": self.draft}
-        return {role: file for role, file in roles.items() if file}
+    def _by_setting(self) -> dict[AnySetting, File]:
+        files = {
+            Settings.model: self.model,
+            Settings.mmproj: self.projector,
+            Settings.model_draft: self.draft,
+        }
+        return {setting: file for setting, file in files.items() if file}
 
     @property
     def missing(self) -> list[Download]:
-        return [part for file in self._by_role().values() for part in file.missing]
+        return [part for file in self._by_setting().values() for part in file.missing]
 
     @property
-    def paths(self) -> dict[str, str]:
-        """The local files by role. The server fetches what comes with a hub's model only by -hf."""
-        paths = {role: file.path for role, file in self._by_role().items() if file.path}
+    def paths(self) -> FilePaths:
+        """The local files. The server fetches what comes with a hub's model only by -hf."""
+        paths = {setting: file.path for setting, file in self._by_setting().items() if file.path}
         lacks_draft = isinstance(self.draft, _ShippedDraft) and self.draft.missing
         if lacks_draft or (self.projector and self.projector.missing):
-            paths.pop("model", None)
+            paths.pop(Settings.model, None)
         return paths
 
 
-def wanted_model(request: Request) -> HubModel:
+def wanted_model(settings: Settings) -> HubModel:
     """Beside -hf, llama-server takes -m as the name of a file in the repository."""
-    model, projector = request.model, request.projector
-    automatic = projector.automatic and not (projector.path or projector.url)
-    return read_hub_model(model.repo or "", model.repo_file or model.path, automatic)
+    automatic = settings.mmproj_auto and not (settings.mmproj or settings.mmproj_url)
+    return read_hub_model(settings.hf_repo or "", settings.hf_file or settings.model, automatic)
 
 
-def open_files(request: Request, environment: Mapping[str, str]) -> ModelFiles:
-    if request.model.repo:
-        wanted = wanted_model(request)
-        repository = Repository(wanted.repo, hub_settings(request.hub, environment))
+def open_files(settings: Settings, environment: Mapping[str, str]) -> ModelFiles:
+    if settings.hf_repo:
+        wanted = wanted_model(settings)
+        repository = Repository(wanted.repo, hub_settings(settings, environment))
         model, projector = repository.choose(wanted)
         files = ModelFiles(
             repository.open(model),
             repository.open(projector) if projector else None,
-            shipped_draft(repository, wanted, request.draft),
+            shipped_draft(repository, wanted, settings),
         )
     else:
-        files = ModelFiles(_open(request.model.path, request.model.url, request.hub, environment))
-    return open_addons(files, request, environment)
+        files = ModelFiles(_open(settings.model, settings.model_url, settings, environment))
+    return open_addons(files, settings, environment)
 
 
-def shipped_draft(repository: Repository, wanted: HubModel, asked: DraftRequest) -> File | None:
+def shipped_draft(repository: Repository, wanted: HubModel, settings: Settings) -> File | None:
     """The draft file that --spec-type makes the server fetch from the model's own repository."""
-    if asked.has_file or not FILE_PREFIXES.keys() & set(asked.kinds):
+    if settings.has_draft_file or not FILE_PREFIXES.keys() & set(settings.spec_type):
         return None
-    path = repository.choose_draft(wanted, asked.kinds)
+    path = repository.choose_draft(wanted, settings.spec_type)
     return _ShippedDraft(*repository.open(path)) if path else None
 
 
-def open_addons(files: ModelFiles, request: Request, environment: Mapping[str, str]) -> ModelFiles:
-    projector, draft, hub = request.projector, request.draft, request.hub
-    if projector.automatic and (projector.path or projector.url):
-        files = files._replace(projector=_open(projector.path, projector.url, hub, environment))
-    if draft.repo:
-        wanted = read_hub_model(draft.repo, draft.path)
-        repository = Repository(wanted.repo, hub_settings(hub, environment))
+def open_addons(
+    files: ModelFiles, settings: Settings, environment: Mapping[str, str]
+) -> ModelFiles:
+    if settings.mmproj_auto and (settings.mmproj or settings.mmproj_url):
+        files = files._replace(
+            projector=_open(settings.mmproj, settings.mmproj_url, settings, environment)
+        )
+    if settings.hf_repo_draft:
+        wanted = read_hub_model(settings.hf_repo_draft, settings.model_draft)
+        repository = Repository(wanted.repo, hub_settings(settings, environment))
         # A draft file comes before a whole model; with no --spec-type, one of any kind does.
-        kinds = set(draft.kinds) - {"none"} or set(FILE_PREFIXES)
+        kinds = set(settings.spec_type) - {"none"} or set(FILE_PREFIXES)
         shipped = None if wanted.file else repository.choose_draft(wanted, kinds)
         files = files._replace(draft=repository.open(shipped or repository.choose(wanted).model))
-    elif draft.path:
-        files = files._replace(draft=_open(draft.path, None, hub, environment))
-    for path in _split(request.adapters.control_vectors):
+    elif settings.model_draft:
+        files = files._replace(draft=_open(settings.model_draft, None, settings, environment))
+    for path in _split(settings.control_vector):
         read_header(LocalFile(path))
-    loras = _split(request.adapters.loras)
+    loras = _split(settings.lora)
     return files._replace(adapters=tuple(File(p, read_header(LocalFile(p)), p) for p in loras))
 
 
@@ -100,7 +106,7 @@ def _split(lists: tuple[str, ...]) -> list[str]:
 
 
 def _open(
-    path: str | None, url: str | None, hub: HubRequest, environment: Mapping[str, str]
+    path: str | None, url: str | None, settings: Settings, environment: Mapping[str, str]
 ) -> File:
     """Beside a URL, the path is where the server keeps its download."""
     if not url or (path and os.path.isfile(path)):
@@ -108,7 +114,7 @@ def _open(
     name = without_credentials(url)
     if not url.startswith(("https://", "http://")):
         raise InputError(f"{name} is not a URL. Give one that starts with https://.")
-    if hub_settings(hub, environment).offline:
+    if hub_settings(settings, environment).offline:
         raise InputError(f"offline, so {name} cannot be read. Name a local file instead.")
     from llamafit.model.remote import RemoteFile
 

@@ -5,13 +5,14 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Machine
 from llamafit.launch.job import Job
-from llamafit.llamacpp import flags
 from llamafit.llamacpp.command import Command, build_command
 from llamafit.llamacpp.presets import shorten_tag
 from llamafit.llamacpp.router import ListedModel
+from llamafit.llamacpp.settings import EXPOSING, SECRETS, Settings
 from llamafit.model.library import StoredModel
 from llamafit.multi import llama_swap
 from llamafit.multi.joint_plan import LeftOut, plan_together
@@ -40,7 +41,7 @@ _WRITE_AGAIN = "Write it again when either changes, and after any edit that move
 class WrittenConfig(NamedTuple):
     text: str
     several: SeveralPlans
-    warnings: list[str]
+    warnings: list[Advice]
     sets: list[tuple[str, ...]] | None = None  # llama-swap's; the router has only a count
 
 
@@ -71,10 +72,7 @@ def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Writ
         f"  llama-server --models-preset THIS_FILE --models-max {count}",
     ]
     if unplanned := sorted(cached - sections.keys()):
-        warnings.append(
-            f"The router also lists its cache, and there is no plan for {', '.join(unplanned)}. "
-            "Start it with LLAMA_CACHE set to an empty folder."
-        )
+        warnings.append(Advice(Warn.CACHED_WITHOUT_PLAN, names=unplanned))
         comments.append("Set LLAMA_CACHE to an empty folder, or it lists models that have no plan.")
     text, about_names = preset_text(job, sections, {}, comments)
     return WrittenConfig(text, several, [*several.warnings(), *warnings, *about_names])
@@ -89,7 +87,7 @@ def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> 
                 "or `${`. Change it, or put it in a file."
             )
     _, opened, unopened, machine = _open_all(job, paths, on_progress)
-    given = last_value(job, "models_max")
+    given = last_value(job, Settings.models_max)
     planner = plan_together if given else plan_for_sets
     counts = counts_for(job, len(opened))
     several = plan_several(opened, SharedPools(machine), counts, on_progress, planner)
@@ -102,7 +100,7 @@ def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> 
         others = {*several.launches, *ids.values()} - {name}
         ids[name] = llama_swap.model_id(name, others)
         if ids[name] != name:
-            warnings.append(f"llama-swap cannot hold the name {name}, so it is {ids[name]}.")
+            warnings.append(Advice(Warn.RENAMED_IN_LLAMA_SWAP, name=name, new_name=ids[name]))
     commands = {ids[n]: list(_word_groups(p.command)) for n, p in several.launches.items()}
     id_sets = [[ids[name] for name in members] for members in sets]
     text = llama_swap.render_config(commands, id_sets, [_WRITTEN_BY, _WRITE_AGAIN])
@@ -112,7 +110,7 @@ def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> 
 def _word_groups(command: Command) -> Iterator[Sequence[str]]:
     yield command.program
     for argument in command.passed + command.chosen:
-        if argument.key in FILE_KEYS:
+        if argument.setting in FILE_KEYS:
             yield [
                 argument.words[0],
                 plain_path(argument.words[1], llama_swap.can_hold),
@@ -121,22 +119,24 @@ def _word_groups(command: Command) -> Iterator[Sequence[str]]:
             yield argument.words
 
 
-def _standing_alone(job: Job) -> tuple[Job, list[str]]:
+def _standing_alone(job: Job) -> tuple[Job, list[Advice]]:
     """A config is used in another environment, so the variables' settings become flags in it.
 
     Secrets and addresses stay out: they belong on the line that starts the router or the proxy."""
     arguments = []
     left_out: list[str] = []
     for argument in job.arguments:
-        if argument.key in (*flags.SECRETS, "exposure"):
+        if argument.setting in (*SECRETS, *EXPOSING):
             left_out += argument.words[:1] if argument.origin == "line" else []
         elif argument.origin == "variable":
             arguments.append(argument._replace(origin="line", variable=None))
         else:
             arguments.append(argument)
-    carried = {argument.variable for argument in job.arguments if argument.key != "hub.token"}
+    carried = {
+        argument.variable for argument in job.arguments if argument.setting != Settings.hf_token
+    }
     environment = {name: text for name, text in job.environment.items() if name not in carried}
-    warnings = [f"The config leaves out {', '.join(left_out)}."] if left_out else []
+    warnings = [Advice(Warn.CONFIG_LEAVES_OUT, flags=left_out)] if left_out else []
     return replace(job, arguments=arguments, environment=environment), warnings
 
 
@@ -156,6 +156,6 @@ def _open(job: Job, model: StoredModel, machine: Machine) -> OpenModel:
     opened = open_stored(job, model, machine, with_projector=True)
     # Tried now, so that a model whose paths cannot be written gets no share of the memory.
     command = build_command((), job.build, opened.job.arguments, (), opened.files.paths)
-    paths = [argument for argument in command.passed if argument.key in FILE_KEYS]
+    paths = [argument for argument in command.passed if argument.setting in FILE_KEYS]
     section_of(paths, job.build)
     return opened

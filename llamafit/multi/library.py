@@ -55,9 +55,9 @@ def list_plans(job: Job, paths: Sequence[str], on_progress: Progress) -> Listing
 def open_stored(job: Job, model: StoredModel, machine: Machine, with_projector: bool) -> OpenModel:
     if not model.file:
         raise InputError(model.problem or "")
-    own = names.flags_for(model, with_projector and job.request.projector.automatic)
+    own = names.flags_for(model, with_projector and job.settings.mmproj_auto)
     child = job_for_model(job, own)
     if why := child.why_unplannable():
         raise InputError(f"it cannot be planned: {why}.")
-    files = open_addons(ModelFiles(model.file), child.request, job.environment)
+    files = open_addons(ModelFiles(model.file), child.settings, job.environment)
     return prepare_model(child, files, job, machine)

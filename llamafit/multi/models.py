@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
+from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError, UnreachableError
 from llamafit.hardware.limits import apply_device_limits
 from llamafit.hardware.machine import Machine
@@ -11,9 +13,9 @@ from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, build_launch, plan_inputs
 from llamafit.launch.probing import probed_plan
 from llamafit.launch.tuned_flags import apply_tuned_flags
-from llamafit.llamacpp import flags
-from llamafit.llamacpp.arguments import Argument, SplitLine, as_typed, read_arguments, to_request
+from llamafit.llamacpp.arguments import Argument, SplitLine, as_typed, read_arguments, to_settings
 from llamafit.llamacpp.router import DEFAULT_MODELS_MAX, Words
+from llamafit.llamacpp.settings import BY_FLAG, ROUTER_SETTINGS, AnySetting, Settings
 from llamafit.model.companions import kind_by_header
 from llamafit.model.header import Header
 from llamafit.model.sources import ModelFiles, open_files
@@ -29,7 +31,19 @@ Planner = Callable[[Mapping[str, PlanInputs], SharedPools, ModelsAtOnce, Confirm
 
 _RANK_POOLING = 4  # llama_pooling_type
 # On a line for several models these would name one model's files, so the router ignores them.
-_ONE_MODELS_OWN = ("projector.path", "projector.url", "alias")
+_ONE_MODELS_OWN = (Settings.mmproj, Settings.mmproj_url, Settings.alias)
+
+
+_PLACEMENT = (
+    Settings.gpu_layers,
+    Settings.tensor_split,
+    Settings.split_mode,
+    Settings.main_gpu,
+    Settings.devices,
+    Settings.rpc,
+    Settings.override_tensor,
+    Settings.fit_target,
+)
 
 
 def no_progress(stage: str, done: float) -> None:
@@ -53,27 +67,31 @@ class SeveralPlans(NamedTuple):
     def peak_bytes(self, pool: str) -> int:
         return self.joint.peak_bytes(pool)
 
-    def warnings(self) -> list[str]:
-        """One that holds for several models is given once, with their names."""
-        names_by_text: dict[str, list[str]] = {}
-        for name, planned in self.launches.items():
-            for text in dict.fromkeys(planned.warnings):
-                names_by_text.setdefault(text, []).append(name)
-        for text in self.joint.pools.machine.warnings:
-            names_by_text[text] = list(self.launches)
-        return [
-            text if len(names) == len(self.launches) else f"{', '.join(names)}: {text}"
-            for text, names in names_by_text.items()
-        ]
+    def warnings(self) -> list[Advice]:
+        """A warning about several models is given once, with their names."""
+        for_all, distinct = self.joint.pools.machine.warnings, []
+        for warning in chain(*(planned.warnings for planned in self.launches.values()), for_all):
+            if warning not in distinct:
+                distinct.append(warning)
+        found = []
+        for warning in distinct:
+            names = [name for name, planned in self.launches.items() if warning in planned.warnings]
+            if warning in for_all or len(names) == len(self.launches):
+                found.append(warning)
+            else:
+                found.append(Advice(Warn.FOR_SOME_MODELS, names=names, warning=warning))
+        return found
 
 
-def last_value(job: Job, key: str) -> Argument | None:
-    return next((argument for argument in reversed(job.arguments) if argument.key == key), None)
+def last_value(job: Job, setting: AnySetting) -> Argument | None:
+    return next(
+        (argument for argument in reversed(job.arguments) if argument.setting is setting), None
+    )
 
 
 def counts_for(job: Job, model_count: int, at_start: int = 0) -> ModelsAtOnce:
     """`at_start` models are loaded at once, whatever that costs."""
-    if given := last_value(job, "models_max"):
+    if given := last_value(job, Settings.models_max):
         count = given.value or model_count  # 0 is no limit
         return ModelsAtOnce(count, count)
     return ModelsAtOnce(max(at_start, 1), max(at_start, DEFAULT_MODELS_MAX))
@@ -85,7 +103,7 @@ def shared_line(job: Job) -> list[Argument]:
     return [
         argument
         for index, argument in enumerate(line)
-        if argument.key not in (*flags.ROUTER_KEYS, *_ONE_MODELS_OWN)
+        if argument.setting not in (*ROUTER_SETTINGS, *_ONE_MODELS_OWN)
         and not (argument.flag and any(later.flag == argument.flag for later in line[index + 1 :]))
     ]
 
@@ -94,17 +112,17 @@ def job_for_model(job: Job, own: Iterable[Words]) -> Job:
     """The job of one model, with its own flags. The line's flags override those."""
     line = shared_line(job)
     overridden = {argument.flag for argument in line}
-    groups = [words for words in own if words and flags.BY_NAME[words[0]] not in overridden]
+    groups = [words for words in own if words and BY_FLAG[words[0]] not in overridden]
     arguments = read_arguments(SplitLine([], groups, []), job.build, job.environment) + line
-    arguments = [argument for argument in arguments if argument.key not in flags.ROUTER_KEYS]
+    arguments = [argument for argument in arguments if argument.setting not in ROUTER_SETTINGS]
     # The router puts -ot after --cpu-moe and its like, and the first rule that matches counts.
-    arguments.sort(key=lambda a: a.origin == "line" and a.flag == flags.BY_NAME["-ot"])
+    arguments.sort(key=lambda a: a.origin == "line" and a.flag == Settings.override_tensor)
     return _with_arguments(job, arguments)
 
 
 def _with_arguments(job: Job, arguments: Sequence[Argument]) -> Job:
-    request = to_request(arguments, job.options.gpu_only, job.build)
-    return replace(job, arguments=arguments, request=request)
+    settings = to_settings(arguments, job.options.gpu_only, job.build)
+    return replace(job, arguments=arguments, settings=settings)
 
 
 def open_model(job: Job, parent: Job, machine: Machine, may_set_role: bool = True) -> OpenModel:
@@ -114,7 +132,7 @@ def open_model(job: Job, parent: Job, machine: Machine, may_set_role: bool = Tru
     if why := job.why_unplannable():
         raise InputError(f"it cannot be planned: {why}.")
     return prepare_model(
-        job, open_files(job.request, job.environment), parent, machine, may_set_role
+        job, open_files(job.settings, job.environment), parent, machine, may_set_role
     )
 
 
@@ -124,7 +142,7 @@ def prepare_model(
     if kind_by_header(files.model.header) == "draft":
         raise InputError("this file is a draft. Name its model, and pass this file with -md.")
     role = _role_flag(files.model.header)
-    if role and may_set_role and not job.request.outputs.embeddings:
+    if role and may_set_role and not job.settings.embeddings:
         job = _with_arguments(job, [*job.arguments, *as_typed([(role,)], job.build)])
     return OpenModel(job, files, plan_inputs(job, files, _machine_for(job, parent, machine)))
 
@@ -139,12 +157,12 @@ def _role_flag(header: Header) -> str | None:
 
 def _machine_for(job: Job, parent: Job, machine: Machine) -> Machine:
     """The machine is detected once, and a model's own settings may then choose among its cards."""
-    if job.request.placement == parent.request.placement:
+    if all(job.settings.get(setting) == parent.settings.get(setting) for setting in _PLACEMENT):
         return machine
-    if job.request.placement.rpc != parent.request.placement.rpc:
+    if job.settings.rpc != parent.settings.rpc:
         raise InputError("it has `rpc` to itself. Give --rpc on the line, for all models.")
     everything = replace(machine, devices=tuple(machine.as_listed), others=())
-    return apply_device_limits(everything, Options(margin=job.options.margin), job.request)
+    return apply_device_limits(everything, Options(margin=job.options.margin), job.settings)
 
 
 def open_models(

@@ -7,38 +7,40 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from llamafit import storage
+from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError, LlamafitError
 from llamafit.launch.job import Job
-from llamafit.llamacpp import flags, presets
+from llamafit.llamacpp import presets
 from llamafit.llamacpp.arguments import Argument
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.command import Command
 from llamafit.llamacpp.presets import ALL_MODELS, Section, render_preset
 from llamafit.llamacpp.router import ListedModel, as_setting
+from llamafit.llamacpp.settings import Settings
 from llamafit.model.files import SHARD, shard_names
 from llamafit.text import without_credentials
 
-FILE_KEYS = ("model.path", "projector.path", "draft.path")
-_URL_KEYS = ("model.url", "projector.url")
+FILE_KEYS = (Settings.model, Settings.mmproj, Settings.model_draft)
+_URL_KEYS = (Settings.model_url, Settings.mmproj_url)
 _KEPT_PRESETS = 256
 
 
 def model_section(
     job: Job, model: ListedModel, command: Command, line: Sequence[Argument] = ()
 ) -> Section:
-    arguments = [a for a in command.passed if a not in line and a.key != "alias"]
+    arguments = [a for a in command.passed if a not in line and a.setting is not Settings.alias]
     section = section_of([*arguments, *command.chosen], job.build)
-    if model.in_cache and all(argument.key != "model.repo" for argument in arguments):
+    if model.in_cache and all(argument.setting != Settings.hf_repo for argument in arguments):
         # The router gives a cached model one, which would override the path.
         section["hf-repo"] = ""
-    if alias := model.settings.get(flags.BY_NAME["--alias"]):
+    if alias := model.settings.get(Settings.alias):
         section["alias"] = alias[1]
     return section | model.other_settings
 
 
 def preset_text(
     job: Job, sections: dict[str, Section], for_all: Section, comments: Sequence[str]
-) -> tuple[str, list[str]]:
+) -> tuple[str, list[Advice]]:
     """The preset, and the warnings about it."""
     build = job.build
     written = {ALL_MODELS: for_all} if for_all else {}
@@ -56,27 +58,27 @@ def section_of(arguments: Iterable[Argument], build: Capabilities) -> Section:
     section: Section = {}
     keys: dict[object, str] = {}  # the router takes one value for a flag, under any of its names
     for argument in arguments:
-        if argument.key == "mcp_servers":
+        if argument.setting == Settings.mcp_servers_json:
             raise InputError(
                 "its `mcp-servers-json` may hold tokens, which llamafit writes to no file. "
                 "Give --mcp-servers-json on the line."
             )
-        if not argument.words or argument.key in flags.SECRETS:
+        if not argument.words or argument.is_secret:
             continue
         key, value = as_setting(argument.words, build)
-        if argument.key in FILE_KEYS and os.path.isfile(value):
+        if argument.setting in FILE_KEYS and os.path.isfile(value):
             value = plain_path(value)
         _check_value(argument, key, value)
         if earlier_key := keys.get(argument.flag or key):
             earlier = section.pop(earlier_key)
-            if argument.key in flags.ACCUMULATING and not (value.isdigit() or value == "true"):
+            if argument.repeats and not (value.isdigit() or value == "true"):
                 value = f"{earlier},{value}"
         keys[argument.flag or key], section[key] = key, value
     return section
 
 
 def _check_value(argument: Argument, key: str, value: str) -> None:
-    if argument.key in _URL_KEYS and value != without_credentials(value):
+    if argument.setting in _URL_KEYS and value != without_credentials(value):
         raise InputError(
             f"its `{key}` has a password or a query, which llamafit writes to no file. "
             "Download the file, and name it by its path."
@@ -150,7 +152,7 @@ def _digest(text: str) -> str:
 
 def named_sections(
     sections: dict[str, Section], shortens_tags: bool, takes_aliases: bool
-) -> Iterator[tuple[str, Section, str | None]]:
+) -> Iterator[tuple[str, Section, Advice | None]]:
     """Each section under a name that a header can hold, with a warning if that is not its own."""
     plain = [name for name in sections if _is_plain(name, shortens_tags)]
     taken = set(plain)
@@ -161,11 +163,14 @@ def named_sections(
         header = presets.section_name(name, taken)
         taken.add(header)
         listed = presets.shorten_tag(header) if shortens_tags else header
-        warning = f"A preset cannot hold the name {name}, so the router lists it as {listed}."
-        if takes_aliases and presets.can_hold(name) and "," not in name:
+        has_alias = takes_aliases and presets.can_hold(name) and "," not in name
+        if has_alias:
             section = section | {"alias": ",".join(filter(None, [section.get("alias"), name]))}
-            warning += " Requests may use either."
-        yield header, section, warning
+        yield (
+            header,
+            section,
+            Advice(Warn.RENAMED_IN_PRESET, name=name, new_name=listed, has_alias=has_alias),
+        )
 
 
 def _is_plain(name: str, shortens_tags: bool) -> bool:

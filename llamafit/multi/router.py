@@ -12,17 +12,19 @@ from functools import partial
 from typing import NoReturn
 
 from llamafit import storage
+from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError, ServerError
 from llamafit.hardware.machine import Machine
 from llamafit.launch.job import Job
 from llamafit.launch.planning import fetch
 from llamafit.launch.record import record_launch, reserve_device, reserve_ram
-from llamafit.llamacpp import flags, process, router
-from llamafit.llamacpp.arguments import Argument
+from llamafit.llamacpp import process, router
+from llamafit.llamacpp.arguments import Argument, is_preset
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.command import Command, argument_for, build_command
 from llamafit.llamacpp.presets import Section
 from llamafit.llamacpp.router import ListedModel
+from llamafit.llamacpp.settings import Settings
 from llamafit.multi import shares
 from llamafit.multi.joint_plan import LeftOut
 from llamafit.multi.models import (
@@ -60,7 +62,7 @@ class PlannedRouter:
     command: Command
     preset_path: str
     variables: Mapping[str, str] = field(repr=False)  # to be added to the router's environment
-    warnings: list[str]
+    warnings: list[Advice]
     forced: list[str]  # the models that --force keeps with no plan
 
     @property
@@ -81,9 +83,9 @@ class RouterModels:
 def router_models(job: Job) -> RouterModels | None:
     """None unless llama-server would take this line for a router's, with something to serve."""
     names = [name for argument in job.arguments for name in argument.words[:1]]
-    if job.is_question or any(map(flags.is_preset, names)):
+    if job.is_question or any(map(is_preset, names)):
         return None
-    if job.names_model or last_value(job, "docker_repo"):
+    if job.names_model or last_value(job, Settings.docker_repo):
         return None
     if not job.build.has("--models-preset"):
         if job.names_router:
@@ -108,7 +110,7 @@ def plan_router(
     opened, unopened = open_models(openers, on_progress)
     at_start = [m.name for m in models.listed if m.name in opened and _loads_at_start(m, models)]
     counts = counts_for(job, len(opened), len(at_start))
-    given = last_value(job, "models_max")
+    given = last_value(job, Settings.models_max)
     if given and 0 < given.value < len(at_start):
         raise InputError(
             f"{len(at_start)} models have load-on-startup, and --models-max is {given.value}. "
@@ -133,7 +135,7 @@ def _loads_at_start(model: ListedModel, models: RouterModels) -> bool:
 
 
 def _open(job: Job, model: ListedModel, machine: Machine) -> OpenModel:
-    may_set_role = all(flag.key != "outputs.embeddings" for flag in model.settings)
+    may_set_role = all(flag.target != Settings.embeddings for flag in model.settings)
     opened = open_model(job_for_model(job, model.settings.values()), job, machine, may_set_role)
     # Tried now, so that a model whose section cannot be written gets no share of the memory.
     command = build_command((), job.build, opened.job.arguments, (), opened.files.paths)
@@ -159,10 +161,10 @@ def _with_preset(
     path = save_preset(text)
 
     chosen = [argument_for("--models-preset", path), argument_for("--models-max", str(models_max))]
-    if (folder := last_value(job, "models_dir")) and folder.origin == "config":
+    if (folder := last_value(job, Settings.models_dir)) and folder.origin == "config":
         chosen.append(argument_for("--models-dir", ""))
     unset = [name for command in commands.values() for name in command.unset]
-    unset += [a.variable for a in job.arguments if a.variable and a.key == "models_dir"]
+    unset += [a.variable for a in job.arguments if a.variable and a.setting == Settings.models_dir]
     program = job.found.program
     command = Command(program, tuple(line), tuple(chosen), tuple(dict.fromkeys(unset)))
 
@@ -171,10 +173,7 @@ def _with_preset(
         variables["LLAMA_CACHE"] = empty_cache()
     warnings = [*several.warnings(), *warnings]
     if forced:
-        warnings.append(
-            f"By --force, {', '.join(forced)} may be loaded with no plan. "
-            "The router can then run out of memory, or hang."
-        )
+        warnings.append(Advice(Warn.FORCED_MODELS, names=list(forced)))
     return PlannedRouter(several, models_max, command, path, variables, warnings, list(forced))
 
 
@@ -197,13 +196,13 @@ def _forced_commands(
 
 def _router_line(job: Job, commands: Sequence[Command]) -> list[Argument]:
     """A flag of the line overrides every section, so one that any plan changes moves into them."""
-    chosen = {argument.key for command in commands for argument in command.chosen}
+    chosen = {argument.setting for command in commands for argument in command.chosen}
 
     def stays(argument: Argument) -> bool:
         users = [argument in command.passed for command in commands]
-        if argument.key in flags.SECRETS:
+        if argument.is_secret:
             return any(users)
-        return argument.key not in chosen and all(users)
+        return argument.setting not in chosen and all(users)
 
     return [argument for argument in shared_line(job) if stays(argument)]
 
@@ -216,7 +215,7 @@ def _download_token(
         argument.words[1]
         for command in commands.values()
         for argument in command.passed
-        if argument.key == "hub.token" and argument not in line
+        if argument.setting == Settings.hf_token and argument not in line
     }
     if len(tokens) > 1:
         raise InputError(
@@ -254,18 +253,23 @@ def _cut_off_from_cache(planned: PlannedRouter) -> list[str]:
     return [
         name
         for name, launch in planned.several.launches.items()
-        if any(argument.key in ("model.repo", "draft.repo") for argument in launch.command.passed)
+        if any(
+            argument.setting in (Settings.hf_repo, Settings.hf_repo_draft)
+            for argument in launch.command.passed
+        )
     ]
 
 
-def environment_warnings(planned: PlannedRouter) -> list[str]:
+def environment_warnings(planned: PlannedRouter) -> list[Advice]:
     """For someone who is given the arguments alone, and starts the router with them."""
     warnings = []
     if unset := planned.command.unset:
-        warnings.append(f"Run the server without {', '.join(unset)} in its environment.")
+        warnings.append(Advice(Warn.UNSET_VARIABLES, program="the server", names=unset))
     for name in planned.variables:
-        value = planned.public_variables.get(name, "the preset's hf-token")
-        warnings.append(f"Run the server with {name} set to {value}.")
+        if name in planned.public_variables:
+            warnings.append(Advice(Warn.SET_VARIABLE, name=name, value=planned.variables[name]))
+        else:
+            warnings.append(Advice(Warn.SET_TOKEN, name=name))
     return warnings
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 from llamafit import storage
 from llamafit.errors import InputError
 from llamafit.launch.job import Job
-from llamafit.llamacpp import flags, router
+from llamafit.llamacpp import router
 from llamafit.llamacpp.presets import ALL_MODELS, Section, read_preset, shorten_tag
 from llamafit.llamacpp.router import ListedModel, cached_models, refused_flag, refuses_key
 from llamafit.llamacpp.secrets import takes_secret
+from llamafit.llamacpp.settings import BY_FLAG, AnySetting, Settings
 from llamafit.model import hub_files, library
 from llamafit.model.files import SHARD, is_model_name, shard_names
 from llamafit.multi.models import last_value
@@ -19,7 +20,7 @@ from llamafit.text import nearest
 
 def list_models(job: Job) -> tuple[list[ListedModel], Section]:
     """The models, and the settings of [*] that llamafit only passes on."""
-    folder, preset_path = (_path(job, key) for key in ("models_dir", "models_preset"))
+    folder, preset_path = (_path(job, key) for key in (Settings.models_dir, Settings.models_preset))
     preset = read_preset(preset_path) if preset_path else {}
     listed = router.listed_models(cached_names(job), folder, preset, job.build)
     listed = [_with_cached_files(job, model) for model in listed if not _is_later_shard(model)]
@@ -31,14 +32,14 @@ def list_models(job: Job) -> tuple[list[ListedModel], Section]:
     return listed, for_all
 
 
-def _path(job: Job, key: str) -> str | None:
-    argument = last_value(job, key)
+def _path(job: Job, setting: AnySetting) -> str | None:
+    argument = last_value(job, setting)
     return os.path.expanduser(argument.value) if argument else None
 
 
 def _is_later_shard(model: ListedModel) -> bool:
     """The router lists each loose shard as a model, and can load only the first."""
-    words = model.settings.get(flags.BY_NAME["-m"])
+    words = model.settings.get(Settings.model)
     if not words or not SHARD.search(f"{model.name}.gguf"):
         return False
     first = shard_names(words[1])[0]
@@ -57,18 +58,18 @@ def cached_names(job: Job) -> list[str]:
 
 def _with_cached_files(job: Job, model: ListedModel) -> ListedModel:
     """A model that the cache lists is planned from the cache, with no question to the hub."""
-    repo_flag, model_flag = flags.BY_NAME["-hf"], flags.BY_NAME["-m"]
-    own_choice = any(model.settings.get(flags.BY_NAME[name]) for name in ("-m", "--hf-file"))
+    repo_flag, model_flag = Settings.hf_repo, Settings.model
+    own_choice = any(model.settings.get(BY_FLAG[name]) for name in ("-m", "--hf-file"))
     if not model.in_cache or own_choice or model.settings[repo_flag][1:] != (model.name,):
         return model
-    if job.request.draft.kinds or flags.BY_NAME["--spec-type"] in model.settings:
+    if job.settings.spec_type or Settings.spec_type in model.settings:
         return model  # with -hf, the type of a draft chooses one more file of the repository
     paths = next(_in_caches(job, model.name), None)
     if not paths:
         return model
     settings = model.settings | {repo_flag: (), model_flag: ("--model", paths[0])}
-    if paths[1] and not settings.get(flags.BY_NAME["--mmproj"]):
-        settings[flags.BY_NAME["--mmproj"]] = ("--mmproj", paths[1])
+    if paths[1] and not settings.get(Settings.mmproj):
+        settings[Settings.mmproj] = ("--mmproj", paths[1])
     return model._replace(settings=settings)
 
 

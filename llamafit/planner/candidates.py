@@ -23,17 +23,17 @@ _TINY_UBATCHES = (32, 64)  # still faster than attention on the CPU
 class CandidateRange(NamedTuple):
     """Candidates that differ only in their context and their slots. Both lists ascend."""
 
-    settings: Candidate
+    choice: Candidate
     contexts: Sequence[int]
     slots: Sequence[int]
 
     @property
     def smallest(self) -> Candidate:
-        return self.settings._replace(context=self.contexts[0], slots=self.slots[0])
+        return self.choice._replace(context=self.contexts[0], slots=self.slots[0])
 
     @property
     def largest(self) -> Candidate:
-        return self.settings._replace(context=self.contexts[-1], slots=self.slots[-1])
+        return self.choice._replace(context=self.contexts[-1], slots=self.slots[-1])
 
 
 def candidate_ranges(inputs: PlanInputs) -> Iterator[CandidateRange]:
@@ -47,44 +47,44 @@ def candidate_ranges(inputs: PlanInputs) -> Iterator[CandidateRange]:
         ["f16", "q8_0"] if choices.can_quantize_draft(inputs) else ["f16"],
         _projector_on_host(inputs),
     ):
-        settings = common._replace(
+        choice = common._replace(
             leaves_room=leaves_room,
             type_k=type_k,
             type_v=type_v,
             draft_type=draft_type,
             projector_on_host=on_host,
         )
-        for contexts in _contexts(inputs, settings):
+        for contexts in _contexts(inputs, choice):
             for ubatch in _ubatches(inputs, contexts[0]):
-                yield CandidateRange(settings._replace(ubatch=ubatch), contexts, slots)
+                yield CandidateRange(choice._replace(ubatch=ubatch), contexts, slots)
 
 
-def _contexts(inputs: PlanInputs, settings: Candidate) -> list[Sequence[int]]:
+def _contexts(inputs: PlanInputs, choice: Candidate) -> list[Sequence[int]]:
     """In groups, each of which is searched by itself."""
     if context := choices.given_context(inputs):
         return [[context]]
     streams = choices.stream_count(inputs)
     step = choices.CONTEXT_STEP if streams == 1 else CELL_PADDING * streams
     minimum, longest = choices.minimum_context(inputs), choices.largest_context(inputs)
-    if _gives_something_up(inputs, settings):
+    if _gives_something_up(inputs, choice):
         traded = choices.longest_traded_context(inputs)
         longest = max(traded, minimum) if inputs.generates else minimum
     between: Sequence[int] = range(minimum - minimum % step + step, longest, step)
-    if not settings.leaves_room or choices.ubatch_follows_context(inputs):
+    if not choice.leaves_room or choices.ubatch_follows_context(inputs):
         between = [context for context in between if _is_round(context // streams)]
     contexts = [minimum, *between, longest] if minimum < longest else [minimum]
     shortest = choices.SHORTEST_USER_CONTEXT * streams if inputs.users else step
     too_short = range(shortest, minimum, step)
-    if inputs.request.cache.least_context or settings.leaves_room:
+    if inputs.settings.fit_ctx or choice.leaves_room:
         too_short = range(0)
     return [part for group in (contexts, too_short) if group for part in _by_ubatch(inputs, group)]
 
 
-def _gives_something_up(inputs: PlanInputs, settings: Candidate) -> bool:
+def _gives_something_up(inputs: PlanInputs, choice: Candidate) -> bool:
     """Whether it saves memory in a way that the user did not ask for, and would notice."""
-    if settings.type_k != "f16" and not choices.has_given_cache_type(inputs):
+    if choice.type_k != "f16" and not choices.has_given_cache_type(inputs):
         return True
-    return settings.projector_on_host and False in _projector_on_host(inputs)
+    return choice.projector_on_host and False in _projector_on_host(inputs)
 
 
 def _by_ubatch(inputs: PlanInputs, contexts: Sequence[int]) -> list[Sequence[int]]:
@@ -103,7 +103,7 @@ def _is_round(tokens: int) -> bool:
 
 def _cache_types(inputs: PlanInputs) -> list[tuple[str, str]]:
     """For K and V. One that is given leads the other, since most builds need a matching pair."""
-    type_k, type_v = inputs.request.cache.type_k, inputs.request.cache.type_v
+    type_k, type_v = inputs.settings.cache_type_k, inputs.settings.cache_type_v
     if type_v:
         return [(type_k or type_v, type_v)]
     if type_k:
@@ -115,20 +115,20 @@ def _cache_types(inputs: PlanInputs) -> list[tuple[str, str]]:
 
 
 def _projector_on_host(inputs: PlanInputs) -> list[bool]:
-    asked = inputs.request.projector
+    settings = inputs.settings
     if not inputs.projector:
         return [False]
-    if asked.offload is False or projector_place(inputs) == HOST:
+    if settings.mmproj_offload is False or projector_place(inputs) == HOST:
         return [True]
-    if asked.offload or asked.device or inputs.request.placement.gpu_only:
+    if settings.mmproj_offload or settings.mmproj_device or inputs.settings.gpu_only:
         return [False]
     return [False, True]
 
 
 def _ubatches(inputs: PlanInputs, context: int) -> list[int]:
     """For this context and longer ones. The default comes first."""
-    asked, default = inputs.request.batch, choices.default_ubatch(inputs, context)
-    if asked.ubatch:
+    settings, default = inputs.settings, choices.default_ubatch(inputs, context)
+    if settings.ubatch_size:
         return [default]
     if choices.ubatch_follows_context(inputs):
         # Where inputs as long as the user's context have no room, shorter ones are still served.
@@ -139,8 +139,8 @@ def _ubatches(inputs: PlanInputs, context: int) -> list[int]:
         smaller += [size for size in _TINY_UBATCHES if size < default]
     elif inputs.projector or choices.needs_whole_input(inputs):
         smaller = []  # an image, too, has to fit in one micro-batch
-    if inputs.request.outputs.embeddings or choices.needs_whole_input(inputs):
+    if inputs.settings.embeddings or choices.needs_whole_input(inputs):
         return [default, *smaller]
     # Up to the first that holds the whole prompt.
-    most = min(asked.size or context, context, 2 * choices.scored_turn(inputs).prompt - 1)
+    most = min(settings.batch_size or context, context, 2 * choices.scored_turn(inputs).prompt - 1)
     return [default, *smaller, *(size for size in _UBATCHES if default < size <= most)]

@@ -24,12 +24,12 @@ _cached = lru_cache(maxsize=64)  # a search asks these for every candidate
 
 @_cached
 def given_context(inputs: PlanInputs) -> int | None:
-    asked = inputs.request.cache
-    if asked.context is None and inputs.users and inputs.users.context:
+    settings = inputs.settings
+    if settings.ctx_size is None and inputs.users and inputs.users.context:
         return inputs.users.conversations * round_up(inputs.users.context, CELL_PADDING)
-    if asked.context is None and asked.slot_context:
-        return asked.slot_context * (asked.slots or inputs.build.default_slots)
-    return inputs.model.trained_context if asked.context == 0 else asked.context
+    if settings.ctx_size is None and settings.kv_unified_per_slot:
+        return settings.kv_unified_per_slot * (settings.parallel or inputs.build.default_slots)
+    return inputs.model.trained_context if settings.ctx_size == 0 else settings.ctx_size
 
 
 def trained_context(inputs: PlanInputs) -> int:
@@ -37,7 +37,7 @@ def trained_context(inputs: PlanInputs) -> int:
     each = inputs.model.trained_context
     if ubatch_follows_context(inputs) and inputs.model.traits.cache:
         # Every token of such a micro-batch may have logits, which would take the whole card.
-        each = min(each, inputs.request.cache.least_context or MINIMUM_CONTEXT)
+        each = min(each, inputs.settings.fit_ctx or MINIMUM_CONTEXT)
     return min(each * stream_count(inputs), _LARGEST_CONTEXT)
 
 
@@ -55,7 +55,7 @@ def minimum_context(inputs: PlanInputs) -> int:
         wanted = each * stream_count(inputs)
     else:
         wanted = max(each, _MINIMUM_SLOT_CONTEXT * stream_count(inputs))
-    return min(inputs.request.cache.least_context or wanted, largest_context(inputs))
+    return min(inputs.settings.fit_ctx or wanted, largest_context(inputs))
 
 
 @_cached
@@ -84,22 +84,22 @@ def stream_count(inputs: PlanInputs) -> int:
 
 
 def uses_unified_kv(inputs: PlanInputs) -> bool:
-    asked, build = inputs.request.cache, inputs.build
+    settings, build = inputs.settings, inputs.build
     if inputs.users:
         return inputs.users.conversations == 1 and build.one_slot_needs_kvu
-    if asked.slots is None:
-        return build.has("--kv-unified") and asked.shared is not False
-    return bool(asked.shared) or (asked.slots == 1 and build.one_slot_needs_kvu)
+    if settings.parallel is None:
+        return build.has("--kv-unified") and settings.kv_unified is not False
+    return bool(settings.kv_unified) or (settings.parallel == 1 and build.one_slot_needs_kvu)
 
 
 @_cached
 def uses_flash(inputs: PlanInputs) -> bool:
-    asked, model = inputs.request.cache, inputs.model
+    settings, model = inputs.settings, inputs.model
     if not model.traits.flash:
         return False
-    if asked.flash is not None:
-        return asked.flash
-    if is_quantized(asked.type_v or "f16"):
+    if settings.flash_attn is not None:
+        return settings.flash_attn
+    if is_quantized(settings.cache_type_v or "f16"):
         return True  # the server cannot start without it
     if not inputs.correction.flash or inputs.build.flash_is_switch:
         return False
@@ -110,7 +110,7 @@ def uses_flash(inputs: PlanInputs) -> bool:
 @_cached
 def can_quantize(inputs: PlanInputs) -> bool:
     whole_blocks = all(b.head_k % 32 == b.head_v % 32 == 0 for b in inputs.model.attention)
-    is_tensor_split = inputs.request.placement.split_mode == "tensor"
+    is_tensor_split = inputs.settings.split_mode == "tensor"
     if is_tensor_split and not inputs.build.tensor_split_takes_quantized_cache:
         return False
     return inputs.model.has_kv and whole_blocks and uses_flash(inputs)
@@ -118,8 +118,13 @@ def can_quantize(inputs: PlanInputs) -> bool:
 
 def can_quantize_draft(inputs: PlanInputs) -> bool:
     """With a block or two, as in an MTP file, attention's f16 copy would take back the gain."""
-    asked, draft = inputs.request.draft, inputs.draft
-    if not draft or asked.type_k or asked.type_v or "draft-mtp" in asked.kinds:
+    settings, draft = inputs.settings, inputs.draft
+    if (
+        not draft
+        or settings.cache_type_k_draft
+        or settings.cache_type_v_draft
+        or "draft-mtp" in settings.spec_type
+    ):
         return False
     has_many_blocks = len([block for block in draft.blocks if block.kv_heads]) > 2
     as_main = replace(inputs, model=draft)
@@ -132,7 +137,7 @@ def can_quantize_draft(inputs: PlanInputs) -> bool:
 
 
 def has_given_cache_type(inputs: PlanInputs) -> bool:
-    return bool(inputs.request.cache.type_k or inputs.request.cache.type_v)
+    return bool(inputs.settings.cache_type_k or inputs.settings.cache_type_v)
 
 
 def needs_f16(inputs: PlanInputs) -> bool:
@@ -144,11 +149,11 @@ def needs_f16(inputs: PlanInputs) -> bool:
 @_cached
 def slot_counts(inputs: PlanInputs) -> tuple[int, ...]:
     """In ascending order."""
-    model, asked, most = inputs.model, inputs.request.cache, inputs.build.default_slots
+    model, settings, most = inputs.model, inputs.settings, inputs.build.default_slots
     if inputs.users:
         return (inputs.users.conversations,)
-    if asked.slots or asked.slot_context:
-        return (asked.slots or most,)
+    if settings.parallel or settings.kv_unified_per_slot:
+        return (settings.parallel or most,)
     if not uses_unified_kv(inputs):
         return (1,)  # more would each get only a part of the context
     has_state = model.window or model.largest_state_bytes or inputs.correction.state_bytes
@@ -157,18 +162,20 @@ def slot_counts(inputs: PlanInputs) -> tuple[int, ...]:
 
 def usual_ubatch(inputs: PlanInputs) -> int:
     """What the server would take with no -ub."""
-    return min(inputs.build.default_ubatch, inputs.request.batch.size or inputs.build.default_batch)
+    return min(
+        inputs.build.default_ubatch, inputs.settings.batch_size or inputs.build.default_batch
+    )
 
 
 def _pooling(inputs: PlanInputs) -> str:
-    return inputs.request.outputs.pooling or inputs.model.pooling
+    return inputs.settings.pooling or inputs.model.pooling
 
 
 def needs_whole_input(inputs: PlanInputs) -> bool:
     """Whether an input has to fit in one micro-batch, as an encoder's must (can_split)."""
     if not inputs.model.traits.cache:
         return True
-    if not inputs.request.outputs.embeddings or _pooling(inputs) == "last":
+    if not inputs.settings.embeddings or _pooling(inputs) == "last":
         return False
     return not (_pooling(inputs) == "rank" and inputs.build.splits_rerank_input)
 
@@ -176,8 +183,8 @@ def needs_whole_input(inputs: PlanInputs) -> bool:
 @_cached
 def ubatch_follows_context(inputs: PlanInputs) -> bool:
     """Not for a chat model that is only allowed to embed as well: that keeps its long context."""
-    is_embedder = inputs.request.outputs.pooling or inputs.model.pools
-    if inputs.request.batch.ubatch or not needs_whole_input(inputs):
+    is_embedder = inputs.settings.pooling or inputs.model.pools
+    if inputs.settings.ubatch_size or not needs_whole_input(inputs):
         return False
     return bool(is_embedder) or not inputs.model.traits.cache
 
@@ -185,13 +192,13 @@ def ubatch_follows_context(inputs: PlanInputs) -> bool:
 def announced_context(inputs: PlanInputs, context: int) -> int:
     """The longest input that the server says it takes."""
     slot_tokens = _cache_settings(inputs, context).slot_tokens
-    if inputs.request.cache.stretches_positions:
+    if inputs.settings.has_rope_scaling:
         return slot_tokens
     return min(slot_tokens, inputs.model.trained_context)
 
 
 def _cache_settings(inputs: PlanInputs, context: int) -> CacheSettings:
-    slot_context = inputs.request.cache.slot_context
+    slot_context = inputs.settings.kv_unified_per_slot
     return CacheSettings(
         context, slots=stream_count(inputs), unified=False, slot_context=slot_context
     )
@@ -200,11 +207,11 @@ def _cache_settings(inputs: PlanInputs, context: int) -> CacheSettings:
 @lru_cache(maxsize=1024)
 def default_ubatch(inputs: PlanInputs, context: int) -> int:
     """The user's -ub, or else the server's, or else one that holds the longest input."""
-    asked = inputs.request.batch
-    ubatch = asked.ubatch or usual_ubatch(inputs)
+    settings = inputs.settings
+    ubatch = settings.ubatch_size or usual_ubatch(inputs)
     if ubatch_follows_context(inputs):
         ubatch = max(ubatch, announced_context(inputs, context))
-    ubatch = min(ubatch, asked.size or ubatch)  # without the user's -b, ours follows -ub
+    ubatch = min(ubatch, settings.batch_size or ubatch)  # without the user's -b, ours follows -ub
     return min(ubatch, context) if inputs.model.traits.cache else ubatch
 
 

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from llamafit.advice import Advice, Warn
 from llamafit.hardware.machine import WIDE_MARGIN_BYTES
 from llamafit.llamacpp.probe_result import ProbeError, ProbeResult
 from llamafit.memory.configuration import ProbeCorrection
@@ -11,7 +12,6 @@ from llamafit.planner.decisions import solve
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 from llamafit.planner.score import score
-from llamafit.units import format_size
 
 MOST_PLANS = 6  # that are probed in the search for one that holds
 _MOST_PLANS_ONCE_HELD = 3
@@ -36,7 +36,9 @@ def confirmed(inputs: PlanInputs, measure: Measure) -> Plan:
                 continue
             checked = _noted(corrected(plan, result, measure))
         except ProbeError as error:
-            return held or unconfirmed(plan.inputs, f"The probe {error}".rstrip(".") + ".")
+            return held or unconfirmed(
+                plan.inputs, Advice(Warn.PROBE_FAILED, error=str(error).rstrip("."))
+            )
         log.debug("probe: with these sizes the plan %s", "fits" if checked.fits else "does not fit")
         held = checked if checked.fits else held
         if held and probed >= _MOST_PLANS_ONCE_HELD:
@@ -47,7 +49,7 @@ def confirmed(inputs: PlanInputs, measure: Measure) -> Plan:
         if not plan.fits:
             same = (plan.candidate, plan.placement) == (checked.candidate, checked.placement)
             return checked if same else _noted(plan)
-    return held or unconfirmed(plan.inputs, f"{MOST_PLANS} probes did not settle on a plan.")
+    return held or unconfirmed(plan.inputs, Advice(Warn.PROBES_DID_NOT_SETTLE, count=MOST_PLANS))
 
 
 def _overturned(inputs: PlanInputs, plan: Plan, result: ProbeResult) -> PlanInputs | None:
@@ -74,19 +76,21 @@ def _is_better(plan: Plan, held: Plan) -> bool:
 def _noted(plan: Plan) -> Plan:
     if not plan.inputs.model.traits.needs_probe:
         return plan
-    return replace(plan, notes=(f"{_unknown(plan.inputs)} The plan rests on the probe.",))
+    return replace(plan, warnings=(_unknown_architecture(plan.inputs, probed=True),))
 
 
-def _unknown(inputs: PlanInputs) -> str:
-    return f"llamafit has no rules for the caches of the architecture {inputs.model.architecture}."
+def _unknown_architecture(inputs: PlanInputs, probed: bool) -> Advice:
+    return Advice(Warn.UNKNOWN_ARCHITECTURE, architecture=inputs.model.architecture, probed=probed)
 
 
-def unconfirmed(inputs: PlanInputs, why: str = "") -> Plan:
+def unconfirmed(inputs: PlanInputs, why: Advice | None = None) -> Plan:
     """A plan from the header alone. `why`: the reason that a wanted probe was not had."""
     doubts = [why] if why else []
     if inputs.model.traits.needs_probe:
-        doubts.append(f"{_unknown(inputs)} With no probe, it errs on the large side.")
+        doubts.append(_unknown_architecture(inputs, probed=False))
     if doubts and not inputs.machine.margin_given:
         inputs = replace(inputs, machine=inputs.machine.widen_margins(WIDE_MARGIN_BYTES))
-        doubts.append(f"The margin is widened to up to {format_size(WIDE_MARGIN_BYTES)}.")
-    return replace(solve(inputs), notes=(" ".join(doubts),) if doubts else ())
+        doubts.append(Advice(Warn.WIDER_MARGIN, margin_bytes=WIDE_MARGIN_BYTES))
+    return replace(
+        solve(inputs), warnings=(Advice(Warn.UNCONFIRMED, parts=doubts),) if doubts else ()
+    )

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from llamafit.advice import Reason
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.probe_result import ProbeResult
+from llamafit.llamacpp.settings import Settings
 from llamafit.memory.account import MemoryAccount
 from llamafit.memory.caches import size_caches
 from llamafit.memory.compute import f16_cache_copy_bytes, probed_graph
@@ -13,7 +15,7 @@ from llamafit.memory.configuration import Configuration, ProbeCorrection
 from llamafit.memory.placement import Placement
 from llamafit.planner.decisions import add_decisions
 from llamafit.planner.evaluate import complete, evaluation_of
-from llamafit.planner.plan import Cause, Decision, Plan
+from llamafit.planner.plan import Plan, decide
 from llamafit.units import MIB
 
 Measure = Callable[[Plan], ProbeResult]
@@ -56,8 +58,8 @@ def _misplaced_bytes(plan: Plan, result: ProbeResult) -> int:
 
 def _as_probed(plan: Plan, shape: ProbeCorrection) -> Configuration:
     # The probe never maps the file, which decides whether a tied embedding is counted twice.
-    unmapped = plan.config.host_weights._replace(mmap=False, load_mode=None)
-    return replace(plan.config, correction=shape, host_weights=unmapped)
+    unmapped = plan.config.settings.changed({Settings.mmap: False, Settings.load_mode: None})
+    return replace(plan.config, correction=shape, settings=unmapped)
 
 
 def _by_layer(plan: Plan) -> Placement:
@@ -102,7 +104,7 @@ def _with_residuals(
 
 def _probed_cache_bytes(config: Configuration, result: ProbeResult) -> int:
     total = sum(row.context_bytes for row in result.rows.values())
-    return total - config.host_weights.expert_cache_mib * MIB
+    return total - config.settings.moe_cache_mib * MIB
 
 
 def _computed_cache_bytes(config: Configuration) -> int:
@@ -132,8 +134,8 @@ def _cache_shape(plan: Plan, measure: Measure) -> ProbeCorrection:
 
 def _with_context(plan: Plan, context: int) -> Plan:
     """Only to be probed: its flags have this context, and nothing else of it is redone."""
-    others = (decision for decision in plan.decisions if decision.setting != "cache.context")
-    return replace(plan, decisions=(*others, Decision("cache.context", context, Cause.REQUIRED)))
+    others = (decision for decision in plan.decisions if decision.setting != Settings.ctx_size)
+    return replace(plan, decisions=(*others, decide(Settings.ctx_size, context, Reason.REQUIRED)))
 
 
 def apply_probed_capabilities(plan: Plan, result: ProbeResult) -> Plan:
@@ -142,7 +144,7 @@ def apply_probed_capabilities(plan: Plan, result: ProbeResult) -> Plan:
     on_cuda = [d.name for d in plan.placement.devices if d.traits.has_cuda_kernels]
     if on_cuda and (reserves := _reserves_f16_copy(plan, result, on_cuda)) is not None:
         plan = _set_capabilities(plan, reserves_f16_cache_copy=reserves)
-    if plan.config.outputs.embeddings and plan.config.layout.output:
+    if plan.config.settings.embeddings and plan.config.layout.output:
         logits_bytes = 4 * plan.config.model.vocabulary * plan.config.ubatch
         if max(row.compute_bytes for row in result.rows.values()) + MIB < logits_bytes:
             plan = _set_capabilities(plan, pooling_skips_logits=True)

@@ -89,8 +89,8 @@ def _loadings(evaluation: Evaluation, placement: Placement) -> Iterator[Candidat
 
 def may_pin(inputs: PlanInputs, config: Configuration, placement: Placement) -> bool:
     """A card uploads pinned weights directly, and mapped ones through the driver's buffer."""
-    asked, main_gpu = inputs.request.host_weights, placement.main_gpu
-    if asked.load_mode not in (None, "auto") or asked.mmap is not None or asked.mlock:
+    settings, main_gpu = inputs.settings, placement.main_gpu
+    if settings.load_mode not in (None, "auto") or settings.mmap is not None or settings.mlock:
         return False  # the user has chosen
     if not inputs.build.arities:
         return False  # builds have either --no-mmap or --load-mode, and refuse the other
@@ -98,7 +98,7 @@ def may_pin(inputs: PlanInputs, config: Configuration, placement: Placement) -> 
         not main_gpu
         or main_gpu.integrated
         or not main_gpu.traits.has_pinned_buffer
-        or asked.no_host
+        or settings.no_host
     ):
         return False
     in_ram_bytes = ram_weight_bytes(config, placement)

@@ -1,12 +1,12 @@
 """What the planner is given, what it chooses, and the configuration that the two make."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llamafit.hardware.machine import Device, Machine, devices_named
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.capabilities import Capabilities
-from llamafit.llamacpp.request import Request
+from llamafit.llamacpp.settings import Changes, Settings
 from llamafit.memory.configuration import (
     CacheSettings,
     Configuration,
@@ -33,7 +33,7 @@ _CROWDED_RAM_SHARE = 0.75  # a model that takes more leaves too little for its c
 @dataclass(frozen=True, eq=False)
 class PlanInputs:
     model: Model
-    request: Request
+    settings: Settings
     machine: Machine
     build: Capabilities
     projector: Projector | None = None
@@ -51,7 +51,7 @@ class PlanInputs:
     @property
     def generates(self) -> bool:
         """False for a server that only embeds or reranks."""
-        return self.model.traits.cache and not self.request.outputs.embeddings
+        return self.model.traits.cache and not self.settings.embeddings
 
     def turn_within(self, tokens: int) -> Turn:
         """As much of the turn as a conversation of so many tokens holds, for all users."""
@@ -59,10 +59,10 @@ class PlanInputs:
             users=self.users.conversations if self.users else 1
         )
 
-    def change_settings(self, changes: dict[str, Any]) -> "PlanInputs":
+    def change_settings(self, changes: Changes) -> "PlanInputs":
         """As if the user had given these settings too; None takes one away."""
-        request = self.request.changed(changes)
-        return replace(self, request=request, draft=self.draft if request.draft.is_on else None)
+        settings = self.settings.changed(changes)
+        return replace(self, settings=settings, draft=self.draft if settings.drafts else None)
 
 
 class Candidate(NamedTuple):
@@ -86,15 +86,14 @@ class Candidate(NamedTuple):
 
 def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
     """The only place where the request and the choices meet."""
-    request, projector = inputs.request, None
+    settings, projector = inputs.settings, None
     if inputs.projector:
         place = HOST if candidate.projector_on_host else projector_place(inputs)
         projector = PlacedProjector(inputs.projector, place)
-    host_weights = request.host_weights
     if candidate.pinned_weights:
-        host_weights = host_weights._replace(load_mode="none")
-    if request.placement.split_mode == "tensor":  # its one joint device takes no work from RAM
-        host_weights = host_weights._replace(op_offload=False)
+        settings = settings.changed({Settings.load_mode: "none"})
+    if settings.split_mode == "tensor":  # its one joint device takes no work from RAM
+        settings = settings.changed({Settings.op_offload: False})
     cache = CacheSettings(
         context=candidate.context,
         type_k=candidate.type_k,
@@ -102,9 +101,9 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
         slots=candidate.slots,
         unified=candidate.kv_unified,
         flash=candidate.flash,
-        swa_full=request.cache.swa_full,
-        offload=request.cache.offload,
-        slot_context=request.cache.slot_context,
+        swa_full=settings.swa_full,
+        offload=settings.kv_offload,
+        slot_context=settings.kv_unified_per_slot,
         shifts=_shifts(inputs),
     )
     return Configuration(
@@ -113,32 +112,35 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
         machine=inputs.machine,
         cache=cache,
         ubatch=candidate.ubatch,
-        batch=request.batch.size or max(inputs.build.default_batch, candidate.ubatch),
+        batch=settings.batch_size or max(inputs.build.default_batch, candidate.ubatch),
         split_mode=_split_mode(inputs),
-        outputs=request.outputs,
-        host_weights=host_weights,
+        settings=settings,
         paging=candidate.paging,
         lazy_mode=lazy_mode(inputs),
-        overrides=request.placement.overrides,
+        overrides=settings.override_tensor,
         speculation=_speculation(inputs, candidate),
         draft=_draft(inputs, candidate),
         projector=projector,
         loras=inputs.loras,
-        has_control_vectors=bool(request.adapters.control_vectors),
-        context_is_given=request.cache.context is not None,
+        has_control_vectors=bool(settings.control_vector),
+        context_is_given=settings.ctx_size is not None,
         correction=inputs.correction,
     )
 
 
 def _shifts(inputs: PlanInputs) -> bool:
-    asked = inputs.request.cache
-    shift = inputs.build.shifts_context_by_default if asked.shift is None else asked.shift
-    return shift or asked.reuse_tokens > 0
+    settings = inputs.settings
+    shift = (
+        inputs.build.shifts_context_by_default
+        if settings.context_shift is None
+        else settings.context_shift
+    )
+    return shift or settings.cache_reuse > 0
 
 
 def _split_mode(inputs: PlanInputs) -> str:
     """Where a backend cannot split rows, a build either splits by layer or refuses the probe."""
-    mode = inputs.request.placement.split_mode
+    mode = inputs.settings.split_mode
     if mode == "row" and not all(d.traits.has_split_buffers for d in inputs.machine.devices):
         return "layer"
     return mode
@@ -146,13 +148,13 @@ def _split_mode(inputs: PlanInputs) -> str:
 
 def projector_place(inputs: PlanInputs) -> str:
     """All of it goes to one device, whatever -ngl and --tensor-split say (clip_ctx)."""
-    machine, asked = inputs.machine, inputs.request.projector
+    machine, settings = inputs.machine, inputs.settings
     local = [device for device in machine.all_devices if not device.traits.is_remote]
-    if asked.device:
-        local = [device for device in local if device.name == asked.device]
-    elif not (inputs.build.projector_follows_device_flag and inputs.request.placement.devices):
+    if settings.mmproj_device:
+        local = [device for device in local if device.name == settings.mmproj_device]
+    elif not (inputs.build.projector_follows_device_flag and inputs.settings.devices):
         local.sort(key=lambda device: (device.integrated, machine.listed.index(device.name)))
-    if local and (asked.device or asked.offload or local[0] in machine.devices):
+    if local and (settings.mmproj_device or settings.mmproj_offload or local[0] in machine.devices):
         return local[0].name
     return HOST
 
@@ -162,62 +164,66 @@ def lazy_mode(inputs: PlanInputs) -> str:
 
     llamafit then turns it on for a model that would crowd the memory.
     """
-    asked, machine = inputs.request.host_weights.lazy_mode, inputs.machine
+    settings, machine = inputs.settings.lazy_mode, inputs.machine
     if not inputs.build.has("--lazy-mode"):
         return "off"
-    if asked in ("on", "off"):
-        return asked
+    if settings in ("on", "off"):
+        return settings
     if not any(d.integrated and not d.traits.wraps_mapped_file for d in machine.devices):
         return "auto"
     crowded = inputs.model.size_bytes > _CROWDED_RAM_SHARE * machine.ram_bytes
-    return "on" if not asked and crowded and on_disk_bytes(inputs.model, "auto") else "off"
+    return "on" if not settings and crowded and on_disk_bytes(inputs.model, "auto") else "off"
 
 
 def draft_kinds(inputs: PlanInputs) -> tuple[str, ...]:
     """Those of --spec-type, or else the one that the draft file's header calls for."""
-    given = tuple(kind for kind in inputs.request.draft.kinds if kind != "none")
+    given = tuple(kind for kind in inputs.settings.spec_type if kind != "none")
     from_header = drafts.kind_of(inputs.draft) if inputs.draft and not given else None
     return (from_header,) if from_header else given
 
 
 def _speculation(inputs: PlanInputs, candidate: Candidate) -> Speculation | None:
-    asked = inputs.request.draft
-    if not asked.is_on:
+    settings = inputs.settings
+    if not settings.drafts:
         return None
     kinds = draft_kinds(inputs)
     return Speculation(
-        tokens=inputs.build.default_draft_tokens if asked.tokens is None else asked.tokens,
+        tokens=inputs.build.default_draft_tokens
+        if settings.draft_max is None
+        else settings.draft_max,
         uses_own_nextn=drafts.MTP in kinds and not inputs.draft,
         rolls_back_state=any(k.startswith("draft-") and k != "draft-simple" for k in kinds),
         loads_nextn=drafts.MTP in kinds,
-        type_k=asked.type_k or candidate.draft_type,
-        type_v=asked.type_v or candidate.draft_type,
-        ubatch=asked.ubatch,
-        backend_sampling=asked.backend_sampling,
+        type_k=settings.cache_type_k_draft or candidate.draft_type,
+        type_v=settings.cache_type_v_draft or candidate.draft_type,
+        ubatch=settings.ubatch_size_draft,
+        backend_sampling=settings.backend_sampling_draft,
         ngram_tokens=_ngram_tokens(inputs),
     )
 
 
 def _ngram_tokens(inputs: PlanInputs) -> int:
-    asked = inputs.request.draft
-    tokens = _NGRAM_TOKENS | dict(asked.ngram_tokens)
-    return max((tokens.get(kind, 0) for kind in asked.kinds), default=0)
+    settings = inputs.settings
+    tokens = _NGRAM_TOKENS | dict(settings.ngram_tokens)
+    return max((tokens.get(kind, 0) for kind in settings.spec_type), default=0)
 
 
 def _draft(inputs: PlanInputs, candidate: Candidate) -> DraftSettings | None:
-    asked = inputs.request.draft
+    settings = inputs.settings
     if not inputs.draft:
         return None
     # A file with NextN blocks may be a whole model, which is run as one unless MTP is asked for.
     kind = drafts.MTP if drafts.MTP in draft_kinds(inputs) else inputs.draft.traits.draft_kind
-    by_layer = inputs.request.placement.split_mode != "tensor"
-    follows_output = asked.devices is None and by_layer and needs_output_device(inputs.draft)
+    by_layer = inputs.settings.split_mode != "tensor"
+    follows_output = (
+        settings.devices_draft is None and by_layer and needs_output_device(inputs.draft)
+    )
     return DraftSettings(
         model=inputs.draft,
         devices=() if follows_output else tuple(_draft_devices(inputs)),
-        gpu_layers=asked.gpu_layers,
-        context=asked.context,
-        overrides=asked.overrides,
+        gpu_layers=settings.gpu_layers_draft,
+        context=settings.ctx_size_draft,
+        overrides=settings.override_tensor_draft,
         kind=kind or None,
         follows_output=follows_output,
     )
@@ -225,7 +231,7 @@ def _draft(inputs: PlanInputs, candidate: Candidate) -> DraftSettings | None:
 
 def _draft_devices(inputs: PlanInputs) -> list[Device]:
     """Those that the user named, or else the local one with the most room."""
-    machine, names = inputs.machine, inputs.request.draft.devices
+    machine, names = inputs.machine, inputs.settings.devices_draft
     if names is not None:
         return devices_named(machine.all_devices, names, "--device-draft")
     if inputs.draft and needs_output_device(inputs.draft):

@@ -44,8 +44,8 @@ class MayMove(IntEnum):
 
 def kept_devices(evaluation: Evaluation, devices: Sequence[Device]) -> set[str]:
     """Those that stay in the server's list even if they get no layers."""
-    asked = evaluation.inputs.request.placement
-    if asked.devices or asked.split or asked.split_mode != "layer":
+    settings = evaluation.inputs.settings
+    if settings.devices or settings.tensor_split or settings.split_mode != "layer":
         return {device.name for device in devices}  # the user's flags count positions in the list
     kept = {device.name for device in devices if evaluation.account.settled_bytes(device.name)}
     if any(device.traits.is_remote for device in devices):
@@ -92,7 +92,7 @@ class LayerSplitSearch:
         self.evaluation, self.account, self.timer = evaluation, evaluation.account, evaluation.timer
         self.devices, self.first, self.end = devices, first, end
         self.layer_count = self.account.config.layer_count
-        self.given_split = evaluation.inputs.request.placement.split
+        self.given_split = evaluation.inputs.settings.tensor_split
         self.joined = first_joined_layer(self.account.config)
         self.kept = kept_devices(evaluation, devices)
         self.main_gpu_role = self.account.main_gpu_role(

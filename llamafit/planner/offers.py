@@ -5,8 +5,10 @@ Each may fail on a build, or change which tokens are sampled, or undoes somethin
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+from llamafit.advice import Advice, Offer
+from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.model.drafts import MTP, can_run_mtp
 from llamafit.model.shape import Model
 from llamafit.planner.inputs import PlanInputs
@@ -15,8 +17,6 @@ from llamafit.planner.score import score
 from llamafit.planner.search import best_plan
 from llamafit.speed.timer import TurnTimer
 
-Kind = Literal["mtp", "tensor-split", "no-draft"]
-
 _LEAST_GAIN = 1.1  # for a change that may fail or sample other tokens
 _MTP_TOKENS = 3  # the best of the published runs, and the default of the builds that have MTP
 # -sm tensor refuses many architectures, and only after reading the file. These it is known to take.
@@ -24,7 +24,13 @@ _TENSOR_SPLIT_ARCHITECTURES = (
     *("llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe"),
     *("gemma3", "gemma4", "gpt-oss", "glm4moe"),
 )
-_DRAFT_SETTINGS = ("draft.path", "draft.repo", "draft.kinds", "draft.tokens", "draft.context")
+_DRAFT_SETTINGS = (
+    Settings.model_draft,
+    Settings.hf_repo_draft,
+    Settings.spec_type,
+    Settings.draft_max,
+    Settings.ctx_size_draft,
+)
 
 
 class MtpFile(NamedTuple):
@@ -34,51 +40,46 @@ class MtpFile(NamedTuple):
     model: Model
 
 
-class Offer(NamedTuple):
-    kind: Kind
-    changes: dict[str, Any]  # settings of the Request; None drops what the user gave
-    plan: Plan  # solved with them
-    gain: float  # the seconds of a turn now, over those then
-
-
-def offers(plan: Plan, mtp_file: MtpFile | None = None) -> list[Offer]:
+def offers(plan: Plan, mtp_file: MtpFile | None = None) -> list[Advice]:
     """The largest gain first."""
     if not plan.fits or not plan.config.generates:
         return []
     found = []
     for kind, changes in _changes(plan, mtp_file):
         inputs = plan.inputs.change_settings(changes)
-        if mtp_file and changes.get("draft.path"):
+        if mtp_file and changes.get(Settings.model_draft):
             inputs = replace(inputs, draft=mtp_file.model)
         if other := best_plan(inputs):
-            offer = Offer(kind, changes, other, plan.speed.turn_seconds / other.speed.turn_seconds)
-            if _is_worth_offering(plan, offer):
-                found.append(offer)
-    return sorted(found, key=lambda offer: -offer.gain)
+            gain = plan.speed.turn_seconds / other.speed.turn_seconds
+            if _is_worth_offering(kind, plan, other, gain):
+                found.append(Advice(kind, changes=changes, plan=other, gain=gain))
+    return sorted(found, key=lambda offer: -offer.facts["gain"])
 
 
 def could_draft(inputs: PlanInputs) -> bool:
     """Whether the build has MTP, and nothing but n-grams drafts yet."""
-    asked = inputs.request.draft
-    is_drafting = asked.has_file or any(kind.startswith("draft-") for kind in asked.kinds)
+    settings = inputs.settings
+    is_drafting = settings.has_draft_file or any(
+        kind.startswith("draft-") for kind in settings.spec_type
+    )
     return not is_drafting and inputs.build.accepts("--spec-type", MTP)
 
 
-def _changes(plan: Plan, mtp_file: MtpFile | None) -> Iterator[tuple[Kind, dict[str, Any]]]:
-    inputs, asked = plan.inputs, plan.inputs.request.draft
+def _changes(plan: Plan, mtp_file: MtpFile | None) -> Iterator[tuple[Offer, dict[AnySetting, Any]]]:
+    inputs, settings = plan.inputs, plan.inputs.settings
     has_own_blocks = can_run_mtp(inputs.model) and not inputs.model.traits.never_loads_nextn
     if could_draft(inputs) and (has_own_blocks or mtp_file):
-        kinds = (*(kind for kind in asked.kinds if kind != "none"), MTP)
-        changes: dict[str, Any] = {"draft.kinds": kinds}
+        kinds = (*(kind for kind in settings.spec_type if kind != "none"), MTP)
+        changes: dict[AnySetting, Any] = {Settings.spec_type: kinds}
         if mtp_file and not has_own_blocks:
-            changes["draft.path"] = mtp_file.path
-        if asked.tokens is None and inputs.build.default_draft_tokens != _MTP_TOKENS:
-            changes["draft.tokens"] = _MTP_TOKENS
-        yield "mtp", changes
+            changes[Settings.model_draft] = mtp_file.path
+        if settings.draft_max is None and inputs.build.default_draft_tokens != _MTP_TOKENS:
+            changes[Settings.draft_max] = _MTP_TOKENS
+        yield Offer.MTP, changes
     if _could_split_tensors(plan):
-        yield "tensor-split", {"placement.split_mode": "tensor"}
+        yield Offer.TENSOR_SPLIT, {Settings.split_mode: "tensor"}
     if plan.config.speculation and not plan.fully_offloaded:
-        yield "no-draft", dict.fromkeys(_DRAFT_SETTINGS)
+        yield Offer.NO_DRAFT, dict.fromkeys(_DRAFT_SETTINGS)
 
 
 def _could_split_tensors(plan: Plan) -> bool:
@@ -100,9 +101,9 @@ def _could_split_tensors(plan: Plan) -> bool:
     return timer.estimate(plan.placement).turn_seconds < plan.speed.turn_seconds
 
 
-def _is_worth_offering(plan: Plan, offer: Offer) -> bool:
-    if score(offer.plan).total >= score(plan).total:
+def _is_worth_offering(kind: Offer, plan: Plan, other: Plan, gain: float) -> bool:
+    if score(other).total >= score(plan).total:
         return False
-    if offer.kind == "no-draft":
-        return offer.gain > 1 and offer.plan.ram_weight_bytes < plan.ram_weight_bytes
-    return offer.gain >= _LEAST_GAIN
+    if kind is Offer.NO_DRAFT:
+        return gain > 1 and other.ram_weight_bytes < plan.ram_weight_bytes
+    return gain >= _LEAST_GAIN

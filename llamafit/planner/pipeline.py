@@ -23,12 +23,12 @@ def can_pipeline(inputs: PlanInputs, placement: Placement) -> bool:
 
 
 def _could_pipeline(inputs: PlanInputs, placement: Placement) -> bool:
-    request = inputs.request
+    settings = inputs.settings
     return (
         sum(placement.counts) == inputs.model.layer_count
-        and request.placement.split_mode == "layer"
-        and request.cache.offload
-        and not (placement.moved or request.placement.overrides)
+        and settings.split_mode == "layer"
+        and settings.kv_offload
+        and not (placement.moved or settings.override_tensor)
     )
 
 

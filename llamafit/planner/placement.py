@@ -39,8 +39,8 @@ def placements(evaluation: Evaluation) -> Iterator[Placement]:
 
     A slow card can cost more than weights in RAM, so the slowest are left out in turn."""
     inputs, candidate, account, timer = evaluation
-    asked = inputs.request.placement
-    full_offload = candidate.leaves_room or asked.gpu_only or not inputs.may_move_weights
+    settings = inputs.settings
+    full_offload = candidate.leaves_room or settings.gpu_only or not inputs.may_move_weights
     devices: Sequence[Device] = inputs.machine.devices
     kept = kept_devices(evaluation, devices)
     last_seconds, is_on_gpus = inf, False
@@ -52,7 +52,7 @@ def placements(evaluation: Evaluation) -> Iterator[Placement]:
             break
         last_seconds, devices = seconds, _faster_devices(evaluation, fastest, devices, kept)
     # A CPU's speed is assumed, so it is never preferred to GPUs that hold the whole model.
-    needs_gpus = full_offload or kept or asked.gpu_layers is not None or is_on_gpus
+    needs_gpus = full_offload or kept or settings.gpu_layers is not None or is_on_gpus
     if not inputs.machine.devices or not needs_gpus:
         yield without_gpus(account.config)
 
@@ -92,8 +92,8 @@ def _best_link_first(
     evaluation: Evaluation, devices: Sequence[Device], placement: Placement
 ) -> list[Device] | None:
     """The first card does every upload, so its link sets the speed of prompts."""
-    config, asked = evaluation.account.config, evaluation.inputs.request.placement
-    if asked.devices or asked.split or asked.split_mode != "layer":
+    config, settings = evaluation.account.config, evaluation.inputs.settings
+    if settings.devices or settings.tensor_split or settings.split_mode != "layer":
         return None
     # Newer builds put the projector on whichever card is named first.
     if config.projector and config.projector.place != HOST:
@@ -112,10 +112,10 @@ def _place(
     evaluation: Evaluation, devices: Sequence[Device], full_offload: bool
 ) -> Placement | None:
     """The fastest placement that fits the devices. `whole`: move nothing that is not pinned."""
-    config, asked = evaluation.account.config, evaluation.inputs.request.placement
-    if asked.gpu_layers == 0 and (helping := _for_prompts_only(evaluation, devices)):
+    config, settings = evaluation.account.config, evaluation.inputs.settings
+    if settings.gpu_layers == 0 and (helping := _for_prompts_only(evaluation, devices)):
         return helping
-    if config.split_mode in _SHARED_MODES and asked.gpu_layers != 0:
+    if config.split_mode in _SHARED_MODES and settings.gpu_layers != 0:
         return place_by_shares(evaluation, devices, full_offload)
 
     def search(gpu_layers: int | None, may_move: MayMove) -> LayerSplitSearch:
@@ -128,13 +128,13 @@ def _place(
     if config.layout.dense and not full_offload:
         steps.append(MayMove.DENSE)
     for may_move in steps:
-        if (found := search(asked.gpu_layers, may_move)).any_split():
+        if (found := search(settings.gpu_layers, may_move)).any_split():
             return found.fastest()
-    if full_offload or asked.gpu_layers:
+    if full_offload or settings.gpu_layers:
         return None
 
     # Step 2: as many layers as fit.
-    counts = range(config.layer_count - 1, -1, -1) if asked.gpu_layers is None else ()
+    counts = range(config.layer_count - 1, -1, -1) if settings.gpu_layers is None else ()
     index = bisect_left(counts, True, key=lambda count: bool(search(count, steps[-1]).any_split()))
     if index < len(counts):
         return search(counts[index], steps[-1]).fastest()
@@ -144,7 +144,7 @@ def _place(
 def _for_prompts_only(evaluation: Evaluation, devices: Sequence[Device]) -> Placement | None:
     """A card with no layers still speeds up long prompts, if it has room for the buffers."""
     account, main_gpu = evaluation.account, devices[0]
-    if kept_devices(evaluation, devices) or not account.config.host_weights.op_offload:
+    if kept_devices(evaluation, devices) or not account.config.settings.op_offload:
         return None
     placement = Placement((main_gpu,), (0,), account.config.layer_count)
     taken = bytes_at(account.usage(placement), main_gpu.name)
@@ -153,24 +153,28 @@ def _for_prompts_only(evaluation: Evaluation, devices: Sequence[Device]) -> Plac
 
 def overfull(evaluation: Evaluation) -> Placement:
     """When nothing fits, the placement that shows by how much."""
-    config, asked = evaluation.account.config, evaluation.inputs.request.placement
+    config, settings = evaluation.account.config, evaluation.inputs.settings
     devices = config.machine.devices
-    if asked.devices is None and not asked.split:  # a full card would only add its overhead
+    if (
+        settings.devices is None and not settings.tensor_split
+    ):  # a full card would only add its overhead
         devices = tuple(device for device in devices if device.can_open) or devices
     if not devices:
         return without_gpus(config)
-    gpu_layers = asked.gpu_layers
-    if gpu_layers is None and not asked.gpu_only:
+    gpu_layers = settings.gpu_layers
+    if gpu_layers is None and not settings.gpu_only:
         gpu_layers = 0
     first, end = offloaded_range(config, gpu_layers)
-    shares = asked.split or [max(device.free_bytes, 1) for device in devices]
+    shares = settings.tensor_split or [max(device.free_bytes, 1) for device in devices]
     counts = tuple(b - a for a, b in pairwise(split_boundaries(shares, len(devices), first, end)))
-    movable = () if asked.gpu_only else config.layout.experts + config.layout.dense
+    movable = () if settings.gpu_only else config.layout.experts + config.layout.dense
     placement = Placement(
         devices, counts, first, tuple(t for t in movable if first <= t.layer < end)
     )
     if config.split_mode in _SHARED_MODES and first < end:
-        return placement._replace(shares=tuple(asked.split or (max(s // GIB, 1) for s in shares)))
+        return placement._replace(
+            shares=tuple(settings.tensor_split or (max(s // GIB, 1) for s in shares))
+        )
     return placement
 
 

@@ -1,14 +1,14 @@
 """A plan: its memory pool by pool, and the decisions behind its flags."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from llamafit.advice import Advice, Reason
 from llamafit.hardware.idle_cards import size_to_buy_bytes
 from llamafit.hardware.machine import Device
 from llamafit.llamacpp.backends import HOST
+from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.memory.caches import KvParts, kv_parts
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.loading import mapped_bytes
@@ -27,40 +27,23 @@ PROBED_KINDS = ("weights", "kv", "recurrent", "compute")
 _ASSUMED = ("driver", "process")
 
 
-class Cause(Enum):
-    BEST = auto()  # nothing better exists, or it is the server's default and fits
-    SCORE = auto()  # the best plan with the alternative has a worse score, or there is none
-    FOLLOWS_USER = auto()  # another setting of the user's leaves no choice
-    REQUIRED = auto()  # the server would not keep to the plan without it
-    UNSUPPORTED = auto()  # the model, the build or the device cannot do the alternative
-    NO_GPU = auto()
-    NO_ROOM = auto()  # the alternative does not fit
-    SLOWER = auto()
-    LEAVES_ROOM = auto()  # the alternative fits, but leaves too little for other programs
-    UNUSED = auto()  # this server would make no use of the alternative
-    TUNED = auto()  # `llamafit tune` timed it on this machine, and it won
-
-
-class Alternative(NamedTuple):
-    """The value that lost."""
-
-    value: Any
-    # With Cause.SCORE: the best plan that has it. It is searched for only when a reason is shown.
-    best_plan: "Callable[[], Plan | None]" = lambda: None
-
-
 class UnusedDevice(NamedTuple):
-    """A device that gets no layers. The alternative of `placement.devices` is a tuple of these."""
+    """A device that gets no layers. What a decision on --device rejects is a tuple of these."""
 
     name: str
-    cause: Cause
+    reason: Reason
 
 
 class Decision(NamedTuple):
-    setting: str  # of the Request, such as `cache.context`; or `fit`, which it lacks
+    """The value that llamafit chose for one setting. Its flag and its sentence come from this."""
+
+    setting: AnySetting
     value: Any
-    cause: Cause
-    alternative: Alternative | None = None
+    reason: Advice
+
+
+def decide(setting: AnySetting, value: Any, reason: Reason, **facts: Any) -> Decision:
+    return Decision(setting, value, Advice(reason, **facts))
 
 
 class Item(NamedTuple):
@@ -124,8 +107,8 @@ class Plan:
     paged_share: float = 0  # of the experts in RAM
     measured: bool = False  # a probe confirmed these very flags
     misplaced_bytes: int = 0  # weights that the probe had in another place than the plan
-    notes: tuple[str, ...] = ()  # how the probe went, where that is worth a warning
-    hints: tuple[str, ...] = ()  # what else than the hardware is in its way, and the way out
+    warnings: tuple[Advice, ...] = ()  # from making it; `planner/warnings.py` finds the others
+    hints: tuple[Advice, ...] = ()  # what, other than the hardware, keeps the model off the GPU
     decisions: tuple[Decision, ...] = ()  # only a finished plan has them
 
     def _items(self, places: list[str]) -> tuple[Item, ...]:
@@ -198,7 +181,7 @@ class Plan:
     @cached_property
     def fits(self) -> bool:
         return not self.shortfalls and not (
-            self.inputs.request.placement.gpu_only and not self.placement.devices
+            self.inputs.settings.gpu_only and not self.placement.devices
         )
 
     @property
@@ -228,10 +211,18 @@ class Plan:
         return TurnTimer(self.config, self.turn).estimate(self.placement, self.paged_share)
 
     @property
-    def unreserved_limits(self) -> dict[str, int]:
-        """The user's limits for the caches in RAM that are endless or do not fit, by field."""
-        asked, planned = self.inputs.request.host_caches._asdict(), self.limits._asdict()
-        return {name: limit for name, limit in asked.items() if limit not in (None, planned[name])}
+    def unreserved_limits(self) -> dict[AnySetting, int]:
+        """The user's limits for the caches in RAM that are endless or do not fit."""
+        planned = {
+            Settings.ctx_checkpoints: self.limits.checkpoints,
+            Settings.cache_ram: self.limits.cache_ram_mib,
+        }
+        given = {setting: self.inputs.settings.get(setting) for setting in planned}
+        return {
+            setting: limit
+            for setting, limit in given.items()
+            if limit not in (None, planned[setting])
+        }
 
     @property
     def passes_vulkan_limit(self) -> bool:
@@ -252,7 +243,7 @@ class Plan:
         inputs = self.inputs
         if not inputs.machine.devices:
             return True
-        asked = inputs.request.placement.gpu_layers
+        asked = inputs.settings.gpu_layers
         wanted = inputs.model.layer_count if asked is None else min(asked, inputs.model.layer_count)
         return not self.placement.moved and self.gpu_layers == wanted
 

@@ -7,8 +7,8 @@ conversation, whichever is larger.
 
 from bisect import bisect_right
 from collections.abc import Callable
+from typing import NamedTuple
 
-from llamafit.llamacpp.request import HostCacheRequest
 from llamafit.memory.snapshots import HostCacheLimits, SlotSnapshot
 from llamafit.planner import choices
 from llamafit.planner.inputs import PlanInputs
@@ -18,6 +18,13 @@ NEEDED_CHECKPOINTS = 2  # the server makes two near the end of each prompt
 _ORDINARY_TOKENS = 8192
 
 
+class _Given(NamedTuple):
+    """The user's limits."""
+
+    checkpoints: int | None = None
+    cache_ram_mib: int | None = None
+
+
 def choose_limits(
     inputs: PlanInputs, snapshot: SlotSnapshot, room_bytes: int, free_bytes: int = 0
 ) -> HostCacheLimits:
@@ -25,14 +32,14 @@ def choose_limits(
     what a conversation needs they take more, but then still leave `free_bytes`.
 
     A limit of the user's that is endless or does not fit is planned as if it were not given."""
-    asked = inputs.request.host_caches
+    asked = _Given(inputs.settings.ctx_checkpoints, inputs.settings.cache_ram)
     given = asked._replace(cache_ram_mib=None) if (asked.cache_ram_mib or 0) < 0 else asked
     for reserved in (given, given._replace(cache_ram_mib=None), given._replace(checkpoints=None)):
         limits = _Sizer(inputs, snapshot, reserved).limits(room_bytes, free_bytes)
-        if snapshot.total_bytes(limits) <= room_bytes or reserved == HostCacheRequest():
+        if snapshot.total_bytes(limits) <= room_bytes or reserved == _Given():
             break
     else:
-        limits = _Sizer(inputs, snapshot, HostCacheRequest()).limits(room_bytes, free_bytes)
+        limits = _Sizer(inputs, snapshot, _Given()).limits(room_bytes, free_bytes)
     # The server still keeps to the user's limits.
     pairs = zip(limits, given, strict=True)
     return HostCacheLimits(*(ours if most is None else min(ours, most) for ours, most in pairs))
@@ -40,18 +47,16 @@ def choose_limits(
 
 def needed_bytes(inputs: PlanInputs, snapshot: SlotSnapshot) -> int:
     """For two checkpoints and two conversations."""
-    return _Sizer(inputs, snapshot, HostCacheRequest()).needed_bytes()
+    return _Sizer(inputs, snapshot, _Given()).needed_bytes()
 
 
 class _Sizer:
     """Chooses the limits that are not `reserved`."""
 
-    def __init__(
-        self, inputs: PlanInputs, snapshot: SlotSnapshot, reserved: HostCacheRequest
-    ) -> None:
+    def __init__(self, inputs: PlanInputs, snapshot: SlotSnapshot, reserved: _Given) -> None:
         self.inputs, self.snapshot = inputs, snapshot
         if not inputs.generates:  # so it has no conversation to keep
-            reserved = HostCacheRequest(reserved.checkpoints or 0, reserved.cache_ram_mib or 0)
+            reserved = _Given(reserved.checkpoints or 0, reserved.cache_ram_mib or 0)
         self.checkpoints, self.cache_ram_mib = reserved
         if self.checkpoints is None and not snapshot.checkpoint_bytes:
             self.checkpoints = inputs.build.default_checkpoints

@@ -53,7 +53,7 @@ def ranked_plans(inputs: PlanInputs) -> tuple[Plan, ...]:
         heapq.heappush(queue, _Entry(lowest_score, next(order), candidates, seconds, is_evaluated))
 
     for candidates in candidate_ranges(inputs):
-        put(candidates, least_seconds(inputs, candidates.settings), False)
+        put(candidates, least_seconds(inputs, candidates.choice), False)
 
     found: list[tuple[float, Plan]] = []
     best_score = inf
@@ -86,7 +86,7 @@ def _halves(inputs: PlanInputs, whole: CandidateRange) -> tuple[CandidateRange, 
     if len(contexts) == 1 or (len(slots) > 1 and price_of_fewest > price_of_shortest):
         return whole._replace(slots=slots[:-1]), whole._replace(slots=slots[-1:])
     # The longest context often fits, so it is tried before the others.
-    is_uncut = contexts[-1] == choices.largest_context(inputs) and whole.settings.leaves_room
+    is_uncut = contexts[-1] == choices.largest_context(inputs) and whole.choice.leaves_room
     middle = -1 if is_uncut else len(contexts) // 2
     return whole._replace(contexts=contexts[:middle]), whole._replace(contexts=contexts[middle:])
 

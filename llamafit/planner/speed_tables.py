@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from llamafit.llamacpp.settings import Changes, Settings
 from llamafit.planner import choices
 from llamafit.planner.plan import Plan
 from llamafit.planner.suggestions import best_plan_with
@@ -86,7 +87,11 @@ def grid(plan: Plan) -> ContextGrid:
     chosen = plan.candidate.context, plan.candidate.type_k, plan.candidate.type_v
 
     def plan_for(context: int, kind: str) -> Plan | None:
-        changes = {"cache.context": context, "cache.type_k": kind, "cache.type_v": kind}
+        changes: Changes = {
+            Settings.ctx_size: context,
+            Settings.cache_type_k: kind,
+            Settings.cache_type_v: kind,
+        }
         other = best_plan_with(inputs, changes)
         if other and (context, kind, kind) == chosen:
             # Some prices depend on whether -c is given, so this may still be another plan.

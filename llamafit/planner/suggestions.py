@@ -3,42 +3,37 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
+from llamafit.advice import Advice, Suggest
+from llamafit.llamacpp.settings import AnySetting, Changes, Settings
 from llamafit.planner import choices
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 from llamafit.planner.search import best_plan
 from llamafit.units import GIB, round_up
 
-_MOST_WAYS_OUT = 4
+_MOST_SUGGESTIONS = 4
 
-# Pins that may be what stands in the way, each with the words for dropping it.
-_DROPPABLE = {
-    ("placement.gpu_only",): "Let part of the model run on the CPU",
-    ("placement.gpu_layers",): "Let llamafit choose the layers",
-    ("placement.split",): "Let llamafit split the model",
-    ("placement.devices",): "Use every device",
-    ("placement.overrides",): "Let llamafit choose the tensors to move",
-    ("host_caches.cache_ram_mib", "host_caches.checkpoints"): "Let llamafit size the caches in RAM",
-    ("cache.slots",): "Let llamafit choose the slots",
-    ("cache.type_k", "cache.type_v"): "Let llamafit choose the cache type",
-    ("cache.flash",): "Use flash attention",
-    ("batch.ubatch",): "Use a smaller micro-batch",
-    ("cache.swa_full",): "Keep only the sliding window",
-    ("cache.least_context",): "Allow a shorter context",
-    ("draft.path", "draft.repo", "draft.kinds"): "Do without drafting",
+# The user's settings that may keep a model from fitting, each with the suggestion to drop them.
+_DROPPABLE: dict[tuple[AnySetting, ...], Suggest] = {
+    (Settings.gpu_only,): Suggest.ALLOW_CPU,
+    (Settings.gpu_layers,): Suggest.AUTO_LAYERS,
+    (Settings.tensor_split,): Suggest.AUTO_SPLIT,
+    (Settings.devices,): Suggest.ALL_DEVICES,
+    (Settings.override_tensor,): Suggest.AUTO_OVERRIDES,
+    (Settings.cache_ram, Settings.ctx_checkpoints): Suggest.AUTO_RAM_CACHES,
+    (Settings.parallel,): Suggest.AUTO_SLOTS,
+    (Settings.cache_type_k, Settings.cache_type_v): Suggest.AUTO_CACHE_TYPE,
+    (Settings.flash_attn,): Suggest.FLASH_ATTENTION,
+    (Settings.ubatch_size,): Suggest.SMALLER_UBATCH,
+    (Settings.swa_full,): Suggest.SLIDING_WINDOW_ONLY,
+    (Settings.fit_ctx,): Suggest.NO_MINIMUM_CONTEXT,
+    (Settings.model_draft, Settings.hf_repo_draft, Settings.spec_type): Suggest.NO_DRAFT,
 }
 
 
-class WayOut(NamedTuple):
-    why: str
-    changes: dict[str, Any]  # settings of the Request; None drops what the user gave
-    plan: Plan
-    options: tuple[tuple[str, str], ...] = ()  # llamafit's own, each with its new text
-
-
-def best_plan_with(inputs: PlanInputs, changes: dict[str, Any]) -> Plan | None:
+def best_plan_with(inputs: PlanInputs, changes: Changes) -> Plan | None:
     return best_plan(inputs.change_settings(changes))
 
 
@@ -50,34 +45,41 @@ def _largest(values: range, plan_for: Callable[[int], Plan | None]) -> Plan | No
     return plan_for(values[first_without - 1])
 
 
-def ways_out(plan: Plan) -> list[WayOut]:
+def suggestions(plan: Plan) -> list[Advice]:
     """The nearest requests that fit, each of them solved."""
     found = list(_less_for_users(plan.inputs))
-    for why, changes in _changes(plan.inputs):
+    for kind, changes in _changes(plan.inputs):
         if fitting := best_plan_with(plan.inputs, changes):
-            found.append(WayOut(why, changes, fitting))
+            found.append(Advice(kind, changes=changes, plan=fitting))
     if not found:
-        everything: dict[str, Any] = dict.fromkeys(key for keys in _DROPPABLE for key in keys)
-        if fitting := best_plan_with(plan.inputs, changes := everything | {"cache.context": None}):
-            found.append(WayOut("Leave every choice to llamafit", changes, fitting))
-    return [*found, *_more_ram(plan)][:_MOST_WAYS_OUT]
+        everything: dict[AnySetting, Any] = dict.fromkeys(
+            key for keys in _DROPPABLE for key in keys
+        )
+        if fitting := best_plan_with(
+            plan.inputs, changes := everything | {Settings.ctx_size: None}
+        ):
+            found.append(Advice(Suggest.AUTO_EVERYTHING, changes=changes, plan=fitting))
+    return [*found, *_more_ram(plan)][:_MOST_SUGGESTIONS]
 
 
-def _changes(inputs: PlanInputs) -> Iterator[tuple[str, dict[str, Any]]]:
-    request = inputs.request
+def _changes(inputs: PlanInputs) -> Iterator[tuple[Suggest, dict[AnySetting, Any]]]:
+    settings = inputs.settings
     context = choices.given_context(inputs)
     if context and not (inputs.users and inputs.users.context):
         shorter = range(choices.CONTEXT_STEP, context, choices.CONTEXT_STEP)
-        if plan := _largest(shorter, lambda c: best_plan_with(inputs, {"cache.context": c})):
-            yield "A shorter context", {"cache.context": plan.candidate.context}
-    for keys, why in _DROPPABLE.items():
-        if any(map(request.is_given, keys)):
-            yield why, dict.fromkeys(keys)
-    if choices.can_quantize(inputs) and request.cache.type_k != "q4_0":
-        yield "A q4_0 cache, at a cost in quality", {"cache.type_k": "q4_0", "cache.type_v": "q4_0"}
+        if plan := _largest(shorter, lambda c: best_plan_with(inputs, {Settings.ctx_size: c})):
+            yield Suggest.SHORTER_CONTEXT, {Settings.ctx_size: plan.candidate.context}
+    for keys, kind in _DROPPABLE.items():
+        if any(map(settings.is_given, keys)):
+            yield kind, dict.fromkeys(keys)
+    if choices.can_quantize(inputs) and settings.cache_type_k != "q4_0":
+        yield (
+            Suggest.Q4_CACHE,
+            {Settings.cache_type_k: "q4_0", Settings.cache_type_v: "q4_0"},
+        )
 
 
-def _less_for_users(inputs: PlanInputs) -> Iterator[WayOut]:
+def _less_for_users(inputs: PlanInputs) -> Iterator[Advice]:
     users = inputs.users
     if not users:
         return
@@ -88,20 +90,20 @@ def _less_for_users(inputs: PlanInputs) -> Iterator[WayOut]:
     longest = users.context or choices.SHORTEST_USER_CONTEXT
     shorter = range(choices.CONTEXT_STEP, longest, choices.CONTEXT_STEP)
     fewer = range(1, users.conversations)
-    for why, plan in (
-        ("A shorter context for each", _largest(shorter, lambda tokens: plan_for(context=tokens))),
-        ("Fewer users", _largest(fewer, lambda count: plan_for(conversations=count))),
+    for kind, plan in (
+        (Suggest.SHORTER_USER_CONTEXT, _largest(shorter, lambda tokens: plan_for(context=tokens))),
+        (Suggest.FEWER_USERS, _largest(fewer, lambda count: plan_for(conversations=count))),
     ):
         if plan and (fitting := plan.inputs.users):
             text = ":".join(str(part) for part in fitting if part)
-            yield WayOut(why, {}, plan, (("--users", text),))
+            yield Advice(kind, options=[("--users", text)], plan=plan)
 
 
-def _more_ram(plan: Plan) -> Iterator[WayOut]:
+def _more_ram(plan: Plan) -> Iterator[Advice]:
     machine = plan.inputs.machine
     if machine.ram_given and plan.shortfalls == [plan.host]:
         ram_bytes = round_up(machine.ram_bytes + plan.host.short_bytes, GIB)
         larger = replace(plan.inputs, machine=replace(machine, ram_bytes=ram_bytes))
-        why = "More RAM" if ram_bytes <= machine.ram_total_bytes else "A machine with more RAM"
+        kind = Suggest.MORE_RAM if ram_bytes <= machine.ram_total_bytes else Suggest.LARGER_MACHINE
         if fitting := best_plan(larger):
-            yield WayOut(why, {}, fitting, (("--ram", f"{ram_bytes // GIB}G"),))
+            yield Advice(kind, options=[("--ram", f"{ram_bytes // GIB}G")], plan=fitting)

@@ -46,7 +46,7 @@ def place_shares(
 
 def _offloads(evaluation: Evaluation) -> Iterator[_Offload]:
     """More and more in RAM. A block's FFN moves whole: -sm tensor aborts on a part of one."""
-    config, given = evaluation.account.config, evaluation.inputs.request.placement.gpu_layers
+    config, given = evaluation.account.config, evaluation.inputs.settings.gpu_layers
     first, end = offloaded_range(config, given)
     moved: tuple[MovableTensor, ...] = ()
     yield first, end, moved
@@ -69,7 +69,7 @@ def _balanced(
         usage = evaluation.account.usage(place_shares(devices, shares, offload))
         return [d.free_bytes - d.margin_bytes - bytes_at(usage, d.name) for d in devices]
 
-    if given := evaluation.inputs.request.placement.split:
+    if given := evaluation.inputs.settings.tensor_split:
         return place_shares(devices, given, offload) if min(spare_bytes(given)) >= 0 else None
 
     speeds = [device_gbps(machine, device) for device in devices]

@@ -1,146 +1,99 @@
-"""What the user should know about a plan before relying on it."""
+"""Finds what the user should know about a plan before relying on it."""
 
 from collections.abc import Iterator
 
+from llamafit.advice import Advice, Warn
 from llamafit.hardware.machine import place_name
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import is_quantized
+from llamafit.llamacpp.settings import Settings
 from llamafit.memory.vulkan import most_cells_without_flash
 from llamafit.planner.choices import announced_context, given_context, needs_f16, needs_whole_input
 from llamafit.planner.plan import Plan
 from llamafit.speed.prices import FLASH_TYPES, cuda_lacks_kernel
-from llamafit.text import plural
-from llamafit.units import MIB, format_size
+from llamafit.units import MIB
 
 _SHORT_CONTEXT = 4096
 
 
-def warnings(plan: Plan) -> list[str]:
-    found = [*plan.inputs.machine.warnings, *plan.notes, *_of_machine(plan), *_of_settings(plan)]
-    return [*found, *plan.hints] if plan.fits else found  # a refusal has them itself
+def warnings(plan: Plan) -> list[Advice]:
+    found = [*plan.inputs.machine.warnings, *plan.warnings]
+    for check in (_memory, _kv_cache, _batch, _threads, _weights_in_ram, _ram_caches):
+        found += check(plan)
+    return [*found, *plan.hints] if plan.fits else found  # a refusal shows the hints itself
 
 
-def _of_machine(plan: Plan) -> Iterator[str]:
+def _memory(plan: Plan) -> Iterator[Advice]:
     for pool in plan.device_pools:
-        if (
-            (device := pool.device)
-            and not pool.items
-            and device.free_bytes < device.total_bytes // 4
-        ):
-            yield f"{device.name} is left out: only {format_size(device.free_bytes)} of it is free."
+        device = pool.device
+        if device and not pool.items and device.free_bytes < device.total_bytes // 4:
+            yield Advice(Warn.GPU_LEFT_OUT, name=device.name, free_bytes=device.free_bytes)
     machine = plan.inputs.machine
     for pool in plan.pools if plan.fits and not machine.pretend else ():
         free = pool.device.detected_bytes if pool.device else machine.detected_ram_bytes
         if free is not None and pool.planned_bytes > free:
-            option = "--vram" if pool.device else "--ram"
-            name = place_name(pool.name)
-            yield f"{option} allows more than is free: {name} has {format_size(free)} now."
+            option, name = "--vram" if pool.device else "--ram", place_name(pool.name)
+            yield Advice(Warn.LIMIT_ABOVE_FREE, option=option, name=name, free_bytes=free)
     if plan.misplaced_bytes:
-        yield (
-            f"llama-server puts {format_size(plan.misplaced_bytes)} of weights elsewhere than "
-            "planned, so the plan counts them in both places and may be much slower than "
-            "estimated. Add -lv 4 to see where they go."
-        )
+        yield Advice(Warn.MISPLACED_WEIGHTS, size_bytes=plan.misplaced_bytes)
     if plan.paged_bytes:
-        yield (
-            f"{format_size(plan.paged_bytes)} of experts do not fit in RAM and will be read from "
-            "disk as they are needed. Expect it to be slow."
-        )
+        yield Advice(Warn.EXPERTS_ON_DISK, size_bytes=plan.paged_bytes)
 
 
-def _of_settings(plan: Plan) -> Iterator[str]:
-    inputs, cache = plan.inputs, plan.config.cache
-    model = inputs.model
+def _kv_cache(plan: Plan) -> Iterator[Advice]:
+    inputs, cache, model = plan.inputs, plan.config.cache, plan.inputs.model
     on_cuda = any(device.traits.has_cuda_kernels for device in plan.placement.devices)
     if on_cuda and cuda_lacks_kernel(plan.config):
-        yield (
-            f"With K as {cache.type_k} and V as {cache.type_v}, most builds run attention on the "
-            f"CPU, several times slower. Give both one of {', '.join(FLASH_TYPES)}."
+        yield Advice(
+            Warn.MIXED_CACHE_TYPES, type_k=cache.type_k, type_v=cache.type_v, supported=FLASH_TYPES
         )
     if plan.placement.devices and plan.passes_vulkan_limit:
-        most = most_cells_without_flash(model, plan.config.ubatch)
-        yield (
-            f"Without flash attention, Vulkan runs attention on the CPU past {most:,} tokens, many "
-            "times slower. Use -fa on, or a smaller -ub or -c."
-        )
+        tokens = most_cells_without_flash(model, plan.config.ubatch)
+        yield Advice(Warn.VULKAN_ATTENTION_LIMIT, tokens=tokens)
     if is_quantized(cache.type_k) and needs_f16(inputs):
-        yield "This model is known to lose quality with a quantized KV cache."
+        yield Advice(Warn.QUANTIZED_CACHE_QUALITY)
     is_past_training = cache.context // cache.streams > model.trained_context
-    if is_past_training and not inputs.request.cache.stretches_positions:
-        yield (
-            f"The context is past the {model.trained_context:,} tokens that the model was trained "
-            "on. The rest takes memory, and one conversation can use it only with RoPE scaling."
-        )
+    if is_past_training and not inputs.settings.has_rope_scaling:
+        yield Advice(Warn.PAST_TRAINED_CONTEXT, tokens=model.trained_context)
     is_automatic = given_context(inputs) is None and not inputs.users
     if is_automatic and cache.streams > 1 and cache.cells < _SHORT_CONTEXT:
-        yield f"Each slot gets only {cache.cells:,} tokens. Add -kvu to share them, or set -c."
-    yield from _of_batch(plan)
-    yield from _of_threads(plan)
-    yield from _of_weights_in_ram(plan)
-    yield from _of_unreserved_limits(plan)
+        yield Advice(Warn.SHORT_SLOTS, tokens=cache.cells)
 
 
-def _of_unreserved_limits(plan: Plan) -> Iterator[str]:
-    unreserved, planned = plan.unreserved_limits if plan.fits else {}, plan.limits
-    if mib := unreserved.get("cache_ram_mib"):
-        fault = "has no limit in bytes" if mib < 0 else "is more than RAM has room for"
-        yield (
-            f"--cache-ram {mib} {fault}, so the server may run out of RAM as conversations are "
-            f"saved. The plan counts on {format_size(planned.cache_ram_mib * MIB)}: to be safe, "
-            "leave the flag out."
-        )
-    if count := unreserved.get("checkpoints"):
-        size = plan.snapshot.checkpoints_bytes(planned._replace(checkpoints=count))
-        yield (
-            f"--ctx-checkpoints {count} could take {format_size(size)}, so the server may run out "
-            f"of RAM in long conversations. The plan counts on {planned.checkpoints}: to be safe, "
-            "leave the flag out."
-        )
+def _batch(plan: Plan) -> Iterator[Advice]:
+    batch, ubatch = plan.inputs.settings.batch_size, plan.inputs.settings.ubatch_size
+    if batch and ubatch and ubatch > batch:
+        yield Advice(Warn.UBATCH_ABOVE_BATCH, ubatch=ubatch, batch=batch)
+    announced = announced_context(plan.inputs, plan.context)
+    if needs_whole_input(plan.inputs) and plan.config.ubatch < announced:
+        yield Advice(Warn.INPUT_ABOVE_UBATCH, announced=announced, ubatch=plan.config.ubatch)
 
 
-def _of_threads(plan: Plan) -> Iterator[str]:
-    machine, threads = plan.inputs.machine, plan.inputs.request.cpu.threads
-    cores = machine.cores
-    if threads is None or not cores:
+def _threads(plan: Plan) -> Iterator[Advice]:
+    machine, threads = plan.inputs.machine, plan.inputs.settings.threads
+    if threads is None or not machine.cores:
         return
-    if threads <= 0 and cores < (machine.server_threads or 0):
-        yield (
-            f"-t {threads} starts a thread for every CPU, but the server can use only "
-            f"{plural(cores, 'physical core')}. Give -t {cores}, or leave -t out."
-        )
-    if threads > cores:
-        yield (
-            f"-t {threads} is above the {plural(cores, 'physical core')} that the server can use, "
-            f"which can make it many times slower. Give -t {cores}, or leave -t out."
-        )
+    if threads <= 0 and machine.cores < (machine.server_threads or 0):
+        yield Advice(Warn.THREAD_FOR_EVERY_CPU, threads=threads, cores=machine.cores)
+    if threads > machine.cores:
+        yield Advice(Warn.TOO_MANY_THREADS, threads=threads, cores=machine.cores)
 
 
-def _of_weights_in_ram(plan: Plan) -> Iterator[str]:
-    machine, request = plan.inputs.machine, plan.inputs.request
-    size, limit = plan.usage[HOST, "weights"], machine.lockable_bytes
-    if request.host_weights.locked and limit is not None and size > limit:
-        yield (
-            f"mlock cannot lock {format_size(size)} of weights: the MEMLOCK limit is "
-            f"{format_size(limit)}. Raise it with `ulimit -l`, systemd's LimitMEMLOCK or Docker's "
-            "--ulimit memlock=-1."
-        )
-    if machine.numa_nodes > 1 and plan.ram_weight_bytes and not request.cpu.numa:
-        yield (
-            f"This machine has {machine.numa_nodes} NUMA nodes, and a core reads weights on "
-            "another node slowly. Try --numa distribute, or keep to one node with numactl."
-        )
+def _weights_in_ram(plan: Plan) -> Iterator[Advice]:
+    machine, settings = plan.inputs.machine, plan.inputs.settings
+    size_bytes, limit_bytes = plan.usage[HOST, "weights"], machine.lockable_bytes
+    if settings.locks_weights and limit_bytes is not None and size_bytes > limit_bytes:
+        yield Advice(Warn.MLOCK_LIMIT, size_bytes=size_bytes, limit_bytes=limit_bytes)
+    if machine.numa_nodes > 1 and plan.ram_weight_bytes and not settings.numa:
+        yield Advice(Warn.NUMA, nodes=machine.numa_nodes)
 
 
-def _of_batch(plan: Plan) -> Iterator[str]:
-    size, ubatch = plan.inputs.request.batch
-    if size and ubatch and ubatch > size:
-        yield (
-            f"-ub {ubatch} is above -b {size}, so llama-server lowers it to {size}. "
-            f"Give -b {ubatch}, or leave -b out."
-        )
-    longest, announced = plan.config.ubatch, announced_context(plan.inputs, plan.context)
-    if needs_whole_input(plan.inputs) and longest < announced:
-        yield (
-            f"An input to embed or rerank must fit in one micro-batch. The server announces "
-            f"{announced:,} tokens and will refuse more than {longest:,}; -ub and -b raise that."
+def _ram_caches(plan: Plan) -> Iterator[Advice]:
+    unreserved, planned = plan.unreserved_limits if plan.fits else {}, plan.limits
+    if mib := unreserved.get(Settings.cache_ram):
+        yield Advice(Warn.CACHE_RAM_TOO_LARGE, mib=mib, planned_bytes=planned.cache_ram_mib * MIB)
+    if count := unreserved.get(Settings.ctx_checkpoints):
+        size = plan.snapshot.checkpoints_bytes(planned._replace(checkpoints=count))
+        yield Advice(
+            Warn.TOO_MANY_CHECKPOINTS, count=count, size_bytes=size, planned=planned.checkpoints
         )

@@ -7,13 +7,14 @@ from typing import Any
 
 from llamafit.hardware import machine_file
 from llamafit.hardware.machine_file import MachineFile
-from llamafit.launch.alternatives import OfferedCommand, Suggestion
+from llamafit.launch.alternatives import AdvisedCommand
 from llamafit.launch.planning import PlannedLaunch
 from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan, Pool
 from llamafit.report import words
-from llamafit.report.offers import offer_sentence
+from llamafit.report.offers import offer_text, suggestion_text
 from llamafit.report.reasons import explained_flags
+from llamafit.report.warnings import shortfall, warning_texts
 
 SCHEMA = 1
 JsonObject = dict[str, Any]
@@ -29,8 +30,8 @@ def print_json(fields: JsonObject) -> None:
 
 def plan_object(
     planned: PlannedLaunch,
-    suggestions: Sequence[Suggestion] = (),
-    offered: Sequence[OfferedCommand] = (),
+    suggestions: Sequence[AdvisedCommand] = (),
+    offered: Sequence[AdvisedCommand] = (),
     secrets: bool = False,
 ) -> JsonObject:
     plan, command, warnings = planned
@@ -46,9 +47,12 @@ def plan_object(
         "speed": speed_object(plan),
         "pools": [_pool(pool) for pool in plan.pools],
         "decisions": [flag._asdict() for flag in explained_flags(plan)],
-        "warnings": list(warnings),
-        "refusal": None if plan.fits else words.shortfall(plan),
-        "suggestions": [{"why": why, "argv": command.argv} for why, command in suggestions],
+        "warnings": warning_texts(warnings),
+        "refusal": None if plan.fits else shortfall(plan),
+        "suggestions": [
+            {"why": suggestion_text(advice), "argv": command.argv}
+            for advice, command in suggestions
+        ],
         "offers": [_offer(plan, each) for each in offered],
     }
 
@@ -69,14 +73,15 @@ def _four_digits(value: float) -> float:
     return float(f"{value:.4g}")
 
 
-def _offer(plan: Plan, offered: OfferedCommand) -> JsonObject:
+def _offer(plan: Plan, offered: AdvisedCommand) -> JsonObject:
     offer, command = offered
+    other: Plan = offer.facts["plan"]
     return {
-        "why": f"{offer_sentence(plan, offer)}.",
+        "why": f"{offer_text(plan, offer)}.",
         "argv": command.argv,
-        "gain": round(offer.gain, 2),
-        "context": offer.plan.context,
-        "speed": speed_object(offer.plan),
+        "gain": round(offer.facts["gain"], 2),
+        "context": other.context,
+        "speed": speed_object(other),
     }
 
 
@@ -136,6 +141,6 @@ def machine_object(described: MachineFile) -> JsonObject:
         "pools": [*pools, host],
         "devices": devices,
         "measurements": [measurement._asdict() for measurement in machine.measurements],
-        "warnings": list(described.machine.warnings),
+        "warnings": warning_texts(described.machine.warnings),
         **machine_file.to_json(described),
     }

@@ -21,14 +21,14 @@ _REASON_COLUMN = 24
 
 
 def show_explanation(page: Page, job: Job, explanation: Explanation) -> None:
-    (plan, command, warnings), grid, depth_speeds, ways_out, offered = explanation
+    (plan, command, warnings), grid, depth_speeds, suggested, offered = explanation
     show_table(page, plan)
     if warnings:
         page.line()
         page.warnings(warnings)
     if not plan.fits:
         show_grid(page, plan, grid)
-        show_refusal(page, plan, ways_out)
+        show_refusal(page, plan, suggested)
         return
     if plan.placement.devices:
         show_layers(page, plan)

@@ -7,10 +7,10 @@ from rich.text import Text
 from llamafit.model.library import StoredModel
 from llamafit.multi.library import ListedPlan, Listing
 from llamafit.planner.plan import Plan
-from llamafit.report import words
 from llamafit.report.as_json import JsonObject, speed_object
 from llamafit.report.page import BAD, CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
 from llamafit.report.speeds import context_label, rate
+from llamafit.report.warnings import shortfall, warning_texts
 from llamafit.text import plural
 from llamafit.units import format_size
 
@@ -129,7 +129,7 @@ def listing_object(listing: Listing) -> JsonObject:
         "models": [_model_object(row) for row in listing.rows],
         "strays": listing.strays,
         "searched": listing.searched,
-        "warnings": list(listing.machine.warnings),
+        "warnings": warning_texts(listing.machine.warnings),
     }
 
 
@@ -145,7 +145,7 @@ def _model_object(row: ListedPlan) -> JsonObject:
         "context": fitting.candidate.context if fitting else 0,
         "spilled": fitting.ram_weight_bytes if fitting else 0,
         "speed": speed_object(fitting) if fitting else None,
-        "refusal": words.shortfall(plan) if plan and not fitting else problem,
+        "refusal": shortfall(plan) if plan and not fitting else problem,
         "projector": model.projector,
         "drafts": list(model.drafts),
         "adapters": list(model.adapters),

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
+from llamafit.advice import Advice
 from llamafit.hardware.machine import place_name
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.command import words_of
 from llamafit.multi.joint_plan import LeftOut
 from llamafit.multi.models import SeveralPlans
 from llamafit.multi.router import PlannedRouter
-from llamafit.report import words
 from llamafit.report.as_json import JsonObject, plan_object, planless
 from llamafit.report.listing import (
     SPEED_TITLES,
@@ -20,6 +20,7 @@ from llamafit.report.listing import (
 )
 from llamafit.report.page import BAD, HEADING, QUIET, Cell, Page, styled, titles
 from llamafit.report.table import gib
+from llamafit.report.warnings import shortfall, warning_texts
 from llamafit.shell import ShellCommand
 from llamafit.text import plural
 from llamafit.units import GIB, format_size
@@ -86,7 +87,7 @@ def typed_command(planned: PlannedRouter, secrets: bool) -> ShellCommand:
 
 def why_left_out(why: LeftOut) -> str:
     if why.nearest:
-        return f"it does not fit. {words.shortfall(why.nearest)}"
+        return f"it does not fit. {shortfall(why.nearest)}"
     if why.problem:
         return why.problem
     if not why.beside:
@@ -120,7 +121,7 @@ def router_object(planned: PlannedRouter, secrets: bool) -> JsonObject:
     }
 
 
-def several_object(several: SeveralPlans, warnings: list[str]) -> JsonObject:
+def several_object(several: SeveralPlans, warnings: list[Advice]) -> JsonObject:
     pools = several.joint.pools
     models = []
     for name, planned in several.launches.items():
@@ -137,6 +138,6 @@ def several_object(several: SeveralPlans, warnings: list[str]) -> JsonObject:
             {"name": pool, "available": pools.capacity[pool], "planned": several.peak_bytes(pool)}
             for pool in pools.shown
         ],
-        warnings=warnings,
+        warnings=warning_texts(warnings),
         refusal=None if several.launches else NOTHING_TO_SERVE,
     )

@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from llamafit.advice import Advice
+from llamafit.report.warnings import warning_text
 from llamafit.shell import ShellCommand
 from llamafit.text import is_ascii, printable
 
@@ -80,9 +82,9 @@ class Page:
             start = (" " * hang,) if index else (" " * indent, label)
             self.line(Text.assemble(*start, (line, style)))
 
-    def warnings(self, warnings: Iterable[str]) -> None:
+    def warnings(self, warnings: Iterable[Advice]) -> None:
         for warning in warnings:
-            self.prose(warning, label=styled("Warning: ", CAUTION))
+            self.prose(warning_text(warning), label=styled("Warning: ", CAUTION))
 
     def heading(self, text: str) -> None:
         self.line()

@@ -7,6 +7,7 @@ from llamafit.planner.plan import where
 from llamafit.report import words
 from llamafit.report.as_json import JsonObject
 from llamafit.report.page import BAD, CAUTION, GOOD, HEADING, QUIET, Page, styled, titles
+from llamafit.report.warnings import shortfall
 from llamafit.shell import ShellCommand
 from llamafit.units import format_size, format_tokens
 
@@ -20,7 +21,7 @@ def show_quants(page: Page, comparison: QuantComparison) -> None:
     else:
         tag, _, plan = comparison.quants[0]
         page.line()
-        page.prose(f"No quant fits. With {tag}: {words.shortfall(plan)}", 0, BAD)
+        page.prose(f"No quant fits. With {tag}: {shortfall(plan)}", 0, BAD)
 
 
 def _show_table(page: Page, repo: str, quants: Sequence[Quant], best: Quant | None) -> None:

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from llamafit.advice import Reason
 from llamafit.launch.flags import spelled_decisions
-from llamafit.planner.plan import Cause, Decision, Plan
+from llamafit.llamacpp.settings import AnySetting, Settings
+from llamafit.planner.plan import Decision, Plan
 from llamafit.report import words
 from llamafit.report.tradeoffs import TUNED, tradeoff
 from llamafit.text import plural
@@ -23,7 +25,7 @@ def explained_flags(plan: Plan) -> list[ExplainedFlag]:
     found = []
     for decision, argument in spelled_decisions(plan):
         flag, *values = argument.words
-        reason = TUNED if decision.cause is Cause.TUNED else _REASONS[decision.setting]
+        reason = TUNED if decision.reason.kind is Reason.TUNED else _REASONS[decision.setting]
         if isinstance(reason, str):
             text = tradeoff(plan, decision) or reason
         else:
@@ -39,9 +41,9 @@ def _total(plan: Plan, kind: str) -> str:
 def _context(plan: Plan, decision: Decision) -> str:
     why = tradeoff(plan, decision) or "All that the model was trained on."
     is_cut = plan.config.cache.cells < plan.config.model.trained_context
-    if decision.cause is Cause.BEST and is_cut and not plan.config.generates:
+    if decision.reason.kind is Reason.BEST and is_cut and not plan.config.generates:
         why = "Enough for the inputs of an embedder. Give -c for longer ones."
-    if decision.cause is Cause.FOLLOWS_USER:
+    if decision.reason.kind is Reason.FOLLOWS_USER:
         why = "The tokens that you gave each conversation, times their number."
     cells, cell_bytes, window_bytes = plan.kv_parts
     if not cell_bytes:
@@ -52,7 +54,7 @@ def _context(plan: Plan, decision: Decision) -> str:
 
 
 def _key_type(plan: Plan, decision: Decision) -> str:
-    if decision.cause is Cause.FOLLOWS_USER:
+    if decision.reason.kind is Reason.FOLLOWS_USER:
         return "Follows the type that you gave, as far as it can: most builds need a matching pair."
     if not plan.config.model.has_kv:
         return "The server's default. This model has no KV cache."
@@ -67,9 +69,9 @@ def _value_type(plan: Plan, decision: Decision) -> str:
 
 def _layers(plan: Plan, decision: Decision) -> str:
     layer_count = plan.config.layer_count
-    if decision.cause is Cause.NO_GPU:
+    if decision.reason.kind is Reason.NO_GPU:
         return "No GPU is in use."
-    if decision.cause is Cause.BEST:
+    if decision.reason.kind is Reason.BEST:
         return f"Every layer: {plural(layer_count - 1, 'block')} + the output layer."
     return f"{decision.value} of {layer_count} layers: the most whose attention and cache fit."
 
@@ -114,7 +116,7 @@ def _unified_kv(plan: Plan, decision: Decision) -> str:
 
 
 def _devices(plan: Plan, decision: Decision) -> str:
-    if decision.cause is Cause.SLOWER and not decision.alternative:
+    if decision.reason.kind is Reason.SLOWER and "rejected" not in decision.reason.facts:
         return f"{decision.value[0]} comes first: it has the best link, and does every upload."
     return tradeoff(plan, decision) or "Only the devices that the plan counts on."
 
@@ -124,7 +126,7 @@ def _main_gpu(plan: Plan, decision: Decision) -> str:
 
 
 def _prompt_cache(plan: Plan, decision: Decision) -> str:
-    if decision.cause is Cause.UNUSED:
+    if decision.reason.kind is Reason.UNUSED:
         return _NO_CONVERSATIONS
     why = tradeoff(plan, decision) or "The server's default fits."
     if decision.value > plan.inputs.build.default_cache_ram_mib:
@@ -143,7 +145,7 @@ def _prompt_cache(plan: Plan, decision: Decision) -> str:
 
 def _checkpoints(plan: Plan, decision: Decision) -> str:
     snapshot = plan.snapshot
-    if decision.cause is Cause.UNUSED:
+    if decision.reason.kind is Reason.UNUSED:
         return _NO_CONVERSATIONS
     if not snapshot.checkpoint_bytes:
         return "The server's default. This model makes none."
@@ -172,7 +174,7 @@ def _lazy_table(plan: Plan, decision: Decision) -> str:
 
 
 def _draft_device(plan: Plan, decision: Decision) -> str:
-    if decision.cause == Cause.REQUIRED:
+    if decision.reason.kind == Reason.REQUIRED:
         return "The draft uses tensors of the model's last layers, so it runs where they are."
     return "The draft stays whole on the device that has the most room."
 
@@ -182,34 +184,38 @@ def _draft_layers(plan: Plan, decision: Decision) -> str:
 
 
 # A plain text stands where the decision gave nothing up.
-_REASONS: dict[str, str | Callable[[Plan, Decision], str]] = {
-    "placement.gpu_layers": _layers,
-    "placement.devices": _devices,
-    "placement.main_gpu": _main_gpu,
-    "placement.split": _split,
-    "placement.overrides": _overrides,
-    "cache.context": _context,
-    "cache.type_k": _key_type,
-    "cache.type_v": _value_type,
-    "cache.slots": _slots,
-    "cache.shared": _unified_kv,
-    "cache.flash": "The plan needs flash attention, and `auto` could turn it off.",
-    "batch.ubatch": "An input has to fit in one micro-batch, so that is as long as it can be.",
-    "batch.size": "The server would lower -ub to this.",
-    "host_weights.load_mode": "The weights in RAM are pinned.",
-    "draft.type_k": "A smaller cache for the draft changes no answer.",
-    "draft.type_v": "V follows K.",
-    "host_caches.cache_ram_mib": _prompt_cache,
-    "host_caches.checkpoints": _checkpoints,
-    "host_weights.repack": _no_repack,
-    "host_weights.no_host": "Weights in pinned RAM would count against the GPU driver's limit.",
-    "host_weights.mmap": "With the file mapped, this build gives Metal the CPU's tensors too.",
-    "cpu.threads": _threads,
-    "fit": "The server's own fitting would change the plan.",
-    "projector.batch_tokens": "Images are encoded one at a time, since each takes its own buffers.",
-    "projector.offload": "The plan uses no GPU.",
-    "host_weights.lazy_mode": _lazy_table,
-    "draft.kinds": "The kind of draft that the file's header describes.",
-    "draft.devices": _draft_device,
-    "draft.gpu_layers": _draft_layers,
+_REASONS: dict[AnySetting, str | Callable[[Plan, Decision], str]] = {
+    Settings.gpu_layers: _layers,
+    Settings.devices: _devices,
+    Settings.main_gpu: _main_gpu,
+    Settings.tensor_split: _split,
+    Settings.override_tensor: _overrides,
+    Settings.ctx_size: _context,
+    Settings.cache_type_k: _key_type,
+    Settings.cache_type_v: _value_type,
+    Settings.parallel: _slots,
+    Settings.kv_unified: _unified_kv,
+    Settings.flash_attn: "The plan needs flash attention, and `auto` could turn it off.",
+    Settings.ubatch_size: (
+        "An input has to fit in one micro-batch, so that is as long as it can be."
+    ),
+    Settings.batch_size: "The server would lower -ub to this.",
+    Settings.load_mode: "The weights in RAM are pinned.",
+    Settings.cache_type_k_draft: "A smaller cache for the draft changes no answer.",
+    Settings.cache_type_v_draft: "V follows K.",
+    Settings.cache_ram: _prompt_cache,
+    Settings.ctx_checkpoints: _checkpoints,
+    Settings.repack: _no_repack,
+    Settings.no_host: "Weights in pinned RAM would count against the GPU driver's limit.",
+    Settings.mmap: "With the file mapped, this build gives Metal the CPU's tensors too.",
+    Settings.threads: _threads,
+    Settings.fit: "The server's own fitting would change the plan.",
+    Settings.mtmd_batch_max_tokens: (
+        "Images are encoded one at a time, since each takes its own buffers."
+    ),
+    Settings.mmproj_offload: "The plan uses no GPU.",
+    Settings.lazy_mode: _lazy_table,
+    Settings.spec_type: "The kind of draft that the file's header describes.",
+    Settings.devices_draft: _draft_device,
+    Settings.gpu_layers_draft: _draft_layers,
 }

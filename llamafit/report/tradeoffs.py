@@ -1,10 +1,13 @@
 """What a plan gave up, and why: a sentence for each decision that has an alternative."""
 
 from collections.abc import Callable
+from typing import Any
 
+from llamafit.advice import Reason
 from llamafit.launch.flags import spelled_decisions
 from llamafit.llamacpp.command import words_of
-from llamafit.planner.plan import Alternative, Cause, Decision, Plan
+from llamafit.llamacpp.settings import AnySetting, Settings
+from llamafit.planner.plan import Decision, Plan
 from llamafit.report.offers import differences
 from llamafit.text import plural
 from llamafit.units import MIB, format_size
@@ -19,44 +22,44 @@ def tradeoffs(plan: Plan) -> list[str]:
 
 
 def _tuned(plan: Plan) -> str:
-    tuned = [a for decision, a in spelled_decisions(plan) if decision.cause is Cause.TUNED]
+    tuned = [a for decision, a in spelled_decisions(plan) if decision.reason.kind is Reason.TUNED]
     return f"{' '.join(words_of(tuned))}: {TUNED}" if tuned else ""
 
 
 def tradeoff(plan: Plan, decision: Decision) -> str:
     """Empty where nothing was given up."""
-    if decision.alternative is None:
+    if "rejected" not in decision.reason.facts:
         return ""
-    return _SENTENCES[decision.setting](plan, decision, decision.alternative)
+    return _SENTENCES[decision.setting](plan, decision, decision.reason.facts["rejected"])
 
 
-def _with(plan: Plan, decision: Decision, lost: Alternative, flags: str) -> str:
+def _compare(plan: Plan, decision: Decision, flags: str) -> str:
     """What the user would get by adding these flags."""
     is_shared = plan.config.machine != plan.inputs.machine
     start = f"With {flags} in its share of memory" if is_shared else f"With {flags}"
-    if not (other := lost.best_plan()):
+    if not (other := decision.reason.facts["search"]()):
         return f"{start}, it does not fit."
     phrases = differences(plan, other, apart_from=decision.setting)
     return f"{start}: {', '.join(phrases)}." if phrases else f"{start}, it is about as fast."
 
 
-def _context(plan: Plan, decision: Decision, lost: Alternative) -> str:
+def _context(plan: Plan, decision: Decision, rejected: Any) -> str:
     tokens = f"{decision.value:,} tokens"
-    if decision.cause is Cause.LEAVES_ROOM:
-        return f"{tokens} of {lost.value:,}, to leave room for other models. Set it with -c."
-    return f"{tokens}. {_with(plan, decision, lost, f'-c {lost.value}')}"
+    if decision.reason.kind is Reason.LEAVES_ROOM:
+        return f"{tokens} of {rejected:,}, to leave room for other models. Set it with -c."
+    return f"{tokens}. {_compare(plan, decision, f'-c {rejected}')}"
 
 
-def _cache_type(plan: Plan, decision: Decision, lost: Alternative) -> str:
-    return f"{decision.value} cache. {_with(plan, decision, lost, f'-ctk {lost.value}')}"
+def _cache_type(plan: Plan, decision: Decision, rejected: Any) -> str:
+    return f"{decision.value} cache. {_compare(plan, decision, f'-ctk {rejected}')}"
 
 
-def _layers(plan: Plan, decision: Decision, lost: Alternative) -> str:
-    layers = plural(lost.value - decision.value, "whole layer")
+def _layers(plan: Plan, decision: Decision, rejected: Any) -> str:
+    layers = plural(rejected - decision.value, "whole layer")
     return f"In RAM: {layers}. The GPUs have no room for more."
 
 
-def _overrides(plan: Plan, decision: Decision, lost: Alternative) -> str:
+def _overrides(plan: Plan, decision: Decision, rejected: Any) -> str:
     if not decision.value:
         return "No pipelining, to save its buffers: long prompts use one card at a time."
     parts = []
@@ -66,71 +69,71 @@ def _overrides(plan: Plan, decision: Decision, lost: Alternative) -> str:
     return f"In RAM: {' and '.join(parts)}, so that attention stays on the GPU."
 
 
-def _devices(plan: Plan, decision: Decision, lost: Alternative) -> str:
+def _devices(plan: Plan, decision: Decision, rejected: Any) -> str:
     sentences = []
-    for cause, why in (
-        (Cause.NO_ROOM, "no room for a layer"),
-        (Cause.SLOWER, "the plan is faster without"),
-        (Cause.FOLLOWS_USER, "-ngl 0 offloads no layer"),
+    for reason, why in (
+        (Reason.NO_ROOM, "no room for a layer"),
+        (Reason.SLOWER, "the plan is faster without"),
+        (Reason.FOLLOWS_USER, "-ngl 0 offloads no layer"),
     ):
-        if names := [device.name for device in lost.value if device.cause is cause]:
+        if names := [device.name for device in rejected if device.reason is reason]:
             sentences.append(f"{', '.join(names)} left out: {why}.")
     return " ".join(sentences)
 
 
-def _slots(plan: Plan, decision: Decision, lost: Alternative) -> str:
-    instead = _with(plan, decision, lost, f"-np {lost.value} -kvu")
+def _slots(plan: Plan, decision: Decision, rejected: Any) -> str:
+    instead = _compare(plan, decision, f"-np {rejected} -kvu")
     return f"{plural(decision.value, 'slot')}. {instead}"
 
 
-def _ubatch(plan: Plan, decision: Decision, lost: Alternative) -> str:
-    return f"Micro-batch of {decision.value}. {_with(plan, decision, lost, f'-ub {lost.value}')}"
+def _ubatch(plan: Plan, decision: Decision, rejected: Any) -> str:
+    return f"Micro-batch of {decision.value}. {_compare(plan, decision, f'-ub {rejected}')}"
 
 
-def _pinning(plan: Plan, decision: Decision, lost: Alternative) -> str:
-    flags = "--mmap" if decision.setting == "host_weights.mmap" else "--load-mode mmap"
-    instead = _with(plan, decision, lost, flags)
+def _pinning(plan: Plan, decision: Decision, rejected: Any) -> str:
+    flags = "--mmap" if decision.setting == Settings.mmap else "--load-mode mmap"
+    instead = _compare(plan, decision, flags)
     return f"The weights in RAM are pinned, so the start is slower. {instead}"
 
 
-def _draft_cache_type(plan: Plan, decision: Decision, lost: Alternative) -> str:
-    instead = _with(plan, decision, lost, f"-ctkd {lost.value} -ctvd {lost.value}")
+def _draft_cache_type(plan: Plan, decision: Decision, rejected: Any) -> str:
+    instead = _compare(plan, decision, f"-ctkd {rejected} -ctvd {rejected}")
     return f"{decision.value} cache for the draft, which changes no answer. {instead}"
 
 
-def _flash(plan: Plan, decision: Decision, lost: Alternative) -> str:
+def _flash(plan: Plan, decision: Decision, rejected: Any) -> str:
     return "No flash attention: it does not work for this model here."
 
 
-def _projector(plan: Plan, decision: Decision, lost: Alternative) -> str:
-    if decision.cause is Cause.NO_GPU:
+def _projector(plan: Plan, decision: Decision, rejected: Any) -> str:
+    if decision.reason.kind is Reason.NO_GPU:
         return ""
-    if decision.cause is Cause.UNSUPPORTED:
+    if decision.reason.kind is Reason.UNSUPPORTED:
         return "Projector on the CPU: it can only use the first GPU."
-    instead = _with(plan, decision, lost, "--mmproj-offload")
+    instead = _compare(plan, decision, "--mmproj-offload")
     return f"Projector on the CPU, which slows images. {instead}"
 
 
-def _checkpoints(plan: Plan, decision: Decision, lost: Alternative) -> str:
+def _checkpoints(plan: Plan, decision: Decision, rejected: Any) -> str:
     each = format_size(plan.snapshot.checkpoint_bytes)
     if not decision.value:
         return f"No checkpoints, so most turns start over: each takes {each}, {_ram_left(plan)}."
     count = plural(decision.value, "checkpoint")
-    return f"{count} a slot, not {lost.value}: each takes {each} of RAM."
+    return f"{count} a slot, not {rejected}: each takes {each} of RAM."
 
 
-def _prompt_cache(plan: Plan, decision: Decision, lost: Alternative) -> str:
+def _prompt_cache(plan: Plan, decision: Decision, rejected: Any) -> str:
     if not decision.value:
         least = format_size(plan.snapshot.least_prompt_cache_bytes(plan.limits.checkpoints))
         return (
             "No prompt cache, so a conversation that loses its slot starts over: "
             f"the smallest would take {least}, {_ram_left(plan)}."
         )
-    sizes = f"{format_size(decision.value * MIB)}, not {format_size(lost.value * MIB)}"
+    sizes = f"{format_size(decision.value * MIB)}, not {format_size(rejected * MIB)}"
     peak_bytes = plan.host.bytes_of("prompt_cache")
     if peak_bytes > decision.value * MIB:  # as the table has it
         sizes += f" ({format_size(peak_bytes)} at its peak)"
-    if decision.cause is Cause.LEAVES_ROOM:
+    if decision.reason.kind is Reason.LEAVES_ROOM:
         return f"Prompt cache of {sizes}, to leave RAM for other programs."
     return f"Prompt cache of {sizes}: that is what RAM has room for."
 
@@ -144,19 +147,19 @@ def _ram_left(plan: Plan) -> str:
 
 
 # In the order in which the table lists them.
-_SENTENCES: dict[str, Callable[[Plan, Decision, Alternative], str]] = {
-    "cache.context": _context,
-    "cache.type_k": _cache_type,
-    "placement.overrides": _overrides,
-    "placement.gpu_layers": _layers,
-    "placement.devices": _devices,
-    "cache.slots": _slots,
-    "batch.ubatch": _ubatch,
-    "host_weights.load_mode": _pinning,
-    "host_weights.mmap": _pinning,
-    "draft.type_k": _draft_cache_type,
-    "cache.flash": _flash,
-    "projector.offload": _projector,
-    "host_caches.checkpoints": _checkpoints,
-    "host_caches.cache_ram_mib": _prompt_cache,
+_SENTENCES: dict[AnySetting, Callable[[Plan, Decision, Any], str]] = {
+    Settings.ctx_size: _context,
+    Settings.cache_type_k: _cache_type,
+    Settings.override_tensor: _overrides,
+    Settings.gpu_layers: _layers,
+    Settings.devices: _devices,
+    Settings.parallel: _slots,
+    Settings.ubatch_size: _ubatch,
+    Settings.load_mode: _pinning,
+    Settings.mmap: _pinning,
+    Settings.cache_type_k_draft: _draft_cache_type,
+    Settings.flash_attn: _flash,
+    Settings.mmproj_offload: _projector,
+    Settings.ctx_checkpoints: _checkpoints,
+    Settings.cache_ram: _prompt_cache,
 }

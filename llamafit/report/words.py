@@ -1,10 +1,8 @@
 """Short phrases about a plan, shared by the table and the JSON."""
 
 from llamafit.hardware.chips import short_name
-from llamafit.hardware.machine import place_name
 from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan, Pool
-from llamafit.units import GIB, format_size, round_up
 
 LABELS = {
     "weights": "Weights",
@@ -57,28 +55,3 @@ def speed_change(ratio: float) -> str:
 
 def speed_legend(absolute: bool) -> str:
     return "speeds are estimates" if absolute else "%: estimated speed against the best"
-
-
-def shortfall(plan: Plan) -> str:
-    sentences = []
-    for pool in plan.shortfalls:
-        margin = f" and a margin of {format_size(pool.margin_bytes)}" if pool.margin_bytes else ""
-        sentences.append(
-            f"{place_name(pool.name)} is short by "
-            f"{format_size(pool.short_bytes)}: it has {format_size(pool.available_bytes)} "
-            f"for {format_size(pool.planned_bytes)}{margin}."
-        )
-    if not sentences:
-        return "--gpu-only was given, and there is no GPU to use."
-    if plan.inputs.request.placement.gpu_only and plan.vram_needed_bytes:
-        sentences.append(_vram_that_would_do(plan))
-    return " ".join([*sentences, *plan.hints])
-
-
-def _vram_that_would_do(plan: Plan) -> str:
-    size = f"{round_up(plan.vram_needed_bytes, GIB) // GIB} GiB"
-    if len(plan.placement.devices) > 1:
-        vram = f"About {size} of VRAM across these cards"
-    else:
-        vram = f"An idle card with {size} of VRAM"
-    return f"{vram} would do, for {plan.context:,} tokens in a {cache_type(plan)} cache."

@@ -37,7 +37,7 @@ def conditions_of(
     config: Configuration, main_gpu: Device | None, constants: Constants
 ) -> Conditions:
     cache = config.cache
-    helper = main_gpu if config.host_weights.op_offload else None
+    helper = main_gpu if config.settings.op_offload else None
     return Conditions(
         config.machine,
         constants,
@@ -65,7 +65,7 @@ def cuda_lacks_kernel(config: Configuration) -> bool:
 
 
 def _upload_byte_seconds(config: Configuration, main_gpu: Device, constants: Constants) -> float:
-    mapped = is_mapped(config, Placement((main_gpu,), (0,), 0)) or config.host_weights.no_host
+    mapped = is_mapped(config, Placement((main_gpu,), (0,), 0)) or config.settings.no_host
     return 1e-9 / upload_gbps(config.machine, main_gpu, mapped, constants)
 
 

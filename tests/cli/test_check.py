@@ -9,8 +9,7 @@ import psutil
 import pytest
 
 from llamafit.hardware import macos, windows
-from llamafit.launch.planning import PlannedLaunch
-from llamafit.launch.record import launches
+from llamafit.launch.record import launches, record_plan
 from llamafit.llamacpp.command import Command
 from llamafit.measure import check as run
 from llamafit.measure.check import CheckResult
@@ -138,7 +137,7 @@ def test_a_host_that_went_over_beside_a_card_is_told_its_ram():
     verdict = CheckResult(
         [PoolReading(card, 0), PoolReading(host, host.planned_bytes + 1024 * MIB)], []
     )
-    assert (verdict.held, verdict.margin_bytes, verdict.ram_bytes) == (False, None, 3072 * MIB)
+    assert (verdict.passed, verdict.margin_bytes, verdict.ram_bytes) == (False, None, 3072 * MIB)
 
 
 @pytest.mark.parametrize("flag", ["--context-shift", "--cache-reuse 64"])
@@ -191,7 +190,7 @@ def test_mapped_weights_count_once(monkeypatch, platform):
     monkeypatch.setattr(windows, "private_working_set_bytes", lambda pid: own_bytes)
     monkeypatch.setattr(macos, "footprint_bytes", lambda pid: own_bytes)
     monkeypatch.setattr(psutil.Process, "children", lambda *_, **__: [])
-    meter = MemoryMeter(record(PlannedLaunch(plan, Command((), (), (), ()), []), os.getpid()), [])
+    meter = MemoryMeter(record_plan(plan, Command((), (), (), ()), os.getpid()), [])
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", platform)
         meter.sample([])

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from llamafit.llamacpp.presets import parse_preset
 from llamafit.report import progress as delayed_progress
 from tests import support
 from tests.lab.hollow import archs
@@ -160,7 +159,7 @@ def test_the_routers_config(cli, home, monkeypatch):
     line = "config", "router", home / "models", home / "hub", *PRETEND
     result = cli(*line, "--jinja", "--temp", "0.1", "--api-key", "hunter2")
     assert "--models-max 2" in result.out and "hunter2" not in result.out + result.err
-    sections = parse_preset(result.out, "")
+    sections = support.parsed_preset(result.out)
     assert list(sections) == ["eyes", "lab/moe:Q4_K_XL"] and "mmproj" in sections["eyes"]
     for section in sections.values():
         assert (section["ctx-size"], section["jinja"], section["temp"]) == ("1024", "true", "0.1")

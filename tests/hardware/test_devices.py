@@ -12,7 +12,7 @@ from llamafit.hardware import detect
 from llamafit.hardware import nvidia as nvml
 from llamafit.hardware.nvidia import NvmlCard
 from llamafit.hardware.ram import Ram, detect_ram
-from llamafit.llamacpp.request import Request
+from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 from llamafit.units import GIB, MIB
 from tests import support
@@ -30,7 +30,7 @@ def detected(monkeypatch):
         monkeypatch.setattr(detect, "read_cards", lambda: list(cards))
         monkeypatch.setattr(detect, "detect_ram", lambda: Ram(ram_gib * GIB, (ram_gib - 8) * GIB))
         text = "\n  ".join(["ggml_cuda_init: found devices:\nAvailable devices:", *lines])
-        return detect.detect(Options(**options), Request(), support.Lister(text), {})
+        return detect.detect(Options(**options), Settings(), support.Lister(text), {})
 
     return run
 
@@ -79,7 +79,7 @@ def test_a_cpu_only_build_on_a_machine_with_a_gpu(detected):
 def test_a_mac_with_no_server(monkeypatch):
     monkeypatch.setattr(detect, "_is_apple_silicon", lambda: True)
     monkeypatch.setattr(detect, "detect_ram", lambda: Ram(64 * GIB, 50 * GIB))
-    (device,) = detect.detect(Options(), Request(), None, {}).devices
+    (device,) = detect.detect(Options(), Settings(), None, {}).devices
     assert (device.backend, device.pool, device.free_bytes) == ("Metal", "host", 53084 * MIB)
 
 

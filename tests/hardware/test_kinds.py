@@ -6,7 +6,7 @@ import pytest
 
 from llamafit.hardware import detect
 from llamafit.hardware.ram import Ram
-from llamafit.llamacpp.request import Request
+from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 from llamafit.units import GIB
 from tests import support
@@ -20,6 +20,6 @@ def test_the_kinds_and_the_devices_in_use(monkeypatch, case):
     monkeypatch.setattr(detect, "read_cards", list)
     monkeypatch.setattr(detect, "read_gpus", list)
     monkeypatch.setattr(detect, "detect_ram", lambda: Ram(ram_bytes, ram_bytes // 2))
-    machine = detect.detect(Options(), Request(), support.Lister(case["lines"]), {})
+    machine = detect.detect(Options(), Settings(), support.Lister(case["lines"]), {})
     assert [d.name for d in machine.as_listed if not d.integrated] == case["discrete"]
     assert [d.name for d in machine.devices] == case.get("used", case["discrete"])

@@ -15,7 +15,7 @@ from llamafit.hardware.machine import Device
 from llamafit.hardware.nvidia import NvmlCard
 from llamafit.hardware.ram import Ram
 from llamafit.hardware_options import Link
-from llamafit.llamacpp.request import Request
+from llamafit.llamacpp.settings import Settings
 from llamafit.options import OPTIONS, make_options
 from llamafit.units import GIB, MIB
 from tests import support
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("cli")
 
 def machine(**texts):
     given = {option: [texts[option.field]] for option in OPTIONS if option.field in texts}
-    return detect(make_options(given, {}), Request(), None, {})
+    return detect(make_options(given, {}), Settings(), None, {})
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from llamafit.hardware import ram as host
 from llamafit.hardware.macos import default_metal_limit_bytes
 from llamafit.hardware.nvidia import NvmlCard
 from llamafit.llamacpp import process
-from llamafit.llamacpp.request import Request
+from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 from llamafit.planner.decisions import solve
 from llamafit.units import GIB, MIB, Size
@@ -62,7 +62,7 @@ def amdgpu(vram_mib, gtt_mib, apu, used_mib=300):
 
 def detected(*lines, environment=None, **options):
     lister = support.Lister("".join(f"  {line}\n" for line in lines))
-    return detect.detect(Options(**options), Request(), lister, environment or {})
+    return detect.detect(Options(**options), Settings(), lister, environment or {})
 
 
 def strix_halo(backend, total_mib, free_mib):

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from llamafit.cli.options import ARITIES, BY_NAME
 from llamafit.errors import InputError
-from llamafit.llamacpp import flags
-from llamafit.llamacpp.arguments import read_arguments, split_line, to_request
+from llamafit.llamacpp.arguments import read_arguments, split_line, to_settings, usual_arity
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.help_text import parse_help
+from llamafit.llamacpp.settings import BY_FLAG, MODEL_SOURCES, SETTINGS, Settings
 from tests import support
 
 MODEL = support.zoo("tiny-moe")
@@ -110,15 +110,13 @@ def test_every_alias_that_a_build_lists_is_known(lab, build):
     build = parse_help(text := subprocess.check_output(argv, text=True))
     for entry in text.splitlines():
         names = [word for word in entry.replace(",", " ").split()[:6] if word in build.arities]
-        if entry.startswith("-") and names and names[0] in flags.BY_NAME:
+        if entry.startswith("-") and names and names[0] in BY_FLAG:
             listed = re.match(r"(?:-[\w.-]+,\s+)*-[\w.-]+", entry)[0]
-            assert set(listed.replace(",", " ").split()) <= flags.BY_NAME.keys()
+            assert set(listed.replace(",", " ").split()) <= BY_FLAG.keys()
     assert not ARITIES.keys() & build.arities.keys() - {"-h", "--help"}
 
 
-WORDS = st.sampled_from(
-    [*flags.BY_NAME, *ARITIES, "--", "-1", "0", "1,1", "32k", "a=CPU", "", "8G"]
-)
+WORDS = st.sampled_from([*BY_FLAG, *ARITIES, "--", "-1", "0", "1,1", "32k", "a=CPU", "", "8G"])
 
 
 @given(st.lists(WORDS | st.text(max_size=6) | st.builds("{}={}".format, WORDS, WORDS), max_size=6))
@@ -128,10 +126,10 @@ def test_any_line_is_read_or_refused(words):
         for name, *texts in line.own:
             if texts and name in BY_NAME:
                 BY_NAME[name].read(texts, name)
-        request = to_request(arguments := read_arguments(line, Capabilities(), {}))
+        settings = to_settings(arguments := read_arguments(line, Capabilities(), {}))
         # What the server is given means the same as what was typed.
         known = [word for argument in arguments if argument.flag for word in argument.words]
-        assert repr(to_request(support.arguments(known))) == repr(request)
+        assert repr(to_settings(support.arguments(known))) == repr(settings)
 
 
 VALUES = st.sampled_from(
@@ -139,10 +137,10 @@ VALUES = st.sampled_from(
 )
 SHAPING = [
     name
-    for flag in flags.FLAGS
-    if flag.key not in flags.MODEL_SOURCES
-    for name in flag.names[:1] + flag.off_names[:1]
-    if "url" not in flag.key and flag.key != "draft.repo"
+    for flag in SETTINGS
+    if flag.target not in MODEL_SOURCES
+    for name in flag.flags[:1] + flag.off_flags[:1]
+    if "url" not in flag.target and flag.target != Settings.hf_repo_draft
 ]
 
 
@@ -152,7 +150,7 @@ SHAPING = [
     st.sampled_from(["tiny-moe", "tiny-swa", "tiny-hybrid"]),
 )
 def test_any_flags_give_an_explanation_or_a_short_error(cli, pairs, name):
-    words = [word for flag, value in pairs for word in (flag, value)[: 1 + flags.usual_arity(flag)]]
+    words = [word for flag, value in pairs for word in (flag, value)[: 1 + usual_arity(flag)]]
     result = cli("explain", support.zoo(name), "--gpu", "1G,2G", *words)
     assert result.status in (0, 3) and "GiB" in result.out or result.is_error(2)
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from llamafit.errors import InputError
 from llamafit.llamacpp import presets
 from llamafit.multi import llama_swap
+from tests import support
 
 FEW = settings(max_examples=settings().max_examples // 5)
 
@@ -19,7 +20,7 @@ def test_a_preset_is_read_as_the_router_reads_it():
         '[ b;c ] ; the name keeps its last space\nc=2 ; ends here\nc = 3#4\nt = "x"\nempty =\n'
         "[a]\nngl = 5"
     )
-    assert presets.parse_preset(text, "p.ini") == {
+    assert support.parsed_preset(text) == {
         "a": {"ngl": "5"},
         "b;c ": {"c": "3", "t": '"x"', "empty": ""},
     }
@@ -28,7 +29,7 @@ def test_a_preset_is_read_as_the_router_reads_it():
 @pytest.mark.parametrize("line", ["  c = 1", "api-key hunter2", "--api-key = hunter2", "[]", "[a"])
 def test_a_bad_line_is_named_by_its_number_and_not_quoted(line):
     with pytest.raises(InputError, match="line 2 of p.ini") as error:
-        presets.parse_preset(f"[a]\n{line}\n", "p.ini")
+        support.parsed_preset(f"[a]\n{line}\n")
     assert "hunter2" not in str(error.value)
 
 
@@ -40,7 +41,7 @@ def test_what_is_written_is_read_back(names, value):
         sections[presets.section_name(name, sections)] = {
             "k": value if presets.can_hold(value) else ""
         }
-    assert presets.parse_preset(presets.render_preset(sections, names), "") == sections
+    assert support.parsed_preset(presets.render_preset(sections, names)) == sections
     assert len(set(map(presets.shorten_tag, sections)) - {"*"}) == len(names)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from llamafit.llamacpp.settings import Settings
 from llamafit.model import drafts
 from llamafit.planner.decisions import solve
 from llamafit.units import MIB
@@ -93,7 +94,7 @@ def test_an_assistant_has_the_caches_that_it_reads_on_its_card(second_gib):
     plan = with_draft("gemma-4-26b-a4b", "gemma-4-26b-a4b-assistant", machine)
     device, start, end = plan.placement.ranges()[-1]
     assert plan.fits and end - start >= 3  # the last windowed block, the last full one, the output
-    assert {d.setting: d.value for d in plan.decisions}["draft.devices"] == (device.name,)
+    assert {d.setting: d.value for d in plan.decisions}[Settings.devices_draft] == (device.name,)
 
 
 def test_mtp_without_nextn_blocks_is_refused_before_the_weights_load(cli):

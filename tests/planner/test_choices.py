@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from llamafit.launch.flags import chosen_arguments
+from llamafit.llamacpp.settings import Settings
 from llamafit.planner.decisions import solve
 from llamafit.units import GIB, MIB
 from tests import support
@@ -89,7 +90,7 @@ def test_experts_leave_first_then_ffn_tensors_then_layers():
 @pytest.mark.parametrize("card_gib", [n / 8 for n in range(24, 56)])
 def test_the_override_flag_moves_exactly_the_planned_tensors(card_gib):
     plan = solve(support.inputs("gpt-oss-20b", support.machine(card_gib), "-c 4096"))
-    (words,) = (a.words for a in chosen_arguments(plan) if a.key == "placement.overrides")
+    (words,) = (a.words for a in chosen_arguments(plan) if a.setting == Settings.override_tensor)
     rules = support.arguments(words)[0].value
     names = [t.name for t in plan.inputs.model.tensors]
     planned = tuple(f"blk.{piece.layer}.{piece.stem}." for piece in plan.placement.moved)

@@ -8,9 +8,10 @@ import pytest
 
 import llamafit
 from llamafit.launch.flags import chosen_arguments
-from llamafit.llamacpp.arguments import to_request
+from llamafit.llamacpp.arguments import to_settings
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.command import build_command
+from llamafit.llamacpp.settings import Settings
 from llamafit.memory.placement import Placement
 from llamafit.model.files import read_parts
 from llamafit.model.shape import read_model
@@ -31,7 +32,7 @@ def test_a_plan_stays_within_its_pools_and_keeps_the_pins(seed):
     pins = " ".join(rng.sample(PINS, rng.randint(0, 3)))
     build = support.capabilities("debian") if rng.random() < 0.3 else Capabilities()
     inputs = support.inputs(rng.choice(MODELS), random_machine(rng, rng.randint(0, 4)), pins, build)
-    plan, asked = solve(inputs), inputs.request
+    plan, asked = solve(inputs), inputs.settings
 
     limits = {
         device.name: device.free_bytes - device.margin_bytes for device in inputs.machine.devices
@@ -44,10 +45,12 @@ def test_a_plan_stays_within_its_pools_and_keeps_the_pins(seed):
 
     argv = build_command([""], build, support.arguments(pins), chosen_arguments(plan)).argv()[1:]
     assert argv[: len(pins.split())] == pins.split()
-    served = to_request(support.arguments(argv))
+    served = to_settings(support.arguments(argv))
     overrides = asked.placement.overrides
     assert served.placement.overrides[: len(overrides)] == overrides
-    for setting in (a.key for a in support.arguments(pins) if a.key != "placement.overrides"):
+    for setting in (
+        a.setting for a in support.arguments(pins) if a.setting != Settings.override_tensor
+    ):
         assert served.get(setting) == asked.get(setting)
     cache = served.cache
     assert (cache.context, cache.type_k, cache.type_v, cache.slots) == plan.candidate[:4]

@@ -9,6 +9,7 @@ from math import inf
 import pytest
 
 from llamafit.hardware.machine import Device
+from llamafit.llamacpp.settings import Settings
 from llamafit.planner.candidates import candidate_ranges
 from llamafit.planner.evaluate import best_of, options_for
 from llamafit.planner.score import score
@@ -57,7 +58,7 @@ def test_another_card_never_makes_the_score_worse(seed):
     inputs, rng = random_inputs(seed), random.Random(seed)
     machine, size = inputs.machine, rng.choice([2, 6, 24]) * GIB
     if not machine.devices:  # there -ngl and -ts mean nothing, and with a card they bind
-        inputs = inputs.change_settings({"placement.gpu_layers": None, "placement.split": None})
+        inputs = inputs.change_settings({Settings.gpu_layers: None, Settings.tensor_split: None})
     name = f"CUDA{len(machine.devices)}"
     card = Device(name, "", size, size, bandwidth_gbps=rng.choice([100, 350, 1000]))
     larger = replace(machine, devices=(*machine.devices, card), listed=(*machine.listed, name))

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from llamafit.launch.flags import chosen_arguments
+from llamafit.llamacpp.settings import Settings
 from llamafit.planner.decisions import solve
 from llamafit.turn import Turn, parse_turn, parse_users
 from llamafit.units import GIB
@@ -88,7 +89,7 @@ def test_the_card_with_the_best_link_comes_first():
 
     def devices(name):
         chosen = chosen_arguments(solve(support.inputs(name, machine, "-c 8k")))
-        return [argument.words[1] for argument in chosen if argument.key == "placement.devices"]
+        return [argument.words[1] for argument in chosen if argument.setting == Settings.devices]
 
     assert devices("gpt-oss-120b") == ["CUDA1,CUDA0"]
     assert devices("gemma-3-12b") == []  # nothing is uploaded, so the order stays

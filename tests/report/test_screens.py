@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from llamafit.hardware import detect
+from llamafit.hardware import detect, reservations
 from llamafit.hardware.nvidia import NvmlCard
 from llamafit.hardware.reservations import LaunchRecord, Reservation
 from llamafit.launch import record
@@ -74,19 +74,17 @@ def test_no_color(screen):
 
 
 def test_a_running_server(screen, monkeypatch):
-    reservations = [
+    parts = [
         Reservation("CUDA0", "GPU-0", "CUDA0", 7 * GIB, 6 * GIB, 8 * GIB, 0, 0),
         Reservation("Vulkan1", "Vulkan1 A", "Vulkan1", 3 * GIB, 2 * GIB, 4 * GIB, 0, 0),
         Reservation("host", "host", "host", 10 * GIB, GIB, 20 * GIB, 0, 300 * MIB),
     ]
-    launch = LaunchRecord(
-        4242, 0, 0, "A model · Q4_K_M · 8,192 tokens", ["-c", "8192"], reservations
-    )
+    launch = LaunchRecord(4242, 0, 0, "A model · Q4_K_M · 8,192 tokens", ["-c", "8192"], parts)
     monkeypatch.setattr(time, "localtime", time.gmtime)
     monkeypatch.setattr(record, "launches", lambda: [launch])
     monkeypatch.setattr(LaunchRecord, "process", lambda _: True)
     used = {"CUDA0": 6 * GIB, "Vulkan1": None, "host": 2 * GIB}
-    monkeypatch.setattr(record, "in_use_bytes", lambda *_: used)
+    monkeypatch.setattr(reservations, "in_use_bytes", lambda *_: used)
     text = plain(screen("explain"))
     assert text == support.expected_screen("running", text)
 

@@ -1,0 +1,298 @@
+"""The sentence for each warning."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from llamafit.advice import Advice, Warn
+from llamafit.hardware.machine import OtherServer, place_name
+from llamafit.planner.plan import Plan, Pool
+from llamafit.report.words import cache_type
+from llamafit.text import plural
+from llamafit.units import GIB, format_size, round_up
+
+
+def warning_text(warning: Advice) -> str:
+    sentence = SENTENCES[Warn(warning.kind)]
+    if not isinstance(sentence, str):
+        return sentence(**warning.facts)
+    shown = {}
+    for name, fact in warning.facts.items():
+        if name.endswith("_bytes"):
+            shown[name] = format_size(fact)
+        elif isinstance(fact, list | tuple):
+            shown[name] = ", ".join(fact)
+        else:
+            shown[name] = fact
+    return sentence.format(**shown)
+
+
+def warning_texts(warnings: Iterable[Advice]) -> list[str]:
+    return [warning_text(warning) for warning in warnings]
+
+
+def shortfall(plan: Plan) -> str:
+    """Why a plan does not fit."""
+    sentences = []
+    for pool in plan.shortfalls:
+        margin = f" and a margin of {format_size(pool.margin_bytes)}" if pool.margin_bytes else ""
+        sentences.append(
+            f"{place_name(pool.name)} is short by "
+            f"{format_size(pool.short_bytes)}: it has {format_size(pool.available_bytes)} "
+            f"for {format_size(pool.planned_bytes)}{margin}."
+        )
+    if not sentences:
+        return "--gpu-only was given, and there is no GPU to use."
+    if plan.inputs.settings.gpu_only and plan.vram_needed_bytes:
+        sentences.append(_vram_needed(plan))
+    return " ".join([*sentences, *warning_texts(plan.hints)])
+
+
+def _vram_needed(plan: Plan) -> str:
+    size = f"{round_up(plan.vram_needed_bytes, GIB) // GIB} GiB"
+    if len(plan.placement.devices) > 1:
+        vram = f"About {size} of VRAM across these cards"
+    else:
+        vram = f"An idle card with {size} of VRAM"
+    return f"{vram} would do, for {plan.context:,} tokens in a {cache_type(plan)} cache."
+
+
+def _forced(plan: Plan) -> str:
+    return f"Going on by --force, though it does not fit. {shortfall(plan)}"
+
+
+def _extra_values(flag: str, values: int, gpus: int) -> str:
+    return (
+        f"{flag} has {plural(values, 'value')} for {plural(gpus, 'GPU')}. "
+        "Those that have no GPU are ignored."
+    )
+
+
+def _thread_for_every_cpu(threads: int, cores: int) -> str:
+    return (
+        f"-t {threads} starts a thread for every CPU, but the server can use only "
+        f"{plural(cores, 'physical core')}. Give -t {cores}, or leave -t out."
+    )
+
+
+def _too_many_threads(threads: int, cores: int) -> str:
+    return (
+        f"-t {threads} is above the {plural(cores, 'physical core')} that the server can use, "
+        f"which can make it many times slower. Give -t {cores}, or leave -t out."
+    )
+
+
+def _cache_ram_too_large(mib: int, planned_bytes: int) -> str:
+    fault = "has no limit in bytes" if mib < 0 else "is more than RAM has room for"
+    return (
+        f"--cache-ram {mib} {fault}, so the server may run out of RAM as conversations are saved. "
+        f"The plan counts on {format_size(planned_bytes)}: to be safe, leave the flag out."
+    )
+
+
+def _guessed_gpu_kind(names: str, integrated: bool) -> str:
+    kind = "shares RAM" if integrated else "has memory of its own"
+    option = "--discrete" if integrated else "--integrated"
+    return f"This rests on a guess: that {names} {kind}. If not, add {option} {names}."
+
+
+def _server_in_the_way(server: OtherServer, shortfalls: Sequence[Pool]) -> str:
+    """Names a smaller limit if one pool is short, and the server has more than that of it."""
+    advice = "Stop it, or restart it with a shorter context or a budget (--vram, --ram)."
+    if len(shortfalls) == 1:
+        (pool,) = shortfalls
+        left_bytes = server.claimed_bytes.get(pool.name, 0) - pool.short_bytes
+        if left_bytes >= GIB:
+            option = "--vram" if pool.device else "--ram"
+            advice = (
+                f"Stop it, or restart it with {format_size(pool.short_bytes)} less of "
+                f"{place_name(pool.name)}, as with {option} {left_bytes // GIB}G."
+            )
+    return f"{_memory_of(server)} {advice}"
+
+
+def _servers_in_the_way(servers: Sequence[OtherServer]) -> str:
+    return " ".join([*map(_memory_of, servers), "Stopping them would make room."])
+
+
+def _memory_of(server: OtherServer) -> str:
+    who = f"PID {server.pid} ({server.summary})" if server.pid else "Another server"
+    sizes = [f"{format_size(n)} of {place_name(at)}" for at, n in server.claimed_bytes.items()]
+    return f"{who} is in the way, with {' and '.join(sizes)}."
+
+
+def _unconfirmed(parts: Sequence[Advice]) -> str:
+    return " ".join(warning_texts(parts))
+
+
+def _unknown_architecture(architecture: str, probed: bool) -> str:
+    then = "The plan rests on the probe." if probed else "With no probe, it errs on the large side."
+    return f"llamafit has no rules for the caches of the architecture {architecture}. {then}"
+
+
+def _for_some_models(names: Sequence[str], warning: Advice) -> str:
+    return f"{', '.join(names)}: {warning_text(warning)}"
+
+
+def _renamed_in_preset(name: str, new_name: str, has_alias: bool) -> str:
+    either = " Requests may use either." if has_alias else ""
+    return f"A preset cannot hold the name {name}, so the router lists it as {new_name}.{either}"
+
+
+# A template names the warning's facts. One that ends in _bytes is shown as a size, and a list with
+# commas. A function takes the facts as its arguments.
+SENTENCES: dict[Warn, str | Callable[..., str]] = {
+    # The command line
+    Warn.DECIMAL_COMMA: (
+        "{option} {whole},{rest} was read as one size, {whole}.{rest}. "
+        "For two cards, give each its unit: {whole}{unit},{rest}."
+    ),
+    Warn.EXTRA_VALUES: _extra_values,
+    Warn.UNLISTED_FLAG: "This llama-server does not list {flag}, and may refuse it.",
+    Warn.UNUSED_PROJECTOR: (
+        "The model will take only text, though its projector lies beside it. To load that, "
+        "add {flag}; or add --no-mmproj to hide this."
+    ),
+    Warn.FORCED: _forced,
+    Warn.NO_PLAN: "Starting with no plan: {why}.",
+    Warn.FLAGS_LEFT_OUT: "Left out, since {program} has no such flag: {flags}.",
+    Warn.UNSET_VARIABLES: "Run {program} without {names} in its environment.",
+    Warn.SET_VARIABLE: "Run the server with {name} set to {value}.",
+    Warn.SET_TOKEN: "Run the server with {name} set to the preset's hf-token.",
+    # The user's settings
+    Warn.MIXED_CACHE_TYPES: (
+        "With K as {type_k} and V as {type_v}, most builds run attention on the CPU, several "
+        "times slower. Give both one of {supported}."
+    ),
+    Warn.VULKAN_ATTENTION_LIMIT: (
+        "Without flash attention, Vulkan runs attention on the CPU past {tokens:,} tokens, many "
+        "times slower. Use -fa on, or a smaller -ub or -c."
+    ),
+    Warn.QUANTIZED_CACHE_QUALITY: "This model is known to lose quality with a quantized KV cache.",
+    Warn.PAST_TRAINED_CONTEXT: (
+        "The context is past the {tokens:,} tokens that the model was trained on. "
+        "The rest takes memory, and one conversation can use it only with RoPE scaling."
+    ),
+    Warn.SHORT_SLOTS: "Each slot gets only {tokens:,} tokens. Add -kvu to share them, or set -c.",
+    Warn.UBATCH_ABOVE_BATCH: (
+        "-ub {ubatch} is above -b {batch}, so llama-server lowers it to {batch}. "
+        "Give -b {ubatch}, or leave -b out."
+    ),
+    Warn.INPUT_ABOVE_UBATCH: (
+        "An input to embed or rerank must fit in one micro-batch. The server announces "
+        "{announced:,} tokens and will refuse more than {ubatch:,}; -ub and -b raise that."
+    ),
+    Warn.THREAD_FOR_EVERY_CPU: _thread_for_every_cpu,
+    Warn.TOO_MANY_THREADS: _too_many_threads,
+    Warn.MLOCK_LIMIT: (
+        "mlock cannot lock {size_bytes} of weights: the MEMLOCK limit is {limit_bytes}. "
+        "Raise it with `ulimit -l`, systemd's LimitMEMLOCK or Docker's --ulimit memlock=-1."
+    ),
+    Warn.CACHE_RAM_TOO_LARGE: _cache_ram_too_large,
+    Warn.TOO_MANY_CHECKPOINTS: (
+        "--ctx-checkpoints {count} could take {size_bytes}, so the server may run out of RAM in "
+        "long conversations. The plan counts on {planned}: to be safe, leave the flag out."
+    ),
+    # The machine
+    Warn.NO_SERVER: "No llama-server was found, so its devices are a guess and there is no probe.",
+    Warn.CPU_ONLY_BUILD: (
+        "This llama-server sees no GPU, though the machine has one ({gpu}), so it is likely a "
+        "CPU-only build. Install a CUDA, Vulkan or Metal build to use the GPU."
+    ),
+    Warn.RESERVED_BY_OTHERS: "Other llamafit servers may still take {size_bytes} of {name}.",
+    Warn.SLOW_IGPU: (
+        "{name} ({description}) is a small iGPU, and is often slower than the CPU. "
+        "Compare it with --device none."
+    ),
+    Warn.GPU_LEFT_OUT: "{name} is left out: only {free_bytes} of it is free.",
+    Warn.LIMIT_ABOVE_FREE: "{option} allows more than is free: {name} has {free_bytes} now.",
+    Warn.EXPERTS_ON_DISK: (
+        "{size_bytes} of experts do not fit in RAM and will be read from disk as they are needed. "
+        "Expect it to be slow."
+    ),
+    Warn.NUMA: (
+        "This machine has {nodes} NUMA nodes, and a core reads weights on another node slowly. "
+        "Try --numa distribute, or keep to one node with numactl."
+    ),
+    # Hints
+    Warn.GUESSED_GPU_KIND: _guessed_gpu_kind,
+    Warn.GUESSED_CARVE_OUT: (
+        "This rests on a guess: that the firmware has set {size_bytes} aside for {name}. "
+        "If it has not, give its limit with --vram."
+    ),
+    Warn.SERVER_IN_THE_WAY: _server_in_the_way,
+    Warn.SERVERS_IN_THE_WAY: _servers_in_the_way,
+    Warn.COMMIT_LIMIT: (
+        "Windows' commit limit leaves {size_bytes} for VRAM and RAM together, and that bounds "
+        "this plan. Enlarge the page file, or let Windows manage it."
+    ),
+    Warn.METAL_LIMIT: (
+        "Metal's limit of {limit_bytes} is what keeps the model from the GPU. To raise it until "
+        "the next restart, run: sudo sysctl iogpu.wired_limit_mb={needed_mib}"
+    ),
+    # The probe
+    Warn.UNCONFIRMED: _unconfirmed,
+    Warn.BUILD_CANNOT_PROBE: "This llama-server is too old for a probe; update it if you can.",
+    Warn.NOT_DOWNLOADED: "The model is not downloaded, so there is no probe.",
+    Warn.PROBE_FAILED: "The probe {error}.",
+    Warn.PROBE_REFUSED: "Starting though {error}",
+    Warn.PROBES_DID_NOT_SETTLE: "{count} probes did not settle on a plan.",
+    Warn.UNKNOWN_ARCHITECTURE: _unknown_architecture,
+    Warn.WIDER_MARGIN: "The margin is widened to up to {margin_bytes}.",
+    Warn.GPU_TOO_FULL_TO_PROBE: "There is no probe while {name} is full.",
+    Warn.MISPLACED_WEIGHTS: (
+        "llama-server puts {size_bytes} of weights elsewhere than planned, so the plan counts "
+        "them in both places and may be much slower than estimated. Add -lv 4 to see where they go."
+    ),
+    # The hub
+    Warn.ONLY_CACHED_FILES: "Only cached files are listed: {error}",
+    Warn.QUANT_LEFT_OUT: "Left out: {error}",
+    # Several models
+    Warn.FOR_SOME_MODELS: _for_some_models,
+    Warn.FORCED_MODELS: (
+        "By --force, {names} may be loaded with no plan. "
+        "The router can then run out of memory, or hang."
+    ),
+    Warn.CACHED_WITHOUT_PLAN: (
+        "The router also lists its cache, and there is no plan for {names}. "
+        "Start it with LLAMA_CACHE set to an empty folder."
+    ),
+    Warn.CONFIG_LEAVES_OUT: "The config leaves out {flags}.",
+    Warn.RENAMED_IN_PRESET: _renamed_in_preset,
+    Warn.RENAMED_IN_LLAMA_SWAP: "llama-swap cannot hold the name {name}, so it is {new_name}.",
+    # `check` and `tune`
+    Warn.REQUEST_REFUSED: "{stage} got HTTP {status}: {reply:.160}",
+    Warn.BUSY_MACHINE: (
+        "Other programs are using {percent:.0f}% of the CPU, so what is measured will be too "
+        "slow. Tune again when the machine is idle."
+    ),
+    Warn.PAGING_HIDES_SPEEDS: (
+        "A plan that reads experts from disk teaches nothing sure about the machine."
+    ),
+    Warn.DRAFT_HIDES_SPEEDS: "A plan that drafts tokens teaches nothing sure about the machine.",
+    Warn.IMPOSSIBLE_SPEEDS: (
+        "No hardware is as slow as these times, so they teach nothing about it. "
+        "Tune again when the machine is idle."
+    ),
+    Warn.ROUGH_SPEEDS: (
+        "So small a model gives only rough figures. Tune a larger one to replace them."
+    ),
+    Warn.TUNED_FLAGS_DO_NOT_FIT: (
+        "`llamafit tune` chose {flags}, for which this plan has no room. It is left out."
+    ),
+    Warn.TUNED_FOR_ANOTHER_TURN: (
+        "`llamafit tune` chose {flags} for another turn, and this one should be slower with it. "
+        "It is left out."
+    ),
+    # The profile
+    Warn.PROFILE_CORRUPT: (
+        "The profile {path} is corrupt, so it is ignored. `llamafit tune --forget` removes it."
+    ),
+    Warn.PROFILE_NEWER: "The profile {path} is from a newer llamafit, so it is ignored.",
+    Warn.PROFILE_UNREADABLE: "The profile {path} cannot be read ({error}), so it is ignored.",
+    Warn.PROFILE_REPLACED: "The profile was corrupt. It is now {path}, beside a new one.",
+    Warn.NOT_SAVED_NO_HOME: "Nothing was kept: there is no home folder. Set XDG_STATE_HOME.",
+    Warn.NOT_SAVED_NEWER: (
+        "Nothing was kept: the profile {path} is from a newer llamafit. Upgrade, or remove it "
+        "with `llamafit tune --forget`."
+    ),
+    Warn.NOT_SAVED_UNWRITABLE: "Nothing was kept: the profile {path} cannot be written ({error}).",
+}
