@@ -41,7 +41,7 @@ class ShellCommand(NamedTuple):
     @property
     def argv(self) -> list[str]:
         """For a program to run. Windows has no `env`, so there it lacks the variables."""
-        return list(self.words) if sys.platform == "win32" else self._with_env()
+        return list(self.words) if sys.platform == "win32" else self._under_env()
 
     def line(self, ascii_only: bool = False, shell: Shell | None = None) -> str:
         """For a person to paste."""
@@ -52,9 +52,9 @@ class ShellCommand(NamedTuple):
                 return _powershell_line(self, is_old=True)
             case "pwsh":
                 return _powershell_line(self, is_old=False)
-        return " ".join(_posix_word(word, ascii_only) for word in self._with_env())
+        return " ".join(_posix_word(word, ascii_only) for word in self._under_env())
 
-    def _with_env(self) -> list[str]:
+    def _under_env(self) -> list[str]:
         changes = [
             w for name, value in self.variables.items() if value is None for w in ("-u", name)
         ]

@@ -95,7 +95,7 @@ def replace_file(path: Path, data: bytes, durable: bool = False) -> None:
 
 
 def read_cache(*key: object) -> str | None:
-    """The text that `write_cache` stored under this key, if it is still whole."""
+    """The text that `write_cache` stored under this key, if it is still intact."""
     path = _cache_file(key)
     match path and read_json(path):
         case {"text": str(text), "digest": stored} if stored == digest(text):
@@ -123,7 +123,7 @@ def file_stamp(path: str | Path) -> tuple[object, ...]:
 
 
 def digest(value: object) -> str:
-    """The profile files its winners under this, so it must not change."""
+    """A hash of a value. The profile's keys are made with it, so it must never change."""
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
@@ -134,7 +134,7 @@ def _cache_file(key: object) -> Path | None:
 
 @contextlib.contextmanager
 def launch_lock() -> Iterator[None]:
-    """Make launches plan one at a time, so that two cannot promise the same memory."""
+    """Make launches plan one at a time, so that two cannot reserve the same memory."""
     import filelock  # only a real start pays for the import
 
     with contextlib.ExitStack() as stack:

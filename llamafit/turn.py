@@ -1,4 +1,4 @@
-"""What a server is to be fastest for: one request, and how many users send such at once."""
+"""The work that a plan is optimized for: one request, and how many users send one at once."""
 
 import re
 from typing import NamedTuple

@@ -16,7 +16,7 @@ def flags(
     job: Job,
     tool: Annotated[
         Literal["server", "bench", "cli"],
-        typer.Option("--for", help="In the words of llama-server, llama-bench or llama-cli."),
+        typer.Option("--for", help="Print the flags for llama-server, llama-bench or llama-cli."),
     ] = "server",
 ) -> int:
     """Print the server's arguments, one per line."""

@@ -32,13 +32,13 @@ class PlanPrinter:
         return offered_commands(self.job, self.planned.plan, self.command_name)
 
     def json_object(self, found: Sequence[AdvisedCommand] | None = None) -> JsonObject:
-        """Secrets are real only where the point of the output is to be run."""
+        """Secrets are masked, unless the output is a command to run."""
         runnable = self.command_name == "flags" or self.job.options.dry_run
         found = self.suggestions() if found is None else found
         return plan_object(self.planned, found, self.offers(), secrets=runnable and self.goes_on)
 
     def announce(self, table: bool = True, found: Sequence[AdvisedCommand] = ()) -> None:
-        """On stderr, whose loss is no reason not to start."""
+        """Prints the plan on stderr. If that fails, the server still starts."""
         plan, warnings, options = self.planned.plan, self.planned.warnings, self.job.options
         with contextlib.suppress(OSError):
             page = Page(sys.stderr)

@@ -62,7 +62,7 @@ def _show(command_name: str, job: Job, planned: PlannedRouter) -> None:
         _show_faults(page, planned, after_table=True)
         show_details(page, planned)
         return
-    with contextlib.suppress(OSError):  # the loss of stderr is no reason not to start
+    with contextlib.suppress(OSError):  # start even if stderr is gone
         page, has_table = Page(sys.stderr), command_name == "serve" and not is_brief
         if has_table:
             show_router(page, planned)

@@ -24,13 +24,13 @@ _MOST_MINUTES = 24 * 60
 def tune(
     job: Job,
     minutes: Annotated[
-        float, typer.Option(metavar="N", help="The most time that the servers may run.")
+        float, typer.Option(metavar="N", help="Time limit for the measurements.")
     ] = 5,
     forget: Annotated[
         bool, typer.Option("--forget", help="Remove all that tune and check have measured.")
     ] = False,
 ) -> int:
-    """Time the best plans on the real server, and keep the winner."""
+    """Time the best plans on the real server, and save the fastest."""
     if forget:
         return _forget(job)
     if not 0 < minutes <= _MOST_MINUTES:

@@ -1,7 +1,7 @@
 """The candidates: every combination of the settings that the user left open.
 
-They depend on the model, the build and the user's settings, but not on the free memory. So more
-memory can only let more of them fit.
+They depend on the model, the build and the user's settings, but not on the free memory, so more
+memory can only make more of them fit.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,19 +21,19 @@ _TINY_UBATCHES = (32, 64)  # still faster than attention on the CPU
 
 
 class CandidateRange(NamedTuple):
-    """Candidates that differ only in their context and their slots. Both lists ascend."""
+    """Candidates that differ only in their context and their slots. Both lists are sorted."""
 
-    choice: Candidate
+    base: Candidate
     contexts: Sequence[int]
     slots: Sequence[int]
 
     @property
     def smallest(self) -> Candidate:
-        return self.choice._replace(context=self.contexts[0], slots=self.slots[0])
+        return self.base._replace(context=self.contexts[0], slots=self.slots[0])
 
     @property
     def largest(self) -> Candidate:
-        return self.choice._replace(context=self.contexts[-1], slots=self.slots[-1])
+        return self.base._replace(context=self.contexts[-1], slots=self.slots[-1])
 
 
 def candidate_ranges(inputs: PlanInputs) -> Iterator[CandidateRange]:
@@ -47,48 +47,50 @@ def candidate_ranges(inputs: PlanInputs) -> Iterator[CandidateRange]:
         ["f16", "q8_0"] if choices.can_quantize_draft(inputs) else ["f16"],
         _projector_on_host(inputs),
     ):
-        choice = common._replace(
+        base = common._replace(
             leaves_room=leaves_room,
             type_k=type_k,
             type_v=type_v,
             draft_type=draft_type,
             projector_on_host=on_host,
         )
-        for contexts in _contexts(inputs, choice):
+        for contexts in _contexts(inputs, base):
             for ubatch in _ubatches(inputs, contexts[0]):
-                yield CandidateRange(choice._replace(ubatch=ubatch), contexts, slots)
+                yield CandidateRange(base._replace(ubatch=ubatch), contexts, slots)
 
 
-def _contexts(inputs: PlanInputs, choice: Candidate) -> list[Sequence[int]]:
-    """In groups, each of which is searched by itself."""
+def _contexts(inputs: PlanInputs, base: Candidate) -> list[Sequence[int]]:
+    """The contexts to try, in groups that are searched separately."""
     if context := choices.given_context(inputs):
         return [[context]]
     streams = choices.stream_count(inputs)
     step = choices.CONTEXT_STEP if streams == 1 else CELL_PADDING * streams
     minimum, longest = choices.minimum_context(inputs), choices.largest_context(inputs)
-    if _gives_something_up(inputs, choice):
+    if _trades_quality(inputs, base):
         traded = choices.longest_traded_context(inputs)
         longest = max(traded, minimum) if inputs.generates else minimum
     between: Sequence[int] = range(minimum - minimum % step + step, longest, step)
-    if not choice.leaves_room or choices.ubatch_follows_context(inputs):
+    if not base.leaves_room or choices.ubatch_follows_context(inputs):
         between = [context for context in between if _is_round(context // streams)]
     contexts = [minimum, *between, longest] if minimum < longest else [minimum]
     shortest = choices.SHORTEST_USER_CONTEXT * streams if inputs.users else step
     too_short = range(shortest, minimum, step)
-    if inputs.settings.fit_ctx or choice.leaves_room:
+    if inputs.settings.fit_ctx or base.leaves_room:
         too_short = range(0)
-    return [part for group in (contexts, too_short) if group for part in _by_ubatch(inputs, group)]
+    return [
+        part for group in (contexts, too_short) if group for part in _group_by_ubatch(inputs, group)
+    ]
 
 
-def _gives_something_up(inputs: PlanInputs, choice: Candidate) -> bool:
-    """Whether it saves memory in a way that the user did not ask for, and would notice."""
-    if choice.type_k != "f16" and not choices.has_given_cache_type(inputs):
+def _trades_quality(inputs: PlanInputs, base: Candidate) -> bool:
+    """Whether it saves memory with a q8_0 cache or a projector on the CPU, unasked."""
+    if base.type_k != "f16" and not choices.has_given_cache_type(inputs):
         return True
-    return choice.projector_on_host and False in _projector_on_host(inputs)
+    return base.projector_on_host and False in _projector_on_host(inputs)
 
 
-def _by_ubatch(inputs: PlanInputs, contexts: Sequence[int]) -> list[Sequence[int]]:
-    """A micro-batch is no longer than the context, and an embedder's is as long."""
+def _group_by_ubatch(inputs: PlanInputs, contexts: Sequence[int]) -> list[Sequence[int]]:
+    """Groups contexts by their default -ub, which is at most the context, or all of it to embed."""
     ubatch_of = partial(choices.default_ubatch, inputs)
     if ubatch_of(contexts[0]) == ubatch_of(contexts[-1]):
         return [contexts]
@@ -96,13 +98,13 @@ def _by_ubatch(inputs: PlanInputs, contexts: Sequence[int]) -> list[Sequence[int
 
 
 def _is_round(tokens: int) -> bool:
-    """Four to each doubling, as 16k, 20k, 24k and 28k; from 32k on two, as 32k and 48k."""
+    """Round contexts have four steps a doubling (16k, 20k, 24k, 28k), and two from 32k on."""
     power_of_two = 1 << (tokens.bit_length() - 1)
     return tokens % (power_of_two // (4 if tokens < ENOUGH_CONTEXT else 2)) == 0
 
 
 def _cache_types(inputs: PlanInputs) -> list[tuple[str, str]]:
-    """For K and V. One that is given leads the other, since most builds need a matching pair."""
+    """The pairs of K and V to try. If one is given the other follows: most builds need a match."""
     type_k, type_v = inputs.settings.cache_type_k, inputs.settings.cache_type_v
     if type_v:
         return [(type_k or type_v, type_v)]
@@ -126,12 +128,12 @@ def _projector_on_host(inputs: PlanInputs) -> list[bool]:
 
 
 def _ubatches(inputs: PlanInputs, context: int) -> list[int]:
-    """For this context and longer ones. The default comes first."""
+    """The values of -ub to try for this context and longer ones, the default first."""
     settings, default = inputs.settings, choices.default_ubatch(inputs, context)
     if settings.ubatch_size:
         return [default]
     if choices.ubatch_follows_context(inputs):
-        # Where inputs as long as the user's context have no room, shorter ones are still served.
+        # If inputs as long as the user's context do not fit, still serve shorter ones.
         shorter = [size for size in _UBATCHES if choices.usual_ubatch(inputs) <= size < default]
         return [default, *shorter] if choices.given_context(inputs) else [default]
     smaller = [size for size in _UBATCHES if size < default]
@@ -141,6 +143,6 @@ def _ubatches(inputs: PlanInputs, context: int) -> list[int]:
         smaller = []  # an image, too, has to fit in one micro-batch
     if inputs.settings.embeddings or choices.needs_whole_input(inputs):
         return [default, *smaller]
-    # Up to the first that holds the whole prompt.
+    # Stop at the first size that takes the whole prompt.
     most = min(settings.batch_size or context, context, 2 * choices.scored_turn(inputs).prompt - 1)
     return [default, *smaller, *(size for size in _UBATCHES if default < size <= most)]

@@ -10,7 +10,7 @@ from llamafit.turn import Turn
 from llamafit.units import round_up
 
 MINIMUM_CONTEXT = 8192
-_MINIMUM_SLOT_CONTEXT = 4096  # the least that the server's own --fit leaves a slot
+_MINIMUM_SLOT_CONTEXT = 4096  # the minimum per slot of the server's own --fit
 SHORTEST_USER_CONTEXT = 4096  # --users is refused if its conversations would get less
 _TRADED_CONTEXT = 16384  # below this, a short context hurts more than a q8_0 cache
 CONTEXT_STEP = 1024
@@ -33,7 +33,7 @@ def given_context(inputs: PlanInputs) -> int | None:
 
 
 def trained_context(inputs: PlanInputs) -> int:
-    """The model's, for each slot that has a cache of its own."""
+    """The model's trained context, times the number of separate caches."""
     each = inputs.model.trained_context
     if ubatch_follows_context(inputs) and inputs.model.traits.cache:
         # Every token of such a micro-batch may have logits, which would take the whole card.
@@ -47,7 +47,7 @@ def largest_context(inputs: PlanInputs) -> int:
 
 @_cached
 def minimum_context(inputs: PlanInputs) -> int:
-    """An automatic context goes below this only to fit at all."""
+    """An automatic context goes below this only if nothing else fits."""
     each = MINIMUM_CONTEXT
     if inputs.turn_is_given:
         each = max(each, round_up(inputs.turn.tokens, CONTEXT_STEP))
@@ -60,8 +60,9 @@ def minimum_context(inputs: PlanInputs) -> int:
 
 @_cached
 def longest_traded_context(inputs: PlanInputs) -> int:
-    """The longest automatic context that a q8_0 cache or a projector on the CPU may buy. Were it
-    longer, a larger card would bring back f16 or the projector, and halve the context."""
+    """The longest automatic context for which a q8_0 cache or a projector on the CPU is accepted.
+
+    With a higher limit, a larger card would switch back to f16 and get half the context."""
     return min(_TRADED_CONTEXT * stream_count(inputs), largest_context(inputs))
 
 
@@ -72,7 +73,7 @@ def conversation_tokens(inputs: PlanInputs, context: int) -> int:
 
 @_cached
 def scored_turn(inputs: PlanInputs) -> Turn:
-    """The same for every candidate: only the user's context or the model's can cut it."""
+    """The turn that all candidates are timed on, cut to the user's or the trained context."""
     context = given_context(inputs) or trained_context(inputs)
     return inputs.turn_within(_cache_settings(inputs, context).slot_tokens)
 
@@ -117,7 +118,7 @@ def can_quantize(inputs: PlanInputs) -> bool:
 
 
 def can_quantize_draft(inputs: PlanInputs) -> bool:
-    """With a block or two, as in an MTP file, attention's f16 copy would take back the gain."""
+    """Not for a draft of one or two blocks, such as an MTP file: attention's f16 copy undoes it."""
     settings, draft = inputs.settings, inputs.draft
     if (
         not draft
@@ -148,7 +149,7 @@ def needs_f16(inputs: PlanInputs) -> bool:
 
 @_cached
 def slot_counts(inputs: PlanInputs) -> tuple[int, ...]:
-    """In ascending order."""
+    """The values of -np to try, in ascending order."""
     model, settings, most = inputs.model, inputs.settings, inputs.build.default_slots
     if inputs.users:
         return (inputs.users.conversations,)
@@ -182,7 +183,7 @@ def needs_whole_input(inputs: PlanInputs) -> bool:
 
 @_cached
 def ubatch_follows_context(inputs: PlanInputs) -> bool:
-    """Not for a chat model that is only allowed to embed as well: that keeps its long context."""
+    """Whether -ub must be as long as the context. Not for a chat model with --embeddings."""
     is_embedder = inputs.settings.pooling or inputs.model.pools
     if inputs.settings.ubatch_size or not needs_whole_input(inputs):
         return False
@@ -206,7 +207,7 @@ def _cache_settings(inputs: PlanInputs, context: int) -> CacheSettings:
 
 @lru_cache(maxsize=1024)
 def default_ubatch(inputs: PlanInputs, context: int) -> int:
-    """The user's -ub, or else the server's, or else one that holds the longest input."""
+    """The user's -ub, or the server's default, raised for an embedder to its longest input."""
     settings = inputs.settings
     ubatch = settings.ubatch_size or usual_ubatch(inputs)
     if ubatch_follows_context(inputs):

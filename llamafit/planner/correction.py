@@ -1,4 +1,4 @@
-"""Learns from a probe what the header did not tell."""
+"""Corrects a plan's sizes, and what is assumed about the build, from the result of a probe."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,14 +20,14 @@ from llamafit.units import MIB
 
 Measure = Callable[[Plan], ProbeResult]
 
-_AGREES = 0.02  # of the cache; within this the computed shape of it is taken to be right
+_AGREES = 0.02  # a computed cache size within this share of the probe's is taken as right
 _PAST_ANY_WINDOW = 65536  # cells; a window grows with the context until it is full
 
 _TELLING_BYTES = 64 * MIB  # a smaller difference may be the allocator's doing
 
 
 def corrected(plan: Plan, result: ProbeResult, measure: Measure) -> Plan:
-    """The same flags, with the measured figures in place of ours and the host's caches redone."""
+    """The same flags with the measured sizes, and with the caches in RAM sized again."""
     plan = apply_probed_capabilities(plan, result)
     earlier = plan.config.correction
     shape = replace(earlier, residuals={}, graphs=())
@@ -36,15 +36,15 @@ def corrected(plan: Plan, result: ProbeResult, measure: Measure) -> Plan:
         shape = _cache_shape(plan, measure)
     misplaced = _misplaced_bytes(plan, result)
     is_exact = plan.config.split_mode != "tensor" and not misplaced
-    learned = _with_residuals(plan, shape, result, is_exact)
-    learned = replace(learned, graphs=earlier.graphs + learned.graphs)
-    inputs = replace(plan.inputs, correction=learned)
+    correction = _measure_residuals(plan, shape, result, is_exact)
+    correction = replace(correction, graphs=earlier.graphs + correction.graphs)
+    inputs = replace(plan.inputs, correction=correction)
     checked = complete(evaluation_of(inputs, plan.candidate), plan.placement)
     return add_decisions(replace(checked, measured=is_exact, misplaced_bytes=misplaced))
 
 
 def _misplaced_bytes(plan: Plan, result: ProbeResult) -> int:
-    """The weights that the probe has in another place than the plan, if they are many."""
+    """The bytes of weights that the probe has in another place than the plan. 0 if they are few."""
     usage = MemoryAccount(_as_probed(plan, ProbeCorrection())).usage(_by_layer(plan))
     places = result.rows.keys() | {place for place, kind in usage if kind == "weights"}
     differences = [
@@ -73,10 +73,10 @@ def _probed_weight_bytes(plan: Plan, result: ProbeResult, place: str) -> int:
     return size - plan.config.layout.on_disk_bytes if place == HOST else size
 
 
-def _with_residuals(
+def _measure_residuals(
     plan: Plan, shape: ProbeCorrection, result: ProbeResult, is_exact: bool
 ) -> ProbeCorrection:
-    """A probe that is not exact can only raise a figure."""
+    """Measured minus computed, by place. A probe that is not exact can only raise a size."""
     config, by_layer = _as_probed(plan, shape), _by_layer(plan)
     account = MemoryAccount(config)
     usage, roles = account.usage(by_layer), account.roles(by_layer)
@@ -118,9 +118,12 @@ def _cache_agrees(config: Configuration, result: ProbeResult) -> bool:
 
 
 def _cache_shape(plan: Plan, measure: Measure) -> ProbeCorrection:
-    """Tells the cache that grows from the state that does not, by a context and its double."""
+    """Probes a context and its double, to separate the growing cache from the fixed state."""
     config, context = plan.config, _PAST_ANY_WINDOW * plan.config.cache.streams
-    short, long = measure(_with_context(plan, context)), measure(_with_context(plan, 2 * context))
+    short, long = (
+        measure(_resized_for_probe(plan, context)),
+        measure(_resized_for_probe(plan, 2 * context)),
+    )
     growing = max(_probed_cache_bytes(config, long) - _probed_cache_bytes(config, short), 0)
     # Whatever does not grow may be in a checkpoint, so that bounds one from above.
     rounding = 2 * MIB * sum(1 for row in short.rows.values() if row.context_bytes)
@@ -132,14 +135,16 @@ def _cache_shape(plan: Plan, measure: Measure) -> ProbeCorrection:
     return replace(stateless, kv_scale=scale, state_bytes=state // config.cache.slots)
 
 
-def _with_context(plan: Plan, context: int) -> Plan:
-    """Only to be probed: its flags have this context, and nothing else of it is redone."""
+def _resized_for_probe(plan: Plan, context: int) -> Plan:
+    """The plan with another -c in its flags. Nothing else changes, so it is only for a probe."""
     others = (decision for decision in plan.decisions if decision.setting != Settings.ctx_size)
     return replace(plan, decisions=(*others, decide(Settings.ctx_size, context, Reason.REQUIRED)))
 
 
 def apply_probed_capabilities(plan: Plan, result: ProbeResult) -> Plan:
-    """Only the inputs and the configuration change: the caller adds the plan up again."""
+    """Applies what the probe shows about the build, which outranks its number and its help.
+
+    Only the inputs and the configuration change, so the caller must add up the sizes again."""
     plan = _set_capabilities(plan, **result.capabilities)
     on_cuda = [d.name for d in plan.placement.devices if d.traits.has_cuda_kernels]
     if on_cuda and (reserves := _reserves_f16_copy(plan, result, on_cuda)) is not None:

@@ -32,23 +32,25 @@ def solve(inputs: PlanInputs) -> Plan:
 
 
 def add_decisions(plan: Plan) -> Plan:
-    """In the order of the command line."""
-    found = [*_cache(plan), *_batch(plan), *_flash(plan), *_threads(plan), *_host(plan)]
+    """Adds the plan's decisions, in the order of the command line."""
+    found = [*_cache(plan), *_batch(plan), *_flash(plan), *_threads(plan), *_ram(plan)]
     if plan.inputs.machine.listed:  # a build that lists no GPU may not know the flags for one
         found = [*_placement(plan), *found, *_addon_places(plan)]
     found += _addon_sizes(plan)
     return replace(plan, decisions=tuple(found))
 
 
-def _against(plan: Plan, setting: AnySetting, value: Any, lost: Any) -> Decision:
-    """A decision for `value` over `lost`, whose plan is what the user would get by giving it."""
-    changes = {setting: lost}
+def _by_score(plan: Plan, setting: AnySetting, value: Any, rejected: Any) -> Decision:
+    """A decision for `value` over `rejected`, with a search for the plan that the latter gives."""
+    changes = {setting: rejected}
     if setting == Settings.parallel:
         changes[Settings.kv_unified] = True  # -np alone would divide the context
     elif setting == Settings.cache_type_k_draft:
-        changes[Settings.cache_type_v_draft] = lost
+        changes[Settings.cache_type_v_draft] = rejected
     inputs = replace(plan.inputs.change_settings(changes), may_move_weights=True)
-    return decide(setting, value, Reason.SCORE, rejected=lost, search=partial(best_plan, inputs))
+    return decide(
+        setting, value, Reason.SCORE, rejected=rejected, search=partial(best_plan, inputs)
+    )
 
 
 def _placement(plan: Plan) -> Iterator[Decision]:
@@ -85,7 +87,7 @@ def _devices(plan: Plan, names: tuple[str, ...]) -> Decision:
     unused = [device for device in plan.inputs.machine.devices if device.name not in names]
     left_out = tuple(UnusedDevice(device.name, _why_unused(plan, device)) for device in unused)
     usual_order = tuple(d.name for d in plan.inputs.machine.devices if d.name in names)
-    if not left_out:  # another order has a worse link first
+    if not left_out:  # the usual order would put a slower link first
         return decide(
             Settings.devices, names, Reason.REQUIRED if names == usual_order else Reason.SLOWER
         )
@@ -113,13 +115,13 @@ def _cache(plan: Plan) -> Iterator[Decision]:
             Reason.FOLLOWS_USER if settings.cache_type_k else Reason.REQUIRED,
         )
     if settings.parallel is None:
-        usual = plan.inputs.build.default_slots
+        default = plan.inputs.build.default_slots
         if plan.inputs.users:
             yield decide(Settings.parallel, chosen.slots, Reason.FOLLOWS_USER)
-        elif chosen.slots >= usual:
+        elif chosen.slots >= default:
             yield decide(Settings.parallel, chosen.slots, Reason.BEST)
         elif chosen.kv_unified:
-            yield _against(plan, Settings.parallel, chosen.slots, usual)
+            yield _by_score(plan, Settings.parallel, chosen.slots, default)
         else:
             yield decide(Settings.parallel, chosen.slots, Reason.FOLLOWS_USER)
     if chosen.kv_unified and not settings.kv_unified:
@@ -134,7 +136,7 @@ def _context(plan: Plan) -> Decision:
         return decide(Settings.ctx_size, tokens, Reason.BEST)
     if tokens == inputs.longest_context:
         return decide(Settings.ctx_size, tokens, Reason.LEAVES_ROOM, rejected=trained)
-    return _against(plan, Settings.ctx_size, tokens, min(2 * tokens, trained))
+    return _by_score(plan, Settings.ctx_size, tokens, min(2 * tokens, trained))
 
 
 def _key_type(plan: Plan) -> Decision:
@@ -143,17 +145,17 @@ def _key_type(plan: Plan) -> Decision:
         return decide(Settings.cache_type_k, chosen, Reason.FOLLOWS_USER)
     if chosen == "f16":
         return decide(Settings.cache_type_k, chosen, Reason.BEST)
-    return _against(plan, Settings.cache_type_k, chosen, "f16")
+    return _by_score(plan, Settings.cache_type_k, chosen, "f16")
 
 
 def _batch(plan: Plan) -> Iterator[Decision]:
     inputs, chosen = plan.inputs, plan.candidate.ubatch
-    settings, usual = inputs.settings, choices.usual_ubatch(inputs)
-    if not settings.ubatch_size and chosen not in (usual, min(usual, plan.context)):
+    settings, default = inputs.settings, choices.usual_ubatch(inputs)
+    if not settings.ubatch_size and chosen not in (default, min(default, plan.context)):
         if choices.ubatch_follows_context(inputs):
             yield decide(Settings.ubatch_size, chosen, Reason.REQUIRED)
         else:
-            yield _against(plan, Settings.ubatch_size, chosen, usual)
+            yield _by_score(plan, Settings.ubatch_size, chosen, default)
     if not settings.batch_size and chosen > inputs.build.default_batch:
         yield decide(Settings.batch_size, chosen, Reason.REQUIRED)
 
@@ -180,33 +182,33 @@ def _threads(plan: Plan) -> Iterator[Decision]:
         yield decide(Settings.threads, machine.cores, Reason.REQUIRED)
 
 
-def _host(plan: Plan) -> Iterator[Decision]:
+def _ram(plan: Plan) -> Iterator[Decision]:
     settings, build, limits = plan.inputs.settings, plan.inputs.build, plan.limits
-    for setting, value, usual in (
+    for setting, value, default in (
         (Settings.cache_ram, limits.cache_ram_mib, build.default_cache_ram_mib),
         (Settings.ctx_checkpoints, limits.checkpoints, build.default_checkpoints),
     ):
         if settings.is_given(setting):
             continue
-        if value >= usual:
+        if value >= default:
             yield decide(setting, value, Reason.BEST)
         elif not plan.config.generates:
             yield decide(setting, value, Reason.UNUSED)
         else:
-            yield decide(setting, value, _why_host_cache_is_small(plan), rejected=usual)
+            yield decide(setting, value, _why_ram_cache_is_small(plan), rejected=default)
     if plan.candidate.pinned_weights:
-        yield _pinning(plan)
+        yield _pinned_loading(plan)
     config = plan.config
     if config.paging and settings.repack is None and may_repack(config, plan.placement):
         yield decide(Settings.repack, False, Reason.REQUIRED)
     if settings.mmap is None and metal_needs_copy(config, plan.placement):
         yield decide(Settings.mmap, False, Reason.REQUIRED)
-    yield from _without_pinned_weights(plan)
+    yield from _avoid_pinned_ram(plan)
     yield from _from_headers(plan)
     yield decide(Settings.fit, "off", Reason.REQUIRED)
 
 
-def _why_host_cache_is_small(plan: Plan) -> Reason:
+def _why_ram_cache_is_small(plan: Plan) -> Reason:
     inputs = plan.inputs
     if plan.host.is_nearly_full:
         return Reason.NO_ROOM
@@ -218,13 +220,13 @@ def _why_host_cache_is_small(plan: Plan) -> Reason:
     return Reason.LEAVES_ROOM if would_be_larger else Reason.NO_ROOM
 
 
-def _pinning(plan: Plan) -> Decision:
+def _pinned_loading(plan: Plan) -> Decision:
     if plan.inputs.build.has("--load-mode"):
-        return _against(plan, Settings.load_mode, "none", "mmap")
-    return _against(plan, Settings.mmap, False, True)
+        return _by_score(plan, Settings.load_mode, "none", "mmap")
+    return _by_score(plan, Settings.mmap, False, True)
 
 
-def _without_pinned_weights(plan: Plan) -> Iterator[Decision]:
+def _avoid_pinned_ram(plan: Plan) -> Iterator[Decision]:
     """Weights that are not mapped go to pinned RAM, unless the server is told otherwise."""
     config, placement, settings = plan.config, plan.placement, plan.inputs.settings
     if settings.no_host or is_mapped(config, placement) or not config.build.has("--no-host"):
@@ -236,7 +238,7 @@ def _without_pinned_weights(plan: Plan) -> Iterator[Decision]:
 
 
 def _from_headers(plan: Plan) -> Iterator[Decision]:
-    """What the plan took from the files, and not every server would."""
+    """Settings that the plan read from the files, and that not every build would infer."""
     settings, kinds = plan.inputs.settings, draft_kinds(plan.inputs)
     if plan.config.lazy_mode == "on" and settings.lazy_mode is None:
         yield decide(Settings.lazy_mode, "on", Reason.REQUIRED)
@@ -248,7 +250,7 @@ def _addon_places(plan: Plan) -> Iterator[Decision]:
     settings, machine = plan.inputs.settings, plan.inputs.machine
     if plan.candidate.projector_on_host and settings.mmproj_offload is None:
         if projector_place(plan.inputs) != HOST:
-            yield _against(plan, Settings.mmproj_offload, False, True)
+            yield _by_score(plan, Settings.mmproj_offload, False, True)
         else:
             cause = Reason.UNSUPPORTED if machine.devices else Reason.NO_GPU
             yield decide(Settings.mmproj_offload, False, cause, rejected=True)
@@ -266,11 +268,11 @@ def _addon_places(plan: Plan) -> Iterator[Decision]:
 
 
 def _addon_sizes(plan: Plan) -> Iterator[Decision]:
-    """The plan counts on these whether or not there is a GPU."""
+    """Settings that bound the projector and the draft, with or without a GPU."""
     inputs, draft_type = plan.inputs, plan.candidate.draft_type
     joins_images = inputs.projector and inputs.projector.joins_images
     if joins_images and inputs.settings.mtmd_batch_max_tokens is None:
         yield decide(Settings.mtmd_batch_max_tokens, 1, Reason.REQUIRED)
     if plan.config.draft and draft_type != "f16":
-        yield _against(plan, Settings.cache_type_k_draft, draft_type, "f16")
+        yield _by_score(plan, Settings.cache_type_k_draft, draft_type, "f16")
         yield decide(Settings.cache_type_v_draft, draft_type, Reason.REQUIRED)

@@ -1,4 +1,4 @@
-"""Turns one candidate into a plan: places its layers, loads its weights and sizes its caches."""
+"""Turns one candidate into a plan: places its layers, sizes its caches in RAM and times it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -22,18 +22,18 @@ from llamafit.planner.ram_caches import choose_limits
 from llamafit.planner.score import loading_prices, score, total_price
 from llamafit.speed.timer import Speed, TurnTimer
 
-_PAGING_CACHE_SHARE = 0.1  # of RAM: all the rest is better spent on experts
-_LEAST_RESIDENT_SHARE = 0.1  # of the host's experts; with less, every token waits for the disk
-_UNPINNED_SHARE = 0.25  # of the available RAM. The system can never take pinned RAM back
-# Of the RAM that the weights leave, where an automatic context is in RAM.
+_PAGING_CACHE_SHARE = 0.1  # of RAM, for the caches while experts are read from disk
+_LEAST_RESIDENT_SHARE = 0.1  # of the experts in RAM; with less, each token waits for the disk
+_UNPINNED_SHARE = 0.25  # of the available RAM stays unpinned: the system cannot reclaim it
+# Shares of the RAM that the weights leave, for an automatic context that lives in RAM.
 _CONTEXT_SHARE = 0.5
-_FREE_SHARE = 0.2  # for other programs: the caches do not take it either
+_FREE_SHARE = 0.2  # kept for other programs, also from the caches
 
 
-class Option(NamedTuple):
+class Variant(NamedTuple):
     """One way to run a candidate: where its layers go, and how the weights in RAM are loaded."""
 
-    seconds: float  # of a turn, times the price of the loading. Its caches in RAM can only add
+    seconds: float  # of a turn, times the loading's price. A lower bound: caches may add
     candidate: Candidate
     placement: Placement
 
@@ -44,25 +44,29 @@ def evaluation_of(inputs: PlanInputs, candidate: Candidate) -> Evaluation:
     return Evaluation(inputs, candidate, account, timer_for(inputs, candidate))
 
 
-def options_for(inputs: PlanInputs, candidate: Candidate) -> list[Option]:
-    """Those that fit the devices, the fastest first."""
-    evaluation, options = evaluation_of(inputs, candidate), []
+def variants_for(inputs: PlanInputs, candidate: Candidate) -> list[Variant]:
+    """The variants that fit the devices, the fastest first."""
+    evaluation, variants = evaluation_of(inputs, candidate), []
     for placement in placements(evaluation):
         for loading in _loadings(evaluation, placement):
             seconds = scored_speed(inputs, loading, placement).turn_seconds
             seconds *= prod(loading_prices(loading).values())
-            options.append(Option(seconds, loading, placement))
-    return sorted(options, key=lambda option: option.seconds)
+            variants.append(Variant(seconds, loading, placement))
+    return sorted(variants, key=lambda variant: variant.seconds)
 
 
-def best_of(inputs: PlanInputs, options: list[Option]) -> Plan | None:
-    """The plan with the lowest score, of the options that also fit in RAM."""
+def best_of(inputs: PlanInputs, variants: list[Variant]) -> Plan | None:
+    """The plan with the lowest score, of the variants that also fit in RAM."""
     best, best_score = None, inf
-    for seconds, candidate, placement in options:
+    for seconds, candidate, placement in variants:
         if best and seconds * total_price(inputs, candidate) >= best_score:
             break
         plan = complete(evaluation_of(inputs, candidate), placement)
-        if plan.fits and not _crowds_ram(plan) and (total := score(plan).total) < best_score:
+        if (
+            plan.fits
+            and not _takes_too_much_ram(plan)
+            and (total := score(plan).total) < best_score
+        ):
             best, best_score = plan, total
     return best
 
@@ -70,8 +74,8 @@ def best_of(inputs: PlanInputs, options: list[Option]) -> Plan | None:
 def overfull_plan(inputs: PlanInputs, candidate: Candidate) -> Plan:
     """For a candidate that does not fit: the plan that shows by how much."""
     evaluation = evaluation_of(inputs, candidate)
-    options = options_for(inputs, candidate)
-    return complete(evaluation, options[0].placement if options else overfull(evaluation))
+    variants = variants_for(inputs, candidate)
+    return complete(evaluation, variants[0].placement if variants else overfull(evaluation))
 
 
 def _loadings(evaluation: Evaluation, placement: Placement) -> Iterator[Candidate]:
@@ -108,8 +112,8 @@ def may_pin(inputs: PlanInputs, config: Configuration, placement: Placement) -> 
     return may_pin_weights(config, placement, in_ram_bytes)
 
 
-def _crowds_ram(plan: Plan) -> bool:
-    """Whether the plan takes RAM for a longer context or for pinning that others should have."""
+def _takes_too_much_ram(plan: Plan) -> bool:
+    """Whether a longer context or pinned weights leave other programs too little RAM."""
     host = plan.host
     if plan.candidate.pinned_weights and host.room_bytes < host.available_bytes * _UNPINNED_SHARE:
         return True
@@ -118,11 +122,11 @@ def _crowds_ram(plan: Plan) -> bool:
 
 
 def _ram_for_longer_context(plan: Plan) -> int:
-    """What the weights leave, if an automatic context above the minimum is in RAM. Or else 0."""
+    """The RAM that the weights leave, if an automatic context above the minimum is there, or 0."""
     inputs, host = plan.inputs, plan.host
     if choices.given_context(inputs) or plan.context <= choices.minimum_context(inputs):
         return 0
-    if plan.config.paging or not host.bytes_of("kv"):  # with paging, the time has its cost
+    if plan.config.paging or not host.bytes_of("kv"):  # with paging, the score covers this
         return 0
     return host.available_bytes - host.bytes_of("weights")
 
@@ -189,8 +193,8 @@ def _timer(inputs: PlanInputs, type_k: str, type_v: str, ubatch: int, pinned: bo
 def scored_speed(
     inputs: PlanInputs, candidate: Candidate, placement: Placement, paged_share: float = 0
 ) -> Speed:
-    """A q8_0 cache and a small micro-batch are chosen to save memory, and never for speed. So
-    where the estimate has them faster in the same placement, they get no credit for it."""
+    """The speed for the score. A q8_0 cache and a small micro-batch are only there to save memory,
+    so they get no credit if the estimate has them faster in the same placement."""
     default_ubatch = choices.default_ubatch(inputs, candidate.context)
     alike = (
         candidate,
@@ -209,7 +213,7 @@ def _unquantized(inputs: PlanInputs, candidate: Candidate) -> Candidate:
 
 
 def least_seconds(inputs: PlanInputs, candidate: Candidate) -> float:
-    """No option of this candidate has a shorter turn, whatever its context and its slots."""
+    """A lower bound on the turn of this candidate, for any context and any number of slots."""
     fastest = _unquantized(inputs, candidate)._replace(pinned_weights=True)
     return _least_seconds(inputs, timer_for(inputs, fastest))
 

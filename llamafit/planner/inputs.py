@@ -43,7 +43,7 @@ class PlanInputs:
     turn: Turn = Turn()
     turn_is_given: bool = False  # so an automatic context holds all of it
     users: Users | None = None
-    # Ceilings for a model that shares its machine. Unlike pins, they leave the choice open.
+    # Limits for a model that shares its machine. Unlike user settings, they leave the choice open.
     longest_context: int | None = None  # of an automatic context
     host_cache_bytes: int | None = None  # for the checkpoints and the prompt cache together
     may_move_weights: bool = True  # False: no more weights go to RAM than the user put there
@@ -60,13 +60,13 @@ class PlanInputs:
         )
 
     def change_settings(self, changes: Changes) -> "PlanInputs":
-        """As if the user had given these settings too; None takes one away."""
+        """The inputs as if the user had given these settings too. None removes a setting."""
         settings = self.settings.changed(changes)
         return replace(self, settings=settings, draft=self.draft if settings.drafts else None)
 
 
 class Candidate(NamedTuple):
-    """One choice of every setting that the planner decides, the user's pins among them."""
+    """One value for every setting that the planner decides, or the user's where it was given."""
 
     context: int
     type_k: str = "f16"
@@ -85,7 +85,7 @@ class Candidate(NamedTuple):
 
 
 def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
-    """The only place where the request and the choices meet."""
+    """Merges the user's settings and a candidate into the input of the memory and speed models."""
     settings, projector = inputs.settings, None
     if inputs.projector:
         place = HOST if candidate.projector_on_host else projector_place(inputs)
@@ -139,7 +139,7 @@ def _shifts(inputs: PlanInputs) -> bool:
 
 
 def _split_mode(inputs: PlanInputs) -> str:
-    """Where a backend cannot split rows, a build either splits by layer or refuses the probe."""
+    """If a backend cannot split rows, a build either splits by layer or refuses the probe."""
     mode = inputs.settings.split_mode
     if mode == "row" and not all(d.traits.has_split_buffers for d in inputs.machine.devices):
         return "layer"
@@ -147,7 +147,7 @@ def _split_mode(inputs: PlanInputs) -> str:
 
 
 def projector_place(inputs: PlanInputs) -> str:
-    """All of it goes to one device, whatever -ngl and --tensor-split say (clip_ctx)."""
+    """The projector goes to one device, whatever -ngl and --tensor-split say (clip_ctx)."""
     machine, settings = inputs.machine, inputs.settings
     local = [device for device in machine.all_devices if not device.traits.is_remote]
     if settings.mmproj_device:
@@ -176,7 +176,7 @@ def lazy_mode(inputs: PlanInputs) -> str:
 
 
 def draft_kinds(inputs: PlanInputs) -> tuple[str, ...]:
-    """Those of --spec-type, or else the one that the draft file's header calls for."""
+    """The values of --spec-type, or else the one that the draft file's header calls for."""
     given = tuple(kind for kind in inputs.settings.spec_type if kind != "none")
     from_header = drafts.kind_of(inputs.draft) if inputs.draft and not given else None
     return (from_header,) if from_header else given
@@ -230,7 +230,7 @@ def _draft(inputs: PlanInputs, candidate: Candidate) -> DraftSettings | None:
 
 
 def _draft_devices(inputs: PlanInputs) -> list[Device]:
-    """Those that the user named, or else the local one with the most room."""
+    """The devices that the user named, or else the local one with the most free memory."""
     machine, names = inputs.machine, inputs.settings.devices_draft
     if names is not None:
         return devices_named(machine.all_devices, names, "--device-draft")

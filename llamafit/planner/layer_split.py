@@ -26,7 +26,7 @@ _BALANCE_S = 1e-9  # only breaks ties, in favour of cards that are equally full
 
 
 class Evaluation(NamedTuple):
-    """A candidate, with what sizes it and what times it."""
+    """A candidate, with its memory model and its speed model."""
 
     inputs: PlanInputs
     candidate: Candidate
@@ -43,7 +43,7 @@ class MayMove(IntEnum):
 
 
 def kept_devices(evaluation: Evaluation, devices: Sequence[Device]) -> set[str]:
-    """Those that stay in the server's list even if they get no layers."""
+    """The devices that stay in the server's list even if they get no layers."""
     settings = evaluation.inputs.settings
     if settings.devices or settings.tensor_split or settings.split_mode != "layer":
         return {device.name for device in devices}  # the user's flags count positions in the list
@@ -54,7 +54,7 @@ def kept_devices(evaluation: Evaluation, devices: Sequence[Device]) -> set[str]:
 
 
 def kept_open_bytes(evaluation: Evaluation, device: Device) -> int:
-    """Left free beside the margin, unless the user has said how much of the card to leave."""
+    """VRAM left free so that another process can open the card. None if the user set a limit."""
     machine = evaluation.inputs.machine
     if not evaluation.candidate.leaves_room or machine.margin_given:
         return 0
@@ -77,7 +77,7 @@ def _f32(value: float) -> float:
 
 
 class LayerSplitSearch:
-    """Splits the layers from `first` to `end` over the devices, with one kind of spill allowed."""
+    """Splits the layers from `first` to `end` over the devices. `may_move` may go to RAM."""
 
     def __init__(
         self,
@@ -155,7 +155,7 @@ class LayerSplitSearch:
         return Placement(tuple(devices), tuple(counts), first, tuple(moved), self.pipelined)
 
     def _least_bytes(self) -> int:
-        """What the layers take of the devices once everything has moved that may."""
+        """The VRAM that the layers use once all movable tensors are in RAM."""
         choosers = filter(None, (self.always_moved, self.movable))
         movable_bytes = sum(chooser.total_bytes(self.first, self.end) for chooser in choosers)
         before = self.account.device_before
@@ -176,10 +176,10 @@ class LayerSplitSearch:
         return device.free_bytes - (kept_free + taken if taken else 0)
 
     def _short_bytes(self, index: int, start: int, end: int) -> int:
-        """What the device has to give up of the movable tensors to hold these layers."""
+        """How many bytes of movable tensors must go to RAM for these layers to fit the device."""
         if start == end and self.devices[index].name not in self.kept:
             return 0
-        # The first local device in the list leads, and those before it may have been dropped.
+        # The main GPU is the first local device that stays in the list.
         may_be_main = index in self.local and index <= self.last_main
         main_gpu = may_be_main and (start == self.first or index == self.local[0])
         room = self._room_bytes(index, main_gpu, start == end, start < end == self.layer_count)

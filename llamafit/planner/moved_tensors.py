@@ -47,7 +47,7 @@ class TensorChooser:
         self._totals = [selection.total_bytes for selection in self._selections]
 
     def total_bytes(self, start: int, end: int) -> int:
-        """Of all that can move in the layers from `start` to `end`."""
+        """The size of all that can move in the layers from `start` to `end`."""
         return self._before[self._first_of[end]] - self._before[self._first_of[start]]
 
     def all_tensors(self, start: int, end: int) -> tuple[MovableTensor, ...]:

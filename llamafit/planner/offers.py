@@ -19,7 +19,7 @@ from llamafit.speed.timer import TurnTimer
 
 _LEAST_GAIN = 1.1  # for a change that may fail or sample other tokens
 _MTP_TOKENS = 3  # the best of the published runs, and the default of the builds that have MTP
-# -sm tensor refuses many architectures, and only after reading the file. These it is known to take.
+# -sm tensor refuses many architectures, and only after reading the file. These are known to work.
 _TENSOR_SPLIT_ARCHITECTURES = (
     *("llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe"),
     *("gemma3", "gemma4", "gpt-oss", "glm4moe"),
@@ -41,7 +41,7 @@ class MtpFile(NamedTuple):
 
 
 def offers(plan: Plan, mtp_file: MtpFile | None = None) -> list[Advice]:
-    """The largest gain first."""
+    """The offers that apply, the largest gain first."""
     if not plan.fits or not plan.config.generates:
         return []
     found = []
@@ -57,7 +57,7 @@ def offers(plan: Plan, mtp_file: MtpFile | None = None) -> list[Advice]:
 
 
 def could_draft(inputs: PlanInputs) -> bool:
-    """Whether the build has MTP, and nothing but n-grams drafts yet."""
+    """Whether the build has MTP, and no drafting other than by n-grams is on."""
     settings = inputs.settings
     is_drafting = settings.has_draft_file or any(
         kind.startswith("draft-") for kind in settings.spec_type

@@ -1,7 +1,7 @@
 """Balances the layers over several cards, so that they work on a long prompt at the same time.
 
 A pipeline is as slow as its slowest card, so its time is no sum over the cards, and the shortest
-path of `split_search` cannot find it. This moves layers from card to card while that helps.
+path of `layer_split` cannot find it. This moves layers from card to card while that helps.
 """
 
 from collections.abc import Iterator, Sequence

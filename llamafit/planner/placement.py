@@ -1,7 +1,8 @@
 """Solves -ngl, --device, --tensor-split and the overrides together, for one candidate.
 
-What may leave the GPUs is widened step by step, and the first step that fits is searched for its
-fastest split.
+The goal is the fastest placement that fits every device. It keeps to the user's -ngl, --device and
+--tensor-split, and it moves as little as it can to RAM, in this order: nothing, experts, dense FFN
+tensors, and then entire layers. The first of those steps that fits is searched for its best split.
 """
 
 from bisect import bisect_left
@@ -60,7 +61,7 @@ def placements(evaluation: Evaluation) -> Iterator[Placement]:
 def _faster_devices(
     evaluation: Evaluation, placement: Placement, devices: Sequence[Device], kept: set[str]
 ) -> list[Device]:
-    """Those that are faster than the slowest one that the placement could do without."""
+    """The devices that are faster than the placement's slowest optional one."""
     if len(placement.devices) < 2:
         return []
     timer, layer_count = evaluation.timer, evaluation.inputs.model.layer_count
@@ -111,9 +112,9 @@ def _best_link_first(
 def _place(
     evaluation: Evaluation, devices: Sequence[Device], full_offload: bool
 ) -> Placement | None:
-    """The fastest placement that fits the devices. `whole`: move nothing that is not pinned."""
+    """The fastest placement that fits the devices. `full_offload`: move no weights to RAM."""
     config, settings = evaluation.account.config, evaluation.inputs.settings
-    if settings.gpu_layers == 0 and (helping := _for_prompts_only(evaluation, devices)):
+    if settings.gpu_layers == 0 and (helping := _gpu_for_prompts_only(evaluation, devices)):
         return helping
     if config.split_mode in _SHARED_MODES and settings.gpu_layers != 0:
         return place_by_shares(evaluation, devices, full_offload)
@@ -141,7 +142,7 @@ def _place(
     return None if kept_devices(evaluation, devices) else without_gpus(config)
 
 
-def _for_prompts_only(evaluation: Evaluation, devices: Sequence[Device]) -> Placement | None:
+def _gpu_for_prompts_only(evaluation: Evaluation, devices: Sequence[Device]) -> Placement | None:
     """A card with no layers still speeds up long prompts, if it has room for the buffers."""
     account, main_gpu = evaluation.account, devices[0]
     if kept_devices(evaluation, devices) or not account.config.settings.op_offload:
@@ -152,7 +153,7 @@ def _for_prompts_only(evaluation: Evaluation, devices: Sequence[Device]) -> Plac
 
 
 def overfull(evaluation: Evaluation) -> Placement:
-    """When nothing fits, the placement that shows by how much."""
+    """A placement that shows how much memory is lacking, for when nothing fits."""
     config, settings = evaluation.account.config, evaluation.inputs.settings
     devices = config.machine.devices
     if (
@@ -181,8 +182,8 @@ def overfull(evaluation: Evaluation) -> Placement:
 def has_room_for_a_layer(account: MemoryAccount, placement: Placement, device: Device) -> bool:
     """Whether a device that this placement leaves out could hold its buffers and one block."""
     order = account.config.machine.devices
-    leads = not placement.main_gpu or order.index(device) < order.index(placement.main_gpu)
-    overhead = account.overhead(device, DeviceRole(main_gpu=leads)).total()
+    is_main = not placement.main_gpu or order.index(device) < order.index(placement.main_gpu)
+    overhead = account.overhead(device, DeviceRole(main_gpu=is_main)).total()
     block_sizes = [b - a for a, b in pairwise(account.device_before[:-1])]
     for tensor in placement.moved:
         if tensor.layer < len(block_sizes):

@@ -80,7 +80,7 @@ class Pool(NamedTuple):
 
     @property
     def room_bytes(self) -> int:
-        """What the plan leaves, were it not for the host's caches, which only take what is left."""
+        """What the plan leaves, not counting the caches in RAM, which only use spare room."""
         caches = self.bytes_of("checkpoints", "prompt_cache")
         return self.available_bytes - self.planned_bytes + caches
 
@@ -101,9 +101,9 @@ class Plan:
     placement: Placement
     usage: Usage
     snapshot: SlotSnapshot
-    limits: HostCacheLimits  # what the tally counts on
+    limits: HostCacheLimits  # what `usage` assumes
     scored_speed: Speed  # of the turn that all candidates are compared by
-    paged_bytes: int = 0  # experts that RAM has no room for; not in the tally
+    paged_bytes: int = 0  # experts that RAM has no room for; not in `usage`
     paged_share: float = 0  # of the experts in RAM
     measured: bool = False  # a probe confirmed these very flags
     misplaced_bytes: int = 0  # weights that the probe had in another place than the plan
@@ -129,7 +129,7 @@ class Plan:
 
     @cached_property
     def device_pools(self) -> list[Pool]:
-        """For a unified device this is its ceiling within the host's pool."""
+        """A pool for each device. That of an integrated GPU is its limit within the host's pool."""
         pools = []
         for device in self.inputs.machine.all_devices:
             items = self._items([device.name])
@@ -186,7 +186,7 @@ class Plan:
 
     @property
     def vram_needed_bytes(self) -> int:
-        """Where cards are short: the size that idle ones would need to have together. Else 0."""
+        """The total size that idle cards would need for this plan, or 0 if no card is short."""
         cards = [pool for pool in self.pools if pool.device and pool.items]
         if not any(pool.short_bytes for pool in cards):
             return 0
@@ -202,17 +202,17 @@ class Plan:
 
     @property
     def turn(self) -> Turn:
-        """As much of the one that was asked for as the context holds."""
+        """The user's turn, cut to this plan's context."""
         return self.inputs.turn_within(self.config.cache.slot_tokens)
 
     @cached_property
     def speed(self) -> Speed:
-        """Of that turn."""
+        """The estimate for that turn."""
         return TurnTimer(self.config, self.turn).estimate(self.placement, self.paged_share)
 
     @property
     def unreserved_limits(self) -> dict[AnySetting, int]:
-        """The user's limits for the caches in RAM that are endless or do not fit."""
+        """The user's limits for the caches in RAM that are unlimited or do not fit."""
         planned = {
             Settings.ctx_checkpoints: self.limits.checkpoints,
             Settings.cache_ram: self.limits.cache_ram_mib,

@@ -1,4 +1,4 @@
-"""Shares out the RAM that is left between context checkpoints and the prompt cache.
+"""Divides the remaining RAM between context checkpoints and the prompt cache.
 
 They get it in this order: two checkpoints, a prompt cache for two conversations, the server's
 default count of checkpoints, and a prompt cache of the server's default size or for one full
@@ -28,10 +28,11 @@ class _Given(NamedTuple):
 def choose_limits(
     inputs: PlanInputs, snapshot: SlotSnapshot, room_bytes: int, free_bytes: int = 0
 ) -> HostCacheLimits:
-    """`room_bytes` is the RAM that the rest of the plan leaves. The caches take half of it. For
-    what a conversation needs they take more, but then still leave `free_bytes`.
+    """Chooses --ctx-checkpoints and --cache-ram for the RAM that the plan leaves, `room_bytes`.
 
-    A limit of the user's that is endless or does not fit is planned as if it were not given."""
+    The caches use half of it, or more if a conversation needs that, but leave `free_bytes`.
+
+    A user's limit that is unlimited or does not fit is planned as if it were not given."""
     asked = _Given(inputs.settings.ctx_checkpoints, inputs.settings.cache_ram)
     given = asked._replace(cache_ram_mib=None) if (asked.cache_ram_mib or 0) < 0 else asked
     for reserved in (given, given._replace(cache_ram_mib=None), given._replace(checkpoints=None)):
@@ -46,7 +47,7 @@ def choose_limits(
 
 
 def needed_bytes(inputs: PlanInputs, snapshot: SlotSnapshot) -> int:
-    """For two checkpoints and two conversations."""
+    """The RAM for two checkpoints and two conversations."""
     return _Sizer(inputs, snapshot, _Given()).needed_bytes()
 
 
@@ -80,7 +81,7 @@ class _Sizer:
         checkpoints = self.checkpoints
         if checkpoints is None:
             checkpoints = min(NEEDED_CHECKPOINTS, self.inputs.build.default_checkpoints)
-        return self._with_two_conversations_bytes(checkpoints)
+        return self._two_conversations_bytes(checkpoints)
 
     def _checkpoints_within(self, usual_bytes: int, most_bytes: int) -> int:
         def most_that_fit(size_of: Callable[[int], int], room_bytes: int) -> int:
@@ -93,9 +94,9 @@ class _Sizer:
         needed = min(most_that_fit(alone_bytes, most_bytes), NEEDED_CHECKPOINTS)
         if not self._cache_ram_mib(needed, most_bytes):
             return max(most_that_fit(alone_bytes, usual_bytes), needed)
-        return max(most_that_fit(self._with_two_conversations_bytes, usual_bytes), needed)
+        return max(most_that_fit(self._two_conversations_bytes, usual_bytes), needed)
 
-    def _with_two_conversations_bytes(self, checkpoints: int) -> int:
+    def _two_conversations_bytes(self, checkpoints: int) -> int:
         """The server saves one conversation before it restores another, so both must fit."""
         mib, snapshot = self.cache_ram_mib, self.snapshot
         if mib is None:

@@ -122,7 +122,7 @@ def reread_share(plan: Plan) -> float:
 
 
 def _prompt_cache_misses(plan: Plan) -> float:
-    """How much of the conversation is too large for the prompt cache, from 0 to 1."""
+    """The share of the conversation that does not fit in the prompt cache, from 0 to 1."""
     inputs, snapshot, limits = plan.inputs, plan.snapshot, plan.limits
     if snapshot.strict:
         checkpoints = min(limits.checkpoints, NEEDED_CHECKPOINTS)

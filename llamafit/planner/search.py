@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from llamafit.planner import choices
 from llamafit.planner.candidates import CandidateRange, candidate_ranges
-from llamafit.planner.evaluate import best_of, least_seconds, options_for, overfull_plan
+from llamafit.planner.evaluate import best_of, least_seconds, overfull_plan, variants_for
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan, summary
 from llamafit.planner.score import score, total_price
@@ -29,7 +29,7 @@ _RANKED = 5
 log = logging.getLogger(__name__)
 
 
-class _Entry(NamedTuple):
+class _QueueEntry(NamedTuple):
     lowest_score: float
     order: int  # of equal scores, the earlier entry wins
     candidates: CandidateRange
@@ -38,22 +38,24 @@ class _Entry(NamedTuple):
 
 
 def best_plan(inputs: PlanInputs) -> Plan | None:
-    """None if nothing fits. The plan has no decisions yet: `decide.solve` adds them."""
+    """None if nothing fits. The plan has no decisions yet: `decisions.solve` adds them."""
     return next(iter(ranked_plans(inputs)), None)
 
 
 @lru_cache(maxsize=256)
 def ranked_plans(inputs: PlanInputs) -> tuple[Plan, ...]:
     """The best few of the plans that the search had to evaluate, in order."""
-    queue: list[_Entry] = []
+    queue: list[_QueueEntry] = []
     order = count()
 
     def put(candidates: CandidateRange, seconds: float, is_evaluated: bool) -> None:
         lowest_score = seconds * total_price(inputs, candidates.largest)
-        heapq.heappush(queue, _Entry(lowest_score, next(order), candidates, seconds, is_evaluated))
+        heapq.heappush(
+            queue, _QueueEntry(lowest_score, next(order), candidates, seconds, is_evaluated)
+        )
 
     for candidates in candidate_ranges(inputs):
-        put(candidates, least_seconds(inputs, candidates.choice), False)
+        put(candidates, least_seconds(inputs, candidates.base), False)
 
     found: list[tuple[float, Plan]] = []
     best_score = inf
@@ -65,11 +67,11 @@ def ranked_plans(inputs: PlanInputs) -> tuple[Plan, ...]:
             put(lower, seconds, True)
             continue
         # If the smallest candidate does not fit, no larger one does.
-        if not (options := options_for(inputs, candidates.smallest)):
+        if not (variants := variants_for(inputs, candidates.smallest)):
             continue
-        seconds, price = max(seconds, options[0].seconds), total_price(inputs, candidates.smallest)
-        if seconds * price < best_score:  # or else its caches in RAM need no sizing
-            if not (plan := best_of(inputs, options)):
+        seconds, price = max(seconds, variants[0].seconds), total_price(inputs, candidates.smallest)
+        if seconds * price < best_score:  # otherwise skip sizing its caches in RAM
+            if not (plan := best_of(inputs, variants)):
                 continue
             total = score(plan).total
             found.append((total, plan))
@@ -78,21 +80,25 @@ def ranked_plans(inputs: PlanInputs) -> tuple[Plan, ...]:
     return tuple(plan for _, plan in heapq.nsmallest(_RANKED, found, key=lambda pair: pair[0]))
 
 
-def _halves(inputs: PlanInputs, whole: CandidateRange) -> tuple[CandidateRange, CandidateRange]:
-    """Cuts the slots or the contexts, whichever changes the price more."""
-    contexts, slots = whole.contexts, whole.slots
-    price_of_shortest = total_price(inputs, whole.largest._replace(context=contexts[0]))
-    price_of_fewest = total_price(inputs, whole.largest._replace(slots=slots[0]))
+def _halves(
+    inputs: PlanInputs, candidates: CandidateRange
+) -> tuple[CandidateRange, CandidateRange]:
+    """Splits a range by its slots or its contexts, whichever changes the price more."""
+    contexts, slots = candidates.contexts, candidates.slots
+    price_of_shortest = total_price(inputs, candidates.largest._replace(context=contexts[0]))
+    price_of_fewest = total_price(inputs, candidates.largest._replace(slots=slots[0]))
     if len(contexts) == 1 or (len(slots) > 1 and price_of_fewest > price_of_shortest):
-        return whole._replace(slots=slots[:-1]), whole._replace(slots=slots[-1:])
+        return candidates._replace(slots=slots[:-1]), candidates._replace(slots=slots[-1:])
     # The longest context often fits, so it is tried before the others.
-    is_uncut = contexts[-1] == choices.largest_context(inputs) and whole.choice.leaves_room
+    is_uncut = contexts[-1] == choices.largest_context(inputs) and candidates.base.leaves_room
     middle = -1 if is_uncut else len(contexts) // 2
-    return whole._replace(contexts=contexts[:middle]), whole._replace(contexts=contexts[middle:])
+    return candidates._replace(contexts=contexts[:middle]), candidates._replace(
+        contexts=contexts[middle:]
+    )
 
 
 def nearest_plan(inputs: PlanInputs) -> Plan:
-    """Where nothing fits: the plan that is short of the least memory."""
+    """The plan that lacks the least memory, for when nothing fits."""
     context = choices.given_context(inputs) or choices.minimum_context(inputs)
     ubatch = choices.default_ubatch(inputs, context)
     plans = (

@@ -20,7 +20,7 @@ class DepthSpeeds(NamedTuple):
     fill_seconds: float  # to read one prompt that is as long as a conversation can be
     # The rates that these speeds count on.
     ram_gbps: float
-    link_gbps: float | None  # of the lead
+    link_gbps: float | None  # of the main GPU
 
 
 def speeds_by_depth(plan: Plan) -> DepthSpeeds:
@@ -44,7 +44,7 @@ def longest_conversation(plan: Plan) -> int:
 
 
 def speed_at(plan: Plan, depth: int) -> Speed:
-    """Of the plan's turn, with every token of it that deep in its conversation."""
+    """The speed of the plan's turn, with every token at this depth of the conversation."""
     turn = plan.turn
     # The timer starts a turn at its depth, and takes each phase at its middle.
     prompt = _timed(plan, turn._replace(depth=max(depth - turn.prompt // 2, 0)))
@@ -73,7 +73,7 @@ ContextGrid = dict[int, dict[str, GridCell | None]]
 
 
 def grid(plan: Plan) -> ContextGrid:
-    """The plan for each context and cache type, with the user's other pins as they are."""
+    """The plan for each context and cache type, with the user's other settings unchanged."""
     inputs = plan.inputs
     top = choices.largest_context(inputs)
     streams = plan.config.cache.streams

@@ -37,8 +37,8 @@ def best_plan_with(inputs: PlanInputs, changes: Changes) -> Plan | None:
     return best_plan(inputs.change_settings(changes))
 
 
-def _largest(values: range, plan_for: Callable[[int], Plan | None]) -> Plan | None:
-    """The plan of the largest of these values that has one."""
+def _largest_that_fits(values: range, plan_for: Callable[[int], Plan | None]) -> Plan | None:
+    """The plan for the largest of these values that fits."""
     if not values or not plan_for(values[0]):
         return None
     first_without = bisect_left(values, True, lo=1, key=lambda value: plan_for(value) is None)
@@ -46,9 +46,9 @@ def _largest(values: range, plan_for: Callable[[int], Plan | None]) -> Plan | No
 
 
 def suggestions(plan: Plan) -> list[Advice]:
-    """The nearest requests that fit, each of them solved."""
-    found = list(_less_for_users(plan.inputs))
-    for kind, changes in _changes(plan.inputs):
+    """The smallest changes that make the model fit, each with its plan."""
+    found = list(_for_users(plan.inputs))
+    for kind, changes in _possible_changes(plan.inputs):
         if fitting := best_plan_with(plan.inputs, changes):
             found.append(Advice(kind, changes=changes, plan=fitting))
     if not found:
@@ -62,12 +62,14 @@ def suggestions(plan: Plan) -> list[Advice]:
     return [*found, *_more_ram(plan)][:_MOST_SUGGESTIONS]
 
 
-def _changes(inputs: PlanInputs) -> Iterator[tuple[Suggest, dict[AnySetting, Any]]]:
+def _possible_changes(inputs: PlanInputs) -> Iterator[tuple[Suggest, dict[AnySetting, Any]]]:
     settings = inputs.settings
     context = choices.given_context(inputs)
     if context and not (inputs.users and inputs.users.context):
         shorter = range(choices.CONTEXT_STEP, context, choices.CONTEXT_STEP)
-        if plan := _largest(shorter, lambda c: best_plan_with(inputs, {Settings.ctx_size: c})):
+        if plan := _largest_that_fits(
+            shorter, lambda c: best_plan_with(inputs, {Settings.ctx_size: c})
+        ):
             yield Suggest.SHORTER_CONTEXT, {Settings.ctx_size: plan.candidate.context}
     for keys, kind in _DROPPABLE.items():
         if any(map(settings.is_given, keys)):
@@ -79,7 +81,7 @@ def _changes(inputs: PlanInputs) -> Iterator[tuple[Suggest, dict[AnySetting, Any
         )
 
 
-def _less_for_users(inputs: PlanInputs) -> Iterator[Advice]:
+def _for_users(inputs: PlanInputs) -> Iterator[Advice]:
     users = inputs.users
     if not users:
         return
@@ -91,8 +93,14 @@ def _less_for_users(inputs: PlanInputs) -> Iterator[Advice]:
     shorter = range(choices.CONTEXT_STEP, longest, choices.CONTEXT_STEP)
     fewer = range(1, users.conversations)
     for kind, plan in (
-        (Suggest.SHORTER_USER_CONTEXT, _largest(shorter, lambda tokens: plan_for(context=tokens))),
-        (Suggest.FEWER_USERS, _largest(fewer, lambda count: plan_for(conversations=count))),
+        (
+            Suggest.SHORTER_USER_CONTEXT,
+            _largest_that_fits(shorter, lambda tokens: plan_for(context=tokens)),
+        ),
+        (
+            Suggest.FEWER_USERS,
+            _largest_that_fits(fewer, lambda count: plan_for(conversations=count)),
+        ),
     ):
         if plan and (fitting := plan.inputs.users):
             text = ":".join(str(part) for part in fitting if part)

@@ -23,7 +23,7 @@ _Offload = tuple[int, int, tuple[MovableTensor, ...]]  # the layers on devices, 
 def place_by_shares(
     evaluation: Evaluation, devices: Sequence[Device], full_offload: bool
 ) -> Placement | None:
-    """The placement that leaves the least in RAM. `whole`: move nothing that is not pinned."""
+    """The placement that leaves the least in RAM. `full_offload`: move no weights there."""
     offloads = _offloads(evaluation)
     found = _balanced(evaluation, devices, next(offloads))
     if found or full_offload:
@@ -45,7 +45,7 @@ def place_shares(
 
 
 def _offloads(evaluation: Evaluation) -> Iterator[_Offload]:
-    """More and more in RAM. A block's FFN moves whole: -sm tensor aborts on a part of one."""
+    """Ever more weights in RAM. A block's FFN moves as one, since -sm tensor aborts on a part."""
     config, given = evaluation.account.config, evaluation.inputs.settings.gpu_layers
     first, end = offloaded_range(config, given)
     moved: tuple[MovableTensor, ...] = ()

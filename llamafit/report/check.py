@@ -1,4 +1,4 @@
-"""What `check` found: planned against measured, and the option that would have held."""
+"""What `check` found: planned against measured, and the option with which the plan would pass."""
 
 from llamafit.measure.check import CheckResult
 from llamafit.report import words
@@ -18,7 +18,7 @@ def show_check(page: Page, result: CheckResult) -> None:
         elif reading.over:
             outcome = styled(f"{format_size(reading.excess_bytes)} over the plan", BAD)
         else:
-            outcome = styled("" if result.failure else "held", GOOD)
+            outcome = styled("" if result.failure else "passed", GOOD)
         sizes = (
             gib(pool.planned_bytes),
             gib(pool.margin_bytes),
@@ -31,13 +31,17 @@ def show_check(page: Page, result: CheckResult) -> None:
     if result.failure:
         page.prose(result.failure, 0, BAD)
     if result.passed:
-        whole = not result.refused and all(r.measured_bytes is not None for r in result.readings)
-        page.prose(f"The plan held{'' if whole else ', as far as it was measured'}.", 0, GOOD)
+        is_complete = not result.refused and all(
+            r.measured_bytes is not None for r in result.readings
+        )
+        page.prose(
+            f"The plan passed{'' if is_complete else ', as far as it was measured'}.", 0, GOOD
+        )
     elif margin := result.margin_bytes:
-        how = "held in a further run" if result.failure else "would have held"
-        page.prose(f"The plan did not hold. --margin {margin // MIB}M {how}.", 0, BAD)
+        how = "passed in a further run" if result.failure else "would have passed"
+        page.prose(f"The plan failed. --margin {margin // MIB}M {how}.", 0, BAD)
     elif result.out_of_memory:
-        page.prose("No wider --margin held either. Try a shorter context or a smaller quant.", 0)
+        page.prose("No wider --margin passed either. Try a shorter context or a smaller quant.", 0)
     if (ram := result.ram_bytes) is not None:
         page.prose(f"RAM went over. --ram {ram // MIB}M would leave room for that.", 0, BAD)
     if result.learnt:

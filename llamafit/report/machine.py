@@ -48,19 +48,19 @@ def show_machine(page: Page, machine: Machine) -> None:
 def _evidence(device: Device) -> Iterator[str]:
     if device.evidence:
         kind = "shares RAM" if device.integrated else "has memory of its own"
-        yield f"{device.name} {kind} ({_told(device.evidence)})."
+        yield f"{device.name} {kind} ({_evidence_text(device.evidence)})."
     if device.kind_is_guessed:
         yield f"If not, add {'--discrete' if device.integrated else '--integrated'} {device.name}."
     if found := device.carve_out:
         yield (
             f"{device.name} has {format_size(found.total_bytes)} set aside beside that RAM "
-            f"({_told(found.evidence)})."
+            f"({_evidence_text(found.evidence)})."
         )
     if not device.can_open:
         yield f"{device.name} is too full now for one more process."
 
 
-def _told(evidence: Evidence) -> str:
+def _evidence_text(evidence: Evidence) -> str:
     return f"{_SOURCES.get(evidence.source, evidence.source)}: {evidence.detail}"
 
 

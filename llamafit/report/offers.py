@@ -77,7 +77,9 @@ def suggestion_text(suggestion: Advice) -> str:
 
 
 def differences(plan: Plan, other: Plan, apart_from: AnySetting | None = None) -> list[str]:
-    """Phrases about `other`. `apart_from` is the setting that was changed to get it."""
+    """How `other` differs from the plan, as phrases. Reasons take their figures from here too.
+
+    `apart_from` is the setting that was changed to get it."""
     phrases = [phrase for setting, phrase in _settings(plan, other) if setting is not apart_from]
     phrases += _memory(plan, other)
     if other.passes_vulkan_limit and not plan.passes_vulkan_limit:  # the estimates leave that out

@@ -1,17 +1,23 @@
-"""Each flag that llamafit chose, with its reason and its arithmetic."""
+"""The reason for each flag that llamafit chose.
+
+Every decision has a reason, which `explain` lists. One that rejected another value also has a
+tradeoff: a sentence on what the plan gave up, which is shown under the table too.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llamafit.advice import Reason
 from llamafit.launch.flags import spelled_decisions
+from llamafit.llamacpp.command import words_of
 from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.planner.plan import Decision, Plan
 from llamafit.report import words
-from llamafit.report.tradeoffs import TUNED, tradeoff
+from llamafit.report.offers import differences
 from llamafit.text import plural
 from llamafit.units import MIB, format_size
 
+TUNED = "`llamafit tune` measured this to be fastest here."
 _NO_CONVERSATIONS = "A server that only embeds or reranks has no conversation to keep."
 
 
@@ -34,6 +40,34 @@ def explained_flags(plan: Plan) -> list[ExplainedFlag]:
     return found
 
 
+def tradeoffs(plan: Plan) -> list[str]:
+    by_setting = {decision.setting: decision for decision in plan.decisions}
+    sentences = (tradeoff(plan, by_setting[s]) for s in _TRADEOFFS if s in by_setting)
+    return [sentence for sentence in (*sentences, _tuned(plan)) if sentence]
+
+
+def tradeoff(plan: Plan, decision: Decision) -> str:
+    """Empty where nothing was given up."""
+    if "rejected" not in decision.reason.facts:
+        return ""
+    return _TRADEOFFS[decision.setting](plan, decision, decision.reason.facts["rejected"])
+
+
+def _tuned(plan: Plan) -> str:
+    tuned = [a for decision, a in spelled_decisions(plan) if decision.reason.kind is Reason.TUNED]
+    return f"{' '.join(words_of(tuned))}: {TUNED}" if tuned else ""
+
+
+def _compare(plan: Plan, decision: Decision, flags: str) -> str:
+    """What the user would get by adding these flags."""
+    is_shared = plan.config.machine != plan.inputs.machine
+    start = f"With {flags} in its share of memory" if is_shared else f"With {flags}"
+    if not (other := decision.reason.facts["search"]()):
+        return f"{start}, it does not fit."
+    phrases = differences(plan, other, apart_from=decision.setting)
+    return f"{start}: {', '.join(phrases)}." if phrases else f"{start}, it is about as fast."
+
+
 def _total(plan: Plan, kind: str) -> str:
     return format_size(sum(pool.bytes_of(kind) for pool in plan.pools))
 
@@ -53,12 +87,23 @@ def _context(plan: Plan, decision: Decision) -> str:
     return f"{why} {cells:,} × {each} = {size} of KV cache{more}."
 
 
+def _context_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
+    tokens = f"{decision.value:,} tokens"
+    if decision.reason.kind is Reason.LEAVES_ROOM:
+        return f"{tokens} of {rejected:,}, to leave room for other models. Set it with -c."
+    return f"{tokens}. {_compare(plan, decision, f'-c {rejected}')}"
+
+
 def _key_type(plan: Plan, decision: Decision) -> str:
     if decision.reason.kind is Reason.FOLLOWS_USER:
         return "Follows the type that you gave, as far as it can: most builds need a matching pair."
     if not plan.config.model.has_kv:
         return "The server's default. This model has no KV cache."
     return tradeoff(plan, decision) or f"Full quality, in {_total(plan, 'kv')}."
+
+
+def _cache_type_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
+    return f"{decision.value} cache. {_compare(plan, decision, f'-ctk {rejected}')}"
 
 
 def _value_type(plan: Plan, decision: Decision) -> str:
@@ -74,6 +119,11 @@ def _layers(plan: Plan, decision: Decision) -> str:
     if decision.reason.kind is Reason.BEST:
         return f"Every layer: {plural(layer_count - 1, 'block')} + the output layer."
     return f"{decision.value} of {layer_count} layers: the most whose attention and cache fit."
+
+
+def _layers_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
+    layers = plural(rejected - decision.value, "whole layer")
+    return f"In RAM: {layers}. The GPUs have no room for more."
 
 
 def _split(plan: Plan, decision: Decision) -> str:
@@ -99,10 +149,25 @@ def _overrides(plan: Plan, decision: Decision) -> str:
     return f"{why} A token reads {read} of these {plural(len(moved), 'tensor')}."
 
 
+def _overrides_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
+    if not decision.value:
+        return "No pipelining, to save its buffers: long prompts use one card at a time."
+    parts = []
+    for expert, what in ((True, "experts"), (False, "FFN tensors")):
+        if size := sum(tensor.size_bytes for tensor in decision.value if tensor.expert == expert):
+            parts.append(f"{format_size(size)} of {what}")
+    return f"In RAM: {' and '.join(parts)}, so that attention stays on the GPU."
+
+
 def _slots(plan: Plan, decision: Decision) -> str:
     if plan.inputs.users:
         return "A slot for each user, with a context that the others cannot take."
     return tradeoff(plan, decision) or f"{plural(decision.value, 'request')} at a time."
+
+
+def _slots_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
+    instead = _compare(plan, decision, f"-np {rejected} -kvu")
+    return f"{plural(decision.value, 'slot')}. {instead}"
 
 
 def _unified_kv(plan: Plan, decision: Decision) -> str:
@@ -119,6 +184,18 @@ def _devices(plan: Plan, decision: Decision) -> str:
     if decision.reason.kind is Reason.SLOWER and "rejected" not in decision.reason.facts:
         return f"{decision.value[0]} comes first: it has the best link, and does every upload."
     return tradeoff(plan, decision) or "Only the devices that the plan counts on."
+
+
+def _devices_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
+    sentences = []
+    for reason, why in (
+        (Reason.NO_ROOM, "no room for a layer"),
+        (Reason.SLOWER, "the plan is faster without"),
+        (Reason.FOLLOWS_USER, "-ngl 0 offloads no layer"),
+    ):
+        if names := [device.name for device in rejected if device.reason is reason]:
+            sentences.append(f"{', '.join(names)} left out: {why}.")
+    return " ".join(sentences)
 
 
 def _main_gpu(plan: Plan, decision: Decision) -> str:
@@ -143,6 +220,22 @@ def _prompt_cache(plan: Plan, decision: Decision) -> str:
     )
 
 
+def _prompt_cache_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
+    if not decision.value:
+        least = format_size(plan.snapshot.least_prompt_cache_bytes(plan.limits.checkpoints))
+        return (
+            "No prompt cache, so a conversation that loses its slot starts over: "
+            f"the smallest would take {least}, {_ram_left(plan)}."
+        )
+    sizes = f"{format_size(decision.value * MIB)}, not {format_size(rejected * MIB)}"
+    peak_bytes = plan.host.bytes_of("prompt_cache")
+    if peak_bytes > decision.value * MIB:  # as the table has it
+        sizes += f" ({format_size(peak_bytes)} at its peak)"
+    if decision.reason.kind is Reason.LEAVES_ROOM:
+        return f"Prompt cache of {sizes}, to leave RAM for other programs."
+    return f"Prompt cache of {sizes}: that is what RAM has room for."
+
+
 def _checkpoints(plan: Plan, decision: Decision) -> str:
     snapshot = plan.snapshot
     if decision.reason.kind is Reason.UNUSED:
@@ -153,6 +246,14 @@ def _checkpoints(plan: Plan, decision: Decision) -> str:
     slots, count = plural(snapshot.slots, "slot"), decision.value + snapshot.spare_checkpoints
     each = format_size(snapshot.checkpoint_bytes)
     return f"{why} {slots} × {count} × {each} = {_total(plan, 'checkpoints')}."
+
+
+def _checkpoints_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
+    each = format_size(plan.snapshot.checkpoint_bytes)
+    if not decision.value:
+        return f"No checkpoints, so most turns start over: each takes {each}, {_ram_left(plan)}."
+    count = plural(decision.value, "checkpoint")
+    return f"{count} a slot, not {rejected}: each takes {each} of RAM."
 
 
 def _threads(plan: Plan, decision: Decision) -> str:
@@ -181,6 +282,42 @@ def _draft_device(plan: Plan, decision: Decision) -> str:
 
 def _draft_layers(plan: Plan, decision: Decision) -> str:
     return f"All of the draft: {_total(plan, 'draft')} with its cache."
+
+
+def _ubatch_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
+    return f"Micro-batch of {decision.value}. {_compare(plan, decision, f'-ub {rejected}')}"
+
+
+def _pinning_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
+    flags = "--mmap" if decision.setting == Settings.mmap else "--load-mode mmap"
+    instead = _compare(plan, decision, flags)
+    return f"The weights in RAM are pinned, so the start is slower. {instead}"
+
+
+def _draft_cache_type_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
+    instead = _compare(plan, decision, f"-ctkd {rejected} -ctvd {rejected}")
+    return f"{decision.value} cache for the draft, which changes no answer. {instead}"
+
+
+def _flash_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
+    return "No flash attention: it does not work for this model here."
+
+
+def _projector_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
+    if decision.reason.kind is Reason.NO_GPU:
+        return ""
+    if decision.reason.kind is Reason.UNSUPPORTED:
+        return "Projector on the CPU: it can only use the first GPU."
+    instead = _compare(plan, decision, "--mmproj-offload")
+    return f"Projector on the CPU, which slows images. {instead}"
+
+
+def _ram_left(plan: Plan) -> str:
+    if plan.inputs.host_cache_bytes is not None:
+        return (
+            f"and this model's share of RAM for it is {format_size(plan.inputs.host_cache_bytes)}"
+        )
+    return f"and RAM has {format_size(max(plan.host.spare_bytes, 0))} to spare"
 
 
 # A plain text stands where the decision gave nothing up.
@@ -218,4 +355,23 @@ _REASONS: dict[AnySetting, str | Callable[[Plan, Decision], str]] = {
     Settings.spec_type: "The kind of draft that the file's header describes.",
     Settings.devices_draft: _draft_device,
     Settings.gpu_layers_draft: _draft_layers,
+}
+
+
+# In the order in which the table lists them.
+_TRADEOFFS: dict[AnySetting, Callable[[Plan, Decision, Any], str]] = {
+    Settings.ctx_size: _context_tradeoff,
+    Settings.cache_type_k: _cache_type_tradeoff,
+    Settings.override_tensor: _overrides_tradeoff,
+    Settings.gpu_layers: _layers_tradeoff,
+    Settings.devices: _devices_tradeoff,
+    Settings.parallel: _slots_tradeoff,
+    Settings.ubatch_size: _ubatch_tradeoff,
+    Settings.load_mode: _pinning_tradeoff,
+    Settings.mmap: _pinning_tradeoff,
+    Settings.cache_type_k_draft: _draft_cache_type_tradeoff,
+    Settings.flash_attn: _flash_tradeoff,
+    Settings.mmproj_offload: _projector_tradeoff,
+    Settings.ctx_checkpoints: _checkpoints_tradeoff,
+    Settings.cache_ram: _prompt_cache_tradeoff,
 }

@@ -1,4 +1,4 @@
-"""Speeds on screen: as the context fills, for other contexts, and with the offers."""
+"""Speeds on screen: as the context fills, and for other contexts and cache types."""
 
 from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan
@@ -29,7 +29,7 @@ def duration(seconds: float) -> str:
 
 
 def has_rates(plan: Plan) -> bool:
-    """A CPU is timed by its cores and a usual RAM, but a GPU that is not known could be any."""
+    """Whether speeds can be shown in tokens a second: on a CPU or on known GPUs."""
     return plan.speed.is_absolute or not plan.placement.devices
 
 

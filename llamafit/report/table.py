@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from llamafit.planner.plan import AT_START, LATER, Plan, Pool, summary
 from llamafit.report import words
 from llamafit.report.page import BAD, GOOD, HEADING, QUIET, Cell, Page, bar, styled
-from llamafit.report.tradeoffs import tradeoffs
+from llamafit.report.reasons import tradeoffs
 from llamafit.units import GIB
 
 _BAR_WIDTH = 12

@@ -1,4 +1,4 @@
-"""What `tune` found: measured beside estimated, the winner, and what was learnt."""
+"""What `tune` found: measured beside estimated, the winner, and the machine's figures."""
 
 from llamafit.launch.tuned_flags import words_of_choices
 from llamafit.measure.stopwatch import Timing
@@ -71,7 +71,7 @@ def _conclusion(tuning: Tuning) -> str:
     if not (winner and winner.measured and own.measured):
         if own.failure:
             return "The plan failed, so nothing was compared. `llamafit check` may tell more."
-        return "No turn was finished, so nothing was learnt. Give it more --minutes."
+        return "No turn was finished, so nothing was measured. Give it more --minutes."
     if winner is own:
         return "Nothing that was timed is clearly faster than llamafit's plan, so it stays."
     ratio = own.measured.seconds_of(tuning.turn) / winner.measured.seconds_of(tuning.turn)

@@ -265,11 +265,11 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
         "slow. Tune again when the machine is idle."
     ),
     Warn.PAGING_HIDES_SPEEDS: (
-        "A plan that reads experts from disk teaches nothing sure about the machine."
+        "The machine's speeds cannot be measured with a plan that reads experts from disk."
     ),
-    Warn.DRAFT_HIDES_SPEEDS: "A plan that drafts tokens teaches nothing sure about the machine.",
+    Warn.DRAFT_HIDES_SPEEDS: "The machine's speeds cannot be measured with a plan that drafts.",
     Warn.IMPOSSIBLE_SPEEDS: (
-        "No hardware is as slow as these times, so they teach nothing about it. "
+        "No hardware is as slow as these times, so its speeds are not saved. "
         "Tune again when the machine is idle."
     ),
     Warn.ROUGH_SPEEDS: (

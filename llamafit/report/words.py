@@ -38,7 +38,7 @@ def tokens_per_second(plan: Plan) -> float | None:
 
 
 def speed(plan: Plan, best_turn_seconds: float, absolute: bool) -> str:
-    """Relative to the best of those shown, where a device's bandwidth is not known."""
+    """Tokens a second, or a share of the best one shown if a device's bandwidth is not known."""
     if not absolute:
         return f"{best_turn_seconds / plan.speed.turn_seconds:.0%}"
     tps = plan.speed.generation_tps if plan.config.generates else plan.speed.prompt_tps
