@@ -1,8 +1,8 @@
-"""Which of NVML's cards each GPU of the server is.
+"""Matches each GPU that llama-server lists to a card that NVML reports.
 
 The server's list has names only. NVML lists every card in PCI order, while CUDA puts the fastest
-first, and each backend has a variable that picks cards by their index in its own order. Among
-cards of one name, all keep PCI order.
+first, and each backend has an environment variable that selects cards by their index in its own
+order. All of them keep PCI order among cards with the same name.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,79 +19,85 @@ _SAME_FREE_BYTES = 256 * MIB
 def cuda_cards(
     cards: Sequence[NvmlCard], lister: DeviceLister | None, environment: Mapping[str, str]
 ) -> list[NvmlCard]:
-    """The cards that CUDA shows."""
+    """The cards that are visible to CUDA, in CUDA's order."""
     entries = environment.get(_CUDA_VARIABLE)
     ordered = list(cards)
     if environment.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        ordered.sort(key=_speed, reverse=True)
-        if entries and lister and _order_matters(cards):  # CUDA's idea of speed is its own
+        ordered.sort(key=_speed_rank, reverse=True)
+        if entries and lister and _order_matters(cards):  # CUDA may rank their speed differently
             names = logged_cuda_names(lister.log_backends(unset=_CUDA_VARIABLE))
             found = [card for card in match_by_name(names, cards) if card]
             ordered = found if len(found) == len(cards) else ordered
-    # Cards of one name may differ in their clocks, which must not reorder them.
+    # Cards with the same name may differ in clock speed, but must stay in PCI order.
     ordered = [card for card in match_by_name([c.name for c in ordered], cards) if card]
-    return ordered if entries is None else _picked(entries, ordered)
+    return ordered if entries is None else _select_cards(entries, ordered)
 
 
-def _speed(card: NvmlCard) -> tuple[float, tuple[int, int], int]:
+def _speed_rank(card: NvmlCard) -> tuple[float, tuple[int, int], int]:
     return card.tflops or 0, card.capability or (0, 0), card.total_bytes or 0
 
 
 def _order_matters(cards: Sequence[NvmlCard]) -> bool:
-    """Whether some cards have one name, and an index among them depends on the other cards."""
+    """Whether cards with the same name are mixed with others, which affects their indices."""
     return 1 < len({card.name for card in cards}) < len(cards)
 
 
-def _picked(entries: str, ordered: Sequence[NvmlCard | None]) -> list[NvmlCard]:
-    """Each entry is an index, or the start of a UUID."""
-    picked: list[NvmlCard | None] = []
+def _select_cards(entries: str, ordered: Sequence[NvmlCard | None]) -> list[NvmlCard]:
+    """The cards that a *_VISIBLE_DEVICES value selects. Each entry is an index or a UUID prefix."""
+    selected: list[NvmlCard | None] = []
     for entry in entries.replace(",", " ").split():
         if entry.isdecimal():
-            picked += ordered[int(entry) : int(entry) + 1]
+            selected += ordered[int(entry) : int(entry) + 1]
         else:
-            picked += [card for card in ordered if card and (card.uuid or "").startswith(entry)]
-    return [card for card in picked if card]
+            selected += [card for card in ordered if card and (card.uuid or "").startswith(entry)]
+    return [card for card in selected if card]
 
 
-def shown_first(shown: Sequence[NvmlCard], cards: Sequence[NvmlCard]) -> list[NvmlCard]:
-    """For matching by name, should the order that was assumed be wrong."""
-    return [*shown, *(card for card in cards if card not in shown)]
+def visible_cards_first(visible: Sequence[NvmlCard], cards: Sequence[NvmlCard]) -> list[NvmlCard]:
+    """The visible cards, then the rest, so that names still match if the assumed order is wrong."""
+    return [*visible, *(card for card in cards if card not in visible)]
 
 
 def cards_of_devices(
     devices: Sequence[Device],
     cards: Sequence[NvmlCard],
-    shown_by_cuda: Sequence[NvmlCard],
+    visible_to_cuda: Sequence[NvmlCard],
     lister: DeviceLister | None,
     environment: Mapping[str, str],
 ) -> dict[str, NvmlCard]:
-    """By the name of the device. One card may be listed by both CUDA and Vulkan."""
+    """The NVML card of each device, by device name. CUDA and Vulkan may both list one card."""
     on_cuda = [device for device in devices if device.traits.has_nvml]
     names = {card.name for card in cards}
     on_vulkan = [d for d in devices if d.traits.has_vulkan_shaders and d.description in names]
-    shown_by_vulkan = list(cards)
+    visible_to_vulkan = list(cards)
     entries = environment.get(_VULKAN_VARIABLE)
     if on_vulkan and entries and lister and len(names) < len(cards):
         logged = logged_vulkan_names(lister.log_backends(unset=_VULKAN_VARIABLE))
-        shown_by_vulkan = _picked(entries, match_by_name(logged, cards))
-    by_cuda = _matched(on_cuda, shown_first(shown_by_cuda, cards))
-    by_vulkan = _matched(on_vulkan, shown_first(shown_by_vulkan, cards))
-    return by_cuda | _by_free_memory(on_vulkan, by_vulkan)
+        visible_to_vulkan = _select_cards(entries, match_by_name(logged, cards))
+    by_cuda = _match_devices(on_cuda, visible_cards_first(visible_to_cuda, cards))
+    by_vulkan = _match_devices(on_vulkan, visible_cards_first(visible_to_vulkan, cards))
+    return by_cuda | _rematch_by_free_memory(on_vulkan, by_vulkan)
 
 
-def _matched(devices: Sequence[Device], cards: Sequence[NvmlCard]) -> dict[str, NvmlCard]:
+def _match_devices(devices: Sequence[Device], cards: Sequence[NvmlCard]) -> dict[str, NvmlCard]:
     found = match_by_name([device.description for device in devices], cards)
     return {device.name: card for device, card in zip(devices, found, strict=True) if card}
 
 
-def _by_free_memory(devices: Sequence[Device], matched: dict[str, NvmlCard]) -> dict[str, NvmlCard]:
-    """Vulkan may put the card with the display first. Where it lists twins with clearly
-    different free memory, the fuller one is NVML's fuller one."""
+def _rematch_by_free_memory(
+    devices: Sequence[Device], matched: dict[str, NvmlCard]
+) -> dict[str, NvmlCard]:
+    """Corrects the matches among identical cards, since Vulkan may list the display's card first.
+
+    If their free memory differs clearly, they are paired with NVML's cards in order of free memory.
+    """
     matched = dict(matched)
     for description in {device.description for device in devices}:
-        twins = [d for d in devices if d.description == description and d.name in matched]
-        twins.sort(key=lambda device: device.free_bytes)
-        if twins and twins[-1].free_bytes - twins[0].free_bytes > _SAME_FREE_BYTES:
-            cards = sorted((matched[d.name] for d in twins), key=lambda card: card.free_bytes or 0)
-            matched.update(zip((device.name for device in twins), cards, strict=True))
+        identical = [d for d in devices if d.description == description and d.name in matched]
+        identical.sort(key=lambda device: device.free_bytes)
+        if identical and identical[-1].free_bytes - identical[0].free_bytes > _SAME_FREE_BYTES:
+            cards = sorted(
+                (matched[d.name] for d in identical), key=lambda card: card.free_bytes or 0
+            )
+            matched.update(zip((device.name for device in identical), cards, strict=True))
     return matched

@@ -1,4 +1,4 @@
-"""Finds a device in hardware.toml, by a name that someone typed or that a server listed."""
+"""Finds a device in hardware.toml, by a name that the user typed or that the server listed."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,16 +12,16 @@ from llamafit.units import GIB
 FILE = Path(__file__).with_name("hardware.toml")
 _DEVICE_LINE = "  {"
 
-# Words that tell no two devices apart.
-_FILLER = frozenset((
+# Words that do not distinguish one device from another.
+_IGNORED_WORDS = frozenset((
     "nvidia", "geforce", "tesla", "amd", "ati", "radeon", "instinct", "radv", "intel", "apple",
     "mac", "macbook", "imac", "mini", "studio", "air", "graphics", "gpu", "series", "generation",
     "edition", "workstation", "with", "design", "oam", "vf",
     "asus", "msi", "gigabyte", "evga", "zotac", "pny", "sapphire", "asrock", "xfx", "powercolor",
     "founders", "fe", "oc",
 ))  # fmt: skip
-# Words that people leave out. A name without them counts if only one device can be meant.
-_OMISSIBLE = frozenset((
+# Words that users often omit. A name without them matches if it is still unambiguous.
+_OPTIONAL_WORDS = frozenset((
     "rtx", "gtx", "quadro", "ada", "blackwell", "pcie", "jetson", "agx",
     "rx", "pro", "ryzen", "ai", "arc",
 ))  # fmt: skip
@@ -38,13 +38,13 @@ _RESPELLINGS = [
         (r"\b(rtx|rx|arc|tesla|quadro)(?=[a-z]+\d)", r"\1 "),  # rtxa6000
     ]
 ]
-_SUGGESTIONS = 5
-_LEAST_LIKENESS = 0.6
+_MAX_SUGGESTIONS = 5
+_MIN_SIMILARITY = 0.6
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """One row of the catalogue. The head of hardware.toml defines the fields."""
+    """One row of the catalogue. The comment at the top of hardware.toml defines the fields."""
 
     name: str
     architecture: str
@@ -67,7 +67,7 @@ class Hardware:
 
 
 class UnclearNameError(ValueError):
-    """A name means no device, or several. `choices` are names that would do."""
+    """A name matches no device, or several. `choices` are valid names to suggest."""
 
     def __init__(self, problem: str, choices: Sequence[str], is_known: bool = True) -> None:
         super().__init__(problem)
@@ -79,63 +79,73 @@ def everything() -> tuple[Hardware, ...]:
 
 
 def recognise(description: str, memory_bytes: int | None = None) -> Hardware | None:
-    """The device that a server lists. For a unified one, `memory_bytes` is the machine's RAM."""
+    """The row for a device that the server lists.
+
+    With unified memory, `memory_bytes` is the RAM size.
+    """
     description = re.sub(r"\((?:r|tm)\)", " ", description.lower())
     # A driver that does not know a card's name still gives its chip: "Graphics (RADV GFX1201)".
     name, _, chip = description.partition("(")
-    rows = _matches(name) or _matches(chip)
+    rows = _matching_rows(name) or _matching_rows(chip)
     if len({row.name for row in rows}) > 1 and not memory_bytes and not size_in(name):
         return None
     return _closest_in_size(rows, size_in(name) or memory_bytes) if rows else None
 
 
 def choose(name: str, memory_bytes: int | None = None) -> tuple[Hardware, int]:
-    """The device that someone typed, and its memory. Any size goes: people modify cards."""
+    """The row and memory size for a name that the user typed.
+
+    Any size is accepted, because people modify cards.
+    """
     memory_bytes = memory_bytes or size_in(name)
-    rows = _matches(name.lower())
+    rows = _matching_rows(name.lower())
     if not rows:
-        raise UnclearNameError("is not in the catalogue", _nearest(name), is_known=False)
+        raise UnclearNameError("is not in the catalogue", _similar_names(name), is_known=False)
     if memory_bytes:
         rows = [row for row in rows if round(memory_bytes / GIB) in row.memory_gib] or rows
     if len({row.name for row in rows}) > 1:
-        raise UnclearNameError("could be several devices", _spelled_out(rows))
+        raise UnclearNameError("could be several devices", _unambiguous_names(rows))
     if memory_bytes:
         return _closest_in_size(rows, memory_bytes), memory_bytes
     usual = [row for row in rows if not row.rare]
     sizes = {size for row in usual for size in row.memory_gib}
     if len(sizes) != 1:
-        raise UnclearNameError("needs its size", _spelled_out(rows))
+        raise UnclearNameError("needs its size", _unambiguous_names(rows))
     return usual[0], sizes.pop() * GIB
 
 
 def size_in(name: str) -> int | None:
-    """The bytes in a name such as "RTX 3060 12 GB"."""
+    """The memory size in a name such as "RTX 3060 12 GB", in bytes."""
     match = _SIZE_IN_NAME.search(name.lower().replace("_", " "))
     return int(match[1]) * GIB if match else None
 
 
 def _words(name: str) -> frozenset[str]:
-    """Letters and digits part ways, so that "4060ti" is "4060 Ti"."""
+    """The significant words of a name. Splits letters from digits, so "4060ti" equals "4060 Ti"."""
     name = name.lower().replace("_", " ")
     for pattern, replacement in _RESPELLINGS:
         name = pattern.sub(replacement, name)
-    return frozenset(re.findall(r"[a-z]+|[0-9]+", _SIZE_IN_NAME.sub(" ", name))) - _FILLER
+    return frozenset(re.findall(r"[a-z]+|[0-9]+", _SIZE_IN_NAME.sub(" ", name))) - _IGNORED_WORDS
 
 
-def _matches(name: str) -> list[Hardware]:
+def _matching_rows(name: str) -> list[Hardware]:
     wanted = _words(name)
     if not wanted:
         return []
-    # The longest number is the model's, and a word that cannot be left out does as well.
-    clue = max(wanted - _OMISSIBLE - {"laptop"}, key=lambda w: (w.isdigit(), len(w)), default="")
+    # Parse only rows with the model number (the longest number), or else a required word.
+    keyword = max(
+        wanted - _OPTIONAL_WORDS - {"laptop"}, key=lambda w: (w.isdigit(), len(w)), default=""
+    )
     named = [
         (row, _words(spelling))
-        for row in _rows_containing(clue)
+        for row in _rows_containing(keyword)
         for spelling in (row.name, *row.also)
     ]
     rows = [row for row, words in named if words == wanted]
-    if not rows and wanted - _OMISSIBLE:
-        rows = [row for row, words in named if wanted <= words and words - wanted <= _OMISSIBLE]
+    if not rows and wanted - _OPTIONAL_WORDS:
+        rows = [
+            row for row, words in named if wanted <= words and words - wanted <= _OPTIONAL_WORDS
+        ]
     cores = _CORES_IN_NAME.search(name)
     if cores:
         rows = [row for row in rows if row.cores == int(cores[1])] or rows
@@ -149,8 +159,8 @@ def _closest_in_size(rows: Sequence[Hardware], memory_bytes: int | None) -> Hard
     return min(rows, key=lambda row: min((abs(size - gib) for size in row.memory_gib), default=0))
 
 
-def _spelled_out(rows: Iterable[Hardware]) -> list[str]:
-    """Each device as it would have to be typed."""
+def _unambiguous_names(rows: Iterable[Hardware]) -> list[str]:
+    """An unambiguous name for each device, with its size where there are several."""
     sizes: dict[str, set[int]] = {}
     for row in rows:
         sizes.setdefault(row.name, set()).update(row.memory_gib)
@@ -163,46 +173,46 @@ def _spelled_out(rows: Iterable[Hardware]) -> list[str]:
     return names
 
 
-def _nearest(name: str) -> list[str]:
-    from difflib import SequenceMatcher  # only a mistake pays for the import
+def _similar_names(name: str) -> list[str]:
+    from difflib import SequenceMatcher  # slow to import, and only needed for a typo
 
-    def essence(text: str) -> str:
-        words = _words(text) - _OMISSIBLE
+    def significant_text(text: str) -> str:
+        words = _words(text) - _OPTIONAL_WORDS
         return "".join(w for w in re.findall(r"[a-z]+|[0-9]+", text.lower()) if w in words)
 
-    def likeness(spelling: str) -> float:
-        shared = (_words(name) & _words(spelling)) - _OMISSIBLE
+    def similarity(spelling: str) -> float:
+        shared = (_words(name) & _words(spelling)) - _OPTIONAL_WORDS
         same_model = any(word.isdigit() and len(word) > 2 for word in shared)
-        ratio = SequenceMatcher(None, essence(name), essence(spelling)).ratio()
+        ratio = SequenceMatcher(None, significant_text(name), significant_text(spelling)).ratio()
         return ratio + 1 if same_model else ratio
 
-    scores = {row.name: max(map(likeness, (row.name, *row.also))) for row in everything()}
-    near = [name for name, score in scores.items() if score >= _LEAST_LIKENESS]
-    return sorted(near, key=scores.__getitem__, reverse=True)[:_SUGGESTIONS]
+    scores = {row.name: max(map(similarity, (row.name, *row.also))) for row in everything()}
+    near = [name for name, score in scores.items() if score >= _MIN_SIMILARITY]
+    return sorted(near, key=scores.__getitem__, reverse=True)[:_MAX_SUGGESTIONS]
 
 
 @cache
-def _rows_containing(clue: str) -> tuple[Hardware, ...]:
-    """Parsing the whole file takes several times as long as parsing the lines that matter."""
+def _rows_containing(keyword: str) -> tuple[Hardware, ...]:
+    """The rows that mention `keyword`. Parsing only their lines is several times faster."""
     import tomllib
 
     lines = [
         line
         for line in FILE.read_text(encoding="utf-8").splitlines()
-        if not line.startswith(_DEVICE_LINE) or clue in _quoted_in(line)
+        if not line.startswith(_DEVICE_LINE) or keyword in _quoted_text(line)
     ]
     rows = []
     for family in tomllib.loads("\n".join(lines))["family"]:
         devices = family.pop("devices")
-        rows += [_hardware(family | device) for device in devices]
+        rows += [_parse_row(family | device) for device in devices]
     return tuple(rows)
 
 
-def _quoted_in(line: str) -> str:
+def _quoted_text(line: str) -> str:
     return " ".join(line.lower().split('"')[1::2])
 
 
-def _hardware(fields: dict[str, Any]) -> Hardware:
+def _parse_row(fields: dict[str, Any]) -> Hardware:
     frozen: dict[str, Any] = {
         key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()
     }

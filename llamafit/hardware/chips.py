@@ -1,4 +1,7 @@
-"""Looks a GPU up in chips.toml. Each answer is True for integrated, False for discrete, or None."""
+"""Looks up a GPU in chips.toml, and normalises GPU names.
+
+The `by_*` functions return True for integrated, False for discrete, and None for unknown.
+"""
 
 import re
 from fnmatch import fnmatchcase
@@ -18,12 +21,12 @@ def _table() -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_name("chips.toml").read_text(encoding="utf-8"))
 
 
-def without_marks(description: str) -> str:
+def strip_trademarks(description: str) -> str:
     return " ".join(re.sub(r"\((?:R|TM)\)|[®™]", " ", description, flags=re.IGNORECASE).split())
 
 
-def _is_named(description: str, patterns: list[str]) -> bool:
-    return bool(re.search("|".join(patterns), without_marks(description), re.IGNORECASE))
+def _name_matches(description: str, patterns: list[str]) -> bool:
+    return bool(re.search("|".join(patterns), strip_trademarks(description), re.IGNORECASE))
 
 
 def _look_up(key: str, word: str) -> bool | None:
@@ -34,18 +37,18 @@ def _look_up(key: str, word: str) -> bool | None:
 
 
 def _matches(word: str, pattern: str) -> bool:
-    # The first test spares compiling a regular expression for nearly every pattern.
+    # The prefix test avoids compiling a regular expression for nearly every pattern.
     return word.startswith(re.split(r"[*?]", pattern)[0]) and fnmatchcase(word, pattern)
 
 
 def is_software(backend: str, description: str) -> bool:
     software = _table()["software"]
-    return backend in software["backends"] or _is_named(description, software["names"])
+    return backend in software["backends"] or _name_matches(description, software["names"])
 
 
 def is_slower_than_cpu(description: str) -> bool:
-    """Of an integrated GPU."""
-    return _is_named(description, _table()["slow"]["names"])
+    """Whether this integrated GPU is known to be slower than the CPU."""
+    return _name_matches(description, _table()["slow"]["names"])
 
 
 def by_chip(chip: str) -> bool | None:
@@ -62,7 +65,7 @@ def by_capability(capability: tuple[int, int]) -> bool | None:
 
 def by_name(description: str) -> bool | None:
     for kind, integrated in _KINDS.items():
-        if _is_named(description, _table()[kind]["names"]):
+        if _name_matches(description, _table()[kind]["names"]):
             return integrated
     return None
 
@@ -70,19 +73,22 @@ def by_name(description: str) -> bool | None:
 def vendor_of(description: str) -> str | None:
     vendors: dict[str, str] = _table()["vendors"]
     return next(
-        (vendor for vendor, name in vendors.items() if _is_named(description, [name])), None
+        (vendor for vendor, name in vendors.items() if _name_matches(description, [name])), None
     )
 
 
 def pci_id_in(description: str) -> str | None:
-    """Intel's drivers write [0xe223] or (0xe223) after a name that they do not know."""
+    """The PCI device id in a name.
+
+    Intel's drivers append [0xe223] or (0xe223) for unknown chips.
+    """
     match = re.search(r"[\[(]0x([0-9a-f]{4})[\])]", description.lower())
     return match[1] if match else None
 
 
 def plain_name(description: str) -> str:
-    """The same for every backend that lists the device: no driver name, no (R) or (TM)."""
-    return re.sub(r" \(.*", "", without_marks(description))
+    """The name without the driver's name, (R) or (TM), so that it is the same on every backend."""
+    return re.sub(r" \(.*", "", strip_trademarks(description))
 
 
 def short_name(description: str) -> str:

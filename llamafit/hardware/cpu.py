@@ -1,4 +1,4 @@
-"""The cores that a server started from this process can use."""
+"""Counts the CPU cores that a server started from this process can use."""
 
 import contextlib
 import os
@@ -12,10 +12,10 @@ from llamafit.hardware.linux import cgroup_folders, read_attribute
 
 
 class Cpu(NamedTuple):
-    cores: int  # physical ones, within the affinity mask and the CPU quota
-    server_threads: int  # what llama-server starts by default; it heeds neither of those
+    cores: int  # physical cores, within the affinity mask and the CPU quota
+    server_threads: int  # llama-server's default, which ignores both the mask and the quota
     logical_cpus: int  # in the affinity mask
-    numa_nodes: int = 1  # that those are on
+    numa_nodes: int = 1  # the NUMA nodes that those CPUs are on
 
 
 def read_cpu(root: Path = Path("/")) -> Cpu:
@@ -37,14 +37,14 @@ def _allowed_cpus() -> set[int]:
 
 
 def _cores_among(cpus: set[int], root: Path) -> int:
-    """Two threads of one core count once. 0 where the system does not tell."""
+    """The number of physical cores among these logical CPUs, or 0 if unknown."""
     folder = root / "sys/devices/system/cpu"
     siblings = {read_attribute(folder / f"cpu{n}/topology/thread_siblings_list") for n in cpus}
     return 0 if "" in siblings else len(siblings)
 
 
 def _cpu_list(path: Path) -> set[int]:
-    """Linux writes these as 0-3,8."""
+    """Reads a list of CPUs in Linux's format, such as 0-3,8."""
     cpus: set[int] = set()
     for part in read_attribute(path).split(","):
         first, _, last = part.partition("-")
@@ -54,9 +54,9 @@ def _cpu_list(path: Path) -> set[int]:
 
 
 def _quotas(root: Path) -> Iterator[int]:
-    """In whole CPUs, rounded down: a thread that is throttled holds up all the others."""
+    """Each cgroup's CPU quota, rounded down because one throttled thread stalls all the others."""
     for folder, version in cgroup_folders(root, "cpu"):
         files = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         quota, _, period = " ".join(read_attribute(folder / name) for name in files).partition(" ")
-        if quota.isdecimal() and period.isdecimal() and int(period):  # no quota is max or -1
+        if quota.isdecimal() and period.isdecimal() and int(period):  # "max" or -1 means no quota
             yield max(int(quota) // int(period), 1)

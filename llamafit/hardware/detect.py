@@ -1,4 +1,4 @@
-"""Builds the Machine from what was detected and what the user gave instead."""
+"""Builds the Machine from the detected hardware and the user's overrides."""
 
 import platform
 import sys
@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
-from llamafit.hardware.card_order import cards_of_devices, cuda_cards, shown_first
+from llamafit.hardware.card_order import cards_of_devices, cuda_cards, visible_cards_first
 from llamafit.hardware.cpu import read_cpu
 from llamafit.hardware.devices import SystemReadings, describe, guess_listing
 from llamafit.hardware.limits import apply_given_kinds, apply_limits
 from llamafit.hardware.linux import read_gpus
-from llamafit.hardware.listing import DeviceLister, ListedDevice, ask_for_listing, parse_listing
+from llamafit.hardware.listing import DeviceLister, ListedDevice, get_listing, parse_listing
 from llamafit.hardware.machine import CORE_TFLOPS, Assumptions, Device, Machine
 from llamafit.hardware.macos import default_metal_limit_bytes
 from llamafit.hardware.measurements import LoadedProfile, apply_profile
@@ -36,7 +36,10 @@ def detect(
     profile: LoadedProfile | None = None,
     launches: Callable[[], list[LaunchRecord]] = list,
 ) -> Machine:
-    """`lister` is the server, where there is one. `launches` reads the launch records."""
+    """Detects the machine, or builds the one that --gpu or --unified describes.
+
+    `lister` is the llama-server build, if there is one. `launches` reads the launch records.
+    """
     if options.gpu or options.unified:
         machine = apply_given_kinds(pretend_machine(options, detect_ram()), options)
     else:
@@ -47,7 +50,7 @@ def detect(
 
 
 def described_machine(machine: Machine, options: Options, settings: Settings) -> Machine:
-    """The machine of a --machine file, under this run's options."""
+    """Applies this run's options to the machine from a --machine file."""
     if options.gpu or options.unified:
         other = "--gpu" if options.gpu else "--unified"
         raise InputError(f"--machine and {other} describe different machines. Give one of them.")
@@ -66,14 +69,12 @@ def _real_machine(
     visible = cuda_cards(cards, lister, environment)
     other_servers = RunningServers(launches, cards)
     if lister:
-        likeliest_first = shown_first(visible, cards)
-        text = ask_for_listing(
-            lister, likeliest_first, lambda card: _has_room(card, other_servers), environment
-        )
+        ordered = visible_cards_first(visible, cards)
+        text = get_listing(lister, ordered, lambda c: _has_room(c, other_servers), environment)
         listed, ram = parse_listing(text), detect_ram()
     else:
         ram = detect_ram()
-        listed = [ListedDevice(device) for device in _guessed(visible, ram)]
+        listed = [ListedDevice(device) for device in _guess_devices(visible, ram)]
     gpus = [entry for entry in listed if not entry.device.traits.is_cpu_library]
     devices = [gpu.device for gpu in gpus]
     matched = cards_of_devices(devices, cards, visible, lister, environment)
@@ -94,40 +95,39 @@ def _real_machine(
         commit_bytes=ram.commit_bytes,
         system=system,
     )
-    # Beside a GPU the CPU mostly waits for its RAM, and both are taken for a usual desktop's.
+    # With a GPU, the CPU is mostly limited by RAM speed, so a typical desktop is assumed for both.
     if not devices:
         machine = replace(machine, assumptions=Assumptions(cpu_tflops=cpu.cores * CORE_TFLOPS))
     if not lister:
         machine = replace(machine, warnings=(Advice(Warn.NO_SERVER),))
     elif not devices:
-        machine = replace(machine, warnings=_unused_gpus(visible))
-    return _among(apply_profile(machine, profile, cpu, cards), other_servers, options.alone)
+        machine = replace(machine, warnings=_unused_gpu_warnings(visible))
+    machine = apply_profile(machine, profile, cpu, cards)
+    return _subtract_reservations(machine, other_servers, options.alone)
 
 
 def _has_room(card: NvmlCard, other_servers: RunningServers) -> bool:
-    """Whether a new process could open the card and run on it, with nothing that was promised."""
+    """Whether a new process could open the card and run on it without using reserved memory."""
     if card.free_bytes is None:
         return True
     assumed = Assumptions()
-    least_bytes = assumed.cuda_context_bytes + assumed.driver_mib[DEFAULT_BACKEND] * MIB
-    return (
-        card.free_bytes - other_servers.outstanding_bytes(card.uuid or "", card.free_bytes)
-        >= least_bytes
-    )
+    needed_bytes = assumed.cuda_context_bytes + assumed.driver_mib[DEFAULT_BACKEND] * MIB
+    outstanding = other_servers.outstanding_bytes(card.uuid or "", card.free_bytes)
+    return card.free_bytes - outstanding >= needed_bytes
 
 
-def _among(machine: Machine, other_servers: RunningServers, alone: bool) -> Machine:
-    """Less what running servers may still take; or, if `alone`, with all that they have."""
+def _subtract_reservations(machine: Machine, other_servers: RunningServers, alone: bool) -> Machine:
+    """Subtracts the outstanding reservations of other llamafit servers.
+
+    With `alone`, returns the machine as it would be if those servers were stopped.
+    """
     other_servers.recognise(machine.devices)
     devices = []
     for device in machine.devices:
-        # CUDA's figure for unified memory is RAM's, so it is lowered with RAM's.
-        mirrors_ram = device.integrated and device.traits.has_nvml
-        outstanding = (
-            0
-            if mirrors_ram
-            else other_servers.outstanding_bytes(device.identity, device.free_bytes)
-        )
+        if device.integrated and device.traits.has_nvml:
+            outstanding = 0  # CUDA reports free RAM here, which is reduced below
+        else:
+            outstanding = other_servers.outstanding_bytes(device.identity, device.free_bytes)
         devices.append(device.reserve(outstanding))
     outstanding = other_servers.outstanding_bytes(HOST, machine.ram_bytes)
     machine = replace(
@@ -151,14 +151,14 @@ def _is_apple_silicon() -> bool:
     return sys.platform == "darwin" and platform.machine() == "arm64"
 
 
-def _guessed(cards: Sequence[NvmlCard], ram: Ram) -> list[Device]:
+def _guess_devices(cards: Sequence[NvmlCard], ram: Ram) -> list[Device]:
     if _is_apple_silicon():
         limit = default_metal_limit_bytes(ram.total_bytes)
         return [Device(device_name(APPLE_BACKEND, 0), "Apple silicon", limit, limit, APPLE_BACKEND)]
     return guess_listing(cards)
 
 
-def _unused_gpus(cards: Sequence[NvmlCard]) -> tuple[Advice, ...]:
+def _unused_gpu_warnings(cards: Sequence[NvmlCard]) -> tuple[Advice, ...]:
     names = [card.name for card in cards]
     names += ["Apple GPU"] if _is_apple_silicon() else []
     return (Advice(Warn.CPU_ONLY_BUILD, gpu=names[0]),) if names else ()

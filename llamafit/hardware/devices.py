@@ -1,4 +1,7 @@
-"""Completes the server's list of devices from NVML, from Linux's drivers and from the tables."""
+"""Completes the server's device list with data from NVML, Linux's drivers and chips.toml.
+
+It sets each GPU's kind, corrects its free memory, and detects the carve-out of an AMD iGPU.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -6,7 +9,7 @@ from typing import NamedTuple
 
 from llamafit.hardware import chips
 from llamafit.hardware.kinds import DeviceFacts, Kind, kind_of
-from llamafit.hardware.linux import DrmGpu, gpu_listed_as
+from llamafit.hardware.linux import DrmGpu, find_drm_gpu
 from llamafit.hardware.listing import ListedDevice
 from llamafit.hardware.machine import WIDE_MARGIN_BYTES, Assumptions, CarveOut, Device, Evidence
 from llamafit.hardware.nvidia import NvmlCard
@@ -15,30 +18,30 @@ from llamafit.hardware.selection import given_evidence, set_kind
 from llamafit.llamacpp.backends import DEFAULT_BACKEND, device_name
 from llamafit.units import GIB, MIB
 
-_CONTEXT_SIZES = range(64 * MIB, GIB)  # what opening a card can take; public logs have 105 to 560
+_CONTEXT_SIZES = range(64 * MIB, GIB)  # plausible CUDA contexts; public logs have 105 to 560 MiB
 _SAME_TOTAL_BYTES = 256 * MIB
 
-_LEAST_BYTES = GIB  # a smaller one goes to the desktop
-_STEP_BYTES = 512 * MIB  # the firmware keeps a few hundred MiB for itself as well
-_DESKTOP_BYTES = GIB  # assumed to be in use where nothing tells
+_MIN_CARVE_OUT_BYTES = GIB  # the desktop uses up a smaller carve-out
+_CARVE_OUT_STEP_BYTES = 512 * MIB  # round down to this: the firmware also keeps a few hundred MiB
+_DESKTOP_BYTES = GIB  # assumed to be in use when there is no reading
 
-# What firmware offers, and what such machines are sold with.
-_OFFERED_GIB = (96, 64, 48, 32, 24, 16, 8)
-_SOLD_GIB = (16, 24, 32, 48, 64, 96, 128)
+# The carve-out sizes that firmware offers, and the RAM sizes that such machines are sold with.
+_CARVE_OUT_GIB = (96, 64, 48, 32, 24, 16, 8)
+_COMMON_RAM_GIB = (16, 24, 32, 48, 64, 96, 128)
 
 
 class SystemReadings(NamedTuple):
-    """What the system says, apart from the server."""
+    """What the operating system and the drivers report, independently of the server."""
 
     system: str
     ram: Ram
-    cards: Mapping[str, NvmlCard]  # by the name of the device
+    cards: Mapping[str, NvmlCard]  # by device name
     drm_gpus: list[DrmGpu]
     environment: Mapping[str, str]
 
 
 def guess_listing(cards: Sequence[NvmlCard]) -> list[Device]:
-    """What a CUDA build would list, for when there is no llama-server to ask."""
+    """The devices that a CUDA build would list. Used when there is no llama-server to ask."""
     return [
         Device(
             device_name(DEFAULT_BACKEND, index),
@@ -51,34 +54,37 @@ def guess_listing(cards: Sequence[NvmlCard]) -> list[Device]:
 
 
 def describe(
-    listed: Sequence[ListedDevice], readings: SystemReadings, overruled: Mapping[str, bool]
+    listed: Sequence[ListedDevice], readings: SystemReadings, overrides: Mapping[str, bool]
 ) -> list[Device]:
-    """The GPUs of the list. `overruled` has the kinds that the user gave, True for integrated."""
+    """The listed GPUs, with their kinds and sizes.
+
+    `overrides` has the kinds that the user gave, by device name: True for integrated.
+    """
     devices = [entry.device for entry in listed]
     described = []
     for entry in listed:
         card = readings.cards.get(entry.device.name)
-        device = _with_card(entry.device, card, readings.system)
-        drm = gpu_listed_as(device.description, device.total_bytes, readings.drm_gpus)
+        device = _add_card_details(entry.device, card, readings.system)
+        drm = find_drm_gpu(device.description, device.total_bytes, readings.drm_gpus)
         target = None if "HSA_OVERRIDE_GFX_VERSION" in readings.environment else device.target
-        if (given := overruled.get(device.name)) is not None:
+        if (given := overrides.get(device.name)) is not None:
             kind = Kind(given, given_evidence(given))
         else:
             ram_bytes = readings.ram.visible_bytes
             kind = kind_of(DeviceFacts(device, devices, ram_bytes, entry.uma, target, card, drm))
         device = set_kind(device, *kind)
         if device.integrated:
-            device = _sized_as_integrated(device, drm, readings)
+            device = _size_integrated(device, drm, readings)
         elif card:
-            device = _sized_by_card(device, card, readings.system)
+            device = _size_from_nvml(device, card, readings.system)
         elif drm and drm.vram_bytes:
-            device = _sized_by_amdgpu(device, drm, readings.drm_gpus)
+            device = _size_from_amdgpu(device, drm, readings.drm_gpus)
         if device.total_bytes or not device.can_open:
             described.append(device)
     return described
 
 
-def _with_card(device: Device, card: NvmlCard | None, system: str) -> Device:
+def _add_card_details(device: Device, card: NvmlCard | None, system: str) -> Device:
     shows_desktop = system in ("windows", "wsl") or (card is not None and card.drives_display)
     return replace(
         device,
@@ -89,13 +95,16 @@ def _with_card(device: Device, card: NvmlCard | None, system: str) -> Device:
     )
 
 
-def _sized_by_card(device: Device, card: NvmlCard, system: str) -> Device:
-    """The server's figure may leave out other programs, as on Windows, or be RAM's, as with
-    managed memory. NVML's does neither, but is from before the server opened the card."""
+def _size_from_nvml(device: Device, card: NvmlCard, system: str) -> Device:
+    """Corrects the device's free memory with NVML's reading.
+
+    The server's figure may ignore other programs (on Windows) or be the free RAM (with managed
+    memory). NVML's figure has neither fault, but was read before the server opened the card.
+    """
     if card.total_bytes is None or card.free_bytes is None:
         return device
     free_once_open = card.free_bytes - device.context_bytes
-    if not device.can_open:  # this may be below zero: what a process would lack to open it
+    if not device.can_open:  # a negative size is the memory that a process lacks to open it
         return replace(device, total_bytes=card.total_bytes, free_bytes=free_once_open)
     difference = card.free_bytes - device.free_bytes
     if device.traits.has_nvml and system == "linux" and difference in _CONTEXT_SIZES:
@@ -103,22 +112,23 @@ def _sized_by_card(device: Device, card: NvmlCard, system: str) -> Device:
     return replace(device, free_bytes=max(min(device.free_bytes, free_once_open), 0))
 
 
-def _sized_by_amdgpu(device: Device, drm: DrmGpu, gpus: Sequence[DrmGpu]) -> Device:
-    """ROCm's figure leaves out what the desktop and Vulkan programs hold."""
+def _size_from_amdgpu(device: Device, drm: DrmGpu, gpus: Sequence[DrmGpu]) -> Device:
+    """Corrects free memory with amdgpu's reading: ROCm ignores the desktop and Vulkan programs."""
     device = replace(device, gtt_bytes=drm.gtt_bytes or None)
     if len([gpu for gpu in gpus if gpu.vram_bytes == drm.vram_bytes]) > 1:
-        return device  # it may be the other card of this size
+        return device  # the reading may belong to another card of the same size
     if abs(drm.vram_bytes - device.total_bytes) > _SAME_TOTAL_BYTES:
         return device
     free_bytes = max(drm.vram_bytes - drm.vram_used_bytes, 0)
     return replace(device, free_bytes=min(device.free_bytes, free_bytes))
 
 
-def _sized_as_integrated(device: Device, drm: DrmGpu | None, readings: SystemReadings) -> Device:
+def _size_integrated(device: Device, drm: DrmGpu | None, readings: SystemReadings) -> Device:
     ram, total = readings.ram, device.total_bytes
     if not total and device.kind_is_guessed:
         return device
-    # CUDA lists RAM's free memory, which is counted there. Others list nothing at all.
+    # CUDA lists the free RAM, which the host pool already counts. Some backends list no size at
+    # all.
     if device.traits.has_nvml or not total:
         total = total or ram.total_bytes
         return replace(device, total_bytes=total, free_bytes=total, can_open=True)
@@ -132,34 +142,38 @@ def _sized_as_integrated(device: Device, drm: DrmGpu | None, readings: SystemRea
 
 
 def detect_carve_out(device: Device, ram: Ram, drm: DrmGpu | None) -> Device:
-    """The device with its carve-out, if it has one, and with a limit that it can really reach."""
+    """Adds the device's carve-out, if any, and limits free memory to what it can allocate."""
     if drm and drm.vram_bytes:
-        found = _from_driver(device, drm)
+        found = _carve_out_from_driver(device, drm)
     elif ram.installed_bytes:
-        size = (ram.installed_bytes - ram.visible_bytes) // _STEP_BYTES * _STEP_BYTES
+        hidden_bytes = ram.installed_bytes - ram.visible_bytes
+        size = hidden_bytes // _CARVE_OUT_STEP_BYTES * _CARVE_OUT_STEP_BYTES
         evidence = Evidence("reported", "installed RAM less what Windows sees")
-        found = _from_listing(device, min(size, device.total_bytes), ram, evidence)
+        found = _carve_out_from_listing(device, min(size, device.total_bytes), ram, evidence)
     else:
         evidence = Evidence("assumed", "RAM alone does not explain its size")
-        found = _from_listing(device, _guessed_bytes(device, ram.visible_bytes), ram, evidence)
-    if not found or found.total_bytes < _LEAST_BYTES:
+        size = _guess_carve_out_bytes(device, ram.visible_bytes)
+        found = _carve_out_from_listing(device, size, ram, evidence)
+    if not found or found.total_bytes < _MIN_CARVE_OUT_BYTES:
         return device
     limit_bytes = device.free_bytes if _borrows_ram(device, found, ram) else found.free_bytes
     return replace(device, carve_out=found, free_bytes=max(limit_bytes, found.free_bytes))
 
 
-def _from_driver(device: Device, drm: DrmGpu) -> CarveOut | None:
-    # Where an iGPU may borrow more than was set aside, the kernel gives ROCm only what it borrows.
-    lists_loan = drm.gtt_bytes > drm.vram_bytes and _is_about(device.total_bytes, drm.gtt_bytes)
-    if lists_loan and device.traits.has_one_memory_kind:
+def _carve_out_from_driver(device: Device, drm: DrmGpu) -> CarveOut | None:
+    # If an iGPU's GTT (the RAM that it may borrow) exceeds its carve-out, ROCm gets only the GTT.
+    lists_gtt = drm.gtt_bytes > drm.vram_bytes and _is_about(device.total_bytes, drm.gtt_bytes)
+    if lists_gtt and device.traits.has_one_memory_kind:
         return None
     free_bytes = max(drm.vram_bytes - drm.vram_used_bytes, 0)
     return CarveOut(drm.vram_bytes, free_bytes, Evidence("reported", "Linux's amdgpu driver"))
 
 
-def _from_listing(device: Device, size_bytes: int, ram: Ram, evidence: Evidence) -> CarveOut:
+def _carve_out_from_listing(
+    device: Device, size_bytes: int, ram: Ram, evidence: Evidence
+) -> CarveOut:
     used_bytes = device.total_bytes - device.free_bytes
-    # Some ROCm builds list the system's available RAM as free, which says nothing of a carve-out.
+    # Some ROCm builds list the available RAM as free memory, which is unrelated to the carve-out.
     lists_ram = device.traits.has_one_memory_kind and _is_about(
         device.free_bytes, ram.available_bytes
     )
@@ -175,15 +189,19 @@ def _borrows_ram(device: Device, carve_out: CarveOut, ram: Ram) -> bool:
     return not (device.traits.has_one_memory_kind and carve_out.total_bytes > 2 * ram.visible_bytes)
 
 
-def _guessed_bytes(device: Device, ram_bytes: int) -> int:
-    """The largest carve-out that explains the listed size, in a machine of a size that is sold."""
+def _guess_carve_out_bytes(device: Device, ram_bytes: int) -> int:
+    """The largest carve-out that explains the listed size and implies a common total RAM size."""
     total = device.total_bytes
-    for size in (gib * GIB for gib in _OFFERED_GIB):
-        is_sold = any(0.94 <= (ram_bytes + size) / (gib * GIB) <= 1.001 for gib in _SOLD_GIB)
-        alone = device.traits.has_one_memory_kind and total == size and size > ram_bytes / 2
-        with_default_loan = _is_about(total, size + ram_bytes // 2, 0.01)
-        with_other_loan = total > ram_bytes * 1.1 and 0 <= total - size <= ram_bytes
-        if is_sold and (alone or with_default_loan or with_other_loan):
+    for size in (gib * GIB for gib in _CARVE_OUT_GIB):
+        is_common = any(
+            0.94 <= (ram_bytes + size) / (gib * GIB) <= 1.001 for gib in _COMMON_RAM_GIB
+        )
+        lists_only_carve_out = (
+            device.traits.has_one_memory_kind and total == size and size > ram_bytes / 2
+        )
+        adds_default_gtt = _is_about(total, size + ram_bytes // 2, 0.01)
+        adds_other_gtt = total > ram_bytes * 1.1 and 0 <= total - size <= ram_bytes
+        if is_common and (lists_only_carve_out or adds_default_gtt or adds_other_gtt):
             return size
     return 0
 

@@ -1,4 +1,4 @@
-"""What the system can still tell of why a server has ended."""
+"""Infers why a server exited, from the boot time and Linux's counts of out-of-memory kills."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import psutil
 
 from llamafit.hardware.linux import cgroup_folders
 
-_CLOCK_DRIFT_S = 300  # the time of the boot moves when the clock is set
+_CLOCK_DRIFT_S = 300  # the reported boot time shifts when the clock is set
 _CGROUP_FILES = {
     1: ("memory.limit_in_bytes", "memory.oom_control"),
     2: ("memory.max", "memory.events"),
@@ -19,34 +19,34 @@ _CGROUP_FILES = {
 
 @dataclass(frozen=True)
 class KillCounts:
-    """The processes that Linux had killed for lack of memory when a server started."""
+    """Linux's counts of out-of-memory kills at the time that a server started."""
 
     machine: int | None = None
     cgroup: int | None = None  # in the nearest cgroup that has a limit
-    cgroup_file: str | None = None  # where that count is
+    cgroup_file: str | None = None  # the file that has that count
     cgroup_limit_bytes: int | None = None
 
 
 class ExitCause(NamedTuple):
-    """The kernel counts its kills but does not name them, so each of these is a likelihood."""
+    """The likely cause. It is not certain: the kernel counts its kills but does not name them."""
 
     cause: Literal["restart", "cgroup", "machine", "other", "unknown"]
-    limit_bytes: int | None = None  # of its cgroup
+    limit_bytes: int | None = None  # the memory limit of the server's cgroup
 
 
 def read_kill_counts(root: Path = Path("/")) -> KillCounts:
-    machine = _kills_in(root / "proc/vmstat")
+    machine = _read_oom_kills(root / "proc/vmstat")
     for limit_bytes, file in _limited_cgroups(root):
-        return KillCounts(machine, _kills_in(file), str(file), limit_bytes)
+        return KillCounts(machine, _read_oom_kills(file), str(file), limit_bytes)
     return KillCounts(machine)
 
 
 def guess_exit_cause(before: KillCounts, started_at: float, root: Path = Path("/")) -> ExitCause:
     if psutil.boot_time() > started_at + _CLOCK_DRIFT_S:
         return ExitCause("restart")
-    if before.cgroup_file and _has_risen(before.cgroup, _kills_in(Path(before.cgroup_file))):
+    if before.cgroup_file and _has_risen(before.cgroup, _read_oom_kills(Path(before.cgroup_file))):
         return ExitCause("cgroup", before.cgroup_limit_bytes)
-    now = _kills_in(root / "proc/vmstat")
+    now = _read_oom_kills(root / "proc/vmstat")
     if _has_risen(before.machine, now):  # systemd removes a cgroup with its last process
         return ExitCause("machine", before.cgroup_limit_bytes)
     return ExitCause("other" if now is not None and now == before.machine else "unknown")
@@ -56,7 +56,7 @@ def _has_risen(before: int | None, now: int | None) -> bool:
     return before is not None and now is not None and now > before
 
 
-def _kills_in(path: Path) -> int | None:
+def _read_oom_kills(path: Path) -> int | None:
     with contextlib.suppress(OSError, ValueError):
         for line in path.read_text().splitlines() if path.is_file() else ():
             name, _, count = line.partition(" ")
@@ -66,7 +66,7 @@ def _kills_in(path: Path) -> int | None:
 
 
 def _limited_cgroups(root: Path) -> Iterator[tuple[int, Path]]:
-    """The limit and the file that counts kills, the nearest first."""
+    """The memory limit and the kill-count file of each limited cgroup, nearest first."""
     for folder, version in cgroup_folders(root, "memory"):
         limit, counts = _CGROUP_FILES[version]
         with contextlib.suppress(OSError, ValueError):  # absent, or "max"

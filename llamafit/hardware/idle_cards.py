@@ -1,24 +1,24 @@
-"""How much less than its size an idle card reports as free, on Linux and with no display.
+"""Estimates the memory that the driver uses on an idle card, on Linux and with no display.
 
-Fitted to what llama-server has listed for real cards; tests/data/idle-cards.toml has the lines.
+The constants are fitted to what llama-server listed for real cards: see tests/data/idle-cards.toml.
 """
 
 from llamafit.hardware.machine import Assumptions, Device
 from llamafit.units import MIB
 
-# NVIDIA's driver keeps a part for itself, which is larger where the card runs its firmware.
+# NVIDIA's driver reserves some memory, and more on cards that run its firmware.
 _FIRMWARE_FROM = (7, 5)  # a compute capability
 _FIRMWARE_BYTES, _FIRMWARE_SHARE = 330 * MIB, 0.0075
 _OLDER_DRIVER_BYTES = 140 * MIB
 # CUDA's context grows with the number of cores.
 _CONTEXT_BYTES, _CONTEXT_BYTES_PER_TFLOP = 85 * MIB, 4 * MIB
-_INTEL_SHARE = 0.1  # Mesa offers nine tenths
+_INTEL_SHARE = 0.1  # Mesa exposes 90% of the memory
 _INTEL_ARCHITECTURES = ("xe", "xe2")
-_OTHER_BYTES = 140 * MIB  # what AMD's and Intel's drivers keep
+_OTHER_BYTES = 140 * MIB  # reserved by AMD's and Intel's drivers
 
 
-def unlisted_bytes(device: Device, size_bytes: int) -> int:
-    """For a card like this one that is sold with `size_bytes`."""
+def idle_use_bytes(device: Device, size_bytes: int) -> int:
+    """The nominal size minus the listed free memory, for such a card with `size_bytes` of VRAM."""
     if device.architecture in _INTEL_ARCHITECTURES:
         return _OTHER_BYTES + int(size_bytes * _INTEL_SHARE)
     if not device.capability and not device.traits.has_nvml:
@@ -34,8 +34,8 @@ def unlisted_bytes(device: Device, size_bytes: int) -> int:
 
 
 def size_to_buy_bytes(device: Device, free_bytes: int) -> int:
-    """The size at which a card like this one would have so much free."""
+    """The nominal size that such a card needs in order to list `free_bytes` as free."""
     size_bytes = free_bytes
-    while (needed_bytes := free_bytes + unlisted_bytes(device, size_bytes)) > size_bytes:
+    while (needed_bytes := free_bytes + idle_use_bytes(device, size_bytes)) > size_bytes:
         size_bytes = needed_bytes
     return size_bytes

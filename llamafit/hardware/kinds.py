@@ -1,4 +1,8 @@
-"""Whether a GPU has memory of its own, from the best evidence that there is."""
+"""Decides whether a GPU is integrated or discrete.
+
+It uses the best evidence available: a driver's report, then chips.toml, then a guess from its name
+and size.
+"""
 
 import re
 from collections.abc import Sequence
@@ -11,9 +15,9 @@ from llamafit.hardware.machine import Device, Evidence
 from llamafit.hardware.nvidia import NvmlCard
 from llamafit.units import GIB, MIB
 
-# An AMD card lists its size less a little that the driver keeps: 32,752 MiB, or 16,304.
+# An AMD card lists its size minus a little that the driver reserves, such as 32,752 or 16,304 MiB.
 _CARD_GIB = (4, 6, 8, 10, 12, 16, 20, 24, 30, 32, 45, 48, 64, 128, 192, 256, 288)
-_KEPT_BY_CARD_MIB = range(8, 161)
+_DRIVER_RESERVED_MIB = range(8, 161)
 _SAME_BYTES = 128 * MIB
 
 
@@ -24,26 +28,26 @@ class Kind(NamedTuple):
 
 @dataclass(frozen=True)
 class DeviceFacts:
-    """All that is known of one listed device."""
+    """Everything that is known about one listed device."""
 
     device: Device
     listed: Sequence[Device]  # every device of the same list
-    ram_bytes: int  # the machine's, whatever a container allows
+    ram_bytes: int  # the machine's RAM, ignoring any container limit
     uma: bool | None = None  # what Vulkan logged
-    target: str | None = None  # what ROCm logged, unless HSA_OVERRIDE_GFX_VERSION made it up
+    target: str | None = None  # what ROCm logged, unless HSA_OVERRIDE_GFX_VERSION overrides it
     card: NvmlCard | None = None
     drm: DrmGpu | None = None
 
 
 def kind_of(facts: DeviceFacts) -> Kind:
-    return _reported(facts) or _looked_up(facts) or _guessed(facts)
+    return _kind_from_drivers(facts) or _kind_from_table(facts) or _guess_kind(facts)
 
 
 def _kind(integrated: bool | None, source: str, detail: str) -> Kind | None:
     return None if integrated is None else Kind(integrated, Evidence(source, detail))
 
 
-def _reported(facts: DeviceFacts) -> Kind | None:
+def _kind_from_drivers(facts: DeviceFacts) -> Kind | None:
     device, card = facts.device, facts.card
     if device.traits.is_remote:
         return _kind(False, "reported", "it is on another machine")
@@ -62,7 +66,7 @@ def _reported(facts: DeviceFacts) -> Kind | None:
     return None
 
 
-def _looked_up(facts: DeviceFacts) -> Kind | None:
+def _kind_from_table(facts: DeviceFacts) -> Kind | None:
     device = facts.device
     for word in re.findall(r"\w+", device.description):
         if kind := _kind(chips.by_chip(word), "catalogue", f"its chip, {word}"):
@@ -72,7 +76,7 @@ def _looked_up(facts: DeviceFacts) -> Kind | None:
     by_capability = chips.by_capability(device.capability) if device.capability else None
     by_name = chips.by_name(device.description)
     by_target = chips.by_chip(facts.target) if facts.target else None
-    # People pass an iGPU off as a card's target, because ROCm has no kernels for its own.
+    # ROCm has no kernels for many iGPUs, so users override the target with a discrete card's.
     if by_target is False and (by_name or _is_half_of_ram(facts)):
         by_target = None
     return (
@@ -83,17 +87,17 @@ def _looked_up(facts: DeviceFacts) -> Kind | None:
     )
 
 
-def _guessed(facts: DeviceFacts) -> Kind:
-    integrated, detail = _guess(facts)
+def _guess_kind(facts: DeviceFacts) -> Kind:
+    integrated, detail = _guess_integrated(facts)
     return Kind(integrated, Evidence("assumed", detail))
 
 
-def _guess(facts: DeviceFacts) -> tuple[bool, str]:
+def _guess_integrated(facts: DeviceFacts) -> tuple[bool, str]:
     device = facts.device
     vendor = chips.vendor_of(device.description)
     if device.traits.has_nvml and not _is_all_of_ram(device.total_bytes, facts):
         return False, "nothing says that it shares RAM"
-    if _has_twin(facts):
+    if _has_identical_device(facts):
         return False, "it is one of several alike"
     if vendor == chips.AMD and _has_card_size(device) and not _is_half_of_ram(facts):
         return False, "its size is that of a card"
@@ -106,16 +110,16 @@ def _guess(facts: DeviceFacts) -> tuple[bool, str]:
     return False, "nothing says that it shares RAM"
 
 
-def _has_twin(facts: DeviceFacts) -> bool:
+def _has_identical_device(facts: DeviceFacts) -> bool:
     alike = [(other.backend, other.description, other.total_bytes) for other in facts.listed]
     device = facts.device
     return alike.count((device.backend, device.description, device.total_bytes)) > 1
 
 
 def _has_card_size(device: Device) -> bool:
-    if "(TM)" in device.description:  # Windows' driver, which names every card in full
+    if "(TM)" in device.description:  # the Windows driver, which gives every card its full name
         return False
-    return any((gib * GIB - device.total_bytes) // MIB in _KEPT_BY_CARD_MIB for gib in _CARD_GIB)
+    return any((gib * GIB - device.total_bytes) // MIB in _DRIVER_RESERVED_MIB for gib in _CARD_GIB)
 
 
 def _is_all_of_ram(size_bytes: int, facts: DeviceFacts) -> bool:
@@ -123,5 +127,5 @@ def _is_all_of_ram(size_bytes: int, facts: DeviceFacts) -> bool:
 
 
 def _is_half_of_ram(facts: DeviceFacts) -> bool:
-    """What Linux lets an iGPU borrow, unless told otherwise."""
+    """Whether the device lists half of the RAM, which is Linux's default limit for an iGPU."""
     return abs(facts.device.total_bytes * 2 - facts.ram_bytes) < facts.ram_bytes / 200

@@ -1,4 +1,4 @@
-"""Narrows a machine to the devices that the user chose and the memory that they allow."""
+"""Applies the user's device choices and memory limits to a machine, and warns about them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ from llamafit.hardware import chips
 from llamafit.hardware.chips import short_name
 from llamafit.hardware.machine import CarveOut, Device, Evidence, Machine
 from llamafit.hardware.pretend import set_installed_ram
-from llamafit.hardware.ram import reserve_bytes
+from llamafit.hardware.ram import ram_headroom_bytes
 from llamafit.hardware.rates import apply_given_speeds
 from llamafit.hardware.selection import given_evidence, given_kinds, in_use, set_kind
 from llamafit.llamacpp.settings import Settings
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 def apply_given_kinds(machine: Machine, options: Options) -> Machine:
-    """For a machine that was described, not detected."""
+    """Applies --discrete and --integrated to a machine that was described instead of detected."""
     kinds = given_kinds(machine.all_devices, options)
     devices = []
     for device in machine.as_listed:
@@ -33,34 +33,37 @@ def apply_given_kinds(machine: Machine, options: Options) -> Machine:
 
 
 def apply_limits(machine: Machine, options: Options, settings: Settings) -> Machine:
-    ignored = list(_ignored_values(in_use(machine.devices, settings), settings))
+    ignored = list(_extra_value_warnings(in_use(machine.devices, settings), settings))
     machine = apply_device_limits(machine, options, settings)
     if options.system_ram:
         machine = set_installed_ram(machine, options.system_ram)
     if options.margin:
         machine = replace(machine, margin_bytes=options.margin.of(machine.ram_total_bytes))
     if options.ram:
-        machine = _with_ram(machine, options.ram.of(machine.ram_total_bytes))
+        machine = _apply_ram_limit(machine, options.ram.of(machine.ram_total_bytes))
     machine = apply_given_speeds(machine, options)
-    notes = [*_reserved(machine), *_slow_igpus(machine, settings)]
+    notes = [*_reservation_warnings(machine), *_slow_igpu_warnings(machine, settings)]
     commas = comma_warnings(options, len(machine.devices))
     return replace(machine, warnings=(*machine.warnings, *ignored, *commas, *notes))
 
 
 def apply_device_limits(machine: Machine, options: Options, settings: Settings) -> Machine:
-    """`machine.devices` has every listed device. The result has those in use."""
+    """Selects the devices in use, and applies --vram and the margins to them.
+
+    `machine.devices` must have every listed device. The unused ones move to `others`.
+    """
     devices = in_use(machine.devices, settings)
-    _check_counts(devices, options, settings)
+    _check_value_counts(devices, options, settings)
     for index, device in enumerate(devices):
-        if limit := _for_device(options.vram, index):
-            device = _limited(device, limit, machine.ram_total_bytes)
+        if limit := _value_for_device(options.vram, index):
+            device = _apply_vram_limit(device, limit, machine.ram_total_bytes)
         if options.margin:
             device = replace(device, margin_bytes=options.margin.of(device.total_bytes))
-        elif (target_mib := _for_device(settings.fit_target or (), index)) is not None:
+        elif (target_mib := _value_for_device(settings.fit_target or (), index)) is not None:
             device = replace(device, margin_bytes=int(target_mib * MIB))
         devices[index] = device
     if settings.split_mode == "none" and devices:
-        devices = _main_gpu(devices, settings.main_gpu)
+        devices = _select_main_gpu(devices, settings.main_gpu)
 
     used = {device.name for device in devices}
     return replace(
@@ -71,17 +74,17 @@ def apply_device_limits(machine: Machine, options: Options, settings: Settings) 
     )
 
 
-def _for_device(values: Sequence[T], index: int) -> T | None:
-    if len(values) == 1:  # one value stands for every card
+def _value_for_device(values: Sequence[T], index: int) -> T | None:
+    if len(values) == 1:  # a single value applies to every card
         return values[0]
     return values[index] if index < len(values) else None
 
 
-def _limited(device: Device, limit: Size, ram_bytes: int) -> Device:
+def _apply_vram_limit(device: Device, limit: Size, ram_bytes: int) -> Device:
     free, detected = limit.of(device.total_bytes), device.detected_bytes
     if detected is None:
         detected = device.free_bytes + device.context_bytes
-    if device.reserved_bytes:  # a limit does not give away what a neighbour was promised
+    if device.reserved_bytes:  # a limit cannot override another server's reservation
         free = min(free, detected)
     elif device.integrated:
         device = replace(device, carve_out=_carve_out_for(device, free, ram_bytes))
@@ -89,7 +92,7 @@ def _limited(device: Device, limit: Size, ram_bytes: int) -> Device:
 
 
 def _carve_out_for(device: Device, limit_bytes: int, ram_bytes: int) -> CarveOut | None:
-    """As on a card, a limit counts even where less seems to be free."""
+    """The carve-out under a --vram limit. As on a card, the limit applies even if less is free."""
     if found := device.carve_out:
         free_bytes = max(found.free_bytes, min(limit_bytes, found.total_bytes))
         return replace(found, free_bytes=free_bytes)
@@ -98,13 +101,13 @@ def _carve_out_for(device: Device, limit_bytes: int, ram_bytes: int) -> CarveOut
     return None
 
 
-def _main_gpu(devices: list[Device], index: int) -> list[Device]:
+def _select_main_gpu(devices: list[Device], index: int) -> list[Device]:
     if index >= len(devices):
         raise InputError(f"--main-gpu (-mg) takes 0 to {len(devices) - 1} on this machine.")
     return [devices[index]] if index >= 0 else []
 
 
-def _with_ram(machine: Machine, ram_bytes: int) -> Machine:
+def _apply_ram_limit(machine: Machine, ram_bytes: int) -> Machine:
     total_bytes = machine.ram_total_bytes
     return replace(
         machine,
@@ -112,27 +115,30 @@ def _with_ram(machine: Machine, ram_bytes: int) -> Machine:
         ram_total_bytes=max(total_bytes, ram_bytes) if machine.pretend else total_bytes,
         ram_given=True,
         commit_bytes=None,
-        detected_ram_bytes=machine.ram_bytes + reserve_bytes(total_bytes),
+        detected_ram_bytes=machine.ram_bytes + ram_headroom_bytes(total_bytes),
         reserved_bytes=0,
     )
 
 
-def _check_counts(devices: Sequence[Device], options: Options, settings: Settings) -> None:
+def _check_value_counts(devices: Sequence[Device], options: Options, settings: Settings) -> None:
     if len(options.vram) > len(devices):
-        raise _too_many("--vram", len(options.vram), devices)
+        raise _too_many_values_error("--vram", len(options.vram), devices)
     if devices and settings.tensor_split and not any(settings.tensor_split[: len(devices)]):
-        raise _too_many("--tensor-split (-ts)", len(settings.tensor_split), devices)
+        raise _too_many_values_error("--tensor-split (-ts)", len(settings.tensor_split), devices)
 
 
-def _ignored_values(devices: Sequence[Device], settings: Settings) -> Iterator[Advice]:
-    """A line that was written for more cards still runs, so this is no error."""
-    most = max(len(devices), 1)  # one value is harmless even with no GPU
+def _extra_value_warnings(devices: Sequence[Device], settings: Settings) -> Iterator[Advice]:
+    """Warns of values for more GPUs than there are.
+
+    llama-server ignores them, so it is no error.
+    """
+    max_values = max(len(devices), 1)  # one value is harmless even with no GPU
     for flag, values in (("--fit-target", settings.fit_target), ("-ts", settings.tensor_split)):
-        if values and any(values[most:]):
+        if values and any(values[max_values:]):
             yield Advice(Warn.EXTRA_VALUES, flag=flag, values=len(values), gpus=len(devices))
 
 
-def _too_many(flag: str, count: int, devices: Sequence[Device]) -> InputError:
+def _too_many_values_error(flag: str, count: int, devices: Sequence[Device]) -> InputError:
     if not devices:
         return InputError(f"{flag} is for GPUs, and there is none to use here. Leave it out.")
     names = ", ".join(device.name for device in devices)
@@ -142,14 +148,14 @@ def _too_many(flag: str, count: int, devices: Sequence[Device]) -> InputError:
     )
 
 
-def _reserved(machine: Machine) -> Iterator[Advice]:
+def _reservation_warnings(machine: Machine) -> Iterator[Advice]:
     reserved = [(device.name, device.reserved_bytes) for device in machine.devices]
     for name, size in [*reserved, ("RAM", machine.reserved_bytes)]:
         if size:
             yield Advice(Warn.RESERVED_BY_OTHERS, name=name, size_bytes=size)
 
 
-def _slow_igpus(machine: Machine, settings: Settings) -> Iterator[Advice]:
+def _slow_igpu_warnings(machine: Machine, settings: Settings) -> Iterator[Advice]:
     for device in machine.devices if settings.gpu_layers != 0 else ():
         if device.integrated and chips.is_slower_than_cpu(device.description):
             yield Advice(
@@ -158,7 +164,7 @@ def _slow_igpus(machine: Machine, settings: Settings) -> Iterator[Advice]:
 
 
 def comma_warnings(options: Options, cards: int) -> Iterator[Advice]:
-    """How a size such as 20,6G was read, where a list is as likely."""
+    """Warns that a size such as 20,6G was read as a decimal, if it could also be a list."""
     for option, size in options.decimal_commas:
         whole, _, rest = size.partition(",")
         unit = rest.lstrip("0123456789")
@@ -166,7 +172,7 @@ def comma_warnings(options: Options, cards: int) -> Iterator[Advice]:
         if fraction.startswith("0"):
             continue
         if option == "--vram" and cards <= len(options.vram):
-            continue  # every card has its value
+            continue  # every card already has a value
         if option == "--gpu" and fraction == "5":
-            continue  # half a GiB is likelier than a card of 5
+            continue  # ",5" more likely means half a GiB than a 5 GiB card
         yield Advice(Warn.DECIMAL_COMMA, option=option, whole=whole, rest=rest, unit=unit)

@@ -11,15 +11,27 @@ from llamafit.hardware import chips
 from llamafit.hardware_options import Link
 
 _INTEL_IGPU_ADDRESS = "0000:00:02."
-
 _VENDORS = {"0x10de": "nvidia", "0x1002": "amd", "0x8086": "intel"}
 _GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}  # by GT/s
-# An Arc card sits behind a bridge of its own, and both report this whatever the slot is.
-_PLACEHOLDER = Link(1, 1)
+# An Arc card has its own PCIe bridge, and both report this link regardless of the slot.
+_ARC_PLACEHOLDER_LINK = Link(1, 1)
+
+
+def read_attribute(path: Path) -> str:
+    """The text of a file in /sys or /proc, or "" if it cannot be read."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _read_number(path: Path) -> int:
+    text = read_attribute(path)
+    return int(text) if text.isdecimal() else 0
 
 
 def cgroup_folders(root: Path, controller: Literal["memory", "cpu"]) -> Iterator[tuple[Path, int]]:
-    """The folder and the version of each cgroup above this process, the nearest first."""
+    """The folder and version of each cgroup that contains this process, nearest first."""
     try:
         lines = (root / "proc/self/cgroup").read_text(errors="replace").splitlines()
     except OSError:
@@ -39,6 +51,8 @@ def cgroup_folders(root: Path, controller: Literal["memory", "cpu"]) -> Iterator
 
 @dataclass(frozen=True)
 class DrmGpu:
+    """An AMD or Intel GPU in /sys/class/drm."""
+
     vendor: str
     pci_id: str
     integrated: bool | None
@@ -49,7 +63,10 @@ class DrmGpu:
 
 
 def read_gpus(root: Path = Path("/")) -> list[DrmGpu]:
-    """Empty on any other system, under WSL, and in a container without /sys."""
+    """The AMD and Intel GPUs.
+
+    Empty on other systems, under WSL, and in a container without /sys.
+    """
     gpus = []
     with contextlib.suppress(OSError):
         for card in sorted((root / "sys/class/drm").iterdir()):
@@ -65,7 +82,7 @@ def _read_gpu(folder: Path) -> DrmGpu | None:
     )
     if vendor == chips.INTEL:
         integrated = chips.by_pci_id(vendor, pci_id)
-        if integrated is None:  # a virtual machine may put a card at this address, so ids go first
+        if integrated is None:  # ids come first, since a VM may put a card at this address
             integrated = folder.resolve().name.startswith(_INTEL_IGPU_ADDRESS)
         return DrmGpu(vendor, pci_id, integrated)
     if vendor == chips.AMD:
@@ -73,15 +90,15 @@ def _read_gpu(folder: Path) -> DrmGpu | None:
             vendor,
             pci_id,
             _is_apu(folder, pci_id),
-            vram_bytes=_number(folder / "mem_info_vram_total"),
-            vram_used_bytes=_number(folder / "mem_info_vram_used"),
-            gtt_bytes=_number(folder / "mem_info_gtt_total"),
+            vram_bytes=_read_number(folder / "mem_info_vram_total"),
+            vram_used_bytes=_read_number(folder / "mem_info_vram_used"),
+            gtt_bytes=_read_number(folder / "mem_info_gtt_total"),
         )
     return None
 
 
 def _is_apu(folder: Path, pci_id: str) -> bool | None:
-    """amdgpu has a sensor for the northbridge's voltage only on an APU."""
+    """Whether this AMD GPU is an APU. Only APUs have a northbridge voltage sensor in amdgpu."""
     labels = [read_attribute(label) for label in folder.glob("hwmon/hwmon*/in[01]_label")]
     if "vddnb" in labels:
         return True
@@ -90,20 +107,11 @@ def _is_apu(folder: Path, pci_id: str) -> bool | None:
     return chips.by_pci_id(chips.AMD, pci_id)
 
 
-def read_attribute(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
+def find_drm_gpu(description: str, total_bytes: int, gpus: list[DrmGpu]) -> DrmGpu | None:
+    """Finds the GPU that the server lists with this description and size.
 
-
-def _number(path: Path) -> int:
-    text = read_attribute(path)
-    return int(text) if text.isdecimal() else 0
-
-
-def gpu_listed_as(description: str, total_bytes: int, gpus: list[DrmGpu]) -> DrmGpu | None:
-    """The server lists no PCI address, so the match is by maker, and then by id or by size."""
+    The server lists no PCI address, so it is matched by vendor, and then by id or size.
+    """
     if not gpus:
         return None
     vendor, pci_id = chips.vendor_of(description), chips.pci_id_in(description)
@@ -116,19 +124,19 @@ def gpu_listed_as(description: str, total_bytes: int, gpus: list[DrmGpu]) -> Drm
 
 def _size_mismatch(gpu: DrmGpu, total_bytes: int) -> int:
     sizes = [gpu.vram_bytes]
-    if gpu.integrated:  # ROCm lists one of its two parts, and Vulkan their sum
+    if gpu.integrated:  # ROCm lists either the carve-out or the GTT; Vulkan lists their sum
         sizes += [gpu.gtt_bytes, gpu.vram_bytes + gpu.gtt_bytes]
     return min(abs(size - total_bytes) for size in sizes)
 
 
 class PcieSlot(NamedTuple):
     vendor: str
-    memory_bytes: int | None  # only AMD's driver tells
+    memory_bytes: int | None  # only AMD's driver reports it
     link: Link
 
 
 def read_pcie_slots(root: Path = Path("/")) -> list[PcieSlot]:
-    """In PCI order."""
+    """The PCIe slots that hold a GPU, in PCI order."""
     folders = {path.resolve() for path in root.glob("sys/class/drm/renderD*/device")}
     slots = []
     for folder in sorted(folders, key=lambda folder: folder.name):
@@ -140,21 +148,23 @@ def read_pcie_slots(root: Path = Path("/")) -> list[PcieSlot]:
 
 
 def _narrowest_link(folder: Path, vendor: str) -> Link | None:
-    """A card's own figure may be of a bridge on the card, so every hop to the CPU is read."""
-    links = [link for hop in (folder, *folder.parents) if (link := _link(hop))]
+    """The slowest link on the path to the CPU.
+
+    A card may report only its on-board bridge's link.
+    """
+    links = [link for hop in (folder, *folder.parents) if (link := _read_link(hop))]
     if vendor == "intel":
-        links = [link for link in links if link != _PLACEHOLDER]
+        links = [link for link in links if link != _ARC_PLACEHOLDER_LINK]
     if not links:
         return None
     return Link(min(link.generation for link in links), min(link.lanes for link in links))
 
 
-def _link(folder: Path) -> Link | None:
-    """The top speed, since an idle link slows down, and the lanes that are really connected."""
+def _read_link(folder: Path) -> Link | None:
+    """The maximum speed, since an idle link slows down, and the lanes that are connected."""
     with contextlib.suppress(ValueError, KeyError):
-        generation = _GENERATIONS[
-            float(read_attribute(folder / "max_link_speed").partition(" ")[0])
-        ]
+        speed = read_attribute(folder / "max_link_speed").partition(" ")[0]
+        generation = _GENERATIONS[float(speed)]
         lanes = int(read_attribute(folder / "current_link_width"))
         if 1 <= lanes <= 32:  # a sleeping card gives 0, 63 or 255
             return Link(generation, lanes)

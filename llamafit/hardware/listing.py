@@ -1,7 +1,7 @@
-"""Reads the server's list of devices, and gets one even where a card is too full to open.
+"""Gets and parses the server's device list, even if a card is too full to open.
 
-To report a card's free memory the server opens it, which takes a few hundred MiB for a moment. On a
-full card some builds abort, and on a nearly full one a running server could miss that memory.
+To report a card's free memory the server opens it, which briefly takes a few hundred MiB. On a full
+card some builds abort, and on a nearly full one a running server could run out of memory.
 """
 
 import re
@@ -15,7 +15,7 @@ from llamafit.llamacpp.backends import backend_of, device_name, traits_of
 from llamafit.units import MIB
 
 _LISTED = re.compile(r"^ +(\S+?): (.*) \((\d+) MiB, (\d+) MiB free\)\s*$", re.MULTILINE)
-# CUDA and ROCm log these as they start. ROCm has its target in place of the capability.
+# CUDA and ROCm log these lines at start-up. ROCm logs its target instead of a capability.
 _FOUND = re.compile(r"found \d+ (\w+) devices")
 _CARD = re.compile(
     r" Device (?P<index>\d+): (?P<name>.*?), "
@@ -26,24 +26,24 @@ _VULKAN_GPU = re.compile(r"ggml_vulkan: (\d+) = (.*)\| uma: ([01])(.*)")
 
 
 class DeviceLister(Protocol):
-    """The server, as far as this layer needs it."""
+    """The part of a llama-server build that this package needs."""
 
     def list_devices(self, variables: Mapping[str, str]) -> str:
-        """The output of --list-devices, with these added to the environment."""
+        """The output of --list-devices, with `variables` added to the environment."""
 
     def log_backends(self, unset: str = "") -> str:
-        """What the backends log as they start, without opening any card or seeing this variable."""
+        """The backends' start-up log, without opening any card. `unset` is a variable to remove."""
 
 
 class ListedDevice(NamedTuple):
-    """A line of the list, with what its backend logged about it."""
+    """One device of the list, with what its backend logged about it."""
 
     device: Device
     uma: bool | None = None
 
 
 def parse_listing(text: str) -> list[ListedDevice]:
-    """BLAS is in the list too, with no memory."""
+    """Parses the output of --list-devices. The result may include BLAS, which has no memory."""
     cards = _logged_cards(text)
     vulkan = {f"Vulkan{line[1]}": line for line in _VULKAN_GPU.finditer(text)}
     found = []
@@ -73,17 +73,17 @@ def parse_listing(text: str) -> list[ListedDevice]:
 
 
 def logged_cuda_names(log: str) -> list[str]:
-    """The product names of CUDA's or ROCm's cards, in its order."""
+    """The product names of the CUDA or ROCm cards, in the backend's order."""
     return [card["name"] for card in _logged_cards(log).values()]
 
 
 def logged_vulkan_names(log: str) -> list[str]:
-    """Likewise. The driver's name follows each in brackets."""
+    """The product names of the Vulkan GPUs, without the driver's name that follows in brackets."""
     return [line[2].rpartition(" (")[0] for line in _VULKAN_GPU.finditer(log)]
 
 
 def _logged_cards(text: str) -> dict[str, dict[str, str]]:
-    """By device name. The first mention counts."""
+    """The logged fields of each CUDA or ROCm card, by device name, from its first mention."""
     cards: dict[str, dict[str, str]] = {}
     backend = None
     for line in text.splitlines():
@@ -95,34 +95,34 @@ def _logged_cards(text: str) -> dict[str, dict[str, str]]:
     return cards
 
 
-def ask_for_listing(
+def get_listing(
     lister: DeviceLister,
     cards: Sequence[NvmlCard],
     has_room: Callable[[NvmlCard], bool],
     environment: Mapping[str, str],
 ) -> str:
-    """A card that was not opened is in it with no memory, as newer builds list such a card.
+    """Runs --list-devices without opening any card that is too full.
 
-    `cards` has the likeliest first.
+    Such a card is listed with no memory, as newer builds do. `cards` has the visible cards first.
     """
     if not all(map(has_room, cards)):
         log = lister.log_backends()
         logged = _logged_cards(log)
         matched = match_by_name(logged_cuda_names(log), cards)
-        roomy = [index for index, card in enumerate(matched) if not card or has_room(card)]
-        if len(roomy) < len(logged):
-            return _listing_of(roomy, log, lister, environment)
+        usable = [index for index, card in enumerate(matched) if not card or has_room(card)]
+        if len(usable) < len(logged):
+            return _list_only(usable, log, lister, environment)
     try:
         return lister.list_devices({})
-    except DoesNotFitError:  # with no NVML to say which card is full, try them one by one
+    except DoesNotFitError:  # NVML did not show which card is full, so try each in turn
         log = lister.log_backends()
         if not (count := len(_logged_cards(log))):
             raise
-        roomy = [index for index in range(count) if _opens(index, lister, environment)]
-        return _listing_of(roomy, log, lister, environment)
+        usable = [index for index in range(count) if _can_open(index, lister, environment)]
+        return _list_only(usable, log, lister, environment)
 
 
-def _opens(index: int, lister: DeviceLister, environment: Mapping[str, str]) -> bool:
+def _can_open(index: int, lister: DeviceLister, environment: Mapping[str, str]) -> bool:
     try:
         lister.list_devices(showing_only([index], environment))
     except DoesNotFitError:
@@ -130,10 +130,10 @@ def _opens(index: int, lister: DeviceLister, environment: Mapping[str, str]) -> 
     return True
 
 
-def _listing_of(
+def _list_only(
     indices: list[int], log: str, lister: DeviceLister, environment: Mapping[str, str]
 ) -> str:
-    """Lists only these cards, and gives them back the names that they have beside the others."""
+    """Lists only these cards, but under the device names that they have in the full list."""
     text = lister.list_devices(showing_only(indices, environment))
     logged = _logged_cards(log)
     rows = {name: rest for name, *rest in _LISTED.findall(text)}

@@ -1,4 +1,4 @@
-"""A machine as the planner sees it: its devices, its RAM, and the figures that are assumed."""
+"""The machine as the planner sees it: its devices, its RAM, and measured or assumed figures."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,18 +9,18 @@ from llamafit.errors import InputError
 from llamafit.llamacpp.backends import DEFAULT_BACKEND, HOST, Backend, traits_of
 from llamafit.units import MIB
 
-CORE_TFLOPS = 0.09  # what one core of a desktop CPU reaches on a prompt, with quantized weights
+CORE_TFLOPS = 0.09  # one desktop CPU core, processing a prompt with quantized weights
 
 MARGIN_BYTES = 128 * MIB
 WIDE_MARGIN_BYTES = 512 * MIB
-# On top of a driver's measured overhead: another model makes it load other kernels.
+# Added to a driver's measured overhead, because another model may load other kernels.
 _DRIVER_MARGIN_BYTES = 96 * MIB
 
 
 @dataclass(frozen=True)
 class Assumptions:
-    # What a backend takes after it reported its free memory: kernels, graphs and its own scratch.
-    # The figures are the upper ends of those in public logs (docs/figures.md).
+    # Memory that a backend allocates after reporting its free memory: kernels, graphs and scratch.
+    # These are the upper ends of the figures in public logs (docs/figures.md).
     driver_mib: Mapping[str, int] = field(
         default_factory=lambda: {"CUDA": 340, "ROCm": 500, "Vulkan": 400, "Metal": 64, "RPC": 400}
     )
@@ -28,23 +28,23 @@ class Assumptions:
         default_factory=lambda: {"CUDA": 700, "ROCm": 960, "Vulkan": 760}
     )
     other_driver_mib: int = 500
-    cuda_context_bytes: int = 300 * MIB  # taken before --list-devices reports, but not before NVML
+    cuda_context_bytes: int = 300 * MIB  # already deducted in --list-devices, but not by NVML
     process_bytes: int = 200 * MIB  # llama-server itself
 
-    ram_gbps: float = 76.8  # the peak of two channels of DDR5-4800. Only the firmware knows better
+    ram_gbps: float = 76.8  # two channels of DDR5-4800; only the firmware has the real figure
     cpu_tflops: float = 8 * CORE_TFLOPS
     disk_gbps: float = 2.0
-    card_gbps: float = 400.0  # of a card that we do not know
+    card_gbps: float = 400.0  # for an unknown card
     integrated_gbps: float = 200.0
 
 
 def place_name(place: str) -> str:
-    """As a screen has it."""
+    """The name of a place as it is shown to the user."""
     return "RAM" if place == HOST else place
 
 
 class Measurement(NamedTuple):
-    """A figure that `tune` or `check` found. `core/measurements.py` has their names."""
+    """A figure that `tune` or `check` measured. `measurements.py` lists the possible names."""
 
     place: str
     figure: str
@@ -53,7 +53,7 @@ class Measurement(NamedTuple):
 
 
 class HardwarePart(NamedTuple):
-    """What must stay the same for the measurements of a place to hold."""
+    """Identifies the hardware of a place. Its measurements are valid while this is unchanged."""
 
     place: str
     description: str
@@ -62,8 +62,10 @@ class HardwarePart(NamedTuple):
 
 @dataclass(frozen=True)
 class Evidence:
+    """How we know whether a GPU is integrated, or the size of its carve-out."""
+
     source: str  # given, measured, reported, catalogue or assumed
-    detail: str  # a phrase for a person
+    detail: str  # a phrase to show to the user
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class OtherServer:
 
     pid: int
     summary: str
-    claimed_bytes: Mapping[str, int]  # by place: what it holds or may still take
+    claimed_bytes: Mapping[str, int]  # by place: what it uses or has reserved
 
 
 @dataclass(frozen=True)
@@ -92,22 +94,22 @@ class Device:
     free_bytes: int
     backend: str = DEFAULT_BACKEND
     margin_bytes: int = MARGIN_BYTES
-    integrated: bool = False  # draws on the host's pool; free_bytes is its ceiling there
-    bandwidth_gbps: float | None = None  # the peak of its memory
-    tflops: float | None = None  # the peak of its shaders, in FP32
+    integrated: bool = False  # uses the host's pool, up to free_bytes
+    bandwidth_gbps: float | None = None  # peak memory bandwidth
+    tflops: float | None = None  # peak FP32 rate of its shaders
     architecture: str = ""  # as the catalogue names it, such as ada or rdna3
-    link_gbps: float | None = None  # what its link to RAM really carries
-    speed_source: str = "catalogue"  # of those figures, where the bandwidth is known
+    link_gbps: float | None = None  # effective bandwidth of its link to RAM
+    speed_source: str = "catalogue"  # the source of those speeds, if the bandwidth is known
     capability: tuple[int, int] | None = None  # CUDA's compute capability
-    target: str | None = None  # ROCm's, such as gfx1100
-    coopmat2: bool | None = None  # Vulkan logged NVIDIA's own matrix extension; None: no log
+    target: str | None = None  # ROCm's target, such as gfx1100
+    coopmat2: bool | None = None  # whether Vulkan logged NVIDIA's matrix extension; None: no log
     gtt_bytes: int | None = None  # the RAM that amdgpu lets it use
-    vmm: bool = True  # without virtual memory management, scratch that is outgrown is kept
-    uuid: str | None = None  # NVML's
-    context_bytes: int = 0  # what a process takes by opening the device
-    limited: bool = False  # free_bytes is the user's limit, which has to cover that context too
-    detected_bytes: int | None = None  # what that limit replaced
-    reserved_bytes: int = 0  # already taken off free_bytes for other llamafit servers
+    vmm: bool = True  # without virtual memory management, outgrown scratch buffers are not freed
+    uuid: str | None = None  # from NVML
+    context_bytes: int = 0  # memory that a process uses just by opening the device
+    limited: bool = False  # free_bytes is the user's limit, which must also cover the context
+    detected_bytes: int | None = None  # the free memory before that limit was applied
+    reserved_bytes: int = 0  # for other llamafit servers; already subtracted from free_bytes
     evidence: Evidence | None = None  # for `integrated`; a pretend device has none
     carve_out: CarveOut | None = None
     can_open: bool = True  # False: it is too full for one more process
@@ -126,15 +128,18 @@ class Device:
 
     @property
     def identity(self) -> str:
-        """Stays the same from one process to the next, as far as we can tell cards apart."""
+        """An identifier that is stable across processes.
+
+        Without a UUID it is only a best effort.
+        """
         return self.uuid or f"{self.name} {self.description}"
 
     def carved_bytes(self, size_bytes: int) -> int:
-        """The part of so much of its memory that does not come out of RAM."""
+        """How much of an allocation of this size fits in the carve-out, and so uses no RAM."""
         return min(size_bytes, self.carve_out.free_bytes) if self.carve_out else 0
 
     def reserve(self, size_bytes: int) -> "Device":
-        """Less this much for other servers. A negative size gives it back."""
+        """The device with this much reserved for other servers. A negative size releases memory."""
         carve_out = self.carve_out
         if carve_out:
             free_bytes = min(max(carve_out.free_bytes - size_bytes, 0), carve_out.total_bytes)
@@ -158,22 +163,22 @@ def devices_named(devices: Sequence[Device], names: Sequence[str], flag: str) ->
 
 @dataclass(frozen=True)
 class Machine:
-    devices: tuple[Device, ...]  # those that the server may use, in its order
-    ram_bytes: int  # what this server may take
+    devices: tuple[Device, ...]  # the devices that the server may use, in its order
+    ram_bytes: int  # the RAM that this server may use
     ram_total_bytes: int
     ram_given: bool = False
-    detected_ram_bytes: int | None = None  # what --ram replaced
-    others: tuple[Device, ...] = ()  # get no layers, but may be named for a draft or a projector
-    margin_bytes: int = 0  # kept free in RAM where no device is used
+    detected_ram_bytes: int | None = None  # the free RAM before --ram was applied
+    others: tuple[Device, ...] = ()  # these get no layers, but may hold a draft or a projector
+    margin_bytes: int = 0  # kept free in RAM when no device is used
     margin_given: bool = False
     listed: tuple[str, ...] = ()  # every GPU that the server lists
     blas: bool = False
     arm: bool = False
-    cores: int | None = None  # the physical ones that the server can use; None if pretend
-    server_threads: int | None = None  # what the server starts with no -t
+    cores: int | None = None  # physical cores that the server can use; None if pretend
+    server_threads: int | None = None  # the server's thread count without -t
     numa_nodes: int = 1
     lockable_bytes: int | None = None  # the MEMLOCK limit, if there is one
-    # What this server may take of Windows' commit limit: its VRAM and RAM, but no mapped file.
+    # Windows' commit limit that is left for this server. VRAM and RAM count; mapped files do not.
     commit_bytes: int | None = None
     reserved_bytes: int = 0
     pretend: bool = False
@@ -181,7 +186,7 @@ class Machine:
     warnings: tuple[Advice, ...] = ()
     system: str = "linux"  # or macos, windows, wsl
     other_servers: tuple[OtherServer, ...] = ()
-    parts: tuple[HardwarePart, ...] = ()  # only a machine that was detected has them
+    parts: tuple[HardwarePart, ...] = ()  # empty unless the machine was detected
     measurements: tuple[Measurement, ...] = ()
 
     @property
@@ -199,28 +204,31 @@ class Machine:
 
     @property
     def has_doubtful_devices(self) -> bool:
-        """Whether the server, left to choose among several, might not take the plan's."""
+        """Whether the server, without --device, might choose other devices than the plan's."""
         sources = {device.evidence.source for device in self.all_devices if device.evidence}
         return len(self.listed) > 1 and not sources <= {"reported", "catalogue"}
 
     @property
     def can_pin_ram(self) -> bool:
-        """Windows limits pinned RAM, and pinning opens the first card even if that is not used."""
+        """Whether pinned RAM is safe to use.
+
+        Windows limits it, and pinning opens the first card even if that card is not used.
+        """
         first_is_full = any(not device.can_open for device in self.as_listed[:1])
         return not self.is_windows and not first_is_full
 
     @property
     def is_windows(self) -> bool:
-        """WSL counts, since its GPUs are run by Windows' drivers."""
+        """True for WSL too, since its GPUs use Windows' drivers."""
         return self.system in ("windows", "wsl")
 
     def without(self, stopped: Sequence[OtherServer]) -> "Machine":
-        """As it would be once these servers had ended. No free figure is left below zero."""
+        """The machine after these servers have stopped. Negative free sizes are raised to zero."""
 
         def claimed_bytes(place: str) -> int:
-            return sum(other_server.claimed_bytes.get(place, 0) for other_server in stopped)
+            return sum(server.claimed_bytes.get(place, 0) for server in stopped)
 
-        def freed(device: Device) -> Device:
+        def release(device: Device) -> Device:
             if not device.limited:
                 device = device.reserve(-claimed_bytes(device.name))
             return replace(device, free_bytes=max(device.free_bytes, 0))
@@ -228,14 +236,14 @@ class Machine:
         ram_bytes = self.ram_bytes
         if not self.ram_given:
             ram_bytes = max(min(ram_bytes + claimed_bytes(HOST), self.ram_total_bytes), 0)
-        claims = sum(sum(other_server.claimed_bytes.values()) for other_server in stopped)
+        released_bytes = sum(sum(server.claimed_bytes.values()) for server in stopped)
         return replace(
-            self.add_commit(claims),
-            devices=tuple(map(freed, self.devices)),
-            others=tuple(map(freed, self.others)),
+            self.add_commit(released_bytes),
+            devices=tuple(map(release, self.devices)),
+            others=tuple(map(release, self.others)),
             ram_bytes=ram_bytes,
             reserved_bytes=max(self.reserved_bytes - claimed_bytes(HOST), 0),
-            other_servers=tuple(n for n in self.other_servers if n not in stopped),
+            other_servers=tuple(server for server in self.other_servers if server not in stopped),
         )
 
     def add_commit(self, size_bytes: int) -> "Machine":
@@ -250,7 +258,7 @@ class Machine:
         return None
 
     def driver_bytes(self, device: Device) -> int:
-        """What the device's driver takes beside llama.cpp's buffers."""
+        """The memory that the device's driver uses in addition to llama.cpp's buffers."""
         context_bytes = device.context_bytes if device.limited else 0
         if measured_bytes := self.measured(device.name, "driver_bytes"):
             return int(measured_bytes) + _DRIVER_MARGIN_BYTES + context_bytes
@@ -260,10 +268,10 @@ class Machine:
             mib = assumed.integrated_driver_mib.get(device.backend, mib)
         return mib * MIB + context_bytes
 
-    def widen_margins(self, least_bytes: int) -> "Machine":
-        """No margin below this, except where it would be much of a small pool."""
+    def widen_margins(self, min_bytes: int) -> "Machine":
+        """Raises each margin to `min_bytes`, capped at 1/4 of a GPU's memory or 1/20 of RAM."""
         devices = tuple(
-            replace(d, margin_bytes=max(d.margin_bytes, min(least_bytes, d.total_bytes // 4)))
+            replace(d, margin_bytes=max(d.margin_bytes, min(min_bytes, d.total_bytes // 4)))
             for d in self.devices
         )
-        return replace(self, devices=devices, margin_bytes=min(least_bytes, self.ram_bytes // 20))
+        return replace(self, devices=devices, margin_bytes=min(min_bytes, self.ram_bytes // 20))

@@ -1,8 +1,8 @@
-"""A machine and its build as `devices --json` prints them, and as --machine reads them back.
+"""Writes a machine and its build for `devices --json`, and reads them back for --machine.
 
-The file has every field of `Machine` and `Capabilities` under its own name. A field that it lacks
-takes its default, and one that we do not know is ignored. So adding a field with a default keeps
-the format. A renamed field needs an entry in `_STORED_NAMES`, and a removed one a new `FORMAT`.
+The file has every field of `Machine` and `Capabilities` under its own name. A missing field takes
+its default, and an unknown one is ignored. So adding a field with a default keeps the format. A
+renamed field needs an entry in `_STORED_NAMES`, and a removed one needs a new `FORMAT`.
 """
 
 import json
@@ -26,10 +26,10 @@ FORMAT = 1
 KEY = "machine_file"  # the rest of the JSON is for people and scripts, and is not read back
 
 _STORED_NAMES = {"reserved_bytes": "promised_bytes", "other_servers": "neighbours"}
-_MOST_BYTES = 4 * MIB
-_MOST_DEVICES = 64
+_MAX_FILE_BYTES = 4 * MIB
+_MAX_DEVICES = 64
 _LARGEST_NUMBER = 1 << 56
-# We divide by these.
+# Fields that are used as divisors.
 _POSITIVE = re.compile(r".*(gbps|tflops)|default_(slots|batch|ubatch)|ram_total_bytes")
 _HOW_TO_MAKE = "Make one on that machine with `llamafit devices --json > machine.json`."
 
@@ -37,7 +37,7 @@ _HOW_TO_MAKE = "Make one on that machine with `llamafit devices --json > machine
 @dataclass(frozen=True)
 class MachineFile:
     machine: Machine
-    build: Capabilities | None = None  # None where the machine had no llama-server
+    build: Capabilities | None = None  # None if the machine had no llama-server
     is_llama_program: bool = False  # its server is started as `llama serve`
 
     @property
@@ -48,33 +48,31 @@ class MachineFile:
 def to_json(described: MachineFile) -> dict[str, Any]:
     import msgspec
 
-    public = replace(described, machine=without_private_facts(described.machine))
+    anonymous = replace(described, machine=without_private_facts(described.machine))
     fields = storage.to_stored_names(
-        msgspec.to_builtins(public, order="deterministic"), _STORED_NAMES
+        msgspec.to_builtins(anonymous, order="deterministic"), _STORED_NAMES
     )
     return {KEY: {"format": FORMAT, **fields}}
 
 
 def without_private_facts(machine: Machine) -> Machine:
-    """No serial number, no address of an RPC server, and nothing of what the machine is serving."""
+    """Removes GPU UUIDs, RPC server addresses, and the details of running servers."""
     remote = [device for device in machine.as_listed if device.traits.is_remote]
     names = {device.name: device_name(device.backend, i) for i, device in enumerate(remote)}
 
-    def public(device: Device) -> Device:
+    def anonymous(device: Device) -> Device:
         if device.traits.is_remote:
             return replace(device, name=names[device.name], description="")
         return replace(device, uuid=None)
 
     other_servers = []
-    for other_server in machine.other_servers:
-        claimed = {
-            names.get(place, place): size for place, size in other_server.claimed_bytes.items()
-        }
-        other_servers.append(replace(other_server, pid=0, summary="", claimed_bytes=claimed))
+    for server in machine.other_servers:
+        claimed = {names.get(place, place): size for place, size in server.claimed_bytes.items()}
+        other_servers.append(replace(server, pid=0, summary="", claimed_bytes=claimed))
     return replace(
         machine,
-        devices=tuple(map(public, machine.devices)),
-        others=tuple(map(public, machine.others)),
+        devices=tuple(map(anonymous, machine.devices)),
+        others=tuple(map(anonymous, machine.others)),
         listed=tuple(names.get(name, name) for name in machine.listed),
         other_servers=tuple(other_servers),
         measurements=tuple(
@@ -104,13 +102,13 @@ def read_machine_file(path: str) -> MachineFile:
 def _read_fields(path: str) -> dict[str, Any]:
     try:
         with Path(os.path.expanduser(path)).open("rb") as file:
-            # As bytes, so that the UTF-16 that PowerShell's > writes is read too.
-            whole = json.loads(file.read(_MOST_BYTES))
+            # Read bytes, so that json also accepts the UTF-16 that PowerShell's > writes.
+            document = json.loads(file.read(_MAX_FILE_BYTES))
     except OSError as error:
         raise InputError(f"--machine: cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError):
         raise InputError(f"--machine: {path} is not JSON. {_HOW_TO_MAKE}") from None
-    fields = whole.get(KEY) if isinstance(whole, dict) else None
+    fields = document.get(KEY) if isinstance(document, dict) else None
     if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
         raise InputError(
             f"--machine: {path} is not what `devices --json` prints, or is from llamafit 0.1. "
@@ -126,8 +124,8 @@ def _read_fields(path: str) -> dict[str, Any]:
 
 def _check_devices(machine: Machine) -> None:
     names = [device.name for device in machine.all_devices]
-    if len(names) > _MOST_DEVICES:
-        raise ValueError(f"it has more than {_MOST_DEVICES} devices")
+    if len(names) > _MAX_DEVICES:
+        raise ValueError(f"it has more than {_MAX_DEVICES} devices")
     if sorted(names) != sorted(set(machine.listed)):
         raise ValueError("its devices are not those under `listed`, once each")
     for place, figure, value, measured_at in machine.measurements:
@@ -150,6 +148,6 @@ def _numbers(value: Any, key: str) -> Iterator[tuple[str, float]]:
 
 
 def _check_number(key: str, number: float) -> None:
-    least = math.ulp(1) if _POSITIVE.fullmatch(key) else 0
-    if not least <= number <= _LARGEST_NUMBER:
+    minimum = math.ulp(1) if _POSITIVE.fullmatch(key) else 0
+    if not minimum <= number <= _LARGEST_NUMBER:
         raise ValueError(f"{key[:40]} cannot be {str(number)[:20]}")

@@ -1,4 +1,4 @@
-"""What macOS would give a new process, how much of it Metal may use, and what a process holds."""
+"""Memory on macOS: the available RAM, Metal's limit, and the memory use of a process."""
 
 import contextlib
 import ctypes
@@ -6,8 +6,8 @@ from typing import Protocol
 
 from llamafit.units import GIB, MIB
 
-# recommendedMaxWorkingSetSize as a share of RAM, from the least RAM that has that share. These
-# reproduce what llama-server lists on macOS 26 for 8, 16, 24, 32, 48, 64, 128, 256 and 512 GiB.
+# (Minimum RAM, recommendedMaxWorkingSetSize as a share of RAM). These reproduce what llama-server
+# lists on macOS 26 for 8, 16, 24, 32, 48, 64, 128, 256 and 512 GiB.
 _METAL_SHARES = (
     (512 * GIB, 29 / 32),
     (256 * GIB, 0.87),
@@ -41,22 +41,25 @@ class PageCounts(Protocol):
 
 
 def available_bytes(memory: PageCounts) -> int:
-    """All that is neither wired nor compressed already: the kernel drops or compresses the rest.
+    """The RAM that is neither wired nor compressed, which the kernel can drop or compress.
 
-    The kernel's AVAILABLE_NON_COMPRESSED_MEMORY is this sum. It is behind kern.memorystatus_level
-    and the free percentage that `memory_pressure` prints.
+    This is the kernel's AVAILABLE_NON_COMPRESSED_MEMORY, the basis of kern.memorystatus_level and
+    of the free percentage that `memory_pressure` prints.
     """
     return memory.available + memory.active
 
 
 def default_metal_limit_bytes(ram_bytes: int) -> int:
-    """For a Mac that cannot be asked. A real one lists its limit, raised or not."""
-    share = next(share for least_bytes, share in _METAL_SHARES if ram_bytes >= least_bytes)
+    """Metal's default limit, for when no server can list the actual (possibly raised) limit."""
+    share = next(share for min_ram_bytes, share in _METAL_SHARES if ram_bytes >= min_ram_bytes)
     return int(ram_bytes * share) // MIB * MIB
 
 
 def footprint_bytes(pid: int) -> int | None:
-    """A process's "Memory" in Activity Monitor. It has Metal's buffers, and no mapped file."""
+    """A process's "Memory" in Activity Monitor.
+
+    It includes Metal's buffers, but not mapped files.
+    """
     usage = _ResourceUsage()
     with contextlib.suppress(AttributeError, OSError):
         ctypes.CDLL("/usr/lib/libproc.dylib").proc_pid_rusage(pid, 0, ctypes.byref(usage))

@@ -1,7 +1,7 @@
-"""What `tune` and `check` measured, and how it replaces the figures that were assumed.
+"""The profile's data types, and how figures from `tune` and `check` replace the assumed ones.
 
-The profile files everything under a description of the hardware, so a figure is simply not found
-once the hardware or its driver has changed. `measure/profile.py` reads and writes it.
+The profile keys each figure by a description of the hardware, so the figure no longer applies once
+the hardware or its driver changes. `measure/profile.py` reads and writes the file.
 """
 
 import contextlib
@@ -18,14 +18,14 @@ from llamafit.llamacpp.backends import HOST
 from llamafit.turn import Turn
 from llamafit.units import GIB, MIB
 
-# The speeds are in the terms of the speed model: a memory's figure is the peak rate that would
-# explain what was measured. These names are in the profile and in JSON, so they stay.
+# Speeds are inputs of the speed model: a bandwidth is the peak rate that would explain the measured
+# speed. Do not rename these: the names are stored in the profile and printed in JSON.
 HOST_FIGURES = ("ram_gbps", "cpu_tflops")
-UPLOAD_FIGURES = ("upload_gbps", "mapped_upload_gbps")  # from pinned weights, and from the file's
+UPLOAD_FIGURES = ("upload_gbps", "mapped_upload_gbps")  # from pinned RAM, and from a mapped file
 DEVICE_FIGURES = ("bandwidth_gbps", "tflops", *UPLOAD_FIGURES, "driver_bytes")
 
-_LEAST_VALUE, _MOST_VALUE = 1e-6, 1e12
-_LAST_TIME = 32e9  # later dates cannot be printed everywhere
+_MIN_VALUE, _MAX_VALUE = 1e-6, 1e12
+_MAX_TIME = 32e9  # some platforms cannot print later dates
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ class Figure:
 class Winner:
     """The flags that were fastest for one model, build and hardware."""
 
-    model: str  # for whoever reads the file
+    model: str  # only for people who read the file
     choices: dict[str, str]  # flags of llama-server with their values
     ram_weight_bytes: int  # of the plan that was timed
     measured_at: float
-    turn: Turn = Turn()  # that was asked for
+    turn: Turn = Turn()  # the turn that the user tuned for
 
 
 @dataclass
@@ -61,19 +61,19 @@ def figures_of(place: str) -> tuple[str, ...]:
 
 
 def is_possible(value: float, measured_at: float) -> bool:
-    """For what was read from a file."""
-    return _LEAST_VALUE < value < _MOST_VALUE and 0 <= measured_at < _LAST_TIME
+    """Whether a value and a time that were read from a file are plausible."""
+    return _MIN_VALUE < value < _MAX_VALUE and 0 <= measured_at < _MAX_TIME
 
 
 def apply_measurements(machine: Machine, measurements: Iterable[Measurement]) -> Machine:
-    """A later measurement of a figure replaces an earlier one."""
+    """Adds measurements to the machine. A later measurement of a figure replaces an earlier one."""
     latest = {(m.place, m.figure): m for m in (*machine.measurements, *measurements)}
     machine = replace(machine, measurements=tuple(latest.values()))
     assumed = machine.assumptions
     return replace(
         machine,
-        devices=tuple(_measured_device(machine, device) for device in machine.devices),
-        others=tuple(_measured_device(machine, device) for device in machine.others),
+        devices=tuple(_apply_to_device(machine, device) for device in machine.devices),
+        others=tuple(_apply_to_device(machine, device) for device in machine.others),
         assumptions=replace(
             assumed,
             ram_gbps=machine.measured(HOST, "ram_gbps") or assumed.ram_gbps,
@@ -83,12 +83,12 @@ def apply_measurements(machine: Machine, measurements: Iterable[Measurement]) ->
 
 
 def drop_measurements(machine: Machine, place: str, figures: Collection[str]) -> Machine:
-    """For figures that the user has overruled."""
-    kept = (m for m in machine.measurements if m.place != place or m.figure not in figures)
-    return replace(machine, measurements=tuple(kept))
+    """Removes measurements that the user has overridden."""
+    rest = (m for m in machine.measurements if m.place != place or m.figure not in figures)
+    return replace(machine, measurements=tuple(rest))
 
 
-def _measured_device(machine: Machine, device: Device) -> Device:
+def _apply_to_device(machine: Machine, device: Device) -> Device:
     if bandwidth_gbps := machine.measured(device.name, "bandwidth_gbps"):
         device = replace(device, bandwidth_gbps=bandwidth_gbps, speed_source="measured")
     return replace(
@@ -101,36 +101,36 @@ def _measured_device(machine: Machine, device: Device) -> Device:
 def apply_profile(
     machine: Machine, loaded: LoadedProfile, cpu: Cpu, cards: Sequence[NvmlCard]
 ) -> Machine:
-    """For a machine as it was detected, before any figure of it is replaced."""
-    parts = (_host(machine, cpu), *(_device(device, cards) for device in machine.all_devices))
-    kept, warnings = loaded
+    """Applies the profile's figures. Call it on the detected machine, before any override."""
+    parts = (_host_part(machine, cpu), *(_device_part(d, cards) for d in machine.all_devices))
+    profile, warnings = loaded
     found = [
         Measurement(part.place, name, figure.value, figure.measured_at)
         for part in parts
         for name in figures_of(part.place)
-        if (figure := kept.figures.get(_key(part, name), {}).get(name))
+        if (figure := profile.figures.get(_key(part, name), {}).get(name))
     ]
     machine = replace(machine, parts=parts, warnings=(*machine.warnings, *warnings))
     return apply_measurements(machine, found) if found else machine
 
 
 def store_measurements(
-    kept: Profile, machine: Machine, measurements: Iterable[Measurement]
+    profile: Profile, machine: Machine, measurements: Iterable[Measurement]
 ) -> None:
     parts = {part.place: part for part in machine.parts}
     for place, name, value, measured_at in measurements:
-        figures = kept.figures.setdefault(_key(parts[place], name), {})
+        figures = profile.figures.setdefault(_key(parts[place], name), {})
         figures[name] = Figure(value, measured_at)
 
 
 def _key(part: HardwarePart, figure: str) -> str:
-    """A card that moves to another slot keeps every figure but its uploads."""
+    """The profile's key for a figure. Only upload speeds depend on the card's PCIe slot."""
     if figure in UPLOAD_FIGURES:
         return f"{part.description}, {part.link}"
     return part.description
 
 
-def _host(machine: Machine, cpu: Cpu) -> HardwarePart:
+def _host_part(machine: Machine, cpu: Cpu) -> HardwarePart:
     threads, ram_gib = cpu.logical_cpus, round(machine.ram_total_bytes / GIB)
     return HardwarePart(HOST, f"{_processor_name()}, {threads} threads, {ram_gib} GiB of RAM")
 
@@ -143,8 +143,8 @@ def _processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
-def _device(device: Device, cards: Sequence[NvmlCard]) -> HardwarePart:
-    # Only CUDA's figures are filed by card and driver. Most other drivers change with the system.
+def _device_part(device: Device, cards: Sequence[NvmlCard]) -> HardwarePart:
+    # Only CUDA figures are keyed by card and driver version. Most other drivers change with the OS.
     card = card_of(device, cards) if device.traits.has_nvml else None
     driver = card.driver_version if card else f"of {platform.system()} {platform.release()}"
     description = (

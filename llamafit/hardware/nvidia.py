@@ -1,4 +1,7 @@
-"""What NVIDIA's driver knows of its cards. No driver, or a part of it missing, is normal."""
+"""Reads NVIDIA cards through NVML, and builds the variables that hide cards from CUDA or ROCm.
+
+A missing driver, or a missing NVML function, is not an error.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +31,7 @@ def card_of(device: Device, cards: Iterable[NvmlCard]) -> NvmlCard | None:
 
 
 def match_by_name(names: Iterable[str], cards: Sequence[NvmlCard]) -> list[NvmlCard | None]:
-    """For each name, the first card that has it and is not taken yet."""
+    """For each name, the first card with that name that is not matched yet."""
     matched: list[NvmlCard | None] = []
     for name in names:
         unmatched = (card for card in cards if not any(card is taken for taken in matched))
@@ -37,58 +40,61 @@ def match_by_name(names: Iterable[str], cards: Sequence[NvmlCard]) -> list[NvmlC
 
 
 def read_cards() -> list[NvmlCard]:
-    """In PCI order, whatever CUDA_VISIBLE_DEVICES says."""
+    """Every NVIDIA card in PCI order, regardless of CUDA_VISIBLE_DEVICES."""
     try:
         import pynvml as nvml
     except ImportError:
         return []
 
-    def ask(question: Callable[..., Any], *arguments: object) -> Any:
+    def try_call(function: Callable[..., Any], *arguments: object) -> Any:
         try:
-            return question(*arguments)
+            return function(*arguments)
         except (nvml.NVMLError, OSError, ValueError):
             return None
 
     def read(handle: object) -> NvmlCard:
-        memory = ask(nvml.nvmlDeviceGetMemoryInfo, handle)
-        bus_bits = ask(nvml.nvmlDeviceGetMemoryBusWidth, handle)
-        clock_mhz = ask(nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_MEM)
+        memory = try_call(nvml.nvmlDeviceGetMemoryInfo, handle)
+        bus_bits = try_call(nvml.nvmlDeviceGetMemoryBusWidth, handle)
+        clock_mhz = try_call(nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_MEM)
         # A Vulkan program may be in either list, or in both.
         processes = [
-            *(ask(nvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []),
-            *(ask(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or []),
+            *(try_call(nvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []),
+            *(try_call(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or []),
         ]
         process_bytes = {p.pid: p.usedGpuMemory for p in processes if p.usedGpuMemory}
-        cores = ask(nvml.nvmlDeviceGetNumGpuCores, handle)
-        core_mhz = ask(nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_SM)
+        cores = try_call(nvml.nvmlDeviceGetNumGpuCores, handle)
+        core_mhz = try_call(nvml.nvmlDeviceGetMaxClockInfo, handle, nvml.NVML_CLOCK_SM)
         # An idle link drops to a lower generation, and the card's own width may exceed its slot's.
-        generation = ask(nvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
-        lanes = ask(nvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
+        generation = try_call(nvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
+        lanes = try_call(nvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
         return NvmlCard(
-            name=ask(nvml.nvmlDeviceGetName, handle) or "",
-            uuid=ask(nvml.nvmlDeviceGetUUID, handle),
+            name=try_call(nvml.nvmlDeviceGetName, handle) or "",
+            uuid=try_call(nvml.nvmlDeviceGetUUID, handle),
             total_bytes=memory.total if memory else None,
             free_bytes=memory.free if memory else None,
-            capability=ask(nvml.nvmlDeviceGetCudaComputeCapability, handle),
+            capability=try_call(nvml.nvmlDeviceGetCudaComputeCapability, handle),
             bandwidth_gbps=bus_bits / 8 * clock_mhz * 2 / 1000 if bus_bits and clock_mhz else None,
-            drives_display=bool(ask(nvml.nvmlDeviceGetDisplayActive, handle)),
+            drives_display=bool(try_call(nvml.nvmlDeviceGetDisplayActive, handle)),
             process_bytes=tuple(process_bytes.items()),
             tflops=round(cores * 2 * core_mhz / 1e6, 1) if cores and core_mhz else None,
             link=Link(generation, lanes) if generation and lanes else None,
-            driver_version=ask(nvml.nvmlSystemGetDriverVersion),
+            driver_version=try_call(nvml.nvmlSystemGetDriverVersion),
         )
 
-    ask(nvml.nvmlInit)  # if this fails, so does the count
+    try_call(nvml.nvmlInit)  # if this fails, so does the count
     try:
-        count = ask(nvml.nvmlDeviceGetCount) or 0
-        handles = [ask(nvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+        count = try_call(nvml.nvmlDeviceGetCount) or 0
+        handles = [try_call(nvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
         return [read(handle) for handle in handles if handle]
     finally:
-        ask(nvml.nvmlShutdown)
+        try_call(nvml.nvmlShutdown)
 
 
 def showing_only(indices: Sequence[int], environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables to set. `indices` count the cards that this environment shows."""
+    """The environment variables that make only these cards visible.
+
+    `indices` refer to the cards that are visible in `environment`.
+    """
     changed = {}
     # ROCm reads its own variable first, and CUDA's when that is unset.
     own = ["HIP_VISIBLE_DEVICES"] if environment.get("HIP_VISIBLE_DEVICES") else []

@@ -1,26 +1,26 @@
-"""A machine that the options describe, for asking "what if"."""
+"""Builds a pretend machine from --gpu, --unified and --system-ram, for "what if" plans."""
 
 from dataclasses import replace
 
 from llamafit.errors import InputError
 from llamafit.hardware import catalogue
 from llamafit.hardware.catalogue import Hardware
-from llamafit.hardware.idle_cards import unlisted_bytes
+from llamafit.hardware.idle_cards import idle_use_bytes
 from llamafit.hardware.machine import Device, Machine
 from llamafit.hardware.macos import default_metal_limit_bytes
-from llamafit.hardware.ram import Ram, reserve_bytes
+from llamafit.hardware.ram import Ram, ram_headroom_bytes
 from llamafit.hardware.rates import from_catalogue
 from llamafit.hardware_options import PretendDevice
 from llamafit.llamacpp.backends import BACKENDS, DEFAULT_BACKEND, device_name, traits_of
 from llamafit.options import Options
 from llamafit.text import nearest
 
-_ECC_SHARE = 16  # error correction takes one byte in this many
+_ECC_DIVISOR = 16  # ECC uses 1/16 of the memory
 _LARGEST_GIB = 512  # a bare number up to this is more likely a size than a name
 
 
 def pretend_machine(options: Options, real_ram: Ram) -> Machine:
-    """With --gpu or --unified."""
+    """The machine that --gpu or --unified describes."""
     if options.gpu and options.unified:
         raise InputError("--gpu and --unified describe different machines. Give one of them.")
     if options.unified:
@@ -28,9 +28,10 @@ def pretend_machine(options: Options, real_ram: Ram) -> Machine:
     devices: list[Device] = []
     for gpu in options.gpu:
         hardware, size_bytes = _look_up(gpu, "--gpu")
-        backend = _backend(gpu, hardware)
+        backend = _choose_backend(gpu, hardware)
         index = len([device for device in devices if device.backend == backend])
-        devices.append(_card(_device(backend, index, size_bytes, hardware), hardware))
+        device = _make_device(backend, index, size_bytes, hardware)
+        devices.append(_subtract_idle_use(device, hardware))
     names = tuple(device.name for device in devices)
     return Machine(
         tuple(devices), real_ram.usable_bytes, real_ram.total_bytes, listed=names, pretend=True
@@ -38,7 +39,7 @@ def pretend_machine(options: Options, real_ram: Ram) -> Machine:
 
 
 def set_installed_ram(machine: Machine, size_bytes: int) -> Machine:
-    """The machine with this much RAM, nothing running on it, and none of this process's limits."""
+    """The machine with this much RAM, all of it idle, and without this process's limits."""
     if size_bytes != machine.ram_total_bytes and machine.has_unified_memory:
         raise InputError(
             "this machine's GPU shares its RAM, so --system-ram would change the GPU too. "
@@ -46,7 +47,7 @@ def set_installed_ram(machine: Machine, size_bytes: int) -> Machine:
         )
     return replace(
         machine,
-        ram_bytes=max(size_bytes - reserve_bytes(size_bytes), 0),
+        ram_bytes=max(size_bytes - ram_headroom_bytes(size_bytes), 0),
         ram_total_bytes=size_bytes,
         reserved_bytes=0,
         commit_bytes=None,
@@ -64,7 +65,8 @@ def _unified_machine(pretend: PretendDevice, installed_bytes: int | None) -> Mac
     )
     if installed_bytes not in (None, size_bytes):
         raise InputError("--unified and --system-ram both give the size of the RAM. Give it once.")
-    device = replace(_device(_backend(pretend, hardware), 0, size_bytes, hardware), integrated=True)
+    backend = _choose_backend(pretend, hardware)
+    device = replace(_make_device(backend, 0, size_bytes, hardware), integrated=True)
     if device.traits.has_working_set_limit:
         device = replace(device, free_bytes=default_metal_limit_bytes(size_bytes))
     # Apple's and NVIDIA's machines with unified memory all have Arm processors.
@@ -73,7 +75,7 @@ def _unified_machine(pretend: PretendDevice, installed_bytes: int | None) -> Mac
     return set_installed_ram(machine, size_bytes)
 
 
-def _device(backend: str, index: int, size_bytes: int, hardware: Hardware | None) -> Device:
+def _make_device(backend: str, index: int, size_bytes: int, hardware: Hardware | None) -> Device:
     device = Device(
         name=device_name(backend, index),
         description=hardware.name if hardware else "",
@@ -85,10 +87,10 @@ def _device(backend: str, index: int, size_bytes: int, hardware: Hardware | None
     return from_catalogue(device, hardware) if hardware else device
 
 
-def _card(device: Device, hardware: Hardware | None) -> Device:
-    free_bytes = device.total_bytes - unlisted_bytes(device, device.total_bytes)
+def _subtract_idle_use(device: Device, hardware: Hardware | None) -> Device:
+    free_bytes = device.total_bytes - idle_use_bytes(device, device.total_bytes)
     if hardware and hardware.ecc:
-        free_bytes -= device.total_bytes // _ECC_SHARE
+        free_bytes -= device.total_bytes // _ECC_DIVISOR
     return replace(device, free_bytes=max(free_bytes, 0))
 
 
@@ -99,7 +101,9 @@ def _look_up(pretend: PretendDevice, option: str) -> tuple[Hardware | None, int]
     try:
         hardware, size_bytes = catalogue.choose(pretend.name, pretend.size_bytes)
     except catalogue.UnclearNameError as error:
-        raise InputError(f"{option} '{pretend.name}' {error}. {_advice(pretend, error)}") from None
+        raise InputError(
+            f"{option} '{pretend.name}' {error}. {_name_suggestion(pretend, error)}"
+        ) from None
     if hardware.unified and option == "--gpu":
         raise InputError(f"{hardware.name} shares the machine's RAM. Name it with --unified.")
     if not hardware.unified and option == "--unified":
@@ -107,7 +111,7 @@ def _look_up(pretend: PretendDevice, option: str) -> tuple[Hardware | None, int]
     return hardware, size_bytes
 
 
-def _advice(pretend: PretendDevice, error: catalogue.UnclearNameError) -> str:
+def _name_suggestion(pretend: PretendDevice, error: catalogue.UnclearNameError) -> str:
     name = pretend.name
     if name.isdecimal() and len(name) < 4 and int(name) <= _LARGEST_GIB:
         return f"A size needs its unit, as in {name}G."
@@ -122,7 +126,7 @@ def _advice(pretend: PretendDevice, error: catalogue.UnclearNameError) -> str:
     return f"Give a size such as 24G, or BACKEND:SIZE with one of {backends}."
 
 
-def _backend(pretend: PretendDevice, hardware: Hardware | None) -> str:
+def _choose_backend(pretend: PretendDevice, hardware: Hardware | None) -> str:
     if not hardware:
         return pretend.backend or DEFAULT_BACKEND
     if pretend.backend and pretend.backend not in hardware.backends:

@@ -1,4 +1,4 @@
-"""How much RAM a new process can use, and how much a running one holds."""
+"""How much RAM a new process can use or lock, and how much a running process uses."""
 
 import contextlib
 import re
@@ -21,19 +21,19 @@ _COMMIT_RESERVE_BYTES = GIB  # at the limit, every program's allocations fail
 class Ram(NamedTuple):
     total_bytes: int
     usable_bytes: int
-    # The machine's own figures, whatever a container allows, or 0 where they are not known.
+    # The machine's figures, ignoring any container limit. 0 if unknown.
     system_bytes: int = 0
     available_bytes: int = 0
-    installed_bytes: int = 0  # with what the firmware hides from the system
-    commit_bytes: int | None = None  # what a new process may take of Windows' commit limit
+    installed_bytes: int = 0  # includes RAM that the firmware hides from the OS
+    commit_bytes: int | None = None  # the part of Windows' commit limit that a new process may use
 
     @property
     def visible_bytes(self) -> int:
         return self.system_bytes or self.total_bytes
 
 
-def reserve_bytes(total_bytes: int) -> int:
-    """What is kept back for the rest of the machine."""
+def ram_headroom_bytes(total_bytes: int) -> int:
+    """The RAM to leave free for the OS and other programs."""
     return min(max(total_bytes // 10, GIB), 8 * GIB)
 
 
@@ -47,20 +47,20 @@ def detect_ram(root: Path = Path("/"), platform: str = sys.platform) -> Ram:
         installed, commit = windows.installed_ram_bytes(), windows.available_commit_bytes()
         commit = commit and max(commit - _COMMIT_RESERVE_BYTES, 0)
     total = memory.total
-    usable = min(available + _shrinkable_arc_bytes(root), total) - reserve_bytes(total)
-    for limit, used in _cgroups(root):
-        if limit < memory.total:  # a container has little else in it to keep memory for
+    usable = min(available + _shrinkable_arc_bytes(root), total) - ram_headroom_bytes(total)
+    for limit, used in _cgroup_limits(root):
+        if limit < memory.total:  # a container runs little else, so it needs a smaller reserve
             total = min(total, limit)
             usable = min(usable, limit - used - min(max(limit // 50, 32 * MIB), GIB))
     return Ram(total, max(usable, 0), memory.total, available, installed or 0, commit)
 
 
-def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
-    """The limit and the unreclaimable use of each cgroup above this process."""
+def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """The memory limit and the unreclaimable usage of each cgroup that contains this process."""
     for folder, version in cgroup_folders(root, "memory"):
         if version == 1:
             usage, prefix, limits = "memory.usage_in_bytes", "total_", ["memory.limit_in_bytes"]
-        else:  # past memory.high, a process crawls
+        else:  # a process is throttled heavily above memory.high
             usage, prefix, limits = "memory.current", "", ["memory.max", "memory.high"]
         for limit in limits:
             with contextlib.suppress(OSError, ValueError):  # absent, or "max"
@@ -80,14 +80,14 @@ def _unreclaimable_bytes(folder: Path, usage: str, prefix: str) -> int:
 
 
 def _shrinkable_arc_bytes(root: Path) -> int:
-    """Linux counts ZFS's cache as used, though it shrinks to c_min when programs need the RAM."""
+    """The reclaimable part of ZFS's cache. Linux counts it as used, but it can shrink to c_min."""
     rows = (line.split() for line in read_attribute(root / _ARC_STATISTICS).splitlines())
     sizes = {row[0]: int(row[2]) for row in rows if len(row) == 3 and row[2].isdecimal()}
     return max(sizes.get("size", 0) - sizes.get("c_min", 0), 0)
 
 
 def lockable_bytes(root: Path = Path("/")) -> int | None:
-    """The most that --mlock can lock, which `ulimit -l` sets. None: there is no limit."""
+    """The maximum that --mlock can lock (`ulimit -l`), or None if there is no limit."""
     if sys.platform == "win32":
         return None
     import resource
@@ -101,17 +101,17 @@ def lockable_bytes(root: Path = Path("/")) -> int | None:
 
 
 def private_bytes(process: psutil.Process) -> int:
-    """What a process and its children hold that the system cannot drop and read again."""
+    """The RAM that a process and its children use, excluding pages backed by files."""
     total = 0
     with contextlib.suppress(psutil.Error):
-        for member in (process, *process.children(recursive=True)):
-            total += _private_bytes(member)
+        for each in (process, *process.children(recursive=True)):
+            total += _private_bytes(each)
     return total
 
 
 def _private_bytes(process: psutil.Process) -> int:
     if sys.platform == "win32":
-        # Of these two, the first counts mapped files and the second what is on the GPU.
+        # `resident` includes mapped files and `committed` includes GPU memory: both are too high.
         resident, committed = process.memory_info()[:2]
         return windows.private_working_set_bytes(process.pid) or min(resident, committed)
     if sys.platform == "darwin":
@@ -119,6 +119,6 @@ def _private_bytes(process: psutil.Process) -> int:
     try:
         lines = Path(f"/proc/{process.pid}/status").read_bytes().splitlines()
     except OSError:
-        return int(process.memory_info().rss)  # another system, where mapped files count too
+        return int(process.memory_info().rss)  # no /proc; this includes mapped files
     wanted = (b"RssAnon:", b"RssShmem:")  # pinned buffers are shared memory
     return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(wanted))

@@ -1,4 +1,4 @@
-"""How fast the parts of a machine are: by the driver, by the catalogue, or as the user says."""
+"""Sets the speeds of GPUs, RAM and PCIe links from drivers, the catalogue and the options."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from llamafit.hardware_options import Link, RamSpeed
 from llamafit.llamacpp.backends import HOST
 from llamafit.options import Options
 
-# The lowest compute capability of each, newest first.
+# The lowest compute capability of each architecture, newest first.
 _NVIDIA_ARCHITECTURES = {
     (10, 0): "blackwell",
     (9, 0): "hopper",
@@ -29,13 +29,13 @@ _NVIDIA_ARCHITECTURES = {
 _VENDOR_WORDS = {"amd": ("amd", "radeon", "instinct"), "intel": ("intel",), "nvidia": ("nvidia",)}
 _DESKTOP_CHANNELS = 2
 _CPU_TFLOPS_PER_CHANNEL = 0.36  # assumed: a workstation has four cores for each channel of RAM
-_SAME_MEMORY = 0.1  # a driver lists a little less than the card has
+_SIZE_TOLERANCE = 0.1  # a driver lists a little less than the card has
 
 
 def add_speeds(
     devices: Sequence[Device], cards: Sequence[NvmlCard], ram_bytes: int
 ) -> list[Device]:
-    """Real devices, with their speeds."""
+    """Adds bandwidth, compute rate and link speed to detected devices."""
     rated = []
     slots: list[PcieSlot] | None = None
     for device in devices:
@@ -44,11 +44,11 @@ def add_speeds(
             continue
         memory_bytes = ram_bytes if device.integrated else device.total_bytes
         hardware = catalogue.recognise(device.description, memory_bytes)
-        if not hardware and device.target:  # which tells what a mere "AMD Radeon Graphics" is
+        if not hardware and device.target:  # the target identifies a generic "AMD Radeon Graphics"
             hardware = catalogue.recognise(device.target, memory_bytes)
         device = from_catalogue(device, hardware) if hardware else device
         if card := card_of(device, cards):
-            device = _from_driver(device, card)
+            device = _add_nvml_speeds(device, card)
         elif not device.integrated:
             slots = read_pcie_slots() if slots is None else slots
             if slot := _slot_of(device, slots):
@@ -69,8 +69,11 @@ def from_catalogue(device: Device, hardware: Hardware) -> Device:
     )
 
 
-def _from_driver(device: Device, card: NvmlCard) -> Device:
-    """The driver's top clock is one that a busy card does not hold, so its compute comes second."""
+def _add_nvml_speeds(device: Device, card: NvmlCard) -> Device:
+    """Adds NVML's speeds.
+
+    The catalogue's TFLOPS win: a busy card does not sustain its top clock.
+    """
     device = replace(
         device,
         bandwidth_gbps=card.bandwidth_gbps or device.bandwidth_gbps,
@@ -85,15 +88,18 @@ def _from_driver(device: Device, card: NvmlCard) -> Device:
 def _nvidia_architecture(capability: tuple[int, int] | None) -> str:
     if not capability:
         return ""
-    return next(name for least, name in _NVIDIA_ARCHITECTURES.items() if capability >= least)
+    return next(name for minimum, name in _NVIDIA_ARCHITECTURES.items() if capability >= minimum)
 
 
 def _slot_of(device: Device, slots: Sequence[PcieSlot]) -> PcieSlot | None:
-    """No listing gives a card's address. Backends keep PCI order among cards of one kind."""
+    """The first slot that matches the device's vendor and size.
+
+    The listing has no PCI addresses, but backends keep PCI order among identical cards.
+    """
     description = device.description.lower()
     for slot in slots:
         memory_bytes = slot.memory_bytes or device.total_bytes
-        same_size = abs(memory_bytes - device.total_bytes) <= memory_bytes * _SAME_MEMORY
+        same_size = abs(memory_bytes - device.total_bytes) <= memory_bytes * _SIZE_TOLERANCE
         if same_size and any(word in description for word in _VENDOR_WORDS[slot.vendor]):
             return slot
     return None
@@ -104,15 +110,15 @@ def apply_given_speeds(machine: Machine, options: Options) -> Machine:
     shared_gbps = [d.bandwidth_gbps for d in machine.devices if d.integrated and d.bandwidth_gbps]
     if options.ram_speed:
         machine = drop_measurements(machine, HOST, ["ram_gbps"])
-        machine = _with_ram_speed(machine, options.ram_speed)
+        machine = _apply_ram_speed(machine, options.ram_speed)
     elif shared_gbps and not machine.measured(HOST, "ram_gbps"):  # the CPU reads the same memory
         machine = replace(
             machine, assumptions=replace(machine.assumptions, ram_gbps=shared_gbps[0])
         )
-    return _with_link(machine, options.pcie) if options.pcie else machine
+    return _apply_link_speed(machine, options.pcie) if options.pcie else machine
 
 
-def _with_ram_speed(machine: Machine, speed: RamSpeed) -> Machine:
+def _apply_ram_speed(machine: Machine, speed: RamSpeed) -> Machine:
     assumptions = replace(machine.assumptions, ram_gbps=speed.peak_gbps)
     if machine.pretend and speed.channels and speed.channels > _DESKTOP_CHANNELS:
         assumptions = replace(assumptions, cpu_tflops=_CPU_TFLOPS_PER_CHANNEL * speed.channels)
@@ -123,7 +129,7 @@ def _with_ram_speed(machine: Machine, speed: RamSpeed) -> Machine:
     return replace(machine, assumptions=assumptions, devices=devices)
 
 
-def _with_link(machine: Machine, link: Link) -> Machine:
+def _apply_link_speed(machine: Machine, link: Link) -> Machine:
     cards = [d for d in machine.devices if not d.integrated and not d.traits.is_remote]
     if not cards and machine.pretend:
         raise InputError("--pcie is the link of a card, and this machine has none. Leave it out.")

@@ -1,4 +1,4 @@
-"""How much memory the running servers have reserved, and how much of it they use already."""
+"""How much memory the running llamafit servers have reserved, and how much of it they use."""
 
 import contextlib
 import os
@@ -19,29 +19,29 @@ from llamafit.llamacpp.backends import HOST
 
 @dataclass(frozen=True)
 class Reservation:
-    """One device's part of a launch, or the host's."""
+    """The memory that one launch reserves on one device, or on the host."""
 
     name: str
     identity: str
     pool: str
     planned_bytes: int
-    start_bytes: int  # the part that is taken while the model loads
+    start_bytes: int  # the part that is allocated while the model loads
     free_bytes: int  # before the launch
-    context_bytes: int  # the CUDA context, which is beside the plan
-    mapped_bytes: int  # the part that is pages of the model's file
+    context_bytes: int  # the CUDA context, which is not included in planned_bytes
+    mapped_bytes: int  # the part that is mapped from the model's file
     carved_bytes: int = 0  # the part that is in an iGPU's carve-out, and so not in RAM
 
 
 @dataclass(frozen=True)
 class LaunchRecord:
     pid: int
-    process_start: float  # with the PID, this names one process for good
+    process_start: float  # together with the PID, this identifies the process uniquely
     started_at: float
     summary: str
-    flags: list[str]  # llamafit's choices only: the user's own may hold secrets
+    flags: list[str]  # only llamafit's choices: the user's flags may contain secrets
     reservations: list[Reservation]
     kill_counts: KillCounts = field(default_factory=KillCounts)
-    is_router: bool = False  # it holds no model itself: its children do
+    is_router: bool = False  # a router loads no model itself; its child processes do
 
     def process(self) -> psutil.Process | None:
         with contextlib.suppress(psutil.Error, ValueError, OverflowError):
@@ -53,12 +53,15 @@ class LaunchRecord:
 
 
 def process_start(process: psutil.Process) -> float:
-    """On Linux the time since boot, because psutil's figure moves when the clock is set."""
+    """The process's start time.
+
+    On Linux it is relative to boot, so setting the clock has no effect.
+    """
     return process.create_time() - (psutil.boot_time() if psutil.LINUX else 0)
 
 
 def in_use_bytes(launch: LaunchRecord, cards: Sequence[NvmlCard]) -> dict[str, int | None]:
-    """What a running server holds of each promise; None where the driver does not tell."""
+    """How much of each reservation a running server uses; None if the driver does not report it."""
     process, pids = launch.process(), {launch.pid}
     with contextlib.suppress(psutil.Error):
         pids |= {child.pid for child in process.children(recursive=True)} if process else set()
@@ -75,18 +78,21 @@ def in_use_bytes(launch: LaunchRecord, cards: Sequence[NvmlCard]) -> dict[str, i
 
 
 def resident_bytes(launch: LaunchRecord, cards: Sequence[NvmlCard]) -> dict[str, int | None]:
-    """As `in_use_bytes`, with the mapped weights as planned: what compares with the plan."""
+    """`in_use_bytes` plus the planned mapped weights, so that it is comparable with the plan."""
     used = in_use_bytes(launch, cards)
-    return {
-        reservation.name: None
-        if (size := used[reservation.name]) is None
-        else size + reservation.mapped_bytes
-        for reservation in launch.reservations
-    }
+    resident: dict[str, int | None] = {}
+    for reservation in launch.reservations:
+        size = used[reservation.name]
+        resident[reservation.name] = None if size is None else size + reservation.mapped_bytes
+    return resident
 
 
 class RunningServers:
-    """Made before free memory is read: what a server takes in between counts twice, not never."""
+    """A snapshot of the other llamafit servers and their memory use.
+
+    Create it before reading free memory. Memory that a server allocates in between is then counted
+    twice, which is safer than missing it.
+    """
 
     def __init__(self, launches: Sequence[LaunchRecord], cards: Sequence[NvmlCard]) -> None:
         self.servers = [
@@ -94,12 +100,12 @@ class RunningServers:
             for launch in launches
             if launch.pid != os.getpid() and launch.process()
         ]
-        if sys.platform == "darwin":  # its available RAM includes what programs hold
+        if sys.platform == "darwin":  # available RAM on macOS includes memory that programs use
             for _, used in self.servers:
                 used[HOST] = 0
 
     @property
-    def holdings(self) -> list[tuple[Reservation, int | None]]:
+    def _usage(self) -> list[tuple[Reservation, int | None]]:
         return [
             (reservation, used[reservation.name])
             for launch, used in self.servers
@@ -107,54 +113,51 @@ class RunningServers:
         ]
 
     def recognise(self, devices: Sequence[Device]) -> None:
-        """A server that had no UUID for a card promised it by name, as 0.2.0 did under Vulkan."""
+        """Adds the UUID to reservations that identify a card by name, as 0.2.0 did for Vulkan."""
         identities = {replace(device, uuid=None).identity: device.identity for device in devices}
         for launch, _ in self.servers:
             launch.reservations[:] = (
-                replace(
-                    reservation, identity=identities.get(reservation.identity, reservation.identity)
-                )
-                for reservation in launch.reservations
+                replace(r, identity=identities.get(r.identity, r.identity))
+                for r in launch.reservations
             )
 
     def outstanding_bytes(self, identity: str, free_bytes: int) -> int:
-        """What servers were promised of this device, or of the host, and have not taken yet."""
+        """The memory that is reserved on this device, or on the host, but not allocated yet."""
         outstanding = 0
-        unseen = []
-        for reservation, used in self.holdings:
+        unmeasured = []
+        for reservation, used in self._usage:
             if not (share := _share_of(reservation, identity)):
                 continue
             if used is None:
-                unseen.append(share)
+                unmeasured.append(share)
             else:
                 outstanding += max(share.planned_bytes - used, 0)
-        if unseen:
-            # The fall in free memory since they started is all that shows what they have loaded.
+        if unmeasured:
+            # Estimate what these servers have loaded from the drop in free memory since launch.
             before = max(
-                (p.free_bytes for p, _ in self.holdings if p.identity == identity), default=0
+                (r.free_bytes for r, _ in self._usage if r.identity == identity), default=0
             )
-            loaded = min(max(max(before, 0) - free_bytes, 0), sum(p.start_bytes for p in unseen))
-            contexts = sum(reservation.context_bytes for reservation in unseen)
-            outstanding += (
-                sum(reservation.planned_bytes for reservation in unseen) + contexts - loaded
-            )
+            drop = max(max(before, 0) - free_bytes, 0)
+            loaded = min(drop, sum(r.start_bytes for r in unmeasured))
+            outstanding += sum(r.planned_bytes + r.context_bytes for r in unmeasured) - loaded
         return outstanding
 
     def described(self, devices: Sequence[Device]) -> tuple[OtherServer, ...]:
+        """Each server, with the memory that it uses or has reserved in each place."""
         places = {device.identity: device.name for device in devices} | {HOST: HOST}
         found = []
         for launch, used in self.servers:
-            claims: Counter[str] = Counter()
+            reserved: Counter[str] = Counter()
             for reservation, (identity, place) in product(launch.reservations, places.items()):
                 if share := _share_of(reservation, identity):
-                    held = max(share.planned_bytes, used[reservation.name] or 0)
-                    claims[place] += held + share.context_bytes
-            found.append(OtherServer(launch.pid, launch.summary, dict(claims)))
+                    size_bytes = max(share.planned_bytes, used[reservation.name] or 0)
+                    reserved[place] += size_bytes + share.context_bytes
+            found.append(OtherServer(launch.pid, launch.summary, dict(reserved)))
         return tuple(found)
 
 
 def _share_of(reservation: Reservation, identity: str) -> Reservation | None:
-    """The part of a promise that falls on this device, or on the host."""
+    """The part of a reservation that applies to this device, or to the host."""
     if reservation.identity == identity:
         return reservation
     if identity == HOST == reservation.pool:

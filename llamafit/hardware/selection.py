@@ -1,4 +1,7 @@
-"""Which of the listed devices llama-server uses, and what changes that."""
+"""Which of the listed devices llama-server uses, and overrides of a device's kind.
+
+The kind (integrated or discrete) can be overridden by the user's options or by a probe.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -10,11 +13,11 @@ from llamafit.hardware.machine import Device, Evidence, devices_named
 from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 
-_SAME_SIZE = 0.06  # two backends list one card with totals as far apart as this
+_SIZE_TOLERANCE = 0.06  # the totals that two backends list for one card can differ by this share
 
 
 def in_use(devices: Sequence[Device], settings: Settings) -> list[Device]:
-    """Mirrors llama_prepare_model_devices, before -sm none."""
+    """The devices that the server uses. Mirrors llama_prepare_model_devices, before -sm none."""
     if settings.devices is not None:
         return devices_named(devices, settings.devices, "--device")
     local = distinct_gpus(devices)
@@ -24,13 +27,13 @@ def in_use(devices: Sequence[Device], settings: Settings) -> list[Device]:
 
 
 def distinct_gpus(devices: Sequence[Device]) -> list[Device]:
-    """The local devices, less each card that an earlier backend has listed too."""
+    """The local devices, without duplicates of a card that an earlier backend also lists."""
     kept: list[Device] = []
     for backend in dict.fromkeys(d.backend for d in sorted(devices, key=_is_fallback)):
         new = [d for d in devices if d.backend == backend and not d.traits.is_remote]
         for earlier in kept:
-            if again := [device for device in new if _may_be_one_card(device, earlier)]:
-                new.remove(min(again, key=lambda device: _difference(device, earlier)))
+            if duplicates := [device for device in new if _may_be_same_card(device, earlier)]:
+                new.remove(min(duplicates, key=lambda device: _difference(device, earlier)))
         kept += new
     return kept
 
@@ -39,20 +42,20 @@ def _is_fallback(device: Device) -> bool:
     return device.traits.is_fallback
 
 
-def _may_be_one_card(one: Device, other: Device) -> bool:
-    """Backends name a card differently, and the list has no PCI address."""
+def _may_be_same_card(one: Device, other: Device) -> bool:
+    """Whether these may be the same card. Names differ by backend, and no PCI address is listed."""
     if not one.description or one.integrated or other.integrated:
         return False
     if short_name(one.description) == short_name(other.description):
         return True
     vendor = chips.vendor_of(one.description)
-    same_size = abs(one.total_bytes - other.total_bytes) <= one.total_bytes * _SAME_SIZE
+    same_size = abs(one.total_bytes - other.total_bytes) <= one.total_bytes * _SIZE_TOLERANCE
     return same_size and vendor is not None and vendor == chips.vendor_of(other.description)
 
 
 def _difference(one: Device, other: Device) -> tuple[bool, int]:
-    named_otherwise = short_name(one.description) != short_name(other.description)
-    return named_otherwise, abs(one.free_bytes - other.free_bytes)
+    names_differ = short_name(one.description) != short_name(other.description)
+    return names_differ, abs(one.free_bytes - other.free_bytes)
 
 
 def given_kinds(devices: Sequence[Device], options: Options) -> dict[str, bool]:
@@ -77,21 +80,21 @@ def set_kind(device: Device, integrated: bool, evidence: Evidence) -> Device:
 
 
 def after_probe(devices: Sequence[Device], used: Collection[str]) -> list[Device]:
-    """`used` names the devices that the server took when it was left to choose.
+    """Corrects the devices' kinds from a probe, in which the server itself chose the `used` ones.
 
-    It leaves an iGPU out where there is a card, if the iGPU's backend marks it as one.
+    If there is a discrete card, the server skips each GPU that its backend marks as integrated.
     """
     local = distinct_gpus(devices)
     left_out = [device for device in local if device.name not in used]
     known_cards = [d for d in local if d.name in used and not (d.integrated or d.kind_is_guessed)]
     used_are_cards = bool(left_out or known_cards)
-    learnt = []
+    corrected = []
     for device in devices:
-        is_open = device in local and (not device.evidence or device.evidence.source != "given")
-        if is_open and device in left_out:
+        may_change = device in local and (not device.evidence or device.evidence.source != "given")
+        if may_change and device in left_out:
             device = set_kind(device, True, Evidence("measured", "llama-server leaves it out"))
-        elif is_open and used_are_cards and device.kind_is_guessed and device.traits.marks_igpus:
+        elif may_change and used_are_cards and device.kind_is_guessed and device.traits.marks_igpus:
             evidence = Evidence("measured", "llama-server takes it for a card")
             device = set_kind(device, False, evidence)
-        learnt.append(device)
-    return learnt
+        corrected.append(device)
+    return corrected

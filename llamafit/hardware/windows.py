@@ -1,4 +1,4 @@
-"""What Windows knows of memory and psutil does not tell. Each is None where it does not answer."""
+"""Windows memory figures that psutil does not provide. Each function returns None on failure."""
 
 import contextlib
 import ctypes
@@ -11,7 +11,7 @@ from typing import Any
 
 from llamafit.units import GIB, KIB, MIB
 
-_NO_ANSWER = (KeyError, AttributeError, OSError)
+_API_ERRORS = (KeyError, AttributeError, OSError)
 _MEMORY_KEY = r"SYSTEM\CurrentControlSet\Control\Session Manager\Memory Management"
 _QUERY_LIMITED_INFORMATION = 0x1000
 _SHARED_USAGE = r"\GPU Process Memory(*)\Shared Usage"
@@ -55,21 +55,23 @@ def _library(name: str) -> Any:
 
 
 def installed_ram_bytes() -> int | None:
-    """The modules in the firmware's tables, a carve-out included."""
+    """The size of the RAM modules in the firmware's tables, including any carve-out."""
     kibibytes = c_uint64()
-    with contextlib.suppress(*_NO_ANSWER):
+    with contextlib.suppress(*_API_ERRORS):
         if _library("kernel32").GetPhysicallyInstalledSystemMemory(ctypes.byref(kibibytes)):
             return kibibytes.value * KIB
     return None
 
 
 def available_commit_bytes() -> int | None:
-    """What programs can still allocate: RAM and the page files, as far as those may grow."""
+    """What programs can still allocate from RAM and the page files, at their maximum size."""
     status = _MemoryStatus(length=ctypes.sizeof(_MemoryStatus))
-    with contextlib.suppress(*_NO_ANSWER):
+    with contextlib.suppress(*_API_ERRORS):
         if _library("kernel32").GlobalMemoryStatusEx(ctypes.byref(status)):
             present = status.commit_limit - status.total_ram
-            largest = sum(_largest_bytes(file, status.total_ram, present) for file in _page_files())
+            largest = sum(
+                _max_page_file_bytes(file, status.total_ram, present) for file in _page_files()
+            )
             return int(status.available_commit + max(largest - present, 0))
     return None
 
@@ -84,19 +86,22 @@ def _page_files() -> Sequence[str]:
     return [line for line in ([lines] if isinstance(lines, str) else lines) if line.strip()]
 
 
-def _largest_bytes(page_file: str, ram_bytes: int, present_bytes: int) -> int:
-    """`page_file` is `PATH LEAST_MIB MOST_MIB`. With zeros or no sizes, Windows manages it."""
+def _max_page_file_bytes(page_file: str, ram_bytes: int, present_bytes: int) -> int:
+    """The size that a page file can grow to.
+
+    `page_file` is `PATH MIN_MIB MAX_MIB`. With zeros or no sizes, Windows manages the size.
+    """
     path, *sizes_mib = page_file.split()
     disk = shutil.disk_usage(os.sep if path.startswith("?") else path[:3])
-    most_bytes = int(sizes_mib[-1]) * MIB if sizes_mib and sizes_mib[-1].isdecimal() else 0
-    most_bytes = most_bytes or min(max(3 * ram_bytes, 4 * GIB), disk.total // 8)
-    return min(most_bytes, present_bytes + disk.free)
+    max_bytes = int(sizes_mib[-1]) * MIB if sizes_mib and sizes_mib[-1].isdecimal() else 0
+    max_bytes = max_bytes or min(max(3 * ram_bytes, 4 * GIB), disk.total // 8)
+    return min(max_bytes, present_bytes + disk.free)
 
 
 def private_working_set_bytes(pid: int) -> int | None:
-    """The process's RAM without mapped files. Windows tells it from its updates of late 2023 on."""
+    """The process's RAM without mapped files. Needs a Windows update from late 2023 or later."""
     counters = _ProcessMemory(length=ctypes.sizeof(_ProcessMemory))
-    with contextlib.suppress(*_NO_ANSWER):
+    with contextlib.suppress(*_API_ERRORS):
         kernel = _library("kernel32")
         kernel.OpenProcess.restype = c_void_p
         process = c_void_p(kernel.OpenProcess(_QUERY_LIMITED_INFORMATION, False, pid))
@@ -108,7 +113,7 @@ def private_working_set_bytes(pid: int) -> int | None:
 def shared_gpu_bytes(pids: Collection[int]) -> int | None:
     """The "shared GPU memory" of these processes, as Task Manager calls it: RAM that a GPU uses."""
     prefixes = tuple(f"pid_{pid}_" for pid in pids)
-    with contextlib.suppress(*_NO_ANSWER):
+    with contextlib.suppress(*_API_ERRORS):
         sizes = [size for name, size in _counter_values(_SHARED_USAGE) if name.startswith(prefixes)]
         return sum(sizes) if sizes else None
     return None
