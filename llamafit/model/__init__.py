@@ -1,1 +1,1 @@
-"""GGUF files, local or on the hub, and the shapes in them that decide memory."""
+"""Finds and reads GGUF files, locally or on the hub, for the sizes that determine memory use."""

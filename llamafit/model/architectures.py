@@ -1,45 +1,47 @@
-"""What llama.cpp knows about each architecture that the file does not say.
+"""Facts about each architecture that are in llama.cpp's code instead of the GGUF file.
 
-Mirrors `load_arch_hparams` and `llama_model::create_memory`. An architecture that is not here
-is sized on the safe side and then corrected by the probe.
+Mirrors `load_arch_hparams` and `llama_model::create_memory`. An architecture that is not listed
+here is overestimated, and then corrected by the probe.
 """
 
 from typing import Literal, NamedTuple
 
 
 class Architecture(NamedTuple):
-    # Sliding windows. Block i slides unless it is the last of its period, or the first.
+    # Sliding windows. Every block has one except the last of each period (the first if
+    # dense_first).
     slides: bool = False
-    period: int = 0  # 0 leaves the pattern to the metadata; 1 is every block
+    period: int = 0  # 0: the metadata gives the pattern; 1: every block
     dense_first: bool = False
     default_window: int = 0
-    fixed_window: int = 0  # replaces any window that the file gives, unless that is 0
-    slides_with_blocks: int = 0  # only the size with this many blocks has a window
+    fixed_window: int = 0  # replaces the file's window size, unless that is 0
+    slides_with_blocks: int = 0  # only the variant with this many blocks has a window
 
-    # Recurrent state: its formula, and which blocks have it in place of a KV cache.
+    # Recurrent state: its formula, and which blocks have it instead of a KV cache ("beside": every
+    # block has both).
     state: Literal["ssm", "shortconv", "rwkv", "kda", "linear", "unknown"] | None = None
     recurrent: Literal["all", "no heads", "no heads or FFN", "interval", "beside"] = "no heads"
-    interval: int = 4  # every so many blocks attend, unless the file says otherwise
+    interval: int = 4  # every Nth block has attention, unless the file says otherwise
 
-    # Sparse attention: an indexer picks the cells to attend to, and caches keys of its own.
-    index_keys: int = 0  # for each cell
-    compresses: bool = False  # beside its window, a block keeps one cell for several tokens
+    # Sparse attention: an indexer picks the cells to attend to, and caches its own keys.
+    index_keys: int = 0  # per cell
+    compresses: bool = False  # in addition to its window, a block keeps one cell per several tokens
 
     cache: bool = True
-    cached_blocks: int = 0  # later blocks share the cache of these
+    cached_blocks: int = 0  # only this many blocks have a cache; later blocks share theirs
     keys_are_values: bool = False  # there is no V cache
-    never_shares_cache: bool = False  # with -kvu, every slot gets the whole context to itself
+    never_shares_cache: bool = False  # even with -kvu, every slot gets its own full-size cache
     flash: bool = True
     rolls_back: bool = False  # keeps a state per drafted token
     never_loads_nextn: bool = False
     reloads_embedding: bool = False  # a tied output is a second copy even on the host
-    needs_f16: bool = False  # loses much quality with a q8_0 cache
+    needs_f16: bool = False  # loses a lot of quality with a q8_0 cache
     needs_rotation: bool = False  # the same, unless the build rotates a quantized cache
-    needs_probe: bool = False  # has buffers that no formula here was checked against
+    needs_probe: bool = False  # has buffers that llamafit's formulas were not checked against
 
-    # Drafts that only work beside their model.
+    # Drafts that only work together with their main model.
     draft_kind: str = ""  # the --spec-type that runs it
-    borrows_cache: bool = False  # attends to the last KV caches of its model
+    borrows_cache: bool = False  # attends to the main model's last KV caches
 
 
 def _each(names: str, architecture: Architecture) -> dict[str, Architecture]:
@@ -115,10 +117,10 @@ ARCHITECTURES = {
     "eagle3": Architecture(draft_kind="draft-eagle3"),
     "gemma4-assistant": Architecture(slides=True, draft_kind="draft-mtp", borrows_cache=True),
 }
-# A DFlash or DSpark draft for DeepSeek V4 is made of that model's blocks.
+# A DFlash or DSpark draft for DeepSeek V4 uses that model's block type.
 DEEPSEEK_DFLASH = _DEEPSEEK_WINDOWS._replace(draft_kind="draft-dflash")
 
-# A full cache in every block, and beside it a recurrent state.
+# The worst case: every block has both a full KV cache and a recurrent state.
 UNKNOWN = Architecture(
     state="unknown", recurrent="beside", rolls_back=True, index_keys=3, needs_probe=True
 )

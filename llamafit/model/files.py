@@ -1,4 +1,4 @@
-"""Finds the files of a model, and reads their headers as one."""
+"""Finds the shards of a local model, and combines their headers."""
 
 import json
 import os
@@ -27,7 +27,7 @@ class File(NamedTuple):
 
     name: str
     header: Header
-    path: str | None  # None while it is not on this machine
+    path: str | None  # None if it is not downloaded yet
     missing: tuple[Download, ...] = ()
 
 
@@ -35,7 +35,7 @@ class LocalFile:
     def __init__(self, path: str) -> None:
         self.name = path
         if not os.path.isfile(path):
-            raise InputError(_why_no_file(path))
+            raise InputError(_missing_file_message(path))
         self.size_bytes = os.path.getsize(path)
 
     def read(self, offset: int, count: int) -> bytes:
@@ -44,14 +44,14 @@ class LocalFile:
                 file.seek(offset)
                 return file.read(count)
         except OSError as error:
-            raise InputError(_unreadable(self.name, error)) from None
+            raise InputError(_unreadable_message(self.name, error)) from None
 
 
-def _unreadable(path: str, error: OSError) -> str:
+def _unreadable_message(path: str, error: OSError) -> str:
     return f"cannot read {path}: {error.strerror}. Check the path and its permissions."
 
 
-def _why_no_file(path: str) -> str:
+def _missing_file_message(path: str) -> str:
     try:
         os.stat(path)
     except (FileNotFoundError, ValueError):
@@ -65,12 +65,12 @@ def _why_no_file(path: str) -> str:
             return f"{path} does not exist. For a Hugging Face repository, use -hf {path}."
         return f"{path} does not exist. Check the path."
     except OSError as error:
-        return _unreadable(path, error)
+        return _unreadable_message(path, error)
     return f"{path} is not a regular file. Name a .gguf file."
 
 
 def shard_names(name: str) -> list[str]:
-    """Every part of the model that this file name, path or URL is a part of."""
+    """The names of all shards of the model that this file name, path or URL belongs to."""
     match = SHARD.search(name)
     if not match or not int(match[2]):
         return [name]
@@ -78,8 +78,13 @@ def shard_names(name: str) -> list[str]:
     return [f"{before}{index + 1:05d}{after}" for index in range(int(match[2]))]
 
 
+def name_stem(path: str) -> str:
+    """The path without its shard number and `.gguf`."""
+    return SHARD.sub("", path).removesuffix(".gguf")
+
+
 def is_model_name(path: str) -> bool:
-    """As llama.cpp's gguf_filename_is_model, and only the first of a model's shards."""
+    """Mirrors llama.cpp's gguf_filename_is_model, but accepts only a model's first shard."""
     name = path.rpartition("/")[2]
     if not name.endswith(".gguf") or any(word in name for word in _COMPANIONS):
         return False
@@ -87,7 +92,7 @@ def is_model_name(path: str) -> bool:
 
 
 def locate(path: str) -> str:
-    """The file to give llama-server. Links stay: shards are found by name beside the link."""
+    """The file to give llama-server. Links are not resolved: shards are found next to the link."""
     if not os.path.lexists(path):
         path = os.path.expanduser(path) if "\0" not in path else path
     if not os.path.isdir(path):
@@ -95,7 +100,7 @@ def locate(path: str) -> str:
     try:
         names = sorted(os.listdir(path))
     except OSError as error:
-        raise InputError(_unreadable(path, error)) from None
+        raise InputError(_unreadable_message(path, error)) from None
     models = [name for name in names if is_model_name(name)]
     if len(models) == 1:
         return str(Path(path, models[0]))
@@ -124,7 +129,7 @@ def read_parts(
 
 
 def read_local(path: str) -> File:
-    """Where the tokenizer ends is remembered, since walking over it is most of the time."""
+    """Reads a local model. The tokenizer's extent is cached, since scanning it takes most time."""
     key = "spans", storage.file_stamp(path)
     known = json.loads(storage.read_cache(*key) or "[]")
     spans = {bytes.fromhex(start): (length, bytes.fromhex(end)) for start, length, end in known}

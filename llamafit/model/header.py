@@ -1,4 +1,4 @@
-"""One pass over a GGUF header that steps over the tokenizer instead of decoding it."""
+"""Reads a GGUF header in one pass, skipping the tokenizer, and gives checked access to its keys."""
 
 import math
 import struct
@@ -13,19 +13,19 @@ from llamafit.units import INT32_MAX, KIB, MIB, format_size, round_up
 # Each limit is at least ten times what any published model needs.
 MAX_KEYS = 16_384
 MAX_TENSORS = 131_072
-MAX_ARRAY_ITEMS = 1 << 24  # also for the strings of all arrays together
+MAX_ARRAY_ITEMS = 1 << 24  # also limits the total strings in all arrays
 MAX_NAME_BYTES = 1 * KIB
 MAX_HEADER_BYTES = 1024 * MIB
 MAX_KEPT_BYTES = 4 * MIB
 
-_KEPT_VALUE_BYTES = 16 * KIB  # a longer value is a template or a vocabulary, and moves no memory
+_KEPT_VALUE_BYTES = 16 * KIB  # longer values (templates, vocabularies) do not affect memory
 _FIRST_CHUNK_BYTES, _CHUNK_BYTES = 64 * KIB, 1 * MIB
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
 
 class Source(Protocol):
-    """A file, here or on a web server."""
+    """A file, either local or on a web server."""
 
     name: str
     size_bytes: int
@@ -41,7 +41,7 @@ class Tensor(NamedTuple):
 
 
 class Skipped(NamedTuple):
-    """Stands for an array too long to keep."""
+    """A placeholder for an array that is too long to keep."""
 
     length: int
 
@@ -52,8 +52,8 @@ class Header:
     tensors: tuple[Tensor, ...]
 
 
-# The start of a string array -> its length in bytes and its end. The quants of one repository
-# share a tokenizer, so with this only the first of them is downloaded.
+# Maps the first bytes of a string array to its length in bytes and its last bytes. The quants in a
+# repository share a tokenizer, so this lets all but the first skip downloading it.
 TokenizerSpans = dict[bytes, tuple[int, bytes]]
 
 
@@ -71,8 +71,8 @@ def read_header(source: Source, spans: TokenizerSpans | None = None) -> Header:
 
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1:
-        cursor.broken("its alignment is not a positive number")
-    return Header(metadata, _sized(source, rows, round_up(cursor.offset, alignment)))
+        cursor.raise_damaged("its alignment is not a positive number")
+    return Header(metadata, _size_tensors(source, rows, round_up(cursor.offset, alignment)))
 
 
 class _Row(NamedTuple):
@@ -82,8 +82,11 @@ class _Row(NamedTuple):
     type_id: int
 
 
-def _sized(source: Source, rows: list[_Row], data_offset: int) -> tuple[Tensor, ...]:
-    """A tensor of a type that we do not know reaches to the next one, or to the file's end."""
+def _size_tensors(source: Source, rows: list[_Row], data_offset: int) -> tuple[Tensor, ...]:
+    """Computes the tensors' sizes.
+
+    One of unknown type extends to the next, or to the file's end.
+    """
     rows.sort()
     ends = [row.offset for row in rows[1:]] + [source.size_bytes - data_offset]
     tensors, needed_bytes, known_types = [], 0, type_tables().tensor_types
@@ -135,25 +138,26 @@ def _check_format(source: Source, start: bytes) -> None:
 
 
 class _Cursor:
-    """Holds one chunk of the file at a time, so memory does not grow with the vocabulary."""
+    """Reads the header one chunk at a time, so that memory does not grow with the vocabulary."""
 
     def __init__(self, source: Source, spans: TokenizerSpans) -> None:
         self.source, self.spans = source, spans
         self.offset = self.chunk_offset = self.kept_bytes = self.strings = 0
         self.chunk = b""
 
-    def broken(self, problem: str) -> NoReturn:
+    def raise_damaged(self, problem: str) -> NoReturn:
         raise InputError(f"{self.source.name} is damaged: {problem}. Download it again.")
 
-    def limit(self, what: str, count: int, most: int) -> None:
-        if count > most:
-            self.broken(f"it claims {count:,} {what}, and the limit is {most:,}")
+    def limit(self, what: str, count: int, maximum: int) -> None:
+        if count > maximum:
+            self.raise_damaged(f"it claims {count:,} {what}, and the limit is {maximum:,}")
 
     def peek(self, count: int) -> bytes:
         start = self.offset - self.chunk_offset
         if start < 0 or start + count > len(self.chunk):
             self.limit("bytes of header", self.offset, MAX_HEADER_BYTES)
-            # Chunks grow while the walk runs on, so that a small header is a small download.
+            # Chunks start small and grow during sequential reads, so a small header is a small
+            # download.
             grown = 2 * len(self.chunk) if start < len(self.chunk) + KIB else 0
             wanted = min(max(grown, _FIRST_CHUNK_BYTES), _CHUNK_BYTES)
             wanted = min(wanted, self.source.size_bytes - self.offset)
@@ -182,7 +186,7 @@ class _Cursor:
     def value(self, type_id: int) -> Any:
         if type_id == _STRING:
             (length,) = self.unpack("Q")
-            return self.take(length).decode(errors="replace") if self.keeps(length) else ""
+            return self.take(length).decode(errors="replace") if self.keep_or_skip(length) else ""
         if type_id != _ARRAY:
             return self.unpack(self.scalar(type_id))[0]
         item_type, count = self.unpack("IQ")
@@ -191,15 +195,21 @@ class _Cursor:
             self.skip_strings(count)
             return Skipped(count)
         layout = f"{count}{self.scalar(item_type)}"
-        return self.unpack(layout) if self.keeps(struct.calcsize("<" + layout)) else Skipped(count)
+        return (
+            self.unpack(layout)
+            if self.keep_or_skip(struct.calcsize("<" + layout))
+            else Skipped(count)
+        )
 
     def scalar(self, type_id: int) -> str:
         if type_id not in _SCALARS:
-            self.broken("it nests arrays" if type_id == _ARRAY else f"no value has type {type_id}")
+            self.raise_damaged(
+                "it nests arrays" if type_id == _ARRAY else f"no value has type {type_id}"
+            )
         return _SCALARS[type_id]
 
-    def keeps(self, size_bytes: int) -> bool:
-        """Step over a value that is too long to matter, and say whether it is still to be read."""
+    def keep_or_skip(self, size_bytes: int) -> bool:
+        """Whether to read a value of this size. If it is too long to matter, skips it instead."""
         if size_bytes > _KEPT_VALUE_BYTES:
             self.limit("bytes in a value", size_bytes, MAX_HEADER_BYTES)
             self.offset += size_bytes
@@ -211,12 +221,12 @@ class _Cursor:
     def skip_strings(self, count: int) -> None:
         self.strings += count
         self.limit("strings", self.strings, MAX_ARRAY_ITEMS)
-        start, opening = self.offset, b"%d:" % count + self.peek(KIB)
-        if opening in self.spans:
-            length, ending = self.spans[opening]
-            self.offset = start + length - len(ending)
-            if self.peek(len(ending)) == ending:
-                self.offset += len(ending)
+        start, first_bytes = self.offset, b"%d:" % count + self.peek(KIB)
+        if first_bytes in self.spans:
+            length, last_bytes = self.spans[first_bytes]
+            self.offset = start + length - len(last_bytes)
+            if self.peek(len(last_bytes)) == last_bytes:
+                self.offset += len(last_bytes)
                 return
             self.offset = start
         length_at = struct.Struct("<Q").unpack_from
@@ -224,15 +234,18 @@ class _Cursor:
             self.take(8)  # loads the chunk that holds the next length
             chunk, position, done = self.chunk, self.offset - 8 - self.chunk_offset, 0
             try:
-                while done < count:  # the hot loop of the whole program
+                while done < count:  # llamafit's hottest loop
                     position += length_at(chunk, position)[0] + 8
                     done += 1
             except (struct.error, OverflowError):
-                pass  # the chunk's end
+                pass  # reached the end of the chunk
             count -= done
             self.offset = self.chunk_offset + position
             if not count and position <= len(chunk) and self.offset - start > _FIRST_CHUNK_BYTES:
-                self.spans[opening] = self.offset - start, chunk[max(position - KIB, 0) : position]
+                self.spans[first_bytes] = (
+                    self.offset - start,
+                    chunk[max(position - KIB, 0) : position],
+                )
 
     def tensor_row(self) -> _Row:
         name = self.name()
@@ -252,7 +265,7 @@ class Keys:
         return self.metadata.get(f"{self.prefix}.{key}")
 
     def __call__(self, key: str, default: int = 0) -> int:
-        """A key with a value per block gives the largest."""
+        """The key's value. For a key with one value per block, the largest."""
         value = self.raw(key)
         values = value if type(value) is tuple else () if value is None else (value,)
         return max((self._checked(key, item) for item in values), default=default)
@@ -267,9 +280,9 @@ class Keys:
         value = self.raw(key)
         return [self._checked(key, item) for item in value] if type(value) is tuple else []
 
-    def required(self, key: str, most: int = INT32_MAX) -> int:
-        if not 0 < self(key) <= most:
-            raise self._error(key, f"between 1 and {most:,}")
+    def required(self, key: str, maximum: int = INT32_MAX) -> int:
+        if not 0 < self(key) <= maximum:
+            raise self._error(key, f"between 1 and {maximum:,}")
         return self(key)
 
     def _checked(self, key: str, value: object) -> int:

@@ -17,14 +17,14 @@ from llamafit.model.hub_files import HubSettings
 from llamafit.model.remote import TIMEOUT_S, RemoteFile, explained, same_origin, session
 from llamafit.units import format_size
 
-_MOST_PAGES = 200
+_MAX_PAGES = 200
 
 
 def list_files(repo: str, hub: HubSettings) -> dict[str, int]:
-    """The size of each GGUF. The client's own listing would sleep through a rate limit."""
+    """The size of each GGUF. The hub client's own listing is avoided: it sleeps on a rate limit."""
     sizes: dict[str, int] = {}
     url = f"{hub.endpoint}/api/models/{repo}/tree/main?recursive=true"
-    for _ in range(_MOST_PAGES):
+    for _ in range(_MAX_PAGES):
         with explained(repo):
             headers = build_hf_headers(token=hub.token)
             reply = session().get(url, headers=headers, timeout=TIMEOUT_S)

@@ -1,4 +1,4 @@
-"""Which files of a Hugging Face repository `-hf` means, and which of them are here already.
+"""Chooses the files that `-hf` refers to, and finds the hub's endpoint, cache and cached files.
 
 Mirrors llama.cpp's common/download.cpp and common/hf-cache.cpp.
 """
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from llamafit.errors import InputError
 from llamafit.llamacpp.settings import Settings
 from llamafit.model.drafts import FILE_PREFIXES
-from llamafit.model.files import SHARD, is_model_name, shard_names
+from llamafit.model.files import is_model_name, name_stem, shard_names
 
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 _REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
@@ -28,7 +28,7 @@ class HubSettings(NamedTuple):
 
 
 class HubModel(NamedTuple):
-    """What -hf names."""
+    """The model that -hf refers to."""
 
     repo: str
     tag: str = ""
@@ -53,8 +53,8 @@ def read_hub_model(text: str, file: str | None = None, projector: bool = False) 
 
 
 def tag_of(path: str) -> str:
-    """What to put after the colon to name this file."""
-    stem = SHARD.sub("", path).removesuffix(".gguf")
+    """The tag that selects this file in `-hf REPO:TAG`."""
+    stem = name_stem(path)
     match = _TAG.search(stem)
     return match[1].upper() if match else stem.rpartition("/")[2]
 
@@ -82,22 +82,24 @@ def choose(wanted: HubModel, paths: Collection[str]) -> ChosenFiles | None:
 
 
 def projector_for(model: str, paths: Collection[str]) -> str | None:
-    return _nearest(model, "mmproj", "", paths)
+    return _best_sibling(model, "mmproj", "", paths)
 
 
 def choose_draft(wanted: HubModel, kinds: Collection[str], paths: Collection[str]) -> str | None:
     """The draft file that a repository ships for one of these values of --spec-type."""
     chosen = choose(wanted, paths)
     for kind, prefix in FILE_PREFIXES.items():
-        found = _nearest(chosen.model if chosen else "", prefix, wanted.tag, paths)
+        found = _best_sibling(chosen.model if chosen else "", prefix, wanted.tag, paths)
         if found and kind in kinds:
             return shard_names(found)[0]
     return None
 
 
-def _nearest(model: str, word: str, tag: str, paths: Collection[str]) -> str | None:
-    """The file with this word in the nearest folder above the model. Of several, the one with
-    the tag, or else the nearest in bits (find_best_sibling)."""
+def _best_sibling(model: str, word: str, tag: str, paths: Collection[str]) -> str | None:
+    """The file with `word` in its name, in the model's folder or the nearest one above it.
+
+    Among several, prefers the one with the tag, then the closest quant in bits (find_best_sibling).
+    """
 
     def bits(quant: str) -> int:
         match = re.search(r"[0-9]{1,3}", quant)
@@ -113,7 +115,7 @@ def _nearest(model: str, word: str, tag: str, paths: Collection[str]) -> str | N
 
 
 def hub_settings(settings: Settings, environment: Mapping[str, str]) -> HubSettings:
-    """Read before the hub's client is imported, which a malformed endpoint would break."""
+    """Call this before importing the hub's client, whose import fails on a malformed endpoint."""
     offline = environment.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
     return HubSettings(
         endpoint(environment),
@@ -124,7 +126,7 @@ def hub_settings(settings: Settings, environment: Mapping[str, str]) -> HubSetti
 
 
 def endpoint(environment: Mapping[str, str]) -> str:
-    """The hub's address, or an InputError that names the variable."""
+    """The hub's URL. Raises an InputError that names the variable if it is malformed."""
     given = {
         name: url for name in ("MODEL_ENDPOINT", "HF_ENDPOINT") if (url := environment.get(name))
     }
@@ -148,7 +150,7 @@ def cache_folder(environment: Mapping[str, str]) -> Path:
 
 
 def cached_files(repo: str, cache: Path) -> dict[str, str]:
-    """Local paths by name in the repository. Where snapshots overlap, that of `main` wins."""
+    """The local path of each cached file, by its name in the repository. Prefers `main`."""
     root = cache / f"models--{repo.replace('/', '--')}"
     main, found = "", {}
     with contextlib.suppress(OSError, ValueError):

@@ -12,7 +12,7 @@ from llamafit import storage
 from llamafit.errors import InputError
 from llamafit.model import companions, hub_files, ollama
 from llamafit.model.companions import Kind
-from llamafit.model.files import SHARD, File, read_local, shard_names
+from llamafit.model.files import File, name_stem, read_local, shard_names
 
 _HUB_PREFIX = "models--"
 
@@ -20,24 +20,24 @@ _HUB_PREFIX = "models--"
 @dataclass(frozen=True)
 class StoredModel:
     name: str
-    path: str  # of its first shard
+    path: str  # of the first shard
     source: Literal["folder", "hub", "ollama"] = "folder"
     projector: str | None = None
     drafts: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()
     file: File | None = None  # None if there is a problem
     problem: str | None = None
-    store: str | None = None  # the hub's repository or Ollama's store that gives it its name
+    store: str | None = None  # the hub repository or Ollama store that its name comes from
 
     @property
     def owns_companions(self) -> bool:
-        """Whether its name stands for its projector too, and that does not only lie beside it."""
+        """Whether its name also selects its projector, as on the hub and in Ollama."""
         return self.source != "folder"
 
 
 class Library(NamedTuple):
     models: list[StoredModel]
-    strays: list[str]  # projectors, adapters and drafts with no model of theirs beside them
+    strays: list[str]  # projectors, adapters and drafts with no matching model nearby
 
 
 def usual_folders(environment: Mapping[str, str]) -> list[Path]:
@@ -65,17 +65,16 @@ def _lm_studio_folders(home: Path) -> Iterator[Path]:
 def find_models(
     paths: Iterable[str | Path], on_folder: Callable[[str], None] = lambda folder: None
 ) -> list[StoredModel]:
-    """Every GGUF under these paths, by name. No header is read, so companions are among them."""
+    """Every GGUF under these paths, sorted by name. Reads no headers, so includes companions."""
     found: dict[tuple[str, str], StoredModel] = {}
     visited: set[str] = set()
     for path in map(Path, paths):
         if not os.path.lexists(path):
             raise InputError(f"{path} does not exist. Name a folder of models, or a .gguf file.")
-        for model in (
-            _walk(path, visited, on_folder) if os.path.isdir(path) else [_loose(str(path))]
-        ):
+        models = _walk(path, visited, on_folder) if os.path.isdir(path) else [_from_file(str(path))]
+        for model in models:
             found.setdefault((model.name, os.path.abspath(model.path)), model)
-    return _with_distinct_names(list(found.values()))
+    return _make_names_unique(list(found.values()))
 
 
 def _walk(root: Path, visited: set[str], on_folder: Callable[[str], None]) -> Iterator[StoredModel]:
@@ -96,19 +95,19 @@ def _walk(root: Path, visited: set[str], on_folder: Callable[[str], None]) -> It
         subfolders[:] = below
         for name in sorted(names):
             if name.endswith(".gguf") and not name.startswith("._"):  # macOS's resource forks
-                yield _loose(os.path.join(folder, name))
+                yield _from_file(os.path.join(folder, name))
     for error in unreadable:
         problem = f"cannot read this folder: {error.strerror}."
         yield StoredModel(str(error.filename), str(error.filename), problem=problem)
 
 
-def _loose(path: str) -> StoredModel:
+def _from_file(path: str) -> StoredModel:
     first = shard_names(path)[0]
     return StoredModel(_stem(os.path.basename(first)), first)
 
 
 def _stem(path: str) -> str:
-    return SHARD.sub("", path).removesuffix(".gguf") or path
+    return name_stem(path) or path
 
 
 def _in_repository(root: Path) -> Iterator[StoredModel]:
@@ -128,14 +127,14 @@ def _in_ollama_store(folder: Path) -> Iterator[StoredModel]:
         )
 
 
-def _with_distinct_names(models: list[StoredModel]) -> list[StoredModel]:
-    """Models of one name are told apart by more and more of their paths."""
+def _make_names_unique(models: list[StoredModel]) -> list[StoredModel]:
+    """Makes duplicate names unique, by using more and more of each model's path."""
     for depth in range(1, max((len(Path(m.path).absolute().parts) for m in models), default=0) + 1):
-        rivals = Counter(model.name for model in models if _is_named_like_a_model(model))
-        if max(rivals.values(), default=1) == 1:
+        counts = Counter(model.name for model in models if _is_named_like_a_model(model))
+        if max(counts.values(), default=1) == 1:
             break
         models = [
-            _named_by_path(model, depth) if rivals[model.name] > 1 else model for model in models
+            _rename_by_path(model, depth) if counts[model.name] > 1 else model for model in models
         ]
     return sorted(models, key=lambda model: (model.name.casefold(), model.name))
 
@@ -144,10 +143,10 @@ def _is_named_like_a_model(model: StoredModel) -> bool:
     return companions.kind_by_name(model.path) == "model"
 
 
-def _named_by_path(model: StoredModel, depth: int) -> StoredModel:
+def _rename_by_path(model: StoredModel, depth: int) -> StoredModel:
     parts = Path(model.path).absolute().parts
     tail = Path(*parts[-depth:]).as_posix()
-    if depth >= len(parts):  # what is left are a file and the shards of the same name
+    if depth >= len(parts):  # only a file and shards with the same stem can still collide
         return replace(model, name=tail)
     if model.source == "hub":
         return replace(model, name=f"{model.name.partition(':')[0]}:{_stem(tail)}")
@@ -157,21 +156,21 @@ def _named_by_path(model: StoredModel, depth: int) -> StoredModel:
 def read_library(
     found: Sequence[StoredModel], on_progress: Callable[[str, float], None]
 ) -> Library:
-    """Read each header, and give every companion to its model."""
+    """Reads each header, and attaches each companion file to its model."""
     models: list[StoredModel] = []
     others: list[tuple[Kind, StoredModel]] = []
     for index, stored in enumerate(found):
         on_progress(f"Reading {stored.name}", index / len(found))
-        stored = with_header(stored)
+        stored = load_header(stored)
         kind = companions.kind_by_header(stored.file.header) if stored.file else "model"
         if kind == "model":
             models.append(stored)
         elif kind != "other":
             others.append((kind, stored))
-    return _with_companions(models, others)
+    return _attach_companions(models, others)
 
 
-def with_header(model: StoredModel) -> StoredModel:
+def load_header(model: StoredModel) -> StoredModel:
     if model.problem:
         return model
     try:
@@ -183,9 +182,11 @@ def with_header(model: StoredModel) -> StoredModel:
     return replace(model, file=file)
 
 
-def _with_companions(models: list[StoredModel], others: list[tuple[Kind, StoredModel]]) -> Library:
+def _attach_companions(
+    models: list[StoredModel], others: list[tuple[Kind, StoredModel]]
+) -> Library:
     beside: dict[str, list[str]] = {}  # by folder
-    below: dict[str, list[str]] = {}  # a large quant often has a subfolder of its own
+    below: dict[str, list[str]] = {}  # by parent folder: large quants often have a subfolder
     for model in models:
         if model.source != "ollama" and _is_named_like_a_model(model):
             folder = os.path.dirname(model.path)
@@ -203,7 +204,7 @@ def _with_companions(models: list[StoredModel], others: list[tuple[Kind, StoredM
         if not owners and not (kind == "projector" and other.source == "hub"):
             strays.append(other.path)
 
-    def completed(model: StoredModel) -> StoredModel:
+    def attach(model: StoredModel) -> StoredModel:
         projectors = owned.get((model.path, "projector"), ())
         return replace(
             model,
@@ -212,4 +213,4 @@ def _with_companions(models: list[StoredModel], others: list[tuple[Kind, StoredM
             adapters=model.adapters or tuple(owned.get((model.path, "adapter"), ())),
         )
 
-    return Library([completed(model) for model in models], strays)
+    return Library([attach(model) for model in models], strays)

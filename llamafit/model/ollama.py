@@ -1,4 +1,4 @@
-"""Ollama's store: a manifest for each name, which points at GGUF files named by their digest."""
+"""Reads Ollama's store, where each name has a manifest that points to GGUF files by digest."""
 
 import json
 import os
@@ -13,12 +13,12 @@ from llamafit.model.header import Header
 _DEFAULT_REGISTRY, _DEFAULT_OWNER = "registry.ollama.ai", "library"
 _LAYER_TYPE = "application/vnd.ollama.image."
 _SERVICE_STORES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama")
-_LARGEST_MANIFEST_BYTES = 1 << 20
+_MAX_MANIFEST_BYTES = 1 << 20
 _BLOB = re.compile(r"sha256-[0-9a-f]{64}")
 
-# Ollama's own converter writes some models in forms that llama.cpp does not read. These are from
-# llama/compat in Ollama's repository, which lists what Ollama mends as it loads them.
-_OWN_ARCHITECTURES = (
+# Ollama's converter writes some models in forms that llama.cpp cannot read. These come from
+# llama/compat in Ollama's repository, which lists what Ollama patches while loading them.
+_OLLAMA_ONLY_ARCHITECTURES = (
     "gptoss",
     "qwen25vl",
     "glm4moelite",
@@ -28,14 +28,14 @@ _OWN_ARCHITECTURES = (
     "mllama",
     "nemotron_h_omni",
 )
-_ENCODER_TENSORS = ("v.", "mm.", "a.")  # llama.cpp wants these in a file of their own
-_WAY_OUT = "Get a GGUF of it from Hugging Face, with -hf."
-MAY_BE_OWN_FORMAT = f"Or the file is in Ollama's own format, which no build loads. {_WAY_OUT}"
+_ENCODER_TENSORS = ("v.", "mm.", "a.")  # llama.cpp needs these in a separate file
+_HINT = "Get a GGUF of it from Hugging Face, with -hf."
+MAY_BE_OWN_FORMAT = f"Or the file is in Ollama's own format, which no build loads. {_HINT}"
 
 
 class OllamaModel(NamedTuple):
     name: str
-    path: str  # the manifest's, where there is a problem
+    path: str  # the manifest's path if there is a problem
     projectors: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()
     problem: str | None = None
@@ -64,7 +64,7 @@ def stored_models(store: Path) -> Iterator[OllamaModel]:
 
 
 def _name(parts: tuple[str, ...], tag: str) -> str:
-    """As `ollama list` shows it."""
+    """The model's name as `ollama list` shows it."""
     registry, owner, model = parts
     if registry != _DEFAULT_REGISTRY:
         return f"{registry}/{owner}/{model}:{tag}"
@@ -72,10 +72,10 @@ def _name(parts: tuple[str, ...], tag: str) -> str:
 
 
 def _read_manifest(name: str, manifest: Path, blobs: Path) -> OllamaModel | None:
-    """None for a model that runs in Ollama's cloud, and has no files."""
+    """Reads a manifest. Returns None for a model that runs in Ollama's cloud and has no files."""
     files: dict[str, list[str]] = {}
     try:
-        if not manifest.is_file() or manifest.stat().st_size > _LARGEST_MANIFEST_BYTES:
+        if not manifest.is_file() or manifest.stat().st_size > _MAX_MANIFEST_BYTES:
             raise ValueError("not a manifest")
         for layer in json.loads(manifest.read_bytes())["layers"] or ():
             blob = layer["digest"].replace(":", "-")
@@ -100,9 +100,9 @@ def is_blob(path: str) -> bool:
 
 
 def check_loadable(name: str, header: Header) -> None:
-    """For a file of Ollama's. The probe catches the forms that the header does not give away."""
+    """Raises if the header shows an Ollama-only format. The probe catches the remaining cases."""
     architecture = str(header.metadata.get("general.architecture"))
-    if architecture in _OWN_ARCHITECTURES:
+    if architecture in _OLLAMA_ONLY_ARCHITECTURES:
         why = f"only Ollama knows the architecture {architecture}"
     elif any(tensor.name.startswith(_ENCODER_TENSORS) for tensor in header.tensors):
         why = "it holds the model and its image or audio encoder in one file"
@@ -111,5 +111,5 @@ def check_loadable(name: str, header: Header) -> None:
     else:
         return
     raise InputError(
-        f"{name} is in Ollama's own format, which llama.cpp cannot load: {why}. {_WAY_OUT}"
+        f"{name} is in Ollama's own format, which llama.cpp cannot load: {why}. {_HINT}"
     )

@@ -1,4 +1,4 @@
-"""Reads parts of a file on a web server, and turns the network's failures into short errors."""
+"""Reads parts of a file on a web server, and turns network failures into short errors."""
 
 import contextlib
 import logging
@@ -30,7 +30,7 @@ def session() -> httpx.Client:
 
 
 def _check_port(request: httpx.Request) -> None:
-    """The system would wrap a port that is too high around, and dial another."""
+    """Rejects a port that is out of range. The OS would wrap it around and connect to another."""
     port = request.url.port
     if port is not None and not 0 < port <= HIGHEST_PORT:
         url = without_credentials(str(request.url))
@@ -43,7 +43,7 @@ def same_origin(url: str, other: str) -> bool:
 
 @contextlib.contextmanager
 def _quiet_client() -> Iterator[None]:
-    """The client logs signed URLs and sends telemetry. A caller's own settings are put back."""
+    """Temporarily turns off the hub client's telemetry and its log, which has signed URLs."""
     logger = logging.getLogger("huggingface_hub")
     level, telemetry_is_off = logger.level, constants.HF_HUB_DISABLE_TELEMETRY
     logger.setLevel(logging.CRITICAL)
@@ -57,7 +57,7 @@ def _quiet_client() -> Iterator[None]:
 
 @contextlib.contextmanager
 def explained(what: str) -> Iterator[None]:
-    """The client's own messages are long, and may hold a signed URL."""
+    """Replaces the hub client's errors, whose messages are long and may contain a signed URL."""
     try:
         with _quiet_client():
             yield
@@ -65,10 +65,10 @@ def explained(what: str) -> Iterator[None]:
         raise InputError(f"cannot ask for {what}: check its URL and the token.") from None
     except (httpx.HTTPError, ConnectionError, errors.LocalEntryNotFoundError) as error:
         wrapped = isinstance(error, errors.LocalEntryNotFoundError)
-        raise _short(what, (wrapped and error.__cause__) or error) from None
+        raise _short_error(what, (wrapped and error.__cause__) or error) from None
 
 
-def _short(what: str, error: BaseException) -> LlamafitError:
+def _short_error(what: str, error: BaseException) -> LlamafitError:
     token = "set HF_TOKEN to a token that may read it"
     if isinstance(error, errors.GatedRepoError):
         return AccessError(f"{what} is gated. Accept its terms on its page, and {token}.")
@@ -79,11 +79,11 @@ def _short(what: str, error: BaseException) -> LlamafitError:
         how = "timed out" if isinstance(error, httpx.TimeoutException) else "was dropped"
         return UnreachableError(f"the connection {how} while getting {what}. Try again.")
     status = error.response.status_code
-    # The hub hides from strangers whether a repository exists, and the client only knows that
-    # answer from an https endpoint.
-    stranger = status == 401 and "Authorization" not in error.response.request.headers
+    # The hub does not tell anonymous users whether a repository exists, and the client recognises
+    # that response only from an https endpoint.
+    anonymous = status == 401 and "Authorization" not in error.response.request.headers
     listing = "/api/models/" in error.response.url.path
-    if isinstance(error, errors.RepositoryNotFoundError) or (stranger and listing):
+    if isinstance(error, errors.RepositoryNotFoundError) or (anonymous and listing):
         return InputError(f"{what} does not exist, or is private. Check the spelling, or {token}.")
     if status == 429:
         return UnreachableError(
@@ -99,7 +99,7 @@ def _short(what: str, error: BaseException) -> LlamafitError:
 
 
 class RemoteFile:
-    """A `Source` for the header walk. Where ranges are ignored, it reads on in the one reply."""
+    """A `Source` on a web server. If the server ignores Range, it streams a single response."""
 
     def __init__(self, url: str, name: str, headers: Mapping[str, str]) -> None:
         self.url, self.name, self._headers = url, name, dict(headers)
@@ -121,7 +121,7 @@ class RemoteFile:
             "GET", self.url, headers=self._headers | span, timeout=TIMEOUT_S
         )
         self._reply = reply = session().send(request, stream=True)
-        if reply.status_code != 416:  # that is how an empty file answers
+        if reply.status_code != 416:  # an empty file gives 416
             hf_raise_for_status(reply)
         if not same_origin(self.url, str(reply.url)):
             self._headers = {}  # the token is for the hub, not for its storage
@@ -145,7 +145,7 @@ class RemoteFile:
                     pieces, start = [], end
                 pieces.append(piece)
                 end += len(piece)
-                # A range is read to its end, which frees the connection for the next.
+                # Read a range to its end, which frees the connection for the next request.
                 is_range = self._reply_end != _UNKNOWN_SIZE
                 if end > offset + count or (end == offset + count and not is_range):
                     break

@@ -1,4 +1,4 @@
-"""Settles what `-hf` names, from the cache where it can and from the hub where it must."""
+"""Resolves `-hf` to files, from the local cache if possible and otherwise from the hub."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from llamafit.model.hub_files import ChosenFiles, HubModel, HubSettings
 
 
 class Repository:
-    """The hub's client is imported only when the network is needed: that takes 0.3 s."""
+    """A repository on the hub. Imports the hub's client, which takes 0.3 s, only when needed."""
 
     def __init__(self, name: str, settings: HubSettings) -> None:
         self.name, self.settings = name, settings
@@ -30,7 +30,7 @@ class Repository:
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        """Every GGUF that is to be had."""
+        """The size of every available GGUF."""
         if self.settings.offline:
             return {path: os.path.getsize(local) for path, local in self.cached.items()}
         from llamafit.model import hub
@@ -40,13 +40,13 @@ class Repository:
         return sizes
 
     def choose(self, wanted: HubModel) -> ChosenFiles:
-        # The last listing tells whether the cache lacks a better match, or a projector.
+        # The cached listing shows whether the hub has a better match, or a projector, to download.
         listing = storage.read_cache("listing", self.name)
         if listing:
             choice = hub_files.choose(wanted, json.loads(listing))
         else:
-            usual = wanted._replace(tag=wanted.tag or hub_files.DEFAULT_TAGS[0])
-            choice = hub_files.choose(usual, self.cached)
+            default = wanted._replace(tag=wanted.tag or hub_files.DEFAULT_TAGS[0])
+            choice = hub_files.choose(default, self.cached)
         if choice and all(path in self.cached for path in choice.paths):
             return choice
         try:
@@ -55,11 +55,11 @@ class Repository:
             if not (choice := hub_files.choose(wanted, self.cached)):
                 raise
         if not choice:
-            raise InputError(self._no_such(wanted))
+            raise InputError(self._not_found_message(wanted))
         return choice
 
     def choose_draft(self, wanted: HubModel, kinds: Collection[str]) -> str | None:
-        """None where the repository ships no draft file of these kinds."""
+        """The repository's draft file for one of these --spec-type values, or None."""
         listing = storage.read_cache("listing", self.name)
         found = hub_files.choose_draft(
             wanted, kinds, json.loads(listing) if listing else self.cached
@@ -72,7 +72,7 @@ class Repository:
             return hub_files.choose_draft(wanted, kinds, self.cached)
 
     def all_paths(self, wanted: HubModel) -> tuple[list[str], list[Advice]]:
-        """Every GGUF, and a warning if that is only what the cache has."""
+        """Every GGUF, with a warning if the hub is unreachable and only cached files are listed."""
         try:
             paths, warnings = list(self.sizes), []
         except UnreachableError as error:
@@ -80,10 +80,10 @@ class Repository:
                 raise
             paths, warnings = list(self.cached), [Advice(Warn.ONLY_CACHED_FILES, error=str(error))]
         if not hub_files.models(paths):
-            raise InputError(self._no_such(wanted))
+            raise InputError(self._not_found_message(wanted))
         return paths, warnings
 
-    def _no_such(self, wanted: HubModel) -> str:
+    def _not_found_message(self, wanted: HubModel) -> str:
         paths = hub_files.models(self.sizes)
         names = paths if wanted.file else dict.fromkeys(map(hub_files.tag_of, paths))
         what = f"file {wanted.file}" if wanted.file else f"quant {wanted.tag}"

@@ -1,4 +1,8 @@
-"""A language model, reduced to the sizes that decide its memory."""
+"""Reads a language model's header into the sizes that determine its memory use.
+
+That includes each block's attention heads and its recurrent state, which a block keeps instead of a
+KV cache or in addition to one.
+"""
 
 import math
 import os
@@ -11,23 +15,24 @@ from typing import Any, NamedTuple
 from llamafit.errors import InputError
 from llamafit.model.architectures import ARCHITECTURES, DEEPSEEK_DFLASH, UNKNOWN, Architecture
 from llamafit.model.header import Header, Keys, Skipped, Tensor
-from llamafit.model.state import INDEXED_RATIO, state_bytes_by_block, state_width
 from llamafit.model.types import type_tables
 
 MAX_BLOCKS = 4096
 _POOLINGS = {1: "mean", 2: "cls", 3: "last", 4: "rank"}
+_INDEXED_RATIO = 4  # DeepSeek V4's finer compression, whose groups overlap and have an indexer
+_DEFAULT_HEAD_SIZE = 128
 
 
 class Block(NamedTuple):
     heads: int
-    kv_heads: int  # 0 where the block has no KV cache of its own
+    kv_heads: int  # 0 if the block has no KV cache of its own
     head_k: int
     head_v: int
     sliding: bool
     state_bytes: int  # one slot's recurrent state
     nextn: bool  # only runs to draft tokens
-    index_width: int = 0  # what an indexer caches beside each cell
-    compression: int = 0  # tokens to one cell of a second cache, which has no window
+    index_width: int = 0  # the values that an indexer caches per cell
+    compression: int = 0  # tokens per cell in a second cache, which has no window
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,27 +51,40 @@ class Model:
     expert_width: int
     experts: int
     experts_used: int
-    pooling: str  # how the file would make one embedding of an input, in the words of --pooling
+    pooling: str  # the file's default pooling, as a value of --pooling
     latent: bool  # MLA: V is a view of K
     state_width: int  # the widest activation of a recurrent block
     residual_streams: int = 1  # hyper-connections carry several, each of the model's width
-    layer_input_width: int = 0  # of the embeddings that a token has for each block, together
-    possible_window: int = 0  # the file has a window, and we do not know which blocks use it
-    tapped_layers: int = 0  # of a draft: how many of its model's layers it reads the inputs of
+    layer_input_width: int = 0  # the total width of a token's per-block embeddings
+    possible_window: int = 0  # the file's window, if we do not know which blocks use it
+    tapped_layers: int = 0  # for a draft: the number of main model layers whose inputs it reads
 
     @property
     def pools(self) -> bool:
-        """One embedding an input, not one a token."""
+        """Whether it gives one embedding per input, instead of one per token."""
         return self.pooling != "none"
 
     @property
     def layer_count(self) -> int:
-        """What -ngl counts: the blocks, and the output layer after them."""
+        """The layers that -ngl counts: the blocks, plus the output layer."""
         return len(self.blocks) + 1
 
     def set_layer_count(self, count: int) -> "Model":
-        """A looped model's added layers come after its blocks, with a cache and no weights."""
+        """Repeats the blocks to reach `count` layers, as in a looped model.
+
+        This adds no weights.
+        """
         return replace(self, blocks=tuple(islice(cycle(self.blocks), max(count - 1, 1))))
+
+    @cached_property
+    def tensors_by_name(self) -> dict[str, Tensor]:
+        return {tensor.name: tensor for tensor in self.tensors}
+
+    @property
+    def output_tensor(self) -> Tensor | None:
+        """The output matrix, or the token embedding if the two are tied."""
+        tensors = self.tensors_by_name
+        return tensors.get("output.weight") or tensors.get("token_embd.weight")
 
     @cached_property
     def size_bytes(self) -> int:
@@ -78,11 +96,11 @@ class Model:
 
     @cached_property
     def attention(self) -> frozenset[Block]:
-        """The distinct kinds of block that attend."""
+        """The distinct kinds of block that have attention."""
         return frozenset(b for b in self.blocks if b.heads and (b.kv_heads or not b.state_bytes))
 
     @cached_property
-    def most_heads(self) -> int:
+    def max_heads(self) -> int:
         return max((block.heads for block in self.attention), default=0)
 
     @cached_property
@@ -122,7 +140,7 @@ def read_model(name: str, header: Header, overrides: Iterable[tuple[str, object]
         pooling=_pooling(keys),
         latent=traits.keys_are_values
         or bool(keys("attention.key_length_mla") and keys("attention.value_length_mla")),
-        state_width=state_width(keys, traits),
+        state_width=_state_width(keys, traits),
         residual_streams=keys("hyper_connection.count") or 1,
         layer_input_width=keys("embedding_length_per_layer_input") * len(blocks),
         possible_window=keys("attention.sliding_window") if traits is UNKNOWN else 0,
@@ -162,13 +180,13 @@ def _check_kind(name: str, header: Header, keys: Keys) -> None:
 
 
 def _nextn_blocks(keys: Keys, header: Header) -> int:
-    """Some files announce NextN blocks that were left out, and end in an ordinary block."""
-    announced = keys("nextn_predict_layers")
-    if not announced:
+    """The number of NextN blocks. Some files declare them, but have had them removed."""
+    declared = keys("nextn_predict_layers")
+    if not declared:
         return 0
     last = f"blk.{keys('block_count') - 1}."
     names = [tensor.name for tensor in header.tensors if tensor.name.startswith(last)]
-    return 0 if names and not any(".nextn." in name for name in names) else announced
+    return 0 if names and not any(".nextn." in name for name in names) else declared
 
 
 def _blocks(keys: Keys, traits: Architecture, nextn_blocks: int) -> tuple[Block, ...]:
@@ -191,7 +209,7 @@ def _blocks(keys: Keys, traits: Architecture, nextn_blocks: int) -> tuple[Block,
     if traits.compresses:
         ratios = keys.per_block("attention.compress_ratios", count, ratios)
     index_widths = _index_widths(keys, traits, ratios)
-    state_bytes = state_bytes_by_block(keys, traits, ratios, index_widths)
+    state_bytes = _state_bytes_by_block(keys, traits, ratios, index_widths)
     main_blocks = count - nextn_blocks
     shared_blocks = 0 if traits.borrows_cache else keys("attention.shared_kv_layers")
     cached_blocks = traits.cached_blocks or count - shared_blocks
@@ -223,15 +241,15 @@ def _blocks(keys: Keys, traits: Architecture, nextn_blocks: int) -> tuple[Block,
                 compression=ratios[i],
             )
         )
-    # A looped model runs its blocks again, and each run is a layer with a cache of its own.
+    # A looped model runs its blocks repeatedly, and each repetition is a layer with its own cache.
     return tuple(blocks) * max(min(keys("num_loops"), MAX_BLOCKS // count), 1)
 
 
 def _index_widths(keys: Keys, traits: Architecture, ratios: list[int]) -> list[int]:
     width, count = traits.index_keys * keys("attention.indexer.key_length"), len(ratios)
     if traits.compresses:
-        return [width if ratio == INDEXED_RATIO else 0 for ratio in ratios]
-    # The other blocks reuse the cells that an earlier one picked.
+        return [width if ratio == _INDEXED_RATIO else 0 for ratio in ratios]
+    # Blocks without an indexer reuse the cells that an earlier block picked.
     has_own = keys.per_block("attention.indexer.types", count, [1] * count)
     return [width if own else 0 for own in has_own]
 
@@ -255,3 +273,81 @@ def _sliding(keys: Keys, traits: Architecture, count: int) -> list[bool]:
     period = keys(pattern, traits.period)
     dense = 0 if traits.dense_first else period - 1
     return [i % period != dense for i in range(count)] if period else never
+
+
+def _state_bytes_by_block(
+    keys: Keys, traits: Architecture, ratios: list[int], index_widths: list[int]
+) -> list[int]:
+    """One slot's state in each block, assuming that the block has one. It is always f32."""
+    if traits.compresses:
+        widths = (keys("attention.key_length") + index_width for index_width in index_widths)
+        return [4 * _compressor_floats(*pair) for pair in zip(ratios, widths, strict=True)]
+    floats = _state_floats(keys, traits.state)
+    ngram_blocks = keys.listed("ple.layers")
+    return [
+        4 * (floats + (_ngram_floats(keys) if block in ngram_blocks else 0))
+        for block in range(len(ratios))
+    ]
+
+
+def _state_width(keys: Keys, traits: Architecture) -> int:
+    """The widest activation of a recurrent block."""
+    if not traits.state:
+        return 0
+    if traits.state == "kda":
+        return 3 * keys("attention.head_count") * keys("kda.head_dim", _DEFAULT_HEAD_SIZE)
+    return _conv_width(keys) or 2 * keys("embedding_length")
+
+
+def _conv_width(keys: Keys) -> int:
+    return keys("ssm.inner_size") + 2 * keys("ssm.group_count") * keys("ssm.state_size")
+
+
+def _state_floats(keys: Keys, kind: str | None) -> int:
+    """llama_hparams::n_embd_r plus n_embd_s."""
+    width, taps = keys("embedding_length"), max(keys("ssm.conv_kernel", 4) - 1, 0)
+    heads = keys("attention.head_count")
+    match kind:
+        case "ssm":
+            return taps * _conv_width(keys) + keys("ssm.state_size") * keys("ssm.inner_size")
+        case "shortconv":
+            return width * max(keys("shortconv.l_cache") - 1, 0)
+        case "rwkv":
+            return width * (keys("token_shift_count", 2) + keys("wkv.head_size"))
+        case "kda":
+            head = keys("kda.head_dim", _DEFAULT_HEAD_SIZE)
+            return heads * head * (3 * taps + head)
+        case "linear":
+            return heads * keys("attention.key_length", _DEFAULT_HEAD_SIZE) ** 2
+        case "unknown":
+            return _guess_state_floats(keys)
+    return 0
+
+
+def _guess_state_floats(keys: Keys) -> int:
+    """The state size of an unknown architecture, by the formulas whose keys are in the header.
+
+    With no such key, assumes linear attention. Otherwise a hybrid would be treated as a plain
+    model, with checkpoints of size zero.
+    """
+    marker_keys = {
+        "ssm": "ssm.inner_size",
+        "kda": "kda.head_dim",
+        "shortconv": "shortconv.l_cache",
+        "rwkv": "wkv.head_size",
+    }
+    described = sum(_state_floats(keys, kind) for kind, key in marker_keys.items() if keys(key))
+    inner_width = max(keys("embedding_length"), keys("attention.head_count") * _DEFAULT_HEAD_SIZE)
+    return described or inner_width * _DEFAULT_HEAD_SIZE
+
+
+def _compressor_floats(ratio: int, width: int) -> int:
+    """The keys and scores of the tokens that are not compressed yet (llama_dsv4_comp_state)."""
+    overlap = 2 if ratio == _INDEXED_RATIO else 1
+    return 2 * (overlap * ratio) * (overlap * width)
+
+
+def _ngram_floats(keys: Keys) -> int:
+    """The history of the dilated convolution that follows an n-gram table."""
+    taps = max(keys("ple.conv_kernel") - 1, 0) * keys("ple.ngram_size")
+    return taps * keys("hyper_connection.count") * keys("embedding_length")

@@ -1,4 +1,4 @@
-"""Opens every file that a request names: on disk, on the hub or behind a URL."""
+"""Opens every file that the settings name: on disk, on the hub or at a URL."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from llamafit.text import without_credentials
 
 
 class _ShippedDraft(File):
-    """A draft file that came with -hf, and that no flag names."""
+    """A draft file that -hf fetches automatically, without a flag that names it."""
 
 
 class ModelFiles(NamedTuple):
@@ -39,7 +39,11 @@ class ModelFiles(NamedTuple):
 
     @property
     def paths(self) -> FilePaths:
-        """The local files. The server fetches what comes with a hub's model only by -hf."""
+        """The local files to pass to the server.
+
+        The model is omitted if its projector or draft is not downloaded yet, because the server
+        fetches those only with -hf.
+        """
         paths = {setting: file.path for setting, file in self._by_setting().items() if file.path}
         lacks_draft = isinstance(self.draft, _ShippedDraft) and self.draft.missing
         if lacks_draft or (self.projector and self.projector.missing):
@@ -48,7 +52,7 @@ class ModelFiles(NamedTuple):
 
 
 def wanted_model(settings: Settings) -> HubModel:
-    """Beside -hf, llama-server takes -m as the name of a file in the repository."""
+    """The model that -hf selects. With -hf, llama-server treats -m as a file in the repository."""
     automatic = settings.mmproj_auto and not (settings.mmproj or settings.mmproj_url)
     return read_hub_model(settings.hf_repo or "", settings.hf_file or settings.model, automatic)
 
@@ -86,7 +90,7 @@ def open_addons(
     if settings.hf_repo_draft:
         wanted = read_hub_model(settings.hf_repo_draft, settings.model_draft)
         repository = Repository(wanted.repo, hub_settings(settings, environment))
-        # A draft file comes before a whole model; with no --spec-type, one of any kind does.
+        # Prefer a draft file to a standalone model. Without --spec-type, accept any kind of draft.
         kinds = set(settings.spec_type) - {"none"} or set(FILE_PREFIXES)
         shipped = None if wanted.file else repository.choose_draft(wanted, kinds)
         files = files._replace(draft=repository.open(shipped or repository.choose(wanted).model))
@@ -99,7 +103,7 @@ def open_addons(
 
 
 def _split(lists: tuple[str, ...]) -> list[str]:
-    """A comma separates files, unless it is part of one's name."""
+    """Splits comma-separated paths, except where the comma is part of an existing file's name."""
     return [
         path for text in lists for path in ([text] if os.path.exists(text) else text.split(","))
     ]
@@ -108,7 +112,10 @@ def _split(lists: tuple[str, ...]) -> list[str]:
 def _open(
     path: str | None, url: str | None, settings: Settings, environment: Mapping[str, str]
 ) -> File:
-    """Beside a URL, the path is where the server keeps its download."""
+    """Opens a path or a URL.
+
+    If both are given, the path is where the server stores the download.
+    """
     if not url or (path and os.path.isfile(path)):
         return read_local(locate(path or ""))
     name = without_credentials(url)

@@ -1,4 +1,4 @@
-"""ggml's tensor types and quant names, as the `gguf` package has them.
+"""ggml's tensor types and quant names, from the `gguf` package.
 
 Importing `gguf` loads numpy and takes as long as a whole plan, so its tables are cached.
 """
@@ -35,7 +35,7 @@ def type_tables() -> TypeTables:
 
 
 def block_elements(type_name: str) -> int:
-    """How many values a type packs together."""
+    """The number of values in one quantization block of this type."""
     kinds = type_tables().tensor_types.values()
     return next((kind.block_elements for kind in kinds if kind.name == type_name), 1)
 
