@@ -1,1 +1,1 @@
-"""One resolved configuration in, bytes by place out. No I/O."""
+"""The memory model: computes the bytes that a configuration needs in each place. No I/O."""

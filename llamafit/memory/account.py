@@ -1,4 +1,4 @@
-"""Adds up what a placement takes on each device and on the host."""
+"""Adds up the memory that a placement needs on each device and on the host."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -11,24 +11,27 @@ from llamafit.memory.compute import compute_residual
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.loading import loads_tied_output_again
 from llamafit.memory.placement import DeviceRole, Placement, Usage, bytes_at
-from llamafit.memory.slices import Slices, role_with_shares
+from llamafit.memory.slices import Slices, role_when_sliced
 from llamafit.memory.snapshots import SlotSnapshot, size_snapshot
 from llamafit.model.addons import Encoder
 from llamafit.units import MIB
 
-_VOCABULARY_ENTRY_BYTES = 400  # fitted: a token's text, its merges and the tables that find them
+_VOCABULARY_ENTRY_BYTES = 400  # fitted: a token's text, its merges and their lookup tables
 _SAMPLER_ENTRY_BYTES = 12
 _CELL_RECORD_BYTES = 64  # a cell's position and sequences (llama_kv_cells)
 
 
 class _LayerSums(NamedTuple):
     kind: str
-    follows_layer: bool  # or else it stays on the host
+    follows_layer: bool  # False: it stays on the host
     before: list[int]  # running sums, as in `WeightLayout`
 
 
 class MemoryAccount:
-    """The sums for one configuration. The search and the final plan both use them."""
+    """The memory use of one configuration, for any placement of its layers.
+
+    Both the search and the final plan use it.
+    """
 
     def __init__(self, config: Configuration) -> None:
         self.config, self.layout = config, config.layout
@@ -36,7 +39,7 @@ class MemoryAccount:
         self._overheads: dict[tuple[str, DeviceRole], Usage] = {}
 
     def usage(self, placement: Placement) -> Usage:
-        """Everything but the checkpoints and the prompt cache."""
+        """Memory use by place and kind, except for the checkpoints and the prompt cache."""
         usage, config, layout = Usage(), self.config, self.layout
         self._add_layers(usage, HOST, 0, placement.first)
         self._add_layers(usage, HOST, placement.end, config.layer_count)
@@ -50,7 +53,7 @@ class MemoryAccount:
             ):
                 usage[device.name, kind] -= size
                 usage[HOST, kind] += size
-            role = role_with_shares(config, placement, roles[device.name])
+            role = role_when_sliced(config, placement, roles[device.name])
             usage.update(self.overhead(device, role))
         if placement.shares:
             usage.update(self._slices.moves(placement))
@@ -59,11 +62,11 @@ class MemoryAccount:
         if layout.tied and layout.output and not loads_tied_output_again(config, placement):
             usage[HOST, "weights"] -= layout.output.size_bytes
         usage.update(self._host_overhead(placement, roles[HOST]))
-        usage.update(self.settled)
+        usage.update(self.fixed_usage)
         return +usage
 
     def roles(self, placement: Placement) -> dict[str, DeviceRole]:
-        """Of each device in the placement, and of the host."""
+        """The role of each device in the placement, and of the host."""
         layer_count, main_gpu = self.config.layer_count, placement.main_gpu
         main_gpu_role = self.main_gpu_role(
             placement.first,
@@ -87,7 +90,7 @@ class MemoryAccount:
     def main_gpu_role(
         self, first: int, end: int, moves_experts: bool, moves_dense: bool
     ) -> DeviceRole:
-        """What the first GPU copies from the host, when layers `first` to `end` are offloaded."""
+        """What the main GPU copies from the host if layers `first` to `end` are offloaded."""
         config, layout = self.config, self.layout
         if not config.settings.op_offload:
             return DeviceRole(main_gpu=True)
@@ -106,17 +109,17 @@ class MemoryAccount:
 
     @cached_property
     def device_before(self) -> list[int]:
-        """Running sums of what the layers take on the device that has them."""
+        """Running sums of the bytes that each layer needs on its device."""
         rows = [sums.before for sums in self._layer_sums if sums.follows_layer]
         return [sum(column) for column in zip(*rows, strict=True)]
 
     def overhead(self, device: Device, role: DeviceRole) -> Usage:
-        """What a device takes beside its layers."""
+        """The memory that a device needs in addition to its layers."""
         if (device.name, role) not in self._overheads:
-            self._overheads[device.name, role] = self._find_overhead(device, role)
+            self._overheads[device.name, role] = self._compute_overhead(device, role)
         return self._overheads[device.name, role]
 
-    def _find_overhead(self, device: Device, role: DeviceRole) -> Usage:
+    def _compute_overhead(self, device: Device, role: DeviceRole) -> Usage:
         config, name, usage = self.config, device.name, Usage()
         if role.idle and not role.main_gpu:
             if self.settled_bytes(name):
@@ -132,28 +135,28 @@ class MemoryAccount:
         usage[name, "draft"] = self._drafting_bytes(device, role)
         if role.copied_bytes:
             usage[name, "kv"] = config.settings.moe_cache_mib * MIB
-        usage = self._corrected(usage, name, role)
-        later_bytes = late_graphs.device_bytes(config, self.caches, device, role)
-        usage[name, "scratch"] += max(later_bytes - usage[name, "compute"], 0)
+        usage = self._apply_correction(usage, name, role)
+        late_graph_bytes = late_graphs.device_bytes(config, self.caches, device, role)
+        usage[name, "scratch"] += max(late_graph_bytes - usage[name, "compute"], 0)
         if role.main_gpu and device.integrated and device.traits.has_vulkan_shaders:
             usage[name, "scratch"] += self._pinned_bytes
         return usage
 
     @cached_property
     def _pinned_bytes(self) -> int:
-        """The host's buffers for inputs and outputs, which count against a Vulkan iGPU's limit."""
+        """The host's input and output buffers, which count against a Vulkan iGPU's limit."""
         size = compute.host_bytes(self.config, DeviceRole(), runs_layers=False)
         size += outputs.buffer_bytes(self.config)
-        if self.config.uses_own_nextn:  # a draft file's own account has its buffers
+        if self.config.uses_own_nextn:  # a draft file's buffers are counted in its own account
             size *= 2
         return size
 
     def settled_bytes(self, place: str) -> int:
-        return bytes_at(self.settled, place)
+        return bytes_at(self.fixed_usage, place)
 
     @cached_property
-    def settled(self) -> Usage:
-        """What has its place however the layers are split."""
+    def fixed_usage(self) -> Usage:
+        """The memory whose place does not depend on how the layers are split."""
         usage = projector_usage(self.config)
         usage.update(self.layout.placed_bytes)
         if self.config.draft and not self.config.draft.follows_output:
@@ -162,11 +165,12 @@ class MemoryAccount:
 
     @cached_property
     def snapshot(self) -> SlotSnapshot:
-        own = self._draft_account
-        has_cache = own and not own.config.model.traits.borrows_cache
-        return size_snapshot(self.config, self.caches, own.snapshot if own and has_cache else None)
+        draft_account = self._draft_account
+        has_cache = draft_account and not draft_account.config.model.traits.borrows_cache
+        draft_snapshot = draft_account.snapshot if draft_account and has_cache else None
+        return size_snapshot(self.config, self.caches, draft_snapshot)
 
-    def _corrected(self, usage: Usage, place: str, role: DeviceRole) -> Usage:
+    def _apply_correction(self, usage: Usage, place: str, role: DeviceRole) -> Usage:
         for (where, kind), residual in self.config.correction.residuals.items():
             if where == place:
                 usage[place, kind] += residual
@@ -177,7 +181,7 @@ class MemoryAccount:
     @cached_property
     def _layer_sums(self) -> list[_LayerSums]:
         config, layout, caches = self.config, self.layout, self.caches
-        # Control vectors are summed into one f32 vector a block.
+        # Control vectors are summed into one f32 vector per block.
         vector_bytes = 4 * config.model.width if config.has_control_vectors else 0
         lora_before = [size + layer * vector_bytes for layer, size in enumerate(layout.lora_before)]
         return [
@@ -191,9 +195,9 @@ class MemoryAccount:
     @cached_property
     def _draft_before(self) -> list[int]:
         """Running sums of the state kept to undo a draft, and of the NextN blocks' cache."""
-        undo, own = self.caches.undo_before, self._draft_account
-        if own and self.config.uses_own_nextn:
-            return [sum(pair) for pair in zip(undo, own.caches.kv_before, strict=True)]
+        undo, draft_account = self.caches.undo_before, self._draft_account
+        if draft_account and self.config.uses_own_nextn:
+            return [sum(pair) for pair in zip(undo, draft_account.caches.kv_before, strict=True)]
         return undo
 
     def _add_layers(self, usage: Usage, place: str, start: int, end: int) -> None:
@@ -203,8 +207,8 @@ class MemoryAccount:
     def _host_overhead(self, placement: Placement, role: DeviceRole) -> Usage:
         config, usage = self.config, Usage()
         has_tensors = bool(placement.moved or self.layout.largest_placed_bytes)
-        gpu_takes_prompts = placement.main_gpu is not None and config.settings.op_offload
-        runs_layers = (role.output or placement.first > 0 or has_tensors) and not gpu_takes_prompts
+        gpu_runs_prompts = placement.main_gpu is not None and config.settings.op_offload
+        runs_layers = (role.output or placement.first > 0 or has_tensors) and not gpu_runs_prompts
         usage[HOST, "compute"] = compute.host_bytes(config, role, runs_layers)
         usage[HOST, "output"] = outputs.buffer_bytes(config)
         if role.output:
@@ -213,17 +217,17 @@ class MemoryAccount:
             usage[HOST, "scratch"] = scratch.blas_bytes(config)
         usage[HOST, "process"] = _process_bytes(config)
         usage[HOST, "draft"] = draft.handover_bytes(config)
-        if config.uses_own_nextn and (own := self._draft_account):
-            usage[HOST, "draft"] += compute.host_bytes(own.config, role, runs_layers)
+        if config.uses_own_nextn and (draft_account := self._draft_account):
+            usage[HOST, "draft"] += compute.host_bytes(draft_account.config, role, runs_layers)
             usage[HOST, "draft"] += usage[HOST, "output"]
         elif config.draft and config.draft.follows_output:
             devices = draft.devices_of(config, placement)
             usage[HOST, "draft"] += bytes_at(self._draft_file_usage(devices), HOST)
-        usage = self._corrected(usage, HOST, role)
-        later_bytes = late_graphs.host_bytes(
+        usage = self._apply_correction(usage, HOST, role)
+        late_graph_bytes = late_graphs.host_bytes(
             config, placement.first > 0 or not config.cache.offload
         )
-        usage[HOST, "scratch"] += max(later_bytes - usage[HOST, "compute"], 0)
+        usage[HOST, "scratch"] += max(late_graph_bytes - usage[HOST, "compute"], 0)
         return usage
 
     @cached_property
@@ -232,26 +236,28 @@ class MemoryAccount:
 
     @cached_property
     def _draft_account(self) -> "MemoryAccount | None":
-        own = draft.draft_configuration(self.config)
-        return MemoryAccount(own) if own else None
+        draft_account = draft.draft_configuration(self.config)
+        return MemoryAccount(draft_account) if draft_account else None
 
     def _drafting_bytes(self, device: Device, role: DeviceRole) -> int:
-        """What drafting adds to a device for the role that it has."""
-        config, own = self.config, self._draft_account
-        size = draft.tapped_bytes(config)
-        if own and config.uses_own_nextn and (role.output or role.copied_bytes):
-            role = role._replace(main_gpu=True)  # a context of its own prepares its own inputs
-            size += compute.device_bytes(own.config, own.caches, device, role)
-            size += scratch.device_bytes(own.config, device, role)
+        """The memory that drafting adds to a device with this role."""
+        config, draft_account = self.config, self._draft_account
+        size = draft.tapped_activation_bytes(config)
+        if draft_account and config.uses_own_nextn and (role.output or role.copied_bytes):
+            role = role._replace(main_gpu=True)  # the draft's context prepares its own inputs
+            size += compute.device_bytes(draft_account.config, draft_account.caches, device, role)
+            size += scratch.device_bytes(draft_account.config, device, role)
         if config.draft and config.draft.follows_output and role.output:
             size += bytes_at(self._draft_file_usage((device,)), device.name)
         return size
 
     def _draft_file_usage(self, devices: tuple[Device, ...]) -> Usage:
-        usage, config, own = Usage(), self.config, self._draft_account
-        if own and config.draft:
-            for placement in draft.draft_placements(own.config, config.draft, devices):
-                usage |= draft.as_draft(config, own.config, placement, own.usage(placement))
+        usage, config, draft_account = Usage(), self.config, self._draft_account
+        if draft_account and config.draft:
+            for placement in draft.draft_placements(draft_account.config, config.draft, devices):
+                usage |= draft.draft_usage(
+                    config, draft_account.config, placement, draft_account.usage(placement)
+                )
         return usage
 
 
@@ -270,14 +276,15 @@ def projector_usage(config: Configuration) -> Usage:
     projector, place = config.projector
     usage[place, "projector"] += projector.size_bytes
     for encoder in projector.encoders:
-        # Its backend has a scratch pool of its own, and the host holds the input's pixels.
+        # The projector's backend has its own scratch pool. The input's pixels are on the host.
         scratch_bytes = 2 * encoder.positions * (encoder.width + encoder.ffn_width)
-        usage[place, "projector"] += _compute_bytes(encoder, config.cache.flash) + scratch_bytes
+        compute_bytes = _encoder_compute_bytes(encoder, config.cache.flash)
+        usage[place, "projector"] += compute_bytes + scratch_bytes
         usage[HOST, "projector"] += 8 * encoder.positions * encoder.width
     return usage
 
 
-def _compute_bytes(encoder: Encoder, flash: bool) -> int:
+def _encoder_compute_bytes(encoder: Encoder, flash: bool) -> int:
     ffn = encoder.ffn_width * (3 if encoder.gated else 1)
     scores = 0 if flash else encoder.heads * encoder.positions
     masks = 6 * encoder.positions**2 if encoder.masked else 0

@@ -1,4 +1,4 @@
-"""The one input of the memory model: every setting resolved, whoever chose it."""
+"""The input of the memory model: every setting resolved, whether by the user or by llamafit."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from llamafit.model.addons import Projector
 from llamafit.model.shape import Model
 from llamafit.units import round_up
 
-CELL_PADDING = 256  # llama.cpp rounds every count of cells up to this
+CELL_PADDING = 256  # llama.cpp rounds every cell count up to a multiple of this
 
 
 class CacheSettings(NamedTuple):
@@ -26,17 +26,17 @@ class CacheSettings(NamedTuple):
     flash: bool = True
     swa_full: bool = False
     offload: bool = True
-    slot_context: int | None = None  # the most that one slot may take of a shared cache
+    slot_context: int | None = None  # maximum tokens per slot with unified KV
     shifts: bool = False  # --context-shift or --cache-reuse
 
     @property
     def streams(self) -> int:
-        """How many separate caches there are."""
+        """The number of separate KV caches."""
         return 1 if self.unified else self.slots
 
     @property
     def cells(self) -> int:
-        """Of one stream. Mirrors the constructor of llama_context."""
+        """The cells per stream. Mirrors the constructor of llama_context."""
         per_stream = round_up(self.context, CELL_PADDING) // self.streams
         return round_up(max(per_stream, 1), CELL_PADDING)
 
@@ -47,30 +47,30 @@ class CacheSettings(NamedTuple):
 
 
 class Speculation(NamedTuple):
-    """What drafting of any kind asks of the main model's context."""
+    """The settings of speculative decoding, for any kind of draft."""
 
-    tokens: int  # drafted at a time
+    tokens: int  # tokens drafted per step
     uses_own_nextn: bool  # MTP: a second context runs the model's NextN blocks
     rolls_back_state: bool  # a recurrent model keeps a state for each drafted token
-    loads_nextn: bool = False  # with MTP the model's NextN blocks load, even beside an MTP file
-    # Of the second context, which a draft file or the NextN blocks run in.
+    loads_nextn: bool = False  # with MTP the model's NextN blocks load, even with an MTP file
+    # Settings of the second context, which runs the draft file or the NextN blocks.
     type_k: str = "f16"
     type_v: str = "f16"
     ubatch: int | None = None  # None: the model's
     backend_sampling: bool = True
-    ngram_tokens: int = 0  # drafted at a time from the text itself, which keeps no state
+    ngram_tokens: int = 0  # tokens drafted per step from n-grams, which need no state
 
 
 class DraftSettings(NamedTuple):
-    """What a separate draft model does not inherit."""
+    """The settings that a separate draft model does not inherit from the main model."""
 
     model: Model
     devices: tuple[Device, ...]
     gpu_layers: int | None  # None: all
-    context: int | None  # None: a slot's
+    context: int | None  # None: the same as one slot
     overrides: tuple[Override, ...]
-    kind: str | None = None  # its --spec-type; None for a whole model
-    follows_output: bool = False  # goes to the device of the model's output; `devices` is empty
+    kind: str | None = None  # its --spec-type; None for a standalone model
+    follows_output: bool = False  # runs on the output layer's device; `devices` is empty
 
 
 class PlacedProjector(NamedTuple):
@@ -79,11 +79,11 @@ class PlacedProjector(NamedTuple):
 
 
 class ProbedGraph(NamedTuple):
-    """How far one probe found the compute buffer of one place from the formula."""
+    """The difference between a probed compute buffer and its estimate, for one place."""
 
     place: str
     pipelined: bool
-    duties: tuple[bool, ...]  # the rest of the place's role
+    role_flags: tuple[bool, ...]  # the other fields of the place's DeviceRole
     ubatch: int
     cache: CacheSettings
     residual_bytes: int
@@ -91,21 +91,21 @@ class ProbedGraph(NamedTuple):
 
 @dataclass(frozen=True)
 class ProbeCorrection:
-    """What probes showed that the header did not."""
+    """Corrections from probes to the estimates that are based on the GGUF header."""
 
     flash: bool = True  # False: the build turns flash attention off on these devices
     kv_scale: float = 1
-    # One slot's part of what does not grow with the context. When it is known it replaces the
-    # computed windows and recurrent state.
+    # The memory per slot that does not grow with the context. If known, it replaces the computed
+    # windows and recurrent state.
     state_bytes: int | None = None
-    # Of the weights and the caches in the last probe, by place and kind.
+    # Probed minus estimated bytes of the weights and caches in the last probe, by place and kind.
     residuals: Mapping[tuple[str, str], int] = field(default_factory=dict)
-    graphs: tuple[ProbedGraph, ...] = ()  # of equally like ones, the last counts
+    graphs: tuple[ProbedGraph, ...] = ()  # among equally similar probes, the last one is used
 
 
 @dataclass(frozen=True)
 class Configuration:
-    """A server as it would be started, but for where its layers go: that is the `Placement`."""
+    """Everything about a server's launch except where its layers go, which is the `Placement`."""
 
     model: Model
     build: Capabilities
@@ -114,10 +114,10 @@ class Configuration:
     ubatch: int = 512
     batch: int = 2048
     split_mode: str = "layer"
-    # The user's. Read here only those that llamafit never decides: the others have fields.
+    # The user's settings. Read only those that llamafit never decides: the others have fields here.
     settings: Settings = field(default_factory=Settings)
     paging: bool = False  # experts in RAM may be dropped and read from disk again
-    lazy_mode: str = "off"  # which tables stay on disk: `on` any, `auto` the large ones
+    lazy_mode: str = "off"  # which tables stay on disk: all with `on`, the large ones with `auto`
     overrides: tuple[Override, ...] = ()  # the user's; llamafit's own are in the placement
     speculation: Speculation | None = None
     draft: DraftSettings | None = None
@@ -148,6 +148,6 @@ class Configuration:
 
     @property
     def sampled_tokens(self) -> int:
-        """How many tokens' logits one step of generation reads, over all slots."""
+        """The number of tokens whose logits one generation step reads, over all slots."""
         drafted = self.speculation.tokens if self.speculation else 0
         return self.cache.slots * (1 + drafted)

@@ -1,4 +1,7 @@
-"""Drafting runs in a second context: that of a draft file, or of the model's own NextN blocks."""
+"""Memory for speculative decoding.
+
+Drafting runs in a second context, for either a draft file or the model's own NextN blocks.
+"""
 
 from dataclasses import replace
 
@@ -13,8 +16,8 @@ from llamafit.model import drafts
 from llamafit.model.shape import Model
 
 # Fitted to the resident size of servers with MTP, DFlash and EAGLE drafts, after a long prompt.
-_BATCH_COPIES = 4  # of one activation for a whole batch, on its way from the model to the draft
-_EAGLE_LOGIT_COPIES = 5  # of a micro-batch's logits, which its encoder makes room for
+_BATCH_COPIES = 4  # copies of a whole batch's activation, passed from the model to the draft
+_EAGLE_LOGIT_COPIES = 5  # copies of a micro-batch's logits that EAGLE's encoder allocates
 
 _NOT_INHERITED = (
     Settings.embeddings,
@@ -25,7 +28,10 @@ _NOT_INHERITED = (
 
 
 def draft_configuration(main: Configuration) -> Configuration | None:
-    """Mirrors common_base_params_to_speculative: whatever is not named here is inherited."""
+    """The configuration of the draft's context, or None if there is none.
+
+    Mirrors common_base_params_to_speculative: every setting that is not named here is inherited.
+    """
     draft, speculation = main.draft, main.speculation
     if not speculation or not (draft or speculation.uses_own_nextn):
         return None
@@ -36,7 +42,7 @@ def draft_configuration(main: Configuration) -> Configuration | None:
     drafts_a_block = draft is not None and draft.kind in (drafts.DFLASH, drafts.DSPARK)
     return replace(
         main,
-        model=_running_model(main),
+        model=_draft_model(main),
         machine=replace(main.machine, blas=False),  # the main model's scratch serves both
         cache=cache,
         ubatch=min(speculation.ubatch or main.ubatch, main.batch),
@@ -51,13 +57,13 @@ def draft_configuration(main: Configuration) -> Configuration | None:
     )
 
 
-def _running_model(main: Configuration) -> Model:
+def _draft_model(main: Configuration) -> Model:
     if not main.draft:
         return drafts.nextn_part(main.model)
     model = main.draft.model
     if main.draft.kind == drafts.MTP:
         return drafts.nextn_part(model)
-    return drafts.with_output_of(model, main.model) if drafts.borrows_output(model) else model
+    return drafts.add_borrowed_output(model, main.model) if drafts.borrows_output(model) else model
 
 
 def _cache_types(main: Configuration, speculation: Speculation) -> tuple[str, str]:
@@ -71,22 +77,25 @@ def _cache_types(main: Configuration, speculation: Speculation) -> tuple[str, st
 
 
 def needs_output_device(draft: Model) -> bool:
-    """Whether it computes on tensors of its model, and aborts without their device."""
+    """Whether the draft uses tensors of the main model, and so aborts without their device."""
     return draft.traits.borrows_cache or drafts.borrows_output(draft)
 
 
 def first_joined_layer(config: Configuration) -> int:
-    """The layers from this one to the output have to be on one device, for the draft's sake."""
+    """The first of the layers that the draft needs on one device, together with the output."""
     blocks = config.model.blocks
     if config.draft and config.draft.model.traits.borrows_cache:
-        return drafts.first_cache_read(config.model)
+        return drafts.first_borrowed_cache_block(config.model)
     if config.uses_own_nextn:
         return next((index for index, block in enumerate(blocks) if block.nextn), len(blocks))
     return len(blocks)
 
 
 def may_hold_output(config: Configuration, device: Device) -> bool:
-    """With --device-draft, the tensors that the draft borrows have to be on one of those named."""
+    """Whether the output layer may go on this device.
+
+    With --device-draft, tensors that the draft shares must be on one of the devices that it names.
+    """
     draft = config.draft
     if not draft or not draft.devices or not needs_output_device(draft.model):
         return True
@@ -94,7 +103,7 @@ def may_hold_output(config: Configuration, device: Device) -> bool:
 
 
 def devices_of(config: Configuration, placement: Placement) -> tuple[Device, ...]:
-    """Those that a draft file runs on."""
+    """The devices that a draft file runs on."""
     if not config.draft or not config.draft.follows_output:
         return config.draft.devices if config.draft else ()
     joined = first_joined_layer(config)
@@ -104,18 +113,23 @@ def devices_of(config: Configuration, placement: Placement) -> tuple[Device, ...
 def draft_placements(
     config: Configuration, draft: DraftSettings, devices: tuple[Device, ...]
 ) -> list[Placement]:
-    """Spread over several devices, it is counted whole on each: its split follows the model's."""
+    """One placement per device, each with the whole draft.
+
+    This is an upper bound, since the draft's real split follows that of the main model.
+    """
     first, end = offloaded_range(config, draft.gpu_layers)
     pipelined = len(devices) > 1 and first == 0
     placements = [Placement((device,), (end - first,), first, (), pipelined) for device in devices]
     return placements or [without_gpus(config)]
 
 
-def as_draft(main: Configuration, own: Configuration, placement: Placement, usage: Usage) -> Usage:
-    """What a draft file adds to its model, from the tally that it would have as a server."""
-    has_output = placement.first < placement.end == own.layer_count
+def draft_usage(
+    main: Configuration, draft_config: Configuration, placement: Placement, usage: Usage
+) -> Usage:
+    """The memory that a draft file adds, given the `usage` that it would have as its own server."""
+    has_output = placement.first < placement.end == draft_config.layer_count
     output = (placement.devices[-1].name if has_output else HOST), "compute"
-    usage[output] = max(usage[output], _head_graph_bytes(main, own, placement.pipelined))
+    usage[output] = max(usage[output], _head_graph_bytes(main, draft_config, placement.pipelined))
     contexts = main.cache.slots if main.build.has_draft_context_per_slot else 1
     added = Usage()
     for (place, kind), size in usage.items():
@@ -123,33 +137,38 @@ def as_draft(main: Configuration, own: Configuration, placement: Placement, usag
             added[place, "draft"] += size - main.machine.assumptions.process_bytes
         elif kind == "weights":
             added[place, "draft"] += size
-        elif kind != "driver" and not (kind == "kv" and own.model.traits.borrows_cache):
+        elif kind != "driver" and not (kind == "kv" and draft_config.model.traits.borrows_cache):
             added[place, "draft"] += size * contexts
     return added
 
 
-def _head_graph_bytes(main: Configuration, own: Configuration, pipelined: bool) -> int:
-    """DFlash, DSpark and EAGLE reserve logits for a whole micro-batch. Backend sampling then
-    reserves the graph again with a copy of them, which the server's own --fit does not see."""
-    if not own.model.tapped_layers:
+def _head_graph_bytes(main: Configuration, draft_config: Configuration, pipelined: bool) -> int:
+    """The compute buffer of a DFlash, DSpark or EAGLE draft, or 0 for other kinds.
+
+    These reserve logits for a whole micro-batch. Backend sampling then reserves the graph again
+    with a copy of them, which the server's own --fit does not count.
+    """
+    if not draft_config.model.tapped_layers:
         return 0
-    vocabulary, output = own.model.vocabulary, own.layout.output
+    vocabulary, output = draft_config.model.vocabulary, draft_config.layout.output
     rows = 2 * vocabulary if main.speculation and main.speculation.backend_sampling else vocabulary
-    if output and output.shape[-1] < vocabulary:  # a short vocabulary is spread over the whole one
+    if output and output.shape[-1] < vocabulary:  # a reduced vocabulary is expanded to the full one
         rows += output.shape[-1]
-    inputs = compute.host_bytes(own, DeviceRole(pipelined=pipelined), runs_layers=False)
-    return 4 * own.ubatch * rows + inputs
+    inputs = compute.host_bytes(draft_config, DeviceRole(pipelined=pipelined), runs_layers=False)
+    return 4 * draft_config.ubatch * rows + inputs
 
 
-def tapped_bytes(config: Configuration) -> int:
-    """On a device: the first request reserves the model's graph again, and keeps in it the
-    activations that the draft reads."""
+def tapped_activation_bytes(config: Configuration) -> int:
+    """Device memory for the main model's activations that the draft reads.
+
+    The first request reserves the main model's graph again, to keep them.
+    """
     tapped_layers = config.draft.model.tapped_layers if config.draft else 0
     return tapped_layers * 4 * config.ubatch * config.model.width
 
 
 def handover_bytes(config: Configuration) -> int:
-    """In RAM: the model's activations for a whole batch, and their copies for the draft."""
+    """RAM for the main model's activations for a whole batch, and their copies for the draft."""
     kind = config.draft.kind if config.draft else None
     if not (kind or config.uses_own_nextn):
         return 0

@@ -1,7 +1,7 @@
-"""Graphs that the server first builds while it answers, and that may outgrow its compute buffer.
+"""Graphs that the server builds only while serving, and that may outgrow its compute buffer.
 
-The buffer is then freed and a larger one is allocated, so only the difference is new. If that
-allocation fails, the server crashes.
+The server then frees the buffer and allocates a larger one, so only the difference is extra memory.
+If that allocation fails, the server crashes.
 """
 
 from dataclasses import replace
@@ -14,13 +14,13 @@ from llamafit.memory.configuration import Configuration
 from llamafit.memory.outputs import embeds_without_logits, logit_rows, only_embeds
 from llamafit.memory.placement import DeviceRole
 
-_POSITION_BYTES = 4  # how far each cell is shifted
+_POSITION_BYTES = 4  # per cell: the distance to shift it
 
 
 def device_bytes(
     config: Configuration, caches: CacheSizes, device: Device, role: DeviceRole
 ) -> int:
-    """The largest such graph, or 0."""
+    """The size of the largest such graph on a device, or 0."""
     sizes = [0]
     if config.cache.offload and not role.idle:
         sizes.append(_shift_bytes(config, role, on_vulkan=device.traits.has_vulkan_shaders))
@@ -30,7 +30,7 @@ def device_bytes(
         # An encoder reserves for one context, and later joins several inputs in a micro-batch.
         sizes.append(compute.device_bytes(config, caches, device, role))
     if role.computes_logits and embeds_without_logits(config) and not only_embeds(config):
-        # The first request for text brings back the logits of a whole micro-batch.
+        # The first text request needs the logits of a whole micro-batch again.
         with_logits = replace(config, build=replace(config.build, pooling_skips_logits=False))
         sizes.append(compute.device_bytes(with_logits, caches, device, role))
     return max(sizes)
@@ -46,8 +46,11 @@ def host_bytes(config: Configuration, has_cache: bool) -> int:
 def _below_vulkan_limit_bytes(
     config: Configuration, caches: CacheSizes, device: Device, role: DeviceRole
 ) -> int:
-    """The server reserves for its largest graph, whose oversized operations are left to the CPU.
-    A smaller graph then runs them on the GPU."""
+    """The size of a graph that is just small enough to run entirely on Vulkan.
+
+    The server reserves for its largest graph, in which oversized operations fall back to the CPU. A
+    smaller graph runs them on the GPU, and so can need more VRAM.
+    """
     if vulkan.attention_falls_to_cpu(config):
         context = vulkan.most_cells_without_flash(config.model, config.ubatch)
         shorter = replace(config, cache=config.cache._replace(context=context, unified=True))
@@ -65,12 +68,15 @@ def can_shift(config: Configuration) -> bool:
     if not cache.shifts or not model.has_kv or config.projector:
         return False
     has_short_window = model.window and window_cells(config) < cache.cells
-    # Qwen's hybrids have positions of several axes, or turn only a small part of each head.
+    # Qwen's hybrids have multi-axis positions, or rotate only a small part of each head.
     return not has_short_window and model.traits.recurrent != "interval"
 
 
 def _shift_bytes(config: Configuration, role: DeviceRole, on_vulkan: bool = False) -> int:
-    """A shift turns one block's K at a time, as f32 if it is quantized (build_rope_shift)."""
+    """The graph of a K-shift, which rotates one block at a time, as f32 if K is quantized.
+
+    Mirrors build_rope_shift.
+    """
     model, cache = config.model, config.cache
     if not is_quantized(cache.type_k) or not can_shift(config):
         return 0
@@ -81,8 +87,8 @@ def _shift_bytes(config: Configuration, role: DeviceRole, on_vulkan: bool = Fals
     f32_bytes, quantized_bytes = 4 * elements, elements * bytes_of_32(cache.type_k) // 32
     f32_copies = 2 if config.build.rotates_quantized_cache else 1
     size = f32_copies * f32_bytes + _POSITION_BYTES * cache.cells * cache.streams
-    if on_vulkan and not role.pipelined:  # measured: twice as many, which a pipeline's sum covers
-        size += f32_copies * f32_bytes
+    if on_vulkan and not role.pipelined:
+        size += f32_copies * f32_bytes  # measured; the pipeline's term below already covers it
     # At a boundary between two cards, the steps of one block's shift alternate between them.
     if role.pipelined:
         passed_bytes = (2 * f32_copies - 1) * f32_bytes + quantized_bytes

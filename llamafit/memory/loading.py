@@ -1,4 +1,4 @@
-"""How the weights that stay in RAM are held: as the file's pages, or as a copy."""
+"""How weights in RAM are loaded: mapped from the file, or copied, pinned or repacked."""
 
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.placement import Placement
@@ -20,34 +20,43 @@ def is_mapped(config: Configuration, placement: Placement) -> bool:
 
 
 def metal_needs_copy(config: Configuration, placement: Placement) -> bool:
-    """Earlier builds hand Metal the file from its first tensor to its last, host ones too."""
+    """Whether Metal needs mmap off to leave tensors on the host.
+
+    Earlier builds give Metal the whole range from its first tensor to its last, host ones included.
+    """
     overridden = bool(placement.moved or config.overrides)
     wraps_file = any(device.traits.wraps_mapped_file for device in placement.devices)
     return wraps_file and overridden and not config.build.maps_exact_ranges
 
 
 def may_pin_weights(config: Configuration, placement: Placement, size_bytes: int) -> bool:
-    """Whether the driver has room for so many weights in pinned RAM.
+    """Whether the driver has room for this many bytes of weights in pinned RAM.
 
-    amdgpu's GTT is half of RAM by default. Past that, ggml-vulkan puts them on the card.
+    amdgpu's GTT is half of RAM by default. Beyond that, ggml-vulkan puts the weights on the card.
     """
     main_gpu = placement.main_gpu
     if not main_gpu or not main_gpu.traits.has_vulkan_shaders:
         return True
-    if main_gpu.integrated:  # they would come out of its own limit
+    if main_gpu.integrated:  # they would count against the iGPU's own limit
         return False
     return size_bytes <= (main_gpu.gtt_bytes or config.machine.ram_total_bytes // 2) * _GTT_SHARE
 
 
 def may_repack(config: Configuration, placement: Placement) -> bool:
-    """Mirrors make_cpu_buft_list: a GPU's pinned buffer comes before the repacked one."""
+    """Whether the CPU may repack weights.
+
+    In make_cpu_buft_list a GPU's pinned buffer has priority.
+    """
     has_pinned_buffer = any(device.traits.has_pinned_buffer for device in placement.devices)
     settings = config.settings
     return settings.repack is not False and (settings.no_host or not has_pinned_buffer)
 
 
 def loads_tied_output_again(config: Configuration, placement: Placement) -> bool:
-    """A tied output layer on the host shares the embedding, unless its buffer differs."""
+    """Whether a tied output layer needs its own copy of the embedding.
+
+    On the host it shares the embedding's memory, unless their buffer types differ.
+    """
     if placement.first < placement.end == config.layer_count:
         return True
     if may_repack(config, placement):
@@ -59,7 +68,7 @@ def loads_tied_output_again(config: Configuration, placement: Placement) -> bool
 
 
 def mapped_bytes(config: Configuration, placement: Placement, host_weight_bytes: int) -> int:
-    """The part of the host's weights that is pages of the file."""
+    """The part of the host's weights that is mapped from the file."""
     if not is_mapped(config, placement):
         return 0
     if may_repack(config, placement) and not config.paging:
@@ -68,7 +77,7 @@ def mapped_bytes(config: Configuration, placement: Placement, host_weight_bytes:
 
 
 def pageable_bytes(config: Configuration, placement: Placement) -> int:
-    """The host's experts, if they are pages of the file that the system may drop."""
+    """The size of the experts in RAM, if they are mapped and the OS may page them out; else 0."""
     settings, layout = config.settings, config.layout
     repacked = settings.repack and may_repack(config, placement)
     if settings.locks_weights or repacked or not is_mapped(config, placement):

@@ -1,4 +1,4 @@
-"""Where the layers go, and the sums of bytes that follow from it."""
+"""Where the layers go (`Placement`), each device's role, and memory use by place (`Usage`)."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -21,9 +21,9 @@ class Placement(NamedTuple):
     devices: tuple[Device, ...]
     counts: tuple[int, ...]
     first: int
-    moved: tuple[MovableTensor, ...] = ()  # taken from their device to the host by an override
+    moved: tuple[MovableTensor, ...] = ()  # tensors that an override moves from their device to RAM
     pipelined: bool = False
-    # With -sm row or tensor, --tensor-split: each device has its share of every layer's slices.
+    # --tensor-split under -sm row or tensor: each device's share of every layer.
     shares: tuple[float, ...] = ()
 
     @property
@@ -37,7 +37,7 @@ class Placement(NamedTuple):
 
     @property
     def busy_device_count(self) -> int:
-        """Of the devices that hold layers, or slices of them."""
+        """The number of devices that hold layers, or slices of them."""
         return len([part for part in self.shares or self.counts if part])
 
     def ranges(self) -> list[tuple[Device, int, int]]:
@@ -49,13 +49,13 @@ class Placement(NamedTuple):
 
 
 class DeviceRole(NamedTuple):
-    """What a device does besides running its own layers, as far as it changes its buffers."""
+    """The parts of a device's job, other than running its layers, that affect its buffer sizes."""
 
     main_gpu: bool = False
     idle: bool = False  # has no layers
     output: bool = False  # holds the output layer
     pipelined: bool = False
-    # For long prompts the lead does the host's work too, on copies of the host's tensors.
+    # For long prompts the main GPU also does the host's work, on copies of the host's tensors.
     copied_bytes: int = 0
     copies_cache: bool = False
     copies_output: bool = False
@@ -66,7 +66,7 @@ class DeviceRole(NamedTuple):
 
 
 def ram_weight_bytes(config: Configuration, placement: Placement) -> int:
-    """Weights that are read on the host for each token, or would be on a GPU."""
+    """The weights in RAM that a fully offloaded plan would have on a GPU."""
     layout = config.layout
     on_devices = layout.size_before[placement.end] - layout.size_before[placement.first]
     moved = sum(tensor.size_bytes for tensor in placement.moved)

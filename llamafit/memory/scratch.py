@@ -1,7 +1,8 @@
-"""The pool that llama.cpp grows as it runs and never logs (ggml_cuda_pool_vmm).
+"""The scratch pool that llama.cpp grows as it runs and never logs (ggml_cuda_pool_vmm).
 
-CUDA and ROCm have it, and SYCL keeps one of a like size. Vulkan's is in `vulkan.py`, and Metal's is
-in its compute buffer.
+It holds the kernels' temporary results, and weights that are converted to floats because the device
+has no kernel for their type. CUDA and ROCm have this pool, and SYCL has one of similar size.
+Vulkan's is in `vulkan.py`, and Metal's is part of its compute buffer.
 """
 
 import math
@@ -15,7 +16,6 @@ from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.memory import vulkan
 from llamafit.memory.compute import attended_cells, f16_cache_copy_bytes
 from llamafit.memory.configuration import CELL_PADDING, Configuration
-from llamafit.memory.conversion import conversion_bytes, sliced_conversion_bytes
 from llamafit.memory.outputs import logit_rows
 from llamafit.memory.placement import DeviceRole
 from llamafit.model.header import Tensor
@@ -29,31 +29,46 @@ _WIDE_ATTENTION_FIXUP_BYTES = 36 * MIB  # for heads such as MLA's and Gemma 4's
 _WIDE_HEAD = 512
 _LAYER_MATRICES = ("blk.", "per_layer_model_proj.")
 _NEXTN_VOCABULARY = (".nextn.embed_tokens.weight", ".nextn.shared_head_head.weight")
-# Without virtual memory management (ggml_cuda_pool_leg), a buffer is 5% larger than it needs to be,
-# and is kept when it is outgrown.
+# Without virtual memory management (ggml_cuda_pool_leg), each buffer is 5% larger than requested,
+# and is not freed when it is outgrown.
 _LOOK_AHEAD = 1.05
 # Where flash attention uses its tile kernel (ggml_cuda_get_best_fattn_kernel).
 _AMD_WITHOUT_MATRIX_CORES = re.compile(r"gfx(8..|90[0-79c]|10..)")
 _RDNA_WITH_MATRIX_CORES = ("gfx11", "gfx12")
 _WIDEST_RDNA_HEAD = 256
-_TENSOR_CORES_FROM = (7, 0)
 # Fitted: that kernel holds up to this many partial copies of attention's result.
 _PARTIAL_RESULTS, _WIDE_PARTIAL_RESULTS = 4, 2
-# Fitted: on cards after the first, the real compute buffer exceeds the probe's by up to this many.
+# Fitted: after the first card, the real compute buffer exceeds the probe's by this many at most.
 _UNPROBED_ACTIVATIONS = 2
 # From this compute capability on, cuBLAS gets 32 MiB of workspace. The driver's figure covers 4.
 _LARGE_WORKSPACE_FROM = (9, 0)
 _LARGE_WORKSPACE_BYTES = 28 * MIB
-# Fitted to -sm row: a card holds another's input as f32 and as q8_1, and its slice of the result.
+# Fitted to -sm row: a card holds another card's input as f32 and q8_1, and its part of the result.
 _ROW_SPLIT_BYTES_PER_VALUE = 6
 # Assumed for -sm tensor: what a library such as NCCL keeps on each card. Simulated cards have none.
 _COLLECTIVE_BYTES = 256 * MIB
 
+# When weights are converted to floats
+_MAX_VECTOR_ROWS = 8  # up to this many rows, every type has a kernel on every card
+_NO_INTEGER_KERNEL = ("IQ1_M", "TQ1_0", "TQ2_0")
+# Compute capabilities
+_DEFAULT_CAPABILITY = (8, 0)  # assumed for an unknown card; every build has kernels from here on
+_INTEGER_TENSOR_CORES = (7, 5)
+_F16_TENSOR_CORES = (7, 0)
+_INTEGER_DOT_PRODUCT = (6, 1)
+_P100 = (6, 0)  # the only older card with fast f16
+_MAX_DOT_PRODUCT_ROWS = 63  # beyond this, f16 tensor cores are preferred
+# ROCm targets. Any other target is assumed to convert every weight in a large batch.
+_AMD_WITHOUT_DOT_PRODUCT = ("gfx900", "gfx902", "gfx904", "gfx909", "gfx90c")
+_AMD_THAT_NEVER_CONVERTS = ("gfx906", "gfx10", "gfx12")
+_AMD_WITH_BF16 = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+_RDNA3_CONVERTS = ("Q2_K", "Q6_K", "IQ2_XS", "IQ2_S")
+
 
 class _WidestMatrices(NamedTuple):
-    """The widest weights, by the way in which CUDA multiplies them."""
+    """The widest weight matrices, grouped by how CUDA multiplies them."""
 
-    quantized_input: int  # padded, and times the experts used
+    quantized_input: int  # padded, and multiplied by the number of experts used
     float_widths: int  # input plus output
     widths: int  # of any plain matrix
     distinct: tuple[Tensor, ...]  # one of each type and size
@@ -73,11 +88,11 @@ def device_bytes(config: Configuration, device: Device, role: DeviceRole) -> int
 
 
 def _pool_bytes(config: Configuration, device: Device, role: DeviceRole) -> int:
-    matrices = _matrix_needs(config.model, config.build, device, config.ubatch)
-    needs = [*matrices, _attention_bytes(config, device)]
+    matrices = _matrix_scratch_sizes(config.model, config.build, device, config.ubatch)
+    sizes = [*matrices, _attention_bytes(config, device)]
     if role.computes_logits and not slices_rows(config):
-        needs.append(_output_bytes(config, device))
-    size = max(needs) if device.vmm else int(sum(needs) * _LOOK_AHEAD)
+        sizes.append(_output_bytes(config, device))
+    size = max(sizes) if device.vmm else int(sum(sizes) * _LOOK_AHEAD)
     if device.capability and device.capability >= _LARGE_WORKSPACE_FROM:
         size += _LARGE_WORKSPACE_BYTES
     return size
@@ -88,24 +103,24 @@ def slices_rows(config: Configuration) -> bool:
 
 
 def sliced_bytes(config: Configuration) -> int:
-    """The weights that -sm row converts, of which each card takes its share.
+    """The weights that -sm row converts to floats, summed over all cards.
 
-    Every card's layers have a pool of their own on each card, and one of those has the output.
+    On each card there is a separate pool for every card's layers. One of them also has the output.
     """
     if not slices_rows(config):
         return 0
     matrices, output = _widest_matrices(config.model).distinct, config.layout.output
     block_bytes = max(
-        (sliced_conversion_bytes(config, t, config.ubatch) for t in matrices), default=0
+        (_sliced_conversion_bytes(config, t, config.ubatch) for t in matrices), default=0
     )
     output_bytes = 0
     if output and len(output.shape) > 1:
-        output_bytes = sliced_conversion_bytes(config, output, logit_rows(config))
+        output_bytes = _sliced_conversion_bytes(config, output, logit_rows(config))
     return (len(config.machine.devices) - 1) * block_bytes + max(block_bytes, output_bytes)
 
 
 def blas_bytes(config: Configuration) -> int:
-    """The BLAS backend expands each weight to f32 before it multiplies a long prompt by it."""
+    """The BLAS backend's buffer: it converts each weight to f32 to process a long prompt."""
     if not config.machine.blas:
         return 0
     matrices = _widest_matrices(config.model).distinct
@@ -113,11 +128,11 @@ def blas_bytes(config: Configuration) -> int:
 
 
 @lru_cache(maxsize=256)
-def _matrix_needs(
+def _matrix_scratch_sizes(
     model: Model, build: Capabilities, device: Device, tokens: int
 ) -> tuple[int, ...]:
     matrices = _widest_matrices(model)
-    converted = {conversion_bytes(build, device, t, tokens) for t in matrices.distinct}
+    converted = {_conversion_bytes(build, device, t, tokens) for t in matrices.distinct}
     return (
         9 * tokens * matrices.quantized_input // 8 + _MATRIX_FIXUP_BYTES,  # as q8_1: 36 bytes to 32
         2 * tokens * matrices.float_widths,
@@ -126,35 +141,35 @@ def _matrix_needs(
 
 
 def _output_bytes(config: Configuration, device: Device) -> int:
-    """The output weight is the largest by far, but is mostly multiplied by a few tokens."""
+    """The scratch for the output matrix. It is by far the largest, but usually gets few tokens."""
     output, rows = config.layout.output, logit_rows(config)
     if not output or len(output.shape) < 2:
         return 0
     size = 2 * rows * sum(output.shape) if output.type in ("F16", "BF16") else 0
-    return max(size, conversion_bytes(config.build, device, output, rows))
+    return max(size, _conversion_bytes(config.build, device, output, rows))
 
 
 def _exchange_bytes(config: Configuration) -> int:
-    """What the cards hand each other when they share every layer."""
+    """The buffers for data that the cards exchange under -sm row or -sm tensor."""
     model, cards = config.model, len(config.machine.devices)
     if slices_rows(config):
         blocks = _ROW_SPLIT_BYTES_PER_VALUE * config.ubatch * _widest_matrices(model).widths
         return (cards - 2) * blocks + max(blocks, 4 * logit_rows(config) * model.vocabulary)
     if config.split_mode == "tensor" and cards > 1:
-        # Partial sums are added in rounds of pairs, each with a buffer of its own.
+        # Partial sums are added pairwise in rounds, and each round has its own buffer.
         sums = math.ceil(math.log2(cards)) * 4 * config.ubatch * model.width
         return sums + _COLLECTIVE_BYTES
     return 0
 
 
 def _attention_bytes(config: Configuration, device: Device) -> int:
-    """This part grows as the context fills."""
+    """The scratch for attention, which grows as the context fills."""
     cells, growing = attended_cells(config), 0
     if not config.cache.flash:
-        growing = 2 * config.model.most_heads * config.ubatch * cells
+        growing = 2 * config.model.max_heads * config.ubatch * cells
     elif not config.build.reserves_f16_cache_copy:
         growing = f16_cache_copy_bytes(config)
-    if not device.vmm and not _may_drop_outgrown(config, device):
+    if not device.vmm and not _may_free_outgrown(config, device):
         growing = growing * _outgrown_cells(cells) // max(cells, 1)
     is_wide = any(block.head_k >= _WIDE_HEAD for block in config.model.attention)
     fixup_bytes = _WIDE_ATTENTION_FIXUP_BYTES if is_wide else _ATTENTION_FIXUP_BYTES
@@ -172,26 +187,27 @@ def _partial_result_bytes(config: Configuration, device: Device) -> int:
 
 def _uses_tile_kernel(device: Device, block: Block) -> bool:
     if device.target is None:
-        return device.capability is not None and device.capability < _TENSOR_CORES_FROM
+        return device.capability is not None and device.capability < _F16_TENSOR_CORES
     if device.target.startswith(_RDNA_WITH_MATRIX_CORES):
         shares_kv_heads = 0 < block.kv_heads < block.heads
         return block.head_k > _WIDEST_RDNA_HEAD or not shares_kv_heads
     return bool(_AMD_WITHOUT_MATRIX_CORES.fullmatch(device.target))
 
 
-def _may_drop_outgrown(config: Configuration, device: Device) -> bool:
-    """Newer builds free outgrown buffers, but only once the card is full and an allocation fails.
+def _may_free_outgrown(config: Configuration, device: Device) -> bool:
+    """Whether the plan may rely on outgrown buffers being freed.
 
-    That is relied on only for a context that the user gave, on a card that the server may fill.
-    Windows' drivers fail no allocation, but spill to RAM.
+    Newer builds free them, but only once the card is full and an allocation fails. So rely on it
+    only for a context that the user gave, on a card that the server may fill. On Windows no
+    allocation fails: the driver spills to RAM instead.
     """
     may_fill_card = not (device.limited or device.integrated or device.reserved_bytes)
-    drops = config.build.drops_outgrown_scratch and not config.machine.is_windows
-    return drops and may_fill_card and config.context_is_given
+    frees = config.build.drops_outgrown_scratch and not config.machine.is_windows
+    return frees and may_fill_card and config.context_is_given
 
 
 def _outgrown_cells(cells: int) -> int:
-    """The sum of what all buffers were needed for, as the context filled by the smallest steps."""
+    """The total cells of all buffers ever allocated, if the context fills in the smallest steps."""
     size = total = 0
     while size < cells:
         needed = round_up(size + 1, CELL_PADDING)
@@ -221,3 +237,62 @@ def _widest_matrices(model: Model) -> _WidestMatrices:
         elif type_name != "F32":
             floats = max(floats, (shape[0] + shape[1]) * float_copies * uses)
     return _WidestMatrices(quantized, floats, widths, tuple(distinct.values()))
+
+
+def _conversion_bytes(build: Capabilities, device: Device, weight: Tensor, rows: int) -> int:
+    """The bytes of a weight that is converted to floats, with its input and result; else 0."""
+    if rows <= _MAX_VECTOR_ROWS or not _is_converted(build, device, weight.type, rows):
+        return 0
+    inputs, results = weight.shape[:2]
+    if weight.type == "BF16" or not _has_fast_f16(device):
+        return 4 * inputs * results  # the activations are f32 already
+    return 2 * (inputs * results + rows * (inputs + results))
+
+
+def _sliced_conversion_bytes(config: Configuration, weight: Tensor, rows: int) -> int:
+    """The conversion buffer with -sm row, summed over all cards. Slices always convert to f32."""
+    if is_quantized(weight.type):  # all cards use the least capable card's kernel
+        devices = config.machine.devices if rows > _MAX_VECTOR_ROWS else ()
+        is_converted = any(_is_converted(config.build, d, weight.type, rows) for d in devices)
+    else:
+        is_converted = weight.type != "F32"
+    return 4 * weight.shape[0] * weight.shape[1] if is_converted else 0
+
+
+def _has_fast_f16(device: Device) -> bool:
+    capability = device.capability or _DEFAULT_CAPABILITY
+    return capability >= _F16_TENSOR_CORES or capability == _P100
+
+
+def _has_fast_bf16(device: Device) -> bool:
+    if device.target:
+        return device.target.startswith(_AMD_WITH_BF16)
+    return (device.capability or _DEFAULT_CAPABILITY) >= _DEFAULT_CAPABILITY
+
+
+def _is_converted(build: Capabilities, device: Device, type_name: str, rows: int) -> bool:
+    """Whether the device has no kernel for this weight type, and so converts it to floats first.
+
+    That depends on the card, on the cards that the build was compiled for, and on how many tokens
+    are multiplied at once (ggml_cuda_should_use_mmq).
+    """
+    capability = device.capability or _DEFAULT_CAPABILITY
+    if not is_quantized(type_name):
+        slow_f16 = type_name == "F16" and not _has_fast_f16(device)
+        return slow_f16 or (type_name == "BF16" and not _has_fast_bf16(device))
+    if type_name in _NO_INTEGER_KERNEL or build.forces_cublas:
+        return True
+    if device.target in _AMD_WITHOUT_DOT_PRODUCT:
+        return True
+    if device.target and device.target.startswith(_AMD_THAT_NEVER_CONVERTS):
+        return False
+    if device.target and device.target.startswith("gfx11") and type_name not in _RDNA3_CONVERTS:
+        return False
+    if not device.traits.has_integer_kernels:
+        return rows > device.traits.most_unconverted_rows
+    compiled = build.cuda_architectures or (_DEFAULT_CAPABILITY,)
+    kernels = max((each for each in compiled if each <= capability), default=(0, 0))
+    if kernels >= _INTEGER_TENSOR_CORES:
+        return False
+    prefers_f16 = capability >= _F16_TENSOR_CORES and rows > _MAX_DOT_PRODUCT_ROWS
+    return kernels < _INTEGER_DOT_PRODUCT or prefers_f16

@@ -1,7 +1,7 @@
-"""`-sm row` and `-sm tensor`, which cut tensors into slices and spread them over the devices.
+"""Memory under `-sm row` and `-sm tensor`, which slice tensors across the devices.
 
-The account first puts each layer on one device, as `-sm layer` does. This module then moves the
-slices to where they really are.
+`MemoryAccount` first puts each layer on one device, as `-sm layer` does. This module then computes
+how many bytes move to the other devices.
 """
 
 import math
@@ -23,11 +23,11 @@ from llamafit.model.shape import Block, Model
 from llamafit.model.types import block_elements
 from llamafit.units import MIB, round_up
 
-# The tensors that -sm tensor cuts, by what decides where (llama_meta_device_get_split_state).
+# The tensors that -sm tensor cuts, by the dimension used (llama_meta_device_get_split_state).
 _BY_HEADS = re.compile(r"attn_(q|k|v|qkv|gate|output)|ssm_(out|conv1d|alpha|beta|ba)")
 _BY_FFN_WIDTH = re.compile(r"ffn_(up|gate|down|gate_up)(_exps)?")
 _BY_SHARED_WIDTH = re.compile(r"ffn_(up|gate|down)_shexp")
-_LEAST_SLICE = 128  # elements or rows: the kernels are slow on less
+_MIN_SLICE = 128  # elements or rows: the kernels are slow on smaller slices
 _PAGE_BYTES = 2 * MIB  # CUDA rounds an allocation of over half a page up to whole pages
 
 
@@ -47,8 +47,8 @@ class _Part(NamedTuple):
     cut: _Cut | None  # None: every device has a whole copy
 
 
-def role_with_shares(config: Configuration, placement: Placement, role: DeviceRole) -> DeviceRole:
-    """No device is idle, and with -sm tensor each runs the whole graph on its slices."""
+def role_when_sliced(config: Configuration, placement: Placement, role: DeviceRole) -> DeviceRole:
+    """Adjusts a role for slicing: no device is idle, and -sm tensor runs the graph on each."""
     if not placement.shares:
         return role
     if config.split_mode == "row":
@@ -65,26 +65,26 @@ class Slices:
         self.converted_bytes = sliced_bytes(config)
         count = len(config.machine.devices)
         if self.by_rows:
-            self.parts = _matrices(config.layout)
+            self.parts = _row_parts(config.layout)
         else:
             cuts = _head_cuts(config.model, count)
             splits_shared = config.build.cuts_shared_experts
-            self.parts = _weights(config.model, config.layout, count, splits_shared)
+            self.parts = _weight_parts(config.model, config.layout, count, splits_shared)
             self.parts += _per_layer("lora", config.layout.lora_before, [None] * len(cuts))
             if config.cache.offload:
-                self.parts += _caches(config.model, caches, draft_before, cuts)
+                self.parts += _cache_parts(config.model, caches, draft_before, cuts)
         self._sums: dict[object, tuple[dict[str, list[int]], Counter[_Part]]] = {}
 
     def moves(self, placement: Placement) -> Usage:
-        """What each device gains, or loses if negative, against a split by layer."""
+        """The bytes that each device gains (negative: loses) compared with a split by layer."""
         usage = Usage()
-        before, alike = self._summed(placement)
+        before, similar = self._sum_parts(placement)
         for device, start, end in placement.ranges():
             for kind, sums in before.items():
                 usage[device.name, kind] -= sums[end] - sums[start]
         owners = self._row_owners(placement) if self.by_rows else placement.devices
         shares = (*placement.shares, *[0.0] * len(owners))[: len(owners)]
-        for part, count in alike.items():
+        for part, count in similar.items():
             for device, fraction in zip(owners, _fractions(part.cut, shares), strict=True):
                 size = math.ceil(part.size_bytes * fraction)
                 if self.by_rows and size > _PAGE_BYTES // 2:  # each slice is an allocation
@@ -95,28 +95,28 @@ class Slices:
         return usage
 
     def _row_owners(self, placement: Placement) -> Sequence[Device]:
-        """Split buffers read --tensor-split in the backend's own order, and ignore --device."""
+        """The devices in the order that split buffers use: the backend's own, ignoring --device."""
         machine, backend = self.config.machine, placement.devices[0].backend
         owners = [device for device in machine.all_devices if device.backend == backend]
         return sorted(owners, key=lambda device: machine.listed.index(device.name))
 
-    def _summed(self, placement: Placement) -> tuple[dict[str, list[int]], Counter[_Part]]:
-        """Of the parts that are on devices: their running sums by kind, and how many are alike."""
+    def _sum_parts(self, placement: Placement) -> tuple[dict[str, list[int]], Counter[_Part]]:
+        """For the parts on devices: their running sums by kind, and a count of identical parts."""
         key = placement.first, placement.end, placement.moved
         if key not in self._sums:
             moved = {(tensor.layer, tensor.stem) for tensor in placement.moved}
             sizes: dict[str, list[int]] = {}
-            alike: Counter[_Part] = Counter()
+            similar: Counter[_Part] = Counter()
             for part in self.parts:
                 if placement.first <= part.layer < placement.end and part[:2] not in moved:
                     by_layer = sizes.setdefault(part.kind, [0] * self.config.layer_count)
                     by_layer[part.layer] += part.size_bytes
-                    alike[_Part(0, "", *part[2:])] += 1
-            if self.by_rows and self.config.draft:  # its rows are spread too, whatever its device
+                    similar[_Part(0, "", *part[2:])] += 1
+            if self.by_rows and self.config.draft:  # a draft is split too, on any device
                 tensors = filter(_is_matrix, self.config.draft.model.tensors)
-                alike.update(_Part(0, "", "draft", t.size_bytes, _by_rows(t)) for t in tensors)
+                similar.update(_Part(0, "", "draft", t.size_bytes, _row_cut(t)) for t in tensors)
             before = {kind: list(accumulate(each, initial=0)) for kind, each in sizes.items()}
-            self._sums[key] = before, alike
+            self._sums[key] = before, similar
         return self._sums[key]
 
 
@@ -135,39 +135,43 @@ def _fractions(cut: _Cut | None, shares: tuple[float, ...]) -> list[float]:
 
 
 @lru_cache(maxsize=4)
-def _matrices(layout: WeightLayout) -> tuple[_Part, ...]:
-    """-sm row cuts plain matrices. Experts, the cache and all else stay with their layer."""
+def _row_parts(layout: WeightLayout) -> tuple[_Part, ...]:
+    """The parts that -sm row cuts: plain matrices. Experts, caches and the rest are not cut."""
     return tuple(
-        _Part(layer, stem, "weights", tensor.size_bytes, _by_rows(tensor))
-        for layer, stem, tensor in layout.following
+        _Part(layer, stem, "weights", tensor.size_bytes, _row_cut(tensor))
+        for layer, stem, tensor in layout.layer_tensors
         if _is_matrix(tensor)
     )
 
 
-def _by_rows(matrix: Tensor) -> _Cut:
-    return _Cut(matrix.shape[1], _LEAST_SLICE)
+def _row_cut(matrix: Tensor) -> _Cut:
+    return _Cut(matrix.shape[1], _MIN_SLICE)
 
 
 def _is_matrix(tensor: Tensor) -> bool:
-    """One that is too small to give each card some rows stays whole."""
+    """Whether -sm row cuts this tensor. A matrix too small to give each card rows is not cut."""
     if not tensor.name.endswith(".weight") or math.prod(tensor.shape[2:]) > 1:
         return False
-    return len(tensor.shape) > 1 and min(tensor.shape[:2]) > _LEAST_SLICE
+    return len(tensor.shape) > 1 and min(tensor.shape[:2]) > _MIN_SLICE
 
 
 @lru_cache(maxsize=4)
-def _weights(
+def _weight_parts(
     model: Model, layout: WeightLayout, count: int, splits_shared: bool
 ) -> tuple[_Part, ...]:
-    head_cuts, rotations, named = _head_cuts(model, count), _rotations(model, count), _named(model)
+    head_cuts, rotations, by_name = (
+        _head_cuts(model, count),
+        _rotations(model, count),
+        model.tensors_by_name,
+    )
 
     def ffn_cut(layer: int, *stems: str) -> _Cut | None:
-        for down in filter(None, (named.get(f"blk.{layer}.{stem}.weight") for stem in stems)):
-            return _Cut(down.shape[0], _step(down), rotations[layer])
+        for down in filter(None, (by_name.get(f"blk.{layer}.{stem}.weight") for stem in stems)):
+            return _Cut(down.shape[0], _slice_step(down), rotations[layer])
         return None
 
     def cut(layer: int, stem: str, tensor: Tensor) -> _Cut | None:
-        if tensor.name == "output.weight":  # a tied one keeps its name, and is not cut
+        if tensor.name == "output.weight":  # a tied output has another name, and is not cut
             return _Cut(tensor.shape[-1], 1, len(model.blocks) % count)
         if layer == len(model.blocks) or not tensor.name.endswith(".weight"):
             return None
@@ -181,11 +185,11 @@ def _weights(
 
     return tuple(
         _Part(layer, stem, "weights", tensor.size_bytes, cut(layer, stem, tensor))
-        for layer, stem, tensor in layout.following
+        for layer, stem, tensor in layout.layer_tensors
     )
 
 
-def _caches(
+def _cache_parts(
     model: Model, caches: CacheSizes, draft_before: list[int], cuts: Sequence[_Cut | None]
 ) -> tuple[_Part, ...]:
     if model.traits.needs_probe or model.latent:  # we do not know how these are cut
@@ -205,31 +209,34 @@ def _per_layer(kind: str, before: list[int], cuts: Sequence[_Cut | None]) -> tup
 
 @lru_cache(maxsize=4)
 def _head_cuts(model: Model, count: int) -> list[_Cut | None]:
-    """For each block. A KV head stays whole, with the query heads that read it."""
-    named, cuts = _named(model), []
+    """The cut of each block's heads. A KV head stays together with the query heads that read it."""
+    by_name, cuts = model.tensors_by_name, []
     for layer, (block, rotation) in enumerate(
         zip(model.blocks, _rotations(model, count), strict=True)
     ):
         cut = None
-        if block.state_bytes and (out := named.get(f"blk.{layer}.ssm_out.weight")):
+        if block.state_bytes and (out := by_name.get(f"blk.{layer}.ssm_out.weight")):
             key_width = (model.state_width - out.shape[0]) // 2
-            cut = _Cut(key_width, _step(out), rotation) if key_width > 0 else None
-        elif block.heads and (out := named.get(f"blk.{layer}.attn_output.weight")):
+            cut = _Cut(key_width, _slice_step(out), rotation) if key_width > 0 else None
+        elif block.heads and (out := by_name.get(f"blk.{layer}.attn_output.weight")):
             width = block.heads * block.head_k
             group = width // _kv_heads(model, block)
-            cut = _Cut(width, math.lcm(group, _step(out)), rotation) if group else None
+            cut = _Cut(width, math.lcm(group, _slice_step(out)), rotation) if group else None
         cuts.append(cut)
     return cuts
 
 
 def _kv_heads(model: Model, block: Block) -> int:
-    """A block that reads another's cache has that block's heads."""
-    alike = (other.kv_heads for other in model.attention if other.sliding == block.sliding)
-    return block.kv_heads or max(alike, default=0) or block.heads
+    """The block's KV heads. A block that reads another block's cache uses that block's count."""
+    similar = (other.kv_heads for other in model.attention if other.sliding == block.sliding)
+    return block.kv_heads or max(similar, default=0) or block.heads
 
 
 def _rotations(model: Model, count: int) -> list[int]:
-    """Blocks of one kind take turns in who gets the first slice, which evens out the rounding."""
+    """The device that gets each block's first slice.
+
+    It rotates per block kind, to even out rounding.
+    """
     seen: Counter[tuple[bool, bool]] = Counter()
     rotations = []
     for block in model.blocks:
@@ -239,9 +246,5 @@ def _rotations(model: Model, count: int) -> list[int]:
     return rotations
 
 
-def _named(model: Model) -> dict[str, Tensor]:
-    return {tensor.name: tensor for tensor in model.tensors}
-
-
-def _step(tensor: Tensor) -> int:
-    return math.lcm(block_elements(tensor.type), _LEAST_SLICE)
+def _slice_step(tensor: Tensor) -> int:
+    return math.lcm(block_elements(tensor.type), _MIN_SLICE)

@@ -1,4 +1,4 @@
-"""Host memory that the server takes as it is used: context checkpoints and the prompt cache."""
+"""The caches in RAM, which grow as the server is used: context checkpoints and the prompt cache."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from llamafit.memory.configuration import Configuration
 from llamafit.units import MIB
 
 _CELL_HEADER_BYTES = 12
-_SHORTEST_WORTH_SAVING = 512
+_MIN_USEFUL_TOKENS = 512
 
 
 class HostCacheLimits(NamedTuple):
@@ -16,26 +16,26 @@ class HostCacheLimits(NamedTuple):
 
 
 class SlotSnapshot(NamedTuple):
-    """The sizes of what the server saves of a slot."""
+    """The sizes of the state that the server saves for a slot."""
 
     slots: int
     slot_tokens: int
     total_tokens: int
     token_bytes: int
     state_bytes: int  # windows and recurrent state, which do not grow with the conversation
-    checkpoint_bytes: int  # 0 where the model makes none
-    spare_checkpoints: int  # speculation keeps one of its own
+    checkpoint_bytes: int  # 0 if the model needs no checkpoints
+    spare_checkpoints: int  # speculative decoding keeps one extra
     strict: bool  # the prompt cache evicts before it saves
 
     def entry_bytes(self, tokens: int, checkpoints: int) -> int:
-        """One conversation in the prompt cache. Mirrors server_prompt_cache::alloc."""
+        """The size of one conversation in the prompt cache. Mirrors server_prompt_cache::alloc."""
         tokens = min(tokens, self.slot_tokens)
         return tokens * self.token_bytes + self.state_bytes + checkpoints * self.checkpoint_bytes
 
     def least_prompt_cache_bytes(self, checkpoints: int) -> int:
-        """The peak of the smallest prompt cache that is of any use, and that keeps to its limit."""
+        """The peak size of the smallest prompt cache that is useful and stays within its limit."""
         if self.strict:
-            return self.entry_bytes(_SHORTEST_WORTH_SAVING, min(checkpoints, 1))
+            return self.entry_bytes(_MIN_USEFUL_TOKENS, min(checkpoints, 1))
         return 2 * self.entry_bytes(self.slot_tokens, checkpoints)
 
     def total_bytes(self, limits: HostCacheLimits) -> int:
@@ -49,7 +49,8 @@ class SlotSnapshot(NamedTuple):
         limit = limits.cache_ram_mib * MIB
         if not limit or not largest:
             return 0
-        # Unless the limit is strict, an entry is made before any is evicted, and one always stays.
+        # Without a strict limit, an entry is added before any is evicted, and the last is never
+        # evicted.
         return limit if self.strict else max(limit, largest) + largest
 
 

@@ -1,4 +1,4 @@
-"""What ggml-vulkan allocates after start-up, and the limits that it has.
+"""The memory that ggml-vulkan allocates after start-up, and its limit on a tensor's size.
 
 Each context keeps three buffers on each GPU: x, y and split_k. Each grows to its largest request,
 and they add up. GGML_VK_MEMORY_LOGGER=1 logs them as they grow.
@@ -13,22 +13,22 @@ from llamafit.memory.configuration import CELL_PADDING, Configuration
 from llamafit.model.shape import Model
 from llamafit.units import GIB, MIB
 
-# An operation on a tensor of this size runs on the CPU.
+# An operation on a tensor of this size or more runs on the CPU.
 TENSOR_LIMIT_BYTES = 4 * GIB
 
-# When flash attention copies K and V (ggml_vk_flash_attn). An unknown GPU is taken to copy both.
+# When flash attention copies K and V (ggml_vk_flash_attn). Assume that an unknown GPU copies both.
 _COPY_F16_CACHE = ("", "gcn", "cdna", "rdna1", "rdna2", "rdna3")
-_LEAST_F16_TOKENS = 256
+_MIN_F16_TOKENS = 256
 _NEVER_COPY = ("xe",)
-_LEAST_Q8_TOKENS = 64
+_MIN_Q8_TOKENS = 64
 
 _TOP_K_BYTES = 8  # measured: what an indexer needs to sort one score
 _SPLIT_K_BYTES = 16 * MIB  # measured: at most 12 with 96 compute units
 _COMPRESSED_SPLIT_K_BYTES = 48 * MIB  # measured on DeepSeek V4
-# ggml_vk_guess_split_k cuts a product into at most 8 parts, and only to give idle compute units a
-# tile of 128 x 128 results each. The largest GPUs have just under 192 units.
-_MOST_PARTS = 8
-_MOST_PARTIAL_RESULTS = 192 * 128 * 128
+# ggml_vk_guess_split_k splits a product into at most 8 parts, and only to give each idle compute
+# unit a tile of 128 x 128 results. The largest GPUs have just under 192 units.
+_MAX_PARTS = 8
+_MAX_PARTIAL_RESULTS = 192 * 128 * 128
 
 
 def scratch_bytes(config: Configuration, device: Device) -> int:
@@ -36,7 +36,7 @@ def scratch_bytes(config: Configuration, device: Device) -> int:
 
 
 def _x_bytes(config: Configuration, device: Device) -> int:
-    """A copy of one block's cache as f16, which grows as the context fills."""
+    """The x buffer: an f16 copy of one block's cache, which grows as the context fills."""
     cell_values = [0]
     for block in config.model.attention:
         if config.model.latent:
@@ -51,26 +51,26 @@ def _x_bytes(config: Configuration, device: Device) -> int:
 
 
 def _copied_streams(config: Configuration, device: Device) -> int:
-    """How many slots' caches one micro-batch can have copied. Each must bring enough tokens."""
+    """How many KV streams one micro-batch can copy. Each needs a minimum number of tokens."""
     cache = config.cache
     if not cache.flash:
         return streams(config)
     if not config.build.vulkan_copies_cache or cache.type_k != cache.type_v:
         return 0
     if cache.type_k in ("f16", "bf16") and device.architecture in _COPY_F16_CACHE:
-        return min(streams(config), config.ubatch // _LEAST_F16_TOKENS)
+        return min(streams(config), config.ubatch // _MIN_F16_TOKENS)
     if cache.type_k == "q8_0" and device.architecture not in _NEVER_COPY and not device.coopmat2:
-        return min(streams(config), config.ubatch // _LEAST_Q8_TOKENS)
+        return min(streams(config), config.ubatch // _MIN_Q8_TOKENS)
     return 0
 
 
 def _y_bytes(config: Configuration, device: Device) -> int:
-    """The input of a product, as f16 or smaller. Weights are never converted."""
+    """The y buffer: the input of a product, as f16 or smaller. Weights are never converted."""
     values = config.ubatch * _widest_input(config.model)
     # Only NVIDIA's cards have coopmat2, and with it attention's scores are converted too.
     may_have_coopmat2 = device.coopmat2 is not False and device.capability is not None
     if may_have_coopmat2 and not config.cache.flash:
-        values = max(values, config.ubatch * config.model.most_heads * attended_cells(config))
+        values = max(values, config.ubatch * config.model.max_heads * attended_cells(config))
     return 2 * values
 
 
@@ -88,23 +88,26 @@ def _widest_input(model: Model) -> int:
 
 
 def _split_k_bytes(config: Configuration) -> int:
-    """Partial results. Without flash attention, those of multiplying by V are the largest."""
+    """The split_k buffer of partial results.
+
+    Without flash attention, the product with V is largest.
+    """
     model = config.model
     sizes = [_COMPRESSED_SPLIT_K_BYTES if model.traits.compresses else _SPLIT_K_BYTES]
     for block in () if config.cache.flash else model.attention:
-        results = min(_MOST_PARTS * config.ubatch * block.head_v, _MOST_PARTIAL_RESULTS)
+        results = min(_MAX_PARTS * config.ubatch * block.head_v, _MAX_PARTIAL_RESULTS)
         sizes.append(4 * block.heads * results)
     return max(sizes)
 
 
 def most_cells_without_flash(model: Model, ubatch: int) -> int:
     """The longest context whose attention scores stay under the limit for one tensor."""
-    cells = (TENSOR_LIMIT_BYTES - 1) // (4 * ubatch * max(model.most_heads, 1))
+    cells = (TENSOR_LIMIT_BYTES - 1) // (4 * ubatch * max(model.max_heads, 1))
     return cells // CELL_PADDING * CELL_PADDING
 
 
 def attention_falls_to_cpu(config: Configuration) -> bool:
-    """Whether the end of a long prompt is too large for Vulkan. Its start still runs there."""
+    """Whether attention late in a long prompt exceeds Vulkan's limit, and so runs on the CPU."""
     if config.cache.flash or not any(d.traits.has_vulkan_shaders for d in config.machine.devices):
         return False
     return attended_cells(config) > most_cells_without_flash(config.model, config.ubatch)

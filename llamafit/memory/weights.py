@@ -17,7 +17,7 @@ from llamafit.units import GIB
 _INPUTS = ("token_embd.", "position_embd.", "token_types.", "per_layer_token_embd.")
 _WITH_FIRST_BLOCK = ("per_layer_model_proj.", "per_layer_proj_norm.")
 _LAZY_TABLE = "per_layer_token_embd.weight"
-_LARGE_TABLE_BYTES = 4 * GIB  # from which `--lazy-mode auto` leaves a table on disk
+_LARGE_TABLE_BYTES = 4 * GIB  # `--lazy-mode auto` leaves larger tables on disk
 _BLOCK = re.compile(r"blk\.([0-9]{1,6})\.([^.]*)")
 _EXPERTS = re.compile(r"ffn_(up|down|gate|gate_up)_(ch)?exps")
 _DENSE = re.compile(r"ffn_(up|down|gate)(_shexp)?")
@@ -27,26 +27,29 @@ _REPACKED_ON_ARM = (*_REPACKED, "Q5_K", "Q6_K", "Q8_0")
 
 
 class MovableTensor(NamedTuple):
-    """A matrix with its bias and scale: the smallest thing that llamafit moves."""
+    """A matrix with its bias and scale: the smallest unit that llamafit moves to RAM."""
 
     layer: int
     stem: str
     expert: bool
     size_bytes: int
     lora_bytes: int
-    read_bytes: float  # for each token
+    read_bytes: float  # read per token
 
 
 @dataclass(frozen=True, eq=False)
 class WeightLayout:
-    """The `*_before` lists are running sums: layers a to b hold `list[b] - list[a]`."""
+    """The sizes of a model's weights, by layer and by place.
+
+    The `*_before` lists are running sums: layers a to b hold `list[b] - list[a]`.
+    """
 
     size_before: list[int]
     lora_before: list[int]
     read_before: list[float]
     experts: tuple[MovableTensor, ...]
     dense: tuple[MovableTensor, ...]
-    # Tensors whose place is settled: the inputs, and those that the user's overrides match.
+    # Tensors with a fixed place: the inputs, and those that the user's overrides match.
     placed_bytes: Counter[tuple[str, str]]  # by place and kind
     placed_read: dict[str, float]
     overridden_bytes: int  # on the host
@@ -58,8 +61,8 @@ class WeightLayout:
     largest_block_bytes: int  # of any tensor in a block
     output: Tensor | None
     tied: bool
-    on_disk_bytes: int  # a table whose rows are read as they are needed; it is in no other sum
-    following: tuple[tuple[int, str, Tensor], ...]  # those that go with a layer, and their stems
+    on_disk_bytes: int  # a table that is read from disk on demand; not in any other sum
+    layer_tensors: tuple[tuple[int, str, Tensor], ...]  # (layer, stem, tensor), if no fixed place
 
     def output_is_repacked(self, arm: bool) -> bool:
         return bool(self.output and self.output.type in (_REPACKED_ON_ARM if arm else _REPACKED))
@@ -70,7 +73,10 @@ def place_of(buffer: str) -> str:
 
 
 def layer_and_stem(model: Model, tensor: Tensor) -> tuple[int, str]:
-    """A tensor outside the blocks has no stem, and as a rule counts to the output layer."""
+    """A tensor's layer, and its name within the block, such as "ffn_up".
+
+    A tensor outside the blocks has an empty stem, and usually belongs to the output layer.
+    """
     if block := _BLOCK.match(tensor.name):
         return min(int(block[1]), len(model.blocks)), block[2]
     return 0 if tensor.name.startswith(_WITH_FIRST_BLOCK) else len(model.blocks), ""
@@ -81,7 +87,7 @@ def is_expert(stem: str) -> bool:
 
 
 def on_disk_bytes(model: Model, lazy_mode: str) -> int:
-    """What --lazy-mode leaves on disk, whatever --load-mode and the overrides say."""
+    """The bytes that --lazy-mode leaves on disk, regardless of --load-mode and the overrides."""
     size = sum(tensor.size_bytes for tensor in model.tensors if tensor.name == _LAZY_TABLE)
     return size if lazy_mode == "on" or (lazy_mode == "auto" and size > _LARGE_TABLE_BYTES) else 0
 
@@ -96,7 +102,7 @@ def repacked_bytes(model: Model, arm: bool) -> int:
 class _LoadedTensor(NamedTuple):
     source: Tensor
     layer: int
-    stem: str  # the name's part after the block; empty outside the blocks
+    stem: str  # the part of the name after "blk.N."; empty outside the blocks
     size_bytes: int
     lora_bytes: int
     read_bytes: float
@@ -113,8 +119,11 @@ def lay_out(
     loads_nextn: bool,
     lazy_mode: str = "off",
 ) -> WeightLayout:
-    """Mirrors llama_model_loader::create_tensor."""
-    by_name = {tensor.name: tensor for tensor in model.tensors}
+    """Assigns each tensor to a layer or a fixed place.
+
+    Mirrors llama_model_loader::create_tensor.
+    """
+    by_name = model.tensors_by_name
     tied = "output.weight" not in by_name and model.traits.cache
     output = by_name.get("token_embd.weight" if tied else "output.weight")
     on_disk = on_disk_bytes(model, lazy_mode)
@@ -133,9 +142,9 @@ def lay_out(
         else:
             by_layer[tensor.layer].append(tensor)
     overridden = [tensor for tensor in tensors if tensor.place == HOST and not tensor.is_input]
-    following = [tensor for tensor in tensors if not tensor.place]
-    in_blocks = [tensor for tensor in following if tensor.stem and not tensor.is_nextn]
-    experts, dense = _movable(following, expert=True), _movable(following, expert=False)
+    layer_tensors = [tensor for tensor in tensors if not tensor.place]
+    in_blocks = [tensor for tensor in layer_tensors if tensor.stem and not tensor.is_nextn]
+    experts, dense = _movable(layer_tensors, expert=True), _movable(layer_tensors, expert=False)
 
     def running_sums(field: str) -> list[Any]:
         sums = (sum(getattr(tensor, field) for tensor in layer) for layer in by_layer)
@@ -159,7 +168,7 @@ def lay_out(
         output=output,
         tied=tied,
         on_disk_bytes=on_disk,
-        following=tuple((tensor.layer, tensor.stem, tensor.source) for tensor in following),
+        layer_tensors=tuple((tensor.layer, tensor.stem, tensor.source) for tensor in layer_tensors),
     )
 
 
