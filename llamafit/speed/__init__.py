@@ -1,1 +1,1 @@
-"""One resolved configuration in, seconds out. No I/O."""
+"""The speed model: estimates how long a configuration takes for a turn. No I/O."""

@@ -1,4 +1,4 @@
-"""How several GPUs share one pass: one after the other, as a pipeline, or all at once."""
+"""The time of one pass on several GPUs: in sequence, as a pipeline, or in parallel."""
 
 from collections.abc import Sequence
 
@@ -10,62 +10,65 @@ from llamafit.speed.prices import Prices
 from llamafit.speed.processors import link_byte_seconds
 from llamafit.speed.workload import Parts
 
-# Assumed. The published runs are too few to tell these from the other constants.
-_CARD_VISIT_SECONDS = 0.0001
-_NETWORK_VISIT_SECONDS = 0.002
+# Assumed: there are too few published runs to fit these separately from the other constants.
+_CARD_DISPATCH_SECONDS = 0.0001
+_NETWORK_DISPATCH_SECONDS = 0.002
 _NETWORK_BYTES_PER_SECOND = 110e6  # gigabit Ethernet
 
-# How often the cards meet in a block: after attention and the FFN, or after every matrix.
+# Cards exchange results after attention and the FFN (-sm tensor), or after every matrix (-sm row).
 _EXCHANGES_PER_BLOCK = {"tensor": 2, "row": 7}
 _FLOAT_BYTES = 4
 
-Holding = tuple[Device, Parts]  # a device, and the shares of the model in its layers
+DeviceShares = tuple[Device, Parts]  # a device, and the shares of the model that its layers hold
 
 
-def visit_seconds(device: Device, model: Model, batch: Pass) -> float:
-    """Bringing a pass to a device, whatever it does there."""
+def dispatch_seconds(device: Device, model: Model, batch: Pass) -> float:
+    """The fixed time to hand a pass to a device, regardless of the work done there."""
     if not device.traits.is_remote:
-        return _CARD_VISIT_SECONDS
-    there_and_back = 2 * batch.tokens * model.width * _FLOAT_BYTES
-    return _NETWORK_VISIT_SECONDS + there_and_back / _NETWORK_BYTES_PER_SECOND
+        return _CARD_DISPATCH_SECONDS
+    round_trip_bytes = 2 * batch.tokens * model.width * _FLOAT_BYTES
+    return _NETWORK_DISPATCH_SECONDS + round_trip_bytes / _NETWORK_BYTES_PER_SECOND
 
 
-def seconds_together(
-    config: Configuration, prices: Prices, held: Sequence[Holding], pipelined: bool
+def multi_gpu_seconds(
+    config: Configuration, prices: Prices, device_shares: Sequence[DeviceShares], pipelined: bool
 ) -> float:
-    if len(held) > 1 and config.split_mode in _EXCHANGES_PER_BLOCK:
-        return _all_at_once(config, prices, held)
+    """The time of one pass over all these devices, in the configuration's split mode."""
+    if len(device_shares) > 1 and config.split_mode in _EXCHANGES_PER_BLOCK:
+        return _parallel_seconds(config, prices, device_shares)
     stages = [
-        prices.on_device(device).of(shares) + visit_seconds(device, config.model, prices.batch)
-        for device, shares in held
+        prices.on_device(device).of(shares) + dispatch_seconds(device, config.model, prices.batch)
+        for device, shares in device_shares
     ]
     return pipeline_seconds(config, prices, stages) if pipelined and stages else sum(stages)
 
 
 def pipeline_seconds(config: Configuration, prices: Prices, stages: Sequence[float]) -> float:
-    """While one card works on a micro-batch the others can take the next, up to the batch's end."""
+    """The time per micro-batch in a pipeline. Cards overlap the micro-batches of one batch."""
     in_flight = max(min(prices.batch.queued, config.batch / prices.batch.tokens), 1)
     ideal_saving = (sum(stages) - max(stages)) * (1 - 1 / in_flight)
     return sum(stages) - ideal_saving * prices.conditions.constants.pipeline_overlap
 
 
-def _all_at_once(config: Configuration, prices: Prices, held: Sequence[Holding]) -> float:
-    """Each card has a slice of every matrix, as large as its share of the layers."""
-    constants, count = prices.conditions.constants, len(held)
-    whole = Parts.total([shares for _, shares in held])
-    slowest = in_turn = 0.0
-    for device, shares in held:
-        price = prices.on_device(device)
-        sliced = whole.times(shares.blocks / whole.blocks if whole.blocks else 1 / count)
-        sliced = sliced._replace(blocks=whole.blocks)  # each starts every kernel
+def _parallel_seconds(
+    config: Configuration, prices: Prices, device_shares: Sequence[DeviceShares]
+) -> float:
+    """The time with -sm row or tensor, where each card has its share of every matrix."""
+    constants, count = prices.conditions.constants, len(device_shares)
+    total = Parts.total([shares for _, shares in device_shares])
+    slowest = sequential = 0.0
+    for device, shares in device_shares:
+        costs = prices.on_device(device)
+        sliced = total.times(shares.blocks / total.blocks if total.blocks else 1 / count)
+        sliced = sliced._replace(blocks=total.blocks)  # every card launches every kernel
         if config.split_mode == "row":  # only the matrices are sliced; caches stay with layers
             sliced = sliced._replace(full_attention=0, window_attention=0, recurrence=0)
-            in_turn += price.of(shares._replace(blocks=0, dense=0, experts=0, output=0))
-        slowest = max(slowest, price.of(sliced))
+            sequential += costs.of(shares._replace(blocks=0, dense=0, experts=0, output=0))
+        slowest = max(slowest, costs.of(sliced))
 
-    # A ring of cards passes each result round twice, less the part that stays.
+    # A ring all-reduce sends each result around twice, except for each card's own part.
     result_bytes = prices.batch.tokens * config.model.width * _FLOAT_BYTES
-    byte_seconds = max(link_byte_seconds(device) for device, _ in held)
+    byte_seconds = max(link_byte_seconds(device) for device, _ in device_shares)
     transfer = result_bytes * 2 * (count - 1) / count * byte_seconds / constants.exchange_link_share
-    exchanges = _EXCHANGES_PER_BLOCK[config.split_mode] * whole.blocks * prices.work.blocks
-    return slowest + in_turn + exchanges * (constants.exchange_seconds + transfer)
+    exchanges = _EXCHANGES_PER_BLOCK[config.split_mode] * total.blocks * prices.work.blocks
+    return slowest + sequential + exchanges * (constants.exchange_seconds + transfer)

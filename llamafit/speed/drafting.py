@@ -1,4 +1,4 @@
-"""What drafting gains and costs. The model checks several drafted tokens in one pass."""
+"""The gain and cost of speculative decoding, which verifies several drafted tokens in one pass."""
 
 from dataclasses import dataclass
 
@@ -13,8 +13,8 @@ from llamafit.speed.workload import Parts, Workload, workload_of
 
 # Assumed: a small model of the same family, on ordinary text. Code does better, and prose worse.
 _SEPARATE_ACCEPTANCE = 0.7
-# A draft ends where the drafter grows unsure, however many tokens it is allowed.
-_MOST_DRAFTED = 4
+# Drafting stops when the drafter's confidence drops, even if more tokens are allowed.
+_MAX_DRAFTED = 4
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,11 @@ class Drafting:
 
     @property
     def tokens_per_step(self) -> float:
-        """The drafted tokens up to the first wrong one, and the model's own after them."""
+        """The expected tokens per step: the accepted draft tokens, plus one from the main model."""
         return sum(self.acceptance**count for count in range(self.tokens + 1))
 
     def prompt_seconds(self, main: Prices, placement: Placement) -> float:
-        """The drafter reads each micro-batch of the prompt too."""
+        """The drafter's time per micro-batch of the prompt, which it has to process too."""
         return self._pass_seconds(main, main.batch, placement)
 
     def step_seconds(self, main: Prices, placement: Placement) -> float:
@@ -48,22 +48,25 @@ class Drafting:
         return seconds
 
     def _place(self, placement: Placement) -> tuple[Device | None, Parts]:
-        """The drafter's device, and the shares of the drafter that lie on it."""
-        config, everything = self.config, Parts._make([1] * len(Parts._fields))
+        """The drafter's device, and the shares of the drafter that are on it."""
+        config, shares = self.config, Parts._make([1] * len(Parts._fields))
         if config.draft:
-            layers, asked = config.draft.model.layer_count, config.draft.gpu_layers
-            share = 1 if asked is None else min(asked / layers, 1)
-            return next(iter(devices_of(config, placement)), None), everything.times(share)
+            layers, offloaded = config.draft.model.layer_count, config.draft.gpu_layers
+            share = 1 if offloaded is None else min(offloaded / layers, 1)
+            return next(iter(devices_of(config, placement)), None), shares.times(share)
         last = len(config.model.blocks) - 1  # the NextN blocks come last
-        holders = (device for device, start, end in placement.ranges() if start <= last < end)
+        devices = (device for device, start, end in placement.ranges() if start <= last < end)
         moved = any(tensor.layer == last for tensor in placement.moved)
         if moved or last in config.layout.overridden_layers:
-            everything = everything._replace(experts=0)
-        return next(holders, None), everything
+            shares = shares._replace(experts=0)
+        return next(devices, None), shares
 
 
 def drafting_of(config: Configuration, constants: Constants) -> Drafting | None:
-    """None also for drafts from n-grams, which cost little and gain only where text repeats."""
+    """The configuration's drafting, or None.
+
+    N-gram drafts give None too: they cost little, and only help where text repeats.
+    """
     speculation = config.speculation
     if not speculation or speculation.tokens < 1 or not config.generates:
         return None
@@ -71,11 +74,11 @@ def drafting_of(config: Configuration, constants: Constants) -> Drafting | None:
     has_nextn = any(block.nextn for block in drafter.blocks)
     if not config.draft and not (speculation.uses_own_nextn and has_nextn):
         return None
-    # MTP, EAGLE and their like are trained on the model itself, and guess better.
+    # MTP, EAGLE and similar heads are trained on the main model, so more tokens are accepted.
     is_head = speculation.rolls_back_state
     return Drafting(
         config,
         work=workload_of(drafter, constants, nextn=is_head and has_nextn),
-        tokens=min(speculation.tokens, _MOST_DRAFTED),
+        tokens=min(speculation.tokens, _MAX_DRAFTED),
         acceptance=constants.mtp_acceptance if is_head else _SEPARATE_ACCEPTANCE,
     )

@@ -1,7 +1,7 @@
-"""The time of one pass through a whole model, on one processor, part by part.
+"""The time of one pass through a whole model on one processor, for each part of the model.
 
-A pass takes one micro-batch: hundreds of a prompt's tokens, or one token of each reply. Its first
-token waits for the weights to be read, and each further one only adds arithmetic.
+A pass processes one micro-batch: hundreds of prompt tokens, or one token of each reply. The first
+token pays for reading the weights, and each further token adds only arithmetic.
 """
 
 from functools import lru_cache
@@ -13,20 +13,20 @@ from llamafit.speed.workload import Attention, Matrices, Parts, Workload
 
 # Without flash attention each score is written, normalised in place and read again, as a float.
 _SCORE_TRAFFIC_BYTES = 16
-_Q8_BYTES_PER_FLOP = 34 / 32 / 2  # wider weights are floats, whose kernels vary from build to build
-_VECTOR_TOKENS = 8  # up to here the kernels take tokens one by one, and fill no tiles
+_Q8_BYTES_PER_FLOP = 34 / 32 / 2  # larger types are floats, whose kernels vary by build
+_VECTOR_TOKENS = 8  # up to this many, kernels process tokens one by one instead of in tiles
 
 
 class Pass(NamedTuple):
     tokens: float
-    sequences: int  # each reads a cache of its own
-    depth: float  # the tokens that each of them has behind it
+    sequences: int  # each reads its own cache
+    depth: float  # the tokens already in each sequence's context
     outputs: float  # the tokens that need logits
-    queued: int = 1  # the passes that could start before this one has ended, itself included
+    queued: int = 1  # the passes that can be in flight together, including this one
 
 
 class CacheFormat(NamedTuple):
-    key_bytes: float  # for each value
+    key_bytes: float  # per cached value
     value_bytes: float
     flash: bool
 
@@ -35,28 +35,28 @@ class CacheFormat(NamedTuple):
         return min(self.key_bytes, self.value_bytes) < 2
 
 
-@lru_cache(maxsize=1024)  # the candidates of one plan ask for the same few
-def compute_seconds(work: Workload, batch: Pass, cache: CacheFormat, on: Processor) -> Parts:
+@lru_cache(maxsize=1024)  # the candidates of one plan repeat the same few arguments
+def compute_seconds(work: Workload, batch: Pass, cache: CacheFormat, processor: Processor) -> Parts:
     launches = work.launches if cache.flash else work.unfused_launches
     return Parts(
-        blocks=launches * on.block_seconds,
-        dense=_dense_seconds(work.dense, batch.tokens, on),
-        experts=_expert_seconds(work, batch.tokens, on),
-        output=_dense_seconds(work.output, batch.outputs, on),
-        full_attention=_attention_seconds(work.full_attention, batch, cache, on),
-        window_attention=_attention_seconds(work.window_attention, batch, cache, on),
-        recurrence=_recurrence_seconds(work.state_bytes, batch, on),
+        blocks=launches * processor.block_seconds,
+        dense=_dense_seconds(work.dense, batch.tokens, processor),
+        experts=_expert_seconds(work, batch.tokens, processor),
+        output=_dense_seconds(work.output, batch.outputs, processor),
+        full_attention=_attention_seconds(work.full_attention, batch, cache, processor),
+        window_attention=_attention_seconds(work.window_attention, batch, cache, processor),
+        recurrence=_recurrence_seconds(work.state_bytes, batch, processor),
     )
 
 
 def weight_bytes(work: Workload, batch: Pass) -> Parts:
-    """The weights that a pass needs, wherever they have to come from."""
+    """The bytes of weights that a pass reads, wherever they are stored."""
     experts = work.experts.size_bytes * work.experts_in_use(batch.tokens)
     return Parts(dense=work.dense.size_bytes, experts=experts)
 
 
 def cache_bytes(work: Workload, batch: Pass, cache: CacheFormat) -> Parts:
-    """The cache and the state that a pass needs."""
+    """The bytes of KV cache and recurrent state that a pass accesses."""
     return Parts(
         full_attention=_cached_bytes(work.full_attention, batch, cache) * batch.sequences,
         window_attention=_cached_bytes(work.window_attention, batch, cache) * batch.sequences,
@@ -64,40 +64,53 @@ def cache_bytes(work: Workload, batch: Pass, cache: CacheFormat) -> Parts:
     )
 
 
-def _read_seconds(size_bytes: float, flops: float, flops_per_second: float, on: Processor) -> float:
-    """Reading overlaps with unpacking and multiplying, so the slower of the two counts most."""
-    return hypot(size_bytes / on.bytes_per_second, flops / flops_per_second)
+def _read_seconds(
+    size_bytes: float, flops: float, flops_per_second: float, processor: Processor
+) -> float:
+    """The time to read and process data. The two overlap, so the slower one dominates."""
+    return hypot(size_bytes / processor.bytes_per_second, flops / flops_per_second)
 
 
-def _multiply_seconds(matrices: Matrices, on: Processor) -> float:
-    """For one more token of a batch."""
+def _multiply_seconds(matrices: Matrices, processor: Processor) -> float:
+    """The time that one more token adds to a batch."""
     size_bytes = min(matrices.size_bytes, matrices.flops * _Q8_BYTES_PER_FLOP)
-    return max(matrices.flops / on.matrix_flops, size_bytes * on.batch_byte_seconds)
+    return max(matrices.flops / processor.matrix_flops, size_bytes * processor.batch_byte_seconds)
 
 
-def _dense_seconds(matrices: Matrices, tokens: float, on: Processor) -> float:
-    first = _read_seconds(matrices.size_bytes, matrices.vector_flops, on.vector_flops, on)
+def _dense_seconds(matrices: Matrices, tokens: float, processor: Processor) -> float:
+    first = _read_seconds(
+        matrices.size_bytes, matrices.vector_flops, processor.vector_flops, processor
+    )
     if tokens <= 1:
         return first * tokens
-    further = _multiply_seconds(matrices, on) + matrices.activations * on.activation_seconds
+    further = (
+        _multiply_seconds(matrices, processor) + matrices.activations * processor.activation_seconds
+    )
     return first + (tokens - 1) * further
 
 
-def _expert_seconds(work: Workload, tokens: float, on: Processor) -> float:
-    """Each expert gets a few of the tokens, so experts gain most from a large micro-batch."""
+def _expert_seconds(work: Workload, tokens: float, processor: Processor) -> float:
+    """The time for the experts.
+
+    Each gets few tokens, so they gain most from a large micro-batch.
+    """
     experts, in_use = work.experts, work.experts_in_use(tokens)
-    reading = in_use * _read_seconds(experts.size_bytes, experts.vector_flops, on.vector_flops, on)
+    reading = in_use * _read_seconds(
+        experts.size_bytes, experts.vector_flops, processor.vector_flops, processor
+    )
     routed = (tokens - 1) * work.expert_share
     tiled = max(tokens - _VECTOR_TOKENS, 0)
-    padding = in_use * on.padding_tokens * tiled / (tiled + on.padding_tokens)
-    multiplying = (routed + padding) * _multiply_seconds(experts, on)
-    return reading + multiplying + routed * experts.activations * on.expert_activation_seconds
+    padding = in_use * processor.padding_tokens * tiled / (tiled + processor.padding_tokens)
+    multiplying = (routed + padding) * _multiply_seconds(experts, processor)
+    return (
+        reading + multiplying + routed * experts.activations * processor.expert_activation_seconds
+    )
 
 
 def _cells(attention: Attention, batch: Pass) -> float:
     if not attention.window:
         return batch.depth
-    # A micro-batch is masked as a whole, so its tokens also pay for each other's windows.
+    # A micro-batch has one mask, so each token also computes over the other tokens' windows.
     return min(batch.depth, attention.window + batch.tokens / batch.sequences / 2)
 
 
@@ -107,22 +120,26 @@ def _cached_bytes(attention: Attention, batch: Pass, cache: CacheFormat) -> floa
 
 
 def _attention_seconds(
-    attention: Attention, batch: Pass, cache: CacheFormat, on: Processor
+    attention: Attention, batch: Pass, cache: CacheFormat, processor: Processor
 ) -> float:
     cells = _cells(attention, batch)
     flops = attention.flops * cells
-    # The kernels for a quantized cache unpack it once for each head. MLA's does so once for all.
-    rates = on.quantized_attention if cache.quantized and not attention.latent else on.attention
+    # The kernels unpack a quantized cache once per head, but MLA's only once for all heads.
+    rates = processor.attention
+    if cache.quantized and not attention.latent:
+        rates = processor.quantized_attention
     size_bytes = _cached_bytes(attention, batch, cache)
-    first = _read_seconds(size_bytes, flops, rates.token_flops, on)
-    further = _read_seconds(size_bytes / on.attention_tile_tokens, flops, rates.batch_flops, on)
+    first = _read_seconds(size_bytes, flops, rates.token_flops, processor)
+    further = _read_seconds(
+        size_bytes / processor.attention_tile_tokens, flops, rates.batch_flops, processor
+    )
     seconds = batch.sequences * first + (batch.tokens - batch.sequences) * further
     if not cache.flash:
         scores = batch.tokens * attention.heads * cells
-        seconds += scores * _SCORE_TRAFFIC_BYTES / on.bytes_per_second
+        seconds += scores * _SCORE_TRAFFIC_BYTES / processor.bytes_per_second
     return seconds
 
 
-def _recurrence_seconds(state_bytes: float, batch: Pass, on: Processor) -> float:
-    reading = 2 * state_bytes * batch.sequences / on.bytes_per_second
-    return reading + batch.tokens * state_bytes * on.state_byte_seconds
+def _recurrence_seconds(state_bytes: float, batch: Pass, processor: Processor) -> float:
+    reading = 2 * state_bytes * batch.sequences / processor.bytes_per_second
+    return reading + batch.tokens * state_bytes * processor.state_byte_seconds

@@ -1,4 +1,4 @@
-"""What each part of a model costs in one pass, by where it lies.
+"""The time that each part of a model takes in one pass, depending on where it is placed.
 
 These rules follow llama.cpp's scheduler. `GGML_SCHED_DEBUG=2` prints its choices.
 """
@@ -17,27 +17,27 @@ from llamafit.speed.passes import CacheFormat, Pass, cache_bytes, compute_second
 from llamafit.speed.workload import Parts, Workload
 
 OFFLOAD_TOKENS = 32  # from this many tokens on, a GPU works on copies of the weights in RAM
-FLASH_TYPES = ("f16", "bf16", "q8_0", "q4_0")  # CUDA's kernels take these in every build
-_BLOCK_VALUES = 32  # `bytes_of_32` gives the bytes of this many
+FLASH_TYPES = ("f16", "bf16", "q8_0", "q4_0")  # every build has CUDA kernels for these
+_BLOCK_VALUES = 32  # `bytes_of_32` is the size of this many values
 
 
 class Conditions(NamedTuple):
-    """What decides the prices, beside the model and the pass."""
+    """Everything other than the model and the pass that affects the times."""
 
     machine: Machine
     constants: Constants
     cache: CacheFormat
     cache_in_ram: bool
     cuda_lacks_kernel: bool
-    helper: Device | None  # the GPU that takes over the CPU's work for long prompts
-    upload_byte_seconds: float  # from the weights in RAM to that GPU
+    offload_gpu: Device | None  # the GPU that does the CPU's work for long prompts
+    upload_byte_seconds: float  # the time to upload one byte of weights from RAM to that GPU
 
 
 def conditions_of(
     config: Configuration, main_gpu: Device | None, constants: Constants
 ) -> Conditions:
     cache = config.cache
-    helper = main_gpu if config.settings.op_offload else None
+    offload_gpu = main_gpu if config.settings.op_offload else None
     return Conditions(
         config.machine,
         constants,
@@ -48,13 +48,15 @@ def conditions_of(
         ),
         cache_in_ram=not cache.offload,
         cuda_lacks_kernel=cuda_lacks_kernel(config),
-        helper=helper,
-        upload_byte_seconds=_upload_byte_seconds(config, helper, constants) if helper else 0,
+        offload_gpu=offload_gpu,
+        upload_byte_seconds=_upload_byte_seconds(config, offload_gpu, constants)
+        if offload_gpu
+        else 0,
     )
 
 
 def cuda_lacks_kernel(config: Configuration) -> bool:
-    """Whether CUDA and ROCm leave flash attention to the CPU, for these types of K and V."""
+    """Whether CUDA and ROCm fall back to the CPU for flash attention with these K and V types."""
     cache = config.cache
     if not cache.flash or not config.model.has_kv:
         return False
@@ -70,7 +72,10 @@ def _upload_byte_seconds(config: Configuration, main_gpu: Device, constants: Con
 
 
 def upload_gbps(machine: Machine, device: Device, mapped: bool, constants: Constants) -> float:
-    """A card fetches pinned weights itself. Others the driver first copies to a buffer."""
+    """The upload rate of weights.
+
+    A card reads pinned RAM directly; mapped pages are staged first.
+    """
     link_gbps = 1e-9 / processors.link_byte_seconds(device)
     if device.integrated or not mapped:
         return link_gbps
@@ -79,39 +84,40 @@ def upload_gbps(machine: Machine, device: Device, mapped: bool, constants: Const
 
 
 class Prices:
-    """Each price is the seconds that the whole model's part would take there."""
+    """The seconds that each part of the whole model would take in one pass, for each place."""
 
     def __init__(self, work: Workload, batch: Pass, conditions: Conditions) -> None:
         self.work, self.batch, self.conditions = work, batch, conditions
-        self.helper = conditions.helper if batch.tokens >= OFFLOAD_TOKENS else None
+        self.offload_gpu = conditions.offload_gpu if batch.tokens >= OFFLOAD_TOKENS else None
         self._cache_bytes = cache_bytes(work, batch, conditions.cache)
         self._on_devices: dict[str, Parts] = {}
 
     def on_device(self, device: Device) -> Parts:
-        """For the layers that a GPU holds."""
+        """The times for layers on a GPU."""
         if device.name not in self._on_devices:
             self._on_devices[device.name] = self._on_gpu(device, self.conditions.cache_in_ram)
         return self._on_devices[device.name]
 
     @cached_property
     def in_ram(self) -> Parts:
-        """For whole layers in RAM."""
-        if not self.helper:
+        """The times for whole layers in RAM."""
+        if not self.offload_gpu:
             return self._on_cpu
         weights = weight_bytes(self.work, self.batch)
         uploads = weights.times(self.conditions.upload_byte_seconds)
-        # Only the last token of a prompt needs logits, which is too few for the GPU to take over.
-        return self._on_gpu(self.helper, True).plus(uploads)._replace(output=self._on_cpu.output)
+        on_gpu = self._on_gpu(self.offload_gpu, cache_in_ram=True).plus(uploads)
+        # Only a prompt's last token needs logits, which is too few to offload to the GPU.
+        return on_gpu._replace(output=self._on_cpu.output)
 
     @cached_property
     def moved_to_ram(self) -> Parts:
-        """For weights in RAM whose layer is on a GPU, which hands over and waits."""
+        """The times for weights in RAM whose layer is on a GPU, including the handover."""
         handovers = self.work.blocks * self.conditions.constants.handover_seconds
         return self.in_ram.plus(Parts(dense=handovers, experts=handovers))
 
     @property
     def paged(self) -> Parts:
-        """On top of `in_ram`, for weights that first have to be read from disk."""
+        """The time to add to `in_ram` for experts that must first be read from disk."""
         experts = weight_bytes(self.work, self.batch).experts
         return Parts(experts=experts * 1e-9 / self.conditions.machine.assumptions.disk_gbps)
 
@@ -125,15 +131,15 @@ class Prices:
         gpu = processors.gpu(conditions.machine, device, conditions.constants)
         seconds = compute_seconds(self.work, self.batch, conditions.cache, gpu)
         attends_on_cpu = conditions.cuda_lacks_kernel and device.traits.has_cuda_kernels
-        if cache_in_ram and not conditions.cache.flash and not self.helper:
-            attends_on_cpu = True  # without flash attention a few tokens go to their cache
+        if cache_in_ram and not conditions.cache.flash and not self.offload_gpu:
+            attends_on_cpu = True  # without flash attention, a small batch runs where its cache is
         if attends_on_cpu:
             seconds = seconds._replace(
                 blocks=seconds.blocks + self.work.blocks * conditions.constants.handover_seconds,
                 full_attention=self._on_cpu.full_attention,
                 window_attention=self._on_cpu.window_attention,
             )
-        # A cache that lies on the other side crosses the link whole, in every pass.
+        # If the cache is not where attention runs, all of it crosses the link in every pass.
         copies = self._cache_bytes.times(processors.link_byte_seconds(device))
         if attends_on_cpu == cache_in_ram:
             copies = copies._replace(full_attention=0, window_attention=0)

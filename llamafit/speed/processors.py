@@ -9,21 +9,21 @@ from llamafit.speed.constants import Constants
 
 _GIGA, _TERA = 1e9, 1e12
 
-# A device of which these are not known is taken for a middling one.
+# Mid-range values, for a device whose figures are unknown.
 _UNKNOWN_TFLOPS_PER_GBPS = 0.04
 _UNKNOWN_LINK_GBPS = 12.0  # PCIe 3.0 x16, or 4.0 x8
 
-# The CPU's attention, as shares of its rate for matrices. Fitted by hand to the sweeps of depth
-# in llama.cpp's pull request 19012 and in ik_llama.cpp's 934 (the table for llama.cpp).
+# The CPU's attention rates, as shares of its matrix rate. Fitted by hand to the depth sweeps in
+# llama.cpp's pull request 19012 and in ik_llama.cpp's 934 (the table for llama.cpp).
 _CPU_BATCH_ATTENTION_SHARE = 0.22
 _CPU_TOKEN_ATTENTION_SHARE = 0.06
-_CPU_PADDING_TOKENS = 48  # fitted by hand to the first: experts run at half the dense rate
-_CPU_BLOCK_SECONDS = 30e-6  # assumed: the threads meet after each of a block's operations
+_CPU_PADDING_TOKENS = 48  # fitted by hand to 19012: experts run at half the dense rate
+_CPU_BLOCK_SECONDS = 30e-6  # assumed: the threads synchronise after each operation in a block
 
-# These carry the rates that `tune` measured with one model over to others. Both are fitted to one
-# Zen 3 CPU with AVX2. The shares for an assumed rate also absorb that assumption's error.
+# These extend the rates that `tune` measured with one model to other models. Both are fitted to one
+# Zen 3 CPU with AVX2. The shares used with an assumed rate also absorb that assumption's error.
 _MEASURED_VECTOR_SHARE = 1.0
-_X86_BATCH_FLOPS_PER_BYTE = 4.0  # a prompt's time goes with the bits of a weight, from 4 up to 8
+_X86_BATCH_FLOPS_PER_BYTE = 4.0  # prompt time is proportional to bits per weight, from 4 to 8
 
 
 class AttentionRates(NamedTuple):
@@ -32,7 +32,7 @@ class AttentionRates(NamedTuple):
 
 
 class Processor(NamedTuple):
-    """Rates are for each second, and are those reached, not the maker's."""
+    """The rates per second that llama.cpp reaches, as opposed to the vendor's peak figures."""
 
     bytes_per_second: float
     vector_flops: float  # for a single token
@@ -45,23 +45,23 @@ class Processor(NamedTuple):
     activation_seconds: float
     expert_activation_seconds: float
     state_byte_seconds: float
-    batch_byte_seconds: float = 0  # the least that each further token pays for a byte of weights
+    batch_byte_seconds: float = 0  # the minimum time per byte of weights for each further token
 
 
 def device_gbps(machine: Machine, device: Device) -> float:
-    """The peak rate of its memory."""
+    """The device's peak memory bandwidth."""
     assumed = machine.assumptions
     unknown_gbps = assumed.integrated_gbps if device.integrated else assumed.card_gbps
     return device.bandwidth_gbps or unknown_gbps
 
 
 def device_tflops(machine: Machine, device: Device) -> float:
-    """The peak rate of its shaders."""
+    """The peak FP32 rate of the device's shaders."""
     return device.tflops or device_gbps(machine, device) * _UNKNOWN_TFLOPS_PER_GBPS
 
 
 def host_gbps(machine: Machine) -> float:
-    """A CPU reaches about half of what the GPU beside it gets from the same memory."""
+    """The CPU's RAM bandwidth. With unified memory, a CPU reaches about half of the GPU's."""
     if measured_gbps := machine.measured(HOST, "ram_gbps"):
         return measured_gbps
     shared = (device_gbps(machine, device) / 2 for device in machine.devices if device.integrated)
@@ -121,7 +121,7 @@ def cpu(machine: Machine, constants: Constants) -> Processor:
 
 
 def link_byte_seconds(device: Device) -> float:
-    """One byte between pinned RAM and the device."""
+    """The time to move one byte between pinned RAM and the device."""
     if device.integrated and device.bandwidth_gbps:
         return 2 / (device.bandwidth_gbps * _GIGA)  # a copy within the same memory
     return 1 / ((device.link_gbps or _UNKNOWN_LINK_GBPS) * _GIGA)

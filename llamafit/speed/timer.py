@@ -1,4 +1,4 @@
-"""The time of one turn, which is a prompt and the reply to it."""
+"""Estimates the time of one turn: a prompt and the reply to it."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -17,23 +17,23 @@ from llamafit.speed.prices import Prices, conditions_of
 from llamafit.speed.workload import Parts, shares_of, workload_of
 from llamafit.turn import Turn
 
-SOURCES = ("measured", "catalogue", "assumed")  # the best first
+SOURCES = ("measured", "catalogue", "assumed")  # most reliable first
 
 
 class Speed(NamedTuple):
     prompt_tps: float
     generation_tps: float  # for each user; 0 for a server that only embeds or reranks
     turn_seconds: float
-    source: str  # the weakest among those of its GPUs' figures
+    source: str  # the least reliable source among its GPUs' figures
 
     @property
     def is_absolute(self) -> bool:
-        """Whether the estimate means tokens per second, and not only a ranking."""
+        """Whether the estimate is meaningful in tokens per second, and not only for ranking."""
         return self.source != "assumed"
 
 
 class _Phase(NamedTuple):
-    """The prompt or the reply: so many passes of one kind."""
+    """The prompt or the reply, as a number of identical passes."""
 
     batch: Pass
     passes: float
@@ -43,13 +43,15 @@ class _DeviceCosts(NamedTuple):
     """What `device_seconds` needs for one device, over the whole turn."""
 
     before: list[float]  # running sums over the layers
-    moving: Parts  # what it adds to move weights from the device to RAM
-    visits: float
+    moving: Parts  # the extra time if weights move from the device to RAM
+    dispatches: float  # the time to hand every pass to the device
     micro_batch_before: list[float]  # the same sums for one micro-batch of the prompt
-    micro_batch_visit: float
+    micro_batch_dispatch: float
 
 
 class TurnTimer:
+    """Estimates the turn's time for one configuration, for any placement of its layers."""
+
     def __init__(self, config: Configuration, turn: Turn, constants: Constants = FITTED) -> None:
         self.config, self.turn, self._constants = config, turn, constants
         self._work = workload_of(config.model, constants)
@@ -70,15 +72,15 @@ class TurnTimer:
         moved_read_bytes: float,
         main_gpu: Device | None,
     ) -> float:
-        """The turn's time in these layers, of which some tensors were moved to RAM.
+        """The turn's time in layers `start` to `end`, with `moved_bytes` of their tensors in RAM.
 
-        A token reads `moved_read_bytes` of those; `lead` is the card that uploads them. The times
-        of the devices add up: what a pipeline saves, and drafting, are only in `estimate`.
+        Each token reads `moved_read_bytes` of those tensors, and `main_gpu` uploads them. The times
+        of the devices add up. Only `estimate` includes drafting and the saving from a pipeline.
         """
         if start == end:
             return 0
         costs = self._costs_of(device, main_gpu)
-        seconds = costs.before[end] - costs.before[start] + costs.visits
+        seconds = costs.before[end] - costs.before[start] + costs.dispatches
         if moved_bytes:
             seconds += costs.moving.of(self._work.weight_shares(moved_bytes, moved_read_bytes))
         return seconds
@@ -86,49 +88,52 @@ class TurnTimer:
     def pipeline_seconds(
         self, runs: Sequence[tuple[Device, int, int]], main_gpu: Device | None
     ) -> float:
-        """The turn's time with each device's layers in a pipeline. Drafting is left out."""
+        """The turn's time with the devices' layers in a pipeline, without drafting."""
         seconds, stages = 0.0, []
         for device, start, end in runs:
             if start < end:
-                before, _, visits, one_before, one_visit = self._costs_of(device, main_gpu)
-                seconds += before[end] - before[start] + visits
-                stages.append(one_before[end] - one_before[start] + one_visit)
-        overlapped = cards.pipeline_seconds(self.config, self._prices_with(main_gpu)[0], stages)
+                before, _, dispatches, one_before, one_dispatch = self._costs_of(device, main_gpu)
+                seconds += before[end] - before[start] + dispatches
+                stages.append(one_before[end] - one_before[start] + one_dispatch)
+        overlapped = cards.pipeline_seconds(self.config, self._prices_for(main_gpu)[0], stages)
         return seconds - self._prompt.passes * (sum(stages) - overlapped)
 
     def least_seconds(self, moved_bytes: int = 0, moved_read_bytes: float = 0) -> float:
-        """No placement with so many weights in RAM is faster: every GPU counts as the fastest."""
+        """A lower bound on the turn's time with this many bytes of weights in RAM.
+
+        It assumes that every GPU is as fast as the fastest one.
+        """
         config, devices = self.config, self.config.machine.all_devices
         moved = self._work.weight_shares(moved_bytes, moved_read_bytes)
         moved = moved.plus(self._shares.placed.get(HOST, Parts()))
         layers = self._shares.between(0, config.layer_count)
         on_gpus = Parts.total([layers, *self._shares.placed.values()]).minus(moved)
-        leads = [device for device in devices if not device.traits.is_remote]
+        local_gpus = [device for device in devices if not device.traits.is_remote]
         total = 0.0
         for index, phase in enumerate((self._prompt, self._reply)):
-            cpu = self._prices_with(None)[index]
-            by_main_gpu = [self._prices_with(main_gpu)[index] for main_gpu in leads] or [cpu]
+            cpu = self._prices_for(None)[index]
+            by_main_gpu = [self._prices_for(main_gpu)[index] for main_gpu in local_gpus] or [cpu]
             seconds = [cpu.in_ram.of(on_gpus)]
             for device, count in product(devices, {1, len(devices)}):
-                held = [(device, on_gpus.times(1 / count))] * count
+                device_shares = [(device, on_gpus.times(1 / count))] * count
                 seconds.append(
-                    cards.seconds_together(config, by_main_gpu[0], held, not moved_bytes)
+                    cards.multi_gpu_seconds(config, by_main_gpu[0], device_shares, not moved_bytes)
                 )
-            in_ram = (
-                min(prices.in_ram.of(moved) for prices in (cpu, *by_main_gpu)) if any(moved) else 0
-            )
+            in_ram = 0.0
+            if any(moved):
+                in_ram = min(prices.in_ram.of(moved) for prices in (cpu, *by_main_gpu))
             total += phase.passes * (min(seconds) + in_ram)
         return total
 
     def estimate(self, placement: Placement, paged_share: float = 0) -> Speed:
-        """`paged_share` of the experts in RAM is on disk when it is needed."""
+        """The speed of a placement. `paged_share` of the experts in RAM must be read from disk."""
         key = (*(device.name for device in placement.devices), *placement[1:], paged_share)
         if not (speed := self._estimates.get(key)):
             speed = self._estimates[key] = self._estimate(placement, paged_share)
         return speed
 
     def _estimate(self, placement: Placement, paged_share: float) -> Speed:
-        for_prompt, for_reply = self._prices_with(placement.main_gpu)
+        for_prompt, for_reply = self._prices_for(placement.main_gpu)
         moved = self._moved_shares(placement)
         micro_batch = self._gpu_seconds(for_prompt, placement, moved)
         micro_batch += self._ram_seconds(for_prompt, placement, moved, paged_share)
@@ -146,8 +151,8 @@ class TurnTimer:
             source=_source(self.config.machine, placement, is_mostly_ram=in_ram > on_gpus),
         )
 
-    def _prices_with(self, main_gpu: Device | None) -> tuple[Prices, Prices]:
-        """For the prompt and for the reply."""
+    def _prices_for(self, main_gpu: Device | None) -> tuple[Prices, Prices]:
+        """The times per pass for the prompt and for the reply, with this main GPU."""
         key = main_gpu.name if main_gpu else None
         if key not in self._prices:
             conditions = conditions_of(self.config, main_gpu, self._constants)
@@ -160,25 +165,29 @@ class TurnTimer:
     def _costs_of(self, device: Device, main_gpu: Device | None) -> _DeviceCosts:
         key = device.name, main_gpu.name if main_gpu else None
         if key not in self._device_costs:
-            self._device_costs[key] = self._find_costs(device, main_gpu)
+            self._device_costs[key] = self._compute_costs(device, main_gpu)
         return self._device_costs[key]
 
-    def _find_costs(self, device: Device, main_gpu: Device | None) -> _DeviceCosts:
-        holding, moving, visits = Parts(), Parts(), 0.0
+    def _compute_costs(self, device: Device, main_gpu: Device | None) -> _DeviceCosts:
+        on_gpu, moving, dispatches = Parts(), Parts(), 0.0
         for prices, phase in zip(
-            self._prices_with(main_gpu), (self._prompt, self._reply), strict=True
+            self._prices_for(main_gpu), (self._prompt, self._reply), strict=True
         ):
             on_device = prices.on_device(device)
-            holding = holding.plus(on_device.times(phase.passes))
+            on_gpu = on_gpu.plus(on_device.times(phase.passes))
             moving = moving.plus(prices.moved_to_ram.minus(on_device).times(phase.passes))
-            visits += cards.visit_seconds(device, self.config.model, phase.batch) * phase.passes
-        micro_batch = self._prices_with(main_gpu)[0].on_device(device)
+            dispatches += (
+                cards.dispatch_seconds(device, self.config.model, phase.batch) * phase.passes
+            )
+        micro_batch = self._prices_for(main_gpu)[0].on_device(device)
         return _DeviceCosts(
-            before=[holding.of(shares) for shares in self._shares.before],
+            before=[on_gpu.of(shares) for shares in self._shares.before],
             moving=moving,
-            visits=visits,
+            dispatches=dispatches,
             micro_batch_before=[micro_batch.of(shares) for shares in self._shares.before],
-            micro_batch_visit=cards.visit_seconds(device, self.config.model, self._prompt.batch),
+            micro_batch_dispatch=cards.dispatch_seconds(
+                device, self.config.model, self._prompt.batch
+            ),
         )
 
     def _moved_shares(self, placement: Placement) -> list[Parts]:
@@ -193,12 +202,12 @@ class TurnTimer:
 
     def _gpu_seconds(self, prices: Prices, placement: Placement, moved: list[Parts]) -> float:
         shares, config = self._shares, self.config
-        held = [
-            (device, shares.between(start, end).minus(gone))
-            for (device, start, end), gone in zip(placement.ranges(), moved, strict=True)
+        device_shares = [
+            (device, shares.between(start, end).minus(to_ram))
+            for (device, start, end), to_ram in zip(placement.ranges(), moved, strict=True)
             if start < end
         ]
-        seconds = cards.seconds_together(config, prices, held, placement.pipelined)
+        seconds = cards.multi_gpu_seconds(config, prices, device_shares, placement.pipelined)
         for device in config.machine.all_devices:
             if device.name in shares.placed:
                 seconds += prices.on_device(device).of(shares.placed[device.name])
@@ -233,7 +242,7 @@ def _prompt_phase(config: Configuration, turn: Turn) -> _Phase:
 
 
 def _reply_phase(config: Configuration, turn: Turn, drafting: Drafting | None) -> _Phase:
-    """Each step takes one token of every busy slot, and those drafted for it."""
+    """The reply's passes. Each has one token per busy slot, plus the tokens drafted for it."""
     busy = min(turn.users, config.cache.slots)
     tokens = busy * (1 + drafting.tokens) if drafting else busy
     depth = min(turn.depth + turn.prompt + turn.reply / 2, config.cache.slot_tokens)
@@ -244,11 +253,11 @@ def _reply_phase(config: Configuration, turn: Turn, drafting: Drafting | None) -
 
 
 def _source(machine: Machine, placement: Placement, is_mostly_ram: bool) -> str:
-    """A speed is called measured where the side that takes most of a token's time was."""
-    # A CPU with few cores never reaches the limit of its RAM, so either figure may be the one.
+    """The source of a speed: "measured" only if the side that dominates the time was measured."""
+    # A CPU with few cores is limited by compute instead of RAM, so either measurement counts.
     if is_mostly_ram and any(measurement.place == HOST for measurement in machine.measurements):
         return "measured"
     used = [device for device, start, end in placement.ranges() if start < end]
     sources = [device.speed_source if device.bandwidth_gbps else "assumed" for device in used]
-    weakest = max(sources, key=SOURCES.index, default="assumed")
-    return "catalogue" if is_mostly_ram and weakest == "measured" else weakest
+    least_reliable = max(sources, key=SOURCES.index, default="assumed")
+    return "catalogue" if is_mostly_ram and least_reliable == "measured" else least_reliable

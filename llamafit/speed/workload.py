@@ -1,4 +1,4 @@
-"""The work that one token costs, by part of the model and by layer."""
+"""The work per token, by part of the model and by layer."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -15,14 +15,14 @@ from llamafit.model.header import Tensor
 from llamafit.model.shape import Block, Model
 from llamafit.speed.constants import FITTED, Constants
 
-# A NextN block's own embedding and output matrix, which stand in for the model's.
+# A NextN block's own embedding and output matrices, which replace the model's.
 _NEXTN_VOCABULARIES = ("nextn.embed_tokens.weight", "nextn.shared_head_head.weight")
 
 
 class Parts(NamedTuple):
     """One figure for each part of a model: its seconds, its bytes, or a share of it."""
 
-    blocks: float = 0  # what it costs to start their kernels
+    blocks: float = 0  # the launching of the blocks' kernels
     dense: float = 0
     experts: float = 0
     output: float = 0
@@ -44,7 +44,7 @@ class Parts(NamedTuple):
         return Parts._make([part * factor for part in self])
 
     def of(self, shares: "Parts") -> float:
-        """The total for these shares of the model."""
+        """The sum of these figures, weighted by `shares`."""
         return float(sum(map(mul, self, shares)))
 
 
@@ -55,12 +55,12 @@ def share(part: float, whole: float) -> float:
 class Matrices(NamedTuple):
     size_bytes: float
     flops: float  # to multiply one more token of a batch by all of them
-    vector_flops: float  # for a single token, with the unpacking that a batch does only once
+    vector_flops: float  # for a single token, including the unpacking that a batch does only once
     activations: float  # the values that go in and come out
 
 
 class Attention(NamedTuple):
-    """All blocks of one kind together, for each token that is attended to."""
+    """The totals over all blocks of one kind, per token that is attended to."""
 
     flops: float
     keys: float
@@ -73,7 +73,7 @@ class Attention(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Workload:
     blocks: int
-    launches: float  # in dense blocks
+    launches: float  # kernel launches, in units of a dense block
     unfused_launches: float  # the same without flash attention
     dense: Matrices
     experts: Matrices
@@ -81,21 +81,21 @@ class Workload:
     full_attention: Attention
     window_attention: Attention
     state_bytes: float
-    expert_share: float  # of the experts, which one token uses
+    expert_share: float  # the share of the experts that one token uses
     expert_evenness: float
 
     def experts_in_use(self, tokens: float) -> float:
-        """The share of the experts that some token of a micro-batch is routed to.
+        """The share of the experts that at least one token of a micro-batch is routed to.
 
-        Were all equally popular, 512 tokens would use nearly all. On real text a quarter or
-        more stay idle, which is what a gamma distribution of their popularity gives.
+        If all were equally popular, 512 tokens would use nearly all of them. On real text a quarter
+        or more stay idle, which matches a gamma distribution of their popularity.
         """
         share, evenness = self.expert_share, self.expert_evenness
         idle: float = (1 + max(tokens - 1, 0) * share / evenness) ** -evenness
         return 1 - (1 - share) * idle
 
     def weight_shares(self, size_bytes: float, read_bytes: float) -> Parts:
-        """The shares that some weights make up, told from how much of them one token reads."""
+        """Splits weights into dense and expert shares, by how much of them one token reads."""
         expert_bytes = 0.0
         if self.expert_share < 1:
             expert_bytes = min((size_bytes - read_bytes) / (1 - self.expert_share), size_bytes)
@@ -131,7 +131,7 @@ class _Weights(NamedTuple):
 
 @lru_cache(maxsize=64)
 def workload_of(model: Model, constants: Constants, nextn: bool = False) -> Workload:
-    """With `nextn`, that of the blocks that draft tokens in place of the model's other blocks."""
+    """The work of the model's main blocks or, with `nextn`, of its NextN (drafting) blocks."""
     weights = _weights(model, nextn)
     blocks = [block for block in model.blocks if block.nextn == nextn]
     recurrent = [block.state_bytes for block in blocks if block.state_bytes]
@@ -166,8 +166,7 @@ def _weights(model: Model, nextn: bool) -> _Weights:
             expert_layers.add(layer)
         elif not tensor.name.endswith(_NEXTN_VOCABULARIES):
             dense.append(tensor)
-    by_name = {tensor.name: tensor for tensor in model.tensors}
-    output = by_name.get("output.weight") or by_name.get("token_embd.weight")
+    output = model.output_tensor
     outputs = [output] if output and model.traits.cache else []
     return _Weights(_totals(dense), _totals(experts), _totals(outputs), frozenset(expert_layers))
 
@@ -188,7 +187,7 @@ def _totals(tensors: Iterable[Tensor]) -> _Totals:
 @lru_cache(maxsize=64)
 def _attention(model: Model, nextn: bool, windowed: bool) -> Attention:
     blocks = [b for b in model.blocks if b.nextn == nextn and _cell_share(model, b, windowed)]
-    # A block without a cache of its own reads that of an earlier block of its kind.
+    # A block without its own cache reads the cache of an earlier block of the same kind.
     shared_heads = max((block.kv_heads for block in blocks), default=0)
     keys = values = heads = 0.0
     for block in blocks:
@@ -207,12 +206,12 @@ def _attention(model: Model, nextn: bool, windowed: bool) -> Attention:
 
 
 def attention_flops(model: Model, block: Block, windowed: bool) -> float:
-    """For each token of its window, or else of the whole conversation."""
+    """The block's FLOPs per token of its window if `windowed`, or else of the full context."""
     return _cell_share(model, block, windowed) * 2 * block.heads * (block.head_k + block.head_v)
 
 
 def _cell_share(model: Model, block: Block, windowed: bool) -> float:
-    """The cells that a block attends to for each such token."""
+    """The cells that a block attends to, per token of its window or of the full context."""
     if block not in model.attention:
         return 0
     if block.compression and not windowed:
@@ -221,7 +220,7 @@ def _cell_share(model: Model, block: Block, windowed: bool) -> float:
 
 
 class Shares(NamedTuple):
-    """Where a model's work lies."""
+    """How a model's work is distributed over its layers and the user's overrides."""
 
     before: list[Parts]  # running sums over the layers
     placed: Mapping[str, Parts]  # the weights that the user's overrides send to each place
