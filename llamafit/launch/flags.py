@@ -35,11 +35,11 @@ def spelled_decisions(plan: Plan) -> list[tuple[Decision, Argument]]:
 def _words(plan: Plan, decision: Decision) -> tuple[str, ...]:
     name, value = decision.setting.flags[0], decision.value
     flag = BY_FLAG[name]
-    if decision.setting == Settings.override_tensor:
+    if decision.setting is Settings.override_tensor:
         return _override_words(plan, value)
-    if decision.setting == Settings.gpu_layers and value == plan.config.layer_count:
+    if decision.setting is Settings.gpu_layers and value == plan.config.layer_count:
         return name, _all_layers(plan)
-    if decision.setting == Settings.flash_attn:
+    if decision.setting is Settings.flash_attn:
         return (name,) if plan.inputs.build.flash_is_switch else (name, "on" if value else "off")
     if flag.read is None:
         return (name if value else flag.off_flags[0],)

@@ -131,7 +131,7 @@ class Job:
                 return f"{name} is a built-in preset, which does not say what it loads"
             if argument.problem:
                 return f"llamafit does not know the value of {name}"
-            if argument.setting == Settings.docker_repo:
+            if argument.setting is Settings.docker_repo:
                 return f"{name} names a model that only llama-server can fetch"
         if not self.names_model and self.names_router:
             return "this is a router's line, which only serve, explain and flags take"

@@ -76,5 +76,5 @@ def resolve_model_name(
     own = flags_for(model, model.owns_companions and not chose_projector)
     if Settings.alias not in keys:
         own.append(("--alias", name))
-    others = [argument for argument in arguments if argument.setting != Settings.model]
+    others = [argument for argument in arguments if argument.setting is not Settings.model]
     return [*as_typed(own, build), *others]

@@ -143,7 +143,7 @@ def _placement(
         yield "-sm", settings.split_mode
     if settings.main_gpu:
         yield "-mg", str(settings.main_gpu)
-    overrides = [a.words for a in arguments if a.setting == Settings.override_tensor]
+    overrides = [a.words for a in arguments if a.setting is Settings.override_tensor]
     is_count = len(overrides) == 1 and overrides[0][0] in Settings.n_cpu_moe.flags
     if is_count and (not hints or "-ncmoe" in hints):
         yield "-ncmoe", overrides[0][1]
@@ -186,7 +186,7 @@ def for_tool(name: str, job: Job, planned: PlannedLaunch) -> PlannedLaunch:
     if name == "cli":
         arguments, left_out = for_cli(line, tool)
         # It would read the number of slots from the server's variable.
-        slots = [a.variable for a in job.arguments if a.variable and a.setting == Settings.parallel]
+        slots = [a.variable for a in job.arguments if a.variable and a.setting is Settings.parallel]
         unset = tuple(dict.fromkeys([*command.unset, *slots]))
     else:
         inherited = [a for a in job.arguments if a.variable and a.variable not in command.unset]

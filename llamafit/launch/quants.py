@@ -129,5 +129,5 @@ def _naming(job: Job, quant: Quant, paths: Sequence[str]) -> Job:
     if not by_tag or by_tag.model != quant.path:
         naming = [argument_for("-hf", wanted.repo), argument_for("--hf-file", quant.path)]
     return replace(
-        job, arguments=[*naming, *(a for a in job.arguments if a.setting != Settings.hf_repo)]
+        job, arguments=[*naming, *(a for a in job.arguments if a.setting is not Settings.hf_repo)]
     )

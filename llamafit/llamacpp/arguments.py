@@ -208,7 +208,7 @@ def _from_words(words: tuple[str, ...], build: Capabilities, label: str = "") ->
         if given:
             raise InputError(f"{label} takes no value.")
         return Argument(words, flag, False if name in flag.off_flags else flag.on)
-    if flag.target == Settings.flash_attn and not given:
+    if flag.target is Settings.flash_attn and not given:
         given = ("on",)
     if not given:
         raise InputError(f"{label} needs a value.")
@@ -220,7 +220,7 @@ def _from_words(words: tuple[str, ...], build: Capabilities, label: str = "") ->
     except ValueError as error:
         return Argument(words, flag, problem=f"{label} takes {error}, not '{masked(given[0])}'.")
     spelled = (name, *_spelling(flag, given, value, build))
-    if flag.target == Settings.flash_attn and build.flash_is_switch:
+    if flag.target is Settings.flash_attn and build.flash_is_switch:
         spelled = (name,) if value else ()
     return Argument(spelled, flag, value, rewritten=spelled != words)
 
@@ -229,13 +229,13 @@ def _spelling(
     flag: AnySetting, given: tuple[str, ...], value: Any, build: Capabilities
 ) -> tuple[str, ...]:
     """llama-server reads 32k as 32, and knows Q8_0 only in lower case."""
-    if flag.target == Settings.gpu_layers and value == values.ALL_LAYERS:
+    if flag.target is Settings.gpu_layers and value == values.ALL_LAYERS:
         return (given[0].lower() if build.counts_output_layer_first else str(values.MANY_LAYERS),)
-    if value is None and flag.target != Settings.flash_attn:
+    if value is None and flag.target is not Settings.flash_attn:
         return ("-1",)  # `auto`, in the form that every build reads
     if type(value) is int or (type(value) is str and flag.read is not str):
         return (str(value),)
-    return (given[0].lower(),) if flag.target == Settings.flash_attn else given
+    return (given[0].lower(),) if flag.target is Settings.flash_attn else given
 
 
 def _from_setting(

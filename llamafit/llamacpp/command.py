@@ -72,7 +72,7 @@ def build_command(
     replaced |= {a.setting for a in chosen if a.setting and not a.repeats}
 
     passed = [argument_for(setting.flags[0], path) for setting, path in paths.items()]
-    repos = [a.words[1] for a in given if a.setting == Settings.hf_repo]
+    repos = [a.words[1] for a in given if a.setting is Settings.hf_repo]
     if repos and Settings.model in paths and Settings.alias not in given_settings:
         passed.append(argument_for("--alias", repos[-1]))  # the name that -hf would have given
     unset = []

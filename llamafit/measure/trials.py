@@ -146,7 +146,7 @@ def stock_command(job: Job, files: ModelFiles, base: Plan) -> Command | None:
         plan = best_plan(base.inputs.change_settings(as_stock))
         if not plan:
             return None
-    added = [a for decision, a in spelled_decisions(base) if decision.setting == Settings.ctx_size]
+    added = [a for decision, a in spelled_decisions(base) if decision.setting is Settings.ctx_size]
     # It would take all of a card, whatever --vram says and other servers were promised.
     withheld_mib = [
         max((device.detected_bytes or 0) - device.free_bytes, device.reserved_bytes) // MIB

@@ -133,7 +133,7 @@ def _standing_alone(job: Job) -> tuple[Job, list[Advice]]:
         else:
             arguments.append(argument)
     carried = {
-        argument.variable for argument in job.arguments if argument.setting != Settings.hf_token
+        argument.variable for argument in job.arguments if argument.setting is not Settings.hf_token
     }
     environment = {name: text for name, text in job.environment.items() if name not in carried}
     warnings = [Advice(Warn.CONFIG_LEAVES_OUT, flags=left_out)] if left_out else []

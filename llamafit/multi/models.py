@@ -116,7 +116,7 @@ def job_for_model(job: Job, own: Iterable[Words]) -> Job:
     arguments = read_arguments(SplitLine([], groups, []), job.build, job.environment) + line
     arguments = [argument for argument in arguments if argument.setting not in ROUTER_SETTINGS]
     # The router puts -ot after --cpu-moe and its like, and the first rule that matches counts.
-    arguments.sort(key=lambda a: a.origin == "line" and a.flag == Settings.override_tensor)
+    arguments.sort(key=lambda a: a.origin == "line" and a.flag is Settings.override_tensor)
     return _with_arguments(job, arguments)
 
 

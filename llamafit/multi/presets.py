@@ -30,7 +30,7 @@ def model_section(
 ) -> Section:
     arguments = [a for a in command.passed if a not in line and a.setting is not Settings.alias]
     section = section_of([*arguments, *command.chosen], job.build)
-    if model.in_cache and all(argument.setting != Settings.hf_repo for argument in arguments):
+    if model.in_cache and all(argument.setting is not Settings.hf_repo for argument in arguments):
         # The router gives a cached model one, which would override the path.
         section["hf-repo"] = ""
     if alias := model.settings.get(Settings.alias):
@@ -58,7 +58,7 @@ def section_of(arguments: Iterable[Argument], build: Capabilities) -> Section:
     section: Section = {}
     keys: dict[object, str] = {}  # the router takes one value for a flag, under any of its names
     for argument in arguments:
-        if argument.setting == Settings.mcp_servers_json:
+        if argument.setting is Settings.mcp_servers_json:
             raise InputError(
                 "its `mcp-servers-json` may hold tokens, which llamafit writes to no file. "
                 "Give --mcp-servers-json on the line."

@@ -135,7 +135,7 @@ def _loads_at_start(model: ListedModel, models: RouterModels) -> bool:
 
 
 def _open(job: Job, model: ListedModel, machine: Machine) -> OpenModel:
-    may_set_role = all(flag.target != Settings.embeddings for flag in model.settings)
+    may_set_role = all(flag.target is not Settings.embeddings for flag in model.settings)
     opened = open_model(job_for_model(job, model.settings.values()), job, machine, may_set_role)
     # Tried now, so that a model whose section cannot be written gets no share of the memory.
     command = build_command((), job.build, opened.job.arguments, (), opened.files.paths)
@@ -164,7 +164,7 @@ def _with_preset(
     if (folder := last_value(job, Settings.models_dir)) and folder.origin == "config":
         chosen.append(argument_for("--models-dir", ""))
     unset = [name for command in commands.values() for name in command.unset]
-    unset += [a.variable for a in job.arguments if a.variable and a.setting == Settings.models_dir]
+    unset += [a.variable for a in job.arguments if a.variable and a.setting is Settings.models_dir]
     program = job.found.program
     command = Command(program, tuple(line), tuple(chosen), tuple(dict.fromkeys(unset)))
 
@@ -215,7 +215,7 @@ def _download_token(
         argument.words[1]
         for command in commands.values()
         for argument in command.passed
-        if argument.setting == Settings.hf_token and argument not in line
+        if argument.setting is Settings.hf_token and argument not in line
     }
     if len(tokens) > 1:
         raise InputError(
