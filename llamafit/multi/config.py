@@ -1,4 +1,4 @@
-"""`llamafit config`: plans for several models, as a config that the user keeps."""
+"""`llamafit config`: writes the plans of several models as a router preset or llama-swap config."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,14 +22,20 @@ from llamafit.multi.models import (
     OpenModel,
     Progress,
     SeveralPlans,
-    counts_for,
-    last_value,
+    last_argument,
+    models_at_once,
     open_models,
     plan_several,
     shared_line,
 )
 from llamafit.multi.pools import SharedPools
-from llamafit.multi.presets import FILE_KEYS, model_section, plain_path, preset_text, section_of
+from llamafit.multi.presets import (
+    FILE_SETTINGS,
+    model_section,
+    preset_text,
+    section_of,
+    writable_path,
+)
 from llamafit.multi.router import router_pools
 from llamafit.multi.router_models import cached_names
 from llamafit.text import plural
@@ -42,22 +48,22 @@ class WrittenConfig(NamedTuple):
     text: str
     several: SeveralPlans
     warnings: list[Advice]
-    sets: list[tuple[str, ...]] | None = None  # llama-swap's; the router has only a count
+    sets: list[tuple[str, ...]] | None = None  # for llama-swap; the router has only a count
 
 
 def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> WrittenConfig:
-    job, warnings = _standing_alone(job)
-    # A flag that no section can hold would spoil them all, so that is an error of its own.
+    job, warnings = _variables_to_flags(job)
+    # A shared flag that a preset cannot hold would fail every model, so report it once, here.
     section_of(shared_line(job), job.build)
     stored, opened, unopened, machine = _open_all(job, paths, on_progress)
-    counts = counts_for(job, len(opened))
+    counts = models_at_once(job, len(opened))
     several = plan_several(opened, router_pools(job, machine), counts, on_progress, plan_together)
     several.left_out.update(unopened)
 
     sections, cached = {}, set(cached_names(job))
     for model in stored:
         if planned := several.launches.get(model.name):
-            # Under the router's own name for it, a cached model is not listed a second time.
+            # Use the router's name for a cached model, so that it is not listed twice.
             short = shorten_tag(model.name)
             in_cache = model.source == "hub" and short not in sections
             name = short if in_cache else model.name
@@ -74,12 +80,12 @@ def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Writ
     if unplanned := sorted(cached - sections.keys()):
         warnings.append(Advice(Warn.CACHED_WITHOUT_PLAN, names=unplanned))
         comments.append("Set LLAMA_CACHE to an empty folder, or it lists models that have no plan.")
-    text, about_names = preset_text(job, sections, {}, comments)
-    return WrittenConfig(text, several, [*several.warnings(), *warnings, *about_names])
+    text, name_warnings = preset_text(job, sections, {}, comments)
+    return WrittenConfig(text, several, [*several.warnings(), *warnings, *name_warnings])
 
 
 def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> WrittenConfig:
-    job, warnings = _standing_alone(job)
+    job, warnings = _variables_to_flags(job)
     for argument in shared_line(job):
         if not all(map(llama_swap.can_hold, argument.words)):
             raise InputError(
@@ -87,14 +93,14 @@ def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> 
                 "or `${`. Change it, or put it in a file."
             )
     _, opened, unopened, machine = _open_all(job, paths, on_progress)
-    given = last_value(job, Settings.models_max)
+    given = last_argument(job, Settings.models_max)
     planner = plan_together if given else plan_for_sets
-    counts = counts_for(job, len(opened))
+    counts = models_at_once(job, len(opened))
     several = plan_several(opened, SharedPools(machine), counts, on_progress, planner)
     several.left_out.update(unopened)
 
-    most_members = several.joint.count if given else len(opened)
-    sets = sets_that_fit(several.joint, most_members, llama_swap.MOST_SETS)
+    max_models = several.joint.count if given else len(opened)
+    sets = sets_that_fit(several.joint, max_models, llama_swap.MAX_SETS)
     ids: dict[str, str] = {}
     for name in several.launches:
         others = {*several.launches, *ids.values()} - {name}
@@ -102,40 +108,40 @@ def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> 
         if ids[name] != name:
             warnings.append(Advice(Warn.RENAMED_IN_LLAMA_SWAP, name=name, new_name=ids[name]))
     commands = {ids[n]: list(_word_groups(p.command)) for n, p in several.launches.items()}
-    id_sets = [[ids[name] for name in members] for members in sets]
+    id_sets = [[ids[name] for name in group] for group in sets]
     text = llama_swap.render_config(commands, id_sets, [_WRITTEN_BY, _WRITE_AGAIN])
     return WrittenConfig(text, several, [*several.warnings(), *warnings], sets)
 
 
 def _word_groups(command: Command) -> Iterator[Sequence[str]]:
+    """The program, then each flag with its values, using paths that llama-swap can hold."""
     yield command.program
     for argument in command.passed + command.chosen:
-        if argument.setting in FILE_KEYS:
-            yield [
-                argument.words[0],
-                plain_path(argument.words[1], llama_swap.can_hold),
-            ]
+        if argument.setting in FILE_SETTINGS:
+            yield [argument.words[0], writable_path(argument.words[1], llama_swap.can_hold)]
         else:
             yield argument.words
 
 
-def _standing_alone(job: Job) -> tuple[Job, list[Advice]]:
-    """A config is used in another environment, so the variables' settings become flags in it.
+def _variables_to_flags(job: Job) -> tuple[Job, list[Advice]]:
+    """Turns environment variables into flags, because the config runs in another environment.
 
-    Secrets and addresses stay out: they belong on the line that starts the router or the proxy."""
+    Secrets and addresses are left out. They belong on the command that starts the router or proxy.
+    """
     arguments = []
     left_out: list[str] = []
     for argument in job.arguments:
         if argument.setting in (*SECRETS, *EXPOSING):
-            left_out += argument.words[:1] if argument.origin == "line" else []
+            if argument.origin == "line":
+                left_out += argument.words[:1]
         elif argument.origin == "variable":
             arguments.append(argument._replace(origin="line", variable=None))
         else:
             arguments.append(argument)
-    carried = {
+    converted = {
         argument.variable for argument in job.arguments if argument.setting is not Settings.hf_token
     }
-    environment = {name: text for name, text in job.environment.items() if name not in carried}
+    environment = {name: text for name, text in job.environment.items() if name not in converted}
     warnings = [Advice(Warn.CONFIG_LEAVES_OUT, flags=left_out)] if left_out else []
     return replace(job, arguments=arguments, environment=environment), warnings
 
@@ -154,8 +160,8 @@ def _open_all(
 
 def _open(job: Job, model: StoredModel, machine: Machine) -> OpenModel:
     opened = open_stored(job, model, machine, with_projector=True)
-    # Tried now, so that a model whose paths cannot be written gets no share of the memory.
+    # Check the paths now, so that a model that cannot be written gets no share of the memory.
     command = build_command((), job.build, opened.job.arguments, (), opened.files.paths)
-    paths = [argument for argument in command.passed if argument.setting in FILE_KEYS]
+    paths = [argument for argument in command.passed if argument.setting in FILE_SETTINGS]
     section_of(paths, job.build)
     return opened

@@ -1,5 +1,13 @@
-"""Plans several models for one machine, and has a probe confirm each within its share."""
+"""Plans several models for one machine, and confirms each plan with a probe.
 
+1. Plan each model alone, and leave out those that do not fit.
+2. Divide the memory among the others (`sharing.py`).
+3. Probe each model's plan. If the measured plan exceeds its share, plan again within the share.
+4. If a model then does not fit or is degraded, go back to step 2 with the probe's measurements.
+   After the last round, a model that still does not fit is left out.
+"""
+
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -7,43 +15,45 @@ from typing import NamedTuple
 from llamafit.errors import InputError
 from llamafit.multi import shares
 from llamafit.multi.pools import SharedPools
-from llamafit.multi.sharing import Member, OneMore, Sharing, as_member, largest_harmless
+from llamafit.multi.sharing import CountLimit, SharedModel, Sharing, plan_model_alone, share_memory
 from llamafit.planner.decisions import solve
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 
-_MOST_ROUNDS = 3
+log = logging.getLogger(__name__)
 
-# Finishes the plan of the named model. It raises InputError if the server cannot load that.
+_MAX_ROUNDS = 3
+
+# Probes the named model and returns its final plan. Raises InputError if the server refuses it.
 Confirm = Callable[[str, PlanInputs], Plan]
 
 
 class ModelsAtOnce(NamedTuple):
-    """How many models may be loaded at once. The planner chooses between the two."""
+    """The range within which the planner chooses how many models may be loaded at once."""
 
-    least: int
-    most: int
+    minimum: int
+    maximum: int
 
 
 class LeftOut(NamedTuple):
     """Why a model has no plan."""
 
-    problem: str | None = None  # with its files or its settings
-    nearest: Plan | None = None  # where it does not fit even alone
-    beside: int = 0  # where it fits alone, but not beside this many others
+    problem: str | None = None  # an error in its files or its settings
+    nearest: Plan | None = None  # the closest plan, if it does not fit even alone
+    beside: int = 0  # set if it fits alone, but not beside this many other models
 
 
 @dataclass(frozen=True)
 class JointPlan:
     pools: SharedPools
-    count: int
+    count: int  # how many models may be loaded at once
     plans: dict[str, Plan]
     left_out: dict[str, LeftOut]
-    one_more: OneMore | None = None
-    kept_ram_bytes: int = 0  # for other programs: no set of models may take it
+    one_more: CountLimit | None = None
+    kept_ram_bytes: int = 0  # RAM for other programs, which no set of models may use
 
     def peak_bytes(self, pool: str) -> int:
-        """The most that models loaded at once can take."""
+        """The maximum use of this pool by any `count` models."""
         sizes = (self.pools.pool_sizes(plan)[pool] for plan in self.plans.values())
         return shares.peak_bytes(sizes, self.count)
 
@@ -51,83 +61,92 @@ class JointPlan:
 def plan_together(
     models: Mapping[str, PlanInputs], pools: SharedPools, counts: ModelsAtOnce, confirm: Confirm
 ) -> JointPlan:
-    return _Rounds(pools, confirm, models).plan(counts)
+    return _JointPlanner(pools, confirm, models).plan(counts)
 
 
-class _Rounds:
-    """A probe can overturn a model's share. The memory is then shared again, with what it found."""
+class _JointPlanner:
+    """The state that is kept from one round of sharing and probing to the next."""
 
     def __init__(self, pools: SharedPools, confirm: Confirm, models: Mapping[str, PlanInputs]):
-        self.pools, self.confirm, self.models = pools, confirm, models
-        self.members: dict[str, Member] = {}
+        self.pools, self.confirm, self.inputs_by_model = pools, confirm, models
+        self.fitting: dict[str, SharedModel] = {}
         self.left_out: dict[str, LeftOut] = {}
         for name, inputs in models.items():
-            self._admit(name, inputs)
+            self._add_model(name, inputs)
 
     def plan(self, counts: ModelsAtOnce) -> JointPlan:
-        for rounds_left in reversed(range(_MOST_ROUNDS)):
-            present = max(len(self.members), 1)
-            sharing, one_more = largest_harmless(
-                self.pools, dict(self.members), *(min(count, present) for count in counts)
+        for rounds_left in reversed(range(_MAX_ROUNDS)):
+            model_count = max(len(self.fitting), 1)
+            sharing, one_more = share_memory(
+                self.pools, dict(self.fitting), *(min(count, model_count) for count in counts)
             )
-            settled = [self._settle(sharing, name, rounds_left > 0) for name in list(sharing.plans)]
-            if all(settled):
+            may_retry = rounds_left > 0
+            passed = [self._confirm_share(sharing, name, may_retry) for name in list(sharing.plans)]
+            if all(passed):
                 break
-        for name in self.members.keys() - sharing.plans.keys():
+            log.debug("joint plan: a probe changed the sizes; %d more rounds allowed", rounds_left)
+        for name in self.fitting.keys() - sharing.plans.keys():
             self.left_out[name] = LeftOut(beside=sharing.count - 1)
         return JointPlan(self.pools, sharing.count, sharing.plans, self.left_out, one_more)
 
-    def _admit(self, name: str, inputs: PlanInputs) -> None:
-        may_move_weights = self.models[name].may_move_weights
+    def _add_model(self, name: str, inputs: PlanInputs) -> None:
+        """Step 1: adds the model to those that share the memory, or leaves it out."""
+        may_move_weights = self.inputs_by_model[name].may_move_weights
         inputs = replace(
             inputs, longest_context=None, host_cache_bytes=None, may_move_weights=may_move_weights
         )
         inputs = self.pools.within(inputs, self.pools.capacity)
-        member = None
+        model = None
         if not inputs.model.traits.needs_probe:
-            member = as_member(inputs, self.pools)
+            model = plan_model_alone(inputs, self.pools)
             all_bytes = sum(self.pools.capacity[pool] for pool in self.pools.shown)
-            if not member and inputs.model.size_bytes > all_bytes:  # no probe could save it
+            # Too large, whatever a probe says.
+            if not model and inputs.model.size_bytes > all_bytes:
                 self._leave_out(name, LeftOut(nearest=solve(inputs)))
                 return
-        if not member:  # the header alone may err on the large side
-            if not (plan := self._confirmed(name, inputs)):
+        if not model:  # an estimate from the header may be too large, so probe
+            if not (plan := self._probe(name, inputs)):
                 return
-            if not (member := as_member(plan.inputs, self.pools)):
+            if not (model := plan_model_alone(plan.inputs, self.pools)):
                 self._leave_out(name, LeftOut(nearest=plan))
                 return
-        self.members[name] = member
+        self.fitting[name] = model
 
     def _leave_out(self, name: str, why: LeftOut) -> None:
-        self.members.pop(name, None)
+        log.debug("joint plan: %s %s", name, "was refused" if why.problem else "does not fit alone")
+        self.fitting.pop(name, None)
         self.left_out[name] = why
 
-    def _confirmed(self, name: str, inputs: PlanInputs) -> Plan | None:
+    def _probe(self, name: str, inputs: PlanInputs) -> Plan | None:
+        """The probed plan. If the server refuses the model, leaves it out and returns None."""
         try:
             return self.confirm(name, inputs)
         except InputError as error:
             self._leave_out(name, LeftOut(problem=str(error)))
             return None
 
-    def _settle(self, sharing: Sharing, name: str, may_share_again: bool) -> bool:
-        """Puts the confirmed plan in place of the computed one. False: that spoils the sharing."""
-        member, computed, room = sharing.members[name], sharing.plans[name], sharing.room(name)
-        plan = self._confirmed(name, computed.inputs)
+    def _confirm_share(self, sharing: Sharing, name: str, may_retry: bool) -> bool:
+        """Step 3: replaces the estimated plan with a probed one. False if step 2 must run again."""
+        model, estimated, room = sharing.models[name], sharing.plans[name], sharing.room(name)
+        plan = self._probe(name, estimated.inputs)
         if plan and not self.pools.fits_within(plan, room):
-            plan = self._confirmed(name, self.pools.within(plan.inputs, room))
+            plan = self._probe(name, self.pools.within(plan.inputs, room))
         if not plan:
             sharing.remove(name)
             return False
-        holds = self.pools.fits_within(plan, room)
+        fits = self.pools.fits_within(plan, room)
         is_worse = (
-            sharing.count > 1 and member.is_harmed_by(plan) and not member.is_harmed_by(computed)
+            sharing.count > 1 and model.is_degraded_by(plan) and not model.is_degraded_by(estimated)
         )
-        if holds:
+        if fits:
             sharing.put(name, plan)
         else:
             sharing.remove(name)
-        if holds and not is_worse:
+        if fits and not is_worse:
             return True
-        if may_share_again:
-            self._admit(name, plan.inputs)
+        log.debug(
+            "joint plan: after the probe, %s %s", name, "is degraded" if fits else "is too big"
+        )
+        if may_retry:
+            self._add_model(name, plan.inputs)
         return False

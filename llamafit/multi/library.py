@@ -1,4 +1,4 @@
-"""`llamafit list`: how each model on this machine would run, by itself."""
+"""`llamafit list`: finds the models on this machine, and plans each as if it ran alone."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,13 +23,13 @@ class ListedPlan(NamedTuple):
 
 class Listing(NamedTuple):
     rows: list[ListedPlan]
-    strays: list[str]
+    strays: list[str]  # projectors, adapters and drafts with no model beside them
     searched: list[str]
     machine: Machine
 
 
 def scan(job: Job, paths: Sequence[str], on_progress: Progress) -> tuple[Library, list[str]]:
-    """The models under the paths, or else in the usual stores; and the folders that were read."""
+    """Finds the models under `paths`, or in the usual folders. Also returns the folders searched."""
     if job.names_model:
         raise InputError("give folders or files as plain words here, with no -m or -hf.")
     searched = list(paths) or [str(folder) for folder in library.usual_folders(job.environment)]
@@ -38,7 +38,7 @@ def scan(job: Job, paths: Sequence[str], on_progress: Progress) -> tuple[Library
 
 
 def list_plans(job: Job, paths: Sequence[str], on_progress: Progress) -> Listing:
-    """From the headers alone: a probe for each would take too long."""
+    """Plans each model from its header only, because probing them all would take too long."""
     (models, strays), searched = scan(job, paths, on_progress)
     machine, rows = job.machine(), []
     for index, model in enumerate(models):

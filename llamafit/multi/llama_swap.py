@@ -1,12 +1,17 @@
-"""A config for llama-swap, after the config-schema.json of github.com/mostlygeek/llama-swap.
+"""Plans for llama-swap: the plans, the sets of models that may run together, and the config.
 
-Plans for a proxy that can be told exactly which models may run together.
+The router limits only the number of loaded models, but llama-swap can be told exactly which ones
+may run together. So the models are planned in three groups:
 
-Unlike the router, which only counts, it can keep the embedders beside every model that has room
-for them, and give the whole machine to a model that has not.
+1. Small embedders, which stay loaded beside every model of the second group.
+2. Models that are not degraded beside those embedders. They share the remaining memory.
+3. All other models. Each gets the whole machine.
+
+The config follows the config-schema.json of github.com/mostlygeek/llama-swap.
 """
 
 import json
+import logging
 import shlex
 import subprocess
 import sys
@@ -18,29 +23,94 @@ from llamafit.llamacpp.backends import HOST
 from llamafit.multi import shares
 from llamafit.multi.joint_plan import Confirm, JointPlan, ModelsAtOnce, plan_together
 from llamafit.multi.pools import SharedPools
-from llamafit.multi.sharing import Member, as_member, other_programs_bytes
+from llamafit.multi.sharing import SharedModel, other_programs_bytes, plan_model_alone
 from llamafit.planner.inputs import PlanInputs
 from llamafit.text import printable
 
-MOST_SETS = 200  # llama-swap refuses a matrix of more than 1,000 combinations
+log = logging.getLogger(__name__)
+
+MAX_SETS = 200  # llama-swap refuses a matrix of more than 1,000 combinations
 _HOST = "127.0.0.1"
 _MACRO_START = "${"  # llama-swap replaces ${NAME} and ${env.NAME} anywhere in the file's text
 _LOAD_LIMIT_S = 600  # its default of 120 is too short for a large model on a slow disk
-
-_RESIDENTS_SHARE = 0.25  # of each pool: the most that is kept for embedders at all times
-
-
-def model_id(name: str, others: Collection[str]) -> str:
-    """The model's name, or the nearest one that stays text and that no other model has."""
-    safe = "".join(c if c.isprintable() else "_" for c in name).replace(_MACRO_START, "$_{")
-    while safe in others:
-        safe += "_"
-    return safe
+_EMBEDDERS_SHARE = 0.25  # the maximum share of each pool for always-loaded embedders
 
 
-def can_hold(word: str) -> bool:
-    """llama-swap drops comments and joins lines before it looks at quotes."""
-    return word.isprintable() and _MACRO_START not in word
+def plan_for_sets(
+    models: Mapping[str, PlanInputs], pools: SharedPools, counts: ModelsAtOnce, confirm: Confirm
+) -> JointPlan:
+    """Plans the models in the three groups above."""
+    fitting = {}
+    for name, inputs in models.items():
+        if model := plan_model_alone(inputs, pools):
+            fitting[name] = model
+    embedders = {name: models[name] for name in _always_loaded_embedders(fitting, pools)}
+    sizes_by_model = [pools.pool_sizes(fitting[name].minimal_plan) for name in embedders]
+    reserved = {pool: sum(sizes[pool] for sizes in sizes_by_model) for pool in pools.capacity}
+    remaining = replace(pools, reserved=reserved)
+
+    sharing = {}
+    for name, model in fitting.items():
+        inputs = replace(model.inputs, may_move_weights=not model.plan_alone.fully_offloaded)
+        beside = None if name in embedders else plan_model_alone(inputs, remaining)
+        # A model with weights in RAM fills the GPUs whatever its share, and leaves no room.
+        if beside and not model.is_degraded_by(beside.plan_alone):
+            sharing[name] = replace(models[name], may_move_weights=inputs.may_move_weights)
+    exclusive = {name: models[name] for name in models if name not in (*sharing, *embedders)}
+    log.debug("llama-swap: always loaded: %s", ", ".join(embedders) or "none")
+    log.debug("llama-swap: given the whole machine: %s", ", ".join(exclusive) or "none")
+
+    shared = plan_together(sharing, remaining, counts, confirm)
+    peaks = {pool: shared.peak_bytes(pool) for pool in pools.capacity}
+    all_at_once = ModelsAtOnce(len(embedders), len(embedders))
+    always_loaded = plan_together(embedders, replace(pools, reserved=peaks), all_at_once, confirm)
+    groups = [shared, always_loaded, plan_together(exclusive, pools, ModelsAtOnce(1, 1), confirm)]
+    plans = {name: plan for group in groups for name, plan in group.plans.items()}
+    left_out = {name: why for group in groups for name, why in group.left_out.items()}
+    in_order = {name: plans[name] for name in models if name in plans}
+    free_bytes = pools.capacity[HOST] - peaks[HOST] - always_loaded.peak_bytes(HOST)
+    kept_bytes = min(other_programs_bytes(pools), free_bytes)
+    return JointPlan(pools, shared.count, in_order, left_out, kept_ram_bytes=kept_bytes)
+
+
+def _always_loaded_embedders(models: Mapping[str, SharedModel], pools: SharedPools) -> list[str]:
+    """The embedders that stay loaded beside the other models, the smallest first."""
+    embedders = [name for name, model in models.items() if model.only_embeds]
+    left = {pool: int(size * _EMBEDDERS_SHARE) for pool, size in pools.capacity.items()}
+    chosen = []
+    for name in sorted(embedders, key=lambda name: models[name].inputs.model.size_bytes):
+        if pools.fits_within(models[name].minimal_plan, left):
+            taken = pools.pool_sizes(models[name].minimal_plan)
+            left = {pool: size - taken[pool] for pool, size in left.items()}
+            chosen.append(name)
+    return chosen
+
+
+def sets_that_fit(joint: JointPlan, max_models: int, max_sets: int) -> list[tuple[str, ...]]:
+    """Sets of two or more models that fit together.
+
+    There may be more than `max_sets`, so the best set for each model is listed first."""
+    plans, capacity = joint.plans, dict(joint.pools.capacity)
+    capacity[HOST] -= joint.kept_ram_bytes
+
+    def embedders_first(name: str) -> tuple[bool, int]:
+        return plans[name].config.generates, plans[name].inputs.model.size_bytes
+
+    order = sorted(plans, key=embedders_first)
+    sizes_by_model = {name: joint.pools.pool_sizes(plans[name]) for name in order}
+
+    def best_set(name: str) -> tuple[str, ...]:
+        this_model_first = {name: sizes_by_model[name]} | sizes_by_model
+        return next(shares.largest_sets(this_model_first, capacity, max_models))
+
+    best = map(best_set, order)
+    found: dict[tuple[str, ...], None] = {}
+    for group in chain(best, shares.largest_sets(sizes_by_model, capacity, max_models)):
+        if len(found) == max_sets:
+            break
+        if len(group) > 1:
+            found[tuple(sorted(group, key=order.index))] = None
+    return list(found)
 
 
 def render_config(
@@ -48,7 +118,7 @@ def render_config(
     sets: Sequence[Sequence[str]],
     comments: Iterable[str] = (),
 ) -> str:
-    """`commands` has, by `model_id`, the program and then each flag with its values."""
+    """The YAML text. `commands` maps a `model_id` to the program, then each flag with its values."""
     lines = [f"# {printable(comment).replace(_MACRO_START, '$_{')}" for comment in comments]
     lines += [f"healthCheckTimeout: {_LOAD_LIMIT_S}", "", "models:"]
     for name, groups in commands.items():
@@ -62,12 +132,12 @@ def render_config(
 
 
 def _matrix(names: Sequence[str], sets: Sequence[Sequence[str]]) -> list[str]:
-    """The expressions use short names, since a model's own may hold `&`, `|` or a bracket."""
-    shared = [name for name in names if any(name in members for members in sets)]
+    """The lines of the matrix. It uses short names, since a model's may have `&`, `|` or brackets."""
+    shared = [name for name in names if any(name in group for group in sets)]
     short = {name: f"m{number}" for number, name in enumerate(shared, start=1)}
     lines = ["vars:", *(f"  {short[name]}: {_quoted(name)}" for name in shared), "sets:"]
-    for number, members in enumerate(sets, start=1):
-        expression = " & ".join(short[name] for name in shared if name in members)
+    for number, group in enumerate(sets, start=1):
+        expression = " & ".join(short[name] for name in shared if name in group)
         lines.append(f"  set{number}: {_quoted(expression)}")
     return lines
 
@@ -83,76 +153,14 @@ def _command_line(words: Sequence[str]) -> str:
     return f'{line}""' if line.endswith("\\") else line
 
 
-def plan_for_sets(
-    models: Mapping[str, PlanInputs], pools: SharedPools, counts: ModelsAtOnce, confirm: Confirm
-) -> JointPlan:
-    members = {name: as_member(inputs, pools) for name, inputs in models.items()}
-    fitting = {name: member for name, member in members.items() if member}
-    residents = _residents(fitting, pools)
-    sizes_by_model = [pools.pool_sizes(fitting[name].least) for name in residents]
-    reserved = {pool: sum(sizes[pool] for sizes in sizes_by_model) for pool in pools.capacity}
-    the_rest = replace(pools, reserved=reserved)
-
-    sociable = {}
-    for name, member in fitting.items():
-        inputs = replace(member.inputs, may_move_weights=not member.alone.fully_offloaded)
-        beside = None if name in residents else as_member(inputs, the_rest)
-        # A model that spills fills the cards whatever it is given, and leaves no room for more.
-        if beside and not member.is_harmed_by(beside.alone):
-            sociable[name] = replace(models[name], may_move_weights=inputs.may_move_weights)
-    solitary = {name: models[name] for name in models if name not in (*sociable, *residents)}
-
-    shared = plan_together(sociable, the_rest, counts, confirm)
-    peaks = {pool: shared.peak_bytes(pool) for pool in pools.capacity}
-    all_residents = ModelsAtOnce(len(residents), len(residents))
-    resident_models = {name: models[name] for name in residents}
-    resident = plan_together(
-        resident_models, replace(pools, reserved=peaks), all_residents, confirm
-    )
-    parts = [shared, resident, plan_together(solitary, pools, ModelsAtOnce(1, 1), confirm)]
-    plans = {name: plan for part in parts for name, plan in part.plans.items()}
-    left_out = {name: why for part in parts for name, why in part.left_out.items()}
-    in_order = {name: plans[name] for name in models if name in plans}
-    free_bytes = pools.capacity[HOST] - peaks[HOST] - resident.peak_bytes(HOST)
-    kept_bytes = min(other_programs_bytes(pools), free_bytes)
-    return JointPlan(pools, shared.count, in_order, left_out, kept_ram_bytes=kept_bytes)
+def model_id(name: str, others: Collection[str]) -> str:
+    """The model's name, changed if needed to be printable, unique and free of macros."""
+    safe = "".join(c if c.isprintable() else "_" for c in name).replace(_MACRO_START, "$_{")
+    while safe in others:
+        safe += "_"
+    return safe
 
 
-def _residents(members: Mapping[str, Member], pools: SharedPools) -> list[str]:
-    """The embedders that stay loaded beside the other models, the smallest first."""
-    embedders = [name for name, member in members.items() if member.only_embeds]
-    left = {pool: int(size * _RESIDENTS_SHARE) for pool, size in pools.capacity.items()}
-    residents = []
-    for name in sorted(embedders, key=lambda name: members[name].inputs.model.size_bytes):
-        if pools.fits_within(members[name].least, left):
-            taken = pools.pool_sizes(members[name].least)
-            left = {pool: size - taken[pool] for pool, size in left.items()}
-            residents.append(name)
-    return residents
-
-
-def sets_that_fit(joint: JointPlan, most_members: int, most_sets: int) -> list[tuple[str, ...]]:
-    """Sets of two or more. There may be too many, so each model's best comes before the rest."""
-    plans, capacity = joint.plans, dict(joint.pools.capacity)
-    capacity[HOST] -= joint.kept_ram_bytes
-
-    def embedders_first(name: str) -> tuple[bool, int]:
-        return plans[name].config.generates, plans[name].inputs.model.size_bytes
-
-    order = sorted(plans, key=embedders_first)
-    sizes_by_model = {name: joint.pools.pool_sizes(plans[name]) for name in order}
-    best = (
-        next(
-            shares.largest_sets(
-                {name: sizes_by_model[name]} | sizes_by_model, capacity, most_members
-            )
-        )
-        for name in order
-    )
-    found: dict[tuple[str, ...], None] = {}
-    for members in chain(best, shares.largest_sets(sizes_by_model, capacity, most_members)):
-        if len(found) == most_sets:
-            break
-        if len(members) > 1:
-            found[tuple(sorted(members, key=order.index))] = None
-    return list(found)
+def can_hold(word: str) -> bool:
+    """Whether llama-swap keeps this word as is. It drops comments and joins lines even in quotes."""
+    return word.isprintable() and _MACRO_START not in word

@@ -1,4 +1,4 @@
-"""What the router, the configs and the list share: one job, made into one for each model."""
+"""Shared by the router, `config` and `list`: makes a job per model, opens and plans the models."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -26,14 +26,12 @@ from llamafit.options import Options
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 
-Progress = Callable[[str, float], None]  # takes the stage, and the share of the work that is done
+Progress = Callable[[str, float], None]  # takes the stage, and the fraction of the work done
 Planner = Callable[[Mapping[str, PlanInputs], SharedPools, ModelsAtOnce, Confirm], JointPlan]
 
 _RANK_POOLING = 4  # llama_pooling_type
-# On a line for several models these would name one model's files, so the router ignores them.
-_ONE_MODELS_OWN = (Settings.mmproj, Settings.mmproj_url, Settings.alias)
-
-
+# These apply to a single model, so the router ignores them on its own command line.
+_PER_MODEL_SETTINGS = (Settings.mmproj, Settings.mmproj_url, Settings.alias)
 _PLACEMENT = (
     Settings.gpu_layers,
     Settings.tensor_split,
@@ -46,10 +44,6 @@ _PLACEMENT = (
 )
 
 
-def no_progress(stage: str, done: float) -> None:
-    pass
-
-
 class OpenModel(NamedTuple):
     job: Job
     files: ModelFiles
@@ -58,7 +52,7 @@ class OpenModel(NamedTuple):
 
 class SeveralPlans(NamedTuple):
     joint: JointPlan
-    launches: dict[str, PlannedLaunch]  # each is shown against the whole machine
+    launches: dict[str, PlannedLaunch]  # their plans refer to the whole machine, not to a share
     left_out: dict[str, LeftOut]
 
     def pool_sizes(self, name: str) -> dict[str, int]:
@@ -68,7 +62,7 @@ class SeveralPlans(NamedTuple):
         return self.joint.peak_bytes(pool)
 
     def warnings(self) -> list[Advice]:
-        """A warning about several models is given once, with their names."""
+        """Each distinct warning once, with the models' names unless it applies to all."""
         for_all, distinct = self.joint.pools.machine.warnings, []
         for warning in chain(*(planned.warnings for planned in self.launches.values()), for_all):
             if warning not in distinct:
@@ -83,50 +77,73 @@ class SeveralPlans(NamedTuple):
         return found
 
 
-def last_value(job: Job, setting: AnySetting) -> Argument | None:
-    return next(
-        (argument for argument in reversed(job.arguments) if argument.setting is setting), None
-    )
+def plan_several(
+    models: Mapping[str, OpenModel],
+    pools: SharedPools,
+    counts: ModelsAtOnce,
+    on_progress: Progress,
+    planner: Planner = plan_together,
+) -> SeveralPlans:
+    """Plans the models together, and builds the command for each that fits."""
+    confirmed: set[str] = set()
+
+    def confirm(name: str, inputs: PlanInputs) -> Plan:
+        on_progress(f"Planning {name}", len(confirmed) / len(models))
+        confirmed.add(name)
+        job, files, _ = models[name]
+        # Turn --force off: it would hide a refusal by the probe, and the model would fail to load.
+        return probed_plan(job.without_force(), files, inputs)
+
+    joint = planner({name: model.inputs for name, model in models.items()}, pools, counts, confirm)
+    launches = {}
+    for name, (job, files, inputs) in models.items():
+        if name in joint.plans:
+            plan = joint.plans[name] = _apply_tuned_flags_if_room(models[name], name, joint)
+            plan = replace(plan, inputs=replace(plan.inputs, machine=inputs.machine))
+            launches[name] = build_launch(job, files.paths, plan)
+    return SeveralPlans(joint, launches, dict(joint.left_out))
 
 
-def counts_for(job: Job, model_count: int, at_start: int = 0) -> ModelsAtOnce:
-    """`at_start` models are loaded at once, whatever that costs."""
-    if given := last_value(job, Settings.models_max):
+def _apply_tuned_flags_if_room(model: OpenModel, name: str, joint: JointPlan) -> Plan:
+    """The plan with the tuned flags, if the other models leave enough room for it."""
+    plan, pools = joint.plans[name], joint.pools
+    tuned = apply_tuned_flags(model.job, model.files, plan)
+    if tuned is plan:
+        return plan
+    sizes_by_model = {
+        other: pools.pool_sizes(other_plan) for other, other_plan in joint.plans.items()
+    }
+    limits = {}
+    for pool, capacity in pools.capacity.items():
+        sizes = {other: pool_sizes[pool] for other, pool_sizes in sizes_by_model.items()}
+        limits[pool] = max(shares.room_bytes(name, sizes, joint.count, capacity), sizes[name])
+    return tuned if pools.fits_within(tuned, limits) else plan
+
+
+def models_at_once(job: Job, model_count: int, at_start: int = 0) -> ModelsAtOnce:
+    """How many models may be loaded at once. Without --models-max, at least `at_start`."""
+    if given := last_argument(job, Settings.models_max):
         count = given.value or model_count  # 0 is no limit
         return ModelsAtOnce(count, count)
     return ModelsAtOnce(max(at_start, 1), max(at_start, DEFAULT_MODELS_MAX))
 
 
-def shared_line(job: Job) -> list[Argument]:
-    """The flags of the line that go to every model. Of a repeated one the router keeps the last."""
-    line = job.line_arguments
-    return [
-        argument
-        for index, argument in enumerate(line)
-        if argument.setting not in (*ROUTER_SETTINGS, *_ONE_MODELS_OWN)
-        and not (argument.flag and any(later.flag == argument.flag for later in line[index + 1 :]))
-    ]
-
-
-def job_for_model(job: Job, own: Iterable[Words]) -> Job:
-    """The job of one model, with its own flags. The line's flags override those."""
-    line = shared_line(job)
-    overridden = {argument.flag for argument in line}
-    groups = [words for words in own if words and BY_FLAG[words[0]] not in overridden]
-    arguments = read_arguments(SplitLine([], groups, []), job.build, job.environment) + line
-    arguments = [argument for argument in arguments if argument.setting not in ROUTER_SETTINGS]
-    # The router puts -ot after --cpu-moe and its like, and the first rule that matches counts.
-    arguments.sort(key=lambda a: a.origin == "line" and a.flag is Settings.override_tensor)
-    return _with_arguments(job, arguments)
-
-
-def _with_arguments(job: Job, arguments: Sequence[Argument]) -> Job:
-    settings = to_settings(arguments, job.options.gpu_only, job.build)
-    return replace(job, arguments=arguments, settings=settings)
+def open_models(
+    openers: Mapping[str, Callable[[], OpenModel]], on_progress: Progress
+) -> tuple[dict[str, OpenModel], dict[str, LeftOut]]:
+    """Returns the opened models, and the reason for each that could not be opened."""
+    opened, left_out = {}, {}
+    for index, (name, open_one) in enumerate(openers.items()):
+        on_progress(f"Reading {name}", index / len(openers))
+        try:
+            opened[name] = open_one()
+        except (InputError, UnreachableError) as error:
+            left_out[name] = LeftOut(problem=str(error))
+    return opened, left_out
 
 
 def open_model(job: Job, parent: Job, machine: Machine, may_set_role: bool = True) -> OpenModel:
-    """Raises InputError, or UnreachableError, for a model that cannot be planned."""
+    """Opens a model's files. Raises InputError or UnreachableError if it cannot be planned."""
     if not job.names_model:
         raise InputError("it names no model. Give its section `model` or `hf-repo`.")
     if why := job.why_unplannable():
@@ -139,16 +156,17 @@ def open_model(job: Job, parent: Job, machine: Machine, may_set_role: bool = Tru
 def prepare_model(
     job: Job, files: ModelFiles, parent: Job, machine: Machine, may_set_role: bool = True
 ) -> OpenModel:
+    """Builds the planner's inputs, adding --embeddings or --reranking if the model needs it."""
     if kind_by_header(files.model.header) == "draft":
         raise InputError("this file is a draft. Name its model, and pass this file with -md.")
     role = _role_flag(files.model.header)
     if role and may_set_role and not job.settings.embeddings:
-        job = _with_arguments(job, [*job.arguments, *as_typed([(role,)], job.build)])
+        job = _replace_arguments(job, [*job.arguments, *as_typed([(role,)], job.build)])
     return OpenModel(job, files, plan_inputs(job, files, _machine_for(job, parent, machine)))
 
 
 def _role_flag(header: Header) -> str | None:
-    """The flag without which such a model would answer no request. No line for all can give it."""
+    """The flag that an embedder or reranker needs to answer requests. It differs by model."""
     pooling = header.metadata.get(f"{header.metadata.get('general.architecture')}.pooling_type")
     if pooling == _RANK_POOLING or any(t.name.startswith("cls.") for t in header.tensors):
         return "--reranking"
@@ -156,7 +174,7 @@ def _role_flag(header: Header) -> str | None:
 
 
 def _machine_for(job: Job, parent: Job, machine: Machine) -> Machine:
-    """The machine is detected once, and a model's own settings may then choose among its cards."""
+    """The detected machine, with its GPUs selected again if the model's own settings differ."""
     if all(job.settings.get(setting) == parent.settings.get(setting) for setting in _PLACEMENT):
         return machine
     if job.settings.rpc != parent.settings.rpc:
@@ -165,55 +183,40 @@ def _machine_for(job: Job, parent: Job, machine: Machine) -> Machine:
     return apply_device_limits(everything, Options(margin=job.options.margin), job.settings)
 
 
-def open_models(
-    openers: Mapping[str, Callable[[], OpenModel]], on_progress: Progress
-) -> tuple[dict[str, OpenModel], dict[str, LeftOut]]:
-    """A model that cannot be opened does not stop the rest."""
-    opened, left_out = {}, {}
-    for index, (name, open_one) in enumerate(openers.items()):
-        on_progress(f"Reading {name}", index / len(openers))
-        try:
-            opened[name] = open_one()
-        except (InputError, UnreachableError) as error:
-            left_out[name] = LeftOut(problem=str(error))
-    return opened, left_out
+def job_for_model(job: Job, own: Iterable[Words]) -> Job:
+    """The job for one model: its own flags, overridden by those on the command line."""
+    line = shared_line(job)
+    overridden = {argument.flag for argument in line}
+    groups = [words for words in own if words and BY_FLAG[words[0]] not in overridden]
+    arguments = read_arguments(SplitLine([], groups, []), job.build, job.environment) + line
+    arguments = [argument for argument in arguments if argument.setting not in ROUTER_SETTINGS]
+    # The router puts -ot after --cpu-moe and similar flags, and the first matching rule wins.
+    arguments.sort(key=lambda a: a.origin == "line" and a.flag is Settings.override_tensor)
+    return _replace_arguments(job, arguments)
 
 
-def plan_several(
-    models: Mapping[str, OpenModel],
-    pools: SharedPools,
-    counts: ModelsAtOnce,
-    on_progress: Progress,
-    planner: Planner = plan_together,
-) -> SeveralPlans:
-    confirmed: set[str] = set()
-
-    def confirm(name: str, inputs: PlanInputs) -> Plan:
-        on_progress(f"Planning {name}", len(confirmed) / len(models))
-        confirmed.add(name)
-        job, files, _ = models[name]
-        # With --force the probe's refusal would be lost, and the model would fail at its load.
-        return probed_plan(job.without_force(), files, inputs)
-
-    joint = planner({name: model.inputs for name, model in models.items()}, pools, counts, confirm)
-    launches = {}
-    for name, (job, files, inputs) in models.items():
-        if name in joint.plans:
-            plan = joint.plans[name] = _as_tuned(models[name], name, joint)
-            plan = replace(plan, inputs=replace(plan.inputs, machine=inputs.machine))
-            launches[name] = build_launch(job, files.paths, plan)
-    return SeveralPlans(joint, launches, dict(joint.left_out))
+def shared_line(job: Job) -> list[Argument]:
+    """The command-line flags that go to every model. The router keeps the last of a repeated flag."""
+    line = job.line_arguments
+    return [
+        argument
+        for index, argument in enumerate(line)
+        if argument.setting not in (*ROUTER_SETTINGS, *_PER_MODEL_SETTINGS)
+        and not (argument.flag and any(later.flag == argument.flag for later in line[index + 1 :]))
+    ]
 
 
-def _as_tuned(model: OpenModel, name: str, joint: JointPlan) -> Plan:
-    """The plan with the flags that `tune` found fastest, if the other models leave it the room."""
-    plan, pools = joint.plans[name], joint.pools
-    tuned = apply_tuned_flags(model.job, model.files, plan)
-    if tuned is plan:
-        return plan
-    sizes_by_model = {other: pools.pool_sizes(its_plan) for other, its_plan in joint.plans.items()}
-    limits = {}
-    for pool, capacity in pools.capacity.items():
-        sizes = {other: pool_sizes[pool] for other, pool_sizes in sizes_by_model.items()}
-        limits[pool] = max(shares.room_bytes(name, sizes, joint.count, capacity), sizes[name])
-    return tuned if pools.fits_within(tuned, limits) else plan
+def _replace_arguments(job: Job, arguments: Sequence[Argument]) -> Job:
+    settings = to_settings(arguments, job.options.gpu_only, job.build)
+    return replace(job, arguments=arguments, settings=settings)
+
+
+def last_argument(job: Job, setting: AnySetting) -> Argument | None:
+    """The last argument that sets this setting, which is the one that takes effect."""
+    return next(
+        (argument for argument in reversed(job.arguments) if argument.setting is setting), None
+    )
+
+
+def no_progress(stage: str, done: float) -> None:
+    pass

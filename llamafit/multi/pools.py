@@ -1,4 +1,4 @@
-"""The memory that several servers share, and what one plan takes of it."""
+"""The memory pools that several servers share, and a plan's size in each of them."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,38 +9,40 @@ from llamafit.multi.shares import PoolSizes
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 
-# The part of RAM that the CPU can use. It is less than all where an iGPU has a carve-out.
+# The RAM that the CPU can use: all of it, less an integrated GPU's carve-out.
 CPU_RAM = "cpu"
 RAM_POOLS = (HOST, CPU_RAM)
-COMMIT = "commit"  # Windows' commit limit, a pool only where the machine has one
+COMMIT = "commit"  # Windows' commit limit; a pool only on machines that have one
 
 
 @dataclass(frozen=True)
 class SharedPools:
-    """RAM, and each device's own memory or, for an integrated one, its ceiling within RAM."""
+    """RAM, and a pool for each GPU: its VRAM, or an integrated GPU's limit within RAM."""
 
     machine: Machine
-    reserved: PoolSizes = field(default_factory=dict)  # for what runs beside the models
+    reserved: PoolSizes = field(default_factory=dict)  # for processes that run beside the models
 
     @property
     def shown(self) -> list[str]:
-        """The pools that a person would name: the cards, and RAM."""
+        """The pools that reports show: the discrete GPUs and RAM."""
         return [*(d.name for d in self.machine.all_devices if not d.integrated), HOST]
 
     @cached_property
     def margins(self) -> dict[str, int]:
-        """Kept free once, however many models are loaded."""
+        """Each pool's margin. It is kept free once, however many models are loaded."""
         return _margins(self.machine)
 
     @cached_property
     def capacity(self) -> dict[str, int]:
+        """The bytes of each pool that the models may use together."""
         machine = self.machine
         carved = sum(d.carve_out.free_bytes for d in machine.devices if d.carve_out)
         free = {HOST: machine.ram_bytes + carved, CPU_RAM: machine.ram_bytes}
         if machine.commit_bytes is not None:
             free[COMMIT] = machine.commit_bytes
         for device in machine.all_devices:
-            # A device was measured by a process that had opened it, and that has gone since.
+            # Add back the driver context of the process that measured the free memory, since that
+            # process has exited.
             free[device.name] = device.free_bytes
             if not device.limited:
                 free[device.name] += self.opening_bytes(device)
@@ -50,7 +52,7 @@ class SharedPools:
         }
 
     def opening_bytes(self, device: Device) -> int:
-        """What each process takes by opening a card, where its plan does not count that."""
+        """The VRAM that each process uses to open a GPU, unless its plan already counts that."""
         if device.integrated:
             return 0
         if device.context_bytes:
@@ -58,7 +60,7 @@ class SharedPools:
         return self.machine.assumptions.cuda_context_bytes if device.traits.has_nvml else 0
 
     def pool_sizes(self, plan: Plan) -> dict[str, int]:
-        """What the plan's process takes of each pool, with any wider margin that it asks for."""
+        """The plan's size in each pool, including any margin beyond the shared one."""
         sizes = dict.fromkeys(self.capacity, 0)
         for pool in (*plan.device_pools, plan.host):
             if pool.items:
@@ -75,25 +77,25 @@ class SharedPools:
         return plan.fits and all(size <= max(limits[pool], 0) for pool, size in sizes.items())
 
     def within(self, inputs: PlanInputs, limits: PoolSizes) -> PlanInputs:
-        """The same inputs, on a machine that has room for only this footprint."""
+        """The same inputs, on a machine whose free memory is reduced to these limits."""
         machine, own_margins = inputs.machine, _margins(inputs.machine)
 
-        def with_margin(pool: str) -> int:
+        def limit_plus_margin(pool: str) -> int:
             return limits[pool] + min(self.margins[pool], own_margins[pool])
 
-        ram_bytes = max(min(with_margin(HOST), with_margin(CPU_RAM)), 0)
+        ram_bytes = max(min(limit_plus_margin(HOST), limit_plus_margin(CPU_RAM)), 0)
 
-        def narrowed(device: Device) -> Device:
+        def reduce_device(device: Device) -> Device:
             if carve_out := device.carve_out:
-                carved = max(with_margin(HOST) - ram_bytes, 0)
+                carved = max(limit_plus_margin(HOST) - ram_bytes, 0)
                 device = replace(device, carve_out=replace(carve_out, free_bytes=carved))
-            free = with_margin(device.name) - self.opening_bytes(device)
+            free = limit_plus_margin(device.name) - self.opening_bytes(device)
             return replace(device, free_bytes=max(free, 0))
 
         machine = replace(
             machine,
-            devices=tuple(map(narrowed, machine.devices)),
-            others=tuple(map(narrowed, machine.others)),
+            devices=tuple(map(reduce_device, machine.devices)),
+            others=tuple(map(reduce_device, machine.others)),
             ram_bytes=ram_bytes,
             commit_bytes=max(limits[COMMIT], 0) if COMMIT in limits else None,
         )

@@ -1,4 +1,7 @@
-"""Writes the commands of several models as one preset, for the router and for `config`."""
+"""Writes several models' commands as one preset, for the router and for `config`.
+
+Also manages the files that go with it: saved presets, links to awkward paths and an empty cache.
+"""
 
 import contextlib
 import os
@@ -20,32 +23,19 @@ from llamafit.llamacpp.settings import Settings
 from llamafit.model.files import SHARD, shard_names
 from llamafit.text import without_credentials
 
-FILE_KEYS = (Settings.model, Settings.mmproj, Settings.model_draft)
-_URL_KEYS = (Settings.model_url, Settings.mmproj_url)
+FILE_SETTINGS = (Settings.model, Settings.mmproj, Settings.model_draft)
+_URL_SETTINGS = (Settings.model_url, Settings.mmproj_url)
 _KEPT_PRESETS = 256
-
-
-def model_section(
-    job: Job, model: ListedModel, command: Command, line: Sequence[Argument] = ()
-) -> Section:
-    arguments = [a for a in command.passed if a not in line and a.setting is not Settings.alias]
-    section = section_of([*arguments, *command.chosen], job.build)
-    if model.in_cache and all(argument.setting is not Settings.hf_repo for argument in arguments):
-        # The router gives a cached model one, which would override the path.
-        section["hf-repo"] = ""
-    if alias := model.settings.get(Settings.alias):
-        section["alias"] = alias[1]
-    return section | model.other_settings
 
 
 def preset_text(
     job: Job, sections: dict[str, Section], for_all: Section, comments: Sequence[str]
 ) -> tuple[str, list[Advice]]:
-    """The preset, and the warnings about it."""
+    """The preset's text, and a warning for each model that had to be renamed."""
     build = job.build
     written = {ALL_MODELS: for_all} if for_all else {}
     warnings = []
-    for name, section, warning in named_sections(
+    for name, section, warning in _named_sections(
         sections, build.router_shortens_tags, build.router_takes_aliases
     ):
         written[name] = section
@@ -53,10 +43,50 @@ def preset_text(
     return render_preset(written, comments), warnings
 
 
+def _named_sections(
+    sections: dict[str, Section], shortens_tags: bool, takes_aliases: bool
+) -> Iterator[tuple[str, Section, Advice | None]]:
+    """Yields each section with a valid header name, and a warning if the model was renamed."""
+    valid = [name for name in sections if _is_valid_header(name, shortens_tags)]
+    taken = set(valid)
+    for name, section in sections.items():
+        if name in valid:
+            yield name, section, None
+            continue
+        header = presets.section_name(name, taken)
+        taken.add(header)
+        listed = presets.shorten_tag(header) if shortens_tags else header
+        has_alias = takes_aliases and presets.can_hold(name) and "," not in name
+        if has_alias:
+            section = section | {"alias": ",".join(filter(None, [section.get("alias"), name]))}
+        warning = Advice(Warn.RENAMED_IN_PRESET, name=name, new_name=listed, has_alias=has_alias)
+        yield header, section, warning
+
+
+def _is_valid_header(name: str, shortens_tags: bool) -> bool:
+    if shortens_tags and presets.shorten_tag(name) != name:
+        return False
+    return presets.section_name(name, ()) == name
+
+
+def model_section(
+    job: Job, model: ListedModel, command: Command, line: Sequence[Argument] = ()
+) -> Section:
+    """The preset section for a model's command, without the arguments on the router's `line`."""
+    arguments = [a for a in command.passed if a not in line and a.setting is not Settings.alias]
+    section = section_of([*arguments, *command.chosen], job.build)
+    if model.in_cache and all(argument.setting is not Settings.hf_repo for argument in arguments):
+        # Clear the hf-repo that the router gives a cached model, or it would override the path.
+        section["hf-repo"] = ""
+    if alias := model.settings.get(Settings.alias):
+        section["alias"] = alias[1]
+    return section | model.other_settings
+
+
 def section_of(arguments: Iterable[Argument], build: Capabilities) -> Section:
-    """Raises InputError for a value that a preset cannot hold. Secrets are left out."""
+    """The arguments as preset keys, without secrets. Raises InputError for an unwritable value."""
     section: Section = {}
-    keys: dict[object, str] = {}  # the router takes one value for a flag, under any of its names
+    keys: dict[object, str] = {}  # the router keeps one value per flag, across its spellings
     for argument in arguments:
         if argument.setting is Settings.mcp_servers_json:
             raise InputError(
@@ -66,8 +96,8 @@ def section_of(arguments: Iterable[Argument], build: Capabilities) -> Section:
         if not argument.words or argument.is_secret:
             continue
         key, value = as_setting(argument.words, build)
-        if argument.setting in FILE_KEYS and os.path.isfile(value):
-            value = plain_path(value)
+        if argument.setting in FILE_SETTINGS and os.path.isfile(value):
+            value = writable_path(value)
         _check_value(argument, key, value)
         if earlier_key := keys.get(argument.flag or key):
             earlier = section.pop(earlier_key)
@@ -78,7 +108,7 @@ def section_of(arguments: Iterable[Argument], build: Capabilities) -> Section:
 
 
 def _check_value(argument: Argument, key: str, value: str) -> None:
-    if argument.setting in _URL_KEYS and value != without_credentials(value):
+    if argument.setting in _URL_SETTINGS and value != without_credentials(value):
         raise InputError(
             f"its `{key}` has a password or a query, which llamafit writes to no file. "
             "Download the file, and name it by its path."
@@ -92,12 +122,12 @@ def _check_value(argument: Argument, key: str, value: str) -> None:
         )
 
 
-def plain_path(path: str, can_hold: Callable[[str], bool] = presets.can_hold) -> str:
-    """An absolute path to this file that a config can hold: its own, or that of a link to it."""
+def writable_path(path: str, can_hold: Callable[[str], bool] = presets.can_hold) -> str:
+    """An absolute path that a config can hold: the file's own, or that of a symlink to it."""
     path = os.path.abspath(path)
     if can_hold(path):
         return path
-    folder = _folder("links") / _digest(path)
+    folder = _state_folder("links") / _digest(path)
     with contextlib.suppress(OSError):
         folder.mkdir(exist_ok=True)
         links = []
@@ -115,8 +145,8 @@ def plain_path(path: str, can_hold: Callable[[str], bool] = presets.can_hold) ->
 
 
 def save_preset(text: str) -> str:
-    """The file is named by its contents, so that two routers never write to the same one."""
-    folder = _folder("presets")
+    """Saves the text and returns its path. The name is a hash, so two routers cannot collide."""
+    folder = _state_folder("presets")
     path = folder / f"{_digest(text)}.ini"
     try:
         storage.replace_file(path, text.encode("utf-8", "surrogateescape"))
@@ -132,11 +162,11 @@ def save_preset(text: str) -> str:
 
 
 def empty_cache() -> str:
-    """A folder to give the router as its cache, so that it lists only the preset's models."""
-    return str(_folder("router-cache"))
+    """An empty folder to use as the router's cache, so that it lists only the preset's models."""
+    return str(_state_folder("router-cache"))
 
 
-def _folder(name: str) -> Path:
+def _state_folder(name: str) -> Path:
     if state := storage.folder("state"):
         with contextlib.suppress(OSError):
             state.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -148,32 +178,3 @@ def _folder(name: str) -> Path:
 
 def _digest(text: str) -> str:
     return storage.digest(text)[:16]
-
-
-def named_sections(
-    sections: dict[str, Section], shortens_tags: bool, takes_aliases: bool
-) -> Iterator[tuple[str, Section, Advice | None]]:
-    """Each section under a name that a header can hold, with a warning if that is not its own."""
-    plain = [name for name in sections if _is_plain(name, shortens_tags)]
-    taken = set(plain)
-    for name, section in sections.items():
-        if name in plain:
-            yield name, section, None
-            continue
-        header = presets.section_name(name, taken)
-        taken.add(header)
-        listed = presets.shorten_tag(header) if shortens_tags else header
-        has_alias = takes_aliases and presets.can_hold(name) and "," not in name
-        if has_alias:
-            section = section | {"alias": ",".join(filter(None, [section.get("alias"), name]))}
-        yield (
-            header,
-            section,
-            Advice(Warn.RENAMED_IN_PRESET, name=name, new_name=listed, has_alias=has_alias),
-        )
-
-
-def _is_plain(name: str, shortens_tags: bool) -> bool:
-    if shortens_tags and presets.shorten_tag(name) != name:
-        return False
-    return presets.section_name(name, ()) == name

@@ -1,7 +1,7 @@
-"""llama-server's router, with a plan for each of its models.
+"""Starts llama-server's router with a plan for each of its models, and reserves their memory.
 
-The router starts its children itself, so the plans go into a preset of llamafit's. That names every
-model by its files, and takes the place of the user's folder and preset: a model that is left out
+The router starts its child servers itself, so llamafit writes the plans into a preset. That preset
+names every model by its files, and replaces the user's folder and preset. A model that is left out
 of it cannot be loaded.
 """
 
@@ -31,9 +31,9 @@ from llamafit.multi.models import (
     OpenModel,
     Progress,
     SeveralPlans,
-    counts_for,
     job_for_model,
-    last_value,
+    last_argument,
+    models_at_once,
     no_progress,
     open_model,
     open_models,
@@ -47,7 +47,7 @@ from llamafit.planner.plan import AT_START
 from llamafit.text import plural
 from llamafit.units import MIB
 
-_ROUTER_RAM_BYTES = 64 * MIB  # 12 MiB when idle in build 11669; the rest is for requests' bodies
+_ROUTER_RAM_BYTES = 64 * MIB  # 12 MiB when idle in build 11669; the rest is for request bodies
 _NO_MODELS = (
     "the router would have no models. --models-dir takes a folder of .gguf files, or of one "
     "subfolder for each model; a preset needs a section with `model` or `hf-repo`."
@@ -77,15 +77,15 @@ class PlannedRouter:
 @dataclass(frozen=True)
 class RouterModels:
     listed: Sequence[ListedModel]
-    for_all: Section  # what the user's [*] has beside the settings that llamafit understands
+    for_all: Section  # the keys of the user's [*] section that llamafit only passes on
 
 
 def router_models(job: Job) -> RouterModels | None:
-    """None unless llama-server would take this line for a router's, with something to serve."""
+    """The models to serve. None if this command line starts no router, or one with no models."""
     names = [name for argument in job.arguments for name in argument.words[:1]]
     if job.is_question or any(map(is_preset, names)):
         return None
-    if job.names_model or last_value(job, Settings.docker_repo):
+    if job.names_model or last_argument(job, Settings.docker_repo):
         return None
     if not job.build.has("--models-preset"):
         if job.names_router:
@@ -102,6 +102,40 @@ def router_models(job: Job) -> RouterModels | None:
     return RouterModels(listed, for_all) if listed else None
 
 
+def plan_and_reserve_router(job: Job, models: RouterModels, on_progress: Progress) -> PlannedRouter:
+    """Plans the router and reserves its memory under this PID, which the router keeps after exec."""
+    if job.options.dry_run:
+        return plan_router(job, models, on_progress)
+    with storage.launch_lock():
+        planned = plan_router(job, models, on_progress)
+        to_fetch = _models_to_download(planned)
+        if planned.may_start and not to_fetch:
+            record_router(planned.several, planned.command, os.getpid())
+    if not to_fetch:
+        return planned
+    for model in models.listed:
+        if model.name in to_fetch:
+            fetch(job_for_model(job, model.settings.values()))
+    with storage.launch_lock():
+        planned = plan_router(job, models, on_progress)
+        record_router(planned.several, planned.command, os.getpid())
+    return planned
+
+
+def _models_to_download(planned: PlannedRouter) -> list[str]:
+    """The models that llamafit must download first, because the router gets an empty cache."""
+    if "LLAMA_CACHE" not in planned.variables:
+        return []
+    return [
+        name
+        for name, launch in planned.several.launches.items()
+        if any(
+            argument.setting in (Settings.hf_repo, Settings.hf_repo_draft)
+            for argument in launch.command.passed
+        )
+    ]
+
+
 def plan_router(
     job: Job, models: RouterModels, on_progress: Progress = no_progress
 ) -> PlannedRouter:
@@ -109,8 +143,8 @@ def plan_router(
     openers = {m.name: partial(_open, job, m, machine) for m in models.listed}
     opened, unopened = open_models(openers, on_progress)
     at_start = [m.name for m in models.listed if m.name in opened and _loads_at_start(m, models)]
-    counts = counts_for(job, len(opened), len(at_start))
-    given = last_value(job, Settings.models_max)
+    counts = models_at_once(job, len(opened), len(at_start))
+    given = last_argument(job, Settings.models_max)
     if given and 0 < given.value < len(at_start):
         raise InputError(
             f"{len(at_start)} models have load-on-startup, and --models-max is {given.value}. "
@@ -118,12 +152,14 @@ def plan_router(
         )
     several = plan_several(opened, router_pools(job, machine), counts, on_progress)
     several.left_out.update(unopened)
-    # With no limit the router refuses load-on-startup, and a model added later could overfill it.
+    # Always set a limit. Without one the router refuses load-on-startup, and a model that is added
+    # later could overfill the memory.
     models_max = given.value if given and given.value else several.joint.count
-    return _with_preset(job, models, several, models_max)
+    return _build_router(job, models, several, models_max)
 
 
 def router_pools(job: Job, machine: Machine) -> SharedPools:
+    """The machine's pools, less what the router process itself uses."""
     reserved = dict.fromkeys(RAM_POOLS, _ROUTER_RAM_BYTES)
     if job.build.router_opens_cards:
         reserved |= {device.name: device.context_bytes for device in machine.all_devices}
@@ -137,7 +173,7 @@ def _loads_at_start(model: ListedModel, models: RouterModels) -> bool:
 def _open(job: Job, model: ListedModel, machine: Machine) -> OpenModel:
     may_set_role = all(flag.target is not Settings.embeddings for flag in model.settings)
     opened = open_model(job_for_model(job, model.settings.values()), job, machine, may_set_role)
-    # Tried now, so that a model whose section cannot be written gets no share of the memory.
+    # Check the section now, so that a model that cannot be written gets no share of the memory.
     command = build_command((), job.build, opened.job.arguments, (), opened.files.paths)
     _check_section(job, model, command)
     return opened
@@ -148,9 +184,10 @@ def _check_section(job: Job, model: ListedModel, command: Command) -> None:
     check_settings(job, section_of(own, job.build) | model.other_settings)
 
 
-def _with_preset(
+def _build_router(
     job: Job, models: RouterModels, several: SeveralPlans, models_max: int
 ) -> PlannedRouter:
+    """Saves the plans as a preset, and builds the router's command and environment."""
     commands = {name: planned.command for name, planned in several.launches.items()}
     forced = _forced_commands(job, models, several.left_out) if job.options.force else {}
     commands |= forced
@@ -161,7 +198,7 @@ def _with_preset(
     path = save_preset(text)
 
     chosen = [argument_for("--models-preset", path), argument_for("--models-max", str(models_max))]
-    if (folder := last_value(job, Settings.models_dir)) and folder.origin == "config":
+    if (folder := last_argument(job, Settings.models_dir)) and folder.origin == "config":
         chosen.append(argument_for("--models-dir", ""))
     unset = [name for command in commands.values() for name in command.unset]
     unset += [a.variable for a in job.arguments if a.variable and a.setting is Settings.models_dir]
@@ -180,7 +217,7 @@ def _with_preset(
 def _forced_commands(
     job: Job, models: RouterModels, left_out: Mapping[str, LeftOut]
 ) -> dict[str, Command]:
-    """The models that have no plan, with only the user's own settings."""
+    """For --force: commands with only the user's settings, for the models that have no plan."""
     commands = {}
     for model in models.listed:
         if model.name in left_out:
@@ -195,14 +232,17 @@ def _forced_commands(
 
 
 def _router_line(job: Job, commands: Sequence[Command]) -> list[Argument]:
-    """A flag of the line overrides every section, so one that any plan changes moves into them."""
+    """The flags that stay on the router's command line.
+
+    A flag there overrides every section, so a flag that any plan changes moves into the sections.
+    """
     chosen = {argument.setting for command in commands for argument in command.chosen}
 
     def stays(argument: Argument) -> bool:
-        users = [argument in command.passed for command in commands]
+        is_passed = [argument in command.passed for command in commands]
         if argument.is_secret:
-            return any(users)
-        return argument.setting not in chosen and all(users)
+            return any(is_passed)
+        return argument.setting not in chosen and all(is_passed)
 
     return [argument for argument in shared_line(job) if stays(argument)]
 
@@ -210,7 +250,7 @@ def _router_line(job: Job, commands: Sequence[Command]) -> list[Argument]:
 def _download_token(
     commands: Mapping[str, Command], line: Sequence[Argument]
 ) -> Iterator[tuple[str, str]]:
-    """A section's token goes into the environment, since the preset holds no secret."""
+    """HF_TOKEN, if a section has a token. It goes in the environment, never in the preset."""
     tokens = {
         argument.words[1]
         for command in commands.values()
@@ -226,62 +266,10 @@ def _download_token(
         yield "HF_TOKEN", token
 
 
-def plan_and_reserve_router(job: Job, models: RouterModels, on_progress: Progress) -> PlannedRouter:
-    """The claim is in this process's name, which the router takes over."""
-    if job.options.dry_run:
-        return plan_router(job, models, on_progress)
-    with storage.launch_lock():
-        planned = plan_router(job, models, on_progress)
-        to_fetch = _cut_off_from_cache(planned)
-        if planned.may_start and not to_fetch:
-            record_router(planned.several, planned.command, os.getpid())
-    if not to_fetch:
-        return planned
-    for model in models.listed:
-        if model.name in to_fetch:
-            fetch(job_for_model(job, model.settings.values()))
-    with storage.launch_lock():
-        planned = plan_router(job, models, on_progress)
-        record_router(planned.several, planned.command, os.getpid())
-    return planned
-
-
-def _cut_off_from_cache(planned: PlannedRouter) -> list[str]:
-    """The models that the router would download, were the real cache not hidden from it."""
-    if "LLAMA_CACHE" not in planned.variables:
-        return []
-    return [
-        name
-        for name, launch in planned.several.launches.items()
-        if any(
-            argument.setting in (Settings.hf_repo, Settings.hf_repo_draft)
-            for argument in launch.command.passed
-        )
-    ]
-
-
-def environment_warnings(planned: PlannedRouter) -> list[Advice]:
-    """For someone who is given the arguments alone, and starts the router with them."""
-    warnings = []
-    if unset := planned.command.unset:
-        warnings.append(Advice(Warn.UNSET_VARIABLES, program="the server", names=unset))
-    for name in planned.variables:
-        if name in planned.public_variables:
-            warnings.append(Advice(Warn.SET_VARIABLE, name=name, value=planned.variables[name]))
-        else:
-            warnings.append(Advice(Warn.SET_TOKEN, name=name))
-    return warnings
-
-
-def become_router(job: Job, planned: PlannedRouter) -> NoReturn:
-    environment = planned.command.environment(job.environment) | dict(planned.variables)
-    process.become(planned.command.argv(secrets=True), environment)
-
-
 def record_router(several: SeveralPlans, command: Command, pid: int) -> None:
-    """Reserves the most that the router's children can use together.
+    """Reserves the maximum that the router's child servers can use together.
 
-    Each child's driver context is within the planned bytes, as it is in what NVML reports."""
+    The planned bytes include each child's driver context, as NVML's figures do."""
     pools = several.joint.pools
     on_devices = [
         reserve_device(device, peak_bytes, _start_bytes(several, device.name))
@@ -297,6 +285,7 @@ def record_router(several: SeveralPlans, command: Command, pid: int) -> None:
 
 
 def _start_bytes(several: SeveralPlans, device_name: str) -> int:
+    """The maximum that the models loaded at once allocate on this device at start-up."""
     sizes = (
         pool.bytes_of(*AT_START)
         for plan in several.joint.plans.values()
@@ -304,3 +293,21 @@ def _start_bytes(several: SeveralPlans, device_name: str) -> int:
         if pool.name == device_name
     )
     return shares.peak_bytes(sizes, several.joint.count)
+
+
+def environment_warnings(planned: PlannedRouter) -> list[Advice]:
+    """The variables to set or unset, for a user who starts the router from the printed flags."""
+    warnings = []
+    if unset := planned.command.unset:
+        warnings.append(Advice(Warn.UNSET_VARIABLES, program="the server", names=unset))
+    for name in planned.variables:
+        if name in planned.public_variables:
+            warnings.append(Advice(Warn.SET_VARIABLE, name=name, value=planned.variables[name]))
+        else:
+            warnings.append(Advice(Warn.SET_TOKEN, name=name))
+    return warnings
+
+
+def become_router(job: Job, planned: PlannedRouter) -> NoReturn:
+    environment = planned.command.environment(job.environment) | dict(planned.variables)
+    process.become(planned.command.argv(secrets=True), environment)

@@ -1,4 +1,4 @@
-"""Gathers the router's models from its three sources: the cache, a folder and a preset."""
+"""Lists the router's models from the cache, --models-dir and the preset, and checks their keys."""
 
 import os
 from collections.abc import Iterator
@@ -11,19 +11,19 @@ from llamafit.llamacpp import router
 from llamafit.llamacpp.presets import ALL_MODELS, Section, read_preset, shorten_tag
 from llamafit.llamacpp.router import ListedModel, cached_models, refused_flag, refuses_key
 from llamafit.llamacpp.secrets import takes_secret
-from llamafit.llamacpp.settings import BY_FLAG, AnySetting, Settings
+from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.model import hub_files, library
 from llamafit.model.files import SHARD, is_model_name, shard_names
-from llamafit.multi.models import last_value
+from llamafit.multi.models import last_argument
 from llamafit.text import nearest
 
 
 def list_models(job: Job) -> tuple[list[ListedModel], Section]:
     """The models, and the settings of [*] that llamafit only passes on."""
-    folder, preset_path = (_path(job, key) for key in (Settings.models_dir, Settings.models_preset))
+    folder, preset_path = _path(job, Settings.models_dir), _path(job, Settings.models_preset)
     preset = read_preset(preset_path) if preset_path else {}
     listed = router.listed_models(cached_names(job), folder, preset, job.build)
-    listed = [_with_cached_files(job, model) for model in listed if not _is_later_shard(model)]
+    listed = [_resolve_cached_files(job, model) for model in listed if not _is_later_shard(model)]
     for_all = router.other_settings(preset.get(ALL_MODELS, {}))
     try:
         check_settings(job, for_all)
@@ -33,12 +33,12 @@ def list_models(job: Job) -> tuple[list[ListedModel], Section]:
 
 
 def _path(job: Job, setting: AnySetting) -> str | None:
-    argument = last_value(job, setting)
+    argument = last_argument(job, setting)
     return os.path.expanduser(argument.value) if argument else None
 
 
 def _is_later_shard(model: ListedModel) -> bool:
-    """The router lists each loose shard as a model, and can load only the first."""
+    """Whether this is a shard after the first. The router lists those too, but cannot load them."""
     words = model.settings.get(Settings.model)
     if not words or not SHARD.search(f"{model.name}.gguf"):
         return False
@@ -47,7 +47,7 @@ def _is_later_shard(model: ListedModel) -> bool:
 
 
 def cached_names(job: Job) -> list[str]:
-    """Builds differ in the cache that they read, so the build is asked where there is one."""
+    """The models in llama.cpp's cache. Builds use different caches, so ask the build if possible."""
     if job.found.server:
         return cached_models(job.found.server, job.environment.get("LLAMA_CACHE"))
     cache = hub_files.cache_folder(job.environment)
@@ -56,27 +56,26 @@ def cached_names(job: Job) -> list[str]:
     return [shorten_tag(model.name) for model in in_hub]
 
 
-def _with_cached_files(job: Job, model: ListedModel) -> ListedModel:
-    """A model that the cache lists is planned from the cache, with no question to the hub."""
-    repo_flag, model_flag = Settings.hf_repo, Settings.model
-    own_choice = any(model.settings.get(BY_FLAG[name]) for name in ("-m", "--hf-file"))
-    if not model.in_cache or own_choice or model.settings[repo_flag][1:] != (model.name,):
+def _resolve_cached_files(job: Job, model: ListedModel) -> ListedModel:
+    """Replaces a cached model's repository with its local files, so that the hub is not contacted."""
+    names_file = any(model.settings.get(setting) for setting in (Settings.model, Settings.hf_file))
+    if not model.in_cache or names_file or model.settings[Settings.hf_repo][1:] != (model.name,):
         return model
     if job.settings.spec_type or Settings.spec_type in model.settings:
-        return model  # with -hf, the type of a draft chooses one more file of the repository
-    paths = next(_in_caches(job, model.name), None)
+        return model  # with -hf, --spec-type selects one more file of the repository
+    paths = next(_cached_paths(job, model.name), None)
     if not paths:
         return model
-    settings = model.settings | {repo_flag: (), model_flag: ("--model", paths[0])}
+    settings = model.settings | {Settings.hf_repo: (), Settings.model: ("--model", paths[0])}
     if paths[1] and not settings.get(Settings.mmproj):
         settings[Settings.mmproj] = ("--mmproj", paths[1])
     return model._replace(settings=settings)
 
 
-def _in_caches(job: Job, name: str) -> Iterator[tuple[str, str | None]]:
-    """The model's path and its projector's."""
+def _cached_paths(job: Job, name: str) -> Iterator[tuple[str, str | None]]:
+    """Yields the paths of the model and its projector, for each cache that has the model."""
     repo, _, tag = name.partition(":")
-    # Builds from before the hub's layout keep a manifest for each tag, and the files beside it.
+    # Builds that predate the hub's cache layout keep a manifest per tag, with the files beside it.
     folder = _older_cache(job)
     owner_and_name = repo.replace("/", "=")
     manifest = storage.read_json(folder / f"manifest={owner_and_name}={tag or 'latest'}.json")
@@ -102,10 +101,13 @@ def _older_cache(job: Job) -> Path:
 
 
 def check_settings(job: Job, settings: Section) -> None:
-    """A key that the build lacks would stop the whole router, and a bad value one child's load."""
+    """Raises InputError for an unknown key or a bad value.
+
+    An unknown key would stop the whole router, and a bad value would stop one model from loading.
+    """
     server = job.found.server
     for key in router.unknown_keys(settings, job.build):
-        # A slip in the name of a secret must not get its value into the preset either.
+        # Also refuse a mistyped secret's key, so that its value never reaches the preset.
         if takes_secret(f"--{key}") or (server and refuses_key(server, key)):
             meant = nearest(f"--{key.replace('_', '-')}", job.build.arities)
             hint = f" Did you mean {meant.lstrip('-')}?" if meant else ""

@@ -1,4 +1,4 @@
-"""The arithmetic of one pool that several models share, of which any `count` may be loaded."""
+"""Arithmetic for pools that several models share, when any `count` of the models may be loaded."""
 
 import heapq
 from bisect import bisect_right
@@ -7,25 +7,25 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 Sizes = Mapping[str, int]  # bytes by the name of a model
 PoolSizes = Mapping[str, int]  # bytes by the name of a pool
 
-_MOST_SEARCH_STEPS = 200_000
+_MAX_SEARCH_STEPS = 200_000
 
 
 def peak_bytes(sizes: Iterable[int], count: int) -> int:
-    """What the pool holds when the largest `count` models are loaded."""
+    """The pool's usage when the largest `count` models are loaded."""
     return sum(heapq.nlargest(count, sizes))
 
 
 def room_bytes(name: str, sizes: Sizes, count: int, capacity_bytes: int) -> int:
-    """The most that one model may take while the others stay as they are."""
+    """The maximum size of one model, if the other models do not change."""
     others = (size for other, size in sizes.items() if other != name)
     return capacity_bytes - peak_bytes(others, count - 1)
 
 
-def level_bytes(sizes: Sizes, rigid: Collection[str], count: int, capacity_bytes: int) -> int:
-    """The highest ceiling under which the models fit. Rigid models keep their size."""
+def level_bytes(sizes: Sizes, fixed: Collection[str], count: int, capacity_bytes: int) -> int:
+    """The highest size limit per model at which the models fit. `fixed` ones keep their size."""
 
     def peak_under(level: int) -> int:
-        capped = (size if name in rigid else min(size, level) for name, size in sizes.items())
+        capped = (size if name in fixed else min(size, level) for name, size in sizes.items())
         return peak_bytes(capped, count)
 
     return _largest_that_fits(peak_under, capacity_bytes)
@@ -34,7 +34,7 @@ def level_bytes(sizes: Sizes, rigid: Collection[str], count: int, capacity_bytes
 def fair_shares(
     sizes: Sizes, wanted_more: Sizes, count: int, capacity_bytes: int
 ) -> dict[str, int]:
-    """Every model gains the same number of bytes, or what it wants if that is less."""
+    """The sizes after each model has gained the same number of bytes, up to what it wants."""
 
     def grown(gain: int) -> dict[str, int]:
         return {name: size + min(gain, wanted_more.get(name, 0)) for name, size in sizes.items()}
@@ -44,18 +44,19 @@ def fair_shares(
 
 
 def _largest_that_fits(peak_at: Callable[[int], int], capacity_bytes: int) -> int:
+    """The largest argument for which `peak_at` is within the capacity, found by bisection."""
     return max(bisect_right(range(capacity_bytes + 1), capacity_bytes, key=peak_at) - 1, 0)
 
 
 def largest_sets(
-    sizes_by_model: Mapping[str, PoolSizes], capacity: PoolSizes, most_members: int
+    sizes_by_model: Mapping[str, PoolSizes], capacity: PoolSizes, max_models: int
 ) -> Iterator[tuple[str, ...]]:
-    """The sets that fit and that no further model can join. Earlier models come in first.
+    """The sets that fit and have no room for another model. Earlier models are preferred.
 
-    There may be very many, so the search ends after a fixed number of steps."""
+    There may be very many, so the search stops after a fixed number of steps."""
     names = list(sizes_by_model)
 
-    def joiners(candidates: Iterable[int], left: PoolSizes) -> list[int]:
+    def those_that_fit(candidates: Iterable[int], left: PoolSizes) -> list[int]:
         return [
             index
             for index in candidates
@@ -64,15 +65,15 @@ def largest_sets(
 
     steps = 0
     stack: list[tuple[tuple[int, ...], PoolSizes]] = [((), capacity)]
-    while stack and steps < _MOST_SEARCH_STEPS:
-        members, left = stack.pop()
+    while stack and steps < _MAX_SEARCH_STEPS:
+        chosen, left = stack.pop()
         steps += len(names)
-        outside = (index for index in range(len(names)) if index not in members)
-        could_join = joiners(outside, left) if len(members) < most_members else []
-        if members and not could_join:
-            yield tuple(names[index] for index in members)
-        for index in reversed(could_join):
-            if not members or index > members[-1]:
+        outside = (index for index in range(len(names)) if index not in chosen)
+        addable = those_that_fit(outside, left) if len(chosen) < max_models else []
+        if chosen and not addable:
+            yield tuple(names[index] for index in chosen)
+        for index in reversed(addable):
+            if not chosen or index > chosen[-1]:
                 taken = sizes_by_model[names[index]]
-                less = {pool: size - taken.get(pool, 0) for pool, size in left.items()}
-                stack.append(((*members, index), less))
+                remaining = {pool: size - taken.get(pool, 0) for pool, size in left.items()}
+                stack.append(((*chosen, index), remaining))
