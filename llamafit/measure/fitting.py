@@ -1,12 +1,10 @@
-"""Finds the machine's figures: those with which the speed model gives the times that were seen.
+"""Calibrates the machine's figures, such as RAM bandwidth, from the times that `tune` measured.
 
-Finds the factors by which a model's figures must change for it to match measured times.
-
-The model is a black box, so there is no second copy of its formulas to keep in step. This is
-Gauss-Newton least squares on logarithms, with a weak pull of every factor towards 1.
+`fit` finds the factor by which each figure must change for the speed model to match those times. It
+uses Gauss-Newton least squares on logarithms, with a weak prior that pulls each factor towards 1.
+The speed model is called as a black box, so its formulas are not duplicated here.
 """
 
-import math
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -23,8 +21,8 @@ from llamafit.speed.prices import upload_gbps
 from llamafit.speed.timer import Speed, TurnTimer
 from llamafit.turn import Turn
 
-# How far off a figure may be before it is measured, in natural logarithms: 0.7 is a factor of two.
-_DOUBTS = {
+# The uncertainty of each figure before calibration, as a natural logarithm: 0.7 is a factor of two.
+_UNCERTAINTIES = {
     "ram_gbps": 1.0,
     "cpu_tflops": 1.5,
     "upload_gbps": 1.5,
@@ -32,19 +30,18 @@ _DOUBTS = {
     "bandwidth_gbps": 0.3,
     "tflops": 0.5,
 }
-_UNKNOWN_DEVICE_DOUBT = 1.0
+_UNKNOWN_DEVICE_UNCERTAINTY = 1.0
 
 Name = TypeVar("Name", bound=Hashable)
 Predict = Callable[[Mapping[Name, float]], Sequence[float]]  # seconds; an absent factor is 1
-Matrix = list[list[float]]
 
-# All of these are in natural logarithms, so that 0.05 is about 5%.
-_TIME_ERROR = 0.05  # of one measured time against a model with the right figures
-_MOST_DOUBT = 0.2  # a factor that the times leave less certain than this is not learnt
-_NUDGE = 0.02
-_LONGEST_STEP = 0.7
-_SETTLED = 0.001
-_MOST_STEPS = 40
+# These five are natural logarithms, so 0.05 is about 5%.
+_TIME_ERROR = 0.05  # the expected error of one measured time, given correct figures
+_MAX_UNCERTAINTY = 0.2  # a factor that stays more uncertain than this is discarded
+_DELTA = 0.02  # for the numerical derivatives
+_MAX_STEP = 0.7
+_TOLERANCE = 0.001  # stop when every factor changes by less than this
+_MAX_ITERATIONS = 40
 
 
 class Observation(NamedTuple):
@@ -53,19 +50,19 @@ class Observation(NamedTuple):
 
 
 class _Unknown(NamedTuple):
-    """One factor, for this figure in each of these places."""
+    """One factor to fit. It scales this figure in each of these places."""
 
     figure: str
     places: tuple[str, ...]
 
 
 def learn(machine: Machine, observations: Sequence[Observation]) -> list[Measurement]:
-    """Only the figures that the observations determine."""
+    """New values for the figures that the observations determine. The others are left out."""
     now = time.time()
 
     def scaled(factors: Mapping[_Unknown, float]) -> list[Measurement]:
         return [
-            Measurement(place, figure, _present_value(machine, place, figure) * factor, now)
+            Measurement(place, figure, _current_value(machine, place, figure) * factor, now)
             for (figure, places), factor in factors.items()
             for place in places
         ]
@@ -79,12 +76,12 @@ def learn(machine: Machine, observations: Sequence[Observation]) -> list[Measure
         ]
 
     measured = [s for _, timing in observations for s in _token_seconds(timing, timing)]
-    found = scaled(fit(dict(_doubts(machine, observations)), predict, measured))
+    found = scaled(fit(dict(_unknowns(machine, observations)), predict, measured))
     return [m._replace(value=float(f"{m.value:.4g}")) for m in found]
 
 
 def estimate(plan: Plan, turn: Turn, machine: Machine) -> Speed:
-    """The speed of this very placement, for another turn and with another machine's figures."""
+    """The speed of the plan's placement, for another turn and with this machine's figures."""
     devices = {device.name: device for device in machine.all_devices}
     placement = plan.placement._replace(
         devices=tuple(devices[device.name] for device in plan.placement.devices)
@@ -94,31 +91,31 @@ def estimate(plan: Plan, turn: Turn, machine: Machine) -> Speed:
 
 
 def _token_seconds(speed: Speed | Timing, seen: Timing) -> list[float]:
+    """Seconds per prompt token and, if generation was measured, per generated token."""
     if not seen.generation_tps:
         return [1 / speed.prompt_tps]
     return [1 / speed.prompt_tps, 1 / speed.generation_tps]
 
 
-def _doubts(
+def _unknowns(
     machine: Machine, observations: Sequence[Observation]
 ) -> Iterator[tuple[_Unknown, float]]:
+    """The factors to fit, each with its uncertainty before calibration."""
     for figure in ("ram_gbps", "cpu_tflops"):
-        yield _Unknown(figure, (HOST,)), _DOUBTS[figure]
-    leads = (plan.placement.main_gpu for plan, _ in observations)
-    for name in dict.fromkeys(
-        main_gpu.name for main_gpu in leads if main_gpu and not main_gpu.integrated
-    ):
+        yield _Unknown(figure, (HOST,)), _UNCERTAINTIES[figure]
+    main_gpus = (plan.placement.main_gpu for plan, _ in observations)
+    for name in dict.fromkeys(gpu.name for gpu in main_gpus if gpu and not gpu.integrated):
         for figure in ("upload_gbps", "mapped_upload_gbps"):
-            yield _Unknown(figure, (name,)), _DOUBTS[figure]
+            yield _Unknown(figure, (name,)), _UNCERTAINTIES[figure]
     for group in _device_groups(machine, observations):
         is_known = all(device.bandwidth_gbps for device in group)
         for figure in ("bandwidth_gbps", "tflops"):
-            doubt = _DOUBTS[figure] if is_known else _UNKNOWN_DEVICE_DOUBT
-            yield _Unknown(figure, tuple(device.name for device in group)), doubt
+            uncertainty = _UNCERTAINTIES[figure] if is_known else _UNKNOWN_DEVICE_UNCERTAINTY
+            yield _Unknown(figure, tuple(device.name for device in group)), uncertainty
 
 
 def _device_groups(machine: Machine, observations: Sequence[Observation]) -> list[list[Device]]:
-    """Cards of one kind share a factor. So do all, unless each kind was also timed alone."""
+    """The GPUs that share a factor: one group per kind if each was timed alone, or else all."""
     used = [
         {device.description for device, start, end in plan.placement.ranges() if start < end}
         for plan, _ in observations
@@ -130,7 +127,7 @@ def _device_groups(machine: Machine, observations: Sequence[Observation]) -> lis
     return [[device for group in groups for device in group]]
 
 
-def _present_value(machine: Machine, place: str, figure: str) -> float:
+def _current_value(machine: Machine, place: str, figure: str) -> float:
     if place == HOST:
         is_ram = figure == "ram_gbps"
         return processors.host_gbps(machine) if is_ram else machine.assumptions.cpu_tflops
@@ -143,66 +140,47 @@ def _present_value(machine: Machine, place: str, figure: str) -> float:
 
 
 def fit(
-    doubts: Mapping[Name, float], predict: Predict[Name], measured: Sequence[float]
+    uncertainties: Mapping[Name, float], predict: Predict[Name], measured: Sequence[float]
 ) -> dict[Name, float]:
-    """The factors that the times determine. `doubts` says how far off each figure may be.
+    """The factors that the measured times determine. `uncertainties` gives the prior for each.
 
-    A figure that the times hardly depend on is left out. So is, of two that they cannot tell
-    apart, the one that they say less about: it keeps its value, and the other takes the blame."""
-    free = dict(doubts)
+    A figure that hardly affects the times is left out. If two figures cannot be told apart, the
+    less well determined one keeps its value, and the other is fitted."""
+    free = dict(uncertainties)
     while free:
-        factors, left = _least_squares(free, predict, measured)
-        undetermined = [name for name in free if left[name] > _MOST_DOUBT]
+        factors, remaining = _least_squares(free, predict, measured)
+        undetermined = [name for name in free if remaining[name] > _MAX_UNCERTAINTY]
         if not undetermined:
             return factors
-        del free[max(undetermined, key=lambda name: left[name] / free[name])]
+        del free[max(undetermined, key=lambda name: remaining[name] / free[name])]
     return {}
 
 
 def _least_squares(
-    doubts: Mapping[Name, float], predict: Predict[Name], measured: Sequence[float]
+    uncertainties: Mapping[Name, float], predict: Predict[Name], measured: Sequence[float]
 ) -> tuple[dict[Name, float], dict[Name, float]]:
-    """The best factors, and the doubt that is left of each."""
-    names = list(doubts)
+    """The best factors, and the remaining uncertainty of each."""
+    import numpy as np  # slow to import, and `llamafit --help` loads this module
 
-    def misses(logs: Sequence[float]) -> list[float]:
-        """How far each time, and then each factor, is from where it should be, in its errors."""
-        predicted = predict(dict(zip(names, map(math.exp, logs), strict=True)))
-        times = [math.log(p / m) / _TIME_ERROR for p, m in zip(predicted, measured, strict=True)]
-        return times + [log / doubts[name] for name, log in zip(names, logs, strict=True)]
+    names, priors = list(uncertainties), np.array(list(uncertainties.values()))
 
-    logs = [0.0] * len(names)
-    covariance: Matrix = []
-    for _ in range(_MOST_STEPS):
-        now = misses(logs)
-        slopes = []
-        for index in range(len(names)):
-            nudged = misses([*logs[:index], logs[index] + _NUDGE, *logs[index + 1 :]])
-            slopes.append([(new - old) / _NUDGE for new, old in zip(nudged, now, strict=True)])
-        covariance = _inverse([[_dot(a, b) for b in slopes] for a in slopes])
-        gradient = [_dot(slope, now) for slope in slopes]
-        step = [-_dot(row, gradient) for row in covariance]
-        longest = max(map(abs, step), default=0)
-        if longest < _SETTLED:
+    def by_name(values: np.ndarray) -> dict[Name, float]:
+        return dict(zip(names, values.tolist(), strict=True))
+
+    def residuals(logs: np.ndarray) -> np.ndarray:
+        """The error of each time, then of each factor, in standard deviations."""
+        predicted = predict(by_name(np.exp(logs)))
+        return np.concatenate([np.log(np.divide(predicted, measured)) / _TIME_ERROR, logs / priors])
+
+    logs, deltas = np.zeros(len(names)), _DELTA * np.eye(len(names))
+    for _ in range(_MAX_ITERATIONS):
+        errors = residuals(logs)
+        jacobian = np.column_stack([residuals(logs + delta) - errors for delta in deltas]) / _DELTA
+        # The prior makes this matrix positive definite, so it has an inverse.
+        covariance = np.linalg.inv(jacobian.T @ jacobian)
+        step = -covariance @ (jacobian.T @ errors)
+        longest = np.abs(step).max()
+        if longest < _TOLERANCE:
             break
-        share = min(1, _LONGEST_STEP / longest)
-        logs = [log + share * change for log, change in zip(logs, step, strict=True)]
-    factors = {name: math.exp(log) for name, log in zip(names, logs, strict=True)}
-    return factors, {name: math.sqrt(covariance[i][i]) for i, name in enumerate(names)}
-
-
-def _dot(a: Sequence[float], b: Sequence[float]) -> float:
-    return sum(x * y for x, y in zip(a, b, strict=True))
-
-
-def _inverse(matrix: Matrix) -> Matrix:
-    """Gauss-Jordan. The pull towards 1 makes the matrix positive definite, so no pivot is 0."""
-    size = len(matrix)
-    rows = [row + [0.0] * size for row in matrix]
-    for index, row in enumerate(rows):
-        row[size + index] = 1.0
-    for index in range(size):
-        pivot = [value / rows[index][index] for value in rows[index]]
-        rows = [[v - row[index] * p for v, p in zip(row, pivot, strict=True)] for row in rows]
-        rows[index] = pivot
-    return [row[size:] for row in rows]
+        logs += min(1, _MAX_STEP / longest) * step
+    return by_name(np.exp(logs)), by_name(np.sqrt(covariance.diagonal()))
