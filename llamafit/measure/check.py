@@ -1,4 +1,7 @@
-"""`llamafit check`: starts a plan, drives it to its peak, and compares that with the plan."""
+"""`llamafit check`: runs a plan's server to its peak memory use, and compares that with the plan.
+
+It saves what each GPU's driver used in the profile, for later plans.
+"""
 
 import contextlib
 import time
@@ -15,33 +18,32 @@ from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, fetch, plan_launch
 from llamafit.launch.record import record_plan
 from llamafit.measure import profile, workload
-from llamafit.measure.meter import MemoryMeter, PoolReading, spill_found
+from llamafit.measure.meter import MemoryMeter, PoolReading, included_context_bytes, spill_found
 from llamafit.measure.server import ServerDiedError, TrialServer, start_private_server
 from llamafit.model.sources import ModelFiles
 from llamafit.planner.plan import Plan
 from llamafit.units import GIB, MIB, Size, round_up
 
 _MARGIN_STEP_BYTES = 64 * MIB
-
 _WIDER_MARGINS = (512 * MIB, GIB, 2 * GIB, 4 * GIB)
 
-# A request's time limit is there to end a server that hangs, so it is far beyond any estimate.
-_LEAST_LIMIT_S = 120
+# A request's time limit only stops a server that hangs, so it is far above any estimate.
+_MIN_LIMIT_S = 120
 _SLOWEST_SHARE = 0.05  # of the estimated speed
-_SLOWEST_TPS = 20  # for a small model, whose estimate leaves out the server's own work
+_SLOWEST_TPS = 20  # for a small model, whose estimate omits the server's overhead
 
-# A card reports the driver and the scratch pool as one figure, and the plan may have allowed
-# more for the pool than it took. Up to this much of that allowance is put down to the driver.
-_DOUBTFUL_SCRATCH_BYTES = 64 * MIB
+# A GPU reports the driver and the scratch pool as one figure, and the pool may have used less than
+# the plan allowed. Up to this much of the pool's allowance is attributed to the driver.
+_UNCERTAIN_SCRATCH_BYTES = 64 * MIB
 
 
 class CheckResult(NamedTuple):
     readings: list[PoolReading]
-    refused: list[Advice]  # parts of the workload that the server would not do
+    refused: list[Advice]  # the parts of the workload that the server refused
     failure: str | None = None  # how the server died, or that the driver spilled to RAM
     out_of_memory: bool = False
-    tried_margin_bytes: int | None = None  # a wider margin with which it then held
-    learnt: tuple[Measurement, ...] = ()  # what went into the profile
+    tried_margin_bytes: int | None = None  # a wider margin with which a retry passed
+    learnt: tuple[Measurement, ...] = ()  # the measurements saved in the profile
     warnings: tuple[Advice, ...] = ()  # about the profile
 
     @property
@@ -50,7 +52,7 @@ class CheckResult(NamedTuple):
 
     @property
     def margin_bytes(self) -> int | None:
-        """The --margin that would have held."""
+        """The --margin with which the check would pass."""
         if self.failure or self.passed:
             return self.tried_margin_bytes
         over = [r for r in self.readings if r.over and self._has_margin(r)]
@@ -58,7 +60,7 @@ class CheckResult(NamedTuple):
 
     @property
     def ram_bytes(self) -> int | None:
-        """Beside discrete cards the host has no margin: a lower --ram leaves it the room."""
+        """The --ram with which the check would pass. With discrete GPUs, RAM has no margin."""
         for reading in self.readings:
             if reading.over and not self._has_margin(reading):
                 excess = round_up(reading.excess_bytes, _MARGIN_STEP_BYTES)
@@ -70,34 +72,35 @@ class CheckResult(NamedTuple):
 
 
 class CheckObserver(Protocol):
-    """Whoever shows how the check goes."""
+    """Receives the check's progress, to display it."""
 
     def started(self, planned: PlannedLaunch) -> None: ...
 
     def retrying(self, margin_bytes: int) -> None: ...
 
     def progress(self) -> contextlib.AbstractContextManager[Callable[[str, float], None]]:
-        """Gives a function that takes the stage and the share that is done."""
+        """Yields a function that takes the stage and the fraction done."""
 
 
 def run_check(job: Job, observer: CheckObserver) -> tuple[PlannedLaunch, CheckResult | None]:
-    """No verdict: nothing was started."""
+    """Runs the check and saves its measurements. The result is None if no server was started."""
     files = fetch(job)
     if isinstance(files, PlannedLaunch):
         return files, None
-    planned, result = _try(job, files, observer)
+    planned, result = _run_once(job, files, observer)
     if not result:
         return planned, None
-    survivor = None if result.failure else result
-    if result.out_of_memory and (found := _margin_that_holds(job, files, planned, observer)):
-        margin_bytes, survivor = found
+    completed = None if result.failure else result
+    if result.out_of_memory and (found := _find_passing_margin(job, files, planned, observer)):
+        margin_bytes, completed = found
         result = result._replace(tried_margin_bytes=margin_bytes)
-    return planned, learn(planned.plan, result, survivor)
+    return planned, _save_driver_usage(planned.plan, result, completed)
 
 
-def _try(
+def _run_once(
     job: Job, files: ModelFiles, observer: CheckObserver, is_retry: bool = False
 ) -> tuple[PlannedLaunch, CheckResult | None]:
+    """Plans, starts one server, and measures it under the workload."""
     with contextlib.ExitStack() as stack:
         with storage.launch_lock():
             planned, cards = plan_launch(job, files), read_cards()
@@ -107,37 +110,39 @@ def _try(
             more_flags: list[tuple[str, ...]] = list(workload.SERVER_FLAGS)
             if not plan.inputs.model.traits.cache:
                 more_flags.append(("--embeddings",))
-            running = stack.enter_context(
+            server = stack.enter_context(
                 start_private_server(planned.command, job.build, job.environment, more_flags)
             )
-            meter = MemoryMeter(record_plan(plan, planned.command, running.server.pid), cards)
+            meter = MemoryMeter(record_plan(plan, planned.command, server.process.pid), cards)
         if not is_retry:
             observer.started(planned)
         try:
             with meter.running(), observer.progress() as advance:
-                running.wait_until_ready()
-                refused = _work(running, plan, advance)
+                server.wait_until_ready()
+                refused = _run_workload(server, plan, advance)
             meter.finish(plan, job.list_devices)
-        except ServerDiedError as death:
-            return planned, CheckResult(meter.readings(plan), [], str(death), death.out_of_memory)
+        except ServerDiedError as error:
+            return planned, CheckResult(meter.readings(plan), [], str(error), error.out_of_memory)
         readings = meter.readings(plan)
-        # Managed memory is made to move, and NVML does not count it as the process's.
+        # CUDA's managed memory moves by design, and NVML does not count it for the process.
         is_managed = "GGML_CUDA_ENABLE_UNIFIED_MEMORY" in job.environment
-        spill = None if is_managed else spill_found(plan, readings, running.server.pid)
+        spill = None if is_managed else spill_found(plan, readings, server.process.pid)
         return planned, CheckResult(readings, refused, spill, out_of_memory=bool(spill))
 
 
-def _work(running: TrialServer, plan: Plan, advance: Callable[[str, float], None]) -> list[Advice]:
-    """Reports each stage and the share that is done. Returns what the server refused."""
+def _run_workload(
+    server: TrialServer, plan: Plan, advance: Callable[[str, float], None]
+) -> list[Advice]:
+    """Sends the workload's requests and reports progress. Returns what the server refused."""
     total, done, refused = sum(step.work for step in workload.steps(plan)), 0, {}
     for step in workload.steps(plan):
         advance(step.stage, done / total)
         limit_s = _time_limit_s(plan, step)
         try:
-            status, reply = running.call(step.path, step.body, limit_s)
+            status, reply = server.call(step.path, step.body, limit_s)
         except TimeoutError:
-            running.require_no_failed_allocation()
-            if spill := spill_found(plan, [], running.server.pid):
+            server.require_no_failed_allocation()
+            if spill := spill_found(plan, [], server.process.pid):
                 raise ServerDiedError(spill, out_of_memory=True) from None
             why = f"{step.stage}: the server did not answer in {limit_s:.0f} s, and was stopped."
             raise ServerDiedError(why, out_of_memory=False) from None
@@ -146,23 +151,23 @@ def _work(running: TrialServer, plan: Plan, advance: Callable[[str, float], None
                 Warn.REQUEST_REFUSED, stage=step.stage, status=status, reply=reply
             )
         done += step.work
-    running.require_no_failed_allocation()
+    server.require_no_failed_allocation()
     return list(refused.values())
 
 
 def _time_limit_s(plan: Plan, step: workload.Step) -> float:
-    return _LEAST_LIMIT_S + step.work / min(plan.speed.prompt_tps * _SLOWEST_SHARE, _SLOWEST_TPS)
+    return _MIN_LIMIT_S + step.work / min(plan.speed.prompt_tps * _SLOWEST_SHARE, _SLOWEST_TPS)
 
 
-def _margin_that_holds(
+def _find_passing_margin(
     job: Job, files: ModelFiles, failed: PlannedLaunch, observer: CheckObserver
 ) -> tuple[int, CheckResult] | None:
-    """A server that died does not tell how much it lacked, so wider margins are tried."""
+    """Retries with wider margins until one passes. A crash does not show how much was missing."""
     widest = max(pool.margin_bytes for pool in failed.plan.pools)
     for margin in (margin for margin in _WIDER_MARGINS if margin > widest):
         observer.retrying(margin)
         options = replace(job.options, margin=Size(margin), force=False)
-        _, result = _try(replace(job, options=options), files, observer, is_retry=True)
+        _, result = _run_once(replace(job, options=options), files, observer, is_retry=True)
         if result is None:
             return None
         if result.passed:
@@ -170,18 +175,22 @@ def _margin_that_holds(
     return None
 
 
-def learn(plan: Plan, result: CheckResult, survivor: CheckResult | None) -> CheckResult:
-    """`survivor` is the run that lived to its end: `verdict` itself, or one with a wider margin."""
-    if not survivor:
+def _save_driver_usage(
+    plan: Plan, result: CheckResult, completed: CheckResult | None
+) -> CheckResult:
+    """Saves the drivers' memory use in the profile, and adds it to the result.
+
+    `completed` is the run that did not fail: `result` itself, or a retry with a wider margin."""
+    if not completed:
         return result
     machine = plan.inputs.machine
-    found = dict(_measured(plan, survivor))
+    found = dict(_measured_driver_bytes(plan, completed))
     if result.margin_bytes and not any(_explains_failure(plan, *entry) for entry in found.items()):
-        # No card shows the excess, so all that is known is the margin that made up for it.
+        # No GPU's reading explains the failure, so attribute the extra margin to the drivers.
         for device in plan.placement.devices:
             lacking_bytes = max(result.margin_bytes - device.margin_bytes, 0)
             found[device] = _allowed_bytes(plan, device) + lacking_bytes
-    # Another model may have made the driver load more of its kernels, so a figure only rises.
+    # Only raise a saved figure, since another model may have made the driver load more kernels.
     measurements = [
         Measurement(device.name, "driver_bytes", size_bytes, time.time())
         for device, size_bytes in found.items()
@@ -189,39 +198,38 @@ def learn(plan: Plan, result: CheckResult, survivor: CheckResult | None) -> Chec
     ]
     if not measurements:
         return result
-    saved, warnings = profile.update(lambda kept: store_measurements(kept, machine, measurements))
+    saved, warnings = profile.update(
+        lambda stored: store_measurements(stored, machine, measurements)
+    )
     return result._replace(learnt=tuple(measurements) if saved else (), warnings=tuple(warnings))
 
 
 def _allowed_bytes(plan: Plan, device: Device) -> int:
-    return plan.inputs.machine.driver_bytes(device) - _context_bytes(device)
-
-
-def _context_bytes(device: Device) -> int:
-    """Under --vram, the plan and the reading both include what opening the device takes."""
-    return device.context_bytes if device.limited else 0
+    """What the plan allowed for the driver, without its context."""
+    return plan.inputs.machine.driver_bytes(device) - included_context_bytes(device)
 
 
 def _explains_failure(plan: Plan, device: Device, driver_bytes: int) -> bool:
     return driver_bytes > _allowed_bytes(plan, device) + device.margin_bytes
 
 
-def _measured(plan: Plan, survivor: CheckResult) -> Iterator[tuple[Device, int]]:
+def _measured_driver_bytes(plan: Plan, completed: CheckResult) -> Iterator[tuple[Device, int]]:
+    """The driver's memory use on each GPU whose reading differs from the plan."""
     devices = {device.name: device for device in plan.inputs.machine.all_devices}
-    for reading in survivor.readings:
+    for reading in completed.readings:
         device = devices.get(reading.pool.name)
         if not device or reading.measured_bytes is None:
             continue
         pool, allowed_bytes = reading.pool, _allowed_bytes(plan, device)
-        least_bytes = allowed_bytes + reading.measured_bytes - pool.planned_bytes
+        min_bytes = allowed_bytes + reading.measured_bytes - pool.planned_bytes
         scratch_bytes = pool.bytes_of("scratch")
-        if least_bytes > allowed_bytes:
-            yield device, least_bytes + min(scratch_bytes, _DOUBTFUL_SCRATCH_BYTES)
-        elif least_bytes + scratch_bytes < allowed_bytes and _is_exact(reading, survivor):
-            yield device, least_bytes + scratch_bytes
+        if min_bytes > allowed_bytes:
+            yield device, min_bytes + min(scratch_bytes, _UNCERTAIN_SCRATCH_BYTES)
+        elif min_bytes + scratch_bytes < allowed_bytes and _is_exact(reading, completed):
+            yield device, min_bytes + scratch_bytes
 
 
 def _is_exact(reading: PoolReading, result: CheckResult) -> bool:
-    """Whether a reading below the plan can only be the driver's doing, or the scratch pool's."""
+    """Whether only the driver or the scratch pool can explain a reading below the plan."""
     others = (item for item in reading.pool.items if item.kind not in ("driver", "scratch"))
     return not result.refused and all(item.source == "measured" for item in others)

@@ -1,8 +1,7 @@
-"""Samples what a running server holds of each pool, and keeps the peaks.
+"""Measures a running server's peak memory use in each pool, and detects a driver's spill.
 
-Notices a driver that moves a full card's memory to RAM, where another fails the allocation.
-
-The server then runs on and logs nothing, but is many times slower.
+When a GPU is full, some drivers move its memory to RAM instead of failing the allocation. The
+server then keeps running and logs nothing, but is many times slower.
 """
 
 import contextlib
@@ -14,6 +13,7 @@ import psutil
 
 from llamafit.hardware import windows
 from llamafit.hardware.listing import parse_listing
+from llamafit.hardware.machine import Device
 from llamafit.hardware.nvidia import NvmlCard, read_cards
 from llamafit.hardware.reservations import LaunchRecord, resident_bytes
 from llamafit.llamacpp.backends import HOST
@@ -21,7 +21,7 @@ from llamafit.planner.plan import PROBED_KINDS, Plan, Pool
 from llamafit.units import MIB, format_size
 
 _INTERVAL_S = 0.02
-_ROUNDS_PER_NVML = 10  # a card keeps its peak, and the host's may be brief
+_ROUNDS_PER_NVML = 10  # VRAM use stays at its peak, but a peak in RAM may be brief
 
 _NOISE_BYTES = 128 * MIB
 _STAGING_BYTES = 256 * MIB  # assumed: the shared memory that a driver keeps for its own uploads
@@ -33,7 +33,7 @@ _WINDOWS_ADVICE = (
 
 class PoolReading(NamedTuple):
     pool: Pool
-    measured_bytes: int | None  # None where nothing reports it
+    measured_bytes: int | None  # None if the system does not report it
 
     @property
     def excess_bytes(self) -> int:
@@ -41,7 +41,7 @@ class PoolReading(NamedTuple):
 
     @property
     def over(self) -> bool:
-        """Past the plan and its margin. On the host, RAM that the plan left spare counts too."""
+        """Whether usage exceeds the plan plus its margin, or for RAM all that was available."""
         pool = self.pool
         spare_bytes = pool.available_bytes - pool.planned_bytes if pool.name == HOST else 0
         return self.excess_bytes > max(pool.margin_bytes, spare_bytes)
@@ -57,17 +57,17 @@ class MemoryMeter:
         free = {card.uuid: card.free_bytes for card in cards}
         for reservation in self.launch.reservations:
             size = used[reservation.name]
-            before, now = (
-                self._free_before.get(reservation.identity),
-                free.get(reservation.identity),
-            )
-            if size is None and before and now is not None:  # Windows, or a container's PIDs
+            before = self._free_before.get(reservation.identity)
+            now = free.get(reservation.identity)
+            # NVML gives no figure per process on Windows, or for a container's PIDs.
+            if size is None and before and now is not None:
                 size = max(before - now - reservation.context_bytes, 0)
             if size is not None:
                 self.peaks[reservation.name] = max(self.peaks.get(reservation.name, 0), size)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """Samples in a background thread for the duration of the block."""
         stop = threading.Event()
 
         def loop() -> None:
@@ -86,22 +86,23 @@ class MemoryMeter:
             thread.join()
 
     def finish(self, plan: Plan, list_devices: Callable[[Mapping[str, str]], str]) -> None:
-        """While the server still runs. Without NVML, a card shows the fall in its free memory."""
+        """Takes the last sample. Call it while the server is still running.
+
+        For a GPU without NVML, the usage is the drop in its free memory."""
         self.sample(read_cards())
-        unseen = [d for d in plan.placement.devices if d.name not in self.peaks]
-        if unseen := [d for d in unseen if not d.integrated and not d.limited]:
+        unmeasured = [d for d in plan.placement.devices if d.name not in self.peaks]
+        if unmeasured := [d for d in unmeasured if not d.integrated and not d.limited]:
             listed = [entry.device for entry in parse_listing(list_devices({}))]
             free = {device.name: device.free_bytes for device in listed if device.can_open}
-            for device in unseen:
+            for device in unmeasured:
                 before = device.free_bytes + device.reserved_bytes
-                if (fall := before - free.get(device.name, before)) > 0:
-                    self.peaks[device.name] = fall
+                if (drop := before - free.get(device.name, before)) > 0:
+                    self.peaks[device.name] = drop
 
     def readings(self, plan: Plan) -> list[PoolReading]:
-        shared = [
-            reservation for reservation in self.launch.reservations if reservation.pool == HOST
-        ]
-        # A unified device that reports nothing is taken at its plan, unless the process holds it.
+        shared = [each for each in self.launch.reservations if each.pool == HOST]
+        # If an integrated GPU reports nothing, assume its planned size, unless its buffers are
+        # already counted in the process's memory.
         host_bytes = 0
         for reservation in shared:
             in_process = _in_process(plan, reservation.name)
@@ -112,13 +113,15 @@ class MemoryMeter:
 
 
 def _in_process(plan: Plan, name: str) -> bool:
-    """Metal's buffers, and a software device's, are the process's own memory or its mapped file."""
+    """Whether this place's buffers are the process's memory or mapped file, as with Metal.
+
+    The same is true of a software device."""
     device = next((device for device in plan.placement.devices if device.name == name), None)
     return not device or device.traits.wraps_mapped_file or "llvmpipe" in device.description
 
 
 def spill_found(plan: Plan, readings: Sequence[PoolReading], pid: int) -> str | None:
-    """While the server still runs: what was seen, if it shows a spill."""
+    """A message if the driver spilled VRAM to RAM. Call it while the server is still running."""
     sizes = [sum(_missing_from_cards(plan, readings)), _unplanned_shared_bytes(plan, pid)]
     if max(sizes) < _NOISE_BYTES:
         return None
@@ -130,19 +133,25 @@ def spill_found(plan: Plan, readings: Sequence[PoolReading], pid: int) -> str | 
 
 
 def _missing_from_cards(plan: Plan, readings: Sequence[PoolReading]) -> Iterator[int]:
-    """A card cannot hold less than the buffers that the server itself has reported for it."""
+    """For each GPU, how far its reading is below the buffer sizes that the probe reported."""
     for pool, measured_bytes in readings if plan.measured else ():
         if not pool.device or pool.device.traits.is_remote or measured_bytes is None:
             continue
-        # Without NVML there is only the server's list, which on Windows leaves out other programs.
+        # Without NVML the reading comes from --list-devices, which on Windows omits other programs.
         if pool.device.uuid or not plan.inputs.machine.is_windows:
-            # Under --vram, the reading includes the context.
-            context_bytes = pool.device.context_bytes if pool.device.limited else 0
+            context_bytes = included_context_bytes(pool.device)
             yield max(pool.bytes_of(*PROBED_KINDS) + context_bytes - measured_bytes, 0)
 
 
+def included_context_bytes(device: Device) -> int:
+    """The driver context that the plan and the reading both include, which is only under --vram."""
+    return device.context_bytes if device.limited else 0
+
+
 def _unplanned_shared_bytes(plan: Plan, pid: int) -> int:
-    """Windows counts pinned buffers as shared memory too, and all that an iGPU has."""
+    """The process's shared GPU memory on Windows, beyond what the plan explains.
+
+    Windows also counts pinned buffers, and all memory of an integrated GPU, as shared."""
     machine = plan.inputs.machine
     if machine.system != "windows" or machine.has_unified_memory:
         return 0

@@ -1,6 +1,6 @@
-"""The profile: the file in which `tune` and `check` keep what they measured.
+"""The profile: the file in which `tune` and `check` save their measurements.
 
-Unlike a cache it took minutes to make, so a fault in reading or writing it is always reported.
+Unlike a cache, it takes minutes to recreate, so every error in reading or writing it is reported.
 """
 
 import json
@@ -16,7 +16,7 @@ from llamafit.advice import Advice, Warn
 from llamafit.hardware.measurements import LoadedProfile, Profile, is_possible
 
 FORMAT = 1
-MOST_WINNERS = 200
+_MAX_WINNERS = 200
 
 _LOCK_WAIT_S = 30
 _STORED_NAMES = {"ram_weight_bytes": "spilled_bytes"}
@@ -35,13 +35,18 @@ class _NewerError(Exception):
     pass
 
 
+class SaveResult(NamedTuple):
+    saved: bool
+    warnings: list[Advice]
+
+
 def location() -> Path | None:
     state = storage.folder("state")
     return state and state / "profile.json"
 
 
 def load() -> LoadedProfile:
-    """The profile, or an empty one and the warning that says why."""
+    """The profile, or an empty one with a warning if it cannot be read."""
     path = location()
     try:
         return LoadedProfile(_read(path)) if path else LoadedProfile()
@@ -54,14 +59,9 @@ def load() -> LoadedProfile:
     return LoadedProfile(warnings=(warning,))
 
 
-class SaveResult(NamedTuple):
-    saved: bool
-    warnings: list[Advice]
-
-
 def update(change: Callable[[Profile], None]) -> SaveResult:
-    """Reads, changes and writes under a lock, so that two writers both keep what they learnt."""
-    import filelock  # only a writer pays for the import
+    """Reads, changes and writes the profile under a lock, so that no concurrent update is lost."""
+    import filelock  # slow to import, and only needed for writing
 
     path, warnings = location(), list[Advice]()
     if not path:
@@ -72,9 +72,9 @@ def update(change: Callable[[Profile], None]) -> SaveResult:
             try:
                 profile = _read(path)
             except _CorruptError:
-                aside = path.with_name(f"profile.corrupt-{time.time_ns()}.json")
-                path.rename(aside)
-                warnings.append(Advice(Warn.PROFILE_REPLACED, path=aside))
+                backup = path.with_name(f"profile.corrupt-{time.time_ns()}.json")
+                path.rename(backup)
+                warnings.append(Advice(Warn.PROFILE_REPLACED, path=backup))
                 profile = Profile({}, {})
             change(profile)
             _write(path, profile)
@@ -89,7 +89,7 @@ def update(change: Callable[[Profile], None]) -> SaveResult:
 
 
 def forget() -> Path | None:
-    """The file that was removed, if there was one."""
+    """Deletes the profile. Returns its path, or None if there was none."""
     path = location()
     if not path or not os.path.lexists(path):
         return None
@@ -115,7 +115,7 @@ def _read(path: Path) -> Profile:
 
 
 def _write(path: Path, profile: Profile) -> None:
-    newest = sorted(profile.winners.items(), key=lambda item: item[1].measured_at)[-MOST_WINNERS:]
+    newest = sorted(profile.winners.items(), key=lambda item: item[1].measured_at)[-_MAX_WINNERS:]
     fields = asdict(replace(profile, winners=dict(newest)))
     stored = {"format": FORMAT, **storage.to_stored_names(fields, _STORED_NAMES)}
     storage.replace_file(path, json.dumps(stored, indent=1).encode(), durable=True)

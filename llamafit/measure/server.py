@@ -20,13 +20,13 @@ from llamafit.llamacpp.command import Command, argument_for, words_of
 from llamafit.llamacpp.settings import EXPOSING, SETTINGS, Settings
 from llamafit.text import without_credentials
 
-_PRIVATE = (*EXPOSING, Settings.api_key, Settings.connect_code)
-# An abort often loses the line that says which CUDA error it was.
+_REPLACED_SETTINGS = (*EXPOSING, Settings.api_key, Settings.connect_code)
+# Match any CUDA or ROCm error, since an abort often loses the line that names the error.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfDeviceMemory|failed to allocate|bad_alloc|(CUDA|ROCm) error", re.I
 )
 _HEALTH_LIMIT_S = 5
-_KILLED = -9  # as the kernel ends a process when RAM runs out
+_KILLED = -9  # SIGKILL, which the kernel sends when RAM runs out
 
 
 class ServerDiedError(Exception):
@@ -36,39 +36,39 @@ class ServerDiedError(Exception):
 
 
 class TrialServer(NamedTuple):
-    server: subprocess.Popen[bytes]
+    process: subprocess.Popen[bytes]
     port: int
     key: str
     log: IO[bytes]
 
     def wait_until_ready(self, deadline: float = math.inf) -> None:
-        """Loading takes as long as the disk does, so by default only the server's end stops it."""
-        while self.server.poll() is None:
+        """Waits for /health. There is no deadline by default, since a slow disk loads slowly."""
+        while self.process.poll() is None:
             with contextlib.suppress(OSError, http.client.HTTPException):
-                if self._exchange("/health", None, _HEALTH_LIMIT_S)[0] == 200:
+                if self._request("/health", None, _HEALTH_LIMIT_S)[0] == 200:
                     return
             if time.monotonic() > deadline:
                 raise TimeoutError
             time.sleep(0.05)
-        raise self._died()
+        raise self._exit_error()
 
     def call(self, path: str, body: object, limit_s: float) -> tuple[int, str]:
-        """The status and the text of the reply. TimeoutError: there was none within the limit."""
+        """The reply's status and text. Raises TimeoutError if there is none within the limit."""
         if limit_s <= 0:
             raise TimeoutError
         try:
-            return self._exchange(path, body, limit_s)
+            return self._request(path, body, limit_s)
         except TimeoutError:
             raise
         except (OSError, http.client.HTTPException):
-            raise self._died() from None
+            raise self._exit_error() from None
 
     def require_no_failed_allocation(self) -> None:
-        """A server can outlive one, with a part of its work undone."""
+        """Raises if the log shows a failed allocation. A server can survive one and skip work."""
         if line := self._memory_failure():
             raise ServerDiedError(f"An allocation failed: {line}", True)
 
-    def _exchange(self, path: str, body: object, limit_s: float) -> tuple[int, str]:
+    def _request(self, path: str, body: object, limit_s: float) -> tuple[int, str]:
         headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=limit_s)
         with contextlib.closing(connection):
@@ -77,20 +77,20 @@ class TrialServer(NamedTuple):
             reply = connection.getresponse()
             return reply.status, reply.read().decode(errors="replace")
 
-    def _lines(self) -> list[str]:
+    def _log_lines(self) -> list[str]:
         self.log.seek(0)
         return [line.decode(errors="replace").strip() for line in self.log if line.strip()]
 
     def _memory_failure(self) -> str | None:
-        return next((line[:200] for line in self._lines() if _OUT_OF_MEMORY.search(line)), None)
+        return next((line[:200] for line in self._log_lines() if _OUT_OF_MEMORY.search(line)), None)
 
-    def _died(self) -> ServerDiedError:
+    def _exit_error(self) -> ServerDiedError:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.server.wait(5)
-        lines, memory = self._lines(), self._memory_failure()
+            self.process.wait(5)
+        lines, memory = self._log_lines(), self._memory_failure()
         errors = [line for line in lines if "error" in line.lower()]
         last = memory or next(iter(errors or lines[-1:]), "it printed nothing")[:200]
-        status = self.server.returncode
+        status = self.process.returncode
         how = "stopped answering" if status is None else process.how_it_exited(status)
         why = f"The server {how}: {without_credentials(last)}"
         return ServerDiedError(why, bool(memory) or status == _KILLED)
@@ -103,23 +103,28 @@ def start_private_server(
     environment: Mapping[str, str],
     more_flags: Iterable[tuple[str, ...]] = (),
 ) -> Iterator[TrialServer]:
-    """Of `more_flags`, the server gets those that its build has."""
-    with socket.socket() as finder:
-        finder.bind(("127.0.0.1", 0))
-        port = finder.getsockname()[1]
+    """Runs the server for the duration of the block. Skips `more_flags` that the build lacks."""
+    with socket.socket() as port_finder:
+        port_finder.bind(("127.0.0.1", 0))
+        port = port_finder.getsockname()[1]
     added = [("--host", "127.0.0.1"), ("--port", str(port)), *more_flags]
-    ours = (argument_for(*words) for words in added if build.has(words[0]))
+    added_arguments = (argument_for(*words) for words in added if build.has(words[0]))
     private = replace(
         command,
-        passed=tuple(argument for argument in command.passed if argument.setting not in _PRIVATE),
-        unset=(*command.unset, *(v for row in SETTINGS if row in _PRIVATE for v in row.variables)),
+        passed=tuple(
+            argument for argument in command.passed if argument.setting not in _REPLACED_SETTINGS
+        ),
+        unset=(
+            *command.unset,
+            *(v for row in SETTINGS if row in _REPLACED_SETTINGS for v in row.variables),
+        ),
     )
-    key = secrets.token_hex(16)  # in the environment, where other users cannot read it
+    key = secrets.token_hex(16)  # passed in the environment, which other users cannot read
     environment = private.environment(environment) | {
         "LLAMA_API_KEY": key,
         "LLAMA_ARG_API_KEY": key,
     }
-    argv = [*private.argv(secrets=True), *words_of(ours)]
-    # The log has no name, and appending keeps our reads from moving the server's writes.
+    argv = [*private.argv(secrets=True), *words_of(added_arguments)]
+    # The log is an unnamed file. Append mode stops our reads from moving the write position.
     with tempfile.TemporaryFile("a+b") as log, process.child(argv, environment, log) as server:
         yield TrialServer(server, port, key, log)

@@ -1,4 +1,4 @@
-"""Starts one server after another and times them, until all is clear or the time is up."""
+"""Starts and times one server at a time for `tune`, within a total time limit."""
 
 import contextlib
 import time
@@ -20,33 +20,35 @@ from llamafit.planner.plan import AT_START, Plan
 from llamafit.speed.prices import OFFLOAD_TOKENS
 from llamafit.turn import Turn
 
-_MOST_RUNS = 3  # of the turn, in one start
-_SPARE_STARTS = 3  # the time is shared out as if so many rematches were to come
+_MAX_RUNS = 3  # runs of the turn per server start
+_SPARE_STARTS = 3  # time is set aside for this many repeated starts
 _RUN_SHARE = 0.5  # of a start's time, for its first run; the rest loads, warms up and repeats
-_LONGEST_RUN_SHARE = 0.12  # of all the time
-_LONGEST_START_SHARE = 0.25  # of all the time: one slow plan must not use it up
+_MAX_RUN_SHARE = 0.12  # of the total time
+_MAX_START_SHARE = 0.25  # of the total time, so that one slow plan cannot use it up
 _SPARE_TOKENS = 8  # a full slot ends the reply, or shifts the context
 _PILOT_REPLY = 8
-_LESSON = Turn(prompt=512, reply=24, depth=0)
-_ON_THE_CPU = Turn(prompt=OFFLOAD_TOKENS - 2, reply=0, depth=0)  # too short for a GPU to take over
+_CALIBRATION_TURN = Turn(prompt=512, reply=24, depth=0)
+_CPU_TURN = Turn(prompt=OFFLOAD_TOKENS - 2, reply=0, depth=0)  # too short to be offloaded to a GPU
 
 
 @dataclass(eq=False)
-class Contender:
+class Trial:
+    """One set of flags that `tune` times, with its results."""
+
     name: str
     launch: PlannedLaunch
     choices: Choices = field(default_factory=dict)
     timings: list[Timing] = field(default_factory=list)
     record: RaceRecord = field(default_factory=lambda: RaceRecord(changes=0))
-    start_s: float = 0  # how long its last start took, from loading to its end
+    start_s: float = 0  # the duration of its last start, from loading to exit
 
     @property
-    def typical(self) -> Timing | None:
-        return typical(self.timings) if self.timings else None
+    def median_timing(self) -> Timing | None:
+        return median_timing(self.timings) if self.timings else None
 
 
-def typical(timings: list[Timing]) -> Timing:
-    """The median, which one disturbed run does not move."""
+def median_timing(timings: list[Timing]) -> Timing:
+    """The median speeds, which one disturbed run does not affect."""
     return timings[0]._replace(
         prompt_tps=median(timing.prompt_tps for timing in timings),
         generation_tps=median(timing.generation_tps for timing in timings),
@@ -54,7 +56,7 @@ def typical(timings: list[Timing]) -> Timing:
 
 
 class TimingSession:
-    """Whatever is finished stays in the contenders and in `observations`, even after Ctrl-C."""
+    """Stores each result at once, in its trial or in `observations`, so Ctrl-C loses none."""
 
     def __init__(
         self, job: Job, base: Plan, limit_s: float, advance: Callable[[str, float], None]
@@ -63,85 +65,84 @@ class TimingSession:
         self.deadline = time.monotonic() + limit_s
         room = min(base.config.cache.slot_tokens, base.inputs.model.trained_context)
         self.turn = base.turn._replace(users=1).within(room - _SPARE_TOKENS)
-        self.timed_turn: Turn | None = None  # settled by the first server that answers
-        self.observations: list[Observation] = []  # beside the contenders' own turns
-        self._fair_s, self._largest_ubatch = limit_s, 0
+        self.timed_turn: Turn | None = None  # chosen on the first server that responds
+        self.observations: list[Observation] = []  # from calibration runs only
+        self._start_budget_s, self._largest_ubatch = limit_s, 0
 
-    def expect(self, starts: int, largest_ubatch: int) -> None:
-        """Shares the time out among so many starts."""
-        self._fair_s = self.limit_s / (starts + _SPARE_STARTS)
+    def divide_time(self, starts: int, largest_ubatch: int) -> None:
+        """Divides the time limit among this many server starts."""
+        self._start_budget_s = self.limit_s / (starts + _SPARE_STARTS)
         self._largest_ubatch = largest_ubatch
 
     @property
     def left_s(self) -> float:
         return self.deadline - time.monotonic()
 
-    def race(self, contender: Contender) -> None:
-        """One start, which adds to the contender's record unless the time runs out."""
-        began, starts = time.monotonic(), contender.record.starts
+    def time_trial(self, trial: Trial) -> None:
+        """Starts the trial's server once, and records its times or failure unless time runs out."""
+        began, starts = time.monotonic(), trial.record.starts
         try:
-            with self._running(contender.name, contender.launch, seed=len(starts)) as stopwatch:
-                self._run_turns(contender, stopwatch, until=began + self._fair_s)
-        except ServerDiedError as death:
-            contender.record.failure = str(death)
+            with self._running(trial.name, trial.launch, seed=len(starts)) as stopwatch:
+                self._run_turns(trial, stopwatch, until=began + self._start_budget_s)
+        except ServerDiedError as error:
+            trial.record.failure = str(error)
         except TimeoutError:
             if not starts and self.left_s > 0:
                 seconds = time.monotonic() - began
-                contender.record.failure = f"It had not finished a turn after {seconds:.0f} s."
-        contender.start_s = time.monotonic() - began
+                trial.record.failure = f"It had not finished a turn after {seconds:.0f} s."
+        trial.start_s = time.monotonic() - began
 
-    def _run_turns(self, contender: Contender, stopwatch: Stopwatch, until: float) -> None:
-        plan = contender.launch.plan
+    def _run_turns(self, trial: Trial, stopwatch: Stopwatch, until: float) -> None:
+        plan = trial.launch.plan
         if self.timed_turn:
-            stopwatch.time(self._warm_up())
+            stopwatch.time(self._warm_up_turn())
         else:
-            self.timed_turn = self._pace(plan, stopwatch)
+            self.timed_turn = self._choose_timed_turn(plan, stopwatch)
         seconds: list[float] = []
-        for _ in range(_MOST_RUNS):
+        for _ in range(_MAX_RUNS):
             timing = stopwatch.time(self.timed_turn)
             if not seconds:
-                contender.record.starts.append(seconds)
+                trial.record.starts.append(seconds)
             seconds.append(timing.seconds_of(self.turn))
-            contender.timings.append(timing)
+            trial.timings.append(timing)
             if time.monotonic() + timing.seconds_of(timing.turn) > until:
                 break
 
-    def _warm_up(self) -> Turn:
-        """The first request loads kernels, and brings the mapped weights in from disk."""
+    def _warm_up_turn(self) -> Turn:
+        """A short first request, which loads the kernels and reads mapped weights from disk."""
         return Turn(min(self.turn.prompt, SHORTEST_PROMPT), min(self.turn.reply, 4), 0)
 
-    def _pace(self, plan: Plan, stopwatch: Stopwatch) -> Turn:
-        """Ever longer prompts, up to one micro-batch, tell how much there is time for."""
-        run_s, turn = self._fair_s * _RUN_SHARE, self._warm_up()
+    def _choose_timed_turn(self, plan: Plan, stopwatch: Stopwatch) -> Turn:
+        """Chooses a turn that fits the time, by timing longer prompts up to one micro-batch."""
+        run_s, turn = self._start_budget_s * _RUN_SHARE, self._warm_up_turn()
         longest = min(self.turn.prompt, plan.config.ubatch)
         stopwatch.time(turn)
         pilot = stopwatch.time(turn._replace(reply=min(self.turn.reply, _PILOT_REPLY)))
         reply_tps = pilot.generation_tps
         while pilot.turn.prompt < longest and pilot.turn.prompt / pilot.prompt_tps < run_s / 4:
             pilot = stopwatch.time(Turn(min(4 * pilot.turn.prompt, longest), 0, 0))
-        most_s = max(self.limit_s * _LONGEST_RUN_SHARE, run_s)
+        most_s = max(self.limit_s * _MAX_RUN_SHARE, run_s)
         pilot = pilot._replace(generation_tps=reply_tps)
         return timed_turn(self.turn, pilot, self._largest_ubatch, run_s, most_s)
 
-    def study(self, launch: PlannedLaunch) -> None:
-        """One start of a plan that only teaches. If it fails, less is learnt."""
+    def run_calibration(self, launch: PlannedLaunch) -> None:
+        """Starts a plan once, only to add observations. A failure just means fewer of them."""
         plan, timed = launch.plan, self.timed_turn or self.turn
-        turns = [
-            _LESSON._replace(prompt=min(_LESSON.prompt, timed.prompt)).within(self.turn.tokens)
-        ]
+        prompt = min(_CALIBRATION_TURN.prompt, timed.prompt)
+        turns = [_CALIBRATION_TURN._replace(prompt=prompt).within(self.turn.tokens)]
         if plan.ram_weight_bytes:
-            turns.append(_ON_THE_CPU)
+            turns.append(_CPU_TURN)
         with (
             contextlib.suppress(ServerDiedError, TimeoutError),
             self._running("the machine", launch, seed=0) as stopwatch,
         ):
-            until = time.monotonic() + self._fair_s / 2
-            stopwatch.time(self._warm_up())
+            until = time.monotonic() + self._start_budget_s / 2
+            stopwatch.time(self._warm_up_turn())
             for turn in turns:
                 timings = [stopwatch.time(turn)]
-                while len(timings) < _MOST_RUNS and time.monotonic() < until:
+                while len(timings) < _MAX_RUNS and time.monotonic() < until:
                     timings.append(stopwatch.time(turn))
-                self.observations.append(Observation(plan, typical(timings)))
+                self.observations.append(Observation(plan, median_timing(timings)))
 
     @contextlib.contextmanager
     def _running(self, name: str, launch: PlannedLaunch, seed: int) -> Iterator[Stopwatch]:
@@ -155,16 +156,16 @@ class TimingSession:
                 server = stack.enter_context(
                     start_private_server(launch.command, job.build, job.environment)
                 )
-                record_plan(launch.plan, launch.command, server.server.pid)
+                record_plan(launch.plan, launch.command, server.process.pid)
             server.wait_until_ready(self.deadline)
             deadline = self.deadline
-            if self.timed_turn:  # the first plan may take it all: without it nothing is compared
-                deadline = min(deadline, time.monotonic() + self.limit_s * _LONGEST_START_SHARE)
+            if self.timed_turn:  # the first plan has no such limit, since it is the baseline
+                deadline = min(deadline, time.monotonic() + self.limit_s * _MAX_START_SHARE)
             yield Stopwatch(server, seed, deadline)
 
 
 def _require_room(job: Job, plan: Plan) -> None:
-    """The plan is minutes old by now, and another program may have taken its memory."""
+    """Raises ServerDiedError if another program has taken the memory since the plan was made."""
     try:
         machine = job.machine()
     except LlamafitError as error:
@@ -172,7 +173,7 @@ def _require_room(job: Job, plan: Plan) -> None:
     free = {device.name: device.free_bytes for device in machine.all_devices}
     has_room = all(pool.planned_bytes <= free.get(pool.name, 0) for pool in plan.device_pools)
     ram_bytes = machine.ram_bytes + sum(pool.carved_bytes for pool in plan.device_pools)
-    # Experts that may page take whatever RAM there is.
+    # Experts that are paged from disk can run in any amount of RAM.
     if not has_room or (plan.host.bytes_of(*AT_START) > ram_bytes and not plan.config.paging):
         why = "Not started: another program has taken the memory that it needs."
         raise ServerDiedError(why, out_of_memory=True)

@@ -1,4 +1,4 @@
-"""Times turns on a running server, by the server's own clock."""
+"""Times turns on a running server by the server's own clock, and shortens turns that are slow."""
 
 import json
 import random
@@ -12,49 +12,49 @@ from llamafit.measure.server import ServerDiedError, TrialServer
 from llamafit.turn import Turn
 
 _PASSAGES_AT_A_TIME = 100
-_LEAST_MS = 0.001
+_MIN_MS = 0.001
 
 SHORTEST_PROMPT = 64
 _SHORTEST_REPLY = 16
-_ENOUGH_REPLY_S = 2.0  # a longer reply tells its speed no better
-_ENOUGH_PROMPT = 512  # for the same, where no larger micro-batch is tried
+_ENOUGH_REPLY_S = 2.0  # a longer reply gives no better measurement
+_ENOUGH_PROMPT = 512  # nor does a longer prompt, unless a larger micro-batch is tried
 
 
 class Timing(NamedTuple):
     turn: Turn  # as it was run
     prompt_tps: float
-    generation_tps: float  # 0 where the reply was too short to tell
+    generation_tps: float  # 0 if the reply was too short to measure
 
     def seconds_of(self, turn: Turn) -> float:
-        """What that turn would take at these speeds."""
+        """How long that turn would take at these speeds."""
         reply_s = turn.reply / self.generation_tps if self.generation_tps else 0
         return turn.prompt / self.prompt_tps + reply_s
 
 
 class Stopwatch:
-    """Every method raises TimeoutError at the deadline, and ServerDiedError for any other end.
+    """Sends timed requests. Raises TimeoutError at the deadline, or ServerDiedError on a failure.
 
     With the same seed, two servers get the same prompts. One server never gets a prompt twice."""
 
     def __init__(self, server: TrialServer, seed: int, deadline: float) -> None:
         self.server, self.deadline = server, deadline
-        self._chance = random.Random(seed)
-        self._fresh = self._tokens()
+        self._random = random.Random(seed)
+        self._new_tokens = self._tokens()
         self._history: list[int] = []
 
     def time(self, turn: Turn) -> Timing:
-        """The depth is filled once and then stays in the slot, as a conversation's would."""
+        """Runs one turn. Its history (`turn.depth`) is processed once, and stays in the slot."""
         if turn.depth and len(self._history) != turn.depth:
-            self._history = list(islice(self._fresh, turn.depth))
+            self._history = list(islice(self._new_tokens, turn.depth))
             self._complete(self._history, 1, keeps_history=False)
-        prompt = [*self._history[: turn.depth], *islice(self._fresh, turn.prompt)]
+        prompt = [*self._history[: turn.depth], *islice(self._new_tokens, turn.prompt)]
         timings = self._complete(prompt, max(turn.reply, 1), keeps_history=turn.depth > 0)
         self.server.require_no_failed_allocation()
         try:
-            prompt_tps = 1000 * timings["prompt_n"] / max(timings["prompt_ms"], _LEAST_MS)
+            prompt_tps = 1000 * timings["prompt_n"] / max(timings["prompt_ms"], _MIN_MS)
             # The first token of the reply comes out of the prompt's last pass.
             steps = max(timings["predicted_n"] - 1, 0)
-            generation_tps = 1000 * steps / max(timings["predicted_ms"], _LEAST_MS)
+            generation_tps = 1000 * steps / max(timings["predicted_ms"], _MIN_MS)
         except (KeyError, TypeError):
             prompt_tps = 0
         if prompt_tps <= 0:
@@ -68,21 +68,21 @@ class Stopwatch:
             "ignore_eos": True,
             "cache_prompt": keeps_history,
             "id_slot": 0,
-            "seed": self._chance.randrange(1 << 31),
+            "seed": self._random.randrange(1 << 31),
         }
-        return self._ask("/completion", body, "timings")
+        return self._post("/completion", body, "timings")
 
     def _tokens(self) -> Iterator[int]:
-        """Real prose and code, since the experts in use and a draft's luck depend on the text.
+        """Endless tokens of real text, which affects the experts used and draft acceptance.
 
-        Python's own manual is at hand on every machine that runs llamafit."""
+        The prose and code come from Python's manual, which every llamafit install has."""
         paragraphs = [part for text in topics.values() for part in text.split("\n\n")]
         while True:
-            passages = self._chance.sample(paragraphs, _PASSAGES_AT_A_TIME)
+            passages = self._random.sample(paragraphs, _PASSAGES_AT_A_TIME)
             text = "\n\n".join(" ".join(passage.split()) for passage in passages)
-            yield from self._ask("/tokenize", {"content": text}, "tokens")
+            yield from self._post("/tokenize", {"content": text}, "tokens")
 
-    def _ask(self, path: str, body: object, field: str) -> Any:
+    def _post(self, path: str, body: object, field: str) -> Any:
         status, text = self.server.call(path, body, self.deadline - time.monotonic())
         try:
             value = json.loads(text)[field]
@@ -97,11 +97,11 @@ class Stopwatch:
 def timed_turn(
     turn: Turn, pilot: Timing, largest_ubatch: int, fair_s: float, most_s: float
 ) -> Turn:
-    """The least shortened turn that one start can run, at the speeds of the `pilot`.
+    """The turn, shortened as little as possible to take `fair_s` at the `pilot` run's speeds.
 
-    It takes `fair_s` if it can. To fill the largest micro-batch it may take up to `most_s`."""
+    It may take up to `most_s` if that is needed to fill the largest micro-batch."""
     needed_prompt = min(largest_ubatch, turn.prompt) if largest_ubatch > _ENOUGH_PROMPT else 0
-    for shorter in _ever_shorter(turn, pilot):
+    for shorter in _shorter_turns(turn, pilot):
         seconds = pilot.seconds_of(shorter) + shorter.depth / pilot.prompt_tps
         is_last_to_fill = not shorter.depth and shorter.prompt // 2 < needed_prompt
         if seconds <= (most_s if is_last_to_fill else fair_s):
@@ -109,8 +109,8 @@ def timed_turn(
     return shorter
 
 
-def _ever_shorter(turn: Turn, pilot: Timing) -> Iterator[Turn]:
-    """What changes the speeds least goes first: the reply, then the depth, then the prompt."""
+def _shorter_turns(turn: Turn, pilot: Timing) -> Iterator[Turn]:
+    """Shorter and shorter turns. Cuts what affects the speeds least first: reply, depth, prompt."""
     yield turn
     enough_reply = max(int(pilot.generation_tps * _ENOUGH_REPLY_S), _SHORTEST_REPLY)
     yield (turn := turn._replace(reply=min(turn.reply, enough_reply)))

@@ -1,5 +1,18 @@
-"""Which plans `tune` times, and in which order."""
+"""Chooses the plans that `tune` times, and runs them in order.
 
+The most useful results come first, because the time may run out at any step.
+
+1. Time the planner's own plan, as the baseline. Stop if that fails.
+2. Time the most promising alternative. An alternative changes one setting of the plan.
+3. Time stock llama-server, for comparison only.
+4. Time the other alternatives that are estimated to be faster than the baseline.
+5. Do the calibration runs, which measure RAM, the CPU and each kind of GPU separately.
+6. Time the remaining alternatives, except those estimated to be far slower.
+7. Time the combination of all changes that were faster.
+8. Repeat starts until each gain is either significant or noise (`comparison.py`).
+"""
+
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,12 +23,12 @@ from llamafit.hardware.measurements import apply_measurements
 from llamafit.launch.flags import spelled_decisions
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, build_launch
-from llamafit.launch.tuned_flags import Choices, is_open, plan_with, words_of_choices
+from llamafit.launch.tuned_flags import Choices, may_tune, replan_with_flags, words_of_choices
 from llamafit.llamacpp.command import Command, argument_for, build_command
 from llamafit.llamacpp.settings import Changes, Settings
 from llamafit.measure import comparison
 from llamafit.measure.fitting import Observation, estimate, learn
-from llamafit.measure.session import Contender, TimingSession
+from llamafit.measure.session import TimingSession, Trial
 from llamafit.model.sources import ModelFiles
 from llamafit.planner import choices as allowed
 from llamafit.planner.evaluate import may_pin
@@ -24,89 +37,228 @@ from llamafit.planner.plan import Plan
 from llamafit.planner.search import best_plan
 from llamafit.units import GIB, MIB
 
+log = logging.getLogger(__name__)
+
 _UBATCHES = (256, 512, 1024, 2048, 4096)
-_MOST_UBATCHES = 3
+_MAX_UBATCHES = 3
 _OFFERED = {Offer.MTP: {"--spec-type": "draft-mtp"}, Offer.TENSOR_SPLIT: {"-sm": "tensor"}}
-_MOST_SPILL_BYTES = 4 * GIB  # more only makes a lesson take longer
+_MAX_MOVED_BYTES = 4 * GIB  # moving more to RAM only makes a calibration run slower
 _STOCK_FIT_TARGET_MIB = 1024  # the server's default
 
-# The speed model takes these for granted, so plans that change them teach nothing of the machine.
+# The speed model only assumes the effect of these flags, so their trials cannot calibrate it.
 _UNMODELLED = ("-t", "--spec-type", "-sm")
-_HOPELESS = 2.0  # a rival whose turn should take this many times the plan's is not started
+_MAX_SLOWDOWN = 2.0  # skip an alternative estimated to take this many times as long
 
 
-class Rival(NamedTuple):
+class Alternative(NamedTuple):
     choices: Choices
-    plan: Plan  # not probed yet: there may be no time to start it
+    plan: Plan  # not probed yet, since there may be no time to start it
 
 
-class Lesson(NamedTuple):
-    """A plan that nobody would serve, but whose times tell the parts of the machine apart."""
+class CalibrationRun(NamedTuple):
+    """A plan that is not for serving, but whose times separate the speeds of RAM, CPU and GPUs."""
 
     choices: Choices
-    machine: Machine  # the real one, with less of it to use
+    machine: Machine  # the real machine, with less VRAM or fewer GPUs
 
 
-def find_rivals(job: Job, files: ModelFiles, base: Plan) -> list[Rival]:
-    """Each changes one thing that the user left open, and fits."""
+class TrialRunner:
+    """Runs the steps above. `trials` starts with the planner's own plan. `stock` cannot win."""
+
+    def __init__(
+        self, job: Job, files: ModelFiles, own: PlannedLaunch, session: TimingSession
+    ) -> None:
+        self.job, self.files, self.base, self.session = job, files, own.plan, session
+        self.stock = Trial("stock llama-server", own)
+        self.trials = [Trial("llamafit's plan", own)]
+        if command := _stock_command(job, files, self.base):
+            self.stock.launch = own._replace(command=command)
+        else:
+            self.stock.record.failure = "Not started: its f16 cache would not fit in memory."
+
+    def run(self) -> None:
+        job, files, session, own = self.job, self.files, self.session, self.trials[0]
+        alternatives = [
+            self._add_trial(*alternative)
+            for alternative in _find_alternatives(job, files, self.base)
+        ]
+        calibrations = _find_calibration_runs(job, self.base)
+        largest_ubatch = max(trial.launch.plan.config.ubatch for trial in self.trials)
+        session.divide_time(len([self.stock, *self.trials, *calibrations]), largest_ubatch)
+        log.debug(
+            "tune: %d alternatives, %d calibration runs", len(alternatives), len(calibrations)
+        )
+        session.time_trial(own)  # step 1
+        if not own.record.is_timed or not session.timed_turn:
+            log.debug("tune: the planner's own plan was not timed, so there is no baseline")
+            return
+        self._time_promising(alternatives, limit=1)  # step 2
+        if not self.stock.record.failure:  # step 3
+            session.time_trial(self.stock)
+        self._time_promising(alternatives, limit=len(alternatives))  # step 4
+        for calibration in calibrations:  # step 5
+            self._calibrate(calibration)
+        self._time_promising(alternatives, limit=len(alternatives), ratio=_MAX_SLOWDOWN)  # step 6
+        if session.left_s > 0 and (combined := self._combined_trial()):  # step 7
+            log.debug("tune: timing the combination %s", combined.name)
+            session.time_trial(combined)
+        by_record = {trial.record: trial for trial in self.trials}
+        for record in comparison.rematches(list(by_record)):  # step 8
+            trial, starts = by_record[record], len(record.starts)
+            if trial.start_s < session.left_s:
+                log.debug("tune: timing %s again, to rule out noise", trial.name)
+                session.time_trial(trial)
+            if len(record.starts) == starts and not record.failure:
+                break  # the time is up
+
+    def _time_promising(self, waiting: list[Trial], limit: int, ratio: float = 1) -> None:
+        """Times and removes up to `limit` of `waiting`, the fastest by estimate first.
+
+        Stops at one estimated to take `ratio` times as long as the baseline. The estimates are
+        recalibrated after each trial."""
+        for _ in range(min(limit, len(waiting))):
+            if self.session.left_s <= 0:
+                return
+            machine = self.base.inputs.machine
+            machine = apply_measurements(machine, learn(machine, self.observations()))
+            seconds = {
+                trial: estimate(trial.launch.plan, self.session.turn, machine).turn_seconds
+                for trial in (self.trials[0], *waiting)
+            }
+            best = min(waiting, key=seconds.__getitem__)
+            baseline_s = seconds[self.trials[0]]
+            log.debug(
+                "tune: %s should take %.1f s, against %.1f s", best.name, seconds[best], baseline_s
+            )
+            if seconds[best] >= baseline_s * ratio:
+                return
+            waiting.remove(best)
+            self._time_alternative(best)
+
+    def observations(self) -> list[Observation]:
+        """The timings to calibrate with. Empty with paging or a draft, as estimates are rough."""
+        if self.base.config.paging or self.base.config.speculation:
+            return []
+        found = list(self.session.observations)
+        for trial in self.trials:
+            if (timing := trial.median_timing) and trial.choices.keys().isdisjoint(_UNMODELLED):
+                found.append(Observation(trial.launch.plan, timing))
+        return found
+
+    def _add_trial(self, choices: Choices, plan: Plan) -> Trial:
+        launch = build_launch(self.job, self.files.paths, plan)
+        name = " ".join(words_of_choices(choices))
+        record = comparison.RaceRecord(changes=len(choices.keys() - {"-tb"}))
+        self.trials.append(Trial(name, launch, choices, record=record))
+        return self.trials[-1]
+
+    def _time_alternative(self, alternative: Trial) -> None:
+        timed, ubatch = self.session.timed_turn, alternative.launch.plan.config.ubatch
+        # Skip a larger micro-batch if the shortened prompt would not fill it.
+        is_cut = timed and timed.prompt < self.session.turn.prompt and timed.prompt < ubatch
+        if is_cut and ubatch > self.base.config.ubatch:
+            log.debug("tune: skipping %s, since the timed prompt is too short", alternative.name)
+            return
+        if plan := replan_with_flags(self.job, self.files, self.base, alternative.choices):
+            alternative.launch = build_launch(self.job, self.files.paths, plan)
+            self.session.time_trial(alternative)
+        else:
+            alternative.record.failure = (
+                "Not started: the server's probe refused it, or found no room."
+            )
+
+    def _calibrate(self, calibration: CalibrationRun) -> None:
+        if self.session.left_s <= 0:
+            return
+        plan = replan_with_flags(self.job, self.files, self.base, *calibration)
+        if plan and plan.placement.devices:
+            self.session.run_calibration(build_launch(self.job, self.files.paths, plan))
+
+    def _combined_trial(self) -> Trial | None:
+        """A trial with every change that was faster on its own, and the best value of each flag."""
+        own, *alternatives = self.trials
+        gains = {
+            r: comparison.gain(r.record, own.record) for r in alternatives if r.record.is_timed
+        }
+        choices: dict[str, str] = {}
+        for alternative in sorted(gains, key=gains.__getitem__):
+            if gains[alternative] >= comparison.MIN_GAIN:
+                choices |= alternative.choices
+        if not choices or any(alternative.choices == choices for alternative in alternatives):
+            return None
+        plan = replan_with_flags(self.job, self.files, self.base, choices)
+        return self._add_trial(choices, plan) if plan else None
+
+
+def _find_alternatives(job: Job, files: ModelFiles, base: Plan) -> list[Alternative]:
+    """The plans that fit and that change one setting which the user did not give."""
     found = []
     job = replace(job, options=replace(job.options, no_probe=True))
-    for choices in (*_ubatches(base), *_others(job, base)):
-        is_allowed = all(is_open(job, flag) for flag in choices)
-        if is_allowed and (plan := plan_with(job, files, base, choices)):
-            found.append(Rival(choices, plan))
+    for choices in (*_ubatches(base), *_other_changes(job, base)):
+        is_allowed = all(may_tune(job, flag) for flag in choices)
+        if is_allowed and (plan := replan_with_flags(job, files, base, choices)):
+            found.append(Alternative(choices, plan))
     return found
 
 
 def _ubatches(base: Plan) -> Iterator[Choices]:
-    """The nearest on either side. On the CPU alone their speed is the same."""
+    """The micro-batch sizes nearest to the plan's. None without a GPU, where speed is the same."""
     if not base.placement.devices or allowed.needs_whole_input(base.inputs):
         return
     usual, own = allowed.usual_ubatch(base.inputs), base.config.ubatch
-    # A smaller one than usual can only gain by making room for weights.
-    least = usual if not base.ram_weight_bytes or own > usual else 0
-    sizes = [size for size in _UBATCHES if least <= size < 2 * base.turn.prompt and size != own]
+    # A size below the usual one helps only by freeing VRAM for weights.
+    smallest = usual if not base.ram_weight_bytes or own > usual else 0
+    sizes = [size for size in _UBATCHES if smallest <= size < 2 * base.turn.prompt and size != own]
     sizes.sort(key=lambda size: (max(size / own, own / size), -size))
-    for size in sizes[:_MOST_UBATCHES]:
+    for size in sizes[:_MAX_UBATCHES]:
         yield {"-ub": str(size)}
 
 
-def _others(job: Job, base: Plan) -> Iterator[Choices]:
+def _other_changes(job: Job, base: Plan) -> Iterator[Choices]:
+    """The other changes to try: the load mode, the planner's offers and the thread count."""
     if base.candidate.pinned_weights or (
         not base.config.paging and may_pin(base.inputs, base.config, base.placement)
     ):
-        yield loading(job, pinned=not base.candidate.pinned_weights)
+        yield load_mode_flag(job, pinned=not base.candidate.pinned_weights)
     if base.turn.users == 1:  # only one conversation is timed, and these gain less with several
         yield from (_OFFERED[Offer(offer.kind)] for offer in offers(base) if offer.kind in _OFFERED)
     if base.ram_weight_bytes and (cores := base.inputs.machine.cores):
-        # A few cores can fill the RAM's bandwidth, and more then wait for each other.
+        # A few cores can saturate RAM bandwidth, and further threads only wait for each other.
         for threads in dict.fromkeys((cores // 2, cores - 1)):
             if threads:
                 yield {"-t": str(threads), "-tb": str(cores)}
 
 
-def loading(job: Job, pinned: bool) -> Choices:
+def load_mode_flag(job: Job, pinned: bool) -> Choices:
+    """The build's flag to load the weights into pinned RAM, or else to map them."""
     if job.build.has("--load-mode"):
         return {"--load-mode": "none" if pinned else "mmap"}
     return {"--no-mmap" if pinned else "--mmap": ""}
 
 
-def find_lessons(job: Job, base: Plan) -> list[Lesson]:
+def _find_calibration_runs(job: Job, base: Plan) -> list[CalibrationRun]:
+    """Runs with some weights in RAM, and a run on each kind of GPU if there are several kinds."""
     machine, usual = base.inputs.machine, allowed.usual_ubatch(base.inputs)
     if not base.placement.devices or machine.has_unified_memory or base.config.paging:
         return []
-    ubatch = {"-ub": str(usual)} if is_open(job, "-ub") else {}
+    ubatch = {"-ub": str(usual)} if may_tune(job, "-ub") else {}
     wanted = []
     for pinned in (False, True) if machine.can_pin_ram else (False,):
-        mode = {flag: value for flag, value in loading(job, pinned).items() if is_open(job, flag)}
-        # With weights in RAM already, a rival shows the other way of loading them.
+        mode = {
+            flag: value
+            for flag, value in load_mode_flag(job, pinned).items()
+            if may_tune(job, flag)
+        }
+        # If the plan has weights in RAM, an alternative already times the other load mode.
         if not pinned or (mode and not base.ram_weight_bytes):
-            wanted.append(Lesson({**ubatch, **mode}, _with_less_room(base)))
+            wanted.append(CalibrationRun({**ubatch, **mode}, _reduce_vram(base)))
     kinds = {device.description: device for device in reversed(base.placement.devices)}
     if len(kinds) > 1 and not _user_chose_devices(job):
         for device in kinds.values():
             others = tuple(other for other in machine.all_devices if other.name != device.name)
-            wanted.append(Lesson(ubatch, replace(machine, devices=(device,), others=others)))
+            wanted.append(
+                CalibrationRun(ubatch, replace(machine, devices=(device,), others=others))
+            )
     return wanted
 
 
@@ -120,22 +272,22 @@ def _user_chose_devices(job: Job) -> bool:
     )
 
 
-def _with_less_room(base: Plan) -> Machine:
+def _reduce_vram(base: Plan) -> Machine:
     """A machine on which a third of the GPUs' weights would move to RAM."""
     machine, pools = base.inputs.machine, {pool.name: pool for pool in base.device_pools}
     devices = []
     for device in machine.devices:
         pool = pools[device.name]
-        less_bytes = min(pool.bytes_of("weights") // 3, _MOST_SPILL_BYTES // len(machine.devices))
+        less_bytes = min(pool.bytes_of("weights") // 3, _MAX_MOVED_BYTES // len(machine.devices))
         free_bytes = pool.planned_bytes + pool.margin_bytes - less_bytes
         devices.append(replace(device, free_bytes=free_bytes))
     return replace(machine, devices=tuple(devices))
 
 
-def stock_command(job: Job, files: ModelFiles, base: Plan) -> Command | None:
-    """The user's line as the server alone would run it, with the plan's context and limits.
+def _stock_command(job: Job, files: ModelFiles, base: Plan) -> Command | None:
+    """The user's command as llama-server would run it alone, with the plan's context and limits.
 
-    None: it would not fit. The server takes RAM for endless, and would not notice."""
+    Returns None if it would not fit. The server assumes unlimited RAM, and would not notice."""
     settings = base.inputs.settings
     as_stock: Changes = {
         Settings.ctx_size: base.context,
@@ -147,7 +299,7 @@ def stock_command(job: Job, files: ModelFiles, base: Plan) -> Command | None:
         if not plan:
             return None
     added = [a for decision, a in spelled_decisions(base) if decision.setting is Settings.ctx_size]
-    # It would take all of a card, whatever --vram says and other servers were promised.
+    # Stock llama-server would fill each GPU, ignoring --vram and other servers' reservations.
     withheld_mib = [
         max((device.detected_bytes or 0) - device.free_bytes, device.reserved_bytes) // MIB
         for device in base.inputs.machine.devices
@@ -156,113 +308,3 @@ def stock_command(job: Job, files: ModelFiles, base: Plan) -> Command | None:
         targets = ",".join(str(mib + _STOCK_FIT_TARGET_MIB) for mib in withheld_mib)
         added.append(argument_for("--fit-target", targets))
     return build_command(job.server().program, job.build, job.arguments, added, files.paths)
-
-
-class Contest:
-    """`contenders` has the planner's own plan first. Stock llama-server is only compared."""
-
-    def __init__(
-        self, job: Job, files: ModelFiles, own: PlannedLaunch, session: TimingSession
-    ) -> None:
-        self.job, self.files, self.base, self.session = job, files, own.plan, session
-        self.stock = Contender("stock llama-server", own)
-        self.contenders = [Contender("llamafit's plan", own)]
-        if command := stock_command(job, files, self.base):
-            self.stock.launch = own._replace(command=command)
-        else:
-            self.stock.record.failure = "Not started: its f16 cache would not fit in memory."
-
-    def run(self) -> None:
-        job, files, session, own = self.job, self.files, self.session, self.contenders[0]
-        rivals = [self._enter(*rival) for rival in find_rivals(job, files, self.base)]
-        lessons = find_lessons(job, self.base)
-        largest_ubatch = max(contender.launch.plan.config.ubatch for contender in self.contenders)
-        session.expect(len([self.stock, *self.contenders, *lessons]), largest_ubatch)
-        session.race(own)
-        if not own.record.is_timed or not session.timed_turn:
-            return  # with nothing to beat, no rival could be kept
-        # Should the time run out, what is worth most has been done.
-        self._race_promising(rivals, most=1)
-        if not self.stock.record.failure:
-            session.race(self.stock)
-        self._race_promising(rivals, most=len(rivals))
-        for lesson in lessons:
-            self._study(lesson)
-        self._race_promising(rivals, most=len(rivals), ratio=_HOPELESS)
-        if session.left_s > 0 and (combined := self._combined()):
-            session.race(combined)
-        by_record = {contender.record: contender for contender in self.contenders}
-        for record in comparison.rematches(list(by_record)):
-            contender, starts = by_record[record], len(record.starts)
-            if contender.start_s < session.left_s:
-                session.race(contender)
-            if len(record.starts) == starts and not record.failure:
-                break  # the time is up
-
-    def _race_promising(self, waiting: list[Contender], most: int, ratio: float = 1) -> None:
-        """Takes from `waiting` those whose turn should last under `ratio` times the plan's.
-
-        They are ranked afresh after each, by what has been learnt of the machine so far."""
-        for _ in range(min(most, len(waiting))):
-            if self.session.left_s <= 0:
-                return
-            machine = self.base.inputs.machine
-            machine = apply_measurements(machine, learn(machine, self.observations()))
-            seconds = {
-                contender: estimate(contender.launch.plan, self.session.turn, machine).turn_seconds
-                for contender in (self.contenders[0], *waiting)
-            }
-            best = min(waiting, key=seconds.__getitem__)
-            if seconds[best] >= seconds[self.contenders[0]] * ratio:
-                return
-            waiting.remove(best)
-            self._race_rival(best)
-
-    def observations(self) -> list[Observation]:
-        """None where the speed model is too unsure of the plan to blame the machine."""
-        if self.base.config.paging or self.base.config.speculation:
-            return []
-        found = list(self.session.observations)
-        for contender in self.contenders:
-            if (timing := contender.typical) and contender.choices.keys().isdisjoint(_UNMODELLED):
-                found.append(Observation(contender.launch.plan, timing))
-        return found
-
-    def _enter(self, choices: Choices, plan: Plan) -> Contender:
-        launch = build_launch(self.job, self.files.paths, plan)
-        name = " ".join(words_of_choices(choices))
-        record = comparison.RaceRecord(changes=len(choices.keys() - {"-tb"}))
-        self.contenders.append(Contender(name, launch, choices, record=record))
-        return self.contenders[-1]
-
-    def _race_rival(self, rival: Contender) -> None:
-        timed, ubatch = self.session.timed_turn, rival.launch.plan.config.ubatch
-        # Where the turn was cut short, a larger micro-batch would stay half empty.
-        is_cut = timed and timed.prompt < self.session.turn.prompt and timed.prompt < ubatch
-        if is_cut and ubatch > self.base.config.ubatch:
-            return
-        if plan := plan_with(self.job, self.files, self.base, rival.choices):
-            rival.launch = build_launch(self.job, self.files.paths, plan)
-            self.session.race(rival)
-        else:
-            rival.record.failure = "Not started: the server's probe refused it, or found no room."
-
-    def _study(self, lesson: Lesson) -> None:
-        if self.session.left_s <= 0:
-            return
-        plan = plan_with(self.job, self.files, self.base, *lesson)
-        if plan and plan.placement.devices:
-            self.session.study(build_launch(self.job, self.files.paths, plan))
-
-    def _combined(self) -> Contender | None:
-        """Every change that gained alone, and of each flag the best value."""
-        own, *rivals = self.contenders
-        gains = {r: comparison.gain(r.record, own.record) for r in rivals if r.record.is_timed}
-        choices: dict[str, str] = {}
-        for rival in sorted(gains, key=gains.__getitem__):
-            if gains[rival] >= comparison.LEAST_GAIN:
-                choices |= rival.choices
-        if not choices or any(rival.choices == choices for rival in rivals):
-            return None
-        plan = plan_with(self.job, self.files, self.base, choices)
-        return self._enter(choices, plan) if plan else None

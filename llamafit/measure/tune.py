@@ -17,24 +17,24 @@ from llamafit.hardware.measurements import Profile, Winner, apply_measurements, 
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, build_launch, fetch, plan_inputs
 from llamafit.launch.probing import probed_plan
-from llamafit.launch.tuned_flags import Choices, is_open, winner_key
+from llamafit.launch.tuned_flags import Choices, may_tune, winner_key
 from llamafit.measure import comparison, profile
 from llamafit.measure.fitting import estimate, learn
-from llamafit.measure.session import Contender, TimingSession
+from llamafit.measure.session import TimingSession, Trial
 from llamafit.measure.stopwatch import Timing
-from llamafit.measure.trials import Contest, loading
+from llamafit.measure.trials import TrialRunner, load_mode_flag
 from llamafit.memory.loading import is_mapped
 from llamafit.planner.decisions import solve
 from llamafit.planner.plan import Plan
 from llamafit.turn import Turn
 from llamafit.units import MIB
 
-_GLANCE_S = 0.3
+_CPU_SAMPLE_S = 0.3
 _BUSY_PERCENT = 30
 
-# A smaller model lives in the processors' caches, and its time is mostly the server's own.
-_SMALLEST_TEACHER_BYTES = 256 * MIB
-_SLOWEST_GBPS = 0.1  # below one lane of the first PCIe, and so below any RAM or link
+# A smaller model fits in the processors' caches, and its time is mostly the server's overhead.
+_MIN_CALIBRATION_MODEL_BYTES = 256 * MIB
+_SLOWEST_GBPS = 0.1  # slower than one PCIe 1.0 lane, and so than any RAM or link
 
 
 class TunedRow(NamedTuple):
@@ -42,7 +42,7 @@ class TunedRow(NamedTuple):
     choices: Choices
     context: int
     measured: Timing | None  # None: it failed, or the time ran out first
-    estimated: Timing | None  # for the same turn, before this run taught anything
+    estimated: Timing | None  # for the same turn, before this run's calibration
     runs: int
     failure: str | None
 
@@ -50,69 +50,59 @@ class TunedRow(NamedTuple):
 class Tuning(NamedTuple):
     turn: Turn
     timed_turn: Turn | None
-    rows: list[TunedRow]  # stock llama-server, then the planner's own plan, then its rivals
+    rows: list[TunedRow]  # stock llama-server, the planner's own plan, then the alternatives
     winner: TunedRow | None
-    learnt: list[Measurement]
+    learnt: list[Measurement]  # the calibrated figures
     saved: bool
     interrupted: bool
     warnings: list[Advice]
 
 
 class TuneObserver(Protocol):
-    """Whoever shows how it goes."""
+    """Receives the progress of `tune`, to display it."""
 
     def waiting(self) -> None: ...
 
     def started(self, planned: PlannedLaunch) -> None: ...
 
     def progress(self) -> contextlib.AbstractContextManager[Callable[[str, float], None]]:
-        """Gives a function that takes the stage and the share of the time that has gone."""
+        """Yields a function that takes the stage and the fraction of the time used."""
 
 
 def run_tune(
     job: Job, limit_s: float, observer: TuneObserver
 ) -> tuple[PlannedLaunch, Tuning | None]:
-    """The launch is the winner's. No tuning: nothing was started."""
+    """Returns the fastest launch and the results. The results are None if no server was started."""
     files = fetch(job)
     if isinstance(files, PlannedLaunch):
         return files, None
-    with _alone(observer.waiting):
-        base = probed_plan(job, files, plan_inputs(job, files))  # without an earlier winner
+    with _tune_lock(observer.waiting):
+        base = probed_plan(job, files, plan_inputs(job, files))  # without earlier tuned flags
         planned = build_launch(job, files.paths, base)
         if not base.config.generates:
             raise InputError(
                 "tune times a prompt and its reply, and this server would only embed or rerank. "
-                "Tune with a model that generates: what that teaches improves every plan."
+                "Tune with a model that generates: its measurements improve every plan."
             )
         if job.options.dry_run or not base.fits:
             return planned, None
-        planned.warnings.extend(_busy_machine())
+        planned.warnings.extend(_warn_if_busy())
         observer.started(planned)
         with observer.progress() as advance:
-            contest = Contest(job, files, planned, TimingSession(job, base, limit_s, advance))
+            runner = TrialRunner(job, files, planned, TimingSession(job, base, limit_s, advance))
             interrupted = False
             try:
-                contest.run()
+                runner.run()
             except KeyboardInterrupt:
                 interrupted = True
-        best, tuning = conclude(contest, interrupted)
+        best, tuning = _collect_results(runner, interrupted)
         more = [warning for warning in best.warnings if warning not in planned.warnings]
         return best._replace(warnings=[*planned.warnings, *more]), tuning
 
 
-def forget_measurements() -> Path | None:
-    """Removes all that `tune` and `check` have measured. Returns its file, if there was one."""
-    return profile.forget()
-
-
-def _busy_machine() -> list[Advice]:
-    percent = psutil.cpu_percent(_GLANCE_S)
-    return [Advice(Warn.BUSY_MACHINE, percent=percent)] if percent >= _BUSY_PERCENT else []
-
-
 @contextlib.contextmanager
-def _alone(waiting: Callable[[], None]) -> Iterator[None]:
-    """Two at once would each measure the other."""
+def _tune_lock(waiting: Callable[[], None]) -> Iterator[None]:
+    """Lets only one `tune` run at a time, since two would disturb each other's timings."""
     import filelock
 
     with contextlib.ExitStack() as stack:
@@ -128,93 +118,104 @@ def _alone(waiting: Callable[[], None]) -> Iterator[None]:
         yield
 
 
-def conclude(contest: Contest, interrupted: bool) -> tuple[PlannedLaunch, Tuning]:
-    """The launch is the winner's."""
-    contenders, session = contest.contenders, contest.session
-    best = comparison.winner([contender.record for contender in contenders])
-    winner = next((contender for contender in contenders if contender.record is best), None)
-    learnt, warnings = _learnt(contest)
-    saved, problems = _keep(contest, winner, learnt, interrupted) if winner else (False, [])
-    rows = {contender: _row(contest, contender) for contender in (contest.stock, *contenders)}
-    return (winner or contenders[0]).launch, Tuning(
+def _warn_if_busy() -> list[Advice]:
+    percent = psutil.cpu_percent(_CPU_SAMPLE_S)
+    return [Advice(Warn.BUSY_MACHINE, percent=percent)] if percent >= _BUSY_PERCENT else []
+
+
+def _collect_results(runner: TrialRunner, interrupted: bool) -> tuple[PlannedLaunch, Tuning]:
+    """Picks the fastest trial, saves the results, and returns its launch with the report's data."""
+    trials, session = runner.trials, runner.session
+    best = comparison.winner([trial.record for trial in trials])
+    winner = next((trial for trial in trials if trial.record is best), None)
+    figures, warnings = _calibrated_figures(runner)
+    saved, problems = _save(runner, winner, figures, interrupted) if winner else (False, [])
+    rows = {trial: _row(runner, trial) for trial in (runner.stock, *trials)}
+    return (winner or trials[0]).launch, Tuning(
         turn=session.turn,
         timed_turn=session.timed_turn,
         rows=list(rows.values()),
         winner=rows[winner] if winner else None,
-        learnt=learnt,
+        learnt=figures,
         saved=saved,
         interrupted=interrupted,
         warnings=[*warnings, *problems],
     )
 
 
-def _learnt(contest: Contest) -> tuple[list[Measurement], list[Advice]]:
-    machine, config = contest.base.inputs.machine, contest.base.config
+def _calibrated_figures(runner: TrialRunner) -> tuple[list[Measurement], list[Advice]]:
+    """The machine's calibrated figures, and a warning if they are unusable or rough."""
+    machine, config = runner.base.inputs.machine, runner.base.config
     if config.paging or config.speculation:
         return [], [Advice(Warn.PAGING_HIDES_SPEEDS if config.paging else Warn.DRAFT_HIDES_SPEEDS)]
-    learnt = learn(machine, contest.observations())
-    if any(m.figure.endswith("_gbps") and m.value < _SLOWEST_GBPS for m in learnt):
+    figures = learn(machine, runner.observations())
+    if any(m.figure.endswith("_gbps") and m.value < _SLOWEST_GBPS for m in figures):
         return [], [Advice(Warn.IMPOSSIBLE_SPEEDS)]
-    if not learnt or config.model.size_bytes >= _SMALLEST_TEACHER_BYTES:
-        return learnt, []
-    return [m for m in learnt if not machine.measured(m.place, m.figure)], [
-        Advice(Warn.ROUGH_SPEEDS)
-    ]
+    if not figures or config.model.size_bytes >= _MIN_CALIBRATION_MODEL_BYTES:
+        return figures, []
+    # A small model gives rough figures, which must not replace earlier measurements.
+    new = [m for m in figures if not machine.measured(m.place, m.figure)]
+    return new, [Advice(Warn.ROUGH_SPEEDS)]
 
 
-def _keep(
-    contest: Contest, winner: Contender, learnt: list[Measurement], interrupted: bool
+def _save(
+    runner: TrialRunner, winner: Trial, figures: list[Measurement], interrupted: bool
 ) -> profile.SaveResult:
-    base = contest.base
-    choices = {**winner.choices, **_choices_against_losers(contest, winner, learnt)}
+    base = runner.base
+    choices = {**winner.choices, **_flags_to_avoid_slower_plans(runner, winner, figures)}
     ram_weight_bytes = winner.launch.plan.ram_weight_bytes
-    kept = Winner(base.inputs.model.name, choices, ram_weight_bytes, time.time(), base.inputs.turn)
+    entry = Winner(base.inputs.model.name, choices, ram_weight_bytes, time.time(), base.inputs.turn)
 
     def change(stored: Profile) -> None:
-        store_measurements(stored, base.inputs.machine, learnt)
-        # An unfinished run that found nothing does not overrule an earlier one.
+        store_measurements(stored, base.inputs.machine, figures)
+        # An interrupted run that found nothing must not replace an earlier result.
         if choices or not interrupted:
-            stored.winners[winner_key(contest.job, base)] = kept
+            stored.winners[winner_key(runner.job, base)] = entry
 
     return profile.update(change)
 
 
-def _choices_against_losers(
-    contest: Contest, winner: Contender, learnt: list[Measurement]
+def _flags_to_avoid_slower_plans(
+    runner: TrialRunner, winner: Trial, figures: list[Measurement]
 ) -> Choices:
-    """With the new figures, the planner might prefer a plan that was just timed as slower."""
-    inputs, won = contest.base.inputs, winner.launch.plan
-    afresh = solve(replace(inputs, machine=apply_measurements(inputs.machine, learnt)))
-    losers = [
-        contender.launch.plan
-        for contender in contest.contenders
-        if contender.record.is_timed and comparison.gain(contender.record, winner.record) < 0
+    """Flags that stop the recalibrated planner from choosing a plan that was timed as slower."""
+    inputs, fastest = runner.base.inputs, winner.launch.plan
+    replanned = solve(replace(inputs, machine=apply_measurements(inputs.machine, figures)))
+    slower = [
+        trial.launch.plan
+        for trial in runner.trials
+        if trial.record.is_timed and comparison.gain(trial.record, winner.record) < 0
     ]
     choices: dict[str, str] = {}
-    if afresh.config.ubatch in {plan.config.ubatch for plan in losers} - {won.config.ubatch}:
-        choices["-ub"] = str(won.config.ubatch)
-    if _is_pinned(afresh) in {_is_pinned(plan) for plan in losers} - {_is_pinned(won)}:
-        choices |= loading(contest.job, _is_pinned(won))
-    return {flag: value for flag, value in choices.items() if is_open(contest.job, flag)}
+    if replanned.config.ubatch in {plan.config.ubatch for plan in slower} - {fastest.config.ubatch}:
+        choices["-ub"] = str(fastest.config.ubatch)
+    if _is_pinned(replanned) in {_is_pinned(plan) for plan in slower} - {_is_pinned(fastest)}:
+        choices |= load_mode_flag(runner.job, _is_pinned(fastest))
+    return {flag: value for flag, value in choices.items() if may_tune(runner.job, flag)}
 
 
 def _is_pinned(plan: Plan) -> bool:
     return not is_mapped(plan.config, plan.placement)
 
 
-def _row(contest: Contest, contender: Contender) -> TunedRow:
-    plan, failure = contender.launch.plan, contender.record.failure
+def _row(runner: TrialRunner, trial: Trial) -> TunedRow:
+    plan, failure = trial.launch.plan, trial.record.failure
     estimated = None
-    if contender is not contest.stock:
-        turn = contest.session.timed_turn or contest.session.turn
+    if trial is not runner.stock:
+        turn = runner.session.timed_turn or runner.session.turn
         speed = estimate(plan, turn, plan.inputs.machine)
         estimated = Timing(turn, speed.prompt_tps, speed.generation_tps)
     return TunedRow(
-        name=contender.name,
-        choices=contender.choices,
+        name=trial.name,
+        choices=trial.choices,
         context=plan.context,
-        measured=None if failure else contender.typical,
+        measured=None if failure else trial.median_timing,
         estimated=estimated,
-        runs=len(contender.timings),
+        runs=len(trial.timings),
         failure=failure,
     )
+
+
+def forget_measurements() -> Path | None:
+    """Deletes the profile of `tune` and `check`. Returns its path, or None if there was none."""
+    return profile.forget()

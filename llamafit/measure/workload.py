@@ -1,4 +1,4 @@
-"""The requests that drive a server to the peak that its plan allows for."""
+"""The requests with which `check` drives a server to the peak memory use of its plan."""
 
 import base64
 import struct
@@ -12,23 +12,23 @@ from llamafit.planner.choices import needs_whole_input
 from llamafit.planner.plan import Plan
 from llamafit.units import MIB
 
-# With no slot chosen by likeness, each request saves the slot's prompt before it reuses it. So
-# prompts that differ in their last token fill the prompt cache at almost no cost.
+# With slot selection by similarity off, each request saves the slot's prompt before reusing the
+# slot. So prompts that differ only in their last token fill the prompt cache at almost no cost.
 SERVER_FLAGS = (("--slot-prompt-similarity", "0"), ("--no-cache-idle-slots",))
-MOST_SAVED_PROMPTS = 512
+_MAX_SAVED_PROMPTS = 512
 
 _TURN_TOKENS = 72  # the server makes no checkpoint within 64 tokens of the last
 _SPARE_TOKENS = 16
 _IMAGE_PIXELS = 2048
-_NGRAM_TOKENS = 32  # more than a draft is looked up by
-_ASCII_TOKEN = 24  # a whole character, also where the low ids are bytes
+_NGRAM_TOKENS = 32  # longer than the n-gram by which a draft is looked up
+_ASCII_TOKEN = 24  # a whole character, even if the low token ids are bytes
 
 
 class Step(NamedTuple):
     stage: str
     path: str
     body: dict[str, Any]
-    work: int  # about the tokens that it has to process
+    work: int  # roughly the number of tokens to process
 
 
 def steps(plan: Plan) -> Iterator[Step]:
@@ -44,9 +44,9 @@ def steps(plan: Plan) -> Iterator[Step]:
 def _embeddings(plan: Plan, longest: int) -> Iterator[Step]:
     config = plan.config
     count = min(longest, config.ubatch)
-    # The inputs of all slots are in a shared cache together.
-    most = plan.snapshot.total_tokens // count if config.model.has_kv else config.cache.slots
-    inputs = [_tokens(plan, slot, count) for slot in range(min(config.cache.slots, most))]
+    # With unified KV, the inputs of all slots must fit in the cache together.
+    max_inputs = plan.snapshot.total_tokens // count if config.model.has_kv else config.cache.slots
+    inputs = [_tokens(plan, slot, count) for slot in range(min(config.cache.slots, max_inputs))]
     yield Step("Embedding", "/embedding", {"content": inputs}, count * len(inputs))
     if longest > count and not needs_whole_input(plan.inputs):
         yield Step("Embedding", "/embedding", {"content": [_tokens(plan, 7, longest)]}, longest)
@@ -55,7 +55,7 @@ def _embeddings(plan: Plan, longest: int) -> Iterator[Step]:
 
 
 def _features(plan: Plan, longest: int) -> Iterator[Step]:
-    """What allocates when it is first used, whatever the length of the conversation."""
+    """A request for each feature that allocates memory on first use, at any conversation length."""
     config, slots = plan.config, plan.config.cache.slots
     share = max(min(plan.snapshot.total_tokens // slots, longest), 2)
     if config.projector:
@@ -80,7 +80,7 @@ def _features(plan: Plan, longest: int) -> Iterator[Step]:
 
 
 def _drafting(plan: Plan, drafted: int, room: int) -> Step:
-    """A text that repeats one token is drafted at full length, in every slot at once."""
+    """A request that makes every slot draft at full length, by repeating one token."""
     token, slots = _token(plan, _ASCII_TOKEN), plan.config.cache.slots
     count = max(min(2 * drafted + _NGRAM_TOKENS, room // 2), 1)
     repeating = {"n_predict": count, "logit_bias": [[token, 1000]]}
@@ -88,29 +88,31 @@ def _drafting(plan: Plan, drafted: int, room: int) -> Step:
 
 
 def _long_conversations(plan: Plan, longest: int) -> Iterator[Step]:
+    """Requests that fill the checkpoints, the prompt cache and the context."""
     cache = plan.config.cache
     share = max(min(plan.snapshot.total_tokens // cache.slots - _SPARE_TOKENS, longest), 2)
     history = _tokens(plan, 0, share)
     yield from _conversations(plan, history)
     if plan.limits.cache_ram_mib:
-        for index in range(min(prompts_to_fill(plan, share), MOST_SAVED_PROMPTS)):
+        for index in range(min(_prompts_to_fill(plan, share), _MAX_SAVED_PROMPTS)):
             ending = [_token(plan, index), _token(plan, index // 200)]
             yield _completion("Filling the prompt cache", history[:-2] + ending, _TURN_TOKENS)
     prompts = [_tokens(plan, 1 + stream, longest) for stream in range(cache.streams)]
     # A reply that passes the end of the context shifts it.
     reply = 2 * _SPARE_TOKENS if can_shift(plan.config) else 2
     yield _completion("Filling the context", prompts, longest * cache.streams, n_predict=reply)
-    for slot in range(cache.slots):  # hands the prompt cache the largest entry that it can get
+    for slot in range(cache.slots):  # saves the largest possible entry in the prompt cache
         yield _completion("Filling the context", _tokens(plan, 300 + slot, 4), 4)
 
 
-def prompts_to_fill(plan: Plan, tokens: int) -> int:
+def _prompts_to_fill(plan: Plan, tokens: int) -> int:
+    """How many prompts of this length overflow the prompt cache."""
     entry_bytes = plan.snapshot.entry_bytes(tokens, min(plan.limits.checkpoints, 1))
     return plan.limits.cache_ram_mib * MIB // max(entry_bytes, 1) + plan.candidate.slots + 1
 
 
 def _conversations(plan: Plan, history: list[int]) -> Iterator[Step]:
-    """A turn for each checkpoint, late in the conversation, where checkpoints are largest."""
+    """One turn per checkpoint, at the end of the conversation, where checkpoints are largest."""
     turns = plan.limits.checkpoints if plan.snapshot.checkpoint_bytes else 0
     lengths = range(len(history), 0, -_TURN_TOKENS)[: turns + 1][::-1]
     for slot in range(plan.candidate.slots):
@@ -120,13 +122,13 @@ def _conversations(plan: Plan, history: list[int]) -> Iterator[Step]:
 
 
 def _completion(stage: str, prompt: object, work: int, **more: object) -> Step:
-    # Left to itself, a model may answer noise with half a character, which some builds refuse.
+    # Bias the reply, or the model may answer with half a character, which some builds refuse.
     body = {"prompt": prompt, "n_predict": 2, "logit_bias": [["a", 1000]], **more}
     return Step(stage, "/completion", body, work)
 
 
 def _token(plan: Plan, number: int) -> int:
-    """Low ids are plain text in every vocabulary, once the special ones are passed."""
+    """A plain-text token id. In every vocabulary, the low ids after the special tokens are text."""
     return (40 + number % 200) % max(plan.inputs.model.vocabulary, 1)
 
 
