@@ -1,4 +1,4 @@
-"""A plan's decisions as flags, in the spelling of its build."""
+"""Turns a plan's decisions into flags, spelled as the user's build accepts them."""
 
 import re
 from collections import defaultdict
@@ -11,7 +11,7 @@ from llamafit.llamacpp.values import MANY_LAYERS
 from llamafit.memory.weights import MovableTensor
 from llamafit.planner.plan import Decision, Plan
 
-NO_PIPELINE = "^no-pipeline$=CPU"  # matches no tensor, and any override turns the pipeline off
+NO_PIPELINE = "^no-pipeline$=CPU"  # matches no tensor; any -ot disables pipeline parallelism
 
 
 def chosen_arguments(plan: Plan) -> list[Argument]:
@@ -26,7 +26,7 @@ def spelled_decisions(plan: Plan) -> list[tuple[Decision, Argument]]:
         flag = BY_FLAG[name]
         spellings = (name, *(flag.off_flags if name in flag.off_flags else flag.flags))
         build = plan.inputs.build
-        # With no build to ask, every flag is taken to be there.
+        # Without a build, assume that every flag exists.
         if known := next(filter(build.has, spellings), None) if build.arities else name:
             found.append((decision, Argument((known, *values), flag)))
     return found
@@ -49,9 +49,11 @@ def _words(plan: Plan, decision: Decision) -> tuple[str, ...]:
 
 
 def _all_layers(plan: Plan) -> str:
-    """A count would leave a looped model's weights in RAM, had it more layers than we know of."""
+    """The -ngl value for all layers. Avoids a count if it can: a looped model may have more.
+
+    Too low a count would leave its weights in RAM."""
     build, model = plan.inputs.build, plan.inputs.model
-    if build.arities and build.counts_output_layer_first:  # such builds have the word
+    if build.arities and build.counts_output_layer_first:  # these builds accept `all`
         return "all"
     return str(MANY_LAYERS if model.traits.needs_probe else model.layer_count)
 
@@ -63,7 +65,7 @@ def _override_words(plan: Plan, moved: Sequence[MovableTensor]) -> tuple[str, ..
 
 
 def _short_override(plan: Plan, moved: set[MovableTensor]) -> tuple[str, ...] | None:
-    """The flag that moves exactly these tensors, if there is one."""
+    """The short flag, such as --n-cpu-moe, that moves exactly these tensors, if there is one."""
     build, layout = plan.inputs.build, plan.config.layout
     has_merged = any("gate_up" in tensor.stem for tensor in moved)
     if plan.config.overrides or (has_merged and not build.cpu_moe_moves_merged_experts):
@@ -81,7 +83,7 @@ def _short_override(plan: Plan, moved: set[MovableTensor]) -> tuple[str, ...] | 
 
 
 def _override_rules(moved: Sequence[MovableTensor]) -> str:
-    """One rule for all the blocks that lose the same tensors."""
+    """The value of -ot, with one rule per group of blocks that move the same tensors."""
     stems: dict[int, list[str]] = defaultdict(list)
     for tensor in sorted(moved):
         stems[tensor.layer].append(tensor.stem.removeprefix("ffn_"))
@@ -95,7 +97,7 @@ def _override_rules(moved: Sequence[MovableTensor]) -> str:
 def _any_of(numbers: list[int]) -> str:
     """A pattern such as [0-9]|1[0-4]|17 for these ascending numbers."""
     parts = []
-    # Along a run of consecutive numbers, the number less its index stays the same.
+    # Within a run of consecutive numbers, number minus index is constant.
     for (tens, _), run in groupby(enumerate(numbers), lambda n: (n[1] // 10, n[1] - n[0])):
         first, *rest = (number for _, number in run)
         parts.append(f"{tens or ''}[{first % 10}-{rest[-1] % 10}]" if rest else str(first))

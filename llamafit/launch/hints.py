@@ -1,6 +1,6 @@
-"""What, apart from the hardware, keeps a model from fitting or from being whole on the GPUs.
+"""Hints: causes other than the hardware that keep a model from fitting or being fully offloaded.
 
-Each obstacle is taken away in turn, and is named only if the plan is then better.
+Each possible cause is removed in turn, and is reported only if the plan then improves.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,13 +22,13 @@ _WIRED_STEP_BYTES = 512 * MIB
 def add_hints(job: Job, plan: Plan) -> Plan:
     found = list(_assumed_carve_outs(plan)) if plan.fits else []
     if not (plan.fits and plan.fully_offloaded):
-        found += [*_guesses(job, plan), *_other_servers(plan), *_metal_limit(plan)]
+        found += [*_guessed_gpu_kinds(job, plan), *_other_servers(plan), *_metal_limit(plan)]
     found += _commit_limit(plan)
     return replace(plan, hints=tuple(found))
 
 
-def _better_on(plan: Plan, machine: Machine) -> Plan | None:
-    """A plan of the same context that fits where this one does not, or is whole where it is not."""
+def _better_plan_on(plan: Plan, machine: Machine) -> Plan | None:
+    """The plan for the same context on `machine`, if it newly fits or is newly fully offloaded."""
     inputs = replace(plan.inputs, machine=machine)
     other = best_plan(inputs.change_settings({Settings.ctx_size: plan.candidate.context}))
     if other and (
@@ -38,8 +38,9 @@ def _better_on(plan: Plan, machine: Machine) -> Plan | None:
     return None
 
 
-def _guesses(job: Job, plan: Plan) -> Iterator[Advice]:
-    if _has_value_for_each_card(job):  # those would no longer match the cards
+def _guessed_gpu_kinds(job: Job, plan: Plan) -> Iterator[Advice]:
+    """Hints for GPUs that were guessed to be integrated or discrete, if the opposite would help."""
+    if _has_value_for_each_card(job):  # the values would no longer match the GPUs
         return
     machine = plan.inputs.machine
     guessed = [device for device in machine.as_listed if device.kind_is_guessed]
@@ -51,7 +52,7 @@ def _guesses(job: Job, plan: Plan) -> Iterator[Advice]:
             else device
             for device in machine.as_listed
         ]
-        if alike and _better_on(plan, relist_devices(job, machine, devices)):
+        if alike and _better_plan_on(plan, relist_devices(job, machine, devices)):
             names = ",".join(device.name for device in alike)
             yield Advice(Warn.GUESSED_GPU_KIND, names=names, integrated=integrated)
 
@@ -62,20 +63,23 @@ def _has_value_for_each_card(job: Job) -> bool:
 
 
 def _assumed_carve_outs(plan: Plan) -> Iterator[Advice]:
-    needs_more_than_ram = plan.host.planned_bytes > plan.inputs.machine.ram_bytes
-    for device in plan.placement.devices if needs_more_than_ram else ():
+    """Hints for a plan that fits only because of a carve-out whose size was assumed."""
+    if plan.host.planned_bytes <= plan.inputs.machine.ram_bytes:
+        return
+    for device in plan.placement.devices:
         found = device.carve_out
         if found and found.evidence.source == "assumed" and not device.limited:
             yield Advice(Warn.GUESSED_CARVE_OUT, name=device.name, size_bytes=found.total_bytes)
 
 
 def _other_servers(plan: Plan) -> Iterator[Advice]:
+    """A hint that names the other llamafit server, or servers, whose memory the plan needs."""
     machine = plan.inputs.machine
-    largest_first = sorted(machine.other_servers, key=lambda n: -sum(n.claimed_bytes.values()))
-    if not largest_first or not _better_on(plan, machine.without(largest_first)):
+    largest_first = sorted(machine.other_servers, key=lambda s: -sum(s.claimed_bytes.values()))
+    if not largest_first or not _better_plan_on(plan, machine.without(largest_first)):
         return
     for other_server in largest_first:
-        if len(largest_first) == 1 or _better_on(plan, machine.without([other_server])):
+        if len(largest_first) == 1 or _better_plan_on(plan, machine.without([other_server])):
             yield Advice(Warn.SERVER_IN_THE_WAY, server=other_server, shortfalls=plan.shortfalls)
             return
     yield Advice(Warn.SERVERS_IN_THE_WAY, servers=largest_first)
@@ -99,7 +103,7 @@ def _metal_limit(plan: Plan) -> Iterator[Advice]:
         return
     raised = replace(device, free_bytes=machine.ram_bytes)
     devices = tuple(raised if other is device else other for other in machine.devices)
-    better = _better_on(plan, replace(machine, devices=devices))
+    better = _better_plan_on(plan, replace(machine, devices=devices))
     if better and better.fully_offloaded:
         pool = next(pool for pool in better.device_pools if pool.name == device.name)
         needed_bytes = pool.planned_bytes + pool.margin_bytes + device.reserved_bytes

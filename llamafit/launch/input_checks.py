@@ -1,4 +1,7 @@
-"""Refuses settings that contradict each other, the model or the machine, before any plan."""
+"""Checks before planning: rejects contradictory settings, and -ot patterns that are too slow.
+
+Settings may contradict each other, the model or the machine.
+"""
 
 import json
 import re
@@ -17,13 +20,13 @@ from llamafit.model.shape import Model
 from llamafit.planner.choices import uses_flash
 from llamafit.planner.inputs import PlanInputs, draft_kinds
 
-LIMIT_S = 2.0  # of CPU time. A sound pattern takes milliseconds on the largest model
-_MOST_SAFE_REPEATS = 2
-_MOST_SAFE_GROUPS = 4
+LIMIT_S = 2.0  # of CPU time; a normal pattern takes milliseconds on the largest model
+_MAX_SAFE_REPEATS = 2
+_MAX_SAFE_GROUPS = 4
 _WALL_LIMIT_S = 10
 
-# `re` cannot be given a time limit, so it is tried in a process that ends itself.
-_TRIAL = """
+# `re` has no timeout, so the patterns run in a subprocess that kills itself at the limit.
+_MATCH_SCRIPT = """
 import faulthandler, json, re, signal, sys
 patterns, names, limit, wall_limit = json.load(sys.stdin)
 faulthandler.dump_traceback_later(wall_limit, exit=True)
@@ -41,8 +44,8 @@ def check_inputs(inputs: PlanInputs, force: bool) -> None:
     _check_settings(inputs, force)
     if not force:
         _check_drafting(inputs)
-    require_quick(settings.override_tensor, inputs.model, "-ot")
-    require_quick(settings.override_tensor_draft, inputs.draft or inputs.model, "-otd")
+    _check_pattern_speed(settings.override_tensor, inputs.model, "-ot")
+    _check_pattern_speed(settings.override_tensor_draft, inputs.draft or inputs.model, "-otd")
 
 
 def _check_users(inputs: PlanInputs) -> None:
@@ -64,7 +67,7 @@ def _check_users(inputs: PlanInputs) -> None:
 
 
 def _check_drafting(inputs: PlanInputs) -> None:
-    """The server finds these out only after it has loaded the weights."""
+    """Rejects draft settings that the server would reject only after loading the weights."""
     if inputs.model.traits.draft_kind:
         raise InputError("this file is a draft. Name its model, and pass this file with -md.")
     if MTP in draft_kinds(inputs) and not can_run_mtp(inputs.draft or inputs.model):
@@ -98,9 +101,10 @@ def _check_settings(inputs: PlanInputs, force: bool) -> None:
         )
 
 
-def require_quick(overrides: Iterable[Override], model: Model, flag: str) -> None:
-    doubtful = [pattern for pattern, _ in overrides if _may_backtrack(pattern)]
-    if doubtful and (slow := _first_slow(doubtful, [tensor.name for tensor in model.tensors])):
+def _check_pattern_speed(overrides: Iterable[Override], model: Model, flag: str) -> None:
+    """Raises InputError if a pattern takes too long to match the model's tensor names."""
+    risky = [pattern for pattern, _ in overrides if _may_backtrack(pattern)]
+    if risky and (slow := _first_slow(risky, [tensor.name for tensor in model.tensors])):
         raise InputError(
             f"the {flag} pattern '{masked(slow)}' takes too long to match, and would "
             "stall llama-server too. Use fewer repeats, and none inside another as in (.*)*."
@@ -110,20 +114,20 @@ def require_quick(overrides: Iterable[Override], model: Model, flag: str) -> Non
 def _may_backtrack(pattern: str) -> bool:
     return (
         bool(re.search(r"\)[*+{]", pattern))
-        or len(re.findall(r"(?<!\\)[*+?{]", pattern)) > _MOST_SAFE_REPEATS
-        or pattern.count("(") > _MOST_SAFE_GROUPS
+        or len(re.findall(r"(?<!\\)[*+?{]", pattern)) > _MAX_SAFE_REPEATS
+        or pattern.count("(") > _MAX_SAFE_GROUPS
     )
 
 
 def _first_slow(patterns: list[str], names: list[str]) -> str | None:
     try:
         trial = subprocess.run(
-            [sys.executable, "-I", "-S", "-c", _TRIAL],
+            [sys.executable, "-I", "-S", "-c", _MATCH_SCRIPT],
             input=json.dumps([patterns, names, LIMIT_S, _WALL_LIMIT_S]),
             capture_output=True,
             text=True,
         )
     except OSError:
-        return None  # an embedded Python has no program to start
+        return None  # an embedded Python has no executable to start
     begun = len(trial.stdout.split())
     return patterns[begun - 1] if trial.returncode and begun else None

@@ -1,4 +1,4 @@
-"""What every use case starts from: the request, the options and the server that they name."""
+"""The job that every command starts from: the settings, llamafit's options and the server found."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ from llamafit.hardware.measurements import LoadedProfile
 from llamafit.launch.record import launches
 from llamafit.launch.typos import require_known_flags
 from llamafit.llamacpp.arguments import (
-    QUESTIONS,
+    PRINT_AND_EXIT_FLAGS,
     Argument,
     SplitLine,
     is_preset,
@@ -22,7 +22,7 @@ from llamafit.llamacpp.arguments import (
     split_line,
     to_settings,
 )
-from llamafit.llamacpp.build import HOW_TO_GET, Server, find_server, has_commands, read_server
+from llamafit.llamacpp.build import HOW_TO_GET, Server, find_server, is_llama_program, read_server
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
@@ -34,11 +34,11 @@ log = logging.getLogger(__name__)
 
 
 class ServerSearch(NamedTuple):
-    """The server, or why it is not usable, or neither where none is installed."""
+    """The result of looking for llama-server: a server, an error, or neither if there is none."""
 
     server: Server | None = None
-    error: ServerError | None = None  # kept back, so that a wrong model is reported first
-    described: MachineFile | None = None  # with --machine, in place of both
+    error: ServerError | None = None  # raised later, so that a wrong model is reported first
+    described: MachineFile | None = None  # from --machine, which replaces the search
 
     @property
     def build(self) -> Capabilities:
@@ -55,12 +55,13 @@ class ServerSearch(NamedTuple):
 @dataclass(frozen=True)
 class Job:
     options: Options
-    arguments: Sequence[Argument]  # llama-server's, from its config files, variables and the line
+    # Llama-server's, from config files, variables and the command line.
+    arguments: Sequence[Argument]
     settings: Settings
     found: ServerSearch
     environment: Mapping[str, str] = field(repr=False)
     profile: LoadedProfile = LoadedProfile()
-    needs_server: bool = False  # an explanation does without one
+    needs_server: bool = False  # `explain` works without a server
 
     @property
     def build(self) -> Capabilities:
@@ -78,9 +79,9 @@ class Job:
         )
 
     @property
-    def is_question(self) -> bool:
-        """Whether the server would only print an answer, as for --version."""
-        return any(name in QUESTIONS for a in self.arguments for name in a.words[:1])
+    def only_prints(self) -> bool:
+        """Whether the server would only print something and exit, as for --version."""
+        return any(name in PRINT_AND_EXIT_FLAGS for a in self.arguments for name in a.words[:1])
 
     @property
     def line_arguments(self) -> list[Argument]:
@@ -106,22 +107,24 @@ class Job:
         return machine
 
     def _find_machine(self) -> Machine:
-        """Explaining and pretending do without a server, but not with a broken one."""
+        """Detects the machine, or reads it from --machine.
+
+        `explain` and pretend hardware work without a server, but a broken server is an error."""
         if self.found.described:
             return described_machine(self.found.described.machine, self.options, self.settings)
         is_absent = not self.found.server and not self.found.error
-        does_without = is_absent and (self.options.pretend or not self.needs_server)
-        if not does_without:
+        skips_server = is_absent and (self.options.pretend or not self.needs_server)
+        if not skips_server:
             self.server()  # raises if there is none
-        lister = None if does_without else self
+        lister = None if skips_server else self
         return detect(self.options, self.settings, lister, self.environment, self.profile, launches)
 
     def machine_file(self) -> MachineFile:
-        """All that a plan needs of the machine and its build."""
+        """Everything that planning needs to know about the machine and its build."""
         if self.found.described:
             return replace(self.found.described, machine=self.machine())
         server = self.found.server
-        is_llama = server is not None and has_commands(server.path)
+        is_llama = server is not None and is_llama_program(server.path)
         return MachineFile(self.machine(), server.capabilities if server else None, is_llama)
 
     def why_unplannable(self) -> str | None:
@@ -152,45 +155,10 @@ class Job:
             )
 
 
-def _log_detected(found: ServerSearch, machine: Machine) -> None:
-    log.debug("server: %s", " ".join(found.program) if found.build.arities else "none found")
-    behaviour = (name for name, value in vars(found.build).items() if value is True)
-    log.debug("build: %s", ", ".join(behaviour))
-    for device in machine.as_listed:
-        log.debug(
-            "%s: %s, %s, %s, %s free of %s, margin %s, %s GB/s",
-            device.name,
-            device.description or "no name",
-            device.backend,
-            "shares RAM" if device.integrated else "own memory",
-            format_size(device.free_bytes),
-            format_size(device.total_bytes),
-            format_size(device.margin_bytes),
-            round(device.bandwidth_gbps or 0) or "unknown",
-        )
-    ram = format_size(machine.ram_bytes), format_size(machine.ram_total_bytes)
-    log.debug("RAM: %s available of %s, on %s", *ram, machine.system)
-
-
-def search_server(given: str | None, environment: Mapping[str, str]) -> ServerSearch:
-    path = None
-    try:
-        path = find_server(given, environment)
-        return ServerSearch(read_server(path, environment) if path else None)
-    except ServerError as error:
-        if path and not given and has_commands(path):
-            return ServerSearch()  # other projects install a `llama` too
-        return ServerSearch(error=error)
-
-
-def search_machine_file(path: str) -> ServerSearch:
-    return ServerSearch(described=read_machine_file(path))
-
-
 def read_job(
     words: Sequence[str], options: Options, environment: Mapping[str, str], profile: LoadedProfile
 ) -> Job:
-    """`words` are llama-server's alone, with the model among them."""
+    """Builds a job. `words` has llama-server's flags and the model, but no llamafit options."""
     if options.machine:
         found = search_machine_file(options.machine)
     else:
@@ -210,12 +178,9 @@ def job_for_line(
         require_known_flags(line, found.server)
     arguments = read_arguments(line, found.build, environment, options.force)
     settings = to_settings(arguments, options.gpu_only, found.build)
-    if (
-        settings.model
-        and not (settings.hf_repo or settings.model_url)
-        and _may_be_name(settings.model)
-    ):
-        from llamafit.launch.names import resolve_model_name  # a path does not pay for its imports
+    is_remote = settings.hf_repo or settings.model_url
+    if settings.model and not is_remote and _may_be_name(settings.model):
+        from llamafit.launch.names import resolve_model_name  # slow to import
 
         arguments = resolve_model_name(arguments, settings.model, found.build, environment)
         settings = to_settings(arguments, options.gpu_only, found.build)
@@ -224,3 +189,38 @@ def job_for_line(
 
 def _may_be_name(word: str) -> bool:
     return not (word.endswith(".gguf") or os.path.lexists(os.path.expanduser(word)))
+
+
+def search_server(given: str | None, environment: Mapping[str, str]) -> ServerSearch:
+    path = None
+    try:
+        path = find_server(given, environment)
+        return ServerSearch(read_server(path, environment) if path else None)
+    except ServerError as error:
+        if path and not given and is_llama_program(path):
+            return ServerSearch()  # other projects install a `llama` too
+        return ServerSearch(error=error)
+
+
+def search_machine_file(path: str) -> ServerSearch:
+    return ServerSearch(described=read_machine_file(path))
+
+
+def _log_detected(found: ServerSearch, machine: Machine) -> None:
+    log.debug("server: %s", " ".join(found.program) if found.build.arities else "none found")
+    behaviour = (name for name, value in vars(found.build).items() if value is True)
+    log.debug("build: %s", ", ".join(behaviour))
+    for device in machine.as_listed:
+        log.debug(
+            "%s: %s, %s, %s, %s free of %s, margin %s, %s GB/s",
+            device.name,
+            device.description or "no name",
+            device.backend,
+            "shares RAM" if device.integrated else "own memory",
+            format_size(device.free_bytes),
+            format_size(device.total_bytes),
+            format_size(device.margin_bytes),
+            round(device.bandwidth_gbps or 0) or "unknown",
+        )
+    ram = format_size(machine.ram_bytes), format_size(machine.ram_total_bytes)
+    log.debug("RAM: %s available of %s, on %s", *ram, machine.system)

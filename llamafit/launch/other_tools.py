@@ -1,4 +1,4 @@
-"""A server's command in the words of llama-bench or llama-cli, which reject it as it is."""
+"""Translates a llama-server command for llama-bench or llama-cli, which take different flags."""
 
 import os
 import re
@@ -21,21 +21,21 @@ _Words = tuple[str, ...]
 
 # llama-bench reads these as the server does.
 _SAME_IN_BENCH = (
-    *("-t", "--threads", "-C", "--cpu-mask", "--cpu-strict", "--poll", "--prio", "--numa"),
-    *("-lzm", "--lazy-mode"),
-)
-# It has no flag for these, and the server's speed depends on them.
+    "-t", "--threads", "-C", "--cpu-mask", "--cpu-strict", "--poll", "--prio", "--numa",
+    "-lzm", "--lazy-mode",
+)  # fmt: skip
+# llama-bench has no flag for these, although they affect the server's speed.
 _NOT_IN_BENCH = (
-    *(
-        Settings.model_draft,
-        Settings.hf_repo_draft,
-        Settings.spec_type,
-        Settings.lora,
-        Settings.override_kv,
-    ),
-    *(Settings.swa_full, Settings.moe_cache_mib, Settings.model_url),
+    Settings.model_draft,
+    Settings.hf_repo_draft,
+    Settings.spec_type,
+    Settings.lora,
+    Settings.override_kv,
+    Settings.swa_full,
+    Settings.moe_cache_mib,
+    Settings.model_url,
 )
-# llama-cli holds one conversation, which would get only a share of the context with several slots.
+# llama-cli runs one conversation, which would get only part of the context with several slots.
 _NOT_FOR_CLI = (
     Settings.parallel,
     Settings.kv_unified,
@@ -44,7 +44,7 @@ _NOT_FOR_CLI = (
     Settings.api_key,
     Settings.alias,
 )
-# For when there is no llama-cli to ask.
+# Used if llama-cli is not installed, so that its --help cannot be read.
 _SERVER_ONLY = re.compile(
     r"--(no-)?(metrics|props|slots?|web|ui|cont-batching|cache-(reuse|prompt|idle)|embed|rerank"
     r"|pooling|threads-http|timeout|path|cors|prefill-assistant|sleep-idle|reuse-port)|-(no)?cb$"
@@ -53,16 +53,44 @@ _SERVER_ONLY = re.compile(
 
 class Tool(NamedTuple):
     program: str
-    help_text: str  # empty where it is not installed
+    help_text: str  # empty if it is not installed
 
 
 class Translation(NamedTuple):
     arguments: list[Argument]
-    left_out: list[str]  # the flags whose loss is worth a warning
+    left_out: list[str]  # the dropped flags to warn about
+
+
+def for_tool(name: str, job: Job, planned: PlannedLaunch) -> PlannedLaunch:
+    """The planned launch with its command translated. `name` is `bench` or `cli`."""
+    plan, command, warnings = planned
+    tool = find_tool(f"llama-{name}", job.found.server)
+    line = [*command.passed, *command.chosen]
+    if name == "cli":
+        arguments, left_out = for_cli(line, tool)
+        # Unset the variable for -np, which llama-cli would read too.
+        slots = [a.variable for a in job.arguments if a.variable and a.setting is Settings.parallel]
+        unset = tuple(dict.fromkeys([*command.unset, *slots]))
+    else:
+        inherited = [a for a in job.arguments if a.variable and a.variable not in command.unset]
+        has_load_mode = job.build.has("--load-mode")
+        arguments, left_out = for_bench(inherited + line, plan.candidate.flash, tool, has_load_mode)
+        unset = ()
+        if job.options.turn:
+            turn = plan.turn
+            for flag, tokens in (("-p", turn.prompt), ("-n", turn.reply), ("-d", turn.depth)):
+                arguments.append(argument_for(flag, str(tokens)))
+    if left_out:
+        flags = list(dict.fromkeys(left_out))
+        warnings = [*warnings, Advice(Warn.FLAGS_LEFT_OUT, program=f"llama-{name}", flags=flags)]
+    command = replace(
+        command, program=(tool.program,), passed=tuple(arguments), chosen=(), unset=unset
+    )
+    return PlannedLaunch(plan, command, warnings)
 
 
 def find_tool(name: str, server: Server | None) -> Tool:
-    """The one beside the server is of the same build, so it comes before the one on PATH."""
+    """Finds the tool beside the server, where it is of the same build, or else on PATH."""
     if not server:
         return Tool(name, "")
     folders = [os.path.dirname(path) for path in (server.path, os.path.realpath(server.path))]
@@ -90,27 +118,32 @@ def for_cli(arguments: Sequence[Argument], cli: Tool) -> Translation:
 def for_bench(
     arguments: Sequence[Argument], flash: bool, bench: Tool, has_load_mode: bool
 ) -> Translation:
-    """`arguments` has those from variables too, since llama-bench reads none.
+    """Translates for llama-bench. It reads no variables, so `arguments` must include theirs.
 
-    `has_load_mode` is the server's, and stands in for a llama-bench that cannot be asked."""
-    hints = dict(re.findall(r"^ +(-[\w-]+)(.*)", bench.help_text, re.MULTILINE))
-    arguments = [_with_value(argument) for argument in arguments if argument.words]
+    `has_load_mode` describes the server, and is used if llama-bench's --help is unavailable."""
+    help_by_flag = dict(re.findall(r"^ +(-[\w-]+)(.*)", bench.help_text, re.MULTILINE))
+    arguments = [_parse_value(argument) for argument in arguments if argument.words]
     settings = to_settings(arguments)
     wanted = [
-        *_files(settings),
-        *_placement(settings, arguments, hints),
-        *_cache(settings, flash, takes_on_off="auto" in hints["-fa"] if hints else has_load_mode),
-        *_loading(settings, "-lm" in hints if hints else has_load_mode),
+        *_file_flags(settings),
+        *_placement_flags(settings, arguments, help_by_flag),
+        *_cache_flags(
+            settings,
+            flash,
+            takes_on_off="auto" in help_by_flag["-fa"] if help_by_flag else has_load_mode,
+        ),
+        *_loading_flags(settings, "-lm" in help_by_flag if help_by_flag else has_load_mode),
     ]
-    kept = [Argument(words) for words in wanted if not hints or words[0] in hints]
-    left_out = [words[0] for words in wanted if hints and words[0] not in hints]
-    same = {a.words[0]: a for a in arguments if a.words[0] in _SAME_IN_BENCH}  # it would run both
+    kept = [Argument(words) for words in wanted if not help_by_flag or words[0] in help_by_flag]
+    left_out = [words[0] for words in wanted if help_by_flag and words[0] not in help_by_flag]
+    # Keep only the last of a repeated flag, or llama-bench would run both values.
+    same = {a.words[0]: a for a in arguments if a.words[0] in _SAME_IN_BENCH}
     left_out += [a.words[0] for a in arguments if a.setting in _NOT_IN_BENCH]
     return Translation([*kept, *same.values()], left_out)
 
 
-def _with_value(argument: Argument) -> Argument:
-    """The flags that llamafit chose were never read, so they have no value yet."""
+def _parse_value(argument: Argument) -> Argument:
+    """Fills in `value`, which the arguments that llamafit chose do not have yet."""
     flag, words = argument.flag, argument.words
     if not flag or argument.value is not None:
         return argument
@@ -119,22 +152,24 @@ def _with_value(argument: Argument) -> Argument:
     return argument._replace(value=False if words[0] in flag.off_flags else flag.on)
 
 
-def _given(*pairs: tuple[str, object]) -> Iterator[_Words]:
+def _flags_with_values(*pairs: tuple[str, object]) -> Iterator[_Words]:
     for name, value in pairs:
         if value is not None:
             yield name, str(value)
 
 
-def _files(settings: Settings) -> Iterator[_Words]:
-    yield from _given(("-m", settings.model), ("-hf", settings.hf_repo), ("-hff", settings.hf_file))
+def _file_flags(settings: Settings) -> Iterator[_Words]:
+    yield from _flags_with_values(
+        ("-m", settings.model), ("-hf", settings.hf_repo), ("-hff", settings.hf_file)
+    )
 
 
-def _placement(
-    settings: Settings, arguments: Sequence[Argument], hints: Mapping[str, str]
+def _placement_flags(
+    settings: Settings, arguments: Sequence[Argument], help_by_flag: Mapping[str, str]
 ) -> Iterator[_Words]:
-    """In llama-bench a comma asks for another run, so lists are joined in other ways."""
+    """The placement flags. In llama-bench a comma means another run, so lists use `/` or `;`."""
     layers = MANY_LAYERS if settings.gpu_layers == ALL_LAYERS else settings.gpu_layers
-    yield from _given(("-rpc", settings.rpc), ("-ngl", layers))
+    yield from _flags_with_values(("-rpc", settings.rpc), ("-ngl", layers))
     if settings.devices is not None:
         yield "-dev", "/".join(settings.devices) or "none"
     if settings.tensor_split:
@@ -145,16 +180,16 @@ def _placement(
         yield "-mg", str(settings.main_gpu)
     overrides = [a.words for a in arguments if a.setting is Settings.override_tensor]
     is_count = len(overrides) == 1 and overrides[0][0] in Settings.n_cpu_moe.flags
-    if is_count and (not hints or "-ncmoe" in hints):
+    if is_count and (not help_by_flag or "-ncmoe" in help_by_flag):
         yield "-ncmoe", overrides[0][1]
     elif settings.override_tensor:
         yield "-ot", ";".join(f"{pattern}={buffer}" for pattern, buffer in settings.override_tensor)
 
 
-def _cache(settings: Settings, flash: bool, takes_on_off: bool) -> Iterator[_Words]:
-    yield from _given(("-b", settings.batch_size), ("-ub", settings.ubatch_size))
-    yield from _given(("-ctk", settings.cache_type_k), ("-ctv", settings.cache_type_v))
-    # Always said, since an older llama-bench has it off where its server has it on.
+def _cache_flags(settings: Settings, flash: bool, takes_on_off: bool) -> Iterator[_Words]:
+    yield from _flags_with_values(("-b", settings.batch_size), ("-ub", settings.ubatch_size))
+    yield from _flags_with_values(("-ctk", settings.cache_type_k), ("-ctv", settings.cache_type_v))
+    # Always pass -fa: an older llama-bench defaults to off, although its server defaults to on.
     on, off = ("on", "off") if takes_on_off else ("1", "0")
     yield "-fa", on if flash else off
     if not settings.kv_offload:
@@ -163,7 +198,7 @@ def _cache(settings: Settings, flash: bool, takes_on_off: bool) -> Iterator[_Wor
         yield "-embd", "1"
 
 
-def _loading(settings: Settings, has_load_mode: bool) -> Iterator[_Words]:
+def _loading_flags(settings: Settings, has_load_mode: bool) -> Iterator[_Words]:
     if settings.load_mode:
         yield "-lm", settings.load_mode
     elif settings.direct_io:
@@ -176,31 +211,3 @@ def _loading(settings: Settings, has_load_mode: bool) -> Iterator[_Words]:
         yield "--no-host", "1"
     if settings.repack is False:
         yield "--repack", "0"
-
-
-def for_tool(name: str, job: Job, planned: PlannedLaunch) -> PlannedLaunch:
-    """`name` is `bench` or `cli`."""
-    plan, command, warnings = planned
-    tool = find_tool(f"llama-{name}", job.found.server)
-    line = [*command.passed, *command.chosen]
-    if name == "cli":
-        arguments, left_out = for_cli(line, tool)
-        # It would read the number of slots from the server's variable.
-        slots = [a.variable for a in job.arguments if a.variable and a.setting is Settings.parallel]
-        unset = tuple(dict.fromkeys([*command.unset, *slots]))
-    else:
-        inherited = [a for a in job.arguments if a.variable and a.variable not in command.unset]
-        has_load_mode = job.build.has("--load-mode")
-        arguments, left_out = for_bench(inherited + line, plan.candidate.flash, tool, has_load_mode)
-        unset = ()
-        if job.options.turn:
-            turn = plan.turn
-            for flag, tokens in (("-p", turn.prompt), ("-n", turn.reply), ("-d", turn.depth)):
-                arguments.append(argument_for(flag, str(tokens)))
-    if left_out:
-        flags = list(dict.fromkeys(left_out))
-        warnings = [*warnings, Advice(Warn.FLAGS_LEFT_OUT, program=f"llama-{name}", flags=flags)]
-    command = replace(
-        command, program=(tool.program,), passed=tuple(arguments), chosen=(), unset=unset
-    )
-    return PlannedLaunch(plan, command, warnings)

@@ -1,4 +1,4 @@
-"""From a job and its files to a plan and its command."""
+"""Turns a job into a plan and a command, and downloads the model's files when they are needed."""
 
 import logging
 from collections.abc import Iterator
@@ -43,30 +43,32 @@ class PlannedLaunch(NamedTuple):
 
 
 def plan_job(job: Job) -> PlannedLaunch:
-    """Downloads nothing: a model that is not here is planned from its remote header."""
+    """Plans without downloading. A model that is not on disk is planned from its remote header."""
     job.require_plannable()
     return plan_launch(job, open_files(job.settings, job.environment))
 
 
 def plan_launch(job: Job, files: ModelFiles, machine: Machine | None = None) -> PlannedLaunch:
-    """With the probe, where one can be had. `machine` defaults to the job's own."""
-    plan = probed_plan(job, files, plan_inputs(job, files, machine))
+    """Plans one model. `machine` defaults to the job's own.
+
+    1. Read the model, detect the machine, and check the settings.
+    2. Search for the best plan, and confirm it with the probe if possible.
+    3. Apply the flags that `tune` found, if they still fit.
+    4. Add hints about what limits the plan, unless `machine` was given.
+    5. Build the command and the warnings."""
+    inputs = plan_inputs(job, files, machine)
+    plan = probed_plan(job, files, inputs)
     plan = apply_tuned_flags(job, files, plan)
-    planned = build_launch(job, files.paths, plan if machine else add_hints(job, plan))
+    log.debug(
+        "plan: %s, %s",
+        "fits" if plan.fits else "does not fit",
+        "measured by the probe" if plan.measured else "estimated from the header",
+    )
+    if not machine:
+        plan = add_hints(job, plan)
+    planned = build_launch(job, files.paths, plan)
     planned.warnings.extend(_unused_projector(job.settings, files))
     return planned
-
-
-def build_launch(job: Job, paths: FilePaths, plan: Plan) -> PlannedLaunch:
-    program = job.found.program
-    command = build_command(program, job.build, job.arguments, chosen_arguments(plan), paths)
-    return PlannedLaunch(plan, command, [*warnings(plan), *_unlisted_flags(job)])
-
-
-def _unlisted_flags(job: Job) -> Iterator[Advice]:
-    for argument in job.line_arguments:
-        if not all(map(job.build.has, argument.words[:1])):
-            yield Advice(Warn.UNLISTED_FLAG, flag=masked(argument.words[0]))
 
 
 def plan_inputs(job: Job, files: ModelFiles, machine: Machine | None = None) -> PlanInputs:
@@ -78,7 +80,7 @@ def plan_inputs(job: Job, files: ModelFiles, machine: Machine | None = None) -> 
         draft=draft and read_model(draft.name, draft.header),
         loras=tuple(part for file in adapters for part in read_adapter(file.name, file.header)),
         settings=settings,
-        machine=machine or job.machine(),  # after the files, whose faults come first
+        machine=machine or job.machine(),  # after the files, so that their errors come first
         build=job.build,
         turn=job.options.turn or Turn(),
         turn_is_given=job.options.turn is not None,
@@ -101,14 +103,43 @@ def _log_model(model: Model) -> None:
     )
 
 
+def build_launch(job: Job, paths: FilePaths, plan: Plan) -> PlannedLaunch:
+    program = job.found.program
+    command = build_command(program, job.build, job.arguments, chosen_arguments(plan), paths)
+    return PlannedLaunch(plan, command, [*warnings(plan), *_unlisted_flags(job)])
+
+
+def _unlisted_flags(job: Job) -> Iterator[Advice]:
+    for argument in job.line_arguments:
+        if not all(map(job.build.has, argument.words[:1])):
+            yield Advice(Warn.UNLISTED_FLAG, flag=masked(argument.words[0]))
+
+
+def _unused_projector(settings: Settings, files: ModelFiles) -> Iterator[Advice]:
+    """A warning if a projector is in the model's folder but is not used."""
+    if files.projector or not settings.mmproj_auto or not files.model.path:
+        return
+    nearby = (path for path in suspects_beside(files.model.path) if "mmproj" in path.lower())
+    if path := best_projector(filter(_is_projector, nearby)):
+        yield Advice(Warn.UNUSED_PROJECTOR, flag=ShellCommand(["--mmproj", path]).line())
+
+
+def _is_projector(path: str) -> bool:
+    try:
+        return kind_by_header(read_parts(path)) == "projector"
+    except InputError:  # an unrelated broken file must not fail this plan
+        return False
+
+
 def fetch(job: Job) -> ModelFiles | PlannedLaunch:
-    """The files, downloaded if need be; or the refusal that makes the download pointless."""
+    """The model's files, downloaded if needed. If the model would not fit, returns its plan."""
     job.require_plannable()
     files = open_files(job.settings, job.environment)
     if not files.missing or job.options.dry_run:
         return files
     plan = solve(plan_inputs(job, files))
     if not plan.fits and not job.options.force:
+        log.debug("download: skipped, since the model would not fit")
         return build_launch(job, files.paths, add_hints(job, plan))
     from llamafit.model import hub  # slow to import
 
@@ -116,18 +147,3 @@ def fetch(job: Job) -> ModelFiles | PlannedLaunch:
     hub.check_disk(files.missing, settings)
     hub.download(files.missing, settings, job.options.quiet)
     return open_files(job.settings, job.environment)
-
-
-def _unused_projector(settings: Settings, files: ModelFiles) -> Iterator[Advice]:
-    if files.projector or not settings.mmproj_auto or not files.model.path:
-        return
-    suspects = (path for path in suspects_beside(files.model.path) if "mmproj" in path.lower())
-    if path := best_projector(filter(_is_projector, suspects)):
-        yield Advice(Warn.UNUSED_PROJECTOR, flag=ShellCommand(["--mmproj", path]).line())
-
-
-def _is_projector(path: str) -> bool:
-    try:
-        return kind_by_header(read_parts(path)) == "projector"
-    except InputError:  # a neighbour's fault is not this plan's
-        return False

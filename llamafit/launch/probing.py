@@ -1,5 +1,9 @@
-"""When a plan is probed, and what happens when it cannot be."""
+"""Decides whether a plan can be probed, and runs the probe on the right GPUs.
 
+The probe also shows which GPUs the server uses by default, which corrects llamafit's guesses.
+"""
+
+import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -26,76 +30,15 @@ from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 from llamafit.units import GIB
 
-_NAMING_DEVICES = (
+log = logging.getLogger(__name__)
+
+_DEVICE_SETTINGS = (
     Settings.devices,
     Settings.devices_draft,
     Settings.mmproj_device,
     Settings.override_tensor,
     Settings.override_tensor_draft,
 )
-
-
-def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
-    path = files.model.path
-    is_ollamas = ollama.is_blob(path or "")
-    if is_ollamas and not job.options.force:
-        ollama.check_loadable("this model", files.model.header)
-    is_described = job.options.pretend or not job.found.server
-    if not job.build.can_probe and (job.found.described or not is_described):
-        return unconfirmed(inputs, Advice(Warn.BUILD_CANNOT_PROBE))
-    if is_described or job.options.no_probe:
-        return unconfirmed(inputs)
-    if not path:
-        return unconfirmed(inputs, Advice(Warn.NOT_DOWNLOADED))
-    if full := _full_but_counted_on(inputs):
-        return replace(
-            unconfirmed(inputs), warnings=(Advice(Warn.GPU_TOO_FULL_TO_PROBE, name=full),)
-        )
-    try:
-        return _confirmed_with_devices(job, path, inputs)
-    except probe.RefusedError as error:
-        if is_ollamas and not job.options.force:
-            raise InputError(f"{error} {ollama.MAY_BE_OWN_FORMAT}") from None
-        if not job.options.force:
-            raise
-        return unconfirmed(inputs, Advice(Warn.PROBE_REFUSED, error=str(error)))
-
-
-def _full_but_counted_on(inputs: PlanInputs) -> str | None:
-    """With --alone or --vram, a plan may count on a card that cannot be opened now."""
-    full = (device for device in inputs.machine.devices if not device.can_open)
-    return next((device.name for device in full if device.free_bytes > GIB), None)
-
-
-def _confirmed_with_devices(job: Job, path: str, inputs: PlanInputs) -> Plan:
-    def confirmed_on(machine: Machine) -> Plan:
-        # The same inputs are not searched again.
-        on_it = inputs if machine is inputs.machine else replace(inputs, machine=machine)
-        return confirmed(on_it, lambda plan: probe_plan(job, path, plan))
-
-    machine = probe_device_kinds(job, shard_names(path), inputs.machine)
-    try:
-        return confirmed_on(machine)
-    except OtherDevicesError as error:
-        # The new plan names its devices, so the server cannot choose otherwise again.
-        return confirmed_on(adopt_server_devices(job, machine, error.used))
-
-
-def probe_plan(job: Job, model_path: str, plan: Plan) -> ProbeResult:
-    machine, devices = plan.inputs.machine, plan.placement.devices
-    arguments = [*job.arguments, *chosen_arguments(plan), *_as_split_by_layer(plan)]
-    result = run_probe(job, shard_names(model_path), arguments, machine, devices)
-    if job.settings.devices is None:
-        check_devices(result, devices, machine)
-    return result
-
-
-def _as_split_by_layer(plan: Plan) -> list[Argument]:
-    """-sm tensor prints no table. A split by layer has the same caches and the same graph."""
-    if plan.config.split_mode != "tensor":
-        return []
-    groups = [("-sm", "layer"), ("-ot", NO_PIPELINE), ("--no-op-offload",)]
-    return [argument_for(*words) for words in groups]
 
 
 class OtherDevicesError(Exception):
@@ -105,41 +48,110 @@ class OtherDevicesError(Exception):
         self.used = used
 
 
-def relist_devices(job: Job, machine: Machine, devices: Sequence[Device]) -> Machine:
-    """The machine with these as its listed devices, and its choice among them made anew."""
-    relisted = replace(machine, devices=tuple(devices), others=())
-    chosen = apply_device_limits(relisted, job.options, job.settings)
-    # One model of several has only a share of --vram, which must not grow back to all of it.
-    shares = {device.name: device.free_bytes for device in devices if device.limited}
-    kept = (
-        replace(device, free_bytes=min(device.free_bytes, shares[device.name]))
-        if device.name in shares
-        else device
-        for device in chosen.devices
-    )
-    return replace(chosen, devices=tuple(kept))
+def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
+    """The best plan, confirmed by the probe if possible, or else estimated from the header."""
+    path = files.model.path
+    is_ollama_blob = ollama.is_blob(path or "")
+    if is_ollama_blob and not job.options.force:
+        ollama.check_loadable("this model", files.model.header)
+    is_described = job.options.pretend or not job.found.server
+    if not job.build.can_probe and (job.found.described or not is_described):
+        return unconfirmed(inputs, Advice(Warn.BUILD_CANNOT_PROBE))
+    if is_described or job.options.no_probe:
+        return unconfirmed(inputs)
+    if not path:
+        return unconfirmed(inputs, Advice(Warn.NOT_DOWNLOADED))
+    if full := _full_gpu_in_plan(inputs):
+        warning = Advice(Warn.GPU_TOO_FULL_TO_PROBE, name=full)
+        return replace(unconfirmed(inputs), warnings=(warning,))
+    try:
+        return _confirm_plan(job, path, inputs)
+    except probe.RefusedError as error:
+        if is_ollama_blob and not job.options.force:
+            raise InputError(f"{error} {ollama.MAY_BE_OWN_FORMAT}") from None
+        if not job.options.force:
+            raise
+        return unconfirmed(inputs, Advice(Warn.PROBE_REFUSED, error=str(error)))
+
+
+def _full_gpu_in_plan(inputs: PlanInputs) -> str | None:
+    """A GPU that is too full to open now, but that --alone or --vram lets the plan use."""
+    full = (device for device in inputs.machine.devices if not device.can_open)
+    return next((device.name for device in full if device.free_bytes > GIB), None)
+
+
+def _confirm_plan(job: Job, path: str, inputs: PlanInputs) -> Plan:
+    """Confirms a plan, and plans again if the server uses fewer GPUs than expected."""
+
+    def confirm_on(machine: Machine) -> Plan:
+        # Reuse the inputs if possible, so that the search is not repeated.
+        new_inputs = inputs if machine is inputs.machine else replace(inputs, machine=machine)
+        return confirmed(new_inputs, lambda plan: probe_plan(job, path, plan))
+
+    machine = probe_device_kinds(job, shard_names(path), inputs.machine)
+    try:
+        return confirm_on(machine)
+    except OtherDevicesError as error:
+        log.debug("devices: the server uses only %s; planning again", ", ".join(sorted(error.used)))
+        # The new plan names its devices, so this cannot happen twice.
+        return confirm_on(adopt_server_devices(job, machine, error.used))
+
+
+def probe_device_kinds(job: Job, shards: Sequence[str], machine: Machine) -> Machine:
+    """If a GPU was guessed to be integrated or discrete, probes to see which the server picks."""
+    gpus = distinct_gpus(machine.as_listed)
+    is_uncertain = len(gpus) > 1 and any(gpu.kind_is_guessed for gpu in gpus)
+    if not is_uncertain or not all(gpu.can_open for gpu in gpus) or job.settings.devices:
+        return machine
+    try:
+        result = run_probe(job, shards, [argument_for("-c", "256")], machine, ())
+    except (ProbeError, probe.RefusedError):
+        return machine  # the plan's own probe will report the error
+    used = result.rows.keys() - {HOST}
+    return adopt_server_devices(job, machine, used) if used else machine
 
 
 def adopt_server_devices(job: Job, machine: Machine, used: Collection[str]) -> Machine:
     return relist_devices(job, machine, after_probe(machine.as_listed, used))
 
 
-def probe_device_kinds(job: Job, shards: Sequence[str], machine: Machine) -> Machine:
-    """Where a kind is a guess, the server is left to choose once: it knows which GPU is which."""
-    gpus = distinct_gpus(machine.as_listed)
-    in_doubt = len(gpus) > 1 and any(gpu.kind_is_guessed for gpu in gpus)
-    if not in_doubt or not all(gpu.can_open for gpu in gpus) or job.settings.devices:
-        return machine
-    try:
-        result = run_probe(job, shards, [argument_for("-c", "256")], machine, ())
-    except (ProbeError, probe.RefusedError):
-        return machine  # the plan's own probe will say what is wrong
-    used = result.rows.keys() - {HOST}
-    return adopt_server_devices(job, machine, used) if used else machine
+def relist_devices(job: Job, machine: Machine, devices: Sequence[Device]) -> Machine:
+    """The machine with this list of devices, after selecting among them again."""
+    relisted = replace(machine, devices=tuple(devices), others=())
+    chosen = apply_device_limits(relisted, job.options, job.settings)
+    # One of several models has only a share of --vram. Do not reset that to the full amount.
+    shares = {device.name: device.free_bytes for device in devices if device.limited}
+    kept = []
+    for device in chosen.devices:
+        if device.name in shares:
+            device = replace(device, free_bytes=min(device.free_bytes, shares[device.name]))
+        kept.append(device)
+    return replace(chosen, devices=tuple(kept))
+
+
+def probe_plan(job: Job, model_path: str, plan: Plan) -> ProbeResult:
+    machine, devices = plan.inputs.machine, plan.placement.devices
+    arguments = [*job.arguments, *chosen_arguments(plan), *_layer_split_flags(plan)]
+    result = run_probe(job, shard_names(model_path), arguments, machine, devices)
+    if job.settings.devices is None:
+        check_devices(result, devices, machine)
+    return result
+
+
+def _layer_split_flags(plan: Plan) -> list[Argument]:
+    """Flags to probe -sm tensor as -sm layer, which has the same caches and graph.
+
+    -sm tensor itself prints no memory table."""
+    if plan.config.split_mode != "tensor":
+        return []
+    groups = [("-sm", "layer"), ("-ot", NO_PIPELINE), ("--no-op-offload",)]
+    return [argument_for(*words) for words in groups]
 
 
 def check_devices(result: ProbeResult, planned: Sequence[Device], machine: Machine) -> None:
-    """Only a plan that uses every listed device leaves the choice to the server."""
+    """Raises OtherDevicesError if the server skipped a GPU of the plan.
+
+    The server chooses the GPUs itself only if the plan uses every listed device."""
     used, names = result.rows.keys() - {HOST}, tuple(device.name for device in planned)
     if names == machine.listed and not machine.has_doubtful_devices and set() < used < set(names):
         raise OtherDevicesError(used)
@@ -152,7 +164,9 @@ def run_probe(
     machine: Machine,
     planned: Sequence[Device],
 ) -> ProbeResult:
-    """A probe of a newer build opens every card, used or not, so it is not shown the full ones."""
+    """Runs the probe with full GPUs hidden, since newer builds open every GPU, used or not.
+
+    Hiding a GPU renumbers the others, so names are translated in the arguments and the result."""
     server = job.server()
     hardware = [(device.name, device.description) for device in machine.as_listed]
     full = [device for device in machine.as_listed if not device.can_open]
@@ -161,25 +175,25 @@ def run_probe(
     if needed := [device.name for device in planned if not device.can_open]:
         raise ProbeError(f"cannot open {needed[0]}, which is full")
     cards = [device for device in machine.as_listed if device.backend == full[0].backend]
-    shown = [index for index, card in enumerate(cards) if card.can_open]
-    new_names = {cards[old].name: cards[new].name for new, old in enumerate(shown)}
-    environment = {**server.environment, **showing_only(shown, server.environment)}
-    # Named, since -mg and -ts would otherwise count among the cards that are shown.
+    visible = [index for index, card in enumerate(cards) if card.can_open]
+    new_names = {cards[old].name: cards[new].name for new, old in enumerate(visible)}
+    environment = {**server.environment, **showing_only(visible, server.environment)}
+    # Pass --device, or -mg and -ts would index the visible GPUs instead.
     named = [argument_for("--device", ",".join(device.name for device in planned) or "none")]
     if job.settings.split_mode == "none":
         named.append(argument_for("-mg", "0" if planned else "-1"))
-    keys = {argument.setting for argument in named}
-    kept = [argument for argument in arguments if argument.setting not in keys]
-    renamed = [_renamed(argument, new_names) for argument in (*kept, *named)]
+    replaced = {argument.setting for argument in named}
+    kept = [argument for argument in arguments if argument.setting not in replaced]
+    renamed = [_rename_devices(argument, new_names) for argument in (*kept, *named)]
     result = probe.measure(
-        replace(server, environment=environment), shards, renamed, [*hardware, shown]
+        replace(server, environment=environment), shards, renamed, [*hardware, visible]
     )
     old_names = {new: old for old, new in new_names.items()}
     return result._replace(rows={old_names.get(at, at): row for at, row in result.rows.items()})
 
 
-def _renamed(argument: Argument, names: Mapping[str, str]) -> Argument:
-    if argument.setting not in _NAMING_DEVICES:
+def _rename_devices(argument: Argument, names: Mapping[str, str]) -> Argument:
+    if argument.setting not in _DEVICE_SETTINGS:
         return argument
     by_lower = {old.lower(): new for old, new in names.items()}
 

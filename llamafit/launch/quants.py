@@ -19,33 +19,14 @@ from llamafit.planner.choices import minimum_context
 from llamafit.planner.confirm import unconfirmed
 from llamafit.planner.plan import Plan
 
-_LOSSLESS_BITS = 9  # past 8 bits and their scales, a larger file is only slower
-_SPILLING_BITS = 5.2  # what is worth its size once the CPU has to read it
+_LOSSLESS_BITS = 9  # above 8 bits plus scales, a larger file is only slower
+_MAX_BITS_IN_RAM = 5.2  # the most bits per weight that pay off when weights are in RAM
 
 
 class Quant(NamedTuple):
     tag: str
     path: str
     plan: Plan
-
-
-def best(quants: list[Quant]) -> Quant | None:
-    """The largest that stays on the GPUs; else a middling one that is in memory; else any."""
-    fitting = sorted(
-        (q for q in quants if q.plan.fits), key=lambda q: q.plan.inputs.model.size_bytes
-    )
-    sound = [
-        quant
-        for quant in fitting
-        if not quant.plan.paged_bytes
-        and quant.plan.candidate.context
-        >= (quant.plan.inputs.settings.ctx_size or minimum_context(quant.plan.inputs))
-    ]
-    on_gpus = [q for q in sound if q.plan.gpu_layers and q.plan.fully_offloaded]
-    for group, most_bits in ((on_gpus, _LOSSLESS_BITS), (sound, _SPILLING_BITS)):
-        if worthwhile := [q for q in group if q.plan.inputs.model.bits_per_weight <= most_bits]:
-            return worthwhile[-1]
-    return next(iter(on_gpus or sound or fitting), None)
 
 
 class QuantComparison(NamedTuple):
@@ -57,7 +38,7 @@ class QuantComparison(NamedTuple):
 
     @property
     def serve_command(self) -> list[str]:
-        """With the typed options that a real start would take as well."""
+        """The `serve` command for this quant, with those of the user's options that apply to it."""
         options = self.job.options
         left_out = {"--json", "--dry-run", *(option.name for option in OPTIONS if option.pretends)}
         if options.pretend:
@@ -84,7 +65,7 @@ def compare_quants(job: Job) -> QuantComparison:
     quants.sort(key=lambda quant: quant.plan.inputs.model.size_bytes)
     chosen = best(quants)
     shown = chosen or quants[0]
-    job = _naming(job, shown, paths)
+    job = _job_for_quant(job, shown, paths)
     planned = build_launch(job, {}, shown.plan)
     planned.warnings.extend(
         [*warnings, *(Advice(Warn.QUANT_LEFT_OUT, error=str(error)) for error in errors)]
@@ -93,6 +74,7 @@ def compare_quants(job: Job) -> QuantComparison:
 
 
 def _plan_each(job: Job, repository: Repository, paths: list[str]) -> Iterator[Quant | InputError]:
+    """Yields a plan or an error for each model file in the repository."""
     machine, wants_projector = job.machine(), wanted_model(job.settings).projector
     projectors: dict[str | None, File | None] = {None: None}
     addons = None
@@ -120,11 +102,32 @@ def _plan_each(job: Job, repository: Repository, paths: list[str]) -> Iterator[Q
             yield error
 
 
-def _naming(job: Job, quant: Quant, paths: Sequence[str]) -> Job:
-    """The job with this quant on its line."""
+def best(quants: list[Quant]) -> Quant | None:
+    """The quant to recommend: the largest that is fully offloaded, up to about 8 bits.
+
+    Failing that, a medium one that is not paged from disk, or else the smallest that fits."""
+    fitting = sorted(
+        (q for q in quants if q.plan.fits), key=lambda q: q.plan.inputs.model.size_bytes
+    )
+    usable = [
+        quant
+        for quant in fitting
+        if not quant.plan.paged_bytes
+        and quant.plan.candidate.context
+        >= (quant.plan.inputs.settings.ctx_size or minimum_context(quant.plan.inputs))
+    ]
+    on_gpus = [q for q in usable if q.plan.gpu_layers and q.plan.fully_offloaded]
+    for group, max_bits in ((on_gpus, _LOSSLESS_BITS), (usable, _MAX_BITS_IN_RAM)):
+        if worthwhile := [q for q in group if q.plan.inputs.model.bits_per_weight <= max_bits]:
+            return worthwhile[-1]
+    return next(iter(on_gpus or usable or fitting), None)
+
+
+def _job_for_quant(job: Job, quant: Quant, paths: Sequence[str]) -> Job:
+    """The job, with arguments that name this quant."""
     wanted = wanted_model(job.settings)
     naming = [argument_for("-hf", f"{wanted.repo}:{quant.tag}")]
-    # The tag alone may name another file first, as Q4_K_M does beside UD-Q4_K_M.
+    # The tag alone may select another file, as with Q4_K_M beside UD-Q4_K_M.
     by_tag = hub_files.choose(wanted._replace(tag=quant.tag), paths)
     if not by_tag or by_tag.model != quant.path:
         naming = [argument_for("-hf", wanted.repo), argument_for("--hf-file", quant.path)]

@@ -1,4 +1,7 @@
-"""A file for each launch, so that the next one knows how much memory is reserved already."""
+"""Keeps a record file per launch, with its reservations, and reports the servers' status.
+
+The next launch reads the records to see how much memory is already reserved.
+"""
 
 import contextlib
 import time
@@ -21,18 +24,24 @@ from llamafit.planner.plan import AT_START, Plan, summary
 
 RECORD_VERSION = 1
 _STORED_NAMES = {"reservations": "promises"}
-_MOST_BYTES = 1 << 56
-_LAST_TIME = 1 << 34  # later dates cannot be printed everywhere
+_MAX_BYTES = 1 << 56
+_MAX_TIMESTAMP = 1 << 34  # later dates cannot be printed everywhere
+
+
+class ServerStatus(NamedTuple):
+    record: LaunchRecord
+    used_bytes: dict[str, int | None] | None  # by pool; None for a server that has ended
+    addresses: tuple[str, ...] = ()  # where a running server listens
+    exit_cause: ExitCause | None = None  # for a server that has ended
 
 
 def record_plan(plan: Plan, command: Command, pid: int) -> LaunchRecord:
-    """For a server of one model."""
+    """Records a server for one model, with a reservation for each GPU and for RAM."""
     reservations = []
     for pool in plan.device_pools:
         if (device := pool.device) and pool.items:
-            maps_weights = device.traits.wraps_mapped_file and is_mapped(
-                plan.config, plan.placement
-            )
+            can_map = device.traits.wraps_mapped_file
+            maps_weights = can_map and is_mapped(plan.config, plan.placement)
             reservations.append(
                 reserve_device(
                     device,
@@ -114,43 +123,8 @@ def record_launch(
     return launch
 
 
-def launches() -> list[LaunchRecord]:
-    """The running servers and those that ended since the last launch, the oldest first."""
-    return sorted((launch for _, launch in _read_all()), key=lambda launch: launch.started_at)
-
-
-def _read_all() -> list[tuple[Path, LaunchRecord]]:
-    """A record that is damaged, or from a later release, is skipped."""
-    state, found = storage.folder("state"), []
-    with contextlib.suppress(OSError):
-        for path in state.glob("launch-*.json") if state else ():
-            with contextlib.suppress(ValueError, RecursionError):
-                found.append((path, _read(path)))
-    return found
-
-
-def _read(path: Path) -> LaunchRecord:
-    stored = storage.read_json(path)
-    launch = storage.convert(storage.from_stored_names(stored, _STORED_NAMES), LaunchRecord)
-    if stored.get("version") != RECORD_VERSION or not 0 <= launch.started_at < _LAST_TIME:
-        raise ValueError("not a record that this release can read")
-    for part in (*launch.reservations, launch.kill_counts):
-        if any(
-            isinstance(value, int) and abs(value) >= _MOST_BYTES for value in vars(part).values()
-        ):
-            raise ValueError("no size of a real machine")
-    return launch
-
-
-class ServerStatus(NamedTuple):
-    record: LaunchRecord
-    used_bytes: dict[str, int | None] | None  # by pool; None for a server that has ended
-    addresses: tuple[str, ...] = ()  # where a running one listens
-    exit_cause: ExitCause | None = None  # of one that has ended
-
-
 def server_statuses() -> list[ServerStatus]:
-    """Those that are running, or else the last one that ran."""
+    """The running servers, or the last one that ran if none is running."""
     records = launches()
     running = [record for record in records if record.process()]
     if not running:
@@ -165,3 +139,31 @@ def server_statuses() -> list[ServerStatus]:
         ServerStatus(record, resident_bytes(record, cards), addresses_of(record.pid))
         for record in running
     ]
+
+
+def launches() -> list[LaunchRecord]:
+    """The running servers and those that ended since the last launch, the oldest first."""
+    return sorted((launch for _, launch in _read_all()), key=lambda launch: launch.started_at)
+
+
+def _read_all() -> list[tuple[Path, LaunchRecord]]:
+    """All records with their paths, except damaged ones and those from a later release."""
+    state, found = storage.folder("state"), []
+    with contextlib.suppress(OSError):
+        for path in state.glob("launch-*.json") if state else ():
+            with contextlib.suppress(ValueError, RecursionError):
+                found.append((path, _read(path)))
+    return found
+
+
+def _read(path: Path) -> LaunchRecord:
+    stored = storage.read_json(path)
+    launch = storage.convert(storage.from_stored_names(stored, _STORED_NAMES), LaunchRecord)
+    if stored.get("version") != RECORD_VERSION or not 0 <= launch.started_at < _MAX_TIMESTAMP:
+        raise ValueError("not a record that this release can read")
+    for part in (*launch.reservations, launch.kill_counts):
+        if any(
+            isinstance(value, int) and abs(value) >= _MAX_BYTES for value in vars(part).values()
+        ):
+            raise ValueError("no size of a real machine")
+    return launch

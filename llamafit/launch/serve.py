@@ -1,4 +1,4 @@
-"""Plans a server, claims its memory among the other servers, and becomes it."""
+"""`llamafit serve`: checks the port, plans, reserves the memory, and execs llama-server."""
 
 import os
 from typing import NamedTuple, NoReturn
@@ -19,18 +19,18 @@ _DEFAULT_HOST = "127.0.0.1"
 
 
 class UnplannedLaunch(NamedTuple):
-    """A line that goes to the server as it is."""
+    """A command line that is passed to the server unchanged."""
 
     command: Command
     warnings: list[Advice]
 
 
 def unplanned_launch(job: Job, stands_in: bool = False) -> UnplannedLaunch | None:
-    """For a question such as --version, or for --force with a line that cannot be planned.
+    """A launch with no plan, for flags such as --version, or for an unplannable line with --force.
 
-    Where llamafit `stands_in` for llama-server, its caller has no way to give --force.
-    """
-    if job.is_question:
+    `stands_in` means that llamafit was started as `llama-server`. That implies --force here, since
+    the caller cannot pass it."""
+    if job.only_prints:
         warnings = []
     elif (job.options.force or stands_in) and (why := job.why_unplannable()):
         warnings = [Advice(Warn.NO_PLAN, why=why)]
@@ -40,7 +40,7 @@ def unplanned_launch(job: Job, stands_in: bool = False) -> UnplannedLaunch | Non
 
 
 def plan_and_reserve(job: Job) -> PlannedLaunch:
-    """The claim is in this process's name, which the server takes over."""
+    """Plans, and reserves the memory under this PID, which the server keeps after exec."""
     files = fetch(job)
     if isinstance(files, PlannedLaunch):
         return files
@@ -58,20 +58,20 @@ def become_server(job: Job, command: Command) -> NoReturn:
 
 
 def require_free_port(job: Job) -> None:
-    """For a job that is about to become a server."""
-    if job.options.dry_run or job.options.force or job.is_question or not job.found.server:
+    """Raises an error if the server that is about to start could not listen on its port."""
+    if job.options.dry_run or job.options.force or job.only_prints or not job.found.server:
         return
-    settings = {
+    value_by_flag = {
         argument.words[0]: argument.words[-1]
         for argument in job.arguments
         if argument.words and (argument.origin != "config" or job.build.reads_config_file)
     }
-    if "--reuse-port" in settings or job.environment.get("LLAMA_ARG_REUSE_PORT"):
+    if "--reuse-port" in value_by_flag or job.environment.get("LLAMA_ARG_REUSE_PORT"):
         return
-    text = settings.get("--port", str(job.build.default_port))
+    text = value_by_flag.get("--port", str(job.build.default_port))
     try:
-        # llama-server would wrap a higher one around.
+        # llama-server would silently wrap a higher port number around.
         port = values.whole_number(0, HIGHEST_PORT)(text)
     except ValueError as error:
         raise InputError(f"--port takes {error}, not '{masked(text)}'.") from None
-    require_free(values.words(settings.get("--host", _DEFAULT_HOST)), port)
+    require_free(values.words(value_by_flag.get("--host", _DEFAULT_HOST)), port)

@@ -1,9 +1,10 @@
-"""The flags that `tune` found fastest, and the plan that has them.
+"""Applies the flags that `tune` found fastest to a plan.
 
-They are preferences, not pins: the plan is solved again at each start from the memory that is
-free then, and they give way to the user's flags and whenever they no longer fit.
+Unlike user settings, tuned flags are optional. Each start plans again from the memory that is free
+then, and drops a tuned flag if the user gave that setting or if it no longer fits.
 """
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -21,10 +22,12 @@ from llamafit.model.sources import ModelFiles
 from llamafit.planner.plan import Decision, Plan, decide
 from llamafit.planner.score import reread_share
 
+log = logging.getLogger(__name__)
+
 Choices = Mapping[str, str]  # flags with their values; a switch has an empty one
 
 _LOADING = (Settings.load_mode, Settings.mmap, Settings.mlock, Settings.direct_io)
-# Each flag that may be chosen, with the settings of the user's that rule it out.
+# Each flag that `tune` may choose, with the user settings that rule it out.
 _RULED_OUT_BY: dict[str, tuple[AnySetting, ...]] = {
     "-ub": (Settings.ubatch_size,),
     "--load-mode": _LOADING,
@@ -35,42 +38,28 @@ _RULED_OUT_BY: dict[str, tuple[AnySetting, ...]] = {
     "--spec-type": (Settings.spec_type, Settings.model_draft, Settings.hf_repo_draft),
     "-sm": (Settings.split_mode, Settings.tensor_split),
 }
-# Quality and capacity are not traded for speed, so these stay as the planner decided.
-_HELD = (
-    *(Settings.cache_type_k, Settings.cache_type_v, Settings.parallel, Settings.kv_unified),
-    *(Settings.cache_type_k_draft, Settings.cache_type_v_draft, Settings.mmproj_offload),
+# Tuning must not trade quality or capacity for speed, so these keep the planner's values.
+_KEPT_SETTINGS = (
+    Settings.cache_type_k,
+    Settings.cache_type_v,
+    Settings.parallel,
+    Settings.kv_unified,
+    Settings.cache_type_k_draft,
+    Settings.cache_type_v_draft,
+    Settings.mmproj_offload,
 )
-# These need memory of their own. For them an automatic context that fills the GPUs may shrink.
-_WORTH_CONTEXT = ("--spec-type", "-sm")
+# These need extra memory, so an automatic context that fills the GPUs may shrink for them.
+_MAY_SHRINK_CONTEXT = ("--spec-type", "-sm")
 _FOR_ONE_USER = ("--spec-type", "-sm")  # one conversation is timed, and several gain less
-_PINNING = (("--load-mode", "none"), ("--no-mmap", ""))
-_LEAST_CONTEXT_SHARE = 0.5
-_MORE_SPILL = 1.1  # free memory differs a little from one start to the next
-_MORE_REREAD = 0.05  # of the history: a preference may take a little of the prompt cache
-_MOST_SLOWDOWN = 1.15  # by the estimate, for the weights that a preference now pushes into RAM
-
-
-def words_of_choices(choices: Choices) -> list[str]:
-    return [word for pair in choices.items() for word in pair if word]
-
-
-def is_open(job: Job, flag: str) -> bool:
-    """Whether the build has this flag and the user has left its setting to llamafit."""
-    if flag not in _RULED_OUT_BY or not job.build.has(flag):
-        return False
-    given = {a.setting for a in job.arguments if a.value not in (None, "auto")}
-    return given.isdisjoint(_RULED_OUT_BY[flag])
-
-
-def winner_key(job: Job, plan: Plan) -> str:
-    model, machine = plan.inputs.model, plan.inputs.machine
-    unused = {device.name for device in machine.others}
-    parts = [tuple(part) for part in machine.parts if part.place not in unused]
-    identity = model.name, model.quant, model.size_bytes, job.server().stamp, parts
-    return storage.digest(identity)
+_PINNED_RAM_FLAGS = (("--load-mode", "none"), ("--no-mmap", ""))
+_MIN_CONTEXT_SHARE = 0.5
+_RAM_WEIGHTS_TOLERANCE = 1.1  # free memory differs a little from one start to the next
+_REREAD_TOLERANCE = 0.05  # of the history; tuned flags may shrink the prompt cache a little
+_MAX_SLOWDOWN = 1.15  # estimated, when tuned flags now move more weights to RAM
 
 
 def apply_tuned_flags(job: Job, files: ModelFiles, plan: Plan) -> Plan:
+    """The plan with its tuned flags, or with a warning if they no longer fit or would be slower."""
     if not (plan.fits and plan.config.generates and plan.inputs.machine.parts and job.found.server):
         return plan
     winner = job.profile.profile.winners.get(winner_key(job, plan))
@@ -79,60 +68,81 @@ def apply_tuned_flags(job: Job, files: ModelFiles, plan: Plan) -> Plan:
     choices = {
         flag: value
         for flag, value in winner.choices.items()
-        if is_open(job, flag) and _suits(plan, flag, value)
+        if may_tune(job, flag) and _is_applicable(plan, flag, value)
     }
     if not choices:
         return plan
-    tuned = plan_with(job, files, plan, choices)
+    tuned = replan_with_flags(job, files, plan, choices)
+    flags = " ".join(words_of_choices(choices))
     if tuned and not _is_now_slower(tuned, plan, winner):
+        log.debug("tuned flags: using %s", flags)
         return tuned
+    log.debug("tuned flags: %s would %s", flags, "be slower" if tuned else "not fit")
     is_other_turn = tuned and winner.turn != plan.inputs.turn
     kind = Warn.TUNED_FOR_ANOTHER_TURN if is_other_turn else Warn.TUNED_FLAGS_DO_NOT_FIT
-    warning = Advice(kind, flags=" ".join(words_of_choices(choices)))
+    warning = Advice(kind, flags=flags)
     return replace(plan, warnings=(*plan.warnings, warning))
 
 
-def _suits(plan: Plan, flag: str, value: str) -> bool:
+def winner_key(job: Job, plan: Plan) -> str:
+    """The profile's key for the tuned flags of this model, build and hardware."""
+    model, machine = plan.inputs.model, plan.inputs.machine
+    unused = {device.name for device in machine.others}
+    parts = [tuple(part) for part in machine.parts if part.place not in unused]
+    identity = model.name, model.quant, model.size_bytes, job.server().stamp, parts
+    return storage.digest(identity)
+
+
+def may_tune(job: Job, flag: str) -> bool:
+    """Whether the build has this flag and the user has left its setting to llamafit."""
+    if flag not in _RULED_OUT_BY or not job.build.has(flag):
+        return False
+    given = {a.setting for a in job.arguments if a.value not in (None, "auto")}
+    return given.isdisjoint(_RULED_OUT_BY[flag])
+
+
+def _is_applicable(plan: Plan, flag: str, value: str) -> bool:
     """Whether `tune` would try this choice for a plan such as this one."""
-    if (flag, value) in _PINNING:
+    if (flag, value) in _PINNED_RAM_FLAGS:
         return plan.inputs.machine.can_pin_ram
-    if flag in ("-t", "-tb") and value.isdecimal():  # a CPU quota may have come since
+    if flag in ("-t", "-tb") and value.isdecimal():  # a CPU quota may have been set since
         return int(value) <= (plan.inputs.machine.cores or int(value))
     return plan.turn.users == 1 or flag not in _FOR_ONE_USER
 
 
 def _is_now_slower(tuned: Plan, plan: Plan, winner: Winner) -> bool:
-    """The estimate overrules a measurement only for another turn, or once memory is tighter."""
-    usual_bytes = max(plan.ram_weight_bytes, winner.ram_weight_bytes * _MORE_SPILL)
+    """Whether the estimate overrules the measurement. It may for another turn or with less VRAM."""
+    usual_bytes = max(plan.ram_weight_bytes, winner.ram_weight_bytes * _RAM_WEIGHTS_TOLERANCE)
     is_as_timed = tuned.ram_weight_bytes <= usual_bytes and winner.turn == plan.inputs.turn
     slowdown = tuned.speed.turn_seconds / plan.speed.turn_seconds
-    return not is_as_timed and slowdown > _MOST_SLOWDOWN
+    return not is_as_timed and slowdown > _MAX_SLOWDOWN
 
 
-def plan_with(
+def replan_with_flags(
     job: Job, files: ModelFiles, base: Plan, choices: Choices, machine: Machine | None = None
 ) -> Plan | None:
-    """The base plan solved again with these flags. None: it does not fit, or gives something up.
+    """Plans again with these flags. None if that does not fit, or loses context or cache space.
 
-    `machine` stands in for the base plan's, which then lends its context as it is."""
-    # As a ceiling, an automatic context keeps the room that it leaves on a card. A pin would not.
+    If `machine` is given, it replaces the base plan's machine, and the context stays the same."""
+    # Pass an automatic context as an upper limit where possible. It then keeps the room that it
+    # leaves free on a GPU, which a user setting would not.
     fixes_context = bool(machine or base.ram_weight_bytes)
-    fixed = (*_HELD, Settings.ctx_size) if fixes_context else _HELD
-    held = [(d, argument) for d, argument in spelled_decisions(base) if d.setting in fixed]
+    fixed = (*_KEPT_SETTINGS, Settings.ctx_size) if fixes_context else _KEPT_SETTINGS
+    kept = [(d, argument) for d, argument in spelled_decisions(base) if d.setting in fixed]
     try:
         chosen = [_argument(flag, value) for flag, value in choices.items()]
-    except ValueError:  # a profile that was edited
+    except ValueError:  # the profile was edited by hand
         return None
     tuned = [decide(a.setting, a.value, Reason.TUNED) for a in chosen if a.setting]
     settings = base.inputs.settings.changed({d.setting: d.value for d in tuned})
     narrowed = replace(
         base.inputs,
-        settings=settings.changed({decision.setting: decision.value for decision, _ in held}),
+        settings=settings.changed({decision.setting: decision.value for decision, _ in kept}),
         machine=machine or base.inputs.machine,
         longest_context=base.context,
     )
-    arguments = [*job.arguments, *(argument for _, argument in held), *chosen]
-    # With --force a refusal would be lost, and the server would fail at its start.
+    arguments = [*job.arguments, *(argument for _, argument in kept), *chosen]
+    # Turn --force off: it would hide a refusal by the probe, and the server would fail to start.
     job = replace(job, arguments=arguments).without_force()
     try:
         plan = probed_plan(job, files, narrowed)
@@ -141,25 +151,26 @@ def plan_with(
     if not _is_as_good(plan, base, choices):
         return None
     inputs = replace(plan.inputs, settings=settings, longest_context=base.inputs.longest_context)
-    return replace(plan, inputs=inputs, decisions=_decisions(plan, base, tuned))
+    return replace(plan, inputs=inputs, decisions=_merge_decisions(plan, base, tuned))
 
 
 def _is_as_good(plan: Plan, base: Plan, choices: Choices) -> bool:
-    may_shrink = any(flag in choices for flag in _WORTH_CONTEXT)
-    least_context = base.context * _LEAST_CONTEXT_SHARE if may_shrink else base.context
+    """Whether the plan fits, and keeps enough of the base plan's context and caches."""
+    may_shrink = any(flag in choices for flag in _MAY_SHRINK_CONTEXT)
+    min_context = base.context * _MIN_CONTEXT_SHARE if may_shrink else base.context
     if "-ub" in choices and int(choices["-ub"]) != plan.config.ubatch:
         return False  # the user's -b or -c is smaller
     if plan.config.paging and not base.config.paging:
         return False
-    keeps_caches = reread_share(plan) <= reread_share(base) + _MORE_REREAD
-    return plan.fits and plan.context >= least_context and keeps_caches
+    keeps_caches = reread_share(plan) <= reread_share(base) + _REREAD_TOLERANCE
+    return plan.fits and plan.context >= min_context and keeps_caches
 
 
-def _decisions(plan: Plan, base: Plan, tuned: list[Decision]) -> tuple[Decision, ...]:
-    """What was held looks like a pin to the second plan. Only the base plan knows its reason."""
-    same = (*_HELD, Settings.ctx_size) if plan.context == base.context else _HELD
-    held = [decision for decision in base.decisions if decision.setting in same]
-    latest = {decision.setting: decision for decision in (*plan.decisions, *held, *tuned)}
+def _merge_decisions(plan: Plan, base: Plan, tuned: list[Decision]) -> tuple[Decision, ...]:
+    """The merged decisions. `plan` saw the kept settings as given, so `base` has their reasons."""
+    same = (*_KEPT_SETTINGS, Settings.ctx_size) if plan.context == base.context else _KEPT_SETTINGS
+    kept = [decision for decision in base.decisions if decision.setting in same]
+    latest = {decision.setting: decision for decision in (*plan.decisions, *kept, *tuned)}
     order = {decision.setting: index for index, decision in enumerate(base.decisions)}
     return tuple(sorted(latest.values(), key=lambda d: order.get(d.setting, len(order))))
 
@@ -169,3 +180,7 @@ def _argument(name: str, value: str) -> Argument:
     if flag.read:
         return Argument((name, value), flag, flag.read(value))
     return Argument((name,), flag, name not in flag.off_flags)
+
+
+def words_of_choices(choices: Choices) -> list[str]:
+    return [word for pair in choices.items() for word in pair if word]

@@ -1,4 +1,4 @@
-"""Stops at a flag that is a slip of the fingers, and names the one that was meant."""
+"""Rejects a mistyped flag, and suggests the one that was meant."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -12,7 +12,7 @@ from llamafit.llamacpp.settings import BY_FLAG
 from llamafit.options import OPTIONS
 from llamafit.text import nearest
 
-# What other programs call these, which no likeness of spelling would find.
+# Other programs' names for these flags, which are too different to find by spelling.
 _IN_OTHER_PROGRAMS = {
     "--context": "--ctx-size",
     "--context-size": "--ctx-size",
@@ -29,20 +29,20 @@ _IN_OTHER_PROGRAMS = {
 
 
 def require_known_flags(line: SplitLine, server: Server | None) -> None:
-    """A flag that is near none is left to the server, which may be a fork."""
+    """Raises InputError for a likely typo. Other unknown flags pass: the server may be a fork."""
     for name, *_ in line.server:
         if len(name.split()) > 1:
             raise InputError(
                 f"'{masked(name)}' is one word. Give the flag and its value as two words, "
                 "with no quotes around both."
             )
-        if _is_known(name, server) or not (meant := _meant(name, server)):
+        if _is_known(name, server) or not (meant := _intended_flag(name, server)):
             continue
         if server and _refuses(server, name):
             raise InputError(
                 f"{masked(name)} is no flag of this llama-server. Did you mean {meant}?"
             )
-        # Forks have short flags of their own, and any of those is near one of ours.
+        # Forks have their own short flags, and any short flag resembles a known one.
         if not server and (name.startswith("--") or name.lstrip("-") == meant.lstrip("-")):
             raise InputError(
                 f"{masked(name)} is no flag that llamafit knows. Did you mean {meant}? "
@@ -51,13 +51,13 @@ def require_known_flags(line: SplitLine, server: Server | None) -> None:
 
 
 def _is_known(name: str, server: Server | None) -> bool:
-    """Also a flag of other builds, which is no slip."""
+    """Whether this is a flag of llamafit, of this build or of any other known build."""
     if name in BY_FLAG or (server and name in server.capabilities.arities):
         return True
     return name in usual_names() or any(name == option.name for option in OPTIONS)
 
 
-def _meant(name: str, server: Server | None) -> str | None:
+def _intended_flag(name: str, server: Server | None) -> str | None:
     return _IN_OTHER_PROGRAMS.get(name) or nearest(name, _likeliest_first(server))
 
 
@@ -70,13 +70,14 @@ def _likeliest_first(server: Server | None) -> Iterator[str]:
 
 @cache
 def usual_names() -> frozenset[str]:
-    from importlib import resources  # only a flag that the build lacks pays for the import
+    """The flags of the known builds, from flag_names.txt."""
+    from importlib import resources  # slow to import, and rarely needed
 
     text = resources.files("llamafit.llamacpp").joinpath("flag_names.txt").read_text("utf-8")
     return frozenset(" ".join(text.splitlines()[1:]).split())  # the first line is a comment
 
 
 def _refuses(server: Server, name: str) -> bool:
-    """A build may take a flag that it does not list. If it does, a --version ends it."""
+    """Whether the build rejects this flag. If it accepts it unlisted, --version makes it exit."""
     argv = [*server.program, name, "--version", "--version", "--version"]
     return f"invalid argument: {name}" in process.run(argv, server.environment, ANSWER_LIMIT_S).text

@@ -1,4 +1,4 @@
-"""Where llama-server will listen, and whether it can."""
+"""Checks that llama-server's address is free, and finds where a running server listens."""
 
 import contextlib
 import errno
@@ -14,12 +14,12 @@ from llamafit.errors import LlamafitError
 
 
 def require_free(hosts: Iterable[str], port: int) -> None:
-    """Binds as the server would, without listening. In doubt the server has the last word."""
+    """Raises if the server could not bind this port. Unclear failures are left to the server."""
     for host in hosts:
         failure = None if host.endswith(".sock") else _bind_failure(host, port)
         if failure == errno.EADDRINUSE:
             raise LlamafitError(
-                f"port {port} of {host} is in use{_user_of(port)}. "
+                f"port {port} of {host} is in use{_describe_port_owner(port)}. "
                 "Stop that program, or choose another port with --port."
             )
         if failure == errno.EADDRNOTAVAIL:
@@ -39,7 +39,7 @@ def _bind_failure(host: str, port: int) -> int | None:
     for family, kind, protocol, _, address in addresses:
         try:
             with socket.socket(family, kind, protocol) as trial:
-                if sys.platform != "win32":  # there it would take a port that is in use
+                if sys.platform != "win32":  # on Windows this would allow binding a port in use
                     trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 trial.bind(address)
         except OSError as error:
@@ -49,18 +49,28 @@ def _bind_failure(host: str, port: int) -> int | None:
     return errno.EADDRINUSE if errno.EADDRINUSE in failures else next(iter(failures), None)
 
 
+def _describe_port_owner(port: int) -> str:
+    with contextlib.suppress(psutil.Error, OSError):
+        for entry in psutil.net_connections("tcp"):
+            listens = entry.status == psutil.CONN_LISTEN and entry.laddr and entry.laddr[1] == port
+            if listens and entry.pid:
+                return f" by {psutil.Process(entry.pid).name()} (PID {entry.pid})"
+    return ""
+
+
 def addresses_of(pid: int) -> tuple[str, ...]:
-    """Where a running server listens. The system is asked, since --port 0 is any port."""
+    """Where a running server listens. Asks the system, since --port 0 means any free port."""
     with contextlib.suppress(psutil.Error, OSError):
         server = psutil.Process(pid)
-        # Behind a wrapper script, or on Windows, the server is a child. A router's are not it.
+        # Behind a wrapper script, or on Windows, the server is a child process. Take the first
+        # process that listens, so that a router's child servers are not reported.
         for process in (server, *server.children(recursive=True)):
-            if found := _listening(process):
+            if found := _listening_addresses(process):
                 return found
     return ()
 
 
-def _listening(process: psutil.Process) -> tuple[str, ...]:
+def _listening_addresses(process: psutil.Process) -> tuple[str, ...]:
     words, variables = process.cmdline(), process.environ()
     has_tls = "--ssl-key-file" in words or "LLAMA_ARG_SSL_KEY_FILE" in variables
     prefix = variables.get("LLAMA_ARG_API_PREFIX", "")
@@ -76,12 +86,3 @@ def _listening(process: psutil.Process) -> tuple[str, ...]:
             host = f"[{address.ip}]" if ":" in address.ip else address.ip
             found.add(f"{'https' if has_tls else 'http'}://{host}:{address.port}{prefix}")
     return tuple(sorted(found))
-
-
-def _user_of(port: int) -> str:
-    with contextlib.suppress(psutil.Error, OSError):
-        for entry in psutil.net_connections("tcp"):
-            listens = entry.status == psutil.CONN_LISTEN and entry.laddr and entry.laddr[1] == port
-            if listens and entry.pid:
-                return f" by {psutil.Process(entry.pid).name()} (PID {entry.pid})"
-    return ""

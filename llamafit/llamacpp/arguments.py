@@ -1,4 +1,4 @@
-"""Reads llama-server's settings the way it does: config files, then variables, then the line."""
+"""Reads llama-server's settings in its order: config files, variables, then the command line."""
 
 import os
 import re
@@ -21,8 +21,8 @@ from llamafit.llamacpp.settings import (
 )
 
 _FLAG = re.compile(r"--?[A-Za-z]")
-# With one of these the server prints an answer and ends, so there is nothing to plan.
-QUESTIONS = (
+# With one of these the server prints something and exits, so there is nothing to plan.
+PRINT_AND_EXIT_FLAGS = (
     "--version",
     "--list-devices",
     "--cache-list",
@@ -34,7 +34,7 @@ QUESTIONS = (
     "-h",
 )
 
-# Only for when there is no build to ask which flags take no value.
+# Flags that take no value. Used only if there is no build whose --help can be read.
 _SWITCHES = """
     --jinja --metrics --props --slots --verbose -v --log-verbose --log-disable --log-prefix
     --log-timestamps --cont-batching -cb -nocb --warmup --webui --ui --special -sp
@@ -54,16 +54,16 @@ _CACHE_TYPES = (
 
 class Argument(NamedTuple):
     words: tuple[str, ...]  # as the server should get them
-    flag: AnySetting | None = None  # None where we only pass it on
+    flag: AnySetting | None = None  # its row in the settings table; None if it is only passed on
     value: Any = None
     origin: Literal["line", "variable", "config"] = "line"
     variable: str | None = None
-    rewritten: bool = False  # the server would misread it as it was given
+    rewritten: bool = False  # True if the server would misread the original spelling
     problem: str | None = None  # why its value could not be read
 
     @property
     def setting(self) -> AnySetting | None:
-        """The one that it sets: that of -ot for --cpu-moe."""
+        """The setting that it changes. For --cpu-moe, that is -ot."""
         return self.flag.target if self.flag else None
 
     @property
@@ -78,29 +78,15 @@ class Argument(NamedTuple):
 class SplitLine(NamedTuple):
     own: list[tuple[str, ...]]  # llamafit's options, each with its value
     server: list[tuple[str, ...]]  # llama-server's flags, each with its values
-    loose: list[str]
-
-
-def usual_arity(name: str) -> int | None:
-    """How many values a flag takes in recent builds, if we know."""
-    if flag := BY_FLAG.get(name):
-        return 0 if flag.read is None else 1
-    if name in _SWITCHES.split() or name.startswith("--no-") or is_preset(name):
-        return 0
-    return 2 if name == "--control-vector-layer-range" else None
-
-
-def is_preset(name: str) -> bool:
-    """Built-in presets set a model, a context and more, and do not say what."""
-    return (
-        name.startswith("--") and name.endswith(("-default", "-spec")) and name != "--spec-default"
-    )
+    loose: list[str]  # words that belong to no flag, such as the model
 
 
 def split_line(
     words: Sequence[str], own_arities: Mapping[str, int], build: Capabilities
 ) -> SplitLine:
-    """A flag's value is whatever comes next, even if it looks like a flag, as in llama-server."""
+    """Groups the words into llamafit's options, the server's flags and loose words.
+
+    As in llama-server, a flag's value is the next word, even if that looks like a flag."""
     line, rest = SplitLine([], [], []), list(reversed(words))
     while rest:
         word = rest.pop()
@@ -123,27 +109,42 @@ def split_line(
 
 
 def _is_value_of(name: str, word: str, has_model: bool) -> bool:
-    """For a flag that may or may not take the word after it."""
-    if name in ("-fa", "--flash-attn"):  # once a switch, and still typed as one
+    """Whether `word` is the value of a flag that may or may not take one."""
+    if name in ("-fa", "--flash-attn"):  # it used to be a switch, and is still typed as one
         return word in ("0", "1", "-1") or (word.isalpha() and not os.path.exists(word))
     is_model = word.endswith(".gguf") and not has_model
     return not (_FLAG.match(word) or word == "--" or is_model)
 
 
+def usual_arity(name: str) -> int | None:
+    """How many values a flag takes in recent builds, if we know."""
+    if flag := BY_FLAG.get(name):
+        return 0 if flag.read is None else 1
+    if name in _SWITCHES.split() or name.startswith("--no-") or is_preset(name):
+        return 0
+    return 2 if name == "--control-vector-layer-range" else None
+
+
+def is_preset(name: str) -> bool:
+    """Whether this is a built-in preset's flag. Its model and settings are unknown to llamafit."""
+    return (
+        name.startswith("--") and name.endswith(("-default", "-spec")) and name != "--spec-default"
+    )
+
+
 def read_arguments(
     line: SplitLine, build: Capabilities, environment: Mapping[str, str], force: bool = False
 ) -> list[Argument]:
-    """Every setting in the order in which the server applies them, so that a later one wins.
+    """All arguments in the order in which the server applies them, so a later one wins.
 
-    `force`: a value that we do not know is passed on.
-    """
+    With `force`, a value that llamafit cannot parse is passed on."""
     typed = [_from_words(group, build) for group in line.server]
     if line.loose:
         extra = line.loose[1:] or [
             a.words[1] for a in typed if a.setting in (Settings.model, Settings.hf_repo)
         ]
         if extra:
-            # Not quoted back: a stray word is often the rest of an API key.
+            # Do not quote the word: it is often the rest of an API key.
             raise InputError(
                 "the line has a second model, or a word that belongs to no flag. "
                 "Name one model, and put quotes around a value that has spaces."
@@ -153,20 +154,16 @@ def read_arguments(
     inherited = [*_from_config_files(build, environment), *_from_variables(build, environment)]
     if any(argument.setting in MODEL_SOURCES - {Settings.hf_file} for argument in typed):
         inherited = [argument for argument in inherited if argument.setting not in MODEL_SOURCES]
-    return [_passed_on(argument, force) for argument in inherited + typed]
+    return [_check_value(argument, force) for argument in inherited + typed]
 
 
-def as_typed(groups: Iterable[tuple[str, ...]], build: Capabilities) -> list[Argument]:
-    """Flags with their values, read as if they were on the line."""
-    return [_from_words(words, build) for words in groups]
-
-
-def _passed_on(argument: Argument, force: bool) -> Argument:
+def _check_value(argument: Argument, force: bool) -> Argument:
+    """Raises InputError if the argument's value could not be parsed, unless `force` is set."""
     if not argument.problem:
         return argument
     if not force:
         raise InputError(f"{argument.problem} --force passes it on as it is.")
-    if argument.setting in _CACHE_TYPES:  # its size has a safe bound, so it can be planned
+    if argument.setting in _CACHE_TYPES:  # its size has a safe upper bound, so it can be planned
         return argument._replace(value=argument.words[1], problem=None)
     return argument
 
@@ -193,6 +190,11 @@ def to_settings(
     if names_projector and not (build or Capabilities()).no_mmproj_drops_named_projector:
         given.pop(Settings.mmproj_auto, None)
     return Settings().changed(given)
+
+
+def parse_flags(groups: Iterable[tuple[str, ...]], build: Capabilities) -> list[Argument]:
+    """Parses flags with their values, as if they were on the command line."""
+    return [_from_words(words, build) for words in groups]
 
 
 def _from_words(words: tuple[str, ...], build: Capabilities, label: str = "") -> Argument:
@@ -228,7 +230,9 @@ def _from_words(words: tuple[str, ...], build: Capabilities, label: str = "") ->
 def _spelling(
     flag: AnySetting, given: tuple[str, ...], value: Any, build: Capabilities
 ) -> tuple[str, ...]:
-    """llama-server reads 32k as 32, and knows Q8_0 only in lower case."""
+    """The value in a form that llama-server reads correctly.
+
+    For example, it reads 32k as 32, and knows Q8_0 only in lower case."""
     if flag.target is Settings.gpu_layers and value == values.ALL_LAYERS:
         return (given[0].lower() if build.counts_output_layer_first else str(values.MANY_LAYERS),)
     if value is None and flag.target is not Settings.flash_attn:
@@ -238,10 +242,10 @@ def _spelling(
     return (given[0].lower(),) if flag.target is Settings.flash_attn else given
 
 
-def _from_setting(
+def _from_key_value(
     flag: AnySetting, name: str, text: str, label: str, build: Capabilities
 ) -> Argument | None:
-    """A variable or a line of a config file, where a switch too has a value."""
+    """Parses a variable or a line of a config file. In those, a switch also has a value."""
     if flag.read:
         return _from_words((name, text), build, label)
     try:
@@ -266,23 +270,15 @@ def _from_variables(build: Capabilities, environment: Mapping[str, str]) -> Iter
             if not read and flag.target not in MODEL_SOURCES | {Settings.mmproj_device}:
                 continue
             if flag.off_flags and negated in environment:
-                argument, variable = _from_setting(flag, name, "off", negated, build), negated
+                argument, variable = _from_key_value(flag, name, "off", negated, build), negated
             elif environment.get(variable):
-                argument = _from_setting(flag, name, environment[variable], variable, build)
+                argument = _from_key_value(flag, name, environment[variable], variable, build)
             if argument:
                 yield argument._replace(origin="variable", variable=variable)
 
 
-def config_files(environment: Mapping[str, str]) -> list[Path]:
-    if sys.platform == "win32":
-        folders = [environment.get("PROGRAMDATA"), environment.get("APPDATA")]
-    else:
-        folders = ["/etc", environment.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")]
-    return [Path(folder, "llama.cpp", "config.ini") for folder in folders if folder]
-
-
 def _from_config_files(build: Capabilities, environment: Mapping[str, str]) -> Iterator[Argument]:
-    """Named sections are the router's. A line that is not understood is left to the server."""
+    """The global settings of config.ini. Skips the router's named sections and unknown keys."""
     for path in config_files(environment):
         try:
             lines = presets.read_ini(path)
@@ -292,6 +288,14 @@ def _from_config_files(build: Capabilities, environment: Mapping[str, str]) -> I
             is_global = line.section.strip() in (presets.ALL_MODELS, presets.UNNAMED)
             if is_global and (name := FLAG_BY_INI_KEY.get(line.key)):
                 label = f"{line.key} in {path}"
-                argument = _from_setting(BY_FLAG[name], name, line.value.strip(), label, build)
+                argument = _from_key_value(BY_FLAG[name], name, line.value.strip(), label, build)
                 if argument and all(map(build.has, argument.words[:1])):
                     yield argument._replace(origin="config")
+
+
+def config_files(environment: Mapping[str, str]) -> list[Path]:
+    if sys.platform == "win32":
+        folders = [environment.get("PROGRAMDATA"), environment.get("APPDATA")]
+    else:
+        folders = ["/etc", environment.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")]
+    return [Path(folder, "llama.cpp", "config.ini") for folder in folders if folder]

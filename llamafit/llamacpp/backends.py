@@ -7,26 +7,26 @@ HOST = "host"  # the name of RAM, as a pool and as a place
 
 
 class Backend(NamedTuple):
-    """The defaults stand for a backend that we do not know."""
+    """A backend's traits. The defaults describe an unknown backend."""
 
-    device_prefix: str = ""  # where its devices are not named after it
+    device_prefix: str = ""  # set if its devices are not named after it
     is_remote: bool = False
     is_cpu_library: bool = False  # listed like a device, but has no memory
-    is_fallback: bool = False  # a card that another backend also lists is left to that one
-    has_nvml: bool = False  # NVML describes its cards, and each process pays for a context
+    is_fallback: bool = False  # a GPU that another backend also lists uses that backend
+    has_nvml: bool = False  # NVML reports its GPUs, and each process needs a driver context
     has_cuda_kernels: bool = False  # shares ggml-cuda's flash attention and its limits
     has_vulkan_shaders: bool = False  # memory/vulkan.py sizes what it takes after start-up
     has_integer_kernels: bool = False  # multiplies quantized weights without converting them
-    most_unconverted_rows: int = 8  # without those: in a larger batch it converts a weight
-    has_split_buffers: bool = False  # which -sm row needs
+    most_unconverted_rows: int = 8  # without those kernels, a larger batch converts the weights
+    has_split_buffers: bool = False  # needed for -sm row
     has_pinned_buffer: bool = True  # offers RAM that it can upload from directly
     has_scratch_pool: bool = True
-    vmm_by_default: bool | None = None  # None where the pool needs no virtual memory management
-    strands_masks: bool = False  # its allocator never lays the logits over the masks
+    vmm_by_default: bool | None = None  # None if the pool needs no virtual memory management
+    strands_masks: bool = False  # its allocator never reuses the masks' memory for the logits
     wraps_mapped_file: bool = False  # its buffers are the file's pages, in the process itself
-    has_working_set_limit: bool = False  # lists a share of RAM as its memory
+    has_working_set_limit: bool = False  # reports a share of RAM as its memory
     has_one_memory_kind: bool = False  # on an iGPU it uses the carve-out or borrowed RAM, not both
-    marks_igpus: bool = False  # in every build, so that the server leaves them out beside a card
+    marks_igpus: bool = False  # in every build, so the server skips them beside a discrete GPU
 
 
 DEFAULT_BACKEND = "CUDA"

@@ -1,4 +1,4 @@
-"""Finds the user's llama-server, skipping any link to llamafit, and asks it about itself."""
+"""Finds the user's llama-server, skipping links to llamafit, and reads its help and devices."""
 
 import contextlib
 import os
@@ -15,8 +15,8 @@ from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.help_text import build_number, parse_help
 
 SERVER_NAME = "llama-server"
-# Set for a program that llamafit asks about itself.
-ASKED_VARIABLE = "_LLAMAFIT_ASKS"
+# Set when llamafit queries a server, to detect a wrapper script that starts llamafit again.
+_QUERY_VARIABLE = "_LLAMAFIT_ASKS"
 
 ANSWER_LIMIT_S = 30.0  # Metal compiles its kernels on the first run
 _PROGRAMS = (SERVER_NAME, "llama")
@@ -29,25 +29,6 @@ HOW_TO_GET = (
 _WINDOWS_ENDINGS = (".exe", ".bat", ".cmd")
 
 
-def is_named_as_server(program: str) -> bool:
-    return Path(program).stem.lower() == SERVER_NAME
-
-
-def is_llamafit(path: str) -> bool:
-    """Whether this is a link to llamafit, or a copy of it that is running now."""
-    real = Path(path).resolve()
-    if real.stem.lower() == "llamafit":
-        return True
-    running = Path(sys.argv[0] if sys.argv else "").resolve()
-    return (real.parent, real.stem) == (running.parent, running.stem)
-
-
-def refuse_to_be_asked(environment: Mapping[str, str]) -> None:
-    """A script that starts llamafit is no server, and asking it would never end."""
-    if environment.get(ASKED_VARIABLE):
-        raise ServerError("this is llamafit again, and not the real llama-server")
-
-
 @dataclass(frozen=True)
 class Server:
     """An installed llama-server, or the `llama` program of the official installer."""
@@ -55,29 +36,30 @@ class Server:
     path: str
     stamp: object  # changes when the build does
     capabilities: Capabilities
-    # For questions and probes. It lacks the server's settings, which may name a port or a download.
+    # For queries and probes. It omits the server's settings, which may name a port or a download.
     environment: Mapping[str, str] = field(repr=False)
 
     @property
     def program(self) -> tuple[str, ...]:
-        """The words that start it."""
+        """The start of its command line."""
         return _program(self.path)
 
     def list_devices(self, rpc: str | None, variables: Mapping[str, str]) -> str:
-        """Verbose, since newer builds log only then what kind each device is."""
+        """The output of --list-devices. Newer builds log each device's kind only with -v."""
         if not self.capabilities.has("--device"):
             return ""
         remote = ["--rpc", rpc] if rpc else []
-        return _ask(self.path, {**self.environment, **variables}, "-v", *remote, "--list-devices")
+        return _query(self.path, {**self.environment, **variables}, "-v", *remote, "--list-devices")
 
     def log_backends(self, unset: str = "") -> str:
-        """Naming a device starts the backends, and --version ends the run before one is opened."""
+        """The backends' start-up log. --device loads them; --version exits before a GPU opens."""
         argv = [*self.program, "-v", "--device", "CUDA0", "--version"]
         environment = {name: value for name, value in self.environment.items() if name != unset}
         return process.run(argv, environment, ANSWER_LIMIT_S).text
 
 
 def find_server(given: str | None, environment: Mapping[str, str]) -> str | None:
+    """The path of the server that --server names, or else of the first on PATH."""
     on_path = path_folders(environment)
     if not given:
         return _find_in(on_path)
@@ -96,27 +78,39 @@ def find_server(given: str | None, environment: Mapping[str, str]) -> str | None
 
 
 def _find_in(folders: Sequence[str]) -> str | None:
-    """A link to llamafit is passed over, since the real server is further along."""
+    """The first server in these folders that is not a link to llamafit."""
     found = (path for name in _PROGRAMS for path in programs_named(name, folders))
     return next((path for path in found if not is_llamafit(path)), None)
 
 
-def has_commands(path: str) -> bool:
-    """Whether this is `llama`, of which the server is one command."""
-    return Path(path).stem.lower() == "llama"
+def path_folders(environment: Mapping[str, str]) -> list[str]:
+    """The folders of PATH. On Windows the current folder comes last, since cmd searches it too."""
+    folders = environment.get("PATH", os.defpath).split(os.pathsep)
+    if sys.platform == "win32":
+        return [*(folder.strip('"') for folder in folders if folder), os.curdir]
+    return folders
 
 
-def _program(path: str) -> tuple[str, ...]:
-    return (path, "serve") if has_commands(path) else (path,)
+def programs_named(name: str, folders: Iterable[str]) -> Iterator[str]:
+    """The executables with this name. Paths are absolute, since a config is used elsewhere."""
+    endings: tuple[str, ...] = ("",)
+    if sys.platform == "win32" and not name.lower().endswith(_WINDOWS_ENDINGS):
+        endings = _WINDOWS_ENDINGS
+    for folder in folders:
+        for ending in endings:
+            path = os.path.join(folder, name + ending)
+            if os.path.isfile(path) and os.access(path, os.X_OK):
+                yield str(Path(path).absolute())
 
 
 def read_server(path: str, environment: Mapping[str, str]) -> Server:
+    """Reads the build's capabilities from its --help and --version, which are cached."""
     environment = {k: value for k, value in environment.items() if not k.startswith("LLAMA_")}
-    environment[ASKED_VARIABLE] = "1"
+    environment[_QUERY_VARIABLE] = "1"
     stamp = _stamp(path, environment)
     text = storage.read_cache("version and help", stamp)
     if text is None:
-        text = _ask(path, environment, "--help")
+        text = _query(path, environment, "--help")
         if "--ctx-size" not in parse_help(text).arities:
             raise ServerError(f"{path} does not answer --help as llama-server does. {HOW_TO_GET}")
         text = f"{_version(path, environment)}\n{text}"
@@ -125,13 +119,14 @@ def read_server(path: str, environment: Mapping[str, str]) -> Server:
 
 
 def _version(path: str, environment: Mapping[str, str]) -> str:
-    """Empty if it does not tell: the help is enough to plan with."""
+    """The version lines, or an empty string. The help text alone is enough for planning."""
     output = process.run([*_program(path), "--version"], environment, ANSWER_LIMIT_S)
     lines = output.text.splitlines()
     return "\n".join(line for line in lines if line.startswith(("version", "built")))
 
 
 def _stamp(path: str, environment: Mapping[str, str]) -> object:
+    """A value that changes when the binary or its libraries do."""
     binary = Path(path).resolve()
     files = [binary]
     with contextlib.suppress(OSError):
@@ -148,7 +143,8 @@ def _stamp(path: str, environment: Mapping[str, str]) -> object:
     return [storage.file_stamp(file) for file in files], version
 
 
-def _ask(path: str, environment: Mapping[str, str], *arguments: str) -> str:
+def _query(path: str, environment: Mapping[str, str], *arguments: str) -> str:
+    """Runs the server with these arguments, and returns its output. Raises if it fails."""
     argv = [*_program(path), *arguments]
     output = process.run(argv, environment, ANSWER_LIMIT_S)
     if output.status == 0:
@@ -179,21 +175,29 @@ def how_it_ended(output: process.Output) -> str:
     return process.how_it_exited(output.status)
 
 
-def path_folders(environment: Mapping[str, str]) -> list[str]:
-    """Those of PATH. cmd also runs what is in the current folder, so on Windows that comes last."""
-    folders = environment.get("PATH", os.defpath).split(os.pathsep)
-    if sys.platform == "win32":
-        return [*(folder.strip('"') for folder in folders if folder), os.curdir]
-    return folders
+def _program(path: str) -> tuple[str, ...]:
+    return (path, "serve") if is_llama_program(path) else (path,)
 
 
-def programs_named(name: str, folders: Iterable[str]) -> Iterator[str]:
-    """As absolute paths, since a config that names one is read in another folder."""
-    endings: tuple[str, ...] = ("",)
-    if sys.platform == "win32" and not name.lower().endswith(_WINDOWS_ENDINGS):
-        endings = _WINDOWS_ENDINGS
-    for folder in folders:
-        for ending in endings:
-            path = os.path.join(folder, name + ending)
-            if os.path.isfile(path) and os.access(path, os.X_OK):
-                yield str(Path(path).absolute())
+def is_llama_program(path: str) -> bool:
+    """Whether this is the `llama` program, which runs the server as `llama serve`."""
+    return Path(path).stem.lower() == "llama"
+
+
+def is_named_as_server(program: str) -> bool:
+    return Path(program).stem.lower() == SERVER_NAME
+
+
+def is_llamafit(path: str) -> bool:
+    """Whether this is a link to llamafit, or a copy of it that is running now."""
+    real = Path(path).resolve()
+    if real.stem.lower() == "llamafit":
+        return True
+    running = Path(sys.argv[0] if sys.argv else "").resolve()
+    return (real.parent, real.stem) == (running.parent, running.stem)
+
+
+def refuse_to_be_asked(environment: Mapping[str, str]) -> None:
+    """Raises if llamafit itself is being queried as the server, which would recurse forever."""
+    if environment.get(_QUERY_VARIABLE):
+        raise ServerError("this is llamafit again, and not the real llama-server")

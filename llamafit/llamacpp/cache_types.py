@@ -8,7 +8,7 @@ CACHE_TYPES = {
 
 
 def bytes_of_32(type_name: str) -> int:
-    """A fork's own type is taken to be as large as f16, until a probe measures it."""
+    """The bytes per 32 elements. A fork's own type counts as f16 until a probe measures it."""
     return CACHE_TYPES.get(type_name, CACHE_TYPES["f16"])
 
 

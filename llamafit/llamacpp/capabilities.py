@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, eq=False)
 class Capabilities:
-    """The defaults stand for no build at all: flags that all recent builds have, and where
-    those builds differ, the behaviour that needs more memory."""
+    """A build's flags and behaviour. The defaults are used when there is no build.
+
+    They assume the flags that all recent builds have and, where those builds differ, the behaviour
+    that needs more memory."""
 
     # Flags
-    arities: Mapping[str, int] = field(default_factory=dict)  # of every flag that the build lists
-    choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # where it lists values
+    arities: Mapping[str, int] = field(default_factory=dict)  # values taken by each listed flag
+    choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # values that it lists
     variables: frozenset[str] | None = None  # the environment variables that it reads
-    cache_types: tuple[str, ...] = ()  # what its help lists for -ctk, a fork's own among them
+    cache_types: tuple[str, ...] = ()  # what its help lists for -ctk, including a fork's own types
     can_probe: bool = True
     reads_config_file: bool = False
     counts_output_layer_first: bool = True  # in -ngl; older builds count it last
@@ -49,7 +51,7 @@ class Capabilities:
     rotates_quantized_cache: bool = True  # so a shift takes two f32 copies of K, and not one
     pooling_skips_logits: bool = False  # or else pooled embeddings compute them for every token
     splits_rerank_input: bool = False  # a reranker with a cache takes more than a micro-batch
-    # The compute capabilities that it has CUDA kernels for. Only the probe tells; None: unknown.
+    # The compute capabilities that it has CUDA kernels for. None until a probe reports them.
     cuda_architectures: tuple[tuple[int, int], ...] | None = None
     forces_cublas: bool = False  # was compiled never to use the integer kernels
 
@@ -62,15 +64,15 @@ class Capabilities:
     keeps_draft_undo_state_in_ram: bool = False  # or else on the device
     checkpoints_omit_draft_cache: bool = False
 
-    # The host's caches
+    # The caches in RAM
     has_strict_prompt_cache: bool = False  # evicts before it saves, so --cache-ram is a true limit
     has_window_sized_checkpoints: bool = False  # or else as large as the window's whole cache
 
     # The router
     router_shortens_tags: bool = False  # lists the section [a/b:UD-q4_0] as a/b:Q4_0
-    router_loads_drafts: bool = True  # those that lie in a model's subfolder
+    router_loads_drafts: bool = True  # drafts in a model's subfolder
     router_takes_aliases: bool = True  # a request may name a model by its section's `alias`
-    router_opens_cards: bool = False  # and so takes a driver context beside its children's
+    router_opens_cards: bool = False  # the router then has a driver context of its own
 
     def has(self, flag: str) -> bool:
         if self.arities:
@@ -78,7 +80,7 @@ class Capabilities:
         return flag != "--load-mode"  # too new to assume
 
     def accepts(self, flag: str, value: str) -> bool:
-        """Whether the help lists this value for the flag. With no build, any will do."""
+        """Whether the help lists this value for the flag. Always true without a build."""
         return value in self.choices.get(flag, ()) if self.arities else True
 
     @property

@@ -1,4 +1,4 @@
-"""The command that starts llama-server: the user's arguments in their order, then ours."""
+"""The command that starts llama-server: the user's arguments in order, then llamafit's."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from llamafit.llamacpp.settings import (
 )
 from llamafit.shell import ShellCommand, without_variables
 
-# A file that llamafit has found takes the place of these ways to name it.
+# Once llamafit has found a file, its path replaces these ways of naming it.
 _NAMED_BY: dict[AnySetting, Collection[AnySetting]] = {
     Settings.model: MODEL_SOURCES,
     Settings.mmproj: {Settings.mmproj, Settings.mmproj_url},
@@ -29,8 +29,8 @@ _REMOTE = {Settings.hf_repo, Settings.hf_repo_draft, Settings.model_url, Setting
 @dataclass(frozen=True)
 class Command:
     program: tuple[str, ...]  # `llama-server`, or `llama serve`
-    passed: tuple[Argument, ...]
-    chosen: tuple[Argument, ...]
+    passed: tuple[Argument, ...]  # from the user
+    chosen: tuple[Argument, ...]  # by llamafit
     unset: tuple[str, ...]  # variables that the server would misread, or that the line replaces
 
     def argv(self, secrets: bool = False) -> list[str]:
@@ -44,6 +44,7 @@ class Command:
 
 
 def words_of(arguments: Iterable[Argument], secrets: bool = False) -> Iterator[str]:
+    """The arguments' words, with secrets masked unless `secrets` is set."""
     for argument in arguments:
         if secrets:
             yield from argument.words
@@ -62,13 +63,13 @@ def build_command(
     chosen: Sequence[Argument] = (),
     paths: FilePaths | None = None,
 ) -> Command:
-    """`paths` has the local file of the model, the projector and the draft, where there is one."""
+    """Builds the command. `paths` has the local files of the model, projector and draft, if any."""
     paths = paths or {}
     replaced = {setting for file in paths for setting in _NAMED_BY[file]}
     given_settings = {argument.setting for argument in given}
     if paths and not (given_settings - replaced) & _REMOTE:
-        replaced.add(Settings.hf_token)  # nothing is left to download, and `ps` shows the line
-    # What is left of these is `auto` or the like: a real pin is never among our choices.
+        replaced.add(Settings.hf_token)  # nothing is left to download, and `ps` would show it
+    # llamafit never overrides a user setting, so this only drops values such as `auto`.
     replaced |= {a.setting for a in chosen if a.setting and not a.repeats}
 
     passed = [argument_for(setting.flags[0], path) for setting, path in paths.items()]
@@ -85,12 +86,13 @@ def build_command(
 
 
 def _goes_on_line(argument: Argument, later: Sequence[Argument], build: Capabilities) -> bool:
+    """Whether to put an argument on the command line, given its origin and the later arguments."""
     if argument.origin == "line":
         return True
     if argument.origin == "variable" and not argument.rewritten:
         return False
     if argument.setting in SECRETS | EXPOSING:
-        return False  # a config file must not open a port that this build would have left shut
+        return False  # a config file must not open a port that this build would leave closed
     if argument.repeats:
         # A build that reads the config file itself would count it twice.
         return not (argument.origin == "config" and build.reads_config_file)

@@ -1,8 +1,8 @@
-"""Dates a build, and knows which behaviour came when.
+"""Parses a build's --help into its capabilities, and infers the rest from the build's age.
 
 A build number counts the commits in the builder's checkout, so conda's builds print one below 200
-and a fork prints its own. The flags in the help give a range of dates. A number is believed only
-inside that range, and without one the build is taken to be the oldest that the help allows.
+and a fork prints its own. The flags in the help give a range of possible build numbers. The printed
+number is used only if it is in that range. Otherwise the oldest build in the range is assumed.
 """
 
 import re
@@ -18,25 +18,25 @@ _ENTRY = re.compile(r"^-{1,2}[A-Za-z].*(?:\n[ \t].*)*", re.MULTILINE)
 _NAMES = re.compile(r"(?:-[\w.-]+,\s+)*-[\w.-]+")
 
 
-class _Sign(NamedTuple):
-    """A flag that came after one build and no later than another."""
+class _DatedFlag(NamedTuple):
+    """A flag that was added after build `after`, and no later than build `by`."""
 
     flag: str
     after: int
     by: int
 
 
-_SIGNS = (
-    _Sign("--fit", 6441, 7423),
-    _Sign("--no-kv-unified", 7423, 7880),
-    _Sign("--checkpoint-every-n-tokens", 7880, 8646),
-    _Sign("--spec-draft-n-max", 8863, 9100),
-    _Sign("--checkpoint-min-step", 9222, 9450),
-    _Sign("--sse-ping-interval", 9442, 9479),
-    _Sign("--cors-origins", 9900, 10566),
-    _Sign("--load-mode", 9900, 10566),
+_DATED_FLAGS = (
+    _DatedFlag("--fit", 6441, 7423),
+    _DatedFlag("--no-kv-unified", 7423, 7880),
+    _DatedFlag("--checkpoint-every-n-tokens", 7880, 8646),
+    _DatedFlag("--spec-draft-n-max", 8863, 9100),
+    _DatedFlag("--checkpoint-min-step", 9222, 9450),
+    _DatedFlag("--sse-ping-interval", 9442, 9479),
+    _DatedFlag("--cors-origins", 9900, 10566),
+    _DatedFlag("--load-mode", 9900, 10566),
 )
-_WITHOUT_NO_MMAP = 10600  # that flag went in September 2026
+_WITHOUT_NO_MMAP = 10600  # --no-mmap was removed in September 2026
 _LATEST_WITH_NO_MMAP = 11668
 
 # The first build that is known to have each capability, and the pull request that brought it.
@@ -54,7 +54,7 @@ _SINCE = {
     "splits_rerank_input": 11669,
     "cuts_shared_experts": 11669,
 }
-# These are known only to have come before --no-mmap went.
+# These are known only to have been added before --no-mmap was removed.
 _UNDATED = (
     "projector_follows_device_flag",
     "copies_weights_for_igpu",
@@ -67,55 +67,7 @@ _UNDATED = (
 )
 _LAST_TO_DROP_PROJECTOR = 9222
 _LAST_WITHOUT_VULKAN_COPY = 9222
-_ROTATION_SIGN_AFTER = 7880  # it came (21038) just after --checkpoint-every-n-tokens
-
-
-def build_number(version_text: str) -> int | None:
-    """From `version: 9222 (hash)` or `version: 0.7.0 (build 11669, commit hash)`."""
-    match = _NUMBER.search(version_text)
-    return int(match[1]) if match else None
-
-
-def dated_capabilities(flags: Container[str], number: int | None) -> dict[str, Any]:
-    """Fields of `Capabilities`, for a build whose help lists these flags."""
-    earliest, latest = _range_of_builds(flags)
-    # This one costs memory, so it is assumed from the earliest date at which it may have come.
-    found = {"rotates_quantized_cache": earliest >= _ROTATION_SIGN_AFTER}
-    # So does this one (25494, 27703), which 9222 lacks and 11669 has.
-    found["vulkan_copies_cache"] = earliest >= _LAST_WITHOUT_VULKAN_COPY
-    found["router_takes_aliases"] = "--tags" in flags
-    # It began at 8248, just after --tags came, and is over in 11669.
-    found["router_opens_cards"] = "--tags" in flags and not _lost_no_mmap(flags)
-    # It holds in 9222 and is over in 11669. Its end costs memory, so the earliest date is assumed.
-    found["no_mmproj_drops_named_projector"] = earliest < _LAST_TO_DROP_PROJECTOR
-    if number is not None and earliest <= number and (latest is None or number <= latest):
-        earliest = number
-    found |= {name: earliest >= since for name, since in _SINCE.items()}
-    return found | dict.fromkeys(_UNDATED, _lost_no_mmap(flags))
-
-
-def _lost_no_mmap(flags: Container[str]) -> bool:
-    return "--load-mode" in flags and "--no-mmap" not in flags
-
-
-def _range_of_builds(flags: Container[str]) -> tuple[int, int | None]:
-    if _lost_no_mmap(flags):
-        return _WITHOUT_NO_MMAP, None
-    earliest = max((sign.after for sign in _SIGNS if sign.flag in flags), default=0)
-    missing = (sign.by - 1 for sign in _SIGNS if sign.after > earliest)
-    return earliest, min(missing, default=_LATEST_WITH_NO_MMAP)
-
-
-def _arity(hint: str) -> int:
-    """From what the help prints after a flag: nothing, `N`, or `START END`."""
-    if re.fullmatch(r"[A-Z]+ [A-Z]+", hint):
-        return 2
-    return 1 if hint else 0
-
-
-def _allowed_values(entries: str) -> tuple[str, ...]:
-    lists = re.findall(r"allowed values: ([\w.-]+(?:, [\w.-]+)*)", entries)
-    return tuple(dict.fromkeys(value for listed in lists for value in listed.split(", ")))
+_ROTATION_ADDED_AFTER = 7880  # added (21038) just after --checkpoint-every-n-tokens
 
 
 def parse_help(text: str, build_number: int | None = None) -> Capabilities:
@@ -158,3 +110,52 @@ def parse_help(text: str, build_number: int | None = None) -> Capabilities:
         shifts_context_by_default="--context-shift" not in arities,
         **dated_capabilities(arities, build_number),
     )
+
+
+def _arity(hint: str) -> int:
+    """How many values a flag takes, from what the help prints: nothing, `N`, or `START END`."""
+    if re.fullmatch(r"[A-Z]+ [A-Z]+", hint):
+        return 2
+    return 1 if hint else 0
+
+
+def _allowed_values(entries: str) -> tuple[str, ...]:
+    lists = re.findall(r"allowed values: ([\w.-]+(?:, [\w.-]+)*)", entries)
+    return tuple(dict.fromkeys(value for listed in lists for value in listed.split(", ")))
+
+
+def build_number(version_text: str) -> int | None:
+    """The number in `version: 9222 (hash)` or `version: 0.7.0 (build 11669, commit hash)`."""
+    match = _NUMBER.search(version_text)
+    return int(match[1]) if match else None
+
+
+def dated_capabilities(flags: Container[str], number: int | None) -> dict[str, Any]:
+    """Fields of `Capabilities`, for a build whose help lists these flags."""
+    earliest, latest = _range_of_builds(flags)
+    # Rotation costs memory, so assume it from the earliest build that may have it.
+    found = {"rotates_quantized_cache": earliest >= _ROTATION_ADDED_AFTER}
+    # The same goes for Vulkan's copy (25494, 27703), which 9222 lacks and 11669 has.
+    found["vulkan_copies_cache"] = earliest >= _LAST_WITHOUT_VULKAN_COPY
+    found["router_takes_aliases"] = "--tags" in flags
+    # True from 8248, just after --tags was added, and no longer in 11669.
+    found["router_opens_cards"] = "--tags" in flags and not _is_after_no_mmap_removal(flags)
+    # True in 9222, false in 11669. False costs memory, so assume the earliest possible change.
+    found["no_mmproj_drops_named_projector"] = earliest < _LAST_TO_DROP_PROJECTOR
+    if number is not None and earliest <= number and (latest is None or number <= latest):
+        earliest = number
+    found |= {name: earliest >= since for name, since in _SINCE.items()}
+    return found | dict.fromkeys(_UNDATED, _is_after_no_mmap_removal(flags))
+
+
+def _range_of_builds(flags: Container[str]) -> tuple[int, int | None]:
+    """The earliest and latest build numbers that can have these flags. None means no limit."""
+    if _is_after_no_mmap_removal(flags):
+        return _WITHOUT_NO_MMAP, None
+    earliest = max((dated.after for dated in _DATED_FLAGS if dated.flag in flags), default=0)
+    missing = (dated.by - 1 for dated in _DATED_FLAGS if dated.after > earliest)
+    return earliest, min(missing, default=_LATEST_WITH_NO_MMAP)
+
+
+def _is_after_no_mmap_removal(flags: Container[str]) -> bool:
+    return "--load-mode" in flags and "--no-mmap" not in flags

@@ -1,7 +1,7 @@
-"""llama-server's INI files, the router's presets and config.ini, as common/preset.cpp reads them.
+"""Reads and writes llama-server's INI files (presets and config.ini), as in common/preset.cpp.
 
-configparser will not do: here `;` and `#` end a value anywhere, nothing can be escaped, and a
-repeated section replaces the earlier one.
+configparser does not fit this format: `;` and `#` end a value anywhere, nothing can be escaped, and
+a repeated section replaces the earlier one.
 """
 
 import errno
@@ -14,11 +14,11 @@ from llamafit.errors import InputError
 from llamafit.text import printable
 
 ALL_MODELS = "*"  # the section that applies to every model
-UNNAMED = "default"  # the section of the keys that come before any
+UNNAMED = "default"  # the section for keys that come before any header
 
 Section = dict[str, str]
 
-_MOST_CHARACTERS = 1 << 24
+_MAX_CHARACTERS = 1 << 24
 _HEADER = re.compile(r"\s*\[[ \t]*([^]]*)")
 # llama-server's grammar: a header, a setting or nothing, and then perhaps a comment.
 _VALID_LINE = re.compile(
@@ -32,14 +32,14 @@ class IniLine(NamedTuple):
     key: str  # empty for a header, a comment or a blank line
     value: str
     is_header: bool
-    is_valid: bool  # to llama-server, which is strict
+    is_valid: bool  # by llama-server's strict grammar
 
 
 def read_ini(path: str | Path) -> list[IniLine]:
-    """Every line of the file. It raises OSError."""
+    """Parses every line of the file. Raises OSError if it cannot be read."""
     with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-        text = file.read(_MOST_CHARACTERS)
-    if len(text) == _MOST_CHARACTERS:
+        text = file.read(_MAX_CHARACTERS)
+    if len(text) == _MAX_CHARACTERS:
         raise OSError(errno.EFBIG, "it is too large to be an INI file")
     lines, section = [], UNNAMED
     for line in text.split("\n"):
@@ -70,13 +70,13 @@ def read_preset(path: str) -> dict[str, Section]:
             )
         if line.is_header:
             sections[line.section] = {}
-        elif line.key not in ("", "version"):  # the latter is the format's own, and sets nothing
+        elif line.key not in ("", "version"):  # `version` is the format's, and is no setting
             sections.setdefault(line.section, {})[line.key] = line.value
     return sections
 
 
 def can_hold(value: str) -> bool:
-    """Whether the router would read this value back as it is, and a terminal show it so."""
+    """Whether the router would read this value back unchanged, and it is safe to print."""
     return value.isprintable() and value == value.strip() and not re.search("[;#]", value)
 
 
@@ -91,7 +91,7 @@ def shorten_tag(name: str) -> str:
 
 
 def section_name(name: str, others: Collection[str]) -> str:
-    """The model's name, or the nearest one that a header can hold and no other section has."""
+    """The model's name, changed if needed to be a valid and unique section header."""
     taken = {shorten_tag(other) for other in others} | {ALL_MODELS}
     safe = "".join("_" if c == "]" or not c.isprintable() else c for c in name).lstrip(" ") or "_"
     if shorten_tag(safe) in taken:
@@ -102,7 +102,7 @@ def section_name(name: str, others: Collection[str]) -> str:
 
 
 def render_preset(sections: Mapping[str, Section], comments: Iterable[str] = ()) -> str:
-    """Every name must be a `section_name`, and every value one that the format `can_hold`."""
+    """The INI text. Names must come from `section_name`, and values must pass `can_hold`."""
     blocks = ["".join(f"; {printable(comment)}\n" for comment in comments)]
     for name, section in sections.items():
         lines = [f"{key} = {value}".rstrip(" ") for key, value in section.items()]

@@ -1,4 +1,4 @@
-"""The probe: llama-server sizes a command's buffers without allocating them, and is stopped."""
+"""The probe: runs llama-server until it prints its buffer sizes, before it allocates them."""
 
 import logging
 import os
@@ -33,62 +33,66 @@ _GAVE_UP = re.compile(
     r"failed to fit params|fitting params to free memory took|error while trying to fit"
 )
 _KEPT = (_ROW, _NO_FLASH, _CUDA_OPTIONS, _OUTPUT_LIMIT, _LAYERS)
-# This one spares the slow patterns.
+# A fast filter, so that the slow patterns run on few lines.
 _MAY_BE_KEPT = re.compile(r"MiB|\||Flash Attention|n_outputs_max|offloaded")
 
 
 class RefusedError(InputError):
-    """The build refuses the model or a flag, whatever the plan."""
+    """The build refuses the model or a flag, so no other plan would help."""
 
 
 def measure(
     server: Server, shards: Sequence[str], arguments: Iterable[Argument], devices: Sequence[object]
 ) -> ProbeResult:
-    """`devices` only keys the cache: the same flags give other buffers on other hardware."""
-    shaping = [word for a in arguments if a.flag and a.flag.probed for word in a.words]
+    """Runs the probe, or reads its cached result.
+
+    `devices` is only part of the cache key, since buffer sizes depend on the hardware."""
+    probed_flags = [word for a in arguments if a.flag and a.flag.probed for word in a.words]
     files = [storage.file_stamp(shard) for shard in shards]
-    tuning = sorted(item for item in server.environment.items() if item[0].startswith("GGML_"))
+    ggml_variables = sorted(
+        item for item in server.environment.items() if item[0].startswith("GGML_")
+    )
     key = (
         "probe",
         [pattern.pattern for pattern in _KEPT],
         server.stamp,
         files,
-        shaping,
+        probed_flags,
         devices,
-        tuning,
+        ggml_variables,
     )
     text = storage.read_cache(*key)
-    command = shlex.join([*server.program, "-m", shards[0], *shaping])
+    command = shlex.join([*server.program, "-m", shards[0], *probed_flags])
     log.debug("probe%s: %s", "" if text is None else " (cached)", command)
     if text is None:
-        text = _run(server, shards[0], shaping)
+        text = _run(server, shards[0], probed_flags)
         storage.write_cache(text, *key)
     for line in text.splitlines():
         log.debug("  %s", line)
     return parse(text)
 
 
-def _run(server: Server, model_path: str, shaping: list[str]) -> str:
-    """The lines of the log that matter."""
+def _run(server: Server, model_path: str, probed_flags: list[str]) -> str:
+    """Runs the server and returns the relevant log lines. Raises if it prints no memory table."""
     build = server.capabilities
-    argv = [*server.program, "-m", model_path, *shaping, "--fit", "on", "-v"]
+    argv = [*server.program, "-m", model_path, *probed_flags, "--fit", "on", "-v"]
     argv += ["--host", "127.0.0.1", "--port", "0"]
-    # With no mapping, a load that begins before the kill lands reads next to nothing.
+    # Without mmap, a load that starts before the server is killed reads almost nothing.
     argv += ["--no-mmap"] if build.has("--no-mmap") else ["--load-mode", "none"]
     if build.has("--offline"):
         argv.append("--offline")
-    if build.reads_config_file:  # its config file may name a log
+    if build.reads_config_file:  # config.ini may name a log file
         argv += ["--log-file", os.devnull]
-    if build.has("--no-log-jsonl"):  # or ask for JSON lines
+    if build.has("--no-log-jsonl"):  # config.ini may ask for JSON logs
         argv.append("--no-log-jsonl")
     in_table = False
 
-    def enough(line: str) -> bool:
+    def is_done(line: str) -> bool:
         nonlocal in_table
         was_in_table, in_table = in_table, bool(_ROW.search(line))
         return (was_in_table and not in_table) or bool(_GAVE_UP.search(line))
 
-    output = process.run(argv, server.environment, LIMIT_S, enough)
+    output = process.run(argv, server.environment, LIMIT_S, is_done)
     lines = output.text.splitlines()
     kept = "\n".join(
         line
@@ -132,8 +136,9 @@ def parse(text: str) -> ProbeResult:
 
 
 def _capabilities(text: str) -> dict[str, Any]:
+    """The fields of `Capabilities` that the log reveals."""
     found: dict[str, Any] = {}
-    if _OUTPUT_LIMIT.search(text):  # the f16 mask came a few days before that line
+    if _OUTPUT_LIMIT.search(text):  # the f16 mask was added a few days before that log line
         found |= {"reserves_only_sampled_logits": True, "has_f16_mask": True}
     if options := _CUDA_OPTIONS.search(text):
         found["forces_cublas"] = "FORCE_CUBLAS = 1" in options[1]

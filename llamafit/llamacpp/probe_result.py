@@ -19,5 +19,5 @@ class ProbeRow(NamedTuple):
 class ProbeResult(NamedTuple):
     rows: dict[str, ProbeRow]  # by place
     flash: bool = True  # False: the build turned flash attention off
-    capabilities: Mapping[str, Any] = {}  # the fields of `Capabilities` that its log settles
+    capabilities: Mapping[str, Any] = {}  # the fields of `Capabilities` that the log reveals
     layer_count: int | None = None  # the M of its `offloaded N/M layers`

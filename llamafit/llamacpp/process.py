@@ -1,4 +1,4 @@
-"""Starts llama-server: for a moment as a child that cannot outlive us, or for good in our place."""
+"""Starts llama-server, either as a child that cannot outlive llamafit, or in llamafit's place."""
 
 import contextlib
 import ctypes
@@ -36,9 +36,9 @@ def run(
     argv: Sequence[str],
     environment: Mapping[str, str],
     limit_s: float,
-    enough: Callable[[str], bool] = lambda line: False,
+    stop_at: Callable[[str], bool] = lambda line: False,
 ) -> Output:
-    """Collect a command's output until it ends, `enough` says so of a line, or time is up."""
+    """Collects a command's output until it exits, `stop_at` is true of a line, or time is up."""
     lines: list[str] = []
     finished, stopped = threading.Event(), threading.Event()
 
@@ -46,7 +46,7 @@ def run(
         with stream:
             while not stopped.is_set() and (raw := stream.readline(1 << 16)):
                 lines.append(raw.decode(errors="replace").rstrip())
-                if enough(lines[-1]) or len(lines) > _OUTPUT_LINES:
+                if stop_at(lines[-1]) or len(lines) > _OUTPUT_LINES:
                     stopped.set()
         finished.set()
 
@@ -62,7 +62,7 @@ def run(
 def child(
     argv: Sequence[str], environment: Mapping[str, str], output: int | IO[bytes]
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """The process, and all that it starts, ends with the block, even if llamafit is killed."""
+    """Runs a process. It and its children are killed when the block ends, or if llamafit dies."""
     with contextlib.ExitStack() as stack:
         group = None if sys.platform == "win32" else stack.enter_context(_guarded_group())
         if sys.platform == "win32":  # a missing DLL would open a dialog, and wait for a click
@@ -87,7 +87,7 @@ def child(
 
 @contextlib.contextmanager
 def _guarded_group() -> Iterator[int]:
-    """A process group led by a shell that kills it once our end of its stdin closes."""
+    """A process group whose leader, a shell, kills the group when llamafit's pipe to it closes."""
     script = ["/bin/sh", "-c", "read line; kill -9 0"]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(
@@ -102,7 +102,7 @@ def _kernel32() -> Any:
 
 @contextlib.contextmanager
 def _kill_on_close_job(pid: int) -> Iterator[None]:
-    """Windows ends the processes of such a job when its last handle closes."""
+    """Puts the process in a Windows job object, which kills it when the last handle closes."""
     kernel = _kernel32()
     kernel.CreateJobObjectW.restype = kernel.OpenProcess.restype = ctypes.c_void_p
     job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
@@ -119,12 +119,12 @@ def _kill_on_close_job(pid: int) -> Iterator[None]:
 
 
 def become(argv: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
-    """Replace this process, so that its PID, signals and exit status are the server's."""
+    """Replaces this process with the server, which keeps its PID, signals and exit status."""
     try:
-        if sys.platform == "win32":  # its exec would return to the shell at once
+        if sys.platform == "win32":  # exec on Windows would return to the shell at once
             process = subprocess.Popen(argv, env=environment)
-            # The console sends Ctrl-C and Ctrl-Break to the server too. Were we to end on them,
-            # the job would kill it before it had shut down.
+            # The console also sends Ctrl-C and Ctrl-Break to the server. Ignore them here, or the
+            # job object would kill the server before it has shut down.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             signal.signal(signal.SIGBREAK, signal.SIG_IGN)
             with _kill_on_close_job(process.pid):

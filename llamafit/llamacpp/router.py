@@ -1,6 +1,6 @@
-"""Which models llama-server's router would list, under which names and with which settings.
+"""Predicts the models, names and settings of llama-server's router, and tests keys on the build.
 
-Mirrors server_models::load_models in tools/server/server-models.cpp.
+The listing mirrors server_models::load_models in tools/server/server-models.cpp.
 """
 
 import os
@@ -23,7 +23,7 @@ LOAD_ON_STARTUP = "load-on-startup"
 _PRESET_ONLY_KEYS = (LOAD_ON_STARTUP, "stop-timeout", "dedup-cache-models")
 _DRAFT_PREFIXES = ("mtp-", "dflash-", "dspark-")
 
-# The hub's client reads this variable for itself, so the table of flags lacks it.
+# The hub's client reads HF_TOKEN itself, so the settings table does not list it.
 _NAME_BY_KEY = FLAG_BY_INI_KEY | {"HF_TOKEN": "--hf-token"}
 
 Words = tuple[str, ...]
@@ -35,16 +35,15 @@ _REFUSED_FLAG = re.compile(r'error while handling argument "(-[\w-]+)"')
 
 class ListedModel(NamedTuple):
     name: str
-    settings: dict[
-        AnySetting, Words
-    ]  # those that llamafit understands; no words for a switch left off
+    settings: dict[AnySetting, Words]  # those that llamafit knows; no words for a switch left off
     other_settings: Section  # the rest of its own section, as it was written
-    in_cache: bool  # the router lists it whatever the preset says
+    in_cache: bool  # if so, the router lists it regardless of the preset
 
 
 def listed_models(
     cached: Iterable[str], folder: str | None, preset: Mapping[str, Section], build: Capabilities
 ) -> list[ListedModel]:
+    """The models of the cache, the folder and the preset, each with its merged settings."""
     cached = list(cached)
     sources: dict[str, Section] = {name: {"hf-repo": name} for name in cached}
     if folder:
@@ -60,13 +59,14 @@ def listed_models(
         layers = [for_all, sources.get(name, {})]
         if name in sections:
             layers += [for_all, sections[name]]
-        settings = dict(item for layer in layers for item in _understood(layer, build))
+        settings = dict(item for layer in layers for item in _known_settings(layer, build))
         others = other_settings(sections.get(name, {}))
         models.append(ListedModel(name, settings, others, name in cached))
     return models
 
 
-def _understood(section: Section, build: Capabilities) -> Iterator[tuple[AnySetting, Words]]:
+def _known_settings(section: Section, build: Capabilities) -> Iterator[tuple[AnySetting, Words]]:
+    """The keys of a section that llamafit knows, as flags with their values."""
     for key, value in sorted(section.items()):  # of two spellings, the router takes the later
         name = _NAME_BY_KEY.get(key)
         if name is None:
@@ -92,12 +92,54 @@ def _is_on(value: str, negated: bool) -> bool:
     return value not in values.TRUE_WORDS if negated else value not in values.FALSE_WORDS
 
 
+def _in_folder(folder: str, build: Capabilities) -> dict[str, Section]:
+    """The models of --models-dir: each .gguf file, and each subfolder that has one."""
+    try:
+        names = sorted(os.listdir(folder))
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or "it is no valid path"
+        raise InputError(f"--models-dir: cannot read {folder}: {cause}.") from None
+    models = {}
+    for name in names:
+        path = os.path.join(folder, name)
+        if os.path.isdir(path):
+            if section := _in_subfolder(path, build):
+                models[name] = section
+        elif name.endswith(".gguf") and _role(name) == "model":
+            models[name.replace(".gguf", "")] = {"model": path}
+    return models
+
+
+def _in_subfolder(folder: str, build: Capabilities) -> Section | None:
+    """A subfolder's model. As in the router, directory order decides among files of one role."""
+    try:
+        names = [name for name in os.listdir(folder) if name.endswith(".gguf")]
+    except OSError:
+        return None
+    section: Section = {}
+    for name in sorted(names, key=lambda name: "-00001-of-" in name):
+        path, role = os.path.join(folder, name), _role(name)
+        if not os.path.isfile(path):
+            continue
+        if role != "model-draft":
+            section[role] = path
+        elif build.router_loads_drafts:
+            section.setdefault(role, path)
+    return section if "model" in section else None
+
+
+def _role(name: str) -> str:
+    if "mmproj" in name:
+        return "mmproj"
+    return "model-draft" if name.startswith(_DRAFT_PREFIXES) else "model"
+
+
 def is_true(value: str | None) -> bool:
     return value in values.TRUE_WORDS
 
 
 def other_settings(section: Section) -> Section:
-    """The settings that move no memory and are no secret."""
+    """The keys that llamafit only passes on. They do not affect memory and are not secret."""
     return {key: value for key, value in section.items() if key not in _NAME_BY_KEY}
 
 
@@ -120,48 +162,6 @@ def as_setting(words: Words, build: Capabilities) -> tuple[str, str]:
     return name.lstrip("-"), words[1] if words[1:] else "true"
 
 
-def _in_folder(folder: str, build: Capabilities) -> dict[str, Section]:
-    """A loose file is a model, and so is a subfolder."""
-    try:
-        names = sorted(os.listdir(folder))
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or "it is no valid path"
-        raise InputError(f"--models-dir: cannot read {folder}: {cause}.") from None
-    models = {}
-    for name in names:
-        path = os.path.join(folder, name)
-        if os.path.isdir(path):
-            if section := _in_subfolder(path, build):
-                models[name] = section
-        elif name.endswith(".gguf") and _role(name) == "model":
-            models[name.replace(".gguf", "")] = {"model": path}
-    return models
-
-
-def _role(name: str) -> str:
-    if "mmproj" in name:
-        return "mmproj"
-    return "model-draft" if name.startswith(_DRAFT_PREFIXES) else "model"
-
-
-def _in_subfolder(folder: str, build: Capabilities) -> Section | None:
-    """Among several files of one role, the system's order of listing decides, as in the router."""
-    try:
-        names = [name for name in os.listdir(folder) if name.endswith(".gguf")]
-    except OSError:
-        return None
-    section: Section = {}
-    for name in sorted(names, key=lambda name: "-00001-of-" in name):
-        path, role = os.path.join(folder, name), _role(name)
-        if not os.path.isfile(path):
-            continue
-        if role != "model-draft":
-            section[role] = path
-        elif build.router_loads_drafts:
-            section.setdefault(role, path)
-    return section if "model" in section else None
-
-
 def cached_models(server: Server, cache_folder: str | None) -> list[str]:
     """The names under which the router lists its cache. `cache_folder` is LLAMA_CACHE."""
     if not server.capabilities.has("--cache-list"):
@@ -174,26 +174,19 @@ def cached_models(server: Server, cache_folder: str | None) -> list[str]:
 
 
 def refused_flag(server: Server, words: Sequence[str]) -> str | None:
-    """The server reads its flags in order, so a last --version ends it once it has read them."""
+    """The flag whose value the server rejects, if any. A final --version exits after parsing."""
     argv = [*server.program, *words, "--version"]
     refusal = _REFUSED_FLAG.search(process.run(argv, server.environment, ANSWER_LIMIT_S).text)
     return refusal[1] if refusal else None
 
 
 def refuses_key(server: Server, key: str) -> bool:
-    """The help does not list the keys that only presets have, so a router is tried on this one."""
+    """Whether the router rejects this key. Starts one, since --help omits preset-only keys."""
     with tempfile.TemporaryDirectory() as folder:
         preset = Path(folder, "preset.ini")
         preset.write_text(f"[model]\n{key} = 0\n")
-        argv = [
-            *server.program,
-            "--models-preset",
-            str(preset),
-            "--host",
-            "127.0.0.1",
-            "--port",
-            "0",
-        ]
+        argv = [*server.program, "--models-preset", str(preset)]
+        argv += ["--host", "127.0.0.1", "--port", "0"]
         output = process.run(
             argv, server.environment, _START_LIMIT_S, lambda line: "listening" in line
         )

@@ -1,4 +1,4 @@
-"""Keeps keys out of what llamafit prints, also where their flag was mistyped or misquoted."""
+"""Masks API keys and tokens in llamafit's output, even if their flag was mistyped or misquoted."""
 
 import re
 from collections.abc import Sequence
@@ -13,17 +13,18 @@ _INSIDE_A_WORD = re.compile(r"(?<!\S)([-–—]{1,2}[A-Za-z][\w-]*)([\s=:]+)(?=\
 
 
 def takes_secret(flag: str) -> bool:
+    """Whether this flag, or the flag that it may be a typo of, takes a secret."""
     name = flag.lower()
     if name in _SECRET_FLAGS or _SECRET_ENDING.search(name):
         return True
-    could_be_a_slip = name.lstrip("-").startswith(("ap", "hf", "connect")) and len(name) > 6
-    if not could_be_a_slip or name.endswith(("-file", "-prefix", "-repo", "-draft", "connect")):
+    may_be_typo = name.lstrip("-").startswith(("ap", "hf", "connect")) and len(name) > 6
+    if not may_be_typo or name.endswith(("-file", "-prefix", "-repo", "-draft", "connect")):
         return False
     return nearest(name, _SECRET_FLAGS) is not None
 
 
 def masked(text: str) -> str:
-    """One word of a line, as it may be shown. All that follows a secret's flag is dropped."""
+    """One command-line word, safe to print. Everything after a secret's flag is dropped."""
     for match in _INSIDE_A_WORD.finditer(text):
         if takes_secret(match[1]):
             return without_credentials(text[: match.end()]) + SECRET
@@ -31,14 +32,14 @@ def masked(text: str) -> str:
 
 
 def masked_words(words: Sequence[str]) -> list[str]:
-    """A flag and its values, as they may be shown."""
+    """A flag and its values, safe to print."""
     if len(words) > 1 and takes_secret(words[0]):
         return [words[0], SECRET]
     return [masked(word) for word in words]
 
 
 def without_typed_keys(message: str, words: Sequence[str]) -> str:
-    """For a message that may quote any word of the line, such as a path with a key after it."""
+    """Masks the secrets of `words` in a message that may quote them, as in a path with a key."""
     for word in words:
         for match in _INSIDE_A_WORD.finditer(word):
             if takes_secret(match[1]):

@@ -1,4 +1,4 @@
-"""Readers for the values of llama-server's flags. A ValueError says what is accepted."""
+"""Parsers for the values of llama-server's flags. Each ValueError says what is accepted."""
 
 import contextlib
 import math
@@ -14,7 +14,7 @@ DENSE_TENSORS = r"\.ffn_(up|down|gate)\."
 ALL_LAYERS = 999_999
 MANY_LAYERS = 999  # for a program that does not know the word `all`
 WHOLE_BATCH = 0  # as a value of -ub
-_MOST_LAYERS = 4096
+_MAX_LAYERS = 4096
 _NEGATIVE = re.compile(r"-0*[1-9][0-9]{0,8}")
 
 # C++ patterns have these, and Python's do not.
@@ -32,22 +32,23 @@ class Override(NamedTuple):
     buffer: str
 
 
-def whole_number(least: int, most: int = INT32_MAX) -> Callable[[str], int]:
+def whole_number(minimum: int, maximum: int = INT32_MAX) -> Callable[[str], int]:
     def read(text: str) -> int:
-        if not re.fullmatch(r"\s*[+-]?[0-9]{1,10}\s*", text) or not least <= int(text) <= most:
-            end = "up" if most == INT32_MAX else f"to {most}"
-            raise ValueError(f"a whole number from {least} {end}")
+        if not re.fullmatch(r"\s*[+-]?[0-9]{1,10}\s*", text) or not minimum <= int(text) <= maximum:
+            end = "up" if maximum == INT32_MAX else f"to {maximum}"
+            raise ValueError(f"a whole number from {minimum} {end}")
         return int(text)
 
     return read
 
 
 def count(text: str) -> int:
-    """Of something that the server turns off at zero or below."""
+    """A count that the server treats as off at zero or below."""
     return 0 if _NEGATIVE.fullmatch(text) else whole_number(0)(text)
 
 
 def drafted_by(*kinds: str) -> Callable[[str], tuple[tuple[str, int], ...]]:
+    """A parser for a number of draft tokens, which applies to each of these kinds of draft."""
     return lambda text: tuple((kind, whole_number(0, 4096)(text)) for kind in kinds)
 
 
@@ -122,7 +123,7 @@ def numbers(text: str) -> tuple[float, ...]:
 
 
 def margins(text: str) -> tuple[float, ...]:
-    """In MiB. The server takes a unit too, and ignores it."""
+    """A margin per device, in MiB. The server also accepts a unit, but ignores it."""
     with contextlib.suppress(ValueError):
         return numbers(text)
     sizes = tuple(mebibytes(part) for part in re.split(r"[,/]+", text.strip(",/")))
@@ -150,7 +151,7 @@ def endpoints(text: str) -> str:
 
 
 def paths(text: str) -> tuple[str, ...]:
-    return (text,)  # whether its commas separate files is settled where the files are opened
+    return (text,)  # the code that opens the files decides whether commas separate them
 
 
 def scaled_paths(text: str) -> tuple[str, ...]:
@@ -177,10 +178,10 @@ def overrides(text: str) -> tuple[Override, ...]:
 
 
 def first_blocks(tensors: str) -> Callable[[str], tuple[Override, ...]]:
-    """--n-cpu-moe and --n-cpu-ffn, as the override that they stand for."""
+    """A parser that turns --n-cpu-moe or --n-cpu-ffn into the equivalent -ot rule."""
 
     def read(text: str) -> tuple[Override, ...]:
-        blocks = "|".join(map(str, range(min(whole_number(0)(text), _MOST_LAYERS))))
+        blocks = "|".join(map(str, range(min(whole_number(0)(text), _MAX_LAYERS))))
         return (Override(rf"blk\.({blocks}){tensors}", "CPU"),) if blocks else ()
 
     return read

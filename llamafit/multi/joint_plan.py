@@ -84,13 +84,14 @@ class _JointPlanner:
             passed = [self._confirm_share(sharing, name, may_retry) for name in list(sharing.plans)]
             if all(passed):
                 break
-            log.debug("joint plan: a probe changed the sizes; %d more rounds allowed", rounds_left)
+            log.debug("joint plan: a probe invalidated the shares; %d rounds left", rounds_left)
         for name in self.fitting.keys() - sharing.plans.keys():
             self.left_out[name] = LeftOut(beside=sharing.count - 1)
         return JointPlan(self.pools, sharing.count, sharing.plans, self.left_out, one_more)
 
     def _add_model(self, name: str, inputs: PlanInputs) -> None:
         """Step 1: adds the model to those that share the memory, or leaves it out."""
+        # Reset the restrictions that an earlier round of sharing put on these inputs.
         may_move_weights = self.inputs_by_model[name].may_move_weights
         inputs = replace(
             inputs, longest_context=None, host_cache_bytes=None, may_move_weights=may_move_weights
@@ -100,7 +101,7 @@ class _JointPlanner:
         if not inputs.model.traits.needs_probe:
             model = plan_model_alone(inputs, self.pools)
             all_bytes = sum(self.pools.capacity[pool] for pool in self.pools.shown)
-            # Too large, whatever a probe says.
+            # No probe is needed if the file alone is larger than all the memory.
             if not model and inputs.model.size_bytes > all_bytes:
                 self._leave_out(name, LeftOut(nearest=solve(inputs)))
                 return
@@ -144,9 +145,7 @@ class _JointPlanner:
             sharing.remove(name)
         if fits and not is_worse:
             return True
-        log.debug(
-            "joint plan: after the probe, %s %s", name, "is degraded" if fits else "is too big"
-        )
+        log.debug("joint plan: once probed, %s is %s", name, "degraded" if fits else "too large")
         if may_retry:
             self._add_model(name, plan.inputs)
         return False

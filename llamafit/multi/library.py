@@ -29,7 +29,7 @@ class Listing(NamedTuple):
 
 
 def scan(job: Job, paths: Sequence[str], on_progress: Progress) -> tuple[Library, list[str]]:
-    """Finds the models under `paths`, or in the usual folders. Also returns the folders searched."""
+    """The models under `paths` or in the usual folders, and the folders that were searched."""
     if job.names_model:
         raise InputError("give folders or files as plain words here, with no -m or -hf.")
     searched = list(paths) or [str(folder) for folder in library.usual_folders(job.environment)]

@@ -103,7 +103,7 @@ def sets_that_fit(joint: JointPlan, max_models: int, max_sets: int) -> list[tupl
         this_model_first = {name: sizes_by_model[name]} | sizes_by_model
         return next(shares.largest_sets(this_model_first, capacity, max_models))
 
-    best = map(best_set, order)
+    best = (best_set(name) for name in order)
     found: dict[tuple[str, ...], None] = {}
     for group in chain(best, shares.largest_sets(sizes_by_model, capacity, max_models)):
         if len(found) == max_sets:
@@ -118,7 +118,7 @@ def render_config(
     sets: Sequence[Sequence[str]],
     comments: Iterable[str] = (),
 ) -> str:
-    """The YAML text. `commands` maps a `model_id` to the program, then each flag with its values."""
+    """The YAML text. `commands` maps a `model_id` to the program, then each flag and value."""
     lines = [f"# {printable(comment).replace(_MACRO_START, '$_{')}" for comment in comments]
     lines += [f"healthCheckTimeout: {_LOAD_LIMIT_S}", "", "models:"]
     for name, groups in commands.items():
@@ -132,7 +132,7 @@ def render_config(
 
 
 def _matrix(names: Sequence[str], sets: Sequence[Sequence[str]]) -> list[str]:
-    """The lines of the matrix. It uses short names, since a model's may have `&`, `|` or brackets."""
+    """The matrix's lines. It uses short names, since a model's may have `&`, `|` or brackets."""
     shared = [name for name in names if any(name in group for group in sets)]
     short = {name: f"m{number}" for number, name in enumerate(shared, start=1)}
     lines = ["vars:", *(f"  {short[name]}: {_quoted(name)}" for name in shared), "sets:"]
@@ -162,5 +162,5 @@ def model_id(name: str, others: Collection[str]) -> str:
 
 
 def can_hold(word: str) -> bool:
-    """Whether llama-swap keeps this word as is. It drops comments and joins lines even in quotes."""
+    """Whether llama-swap keeps this word. It drops comments and joins lines even in quotes."""
     return word.isprintable() and _MACRO_START not in word

@@ -13,7 +13,13 @@ from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, build_launch, plan_inputs
 from llamafit.launch.probing import probed_plan
 from llamafit.launch.tuned_flags import apply_tuned_flags
-from llamafit.llamacpp.arguments import Argument, SplitLine, as_typed, read_arguments, to_settings
+from llamafit.llamacpp.arguments import (
+    Argument,
+    SplitLine,
+    parse_flags,
+    read_arguments,
+    to_settings,
+)
 from llamafit.llamacpp.router import DEFAULT_MODELS_MAX, Words
 from llamafit.llamacpp.settings import BY_FLAG, ROUTER_SETTINGS, AnySetting, Settings
 from llamafit.model.companions import kind_by_header
@@ -161,7 +167,7 @@ def prepare_model(
         raise InputError("this file is a draft. Name its model, and pass this file with -md.")
     role = _role_flag(files.model.header)
     if role and may_set_role and not job.settings.embeddings:
-        job = _replace_arguments(job, [*job.arguments, *as_typed([(role,)], job.build)])
+        job = _replace_arguments(job, [*job.arguments, *parse_flags([(role,)], job.build)])
     return OpenModel(job, files, plan_inputs(job, files, _machine_for(job, parent, machine)))
 
 
@@ -196,7 +202,7 @@ def job_for_model(job: Job, own: Iterable[Words]) -> Job:
 
 
 def shared_line(job: Job) -> list[Argument]:
-    """The command-line flags that go to every model. The router keeps the last of a repeated flag."""
+    """The command-line flags for every model. The router keeps the last of a repeated flag."""
     line = job.line_arguments
     return [
         argument

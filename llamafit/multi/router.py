@@ -83,7 +83,7 @@ class RouterModels:
 def router_models(job: Job) -> RouterModels | None:
     """The models to serve. None if this command line starts no router, or one with no models."""
     names = [name for argument in job.arguments for name in argument.words[:1]]
-    if job.is_question or any(map(is_preset, names)):
+    if job.only_prints or any(map(is_preset, names)):
         return None
     if job.names_model or last_argument(job, Settings.docker_repo):
         return None
@@ -103,7 +103,7 @@ def router_models(job: Job) -> RouterModels | None:
 
 
 def plan_and_reserve_router(job: Job, models: RouterModels, on_progress: Progress) -> PlannedRouter:
-    """Plans the router and reserves its memory under this PID, which the router keeps after exec."""
+    """Plans the router, and reserves its memory under this PID, which it keeps after exec."""
     if job.options.dry_run:
         return plan_router(job, models, on_progress)
     with storage.launch_lock():

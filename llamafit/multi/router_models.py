@@ -47,7 +47,7 @@ def _is_later_shard(model: ListedModel) -> bool:
 
 
 def cached_names(job: Job) -> list[str]:
-    """The models in llama.cpp's cache. Builds use different caches, so ask the build if possible."""
+    """The models in llama.cpp's cache. Builds differ in their cache, so the build is asked."""
     if job.found.server:
         return cached_models(job.found.server, job.environment.get("LLAMA_CACHE"))
     cache = hub_files.cache_folder(job.environment)
@@ -57,7 +57,7 @@ def cached_names(job: Job) -> list[str]:
 
 
 def _resolve_cached_files(job: Job, model: ListedModel) -> ListedModel:
-    """Replaces a cached model's repository with its local files, so that the hub is not contacted."""
+    """Replaces a cached model's repository with its files, so that the hub is not contacted."""
     names_file = any(model.settings.get(setting) for setting in (Settings.model, Settings.hf_file))
     if not model.in_cache or names_file or model.settings[Settings.hf_repo][1:] != (model.name,):
         return model

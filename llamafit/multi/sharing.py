@@ -57,22 +57,19 @@ class SharedModel:
         """The minimal plan within these limits. Cached, because the search repeats many limits."""
         key = frozenset(limits.items())
         if key not in self._minimal_plans:
-            self._minimal_plans[key] = _plan_within(
-                _minimal_inputs(self.inputs), self.pools, limits
-            )
+            inputs = _minimal_inputs(self.inputs)
+            self._minimal_plans[key] = _plan_within(inputs, self.pools, limits)
         return self._minimal_plans[key]
 
     @property
     def wanted_ram_bytes(self) -> int:
         """The RAM that the model could use on top of its minimal plan."""
-        full, minimal = (
-            self.pools.pool_sizes(plan)[HOST] for plan in (self.plan_alone, self.minimal_plan)
-        )
+        full = self.pools.pool_sizes(self.plan_alone)[HOST]
+        minimal = self.pools.pool_sizes(self.minimal_plan)[HOST]
         # A long context can leave no room for the caches, so a short one may need more RAM.
         default_bytes = self.inputs.build.default_cache_ram_mib * MIB * self.inputs.generates
-        return max(
-            full - minimal, needed_bytes(self.inputs, self.minimal_plan.snapshot) + default_bytes
-        )
+        cache_bytes = needed_bytes(self.inputs, self.minimal_plan.snapshot) + default_bytes
+        return max(full - minimal, cache_bytes)
 
     @property
     def only_embeds(self) -> bool:
@@ -286,7 +283,7 @@ def _shrink_until_fits(
 
 
 def _shrink(sharing: Sharing, name: str, limits: PoolSizes) -> bool:
-    """Shrinks a model to the limits. If it cannot, shrinks it as far as it can and returns False."""
+    """Shrinks a model as close to the limits as it can. Returns whether it is within them."""
     model = sharing.models[name]
     if plan := model.minimal_plan_within(limits):
         sharing.put(name, plan)
@@ -413,9 +410,8 @@ def _improve_plan(sharing: Sharing, name: str, limits: PoolSizes) -> None:
 
 def _leaves_half_of_ram(sharing: Sharing, model: SharedModel, ram_bytes: int) -> bool:
     """Whether the model's plan alone takes at most half of the spare RAM in this share."""
-    full, minimal = (
-        sharing.pools.pool_sizes(plan)[HOST] for plan in (model.plan_alone, model.minimal_plan)
-    )
+    full = sharing.pools.pool_sizes(model.plan_alone)[HOST]
+    minimal = sharing.pools.pool_sizes(model.minimal_plan)[HOST]
     return sharing.pools.machine.ram_given or full - minimal <= (ram_bytes - minimal) // 2
 
 
