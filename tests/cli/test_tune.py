@@ -4,6 +4,7 @@ import contextlib
 import json
 import signal
 import subprocess
+from dataclasses import replace
 from types import SimpleNamespace
 
 import psutil
@@ -156,7 +157,7 @@ def test_a_winner_gives_way_to_other_work_than_it_was_timed_for(made_up):
 
     def as_if_timed_for_replies(kept):
         for key, found in kept.winners.items():
-            kept.winners[key] = found._replace(choices={"-ub": "256"}, turn=Turn(64, 2048, 0))
+            kept.winners[key] = replace(found, choices={"-ub": "256"}, turn=Turn(64, 2048, 0))
 
     profile.update(as_if_timed_for_replies)
     assert ubatch(made_up.run("flags", model, f"{flags} --turn 64:2048@0")) == 256
@@ -170,7 +171,7 @@ def test_a_winner_pins_no_weights_where_the_planner_may_not(made_up, monkeypatch
 
     def as_if_pinning_had_won(kept):
         for key, found in kept.winners.items():
-            kept.winners[key] = found._replace(choices={"--load-mode": "none"})
+            kept.winners[key] = replace(found, choices={"--load-mode": "none"})
 
     profile.update(as_if_pinning_had_won)
     assert tuned_flags(made_up.run("flags", "qwen3-32b", flags)) == ["--load-mode"]

@@ -175,7 +175,7 @@ def test_the_driver_describes_a_card_that_the_catalogue_lacks():
 
 def test_a_simulated_card_has_the_link_of_its_slot(lab):
     cards = support.on_cards("NVIDIA GeForce RTX 3090:24576:8.6:pcie=3x4")
-    code = "from llamafit.machine.nvml import read_cards; print(*read_cards()[0].link)"
+    code = "from llamafit.hardware.nvidia import read_cards; print(*read_cards()[0].link)"
     assert subprocess.check_output([*cards, sys.executable, "-c", code], text=True) == "3 4\n"
 
 

@@ -20,6 +20,7 @@ from llamafit.llamacpp import process
 from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 from llamafit.planner.decisions import solve
+from llamafit.report.warnings import warning_texts
 from llamafit.units import GIB, MIB, Size
 from tests import support
 
@@ -274,4 +275,4 @@ def test_rocm_is_held_to_what_amdgpu_has_free(system, tmp_path):
 def test_a_small_intel_igpu_is_warned_of(system, name, is_warned):
     system("linux", 32, 28)
     machine = detected(f"Vulkan0: {name} (12000 MiB, 11000 MiB free)")
-    assert any("slower than the CPU" in warning for warning in machine.warnings) == is_warned
+    assert ("slower than the CPU" in " ".join(warning_texts(machine.warnings))) == is_warned

@@ -22,7 +22,7 @@ LINES = {
 
 @pytest.mark.usefixtures("cli")
 @pytest.mark.parametrize("order", list(itertools.permutations(LINES)), ids="-".join)
-def test_a_chat_model_an_embedder_and_a_reranker_fit_in_any_order(script, settings, order):
+def test_a_chat_model_an_embedder_and_a_reranker_fit_in_any_order(script, request, order):
     options = Options(server=str(script("debian", devices=[CARD])), no_probe=True)
     plans = []
     for name in order:
@@ -30,8 +30,8 @@ def test_a_chat_model_an_embedder_and_a_reranker_fit_in_any_order(script, settin
         assert planned.plan.fits and planned.plan.fully_offloaded
         plans.append(planned.plan)
         stand_in = subprocess.Popen(["sleep", "600"])
-        settings.addfinalizer(stand_in.wait)
-        settings.addfinalizer(stand_in.kill)
+        request.addfinalizer(stand_in.wait)
+        request.addfinalizer(stand_in.kill)
         record_plan(planned.plan, planned.command, stand_in.pid)
     for index, pool in enumerate(plans[0].pools):
         assert sum(plan.pools[index].planned_bytes for plan in plans) <= pool.available_bytes

@@ -126,10 +126,10 @@ def test_any_line_is_read_or_refused(words):
         for name, *texts in line.own:
             if texts and name in BY_NAME:
                 BY_NAME[name].read(texts, name)
-        settings = to_settings(arguments := read_arguments(line, Capabilities(), {}))
+        read = to_settings(arguments := read_arguments(line, Capabilities(), {}))
         # What the server is given means the same as what was typed.
         known = [word for argument in arguments if argument.flag for word in argument.words]
-        assert repr(to_settings(support.arguments(known))) == repr(settings)
+        assert vars(to_settings(support.arguments(known))) == vars(read)
 
 
 VALUES = st.sampled_from(
@@ -140,7 +140,7 @@ SHAPING = [
     for flag in SETTINGS
     if flag.target not in MODEL_SOURCES
     for name in flag.flags[:1] + flag.off_flags[:1]
-    if "url" not in flag.target and flag.target != Settings.hf_repo_draft
+    if "url" not in flag.name and flag.target != Settings.hf_repo_draft
 ]
 
 

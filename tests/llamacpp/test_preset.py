@@ -28,7 +28,7 @@ def test_a_preset_is_read_as_the_router_reads_it():
 
 @pytest.mark.parametrize("line", ["  c = 1", "api-key hunter2", "--api-key = hunter2", "[]", "[a"])
 def test_a_bad_line_is_named_by_its_number_and_not_quoted(line):
-    with pytest.raises(InputError, match="line 2 of p.ini") as error:
+    with pytest.raises(InputError, match=r"line 2 of .*p\.ini") as error:
         support.parsed_preset(f"[a]\n{line}\n")
     assert "hunter2" not in str(error.value)
 

@@ -10,6 +10,7 @@ from llamafit.llamacpp.probe_result import ProbeResult, ProbeRow
 from llamafit.planner.confirm import confirmed
 from llamafit.planner.decisions import solve
 from llamafit.planner.warnings import warnings
+from llamafit.report.warnings import warning_text, warning_texts
 from llamafit.units import GIB
 from tests import support
 from tests.memory.test_against_server import BEFORE, family
@@ -60,7 +61,7 @@ def test_a_confirmed_plan_is_kept_when_no_later_one_holds():
 def test_probes_that_never_agree_end_in_a_warning():
     inputs = support.inputs("llama-3.1-8b", support.machine(16), "-ctk f16 -np 1")
     plan = confirmed(inputs, lambda plan: as_planned(plan, GIB))
-    assert plan.fits and not plan.measured and "did not settle" in plan.notes[0]
+    assert plan.fits and not plan.measured and "did not settle" in warning_text(plan.warnings[0])
 
 
 @pytest.mark.parametrize("card_mib", [24000, 1000])
@@ -92,4 +93,6 @@ def test_a_probe_whose_weights_lie_elsewhere_frees_no_vram():
     plan = confirmed(inputs, measure)
     assert plan.context == solve(inputs).context and not plan.measured
     assert plan.usage[HOST, "weights"] > 4 * GIB
-    assert any("4.3 GiB of weights elsewhere" in warning for warning in warnings(plan))
+    assert any(
+        "4.3 GiB of weights elsewhere" in warning for warning in warning_texts(warnings(plan))
+    )

@@ -46,17 +46,17 @@ def test_a_plan_stays_within_its_pools_and_keeps_the_pins(seed):
     argv = build_command([""], build, support.arguments(pins), chosen_arguments(plan)).argv()[1:]
     assert argv[: len(pins.split())] == pins.split()
     served = to_settings(support.arguments(argv))
-    overrides = asked.placement.overrides
-    assert served.placement.overrides[: len(overrides)] == overrides
+    overrides = asked.override_tensor
+    assert served.override_tensor[: len(overrides)] == overrides
     for setting in (
         a.setting for a in support.arguments(pins) if a.setting != Settings.override_tensor
     ):
         assert served.get(setting) == asked.get(setting)
-    cache = served.cache
-    assert (cache.context, cache.type_k, cache.type_v, cache.slots) == plan.candidate[:4]
-    assert served.host_caches == plan.limits or plan.unreserved_limits
+    cache = served.ctx_size, served.cache_type_k, served.cache_type_v, served.parallel
+    assert cache == plan.candidate[:4]
+    assert (served.ctx_checkpoints, served.cache_ram) == plan.limits or plan.unreserved_limits
     if inputs.machine.devices:
-        assert min(served.placement.gpu_layers, inputs.model.layer_count) == plan.gpu_layers
+        assert min(served.gpu_layers, inputs.model.layer_count) == plan.gpu_layers
 
 
 def memory_of(plan):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from llamafit.advice import Offer
 from llamafit.hardware import detect
 from llamafit.hardware.cpu import Cpu
 from llamafit.planner.decisions import solve
@@ -50,7 +51,7 @@ def test_an_mtp_file_beside_the_model_is_offered_and_a_broken_one_is_not(cli, tm
 
 
 @pytest.mark.parametrize(
-    ("build", "kinds"), [("cuda-7880", []), ("debian", ["mtp", "tensor-split"])]
+    ("build", "kinds"), [("cuda-7880", []), ("debian", [Offer.MTP, Offer.TENSOR_SPLIT])]
 )
 def test_only_what_the_build_has_is_offered(lab, build, kinds):
     machine = support.machine(24, 24)
