@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from benchmarks.accuracy import compare
 from tests import support
 from tests.lab.hollow import archs
 from tests.lab.hollow.blocks import Dims, Experts, State, decoder, layers
 from tests.lab.hollow.vocab import Vocab
+from tests.memory.against_probe import compare
 
 pytestmark = pytest.mark.usefixtures("lab")
 VOCAB = Vocab("gpt2", 2048, 1700, "qwen2")

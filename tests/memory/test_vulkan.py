@@ -3,7 +3,7 @@
 import pytest
 
 from tests import support
-from tests.memory.test_late import REUSE, serve
+from tests.memory.test_after_start import REUSE, serve
 from tests.support import zoo
 
 pytestmark = pytest.mark.usefixtures("lab")

@@ -21,7 +21,7 @@ from tests import support
 from tests.lab.hollow import archs
 from tests.lab.hollow.blocks import Dims, Experts
 from tests.lab.hollow.vocab import Vocab
-from tests.planner.drawn import MODELS, PINS, random_line, random_machine
+from tests.planner.random_cases import MODELS, PINS, random_line, random_machine
 
 SEEDS = int(os.environ.get("PLAN_SEEDS", "75"))  # set it higher for a longer search
 

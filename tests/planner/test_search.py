@@ -15,7 +15,7 @@ from llamafit.planner.evaluate import best_of
 from llamafit.planner.score import score
 from llamafit.planner.search import best_plan
 from llamafit.units import GIB
-from tests.planner.drawn import random_inputs
+from tests.planner.random_cases import random_inputs
 
 SEEDS = int(os.environ.get("SEARCH_SEEDS", "30"))  # set it higher for a longer search
 ROUNDING = 1 + 1e-6

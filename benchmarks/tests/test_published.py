@@ -1,13 +1,16 @@
-"""The constants in use against published runs. The benchmark gives the errors on unseen ones."""
+"""The speed formulas against published runs.
 
-import math
-import statistics
+The constants in use were fitted to these runs, so the tests take the unfitted starting values.
+`python -m benchmarks.published_speeds` gives the errors of the fit, on runs that it has not seen.
+"""
 
 import pytest
 
+from benchmarks.speeds.fitting import STARTS, as_values
 from benchmarks.speeds.runs import all_runs, points_of
-from llamafit.speed.constants import FITTED
+from llamafit.speed.constants import constants_from
 
+UNFITTED = constants_from(as_values([0] * len(STARTS)))
 RUNS = {run["id"]: run for run in all_runs()}
 
 
@@ -15,18 +18,11 @@ def point(run_id, phase):
     return next(point for point in points_of(RUNS[run_id]) if point.phase == phase)
 
 
-@pytest.mark.parametrize(("phase", "aim"), [("generation", 0.12), ("prompt", 0.25)])
-def test_the_median_error_is_within_the_aim(phase, aim):
-    points = [point for run in RUNS.values() for point in points_of(run) if point.phase == phase]
-    errors = [abs(math.expm1(point.log_error(FITTED))) for point in points]
-    assert len(errors) > 200 and statistics.median(errors) < aim
-
-
 @pytest.mark.parametrize(
     ("before", "after", "phase"),
     [
         pytest.param("ub-3090-oss120-2", "ub-3090-oss120-3", "prompt", id="-ub, experts in RAM"),
-        pytest.param("ub-7600-q35-1", "ub-7600-q35-3", "prompt", id="-ub, pinned"),
+        pytest.param("ub-7600-q35-1", "ub-7600-q35-3", "prompt", id="-ub, pinned RAM"),
         pytest.param("small-ub-4090-l8-6", "small-ub-4090-l8-4", "prompt", id="-ub 128, dense"),
         pytest.param(
             "small-ub-3090-gemma4-6",
@@ -46,5 +42,5 @@ def test_the_median_error_is_within_the_aim(phase, aim):
 )
 def test_a_setting_changes_the_speed_as_published(before, after, phase):
     before, after = point(before, phase), point(after, phase)
-    estimated = after.estimated_tps(FITTED) / before.estimated_tps(FITTED)
+    estimated = after.estimated_tps(UNFITTED) / before.estimated_tps(UNFITTED)
     assert estimated == pytest.approx(after.published_tps / before.published_tps, rel=0.17)
