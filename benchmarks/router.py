@@ -22,6 +22,7 @@ import psutil
 
 from benchmarks.startup import BIG_CARD, explain, ratio, to_exit
 from llamafit.hardware.ram import private_bytes
+from llamafit.llamacpp.help_text import parse_help
 from llamafit.units import MIB
 from tests import support
 from tests.lab.gauntlet import tokens
@@ -117,7 +118,7 @@ def planned_arguments(build, line):
 
 def settings_of(argv, build):
     """What the planner is told by a command, apart from its address."""
-    arguments = support.arguments(argv[1:], support.capabilities(build))
+    arguments = support.arguments(argv[1:], parse_help(support.help_text(build)))
     planned = (a for a in arguments if a.key and a.key not in ("exposure", "alias"))
     # RAM that is free moves between two runs, and these with it.
     return {a.key: a.value for a in planned if not a.key.startswith("host_caches")}

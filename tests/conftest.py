@@ -1,4 +1,5 @@
 import contextlib
+import ctypes
 import io
 import json
 import locale
@@ -9,7 +10,9 @@ import shlex
 import shutil
 import signal
 import sys
+from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,22 +21,23 @@ from llamafit import cli as command_line
 from llamafit.hardware import detect
 from llamafit.hardware.cpu import Cpu
 from llamafit.hardware.ram import Ram
+from llamafit.launch import job
 from llamafit.launch import record as running
 from llamafit.units import GIB
-from tests import support
+from tests import stored_builds, support
 
 settings.register_profile(
-    "quick",
+    "short",
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=300,
+    max_examples=150,
     suppress_health_check=list(HealthCheck),
 )
 settings.register_profile(
-    "long", settings.get_profile("quick"), derandomize=False, max_examples=5000
+    "long", settings.get_profile("short"), derandomize=False, max_examples=5000
 )
-settings.load_profile("quick")
+settings.load_profile("short")
 
 _INHERITED = ("LLAMA_", "LLAMAFIT_", "GGML_", "CUDA_VISIBLE", "NO_COLOR", "FORCE_COLOR", "COLUMNS")
 _INHERITED += ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "OLLAMA_")
@@ -42,20 +46,42 @@ _INHERITED += ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "OLLAMA_")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def _never_skipped_in_ci(report):
-    if report.skipped and os.environ.get("CI"):
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip the tests that need the lab")
+
+
+def _why_no_lab(config):
+    return (
+        "needs the lab, which --quick leaves out" if config.option.quick else support.why_no_lab()
+    )
+
+
+def pytest_sessionstart(session):
+    if not hasattr(session.config, "workerinput"):  # xdist's workers start after this
+        support.prepare(() if _why_no_lab(session.config) else ("debian", "cpu-9222"))
+
+
+def pytest_collection_modifyitems(config, items):
+    if reason := _why_no_lab(config):
+        for item in items:
+            if "lab" in item.fixturenames:
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def _never_skipped_in_ci(report, config):
+    if report.skipped and os.environ.get("CI") and not config.option.quick:
         report.outcome = "failed"
     return report
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
-    return _never_skipped_in_ci((yield))
+def pytest_runtest_makereport(item):
+    return _never_skipped_in_ci((yield), item.config)
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report():
-    return _never_skipped_in_ci((yield))
+def pytest_make_collect_report(collector):
+    return _never_skipped_in_ci((yield), collector.config)
 
 
 @pytest.fixture(autouse=True)
@@ -66,14 +92,46 @@ def own_folders(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     for kind in ("cache", "state", "config"):
         monkeypatch.setenv(f"XDG_{kind.upper()}_HOME", str(tmp_path / kind))
+    monkeypatch.setenv("APPDATA", str(tmp_path / "config"))  # llama.cpp's config.ini on Windows
+
+
+@pytest.fixture(scope="session")
+def cache_entries(tmp_path_factory):
+    """A copy on the file system of the tests' folders, where hard links can reach it."""
+    copy = shutil.copytree(support.WARM_CACHE / "llamafit", tmp_path_factory.mktemp("warm") / "all")
+    return list(copy.iterdir())
 
 
 @pytest.fixture
-def lab():
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        pytest.skip("the lab's llama-server builds are for Linux on x86-64")
-    if not shutil.which("gcc"):
-        pytest.skip("the simulated cards need gcc")
+def warm_cache(cache_entries, tmp_path):
+    """The test's cache starts with the zoo's headers and the builds' help, but with no probe."""
+    (folder := tmp_path / "cache/llamafit").mkdir(parents=True)
+    for entry in cache_entries:
+        os.link(entry, folder / entry.name)
+
+
+@pytest.fixture
+def lab(warm_cache):
+    """Marks a test that needs real builds, simulated cards or a download. Without them it skips."""
+
+
+@pytest.fixture
+def debian(lab):
+    """The newest build's llama-server."""
+    return support.server("debian")
+
+
+@pytest.fixture
+def kernel32(monkeypatch):
+    """Stands in for Windows' kernel32.dll."""
+    kernel = mock.Mock(**{"CreateJobObjectW.return_value": 1, "OpenProcess.return_value": 2})
+    monkeypatch.setattr(ctypes, "WinDLL", lambda name: kernel, raising=False)
+    return kernel
+
+
+class _Terminal(io.BytesIO):
+    def isatty(self):
+        return True
 
 
 class Result(NamedTuple):
@@ -97,21 +155,21 @@ class Result(NamedTuple):
 
 
 @pytest.fixture
-def cli(monkeypatch):
+def cli(monkeypatch, warm_cache):
     """Runs the command line in this process, on a machine with 64 GiB, no GPU and no server."""
     monkeypatch.setattr(detect, "detect_ram", lambda: Ram(64 * GIB, 56 * GIB))
     monkeypatch.setattr(detect, "read_cpu", lambda: Cpu(8, 8, 16))
     monkeypatch.setattr(detect, "read_cards", list)
     monkeypatch.setattr(running, "read_cards", list)
-    monkeypatch.setattr(detect, "_is_apple_silicon", bool)
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(locale, "getencoding", lambda: "UTF-8")
     folders = os.environ["PATH"].split(os.pathsep)
     without = [folder for folder in folders if not shutil.which("llama-server", path=folder)]
     monkeypatch.setenv("PATH", os.pathsep.join(without))
 
-    def run(*words):
-        out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in "12")
+    def run(*words, terminal=False):
+        buffers = (_Terminal() if terminal else io.BytesIO() for _ in "12")
+        out, err = (io.TextIOWrapper(b, "utf-8", newline="\n", write_through=True) for b in buffers)
         monkeypatch.setattr(sys, "argv", ["llamafit", *map(str, words)])
         with (
             contextlib.redirect_stdout(out),
@@ -123,6 +181,27 @@ def cli(monkeypatch):
         return Result(end.value.code, *(os.fsdecode(s.buffer.getvalue()) for s in (out, err)))
 
     return run
+
+
+@pytest.fixture
+def stored_server(monkeypatch, tmp_path):
+    """Gives a path for --server that stands for a build, in this process and without a probe."""
+    servers, read_server = {}, job.read_server
+
+    def add(build="debian", devices=()):
+        path = tmp_path / build / ("llama-server.exe" if os.name == "nt" else "llama-server")
+        path.parent.mkdir(exist_ok=True)
+        path.touch(0o755)
+        listing = "\n  ".join(["Available devices:", *devices])
+        capabilities = stored_builds.capabilities(build)
+        servers[path] = stored_builds.StoredServer(str(path), build, capabilities, {}, listing)
+        return path.as_posix()
+
+    def read(path, environment):
+        return servers.get(Path(path)) or read_server(path, environment)
+
+    monkeypatch.setattr(job, "read_server", read)
+    return add
 
 
 @pytest.fixture

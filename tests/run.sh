@@ -1,11 +1,23 @@
 #!/usr/bin/env bash
-# Sets up .venv and the lab, then runs the tests. Arguments go to pytest.
+# Usage: tests/run.sh [--quick] [arguments for pytest]
+# Sets up .venv and the lab, then runs the tests.
+# --quick needs only Python: it skips the lab, and the tests that start a real llama.cpp.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-if ! cmp -s pyproject.toml .venv/installed.toml; then
-  "${PYTHON:-python3}" -m venv .venv
-  .venv/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
-  cp pyproject.toml .venv/installed.toml
+unset PYTHONDONTWRITEBYTECODE # or each of hundreds of starts compiles llamafit again
+
+extra=dev
+for word in "$@"; do [[ $word != --quick ]] || extra="test"; done
+
+scripts=.venv/bin default_python=python3
+case $(uname -s) in MINGW* | MSYS*) scripts=.venv/Scripts default_python=python ;; esac
+
+is_installed() { cmp -s pyproject.toml ".venv/installed-$1.toml"; }
+if ! is_installed dev && ! is_installed $extra; then
+  "${PYTHON:-$default_python}" -m venv .venv
+  $scripts/python -m pip install --quiet --disable-pip-version-check --no-compile \
+    --editable ".[$extra]"
+  cp pyproject.toml .venv/installed-$extra.toml
 fi
-PYTHON=$PWD/.venv/bin/python tests/lab/setup >/dev/null
-exec .venv/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
+[[ $extra == test ]] || PYTHON=$PWD/$scripts/python tests/lab/setup >/dev/null
+exec $scripts/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"

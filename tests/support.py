@@ -4,6 +4,8 @@ import contextlib
 import functools
 import json
 import os
+import platform
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,39 +14,91 @@ import tempfile
 import time
 import urllib.request
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
 from llamafit.hardware.machine import Device, Machine
 from llamafit.llamacpp.arguments import read_arguments, split_line, to_settings
+from llamafit.llamacpp.build import read_server
 from llamafit.llamacpp.capabilities import Capabilities
-from llamafit.llamacpp.help_text import parse_help
 from llamafit.llamacpp.presets import read_preset
-from llamafit.model.files import read_parts
+from llamafit.model.files import read_local, shard_names
 from llamafit.model.shape import read_model
+from llamafit.model.types import type_tables
 from llamafit.planner.inputs import PlanInputs
 from llamafit.units import GIB
 
 ROOT = Path(__file__).resolve().parent.parent
 LAB = Path(os.environ.get("LLAMAFIT_LAB") or Path.home() / ".cache/llamafit-lab")
 ZOO = LAB / "zoo"
+WARM_CACHE = LAB / "cache"
 SIMGPU = ROOT / "tests/lab/simgpu/simgpu"
 LLAMAFIT = [sys.executable, "-m", "llamafit"]
 BUILDS = ("cpu-6441", "cpu-7423", "cuda-7880", "cpu-8646", "cpu-9222")
 RTX_3060 = "RTX 3060:12288:8.6:late=256:used=400"
+_PRIVILEGE_NOT_HELD = 1314
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 os.environ.setdefault("SIMGPU_CACHE", str(LAB / "simgpu"))
 
 
+def not_on_windows(reason):
+    return pytest.mark.skipif(sys.platform == "win32", reason=f"Windows: {reason}")
+
+
 def zoo(name):
-    return str(ZOO / f"{name}.gguf")
+    """With forward slashes on Windows too, so that `shlex.split` leaves it whole."""
+    return (ZOO / f"{name}.gguf").as_posix()
+
+
+def why_no_lab():
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        return "the lab's llama.cpp builds are for Linux on x86-64"
+    if not all((LAB / build / ".complete").exists() for build in BUILDS):
+        return "needs the lab's llama.cpp builds, which tests/run.sh sets up"
+    return None if shutil.which("gcc") else "the simulated cards need gcc"
+
+
+def prepare(builds=()):
+    """Write the zoo if it is out of date, and cache its headers and the help of these builds."""
+    argv = [sys.executable, ROOT / "tests/lab/zoo.py", "--update", ZOO]
+    if subprocess.check_output(argv):  # it names the files that it writes
+        shutil.rmtree(WARM_CACHE, ignore_errors=True)
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(WARM_CACHE)):
+        type_tables()
+        for path in ZOO.glob("*.gguf"):
+            read_local(shard_names(path.as_posix())[0])
+        for build in builds:
+            if (LAB / build / ".complete").exists():
+                read_server(server(build), os.environ)
+
+
+def _header(path):
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(WARM_CACHE)):
+        return read_local(path).header
+
+
+def link(path, target):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        path.symlink_to(target, target_is_directory=os.path.isdir(target))
+    except OSError as error:
+        if getattr(error, "winerror", None) == _PRIVILEGE_NOT_HELD:
+            pytest.skip("Windows: symbolic links need Developer Mode or an administrator")
+        raise
+    return path
+
+
+def number_of(build):
+    """Of a conda build, which prints another number itself."""
+    return int(build.partition("-")[2])
 
 
 def server(build):
     if build.startswith("debian") and not (LAB / build / ".complete").exists():
-        pytest.skip("the lab's newest build needs Debian's apt", allow_module_level=True)
+        pytest.skip("the lab's newest build needs Debian's apt")
     return str(LAB / build / "bin/llama-server")
 
 
@@ -58,8 +112,10 @@ def joining(ledger):
     return [sys.executable, str(SIMGPU), "--join", str(ledger), "--"]
 
 
-def run(*words, before=(), **options):
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+def run(*words, before=(), variables=None, **options):
+    """Runs llamafit as a process, with `variables` added to the environment."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    options = pipes | {"env": os.environ | (variables or {})} | options
     return subprocess.run([*before, *LLAMAFIT, *map(str, words)], timeout=300, **options)
 
 
@@ -121,7 +177,7 @@ def serving(argv, folder, port=None, **options):
 
 @functools.cache
 def model(name):
-    return read_model(name, read_parts(zoo(name)))
+    return read_model(name, _header(zoo(name)))
 
 
 def machine(*cards_gib, ram_gib=64, **more):
@@ -134,10 +190,9 @@ def machine(*cards_gib, ram_gib=64, **more):
 
 
 @functools.cache
-def capabilities(build):
-    """Those of one of the lab's builds."""
+def help_text(build):
     command = [*on_cards(RTX_3060), server(build), "--help"]
-    return parse_help(subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL))
+    return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
 
 
 def arguments(line, build=None):
@@ -163,8 +218,8 @@ def has_ended(process):
 def expected_screen(name, shown):
     path = ROOT / f"tests/data/screens/{name}.txt"
     if os.environ.get("UPDATE_SCREENS"):
-        path.write_text(shown)
-    return path.read_text()
+        path.write_text(shown, "utf-8")
+    return path.read_text("utf-8")
 
 
 class Lister:

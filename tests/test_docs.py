@@ -27,7 +27,7 @@ from tests.support import ROOT
 
 
 def page(name):
-    return (ROOT / name).read_text()
+    return (ROOT / name).read_text("utf-8")
 
 
 def first_column(text):
@@ -54,7 +54,7 @@ def keys_in(value):
 
 def test_the_json_page_has_exactly_the_fields(cli, tmp_path):
     model = support.zoo("llama-3.1-8b")
-    (tmp_path / "tiny.gguf").symlink_to(support.zoo("tiny-dense"))
+    support.link(tmp_path / "tiny.gguf", support.zoo("tiny-dense"))
     plan = solve(support.inputs("tiny-dense", support.machine()))
     unlisted = {"machine_file": None, "evidence": {"detail": ""}}
     row = TunedRow("", {}, 0, Timing(Turn(), 1, 1), None, 0, None)
@@ -91,5 +91,5 @@ def test_the_version(cli):
     "path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
 )
 def test_links_lead_somewhere(path):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", path.read_text())
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", path.read_text("utf-8"))
     assert [target for target in targets if not (path.parent / target).exists()] == []

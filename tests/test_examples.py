@@ -46,37 +46,27 @@ def test_the_quickstart_answers_and_stops(cli, tmp_path, monkeypatch):
     assert report["held"] and report["untested"] == []
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_outside_the_checkout_serves(tmp_path, source):
-    def run(*words):
-        subprocess.run(words, check=True, cwd=tmp_path, capture_output=True)
+def test_an_install_from_git_serves_outside_the_checkout(tmp_path):
+    """pip builds a wheel of what is committed. The quickstart's test installs the dependencies."""
+
+    def run(*words, **options):
+        return subprocess.check_output(words, cwd=tmp_path, text=True, **options)
 
     shutil.copytree(ROOT / "llamafit", tmp_path / "repo/llamafit")
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, tmp_path / "repo")
-    if source == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "./repo")
-        (target,) = tmp_path.glob("*.whl")
-    else:
-        git = "git", "-C", "repo", "-c", "user.name=test", "-c", "user.email=test@example.invalid"
-        for words in (["init"], ["add", "."], ["commit", "-m", "Test"]):
-            run(*git, *words)
-        target = f"git+file://{tmp_path}/repo"
-    run(sys.executable, "-m", "venv", "--without-pip", "venv")
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        "venv/bin/python",
-        "install",
-        "--no-compile",
-        target,
-    )
-    argv = [tmp_path / "venv/bin/llamafit", "serve", zoo("tiny-dense"), "-c", "1k"]
-    with support.serving(
-        [*argv, "--server", support.server("cpu-9222")], tmp_path, cwd="/"
-    ) as served:
+    git = "git", "-C", "repo", "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for words in (["init"], ["add", "."], ["commit", "-m", "Test"]):
+        run(*git, *words)
+    pip = sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", "site"
+    run(*pip, f"git+file://{tmp_path}/repo")
+
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    where = run(sys.executable, "-c", "import llamafit; print(llamafit.__file__)", env=environment)
+    assert Path(where).is_relative_to(tmp_path / "site")
+    argv = [tmp_path / "site/bin/llamafit", "serve", zoo("tiny-dense"), "-c", "1k"]
+    argv += ["--server", support.server("cpu-9222")]
+    with support.serving(argv, tmp_path, cwd="/", env=environment) as served:
         assert served.answers()
 
 

@@ -24,7 +24,7 @@ from tests.lab.hollow.vocab import Vocab
 from tests.stand_in_hub import Hub
 from tests.support import ROOT, zoo
 
-pytestmark = pytest.mark.usefixtures("lab")
+pytestmark = pytest.mark.usefixtures("debian")
 
 REAL = ["sh", "bash", "env", "cat", "mkdir", "ln", "cp", "rm", "head", "tail", "sort", "xargs"]
 # They need a network or an image, or have tests of their own.
@@ -35,7 +35,7 @@ STARTERS = ["llama-server", "llama-bench", "llama-cli", "llama-swap"]
 
 def recipes():
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
-        blocks = re.findall(r"^ *```(?:sh|bash)\n(.*?)^ *```", page.read_text(), re.M | re.S)
+        blocks = re.findall(r"^ *```(?:sh|bash)\n(.*?)^ *```", page.read_text("utf-8"), re.M | re.S)
         for index, block in enumerate(blocks, 1):
             runs_llamafit = re.search(r"^(?:[^#\n]*[ (/])?llamafit[ )]", block, re.M)
             if runs_llamafit and not block.startswith("docker"):

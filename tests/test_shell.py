@@ -1,5 +1,6 @@
 """Printed commands. tests/lab/windows/check.py pastes such lines into cmd itself."""
 
+import importlib.util
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ import pytest
 
 from llamafit import shell
 from llamafit.shell import ShellCommand
+from tests import support
 
 PROGRAM = r"C:\Program Files\llama-server.exe"
 
@@ -37,7 +39,12 @@ def test_variables_are_changed_in_each_shells_own_way():
     command = ShellCommand(["llama-server"], {"A": None, "B": "x y"})
     assert command.line(shell="cmd") == 'set "A=" & set "B=x y" & llama-server'
     assert command.line(shell="pwsh") == "$env:A = $null; $env:B = 'x y'; llama-server"
-    line = command._replace(words=["sh", "-c", 'echo "${A-unset} $B"']).line(shell="posix")
+
+
+@support.not_on_windows("there is no sh")
+def test_a_posix_shell_changes_the_variables():
+    command = ShellCommand(["sh", "-c", 'echo "${A-unset} $B"'], {"A": None, "B": "x y"})
+    line = command.line(shell="posix")
     assert subprocess.check_output(f"A=1 {line}", shell=True) == b"unset x y\n"
 
 
@@ -56,8 +63,18 @@ def test_the_nearest_shell_counts(monkeypatch, names, expected):
             raise psutil.NoSuchProcess(pid)
         return SimpleNamespace(ppid=lambda: pid + 1, name=lambda: names[pid])
 
+    fresh = importlib.util.module_from_spec(shell.__spec__)  # a process looks only once
+    shell.__spec__.loader.exec_module(fresh)
     with monkeypatch.context() as patch:
         patch.setattr(psutil, "Process", process)
         patch.setattr(sys, "platform", "win32")
-        patch.setattr(shell, "_windows_shell", shell._windows_shell.__wrapped__)
-        assert shell.current_shell() == expected
+        assert fresh.current_shell() == expected
+
+
+@support.not_on_windows("there may be no bash")
+@pytest.mark.parametrize("ascii_only", [False, True])
+def test_a_shell_reads_back_the_same_words(ascii_only):
+    words = ["a b", "it's", '"$(id)"', "[é]*", "new\nline", "\x1b[31m", "back\\slash", ""]
+    line = ShellCommand(["printf", "%s\\0", *words]).line(ascii_only)
+    assert line.isprintable() and (line.isascii() or not ascii_only)
+    assert subprocess.check_output(["bash", "-c", line]).decode().split("\0")[:-1] == words

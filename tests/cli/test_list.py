@@ -15,19 +15,15 @@ from tests import support
 from tests.lab.hollow import archs
 from tests.lab.hollow.blocks import Dims
 from tests.lab.hollow.vocab import Vocab
-from tests.support import zoo
+from tests.support import link, zoo
 
 PRETEND = "--gpu", "3090", "--ram", "32G"
 
 
-def link(path, target):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.symlink_to(target)
-
-
 @pytest.fixture
 def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
     return tmp_path
@@ -143,12 +139,12 @@ def test_a_long_name_has_a_line_to_itself_on_a_terminal(cli, home, monkeypatch):
 
 def test_progress_shows_only_after_a_second(cli, home, monkeypatch):
     link(home / "models/tiny.gguf", zoo("tiny-dense"))
-    monkeypatch.setattr(delayed_progress, "_is_watched", lambda: True)
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setattr(delayed_progress, "PATIENCE_S", 1000)
-    assert cli("list", home / "models", *PRETEND).err == ""
+    assert cli("list", home / "models", *PRETEND, terminal=True).err == ""
     monkeypatch.setattr(delayed_progress, "PATIENCE_S", 0)
-    assert "Planning tiny" in cli("list", home / "models", *PRETEND).err
+    assert "Planning tiny" in cli("list", home / "models", *PRETEND, terminal=True).err
+    assert cli("list", home / "models", *PRETEND).err == ""
 
 
 def test_the_routers_config(cli, home, monkeypatch):

@@ -1,4 +1,4 @@
-"""What a new user runs into: slips, busy ports, odd terminals, and keys in the wrong place."""
+"""What a new user runs into: typing mistakes, busy ports, odd terminals, and keys in the wrong place."""
 
 import json
 import os
@@ -8,10 +8,11 @@ import sys
 import threading
 from pathlib import Path
 
+import filelock
 import psutil
 import pytest
 
-from llamafit import storage as store
+from llamafit import storage
 from llamafit.errors import LlamafitError
 from llamafit.hardware import exit_cause, reservations
 from llamafit.launch import input_checks as slow_patterns
@@ -23,11 +24,6 @@ from tests.support import zoo
 
 TINY = zoo("tiny-dense")
 KEY = "hunter2"
-
-
-@pytest.fixture
-def server(lab):
-    return support.server("debian")
 
 
 @pytest.fixture
@@ -65,22 +61,22 @@ def test_a_mistyped_flag_gets_the_nearest_with_no_server(cli, words, meant):
     assert cli("explain", TINY, *words).is_error(2, f"Did you mean {meant}?")
 
 
-def test_a_mistyped_flag_is_refused_only_if_the_server_refuses_it(cli, server, script):
+def test_a_mistyped_flag_is_refused_only_if_the_server_refuses_it(cli, debian, script):
     line = "flags", TINY, "--no-probe", "--ctx", "16k"
-    assert cli(*line, "--server", server).is_error(2, "Did you mean --ctx-size?")
-    assert "--ctx\n16k\n" in cli(*line, "--server", server, "--force").out
+    assert cli(*line, "--server", debian).is_error(2, "Did you mean --ctx-size?")
+    assert "--ctx\n16k\n" in cli(*line, "--server", debian, "--force").out
     lenient = script()
     lenient.write_text(lenient.read_text().replace("case", '[ "$1" = --ctx ] && exit\ncase', 1))
     assert "--ctx\n16k\n" in cli(*line, "--server", lenient).out
 
 
 @pytest.mark.parametrize("words", [["--draft-min", "1"], ["-fmoe"], ["--run-time-repack"]])
-def test_a_flag_of_another_build_or_of_a_fork_is_no_slip(cli, words):
+def test_a_flag_of_another_build_or_of_a_fork_is_no_mistake(cli, words):
     assert cli("explain", TINY, "--quiet", *words).status == 0
 
 
-def test_the_usual_flags_include_the_newest_builds(server):
-    assert read_server(server, {}).capabilities.arities.keys() <= typos.usual_names()
+def test_the_usual_flags_include_the_newest_builds(debian):
+    assert read_server(debian, {}).capabilities.arities.keys() <= typos.usual_names()
 
 
 @pytest.mark.parametrize(
@@ -139,8 +135,10 @@ def test_a_port_that_would_wrap_around_is_not_dialled(cli, monkeypatch):
             listener.accept()
 
 
-def test_a_busy_port_is_found_before_the_model_is_looked_at(cli, server, busy_port, monkeypatch):
-    line = "serve", "absent.gguf", "--server", server
+def test_a_busy_port_is_found_before_the_model_is_looked_at(
+    cli, stored_server, busy_port, monkeypatch
+):
+    line = "serve", "absent.gguf", "--server", stored_server()
     assert cli(*line, "--port", busy_port).is_error(1, f"port {busy_port}", f"PID {os.getpid()}")
     assert cli(*line, "--port", busy_port + 65536).is_error(2, "--port", "65535")
     for words in (["--dry-run"], ["--reuse-port"], ["--host", "server.sock"]):
@@ -150,35 +148,37 @@ def test_a_busy_port_is_found_before_the_model_is_looked_at(cli, server, busy_po
     assert cli(*line, "--port", support.free_port()).is_error(2, "absent.gguf")
 
 
-def test_the_default_port_is_the_builds(server):
-    builds = server, support.server("cpu-9222")
+def test_the_default_port_is_the_builds(debian):
+    builds = debian, support.server("cpu-9222")
     assert [read_server(path, {}).capabilities.default_port for path in builds] == [9931, 8080]
 
 
 def test_a_wait_for_the_lock_is_announced_and_never_ends_unlocked(monkeypatch, caplog):
-    monkeypatch.setattr(store, "_LOCK_SILENCE_S", 0.01)
-    entered = threading.Event()
+    entered, acquire, time_share = threading.Event(), filelock.FileLock.acquire, 0.05
+    monkeypatch.setattr(
+        filelock.FileLock, "acquire", lambda lock, timeout: acquire(lock, timeout * time_share)
+    )
 
     def launch():
-        with store.launch_lock():
+        with storage.launch_lock():
             entered.set()
 
-    with store.launch_lock():
+    with storage.launch_lock():
         (second := threading.Thread(target=launch)).start()
         support.wait_for(lambda: f"Waiting for another llamafit (PID {os.getpid()})" in caplog.text)
         assert not entered.is_set()
     second.join()
     assert entered.is_set()
 
-    monkeypatch.setattr(store, "_LOCK_WAIT_S", 0)
-    with store.launch_lock(), pytest.raises(LlamafitError, match="one at a time"):
+    time_share = 0
+    with storage.launch_lock(), pytest.raises(LlamafitError, match="one at a time"):
         launch()
 
 
 def write_record(**changes):
     record = json.loads((support.ROOT / "tests/data/launch-0.1.0.json").read_text())
-    record["promises"][0] |= changes.pop("promise", {})
-    store.write_json(store.folder("state") / "launch-1-1.json", record | changes)
+    record["promises"][0] |= changes.pop("reservation", {})
+    storage.write_json(storage.folder("state") / "launch-1-1.json", record | changes)
 
 
 @pytest.mark.parametrize("number", [10**400, -(10**400), 1e308, float("inf"), float("nan")])
@@ -189,7 +189,7 @@ def test_a_huge_number_in_a_record_does_no_harm(cli, field, number):
     parent = psutil.Process().parent()
     changes = {"pid": parent.pid, "process_start": reservations.process_start(parent)}
     if field.endswith("_bytes"):
-        changes["promise"] = {field: number}
+        changes["reservation"] = {field: number}
     elif field == "kill_counts":
         changes |= {"pid": 0, field: {"machine": 0, "cgroup_limit_bytes": number}}
     else:
@@ -220,12 +220,12 @@ def test_a_server_that_its_cgroup_killed(cli, tmp_path):
 
 
 @pytest.fixture
-def link(server, tmp_path, monkeypatch):
+def link(debian, tmp_path, monkeypatch):
     """llamafit under the server's name, ahead of the real one on PATH."""
     path = tmp_path / "bin/llama-server"
     path.parent.mkdir()
     path.symlink_to(Path(sys.executable).with_name("llamafit"))
-    folders = [path.parent, Path(server).parent, os.environ["PATH"]]
+    folders = [path.parent, Path(debian).parent, os.environ["PATH"]]
     monkeypatch.setenv("PATH", os.pathsep.join(map(str, folders)))
     return path
 
@@ -239,14 +239,15 @@ def test_a_link_named_llama_server_plans_and_explain_shows_its_address(cli, link
         assert f"at http://127.0.0.1:{served.port}" in cli("explain").out
 
 
-def test_the_link_leaves_to_the_server_what_it_cannot_plan(link, server):
+def test_the_link_leaves_to_the_server_what_it_cannot_plan(link, debian):
     def run(*words):
         return subprocess.run([link, *words], capture_output=True, text=True, check=True)
 
     assert "--ctx-size" in run("--help").stdout
-    assert run("--gpt-oss-20b-default", "--dry-run").stdout == f"{server} --gpt-oss-20b-default\n"
+    assert run("--gpt-oss-20b-default", "--dry-run").stdout == f"{debian} --gpt-oss-20b-default\n"
 
 
+@support.not_on_windows("the script is for sh")
 def test_a_script_that_leads_back_to_llamafit_is_no_server(cli, tmp_path):
     script = tmp_path / "llama-server"
     script.write_text(f'#!/bin/sh\nexec {sys.executable} -m llamafit serve --server "$0" "$@"\n')

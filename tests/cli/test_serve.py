@@ -1,5 +1,6 @@
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -10,8 +11,8 @@ from llamafit import storage
 from tests import support
 from tests.support import LLAMAFIT, zoo
 
-pytestmark = pytest.mark.usefixtures("lab")
-TINY = [zoo("tiny-dense"), "-c", "1k", "--server", support.server("debian")]
+pytestmark = pytest.mark.usefixtures("debian")
+TINY = [zoo("tiny-dense"), "-c", "1k", "--server", support.LAB / "debian/bin/llama-server"]
 SERVE = [*LLAMAFIT, "serve", *TINY]
 
 
@@ -57,6 +58,7 @@ def test_a_poor_environment_never_stops_a_launch(tmp_path, environment):
 
 def test_a_full_disk_leaves_no_scraps(tmp_path):
     full = ["bash", "-c", 'trap "" XFSZ; ulimit -f 0; exec "$@"', "-"]
+    shutil.rmtree(tmp_path / "cache")
     assert support.run("flags", *TINY, before=full).returncode == 0
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 

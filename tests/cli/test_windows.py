@@ -4,6 +4,7 @@ import errno
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -21,8 +22,9 @@ def models(tmp_path, monkeypatch):
     folder = tmp_path / "models [new]"
     folder.mkdir()
     for name in ("tiny-dense", "tiny-moe"):
-        (folder / f"{name}.gguf").symlink_to(zoo(name))
-    monkeypatch.setenv("HOME", str(tmp_path))
+        support.link(folder / f"{name}.gguf", zoo(name))
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
     return folder
 
 
@@ -78,12 +80,19 @@ def test_a_failure_leaves_the_old_output(cli, models, tmp_path):
     too_small = *PRETEND, "--ram", "1M", "--vram", "1M"
     refused = cli("config", "router", models, *too_small, "--json", "--output", path)
     assert refused.status == 3 and refused.json["config"] is None
+    assert path.read_text() == "mine"
+
+
+@support.not_on_windows("there is no ulimit")
+def test_a_full_disk_leaves_the_old_output(tmp_path):
+    (path := tmp_path / "kept.ini").write_text("mine")
     no_room = ["sh", "-c", 'ulimit -f 0; exec "$@"', "sh"]
     full = support.run("devices", *PRETEND, "--output", path, before=no_room)
     assert full.returncode == 2 and "cannot write" in full.stderr
     assert path.read_text() == "mine" and not list(tmp_path.glob("*.partial"))
 
 
+@support.not_on_windows("files have no such mode")
 def test_output_keeps_a_link_and_the_mode(cli, tmp_path):
     (path := tmp_path / "real.json").touch(0o600)
     (link := tmp_path / "link.json").symlink_to(path)
@@ -106,7 +115,7 @@ def test_the_current_folder_comes_last(tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(sys, "platform", "win32")
             found = build.find_server(given, {"PATH": str(tmp_path / path)})
-        return found.removeprefix(f"{tmp_path}/").removesuffix("/llama-server.exe")
+        return Path(found).parent.name
 
     assert folder_of(str(tmp_path / "named"), "on path") == "named"
     assert folder_of(None, "on path") == "on path"

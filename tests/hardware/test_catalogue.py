@@ -107,7 +107,7 @@ def test_a_device_that_is_not_known_is_not_guessed(description):
 
 
 def test_every_row_is_whole_and_answers_to_each_of_its_names():
-    sources = tomllib.loads(catalogue.FILE.read_text())["sources"]
+    sources = tomllib.loads(catalogue.FILE.read_text("utf-8"))["sources"]
     for row in catalogue.everything():
         assert set(row.backends) <= BACKENDS.keys() and row.source in sources, row
         assert (row.capability is not None) == (row.backend == "CUDA"), row

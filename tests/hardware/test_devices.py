@@ -1,6 +1,7 @@
 """Machines as they really are. The listings are in the form that real builds print."""
 
 import json
+import platform
 import sys
 from dataclasses import replace
 
@@ -77,8 +78,10 @@ def test_a_cpu_only_build_on_a_machine_with_a_gpu(detected):
     assert "CPU-only build" in warning_text(detected(BLAS, cards=[CARD]).warnings[0])
 
 
+@support.not_on_windows("the limits of a Mac are read with the resource module")
 def test_a_mac_with_no_server(monkeypatch):
-    monkeypatch.setattr(detect, "_is_apple_silicon", lambda: True)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
     monkeypatch.setattr(detect, "detect_ram", lambda: Ram(64 * GIB, 50 * GIB))
     (device,) = detect.detect(Options(), Settings(), None, {}).devices
     assert (device.backend, device.pool, device.free_bytes) == ("Metal", "host", 53084 * MIB)
@@ -143,10 +146,10 @@ def test_a_cgroup_bounds_ram_and_its_page_cache_is_free(
     assert ram.total_bytes == 4 * GIB and 2.9 * GIB < ram.usable_bytes < 3 * GIB
 
 
-def test_remote_devices_are_pools(cli, script):
+def test_remote_devices_are_pools(cli, stored_server):
     remote = "RPC0: box:50052 (40000 MiB, 39000 MiB free)"
-    server = script(devices=[RTX, remote], probe="exit 1")
-    flags = "--rpc", "box:50052", "-c", "8k", "--server", server
+    server = stored_server("debian", [RTX, remote])
+    flags = "--rpc", "box:50052", "-c", "8k", "--server", server, "--no-probe"
     result = cli("explain", support.zoo("qwen3-32b"), "--json", *flags)
     assert [pool["name"] for pool in result.json["pools"]] == ["RPC0", "CUDA0", "host"]
     assert result.json["spilled"] == 0 and result.value("--device") == "RPC0,CUDA0"
@@ -158,8 +161,8 @@ def test_a_card_that_is_already_full(lab):
     assert "CUDA0 is left out" in nearly.stderr and "--device\nnone\n" in nearly.stdout
 
 
-def test_a_limit_above_what_is_free_is_taken_with_a_warning(cli, script):
-    flags = "--server", script(devices=[RTX]), "--no-probe", "--vram", "24G", "--json"
+def test_a_limit_above_what_is_free_is_taken_with_a_warning(cli, stored_server):
+    flags = "--server", stored_server(devices=[RTX]), "--no-probe", "--vram", "24G", "--json"
     result = cli("flags", support.zoo("llama-3.1-8b"), *flags)
     assert result.json["pools"][0]["available"] == 24 * GIB
     assert "more than is free" in result.json["warnings"][0]

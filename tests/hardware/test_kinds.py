@@ -11,7 +11,7 @@ from llamafit.options import Options
 from llamafit.units import GIB
 from tests import support
 
-LISTS = tomllib.loads((support.ROOT / "tests/data/device-lists.toml").read_text())
+LISTS = tomllib.loads((support.ROOT / "tests/data/device-lists.toml").read_text("utf-8"))
 
 
 @pytest.mark.parametrize("case", LISTS.values(), ids=list(LISTS))

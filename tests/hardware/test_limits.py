@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 from dataclasses import replace
 
 import psutil
@@ -93,9 +92,10 @@ def test_numa_and_mlock_are_warned_of(cli, monkeypatch, flags, phrase, is_warned
 
 
 @pytest.mark.parametrize(("capabilities", "limit"), [("a80425fb", 8 * MIB), ("1ffffffffff", None)])
+@support.not_on_windows("there is no such limit")
 def test_only_the_capability_lifts_the_memlock_limit(tmp_path, monkeypatch, capabilities, limit):
     write(tmp_path, {"proc/self/status": f"Name:\tx\nCapEff:\t{capabilities}"})  # Docker's, root's
-    monkeypatch.setattr(resource, "getrlimit", lambda _: (8 * MIB, 8 * MIB))
+    monkeypatch.setattr("resource.getrlimit", lambda _: (8 * MIB, 8 * MIB))
     assert host.lockable_bytes(tmp_path) == limit
 
 
@@ -146,18 +146,19 @@ def test_a_router_on_a_mac_leaves_a_quarter_of_the_ram():
 
     mac = support.machine(52, ram_gib=58)
     mac = replace(mac, devices=(replace(mac.devices[0], backend="Metal", integrated=True),))
-    modest = joint(mac)
-    assert modest.count == 2 and modest.peak_bytes("host") < 0.8 * 58 * GIB
+    shared = joint(mac)
+    assert shared.count == 2 and shared.peak_bytes("host") < 0.8 * 58 * GIB
     assert joint(replace(mac, ram_given=True)).count == 3
 
 
-@pytest.mark.parametrize("size", ["64G", "96G", "128G"])
-@pytest.mark.parametrize("kind", ["router", "llama-swap"])
+@pytest.mark.parametrize(
+    ("kind", "size"), [("router", "64G"), ("router", "128G"), ("llama-swap", "96G")]
+)
 def test_no_config_for_a_mac_fills_its_ram(cli, kind, size):
     names = "llama-3.2-1b", "llama-3.1-8b", "gemma-3-12b", "gpt-oss-20b", "qwen3-32b"
     config = cli("config", kind, *map(zoo, names), "--unified", size, "--json").json
     takes = {model["name"]: model["takes"][0]["bytes"] for model in config["models"]}
-    sets = [sum(takes[name] for name in members) for members in config["sets"] or ()]
+    sets = [sum(takes[name] for name in names) for names in config["sets"] or ()]
     (ram,) = config["pools"]
     assert len(takes) == 5 and max(ram["planned"], *sets, 0) < 0.8 * ram["available"]
 

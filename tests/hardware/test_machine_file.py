@@ -1,6 +1,7 @@
 """`devices --json` and --machine, and the machines that people have reported."""
 
 import json
+import os
 
 import pytest
 
@@ -24,7 +25,7 @@ RTX = "CUDA0: NVIDIA GeForce RTX 3080 Ti (11909 MiB, 11650 MiB free)"
         ("strix-halo-carve-out", "llama-3.3-70b", "-c 32k", {"ROCm0"}),
     ],
 )
-def test_a_reported_machine_holds_its_model(cli, machine, model, flags, used):
+def test_a_reported_machine_fits_its_model(cli, machine, model, flags, used):
     """The files are in format 1, which every later release has to read. Do not write them anew."""
     file = REPORTED / f"{machine}.json"
     plan = cli("flags", zoo(model), *flags.split(), "--machine", file, "--json").json
@@ -32,13 +33,15 @@ def test_a_reported_machine_holds_its_model(cli, machine, model, flags, used):
     assert (plan["spilled"], {item["place"] for item in items}) == (0, used)
 
 
-def test_the_file_replays_the_plan_with_the_build_and_without_the_server(cli, script, tmp_path):
-    server, file = script("cpu-6441", devices=[RTX]), tmp_path / "machine.json"
+def test_the_file_replays_the_plan_with_the_build_and_without_the_server(
+    cli, stored_server, tmp_path
+):
+    server, file = stored_server("cpu-6441", [RTX]), tmp_path / "machine.json"
     line = "flags", zoo("qwen3-30b-a3b"), "-c", "16k", "--json"
     there = cli(*line, "--server", server, "--no-probe").json
     # PowerShell's > writes UTF-16.
     file.write_text(cli("devices", "--json", "--server", server).out, encoding="utf-16")
-    server.unlink()
+    os.remove(server)
     here = cli(*line, "--machine", file).json
     assert "--fit" not in here["argv"]
     from_python = llamafit.plan(zoo("qwen3-30b-a3b"), ["-c", "16k"], machine=file)
@@ -46,15 +49,13 @@ def test_the_file_replays_the_plan_with_the_build_and_without_the_server(cli, sc
     assert here["argv"][1:] == there["argv"][1:] and here["pools"] == there["pools"]
 
 
-def test_the_file_has_nothing_private(cli, script, monkeypatch, tmp_path):
+def test_the_file_has_nothing_private(cli, stored_server, monkeypatch, tmp_path):
     card = NvmlCard("NVIDIA GeForce RTX 3080 Ti", "GPU-5ec2e7", 12 << 30, 11900 << 20)
     monkeypatch.setattr(detect, "read_cards", lambda: [card])
-    server = script(devices=[RTX, "RPC0: attic.example:50052 (9000 MiB, 9000 MiB free)"])
+    server = stored_server(devices=[RTX, "RPC0: attic.example:50052 (9000 MiB, 9000 MiB free)"])
     text = cli("devices", "--json", "--server", server).out
     assert "RPC0" in text
-    assert not [
-        word for word in ("5ec2e7", "attic", str(tmp_path), str(support.LAB)) if word in text
-    ]
+    assert not [word for word in ("5ec2e7", "attic", tmp_path.name) if word in text]
 
 
 def test_what_was_measured_of_a_remote_device_loses_its_address():

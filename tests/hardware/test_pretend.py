@@ -196,6 +196,7 @@ def test_each_card_gets_its_own_slot(monkeypatch):
     assert [d.link_gbps for d in rates.add_speeds(listed, [], 64 * GIB)] == [25, 3.1, 25]
 
 
+@support.not_on_windows("a file name cannot have sysfs's colons")
 def test_sysfs_gives_the_narrowest_hop(tmp_path):
     def card(number, vendor, *hops):
         folder = tmp_path / "sys/devices/pci0000:00"
@@ -218,7 +219,7 @@ def test_sysfs_gives_the_narrowest_hop(tmp_path):
     ]
 
 
-IDLE_CARDS = tomllib.loads((support.ROOT / "tests/data/idle-cards.toml").read_text())
+IDLE_CARDS = tomllib.loads((support.ROOT / "tests/data/idle-cards.toml").read_text("utf-8"))
 
 
 @pytest.mark.parametrize(("name", "listed_mib"), IDLE_CARDS.items())
@@ -227,12 +228,15 @@ def test_a_pretend_card_has_what_a_real_one_lists(cli, name, listed_mib):
     assert abs(device["available"] // MIB - listed_mib) <= 100
 
 
-def test_a_pretend_machine_takes_nothing_of_this_one(cli, monkeypatch):
-    words = "explain", support.zoo("qwen3-30b-a3b"), "--gpu", "3060", "--system-ram", "64G"
-    plans = [cli(*words, "--json", *flags).json for flags in ((), ("-t", "12"))]
-    module = "llamafit.hardware.detect"
+def test_a_pretend_machine_takes_nothing_of_this_one(monkeypatch):
+    def plans():
+        model, options = support.zoo("qwen3-30b-a3b"), {"gpu": "3060", "system_ram": "64G"}
+        return [llamafit.plan(model, flags, **options).to_dict() for flags in ([], ["-t", "12"])]
+
+    expected, module = plans(), "llamafit.hardware.detect"
     monkeypatch.setattr(f"{module}.read_cpu", lambda: Cpu(1, 8, 1, numa_nodes=2))
     monkeypatch.setattr(f"{module}.detect_ram", lambda: Ram(8 * GIB, GIB, commit_bytes=GIB))
-    for system in ("windows", "macos"):
-        monkeypatch.setattr(f"{module}._system", lambda system=system: system)
-        assert [cli(*words, "--json", *flags).json for flags in ((), ("-t", "12"))] == plans
+    for system in ("win32", "darwin"):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "platform", system)
+            assert plans() == expected

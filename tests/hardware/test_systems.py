@@ -2,10 +2,7 @@
 
 import ctypes
 import platform
-import signal
-import subprocess
 import sys
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import psutil
@@ -16,7 +13,6 @@ from llamafit.hardware import linux as sysfs
 from llamafit.hardware import ram as host
 from llamafit.hardware.macos import default_metal_limit_bytes
 from llamafit.hardware.nvidia import NvmlCard
-from llamafit.llamacpp import process
 from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 from llamafit.planner.decisions import solve
@@ -42,6 +38,8 @@ def system(monkeypatch, tmp_path):
 
 
 def add_gpu(root, address, pci_id, files=None):
+    if sys.platform == "win32":
+        pytest.skip("Windows: a file name cannot have sysfs's colons")
     folder, drm = root / "sys/devices/pci0000:00" / address, root / "sys/class/drm"
     vendor, device = pci_id.split(":")
     for name, text in {"vendor": f"0x{vendor}", "device": f"0x{device}", **(files or {})}.items():
@@ -185,19 +183,7 @@ def test_windows_gives_its_installed_ram_in_kibibytes(monkeypatch, answer, expec
     assert windows.installed_ram_bytes() == expected
 
 
-def test_on_windows_ctrl_break_is_left_to_the_server(monkeypatch):
-    handlers = {}
-    with monkeypatch.context() as patch:
-        patch.setattr(sys, "platform", "win32")
-        patch.setattr(signal, "SIGBREAK", 21, raising=False)
-        patch.setattr(signal, "signal", handlers.__setitem__)
-        patch.setattr(subprocess, "Popen", lambda *_, **__: SimpleNamespace(pid=1, wait=lambda: 7))
-        patch.setattr(process, "_kill_on_close_job", nullcontext)
-        with pytest.raises(SystemExit, match="7"):
-            process.become(["llama-server"], {})
-    assert handlers == {signal.SIGINT: signal.SIG_IGN, 21: signal.SIG_IGN}
-
-
+@support.not_on_windows("Linux's limits are read with the resource module")
 def test_wsl_shares_its_cards_with_the_desktop(system, monkeypatch):
     system("linux", 15.5, 14)
     monkeypatch.setattr(sys, "platform", "linux")
@@ -253,7 +239,7 @@ def test_metals_limit_is_shown_and_raising_it_is_offered(cli):
     assert "iogpu" not in cli("explain", support.zoo("llama-3.1-8b"), "--unified", "metal:24G").out
 
 
-def test_rocm_is_held_to_what_amdgpu_has_free(system, tmp_path):
+def test_rocm_is_limited_to_what_amdgpu_has_free(system, tmp_path):
     system("linux", 62, 55)
     add_gpu(tmp_path, "0000:03:00.0", "1002:744c", amdgpu(24560, 31744, False, used_mib=3000))
     (device,) = detected("ROCm0: Radeon RX 7900 XTX (24560 MiB, 24500 MiB free)").devices

@@ -1,4 +1,4 @@
-"""Guesses, full cards and neighbours: none may block a launch without being named."""
+"""Guesses, full cards and other servers: none may block a launch without being named."""
 
 import json
 import re
@@ -19,9 +19,9 @@ def table_of(*names):
     return "printf '%s\\n' " + " ".join(f"'{row}'" for row in rows) + "; exit"
 
 
-def test_a_refusal_that_rests_on_a_guess_says_so(cli, script):
+def test_a_refusal_that_rests_on_a_guess_says_so(cli, stored_server):
     line = "flags", zoo("qwen3-32b"), "-c", "8k", "--ram", "12G", "--no-probe", "--json"
-    line += "--server", script(devices=[GENERIC])
+    line += "--server", stored_server(devices=[GENERIC])
     assert "a guess" in (refusal := cli(*line).json["refusal"]) and "--discrete Vulkan0" in refusal
     assert cli(*line, "--discrete", "Vulkan0").json["fits"]
     assert "guess" not in cli(*line, "-c", "4000k", "-ctk", "f16").json["refusal"]
@@ -42,7 +42,7 @@ def test_a_device_that_the_server_leaves_out_is_planned_without(cli, script, sec
     assert cli(*line, "--discrete", "Vulkan1", "--no-probe").value("--device") == "Vulkan0,Vulkan1"
 
 
-def test_a_card_that_was_guessed_to_be_an_igpu_is_taken_back(cli, script):
+def test_a_card_that_was_guessed_to_be_an_igpu_is_used_again(cli, script):
     listed = [GENERIC, "Vulkan1: AMD Radeon RX 7600 (8176 MiB, 8000 MiB free)"]
     server = script(devices=listed, probe=table_of("Vulkan0", "Vulkan1"))
     line = "flags", zoo("qwen3-32b"), "-c", "4k", "--server", server, "--json"
@@ -80,7 +80,7 @@ def test_a_full_card_is_found_without_nvml(lab, tmp_path):
     ]
 
 
-def test_a_neighbour_is_named_spared_and_left_out_by_alone(lab, tmp_path):
+def test_another_server_is_named_left_undisturbed_and_ignored_with_alone(lab, tmp_path):
     ledger, server = tmp_path / "ledger.json", ["--server", support.server("debian")]
     support.run("--version", before=support.on_cards("A:2900:8.9", ledger=ledger))
     before, line = support.joining(ledger), [zoo("llama-3.2-1b"), "--gpu-only", *server]

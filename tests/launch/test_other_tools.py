@@ -9,8 +9,6 @@ import pytest
 from tests import support
 from tests.support import zoo
 
-pytestmark = pytest.mark.usefixtures("lab")
-
 CARDS = support.on_cards("A:2000:8.9", "B:2000:8.9")
 SERVER_ONLY = "--port 1 --api-key hush --metrics --alias name"
 
@@ -50,6 +48,7 @@ def through(tool, build, flags, *more):
         ("cpu-6441", "-fa on", {"flash_attn": True, "n_threads": 1}),
     ],
 )
+@pytest.mark.usefixtures("lab")
 def test_llama_bench_runs_the_plan_once(build, flags, expected):
     flags = f"{flags} -c 1k -t 1 {SERVER_ONLY}"
     _, ran = through("bench", build, flags, "-p", "0", "-n", "1", "-r", "1", "-o", "json")
@@ -57,6 +56,7 @@ def test_llama_bench_runs_the_plan_once(build, flags, expected):
     assert {key: run[key] for key in expected} == expected
 
 
+@pytest.mark.usefixtures("lab")
 def test_llama_cli_gets_the_whole_context():
     flags = f"-c 2k -ncmoe 1 --temp 0 {SERVER_ONLY}"
     printed, ran = through("cli", "debian", flags, "-p", "Hi", "-n", "2", "-st", "-v")

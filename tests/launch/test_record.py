@@ -34,7 +34,7 @@ def outstanding_gib(free_gib, cards=()):
     )
 
 
-def test_a_promise_counts_until_it_is_taken():
+def test_a_reservation_counts_until_it_is_taken():
     record(os.getppid())
     assert [outstanding_gib(12), outstanding_gib(9), outstanding_gib(2)] == [6, 3, 1]
     card = NvmlCard("A", "GPU-1", 12 * GIB, 8 * GIB, process_bytes=((os.getppid(), 4 * GIB),))

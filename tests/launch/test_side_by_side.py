@@ -2,6 +2,7 @@
 
 import itertools
 import subprocess
+import sys
 
 import pytest
 
@@ -22,14 +23,14 @@ LINES = {
 
 @pytest.mark.usefixtures("cli")
 @pytest.mark.parametrize("order", list(itertools.permutations(LINES)), ids="-".join)
-def test_a_chat_model_an_embedder_and_a_reranker_fit_in_any_order(script, request, order):
-    options = Options(server=str(script("debian", devices=[CARD])), no_probe=True)
+def test_a_chat_model_an_embedder_and_a_reranker_fit_in_any_order(stored_server, request, order):
+    options = Options(server=stored_server(devices=[CARD]), no_probe=True)
     plans = []
     for name in order:
         planned = plan_job(read_job(LINES[name], options, {}, LoadedProfile()))
         assert planned.plan.fits and planned.plan.fully_offloaded
         plans.append(planned.plan)
-        stand_in = subprocess.Popen(["sleep", "600"])
+        stand_in = subprocess.Popen([sys.executable, "-Sc", "import time; time.sleep(600)"])
         request.addfinalizer(stand_in.wait)
         request.addfinalizer(stand_in.kill)
         record_plan(planned.plan, planned.command, stand_in.pid)

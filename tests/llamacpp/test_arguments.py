@@ -4,6 +4,7 @@ import contextlib
 import re
 import shlex
 import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -91,7 +92,9 @@ def test_the_line_beats_variables_which_beat_the_config_file(line, monkeypatch, 
 
 def test_a_variable_that_the_server_would_misread_moves_to_the_line(line, monkeypatch):
     monkeypatch.setenv("LLAMA_ARG_CTX_SIZE", "8k")
-    assert line("MODEL --dry-run").out.startswith("env -u LLAMA_ARG_CTX_SIZE llama-server ")
+    assert line("MODEL --json").json["unset"] == ["LLAMA_ARG_CTX_SIZE"]
+    if sys.platform != "win32":
+        assert line("MODEL --dry-run").out.startswith("env -u LLAMA_ARG_CTX_SIZE llama-server ")
     assert line("MODEL --json").value("-c") == "8192"
 
 
@@ -106,8 +109,7 @@ def test_own_options_have_variables(cli, monkeypatch):
 
 @pytest.mark.parametrize("build", support.BUILDS)
 def test_every_alias_that_a_build_lists_is_known(lab, build):
-    argv = [*support.on_cards(support.RTX_3060), support.server(build), "--help"]
-    build = parse_help(text := subprocess.check_output(argv, text=True))
+    build = parse_help(text := support.help_text(build))
     for entry in text.splitlines():
         names = [word for word in entry.replace(",", " ").split()[:6] if word in build.arities]
         if entry.startswith("-") and names and names[0] in BY_FLAG:
@@ -144,7 +146,7 @@ SHAPING = [
 ]
 
 
-@settings(max_examples=settings().max_examples // 5)  # each example is a whole `explain`
+@settings(max_examples=settings().max_examples // 4)  # each example is a whole `explain`
 @given(
     st.lists(st.tuples(st.sampled_from(SHAPING), VALUES), max_size=3),
     st.sampled_from(["tiny-moe", "tiny-swa", "tiny-hybrid"]),

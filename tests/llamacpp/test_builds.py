@@ -1,27 +1,28 @@
-"""Every build in its own build, and builds that are broken."""
+"""Every build of the lab, and builds that are broken."""
 
-import contextlib
 import os
 import re
-import signal
-import sys
 
 import pytest
 
-from llamafit.llamacpp import build, process
+from llamafit.llamacpp import build
 from llamafit.llamacpp import help_text as history
 from tests import support
 from tests.support import LLAMAFIT, zoo
-
-pytestmark = pytest.mark.usefixtures("lab")
 
 
 def serve(name, build, *flags):
     return [*LLAMAFIT, "serve", zoo(name), "--server", support.server(build), *flags]
 
 
-@pytest.mark.parametrize("name", support.BUILDS)
-@pytest.mark.parametrize("flags", [[], ["-np", "1"]])
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        *((name, []) for name in support.BUILDS),
+        *((name, ["-np", "1"]) for name in ("cpu-7423", "cpu-9222")),  # 7423 needs -kvu for it
+    ],
+)
+@pytest.mark.usefixtures("lab")
 def test_a_tiny_model_is_served_on_each_build(tmp_path, name, flags):
     cards = support.on_cards(support.RTX_3060) if name.startswith("cuda") else []
     with support.serving(
@@ -36,6 +37,7 @@ def test_a_tiny_model_is_served_on_each_build(tmp_path, name, flags):
 
 
 @pytest.mark.parametrize("name", ["cpu-9222", "debian-vulkan"])
+@pytest.mark.usefixtures("lab")
 def test_two_vulkan_cards(tmp_path, name):
     cards = support.on_cards(*["AMD Radeon RX 7600 (RADV NAVI33):8176:vulkan"] * 2)
     flags = "-c", "8k", "-ts", "1,1", "-lv", "4", "--no-warmup"
@@ -46,6 +48,7 @@ def test_two_vulkan_cards(tmp_path, name):
     assert set(re.findall(r"(Vulkan\d) KV buffer", log)) == {"Vulkan0", "Vulkan1"}
 
 
+@pytest.mark.usefixtures("lab")
 def test_addons_load_for_real(tmp_path):
     for name, *flags in (
         ("tiny-dense", "--lora", zoo("tiny-dense-lora"), "-md", zoo("tiny-dense")),
@@ -56,7 +59,7 @@ def test_addons_load_for_real(tmp_path):
 
 
 @pytest.fixture
-def llama(tmp_path, monkeypatch, cli):
+def llama(lab, tmp_path, monkeypatch, cli):
     """The official installer's one program, on PATH."""
     (path := tmp_path / "llama").write_text(
         f'#!/bin/sh\n[ "$1" = serve ] || exit 1\nshift\nexec {support.server("cpu-9222")} "$@"\n'
@@ -127,15 +130,15 @@ def test_a_forks_cache_type_is_planned_on_the_safe_side(cli, script):
     )
 
 
-def test_force_passes_on_a_value_that_we_do_not_know(cli):
-    line = "serve", zoo("tiny-dense"), "--server", support.server("cpu-9222"), "-sm", "graph"
+def test_force_passes_on_a_value_that_we_do_not_know(cli, stored_server):
+    line = "serve", zoo("tiny-dense"), "--server", stored_server("cpu-9222"), "-sm", "graph"
     assert cli(*line).is_error(2, "-sm", "--force")
     result = cli(*line, "--force", "--dry-run")
     assert result.out.endswith("-sm graph\n") and "no plan" in result.err
 
 
-def test_an_old_build_counts_the_output_layer_last(cli, script):
-    server = script("cpu-7423", devices=["CUDA0: A card (24000 MiB, 23000 MiB free)"])
+def test_an_old_build_counts_the_output_layer_last(cli, stored_server):
+    server = stored_server("cpu-7423", ["CUDA0: A card (24000 MiB, 23000 MiB free)"])
     flags = "--server", server, "--no-probe", "-c", "4k", "-ngl", "32", "--json"
     host = cli("flags", zoo("llama-3.1-8b"), *flags).json["pools"][1]
     assert "kv" not in [item["kind"] for item in host["items"]]
@@ -151,7 +154,7 @@ def test_an_old_build_counts_the_output_layer_last(cli, script):
     ],
 )
 def test_a_broken_server(cli, script, monkeypatch, code, phrase):
-    monkeypatch.setattr(build, "ANSWER_LIMIT_S", 2)
+    monkeypatch.setattr(build, "ANSWER_LIMIT_S", 0.3 if "sleep" in code else 30)
     assert cli("serve", zoo("tiny-dense"), "--server", script(help=code)).is_error(4, phrase)
 
 
@@ -161,16 +164,3 @@ def test_no_server(cli, tmp_path):
         4, "does not exist"
     )
     assert cli("serve", tmp_path / "no.gguf", "--server", tmp_path / "no").is_error(2, "no.gguf")
-
-
-def test_windows_runs_a_child_and_takes_its_status(monkeypatch):
-    jobs = []
-    monkeypatch.setattr(sys, "platform", "win32")
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(signal, "SIGBREAK", 21, raising=False)
-    monkeypatch.setattr(
-        process, "_kill_on_close_job", lambda pid: jobs.append(pid) or contextlib.nullcontext()
-    )
-    with pytest.raises(SystemExit) as end:
-        process.become([sys.executable, "-c", "raise SystemExit(7)"], os.environ)
-    assert end.value.code == 7 and len(jobs) == 1

@@ -10,7 +10,7 @@ from llamafit.llamacpp import presets
 from llamafit.multi import llama_swap
 from tests import support
 
-FEW = settings(max_examples=settings().max_examples // 5)
+FEW = settings(max_examples=settings().max_examples // 3)
 
 
 def test_a_preset_is_read_as_the_router_reads_it():

@@ -16,8 +16,6 @@ from tests.lab.hollow.blocks import Dims
 from tests.lab.hollow.vocab import Vocab
 from tests.support import zoo
 
-pytestmark = pytest.mark.usefixtures("lab")
-
 
 def sources(result):
     return {i["kind"]: i["source"] for pool in result.json["pools"] for i in pool["items"]}
@@ -32,6 +30,7 @@ def test_one_run_then_none(cli, script, tmp_path):
     assert (tmp_path / "runs").read_text() == "\n"
 
 
+@pytest.mark.usefixtures("lab")
 def test_it_leaves_the_users_port_and_log_alone(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_LOG_FILE", str(tmp_path / "a.log"))
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -42,7 +41,7 @@ def test_it_leaves_the_users_port_and_log_alone(cli, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("code", "how"), [("sleep 600", "in time"), ("kill -ABRT $$", "crashed")])
 def test_a_failure_widens_the_margin(cli, script, monkeypatch, code, how):
-    monkeypatch.setattr(probe, "LIMIT_S", 1)
+    monkeypatch.setattr(probe, "LIMIT_S", 0.3 if "sleep" in code else 30)
     server = script(devices=["CUDA0: A card (8000 MiB, 7000 MiB free)"], probe=code)
     result = cli("flags", zoo("tiny-swa"), "--server", server, "--json")
     assert how in result.json["warnings"][0] and result.json["pools"][0]["margin"] == 512 * MIB
@@ -63,6 +62,7 @@ def test_it_does_not_outlive_llamafit(script, tmp_path, sent, status):
     assert support.wait_for(lambda: support.has_ended(grandchild))
 
 
+@pytest.mark.usefixtures("lab")
 def test_a_model_that_the_build_cannot_load(cli):
     result = cli("serve", zoo("tiny-hybrid"), "--server", support.server("cpu-7423"))
     assert result.is_error(2, "unknown model architecture: 'qwen35'", "update llama.cpp")
@@ -72,6 +72,7 @@ def test_a_model_that_the_build_cannot_load(cli):
     ("name", "architecture"),
     [("tiny-swa", "gemma3"), ("tiny-hybrid", "qwen35"), ("tiny-compressed", "deepseek4")],
 )
+@pytest.mark.usefixtures("lab")
 def test_an_unknown_architecture_rests_on_the_probe(cli, monkeypatch, name, architecture):
     """DeepSeek V4 logs an empty cache first, and those that grow after its window."""
 
@@ -107,7 +108,8 @@ def test_without_a_probe_an_unknown_hybrid_has_a_state(cli, tmp_path):
     assert 0 < int(result.value("--ctx-checkpoints")) < 32
 
 
-def test_an_unknown_architecture_holds_on_a_tight_card(tmp_path):
+@pytest.mark.usefixtures("lab")
+def test_an_unknown_architecture_fits_on_a_tight_card(tmp_path):
     forget = "from llamafit.model.architectures import ARCHITECTURES as A; del A['gemma3']"
     argv = [sys.executable, "-c", f"{forget}; from llamafit.cli import main; main()", "serve"]
     argv += [zoo("gemma-3-12b"), "--server", support.server("debian"), "--cache-ram", "0"]
@@ -122,11 +124,18 @@ def test_an_unknown_architecture_holds_on_a_tight_card(tmp_path):
 
 
 @pytest.mark.parametrize("build", ["cpu-7423", "debian"])
+@pytest.mark.usefixtures("lab")
 def test_auto_is_understood_by_every_build(cli, build):
     flags = "-np", "auto", "-ngl", "auto", "--server", support.server(build), "--json"
     assert sources(cli("flags", zoo("tiny-swa"), *flags))["kv"] == "measured"
 
 
+@pytest.mark.usefixtures("lab")
 def test_a_flag_that_the_build_refuses(cli):
     flags = "-ot", "ffn=CPU_nonsense", "--server", support.server("debian")
     assert cli("flags", zoo("tiny-swa"), *flags).is_error(2, "unknown buffer type")
+
+
+def test_an_old_build_that_refuses_a_flag_names_a_build_that_has_it(cli, lab):
+    flags = "--server", support.server("cpu-7423"), "--spec-type", "ngram-mod"
+    assert cli("flags", zoo("tiny-swa"), *flags).is_error(2, "--spec-type", "Build 7880 has it")

@@ -11,7 +11,6 @@ import pytest
 from llamafit.hardware import macos, windows
 from llamafit.launch.record import launches, record_plan
 from llamafit.llamacpp.command import Command
-from llamafit.measure import check as run
 from llamafit.measure.check import CheckResult
 from llamafit.measure.meter import MemoryMeter, PoolReading, spill_found
 from llamafit.measure.server import TrialServer
@@ -20,8 +19,6 @@ from llamafit.units import MIB
 from tests import support
 from tests.support import zoo
 
-pytestmark = pytest.mark.usefixtures("lab")
-
 
 def check(name, build, flags, cards=()):
     before = support.on_cards(*cards) if cards else ()
@@ -29,9 +26,10 @@ def check(name, build, flags, cards=()):
     return support.run("check", *words, before=before)
 
 
+@pytest.mark.usefixtures("lab")
 def test_the_caches_really_fill():
     """Read from /proc every 2 ms, this server peaks at 197 MiB with checkpoints alone, and at 250
-    with the prompt cache alone. With both it holds 328, and 416 for a moment that `check` may miss.
+    with the prompt cache alone. With both it takes 328, and 416 for a moment that `check` may miss.
     """
     flags = "-c 2k -np 2 -kvu --ctx-checkpoints 3 --cache-ram 200 --json --port 1 --api-key x"
     report = json.loads(check("tiny-swa", "cpu-9222", flags).stdout)
@@ -49,6 +47,7 @@ def test_the_caches_really_fill():
         ("gemma-3-12b", f"-c 1k -np 1 --mmproj {zoo('gemma-3-12b-mmproj')}"),
     ],
 )
+@pytest.mark.usefixtures("lab")
 def test_embeddings_and_images(name, flags):
     result = check(name, "cuda-7880", f"{flags} --cache-ram 0", [support.RTX_3060])
     assert result.returncode == 0 and "The plan held.\n" in result.stdout, result
@@ -57,7 +56,8 @@ def test_embeddings_and_images(name, flags):
 @pytest.mark.parametrize(
     ("flags", "phrase"), [("-c 4k", "would have held"), ("", "held in a further run")]
 )
-def test_after_a_greedy_driver_is_caught_the_next_plan_holds(flags, phrase):
+@pytest.mark.usefixtures("lab")
+def test_after_a_large_driver_is_caught_the_next_plan_passes(flags, phrase):
     card, flags = ["A:3000:8.9:late=900"], f"{flags} --cache-ram 0"
     result = check("llama-3.2-1b", "cuda-7880", flags, card)
     assert result.returncode == 3 and phrase in result.stdout and "--margin" in result.stdout
@@ -67,7 +67,8 @@ def test_after_a_greedy_driver_is_caught_the_next_plan_holds(flags, phrase):
     assert 900 * MIB < driver["bytes"] < 1100 * MIB
 
 
-def test_a_modest_driver_is_believed_for_the_same_card_and_driver_only(monkeypatch):
+@pytest.mark.usefixtures("lab")
+def test_a_small_driver_is_remembered_for_the_same_card_and_driver_only(monkeypatch):
     def driver_mib(card):
         words = "devices", "--json", "--server", support.server("debian")
         found = json.loads(support.run(*words, before=support.on_cards(card)).stdout)
@@ -80,24 +81,27 @@ def test_a_modest_driver_is_believed_for_the_same_card_and_driver_only(monkeypat
     assert driver_mib(card) == []
 
 
+@pytest.mark.usefixtures("lab")
 def test_a_server_that_hangs_is_stopped(cli, monkeypatch):
     def hang(server):
         wait_until_ready(server)
         server.server.send_signal(signal.SIGSTOP)
 
-    wait_until_ready = TrialServer.wait_until_ready
+    wait_until_ready, call = TrialServer.wait_until_ready, TrialServer.call
     monkeypatch.setattr(TrialServer, "wait_until_ready", hang)
-    monkeypatch.setattr(run, "_time_limit_s", lambda plan, step: 0.1)
+    monkeypatch.setattr(TrialServer, "call", lambda *first: call(*first[:3], limit_s=0.1))
     result = cli("check", zoo("tiny-dense"), "--server", support.server("debian"), "--no-probe")
     assert result.status == 1 and "did not answer" in result.out
     assert not any(launch.process() for launch in launches())
 
 
+@pytest.mark.usefixtures("lab")
 def test_a_server_that_dies_of_something_else():
     result = check("tiny-dense", "cpu-9222", "--no-such-flag")
     assert result.returncode == 1 and "--no-such-flag" in result.stdout
 
 
+@pytest.mark.usefixtures("lab")
 def test_ctrl_c_stops_the_server():
     argv = [*support.LLAMAFIT, "check", zoo("tiny-dense"), "--server", support.server("cpu-9222")]
     with subprocess.Popen([*argv, "--quiet"], stderr=subprocess.PIPE) as llamafit:
@@ -122,6 +126,7 @@ def test_ctrl_c_stops_the_server():
         ("8.6", "-c 2k --embeddings -ub 2048 --pooling none"),
     ],
 )
+@pytest.mark.usefixtures("lab")
 def test_what_the_probe_does_not_show(card, flags):
     flags += " --cache-ram 0 --json"
     report = json.loads(
@@ -141,9 +146,11 @@ def test_a_host_that_went_over_beside_a_card_is_told_its_ram():
 
 
 @pytest.mark.parametrize("flag", ["--context-shift", "--cache-reuse 64"])
+@pytest.mark.usefixtures("lab")
 def test_a_shift_is_part_of_the_workload(flag):
     """A plan that does not count the shift is caught."""
-    forget = "from llamafit.memory import late_graphs as L; L._shift_bytes = lambda *_, **__: 0"
+    forget = "import llamafit.measure.workload, llamafit.memory.late_graphs as sizes"
+    forget += "; sizes.can_shift = lambda config: False"  # the workload has the real one by now
     argv = [sys.executable, "-c", f"{forget}; from llamafit.cli import main; main()", "check"]
     argv += [zoo("tiny-dense"), "--server", support.server("debian"), "--json", "--margin", "0M"]
     argv += f"-c 32k -np 32 -ub 64 -ctk q4_0 -ctv q4_0 --cache-ram 0 {flag}".split()
@@ -153,6 +160,7 @@ def test_a_shift_is_part_of_the_workload(flag):
     assert not report["held"] and over_bytes > 32 * MIB
 
 
+@pytest.mark.usefixtures("lab")
 def test_a_driver_that_spills_to_ram_is_caught():
     """Its list leaves out another program, as Windows' does, and it fails no allocation."""
     card = ["A:2000:8.9:used=600:blind:spill"]
@@ -186,7 +194,7 @@ def test_mapped_weights_count_once(monkeypatch, platform):
     metal = (replace(device, backend="Metal", integrated=True) for device in machine.devices)
     flags = "-c 8k --no-repack --cache-ram 0"
     plan = solve(support.inputs("llama-3.1-8b", replace(machine, devices=tuple(metal)), flags))
-    own_bytes = plan.host.planned_bytes - plan.host.bytes_of("weights")
+    own_bytes = 1000 * MIB
     monkeypatch.setattr(windows, "private_working_set_bytes", lambda pid: own_bytes)
     monkeypatch.setattr(macos, "footprint_bytes", lambda pid: own_bytes)
     monkeypatch.setattr(psutil.Process, "children", lambda *_, **__: [])
@@ -195,4 +203,5 @@ def test_mapped_weights_count_once(monkeypatch, platform):
         patch.setattr(sys, "platform", platform)
         meter.sample([])
     (host,) = meter.readings(plan)
-    assert host.measured_bytes == plan.host.planned_bytes
+    file_bytes = os.path.getsize(zoo("llama-3.1-8b"))
+    assert host.measured_bytes == pytest.approx(own_bytes + file_bytes, rel=0.01)

@@ -8,7 +8,7 @@ from llamafit.measure import comparison
 from llamafit.measure.comparison import RaceRecord
 
 
-def run_race(seconds, noise=0.0, seed=0, changes=None, drift=0.0):
+def run_trials(seconds, noise=0.0, seed=0, changes=None, drift=0.0):
     """The index of the winner among plans of these true times, and the number of starts."""
     chance = random.Random(seed)
     records = [RaceRecord(count) for count in changes or [0] + [1] * (len(seconds) - 1)]
@@ -29,32 +29,32 @@ def run_race(seconds, noise=0.0, seed=0, changes=None, drift=0.0):
 
 
 def test_a_large_gain_needs_no_repeat():
-    assert run_race([10, 5, 11]) == (1, 3)
+    assert run_trials([10, 5, 11]) == (1, 3)
 
 
 def test_a_small_gain_is_repeated_until_it_is_clear():
-    winner, starts = run_race([10, 9.4], noise=0.005)
+    winner, starts = run_trials([10, 9.4], noise=0.005)
     assert winner == 1 and 2 < starts < 2 * comparison.MOST_STARTS
 
 
 def test_a_gain_too_small_to_matter_keeps_the_simpler_plan():
-    assert run_race([10, 9.8]) == (0, 2)
-    assert run_race([10, 5, 4.95], changes=[0, 1, 2])[0] == 1
+    assert run_trials([10, 9.8]) == (0, 2)
+    assert run_trials([10, 5, 4.95], changes=[0, 1, 2])[0] == 1
 
 
 @pytest.mark.parametrize("noise", [0.01, 0.05, 0.15])
 def test_noise_alone_seldom_wins(noise):
-    false_gains = [run_race([10, 10, 10], noise, seed)[0] != 0 for seed in range(200)]
+    false_gains = [run_trials([10, 10, 10], noise, seed)[0] != 0 for seed in range(200)]
     assert sum(false_gains) <= 20
 
 
 def test_a_real_gain_is_found_in_noise():
-    found = [run_race([10, 10, 8], 0.04, seed)[0] == 2 for seed in range(100)]
+    found = [run_trials([10, 10, 8], 0.04, seed)[0] == 2 for seed in range(100)]
     assert sum(found) >= 95
 
 
 def test_a_machine_that_warms_up_does_not_favour_the_later_plan():
-    assert run_race([10, 10], drift=-0.04)[0] == 0
+    assert run_trials([10, 10], drift=-0.04)[0] == 0
 
 
 def test_a_plan_that_died_cannot_win():

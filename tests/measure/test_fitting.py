@@ -20,9 +20,9 @@ def test_two_different_loads_tell_two_figures_apart(ram, card):
     assert fitted([(0, 1), (1, 0.5)], ram, card) == expected
 
 
-def test_of_two_figures_that_cannot_be_told_apart_the_more_doubtful_is_learnt():
+def test_of_two_figures_that_cannot_be_told_apart_the_more_doubtful_is_fitted():
     assert fitted([(1, 1), (2, 2)], 0.5, 1) == {"ram": pytest.approx(0.5, rel=0.02)}
 
 
-def test_the_figure_that_takes_nearly_all_the_time_is_learnt_alone():
+def test_the_figure_that_takes_nearly_all_the_time_is_fitted_alone():
     assert fitted([(1, 0.05)], 0.5, 1) == {"ram": pytest.approx(0.5, rel=0.1)}

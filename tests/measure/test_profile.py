@@ -37,7 +37,7 @@ def test_format_1_opens():
     assert profile.load() == (Profile({"CPU": {"ram_gbps": Figure(41.5, 5)}}, winners), ())
 
 
-def test_writers_at_once_all_keep_what_they_learnt():
+def test_writers_at_once_all_keep_what_they_measured():
     with ThreadPoolExecutor(8) as writers:
         assert all(saving.saved for saving in writers.map(note, "abcdefgh"))
     assert sorted(profile.load()[0].figures) == list("abcdefgh")

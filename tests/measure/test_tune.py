@@ -6,18 +6,18 @@ import signal
 import subprocess
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
 
-from llamafit.hardware.machine import Machine, Measurement
+from llamafit.hardware.machine import Machine
 from llamafit.hardware.measurements import apply_measurements
 from llamafit.launch.record import launches
 from llamafit.llamacpp.backends import HOST
-from llamafit.measure import profile
+from llamafit.measure import profile, session
 from llamafit.measure.fitting import Observation, estimate, learn
 from llamafit.measure.server import ServerDiedError
-from llamafit.measure.session import TimingSession
 from llamafit.measure.stopwatch import Stopwatch, Timing, timed_turn
 from llamafit.planner.decisions import solve
 from llamafit.turn import Turn
@@ -25,45 +25,61 @@ from tests import support
 from tests.support import zoo
 
 CARD = "CUDA0: NVIDIA GeForce RTX 3060 (12288 MiB, 11800 MiB free)"
+CARD_MATRIX_TFLOPS = 28
+FLOPS_PER_BYTE = 2 * 8 / 4.85  # two for each weight, which takes 4.85 bits in Q4_K_M
 TRUTH = {
     (HOST, "ram_gbps"): 40,
     (HOST, "cpu_tflops"): 0.5,
     ("CUDA0", "bandwidth_gbps"): 300,
-    ("CUDA0", "tflops"): 10,
     ("CUDA0", "upload_gbps"): 3,
     ("CUDA0", "mapped_upload_gbps"): 2,
 }
 
 
+def made_up_speeds(plan, turn, truth):
+    """Tokens a second for the prompt and the reply of a dense model, by a plain roofline.
+
+    It shares no formula with llamafit's speed model."""
+    in_ram, on_card = plan.ram_weight_bytes, plan.usage["CUDA0", "weights"]
+    reply_s = (in_ram / truth[HOST, "ram_gbps"] + on_card / truth["CUDA0", "bandwidth_gbps"]) / 1e9
+    if turn.prompt < 32:  # llama.cpp uploads no weights for so few tokens
+        flops_s = in_ram / truth[HOST, "cpu_tflops"] + on_card / CARD_MATRIX_TFLOPS
+        return 1 / (flops_s * FLOPS_PER_BYTE / 1e12 + reply_s / turn.prompt), 1 / reply_s
+    link_gbps = truth["CUDA0", "mapped_upload_gbps" if plan.mapped_bytes else "upload_gbps"]
+    upload_s = in_ram / link_gbps / 1e9 / min(turn.prompt, plan.config.ubatch)
+    compute_s = (in_ram + on_card) * FLOPS_PER_BYTE / CARD_MATRIX_TFLOPS / 1e12
+    return 1 / (upload_s + compute_s), 1 / reply_s
+
+
 @pytest.fixture
-def made_up(cli, script, monkeypatch):
-    """A machine whose servers take the time that the speed model gives for its `truth`.
+def made_up(cli, stored_server, monkeypatch):
+    """A machine whose servers never start, and report the speeds that follow from its `truth`.
 
     `effects` maps a flag to a factor on the speed of replies, or to what its start raises."""
     machine = SimpleNamespace(truth=dict(TRUTH), effects={}, started=[], busy_percent=0)
-    server = script("debian", [CARD])
+    server, current = stored_server(devices=[CARD]), SimpleNamespace()
 
-    @contextlib.contextmanager
-    def running(session, name, launch, seed):
-        line = " ".join(launch.command.argv())
+    def start(command, build, environment):
+        line = " ".join(command.argv())
         machine.started.append(line)
-        effect = next((e for flag, e in machine.effects.items() if flag in line), 1)
-        if isinstance(effect, BaseException):
-            raise effect
-        figures = [Measurement(*figure, value, 0) for figure, value in machine.truth.items()]
-        true = apply_measurements(launch.plan.inputs.machine, figures)
+        current.effect = 1
+        for effect in (effect for flag, effect in machine.effects.items() if flag in line):
+            if isinstance(effect, BaseException):
+                raise effect
+            current.effect *= effect
+        return contextlib.nullcontext(mock.Mock())
 
-        def time(turn):
-            speed = estimate(launch.plan, turn, true)
-            return Timing(turn, speed.prompt_tps, speed.generation_tps * effect * (turn.reply > 1))
-
-        yield SimpleNamespace(time=time)
+    def time(turn):
+        prompt_tps, reply_tps = made_up_speeds(current.plan, turn, machine.truth)
+        return Timing(turn, prompt_tps, reply_tps * current.effect * (turn.reply > 1))
 
     def run(command, model="", flags=""):
         words = [zoo(model), "--no-probe"] if model else []
         return cli(command, *words, "--server", server, *flags.split())
 
-    monkeypatch.setattr(TimingSession, "_running", running)
+    monkeypatch.setattr(session, "start_private_server", start)
+    monkeypatch.setattr(session, "record_plan", lambda plan, *_: setattr(current, "plan", plan))
+    monkeypatch.setattr(session, "Stopwatch", lambda *_: SimpleNamespace(time=time))
     monkeypatch.setattr(psutil, "cpu_percent", lambda interval: machine.busy_percent)
     machine.run = run
     return machine
@@ -81,10 +97,12 @@ def tuned_flags(result):
     return [d["flag"] for d in result.json["decisions"] if "llamafit tune" in d["reason"]]
 
 
-def test_a_model_that_fits_teaches_the_whole_machine(made_up, tmp_path):
+def test_a_model_that_fits_calibrates_the_whole_machine(made_up, tmp_path):
     result = made_up.run("tune", "llama-3.1-8b", "-c 8k --minutes 60 --json")
-    learnt = {(m["place"], m["figure"]): m["value"] for m in result.json["learnt"]}
-    assert learnt == pytest.approx(TRUTH, rel=0.1)
+    measured = {(m["place"], m["figure"]): m["value"] for m in result.json["learnt"]}
+    # llamafit's figures are nominal ones, of which it expects a server to reach less.
+    for figure, value in TRUTH.items():
+        assert 0.9 < measured[figure] / value < 1.6, figure
     assert result.json["candidates"][0]["name"] == "stock llama-server"
     assert "RAM bandwidth" in made_up.run("devices").out
 
@@ -107,11 +125,11 @@ def test_one_model_on_the_cpu_predicts_others():
     seen = {"llama-3.2-1b": (32.7, 11.7), "qwen3-0.6b": (38.1, 14.3), "gemma-4-e4b": (6.9, 2.8)}
     machine, turn = support.machine(), Turn(128, 12, 0)
     plans = {name: solve(support.inputs(name, machine, "-c 4k")) for name in seen}
-    for teacher in seen:
-        lesson = Observation(plans[teacher], Timing(turn, *seen[teacher]))
-        learnt = apply_measurements(machine, learn(machine, [lesson]))
+    for timed in seen:
+        observation = Observation(plans[timed], Timing(turn, *seen[timed]))
+        calibrated = apply_measurements(machine, learn(machine, [observation]))
         for name, rates in seen.items():
-            assert estimate(plans[name], turn, learnt)[:2] == pytest.approx(rates, rel=0.25)
+            assert estimate(plans[name], turn, calibrated)[:2] == pytest.approx(rates, rel=0.25)
 
 
 def test_a_slow_link_picks_the_larger_micro_batch(made_up):
@@ -124,10 +142,10 @@ def test_a_slow_link_picks_the_larger_micro_batch(made_up):
     assert ubatch(after) == ubatch(result) > ubatch(before)
 
 
-def test_gains_are_combined_and_kept_for_this_model_as_preferences(made_up):
+def test_gains_are_combined_and_kept_for_this_model(made_up):
     model, flags = "qwen3.6-27b-mtp", "-c 8k --turn 512:512@0 --json"
     before = made_up.run("flags", model, flags)
-    made_up.effects = {"-t 4": 1.5}
+    made_up.effects = {"-t 4": 1.5, "draft-mtp": 2}
     result = made_up.run("tune", model, f"{flags} --minutes 60")
     assert {"-t", "4", "draft-mtp"} <= set(winner(result))
     assert all(result.value(flag) == before.value(flag) for flag in ("-c", "-ctk", "-np"))
@@ -138,7 +156,7 @@ def test_gains_are_combined_and_kept_for_this_model_as_preferences(made_up):
     assert not tuned_flags(made_up.run("flags", "qwen3.5-27b", flags))
 
 
-def test_a_winner_gives_way_when_it_no_longer_fits(made_up):
+def test_a_winner_is_dropped_when_it_no_longer_fits(made_up):
     made_up.effects = {"draft-mtp": 2}
     model, flags = "qwen3.6-27b-mtp", "-c 8k -np 4 -ctk f16 -ub 512 -t 8 -lm mmap --json"
     assert winner(made_up.run("tune", model, f"{flags} --minutes 60"))[0] == "--spec-type"
@@ -147,7 +165,7 @@ def test_a_winner_gives_way_when_it_no_longer_fits(made_up):
     assert "no room" in tight.json["warnings"][-1]
 
 
-def test_a_winner_gives_way_to_other_work_than_it_was_timed_for(made_up):
+def test_a_winner_is_dropped_for_other_work_than_it_was_timed_for(made_up):
     made_up.effects = {"draft-mtp": 2}
     model, flags = "qwen3.6-27b-mtp", "-c 8k -ctk f16 -t 8 -lm mmap --json"
     assert "draft-mtp" in winner(made_up.run("tune", model, f"{flags} -ub 512 --minutes 60"))
@@ -165,28 +183,28 @@ def test_a_winner_gives_way_to_other_work_than_it_was_timed_for(made_up):
     assert ubatch(prompts) > 512 and "another turn" in prompts.json["warnings"][-1]
 
 
-def test_a_winner_pins_no_weights_where_the_planner_may_not(made_up, monkeypatch):
+def test_a_winner_takes_no_pinned_ram_where_the_planner_may_not(made_up, monkeypatch):
     flags = "-c 8k -ctk f16 -ub 512 -t 8 --json"
     made_up.run("tune", "qwen3-32b", f"{flags} --minutes 60")
 
-    def as_if_pinning_had_won(kept):
+    def as_if_pinned_ram_had_won(kept):
         for key, found in kept.winners.items():
             kept.winners[key] = replace(found, choices={"--load-mode": "none"})
 
-    profile.update(as_if_pinning_had_won)
+    profile.update(as_if_pinned_ram_had_won)
     assert tuned_flags(made_up.run("flags", "qwen3-32b", flags)) == ["--load-mode"]
     monkeypatch.setattr(Machine, "can_pin_ram", False)  # as when the first card is full
     assert "--load-mode" not in made_up.run("flags", "qwen3-32b", flags).json["argv"]
 
 
-def test_pins_are_never_changed(made_up):
+def test_user_settings_are_never_changed(made_up):
     made_up.run("tune", "qwen3-32b", "-c 8k -ub 256 -t 3 -lm mmap --minutes 60")
     for flag in (" -ub ", " -t ", " -lm ", " -c "):
         assert all(line.count(flag) == 1 for line in made_up.started)
     assert not any("--load-mode" in line for line in made_up.started)
 
 
-def test_a_rival_that_dies_is_a_row_with_its_cause(made_up):
+def test_an_alternative_that_dies_is_a_row_with_its_cause(made_up):
     made_up.effects = {"-t 4": ServerDiedError("It ended with status 134.", False)}
     result = made_up.run("tune", "qwen3-32b", "-c 8k --minutes 60")
     assert result.status == 0 and "-t 4 -tb 8: It ended with status 134." in result.out
@@ -199,9 +217,9 @@ def test_ctrl_c_keeps_what_is_finished(made_up):
     assert made_up.run("devices", flags="--json").json["measurements"]
 
 
-def test_figures_of_other_hardware_are_not_used(made_up, script):
+def test_figures_of_other_hardware_are_not_used(made_up, stored_server):
     made_up.run("tune", "llama-3.1-8b", "-c 8k --minutes 60")
-    script("debian", [CARD.replace("3060", "4070")])
+    stored_server(devices=[CARD.replace("3060", "4070")])
     found = made_up.run("devices", flags="--json").json["measurements"]
     assert {measurement["place"] for measurement in found} == {HOST}
 
@@ -252,7 +270,7 @@ def test_the_turn_is_shortened_only_as_far_as_the_time_asks(prompt_tps, largest_
     assert timed_turn(Turn(), pilot, largest_ubatch, fair_s=15, most_s=36) == expected
 
 
-def test_no_prompt_comes_twice_and_rivals_get_the_same():
+def test_no_prompt_comes_twice_and_alternatives_get_the_same():
     def prompts(seed):
         sent = []
 

@@ -13,8 +13,6 @@ from llamafit.units import MIB
 from tests import support
 from tests.support import zoo
 
-pytestmark = pytest.mark.usefixtures("lab")
-
 CARD = "A:24000:8.6"
 P40 = "A:24000:6.1"
 HISTORY = list(range(40, 240))
@@ -68,6 +66,7 @@ def spare_mib(pool, card):
         ("qwen3.5-27b", "debian", [CARD] * 3, f"{TENSOR} -ts 5,3,2", PROMPT, 340),
     ],
 )
+@pytest.mark.usefixtures("lab")
 def test_the_plan_covers_the_peak(tmp_path, name, build, cards, flags, requests, most_spare_mib):
     plan, used = serve(tmp_path, name, build, cards, flags, requests)
     assert plan["spilled"] == 0 and not any(card["failures"] for card in used)
@@ -83,6 +82,7 @@ def test_the_plan_covers_the_peak(tmp_path, name, build, cards, flags, requests,
         ("tiny-dense", "--pooling mean -c 3k -np 1", 3000),
     ],
 )
+@pytest.mark.usefixtures("lab")
 def test_an_input_as_long_as_the_context_is_embedded(tmp_path, name, flags, tokens):
     inputs = [[50 + index] * tokens for index in range(1 if "-np" in flags else 4)]
     requests = [("/embedding", {"content": inputs})]
@@ -118,7 +118,8 @@ def is_listening(port):
         return client.connect_ex(("127.0.0.1", port)) == 0
 
 
-def test_a_card_on_another_machine_is_probed_and_holds(tmp_path):
+@pytest.mark.usefixtures("lab")
+def test_a_card_on_another_machine_is_probed_and_fits(tmp_path):
     port, remote = support.free_port(), tmp_path / "remote.json"
     rpc = [support.LAB / "debian/bin/ggml-rpc-server", "-H", "127.0.0.1", "-p", str(port)]
     cards = support.on_cards("Far:1600:8.6:late=256", ledger=remote)
@@ -133,18 +134,21 @@ def test_a_card_on_another_machine_is_probed_and_holds(tmp_path):
     assert -ALIGNMENT_MIB <= spare_mib(pools["RPC0"], far_card) < 64
 
 
+@pytest.mark.usefixtures("lab")
 def test_an_rpc_server_that_is_down(cli):
     address = f"127.0.0.1:{support.free_port()}"
     line = zoo("tiny-dense"), "--server", support.server("debian"), "--rpc", address
     assert cli("flags", *line).is_error(2, address, "Start it")
 
 
+@pytest.mark.usefixtures("lab")
 def test_the_newest_build_has_no_row_split():
     line = zoo("tiny-dense"), "--server", support.server("debian"), "-sm", "row"
     result = support.run("flags", *line, before=support.on_cards(CARD, CARD))
     assert result.returncode == 2 and "no -sm row for CUDA0" in result.stderr
 
 
+@pytest.mark.usefixtures("lab")
 def test_lost_flash_attention_is_seen_through_json_logs(tmp_path):
     (config := tmp_path / "config/llama.cpp/config.ini").parent.mkdir(parents=True)
     config.write_text("[*]\nlog-jsonl = true\n")

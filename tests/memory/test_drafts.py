@@ -52,7 +52,7 @@ def test_each_card_is_planned_at_its_peak(tmp_path, name, flags, cards):
 
 
 @pytest.mark.usefixtures("lab")
-def test_a_checkpoint_holds_the_drafts_window(tmp_path):
+def test_a_checkpoint_includes_the_drafts_window(tmp_path):
     name, draft = HYBRID_DFLASH
     flags = "-md", zoo(draft), "-np", "1", "--ctx-checkpoints", "1"
     plan, _, log = planned_and_served(tmp_path, name, flags, prompt_tokens=1200)
@@ -84,8 +84,8 @@ def with_draft(name, draft, machine, flags=""):
 @pytest.mark.parametrize("card", ["CUDA0", "CUDA1"])
 def test_the_output_goes_to_the_device_that_the_user_gave_the_draft(card):
     plan = with_draft("qwen3.5-27b", "qwen3.5-27b-dflash", support.machine(24, 24), f"-devd {card}")
-    holders = [device.name for device, start, end in plan.placement.ranges() if start < end]
-    assert plan.fits and holders[-1] == card
+    used = [device.name for device, start, end in plan.placement.ranges() if start < end]
+    assert plan.fits and used[-1] == card
 
 
 @pytest.mark.parametrize("second_gib", [3, 3.5, 4, 5, 8])

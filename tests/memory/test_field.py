@@ -12,7 +12,8 @@ from llamafit.model.shape import read_model
 from llamafit.units import MIB
 from tests import support
 
-ROWS = [json.loads(line) for line in (support.ROOT / "tests/data/field.jsonl").open()]
+FILE = support.ROOT / "tests/data/field.jsonl"
+ROWS = [json.loads(line) for line in FILE.read_bytes().splitlines()]
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row["id"])

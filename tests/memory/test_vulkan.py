@@ -2,11 +2,8 @@
 
 import pytest
 
-from tests import support
 from tests.memory.test_after_start import REUSE, serve
 from tests.support import zoo
-
-pytestmark = pytest.mark.usefixtures("lab")
 
 RDNA3 = "AMD Radeon RX 7900 XTX (RADV NAVI31):24560:vulkan"
 RDNA4 = "AMD Radeon RX 9070 XT (RADV GFX1201):16304:vulkan:chip=rdna4"
@@ -25,6 +22,7 @@ FILL = [("/completion", {"prompt": [50] * 32750, "n_predict": 1})]
         (RDNA4, "-c 64k -ub 64 -ctk q4_0 --cache-reuse 16", REUSE),
     ],
 )
+@pytest.mark.usefixtures("lab")
 def test_the_plan_is_near_the_peak(tmp_path, card, flags, requests):
     plan, (used,) = serve(tmp_path, "llama-3.2-1b", "debian-vulkan", [card], flags, requests)
     items = [item for item in plan["pools"][0]["items"] if item["kind"] != "driver"]
@@ -32,6 +30,7 @@ def test_the_plan_is_near_the_peak(tmp_path, card, flags, requests):
     assert not used["failures"] and peak <= planned <= peak * 1.02 + (40 << 20)
 
 
+@pytest.mark.usefixtures("lab")
 def test_pinned_memory_comes_out_of_an_igpus_limit(tmp_path):
     flags = "-c 16k --margin 0M"
     requests = [("/completion", {"prompt": [50] * 16000, "n_predict": 1})]
@@ -53,10 +52,10 @@ def test_without_flash_attention_the_scores_stay_under_4_gib(cli):
     assert "on the CPU" in plan("-c", "100k", "-ub", "512").json["warnings"][0]
 
 
-def test_weights_are_pinned_only_within_the_drivers_limit(cli):
+def test_weights_are_pinned_only_within_the_drivers_limit(cli, stored_server):
     def argv(ram, *flags):
         words = zoo("gpt-oss-120b"), "--gpu", "vulkan:7900 XTX", "--system-ram", ram, "-c", "8k"
-        return cli("flags", *words, "--server", support.server("debian"), *flags).out.split()
+        return cli("flags", *words, "--server", stored_server(), *flags).out.split()
 
     # 38 GiB of experts are in RAM, and amdgpu lets a GPU use half of the RAM.
     assert "--load-mode" in argv("128G") and "--load-mode" not in argv("72G")

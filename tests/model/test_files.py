@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import struct
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,8 @@ from gguf import GGMLQuantizationType
 
 from llamafit.model import files
 from llamafit.units import GIB
-from tests.lab.hollow.writer import Tensor, write_file
+from tests import support
+from tests.lab.hollow.writer import Tensor, extend_with_hole, write_file
 from tests.support import zoo
 
 TINY = zoo("tiny-dense")
@@ -26,7 +28,7 @@ def plan_of(cli, path, *flags):
 def test_a_half_finished_download(cli, tmp_path):
     with (tmp_path / "half.gguf").open("wb") as file:
         file.write(files.LocalFile(zoo("llama-3.1-8b")).read(0, 10 << 20))
-        file.truncate(int(2.3 * GIB))
+        extend_with_hole(file, int(2.3 * GIB))
     assert cli("serve", file.name).is_error(2, "2.3 of 4.6 GiB")
 
 
@@ -63,17 +65,27 @@ def test_shards_give_the_plan_of_the_whole_file(cli):
 
 
 def test_a_missing_shard_is_named(cli, tmp_path):
-    (path := tmp_path / "m-00001-of-00002.gguf").symlink_to(
-        zoo("llama-3.3-70b-split-00001-of-00002")
-    )
+    first = zoo("llama-3.3-70b-split-00001-of-00002")
+    path = support.link(tmp_path / "m-00001-of-00002.gguf", first)
     assert cli("explain", path).is_error(2, "m-00002-of-00002.gguf")
     assert cli("explain", path.rename(tmp_path / "m.gguf")).is_error(2, "one of 2 shards")
 
 
-@pytest.mark.parametrize("name", ["sha256-0f3a", "my 'model' [Q4] \"é\" $x.gguf", "bad\udcff.gguf"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sha256-0f3a",
+        "my 'model' [Q4] é $x.gguf",
+        pytest.param('"quoted".gguf', marks=support.not_on_windows("a name cannot have quotes")),
+        pytest.param(
+            "bad\udcff.gguf",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="names must be Unicode"),
+        ),
+    ],
+)
 def test_any_file_name_and_a_link_to_it(cli, tmp_path, name):
     shutil.copy(TINY, blob := tmp_path / name)
-    (link := tmp_path / "link.gguf").symlink_to(blob)
+    link = support.link(tmp_path / "link.gguf", blob)
     assert plan_of(cli, blob) == plan_of(cli, link) == plan_of(cli, TINY)
     assert cli("flags", blob, "--gpu", "8G").out.splitlines()[:2] == ["-m", str(blob)]
     assert cli("explain", blob).status == 0
@@ -89,6 +101,7 @@ def test_folders(cli, tmp_path):
     assert cli("explain", folder).is_error(2, "a.gguf, b.gguf")
 
 
+@support.not_on_windows("there are no FIFOs")
 def test_what_is_no_file(cli, tmp_path):
     (link := tmp_path / "link.gguf").symlink_to("gone")
     os.mkfifo(pipe := tmp_path / "pipe")

@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import struct
+import sys
 
 import gguf
 import pytest
@@ -46,7 +47,7 @@ def test_types_come_from_the_gguf_package_which_a_warm_start_does_not_import():
     assert type_tables().tensor_types[gguf.GGMLQuantizationType.NVFP4] == ("NVFP4", 64, 36)
     assert type_tables().quant_names[gguf.LlamaFileType.MOSTLY_Q1_0] == "Q1_0"
     words = "explain", support.zoo("tiny-dense"), "--gpu", "8G"
-    cold, warm = (support.run(*words, before=["env", "PYTHONPROFILEIMPORTTIME=1"]) for _ in "12")
+    cold, warm = (support.run(*words, variables={"PYTHONPROFILEIMPORTTIME": "1"}) for _ in "12")
     assert "gguf.constants" in cold.stderr and "gguf.constants" not in warm.stderr
 
 
@@ -77,7 +78,8 @@ PAST_LIMITS = {
 
 
 @pytest.mark.parametrize("cause", PAST_LIMITS)
-def test_counts_past_the_limits_are_refused_under_a_memory_cap(lab, tmp_path, cause):
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces ulimit -v")
+def test_counts_past_the_limits_are_refused_under_a_memory_cap(tmp_path, cause):
     path = tmp_path / "bad.gguf"
     with path.open("wb") as file:
         file.write(PAST_LIMITS[cause])
@@ -93,6 +95,11 @@ def sound(name):
     data = source.read(0, 1 << 17)
     keys_end, tensors_start = data.index(b"tokenizer.ggml"), data.index(b"token_embd.weight")
     return data, source.size_bytes, [*range(keys_end), *range(tensors_start, tensors_start + 1500)]
+
+
+@functools.cache
+def sound_header(name):
+    return read_header(InMemory(*sound(name)[:2]))
 
 
 @given(
@@ -113,13 +120,11 @@ def test_a_damaged_header_gives_a_plan_or_an_input_error(name, damage):
 
 @given(st.sampled_from(["tiny-moe", "tiny-swa", "tiny-hybrid"]), st.data())
 def test_any_value_of_a_key_gives_a_plan_or_an_input_error(name, data):
-    sound_header = read_header(InMemory(*sound(name)[:2]))
+    header = sound_header(name)
     numbers = st.sampled_from([0, 1, 2, 33, 4096, 2**31 - 1, 2**32 - 1, -1, 2**63])
     values = numbers | st.lists(numbers, max_size=13).map(tuple) | st.floats() | st.text(max_size=3)
-    keys = st.sampled_from([key for key in sound_header.metadata if "tokenizer" not in key])
+    keys = st.sampled_from([key for key in header.metadata if "tokenizer" not in key])
     changes = data.draw(st.dictionaries(keys, values, max_size=2))
     with contextlib.suppress(InputError):
-        plan = solve(
-            support.inputs(read_model(name, sound_header, changes.items()), support.machine(2))
-        )
+        plan = solve(support.inputs(read_model(name, header, changes.items()), support.machine(2)))
         assert all(decision.reason for decision in explained_flags(plan))

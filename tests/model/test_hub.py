@@ -128,9 +128,9 @@ def test_serve_downloads_once_and_then_needs_no_hub(lab, hub, tmp_path, monkeypa
 
 
 @pytest.fixture
-def download(cli, script):
+def download(cli, stored_server):
     """Runs `serve` as far as the exec."""
-    server = support.server("debian")
+    server = stored_server()
     return lambda *words: cli("serve", "--server", server, "--no-probe", "--json", *words)
 
 
@@ -221,6 +221,7 @@ def test_each_failure_names_its_cause(cli, hub):
     "setting", ["ALL_PROXY=socks://127.0.0.1:1", "HF_ENDPOINT=http://[", "SSL_CERT_FILE=/none"]
 )
 def test_a_network_setting_that_cannot_work(hub, setting):
-    result = support.run("explain", "-hf", "lab/tiny", "--gpu", "8G", before=["env", setting])
+    name, value = setting.split("=")
+    result = support.run("explain", "-hf", "lab/tiny", "--gpu", "8G", variables={name: value})
     assert result.returncode == 2 and result.stderr.count("\n") == 1
-    assert setting.partition("=")[0] in result.stderr
+    assert name in result.stderr

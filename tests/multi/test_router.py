@@ -21,8 +21,7 @@ COMMIT = "0" * 40
 
 
 def link(path, model):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.symlink_to(zoo(model))
+    support.link(path, zoo(model))
 
 
 @pytest.fixture
@@ -78,17 +77,17 @@ def test_the_real_router_gets_the_plans(lab, folder, tmp_path, build):
             assert (value(arguments, "--parallel"), value(arguments, "--fit")) == ("2", "off")
             assert value(arguments, "--n-gpu-layers") == "all" and "0.5" in arguments
 
-        # A neighbour finds the children's memory taken, before they are loaded and after.
-        def left_for_a_neighbour():
+        # Another llamafit finds the children's memory taken, before they are loaded and after.
+        def left_for_another_server():
             words = "devices", "--server", support.server(build), "--json"
             result = support.run(*words, before=support.joining(ledger))
             return json.loads(result.stdout)["devices"][0]["available"]
 
-        before = left_for_a_neighbour()
+        before = left_for_another_server()
         for name in listed:
             body = {"model": name, "prompt": "Hello", "n_predict": 2, "ignore_eos": True}
             assert served.call("/completion", body, "hunter2")["tokens_predicted"] == 2
-        assert left_for_a_neighbour() == pytest.approx(before, abs=GIB // 64)
+        assert left_for_another_server() == pytest.approx(before, abs=GIB // 64)
         assert before < (24 - len(listed) * 0.6) * GIB
         log = served.log.read_text(errors="replace")
     assert all(f"Left out: {name}: " in log for name in ("too-large", "damaged", "bad value"))
@@ -177,6 +176,7 @@ def test_with_no_model_left_nothing_starts_unless_forced(cli, folder):
     assert read_preset(forced.json["preset"])["huge"] == {"model": str(folder / "huge.gguf")}
 
 
+@support.not_on_windows("a file name cannot have a line break")
 def test_awkward_paths_are_linked_with_all_their_shards(cli, folder):
     odd = folder.parent / "two\nlines; #"
     for number in (1, 2):
@@ -215,13 +215,13 @@ def hub(folder, monkeypatch):
     close_session()
 
 
-def test_a_model_that_is_not_downloaded(cli, lab, folder, hub, monkeypatch):
+def test_a_model_that_is_not_downloaded(cli, stored_server, folder, hub, monkeypatch):
     """The router fetches it, unless its cache must be hidden for the sake of another model."""
     started = {}
     monkeypatch.setattr(process, "become", lambda argv, variables: started.update(variables))
     preset = folder.parent / "mine.ini"
     preset.write_text("[far]\nhf-repo = lab/far\nhf-token = hunter2\n")
-    line = "serve", "--models-preset", preset, "--server", support.server("debian"), "--json"
+    line = "serve", "--models-preset", preset, "--server", stored_server(), "--json", "--no-probe"
     line += "--port", support.free_port(), "--ram", "8G"
 
     written = Path(cli(*line).json["preset"])
@@ -234,12 +234,12 @@ def test_a_model_that_is_not_downloaded(cli, lab, folder, hub, monkeypatch):
     assert os.listdir(started["LLAMA_CACHE"]) == [] and os.path.isfile(section["model"])
 
 
-def test_the_cache_of_older_builds(cli, lab, folder, monkeypatch):
+def test_the_cache_of_older_builds(cli, stored_server, folder, monkeypatch):
     monkeypatch.setenv("LLAMA_CACHE", str(folder))
     link(folder / "lab_old_old-Q4_K_M.gguf", "tiny-dense")
     manifest = {"ggufFile": {"rfilename": "old-Q4_K_M.gguf"}}
     (folder / "manifest=lab=old=latest.json").write_text(json.dumps(manifest))
-    result = cli("flags", "--server", support.server("cpu-7423"), "--no-probe", "--json")
+    result = cli("flags", "--server", stored_server("cpu-7423"), "--no-probe", "--json")
     assert read_preset(result.json["preset"])["lab/old"]["model"].endswith(
         "lab_old_old-Q4_K_M.gguf"
     )

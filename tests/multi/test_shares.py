@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from llamafit.multi import shares
 
-FEW = settings(max_examples=settings().max_examples // 5)
+FEW = settings(max_examples=settings().max_examples // 3)
 SIZES = st.dictionaries(st.sampled_from("abcdef"), st.integers(0, 20), min_size=1)
 COUNTS = st.integers(1, 6)
 

@@ -31,7 +31,17 @@ MODELS = (
     "mamba-codestral-7b",
     "nomic-embed-text-v1.5",
 )
-PINS = ("", "", "", "-c 32k", "-ngl 999", "--cache-ram 2048", "--embeddings", "-np 2", "--cpu-moe")
+USER_SETTINGS = (
+    "",
+    "",
+    "",
+    "-c 32k",
+    "-ngl 999",
+    "--cache-ram 2048",
+    "--embeddings",
+    "-np 2",
+    "--cpu-moe",
+)
 SEEDS = int(os.environ.get("SHARING_SEEDS", "10"))  # set it higher for a longer search
 
 
@@ -56,8 +66,8 @@ def unified(ceiling_gib, ram_gib, carved_gib=0):
 def planned(machine, lines, counts=AUTOMATIC, planner=plan_together, confirm=None):
     models = {}
     for index, line in enumerate(lines):
-        name, _, pins = line.partition(" ")
-        models[f"{name}#{index}" if name in models else name] = support.inputs(name, machine, pins)
+        name, _, flags = line.partition(" ")
+        models[f"{name}#{index}" if name in models else name] = support.inputs(name, machine, flags)
     return planner(
         models, SharedPools(machine), counts, confirm or (lambda _, inputs: unconfirmed(inputs))
     )
@@ -80,7 +90,7 @@ def assert_fit_together(machine, plans):
     assert in_ram <= machine.ram_bytes
 
 
-def drawn(seed):
+def random_case(seed):
     draw = random.Random(seed)
     ram_gib = draw.choice((8, 16, 32, 64))
     machine = draw.choice(
@@ -94,14 +104,16 @@ def drawn(seed):
         )
     )
     machine = replace(machine, ram_given=draw.random() < 0.5)
-    lines = [f"{draw.choice(MODELS)} {draw.choice(PINS)}" for _ in range(draw.randint(2, 5))]
+    lines = [
+        f"{draw.choice(MODELS)} {draw.choice(USER_SETTINGS)}" for _ in range(draw.randint(2, 5))
+    ]
     count = draw.choice((None, 2, 3, 5))
     return machine, lines, ModelsAtOnce(count, count) if count else AUTOMATIC
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_every_set_that_may_be_loaded_fits(seed):
-    machine, lines, counts = drawn(seed)
+    machine, lines, counts = random_case(seed)
     joint = planned(machine, lines, counts)
     assert len(joint.plans) + len(joint.left_out) == len(lines)
     for plans in combinations(joint.plans.values(), min(joint.count, len(joint.plans))):
@@ -117,7 +129,7 @@ def test_every_set_that_may_be_loaded_fits(seed):
 
 @pytest.mark.parametrize("seed", range(0, SEEDS, 4))
 def test_every_set_for_llama_swap_fits(seed):
-    machine, lines, _ = drawn(seed)
+    machine, lines, _ = random_case(seed)
     joint = planned(machine, lines, planner=plan_for_sets)
     assert len(joint.plans) + len(joint.left_out) == len(lines)
     for names in [*sets_that_fit(joint, len(lines), 200), *((name,) for name in joint.plans)]:
@@ -137,7 +149,7 @@ def test_the_count_stops_before_a_model_would_leave_the_gpu():
     }
 
 
-def test_an_embedders_context_gives_way_first():
+def test_an_embedders_context_shrinks_first():
     joint = planned(cards(24), ["llama-3.1-8b", "qwen3-0.6b --embeddings"])
     assert joint.plans["qwen3-0.6b"].candidate.context == 8192
     assert joint.plans["llama-3.1-8b"].candidate.context > 65536
@@ -148,7 +160,7 @@ def test_each_chat_model_gets_a_prompt_cache():
     assert all(plan.limits.cache_ram_mib > 0 for plan in joint.plans.values())
 
 
-def test_experts_give_way_before_a_dense_model():
+def test_experts_move_to_ram_before_a_dense_model():
     joint = planned(cards(24), ["qwen3-30b-a3b", "qwen3.5-27b"], ModelsAtOnce(2, 2))
     assert (
         joint.plans["qwen3.5-27b"].fully_offloaded and joint.plans["qwen3-30b-a3b"].ram_weight_bytes

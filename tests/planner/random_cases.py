@@ -5,10 +5,13 @@ import random
 import shlex
 from dataclasses import replace
 
-import llamafit
+from llamafit.hardware.measurements import LoadedProfile
+from llamafit.launch.job import read_job
+from llamafit.launch.planning import plan_job
 from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.options import OPTIONS, make_options
 from llamafit.turn import Turn, Users
-from tests import support
+from tests import stored_builds, support
 
 MODELS = [
     "llama-3.1-8b", "qwen3-32b", "gemma-3-12b", "gemma-4-26b-a4b", "gpt-oss-20b", "qwen3-30b-a3b",
@@ -20,7 +23,7 @@ ADDONS = [
     ("gemma-3-12b", f"--mmproj {support.zoo('gemma-3-12b-mmproj')}"),
     ("qwen3.6-27b-mtp", "--spec-type draft-mtp"),
 ]
-PINS = [
+USER_SETTINGS = [
     "-c 20000", "-ngl 12", "-ngl 99", "-ctk q8_0", "-np 2", "-ub 1024", "-fa off", "-ncmoe 5",
     "--cache-ram 1000", "--ctx-checkpoints 3", "-nkvo", "--swa-full", "-ts 1", "--no-repack",
 ]  # fmt: skip
@@ -33,26 +36,30 @@ def random_machine(rng, cards, least_gib=1.5, most_gib=16):
     return replace(machine, devices=tuple(devices))
 
 
-def random_line(rng, most_pins=2):
+def random_line(rng, most_settings=2):
     """A model's name and the user's flags."""
     name, addon = rng.choice([*ADDONS, *((name, "") for name in MODELS)])
-    return name, " ".join([addon, *rng.sample(PINS, rng.randint(0, most_pins))]).strip()
+    return name, " ".join(
+        [addon, *rng.sample(USER_SETTINGS, rng.randint(0, most_settings))]
+    ).strip()
 
 
 @functools.cache
-def _with_addons(name, flags):
-    return llamafit.plan(support.zoo(name), shlex.split(flags), gpu="24G")._planned.plan.inputs
+def _inputs_of_addon(name, flags):
+    options = make_options({option: ["24G"] for option in OPTIONS if option.name == "--gpu"}, {})
+    job = read_job([support.zoo(name), *shlex.split(flags)], options, {"PATH": ""}, LoadedProfile())
+    return plan_job(job).plan.inputs
 
 
 def random_inputs(seed, cards=(0, 1, 1, 1, 2)):
     rng = random.Random(seed)
     name, flags = random_line(rng)
-    build = support.capabilities("debian") if rng.random() < 0.5 else Capabilities()
+    build = stored_builds.capabilities("debian") if rng.random() < 0.5 else Capabilities()
     machine = random_machine(rng, rng.choice(cards), most_gib=24)
     machine = replace(machine, ram_given=rng.random() < 0.3)
     inputs = support.inputs(name, machine, flags, build)
     if addon := next((words for _, words in ADDONS if flags.startswith(words)), None):
-        files = _with_addons(name, addon)
+        files = _inputs_of_addon(name, addon)
         inputs = replace(inputs, projector=files.projector, draft=files.draft, loras=files.loras)
     if rng.random() < 0.2:
         turn = rng.choice([Turn(200, 1000, 0), Turn(16384, 256, 4096)])

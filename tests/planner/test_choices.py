@@ -69,7 +69,7 @@ def test_an_automatic_context_in_shared_ram_takes_half_of_what_is_left(plan):
     assert 0.4 * left < items(result, "host", "kv") <= 0.5 * left
 
 
-def test_the_context_on_a_card_is_not_cut_for_the_host_caches(plan):
+def test_the_context_on_a_card_is_not_cut_for_the_caches_in_ram(plan):
     contexts = {
         plan("llama-3.1-8b", f"--gpu 12G --ram {ram}").json["context"] for ram in ("1G", "64G")
     }
@@ -142,7 +142,7 @@ def test_every_suggested_command_fits(cli, plan, flags):
         ("--cache-ram -1", "no limit in bytes"),
     ],
 )
-def test_pins_that_go_badly(plan, flags, warning):
+def test_user_settings_that_go_badly(plan, flags, warning):
     assert warning in " ".join(plan("llama-3.1-8b", f"--gpu 48G {flags}").json["warnings"])
 
 
@@ -178,8 +178,8 @@ def test_addons_on_a_card_that_the_model_does_not_use(plan, only_one):
     assert items(draft, "CUDA0", "draft") > 762 * MIB and not items(draft, "CUDA0", "weights")
     vision = f"{machine} --mmproj {zoo('gemma-3-12b-mmproj')}"
     assert "--no-mmproj-offload" in plan("gemma-3-12b", vision).json["argv"]
-    pinned = plan("gemma-3-12b", f"{vision} --mmproj-offload")
-    assert items(pinned, "CUDA0", "projector") and "--mmproj-offload" in pinned.json["argv"]
+    given = plan("gemma-3-12b", f"{vision} --mmproj-offload")
+    assert items(given, "CUDA0", "projector") and "--mmproj-offload" in given.json["argv"]
 
 
 def test_posix_classes_in_an_override(plan):
@@ -204,12 +204,12 @@ def test_a_draft_inherits_the_full_window(plan):
 def test_a_projector_loses_flash_attention_with_its_model(plan):
     line = f"--gpu 48G -c 8k --mmproj {zoo('gemma-3-12b-mmproj')}"
     odd_heads = "--override-kv gemma3.attention.key_length=int:160"
-    chosen, pinned = (
+    chosen, given = (
         plan("gemma-3-12b", f"{line} {odd_heads}"),
         plan("gemma-3-12b", f"{line} -fa off"),
     )
     assert chosen.value("-fa") == "off"
-    assert items(chosen, "CUDA0", "projector") == items(pinned, "CUDA0", "projector")
+    assert items(chosen, "CUDA0", "projector") == items(given, "CUDA0", "projector")
 
 
 @pytest.mark.parametrize(

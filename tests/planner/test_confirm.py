@@ -45,7 +45,7 @@ def as_planned(plan, more_compute=0):
     return ProbeResult({"CUDA0": row("CUDA0", more_compute), HOST: row(HOST, 0)})
 
 
-def test_a_confirmed_plan_is_kept_when_no_later_one_holds():
+def test_a_confirmed_plan_is_kept_when_no_later_one_fits():
     inputs = support.inputs("llama-3.1-8b", support.machine(8), "-ctk f16")
     runs = count()
 

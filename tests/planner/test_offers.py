@@ -10,7 +10,7 @@ from llamafit.hardware import detect
 from llamafit.hardware.cpu import Cpu
 from llamafit.planner.decisions import solve
 from llamafit.planner.offers import offers
-from tests import support
+from tests import stored_builds, support
 from tests.support import zoo
 
 
@@ -41,11 +41,11 @@ def test_mtp_about_doubles_the_replies_of_a_dense_model(cli, explain):
 
 def test_an_mtp_file_beside_the_model_is_offered_and_a_broken_one_is_not(cli, tmp_path):
     model, beside = tmp_path / "Qwen-27B-Q4_K_M.gguf", tmp_path / "mtp-Qwen-27B-Q8_0.gguf"
-    model.symlink_to(zoo("qwen3.5-27b"))
+    support.link(model, zoo("qwen3.5-27b"))
     beside.write_bytes(b"GGUF, but not much of it")
     assert cli("explain", model, "--gpu", "3090", "--json").json["offers"] == []
     beside.unlink()
-    beside.symlink_to(zoo("qwen3.6-27b-mtp-file"))
+    support.link(beside, zoo("qwen3.6-27b-mtp-file"))
     offer, then = taken(cli, cli("explain", model, "--gpu", "3090", "--json"))
     assert str(beside) in then["argv"] and then["speed"] == offer["speed"]
 
@@ -53,10 +53,10 @@ def test_an_mtp_file_beside_the_model_is_offered_and_a_broken_one_is_not(cli, tm
 @pytest.mark.parametrize(
     ("build", "kinds"), [("cuda-7880", []), ("debian", [Offer.MTP, Offer.TENSOR_SPLIT])]
 )
-def test_only_what_the_build_has_is_offered(lab, build, kinds):
+def test_only_what_the_build_has_is_offered(build, kinds):
     machine = support.machine(24, 24)
     cards = tuple(replace(card, bandwidth_gbps=936, link_gbps=25) for card in machine.devices)
-    machine, build = replace(machine, devices=cards), support.capabilities(build)
+    machine, build = replace(machine, devices=cards), stored_builds.capabilities(build)
     plan = solve(support.inputs("qwen3.6-27b-mtp", machine, "-c 32768", build))
     assert [offer.kind for offer in offers(plan)] == kinds
 

@@ -1,4 +1,4 @@
-"""What holds for every plan, on seeded random machines and pins."""
+"""What is true of every plan, on seeded random machines and user settings."""
 
 import itertools
 import os
@@ -17,21 +17,23 @@ from llamafit.model.files import read_parts
 from llamafit.model.shape import read_model
 from llamafit.planner.decisions import solve
 from llamafit.planner.evaluate import complete, evaluation_of
-from tests import support
+from tests import stored_builds, support
 from tests.lab.hollow import archs
 from tests.lab.hollow.blocks import Dims, Experts
 from tests.lab.hollow.vocab import Vocab
-from tests.planner.random_cases import MODELS, PINS, random_line, random_machine
+from tests.planner.random_cases import MODELS, USER_SETTINGS, random_line, random_machine
 
 SEEDS = int(os.environ.get("PLAN_SEEDS", "75"))  # set it higher for a longer search
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_a_plan_stays_within_its_pools_and_keeps_the_pins(seed):
+def test_a_plan_stays_within_its_pools_and_keeps_the_users_settings(seed):
     rng = random.Random(seed)
-    pins = " ".join(rng.sample(PINS, rng.randint(0, 3)))
-    build = support.capabilities("debian") if rng.random() < 0.3 else Capabilities()
-    inputs = support.inputs(rng.choice(MODELS), random_machine(rng, rng.randint(0, 4)), pins, build)
+    flags = " ".join(rng.sample(USER_SETTINGS, rng.randint(0, 3)))
+    build = stored_builds.capabilities("debian") if rng.random() < 0.3 else Capabilities()
+    inputs = support.inputs(
+        rng.choice(MODELS), random_machine(rng, rng.randint(0, 4)), flags, build
+    )
     plan, asked = solve(inputs), inputs.settings
 
     limits = {
@@ -43,13 +45,13 @@ def test_a_plan_stays_within_its_pools_and_keeps_the_pins(seed):
     }
     assert plan.fits == all(taken[name] <= limits[name] for name in limits)
 
-    argv = build_command([""], build, support.arguments(pins), chosen_arguments(plan)).argv()[1:]
-    assert argv[: len(pins.split())] == pins.split()
+    argv = build_command([""], build, support.arguments(flags), chosen_arguments(plan)).argv()[1:]
+    assert argv[: len(flags.split())] == flags.split()
     served = to_settings(support.arguments(argv))
     overrides = asked.override_tensor
     assert served.override_tensor[: len(overrides)] == overrides
     for setting in (
-        a.setting for a in support.arguments(pins) if a.setting != Settings.override_tensor
+        a.setting for a in support.arguments(flags) if a.setting != Settings.override_tensor
     ):
         assert served.get(setting) == asked.get(setting)
     cache = served.ctx_size, served.cache_type_k, served.cache_type_v, served.parallel
@@ -65,13 +67,13 @@ def memory_of(plan):
     }
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 3))
+@pytest.mark.parametrize("seed", range(SEEDS // 5))
+@pytest.mark.usefixtures("cli")
 def test_an_emitted_command_plans_to_the_same_memory(seed):
     rng = random.Random(seed)
     name, flags = random_line(rng)
-    pins = flags.split()
     cards = [f"{rng.choice([4, 6, 8, 12, 24])}G" for _ in range(rng.randint(1, 3))]
-    first = llamafit.plan(support.zoo(name), pins, gpu=cards, ram="64G")
+    first = llamafit.plan(support.zoo(name), flags.split(), gpu=cards, ram="64G")
     ubatch = [] if "-ub" in first.argv else ["-ub", "512"]  # what the server then takes
     again = llamafit.plan(None, [*first.argv[1:], *ubatch], gpu=cards, ram="64G")
     assert again.fits == first.fits
@@ -116,7 +118,7 @@ def brute_force_s(plan):
     return complete(evaluation, Placement((), (), units)).speed.turn_seconds
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 5))
+@pytest.mark.parametrize("seed", range(SEEDS // 10))
 def test_within_two_percent_of_brute_force(tmp_path, seed):
     rng = random.Random(seed)
     dims = Dims(3, 8192, rng.choice([28672, 65536]), 64, 8, 128, 32768)

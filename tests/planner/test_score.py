@@ -13,23 +13,23 @@ from tests import support
 from tests.lab import plans
 from tests.support import ROOT, zoo
 
-CASES = tomllib.loads((ROOT / "tests/lab/plans.toml").read_text())
+CASES = tomllib.loads((ROOT / "tests/lab/plans.toml").read_text("utf-8"))
 
 
 @pytest.fixture
-def plan(lab, cli):
+def plan(cli, stored_server):
     def run(name, flags):
-        server = support.server("debian")
+        server = stored_server()
         return cli("explain", zoo(name), *shlex.split(flags), "--server", server, "--json")
 
     return run
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_labs_plans(lab, cli, monkeypatch, name):
+def test_the_labs_plans(cli, stored_server, monkeypatch, name):
     def explain(line, case, args, vram=0):
-        words = shlex.split(line.format(zoo=support.ZOO, vram=vram))
-        return cli("explain", *words, "--server", support.server("debian"), "--json").json
+        words = shlex.split(line.format(zoo=support.ZOO.as_posix(), vram=vram))
+        return cli("explain", *words, "--server", stored_server(), "--json").json
 
     monkeypatch.setattr(plans, "explain", explain)  # in this process, which is faster
     assert plans.faults(plans.Case(**CASES[name]), Namespace()) == []
@@ -64,7 +64,7 @@ def test_a_limit_that_cannot_fit_is_a_ceiling(plan, limit):
         assert result.value(flag) == usual.value(flag)
 
 
-def test_the_prompt_cache_holds_one_full_conversation(plan):
+def test_the_prompt_cache_has_room_for_one_full_conversation(plan):
     result = plan("llama-3.1-8b", "--gpu 4090 --system-ram 128G -c 128k")
     # llama.cpp logs 16,384 MiB of KV cache for this context.
     assert 16384 <= int(result.value("--cache-ram")) < 16500
@@ -73,7 +73,7 @@ def test_the_prompt_cache_holds_one_full_conversation(plan):
     )
 
 
-def test_a_larger_micro_batch_does_not_starve_the_prompt_cache(plan):
+def test_a_larger_micro_batch_leaves_room_for_the_prompt_cache(plan):
     for ram_gib in range(23, 28):
         result = plan("qwen3-30b-a3b", f"--system-ram {ram_gib}G -c 32k")
         usual = plan("qwen3-30b-a3b", f"--system-ram {ram_gib}G -c 32k -ub 512")
@@ -82,8 +82,8 @@ def test_a_larger_micro_batch_does_not_starve_the_prompt_cache(plan):
         assert int(result.value("--cache-ram")) >= 0.9 * wanted_mib
 
 
-def test_the_worked_example_in_the_docs(lab, cli):
-    text = (ROOT / "docs/planning.md").read_text()
+def test_the_worked_example_in_the_docs(cli):
+    text = (ROOT / "docs/planning.md").read_text("utf-8")
     model, flags = re.search(r"llamafit explain (\S+)\.gguf (.+ --debug)", text).groups()
     result = cli("explain", zoo(model), *flags.split())
     rows = re.findall(r"^\| ([\d,]+) tokens.* \| ([\d.]+) s \|.* \| \**([\d.]+)\** \|$", text, re.M)
@@ -95,7 +95,12 @@ def test_the_worked_example_in_the_docs(lab, cli):
 
 
 def test_the_docs_have_the_prices():
-    table = (ROOT / "docs/planning.md").read_text().partition("## The prices")[2].split("\n\n")[2]
+    table = (
+        (ROOT / "docs/planning.md")
+        .read_text("utf-8")
+        .partition("## The prices")[2]
+        .split("\n\n")[2]
+    )
     documented = {float(price) for price in re.findall(r"× ([\d.]*\d)", table)}
     documented |= {1 / float(gain) for gain in re.findall(r"÷ ([\d.]*\d)", table)}
     in_words = {score.ONE_SLOT_CONTEXT_SHARE, score.REREAD_WITHOUT_PROMPT_CACHE}

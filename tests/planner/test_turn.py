@@ -11,7 +11,7 @@ from llamafit.llamacpp.settings import Settings
 from llamafit.planner.decisions import solve
 from llamafit.turn import Turn, parse_turn, parse_users
 from llamafit.units import GIB
-from tests import support
+from tests import stored_builds, support
 from tests.support import zoo
 
 EXPERTS_IN_RAM = "gpt-oss-120b", "--gpu 3090 --system-ram 128G -c 32k"
@@ -33,8 +33,8 @@ def in_ram(result, *kinds):
     return sum(i["bytes"] for i in result.json["pools"][-1]["items"] if i["kind"] in kinds)
 
 
-def test_experts_in_ram_get_a_large_micro_batch_and_are_pinned(lab, plan):
-    result = plan(*EXPERTS_IN_RAM, f"--server {support.server('debian')}")
+def test_experts_in_ram_get_a_large_micro_batch_and_are_pinned(stored_server, plan):
+    result = plan(*EXPERTS_IN_RAM, f"--server {stored_server('debian')}")
     assert (result.value("-ub"), result.value("-b")) == ("4096", "4096")
     assert re.search(r"With -ub 512: .* prompts \d+% slower", reason(result, "-ub"))
     assert result.value("--load-mode") == "none"
@@ -45,25 +45,25 @@ def test_nothing_is_pinned_without_a_server_that_says_how(plan):
     assert not {"--load-mode", "--no-mmap"} & set(plan(*EXPERTS_IN_RAM).json["argv"])
 
 
-def test_an_older_build_pins_in_its_own_words(lab, plan):
-    argv = plan(*EXPERTS_IN_RAM, f"--server {support.server('cpu-9222')}").json["argv"]
+def test_an_older_build_gets_its_own_flag_for_pinned_ram(stored_server, plan):
+    argv = plan(*EXPERTS_IN_RAM, f"--server {stored_server('cpu-9222')}").json["argv"]
     assert "--no-mmap" in argv and "--load-mode" not in argv
 
 
 @pytest.mark.parametrize("more", ["--mmap", "--mlock", "--ram 46G", "--turn 16:2000"])
-def test_what_keeps_the_weights_mapped(lab, plan, more):
-    result = plan(*EXPERTS_IN_RAM, f"--server {support.server('cpu-9222')} {more}")
+def test_what_keeps_the_weights_mapped(stored_server, plan, more):
+    result = plan(*EXPERTS_IN_RAM, f"--server {stored_server('cpu-9222')} {more}")
     assert result.status == 0 and "--no-mmap" not in result.json["argv"]
 
 
-def test_nothing_is_pinned_on_windows(lab):
-    build = support.capabilities("debian")
+def test_nothing_is_pinned_on_windows():
+    build = stored_builds.capabilities("debian")
     inputs = support.inputs("qwen3-30b-a3b", support.machine(8), "-c 8k", build)
     windows = replace(inputs, machine=replace(inputs.machine, system="windows"))
     assert solve(inputs).candidate.pinned_weights and not solve(windows).candidate.pinned_weights
 
 
-def test_a_short_prompt_and_a_whole_model_keep_the_usual_micro_batch(plan):
+def test_a_short_prompt_and_a_fully_offloaded_model_keep_the_usual_micro_batch(plan):
     assert "-ub" not in plan(*EXPERTS_IN_RAM, "--turn 200:1000").json["argv"]
     assert "-ub" not in plan("llama-3.1-8b", "--gpu 3090").json["argv"]
 
@@ -108,7 +108,7 @@ def test_two_known_cards_share_a_model_as_a_pipeline(plan):
         ("gemma-3-12b", "--gpu 12G"),
     ],
 )
-def test_slots_that_nobody_asked_for_cost_a_tenth_of_the_context_at_most(plan, name, flags):
+def test_automatic_slots_cost_a_tenth_of_the_context_at_most(plan, name, flags):
     assert plan(name, flags).json["context"] >= 0.9 * plan(name, flags, "-np 1").json["context"]
 
 
@@ -135,7 +135,7 @@ def test_users_against_a_flag_that_says_otherwise(plan, clash):
 
 
 @pytest.mark.parametrize(("turn", "tokens"), [("24k:1k@0", 25600), ("4096:512@8192", 12800)])
-def test_an_automatic_context_holds_the_turn_that_was_given(plan, turn, tokens):
+def test_an_automatic_context_has_room_for_the_turn_that_was_given(plan, turn, tokens):
     assert plan("qwen3-32b", "--gpu 3090:20G").json["context"] < tokens
     assert plan("qwen3-32b", f"--gpu 3090:20G --turn {turn}").json["context"] >= tokens
 

@@ -23,11 +23,11 @@ SETTINGS = {
 }
 
 
-def drawn_line(seed):
+def random_words(seed, stored_server):
     rng = random.Random(seed)
-    name, flags = random_line(rng, most_pins=1)
+    name, flags = random_line(rng, most_settings=1)
     machine = f"--gpu {rng.choice(MACHINES)} --system-ram {rng.choice([16, 32, 128])}G"
-    server = support.server(rng.choice(["debian", "cpu-9222"]))
+    server = stored_server(rng.choice(["debian", "cpu-9222"]))
     return [support.zoo(name), *shlex.split(f"{machine} {flags}"), "--server", server]
 
 
@@ -86,8 +86,8 @@ def phrases(text):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_reasons_and_offers(lab, cli, seed):
-    line = drawn_line(seed)
+def test_reasons_and_offers(cli, stored_server, seed):
+    line = random_words(seed, stored_server)
     plan = cli("explain", *line, "--json").json
     for decision in plan["decisions"] if plan["fits"] else ():
         said = re.search(r"With (-[^:,]+)(?:: |, )(.+?)\.(?: |$)", decision["reason"])
@@ -123,9 +123,9 @@ def grid_of(screen):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS // 2))
-def test_the_grid(lab, cli, monkeypatch, seed):
+def test_the_grid(cli, stored_server, monkeypatch, seed):
     monkeypatch.setenv("COLUMNS", "200")
-    line = drawn_line(seed)
+    line = random_words(seed, stored_server)
     cells = grid_of(cli("explain", *line).out)
     marked = [key for key, (is_marked, _) in cells.items() if is_marked]
     for context, kind in {*marked, *random.Random(seed).sample(sorted(cells), 2)}:

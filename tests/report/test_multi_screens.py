@@ -21,7 +21,7 @@ def test_a_screen(cli, monkeypatch, tmp_path, name):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "models").mkdir()
     for model in MODELS:
-        (tmp_path / f"models/{model}.gguf").symlink_to(support.zoo(model))
+        support.link(tmp_path / f"models/{model}.gguf", support.zoo(model))
     (tmp_path / "models/page.gguf").write_text("<html>")
     for variable, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
         monkeypatch.setenv(variable, value)

@@ -1,4 +1,4 @@
-"""Sentences that hold only beside something else on the screen."""
+"""Sentences that are true only beside something else on the screen."""
 
 from tests.support import zoo
 

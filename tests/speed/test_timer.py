@@ -84,7 +84,7 @@ def test_only_the_first_card_uploads_and_only_for_prompts():
     assert fast.prompt_tps > 2 * slow.prompt_tps and fast.generation_tps == slow.generation_tps
 
 
-def test_pinning_gains_what_was_published():
+def test_pinned_ram_gains_what_was_published():
     # llama.cpp's pull requests 14990 and 20978: from 1.4 to 1.8 times.
     mapped, pinned = (speed("gpt-oss-20b", f"-cmoe {flag}") for flag in ("", "--no-mmap"))
     assert 1.4 < pinned.prompt_tps / mapped.prompt_tps < 1.9

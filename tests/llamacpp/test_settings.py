@@ -1,0 +1,68 @@
+"""Every row of the table of settings. A new row needs no change here."""
+
+import typing
+from collections import Counter
+
+import pytest
+
+from llamafit.llamacpp.help_text import parse_help
+from llamafit.llamacpp.settings import SECRETS, SETTINGS, Settings
+from tests import stored_builds, support
+
+
+def repeated(names):
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+def test_a_spelling_belongs_to_one_row():
+    flags = [flag for row in SETTINGS for flag in row.flags + row.off_flags]
+    variables = [variable for row in SETTINGS for variable in row.variables]
+    assert all(flag.startswith("-") for flag in flags)
+    # A config file names a flag without its dashes.
+    assert repeated([*(flag.lstrip("-") for flag in flags), *variables]) == []
+
+
+def is_of_type(value, kind):
+    if typing.get_origin(kind) is tuple:
+        return isinstance(value, tuple)
+    return any(is_of_type(value, each) for each in typing.get_args(kind)) or type(value) is kind
+
+
+def test_a_default_is_of_its_rows_type():
+    """The type checker cannot see a default of None where the type allows none."""
+    types = {row: typing.get_args(row.__orig_class__)[0] for row in SETTINGS}
+    assert [row for row, kind in types.items() if not is_of_type(row.default, kind)] == []
+
+
+def test_only_a_switch_has_spellings_that_turn_it_off():
+    assert [row for row in SETTINGS if row.off_flags and row.read] == []
+
+
+def test_a_short_form_adds_to_a_row_that_repeats():
+    assert [row for row in SETTINGS if row.target is not row and not row.target.repeats] == []
+
+
+def test_secrets_are_masked_in_the_repr():
+    assert {Settings.api_key, Settings.hf_token} <= SECRETS
+    shown = repr(Settings().changed({Settings.alias: "plain"} | dict.fromkeys(SECRETS, "hunter2")))
+    assert "plain" in shown and "hunter2" not in shown
+    assert all(row.name in shown for row in SECRETS)
+
+
+@pytest.mark.usefixtures("debian")
+def test_since_is_the_first_of_the_labs_builds_that_lists_the_flag():
+    """A build between two of the lab's may be named too, or one after them all."""
+    numbers = {build: support.number_of(build) for build in support.BUILDS}
+    listed = {numbers[build]: parse_help(support.help_text(build)).arities for build in numbers}
+    newest = stored_builds.read("debian")  # the real one moves on, and would list later flags
+    listed[newest["number"]] = newest["arities"]
+
+    def first_build(row):
+        spellings = set(row.flags + row.off_flags)
+        return min((n for n, flags in listed.items() if spellings & set(flags)), default=None)
+
+    def first_expected(row):
+        return min((n for n in listed if n >= (row.since or 0)), default=None)
+
+    rows = [row for row in SETTINGS if row.flags]
+    assert {row: first_build(row) for row in rows if first_build(row) != first_expected(row)} == {}
