@@ -10,7 +10,7 @@ from typing import NamedTuple
 from benchmarks.speeds.models import published_model
 from llamafit.hardware import catalogue
 from llamafit.hardware.machine import CORE_TFLOPS, Assumptions, Device, Machine
-from llamafit.hardware.rates import from_catalogue
+from llamafit.hardware.rates import add_catalogue_speeds
 from llamafit.llamacpp.backends import device_name
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.memory.configuration import Configuration
@@ -109,9 +109,9 @@ def machine_of(run, ram_gib=128):
     for index, name in enumerate(run["gpus"]):
         hardware = catalogue.recognise(name)
         backend = run.get("backend", hardware.backend)
-        size = catalogue.size_in(name) or max(hardware.memory_gib) * GIB
+        size = catalogue.size_in_name(name) or max(hardware.memory_gib) * GIB
         device = Device(device_name(backend, index), name, size, size, backend)
-        devices.append(replace(from_catalogue(device, hardware), integrated=hardware.unified))
+        devices.append(replace(add_catalogue_speeds(device, hardware), integrated=hardware.unified))
     usual = Assumptions()
     assumptions = replace(usual, ram_gbps=RAM_GBPS.get(run.get("ram"), usual.ram_gbps))
     if run.get("cpu"):

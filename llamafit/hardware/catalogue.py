@@ -87,9 +87,9 @@ def recognise(description: str, memory_bytes: int | None = None) -> Hardware | N
     # A driver that does not know a card's name still gives its chip: "Graphics (RADV GFX1201)".
     name, _, chip = description.partition("(")
     rows = _matching_rows(name) or _matching_rows(chip)
-    if len({row.name for row in rows}) > 1 and not memory_bytes and not size_in(name):
+    if len({row.name for row in rows}) > 1 and not memory_bytes and not size_in_name(name):
         return None
-    return _closest_in_size(rows, size_in(name) or memory_bytes) if rows else None
+    return _closest_in_size(rows, size_in_name(name) or memory_bytes) if rows else None
 
 
 def choose(name: str, memory_bytes: int | None = None) -> tuple[Hardware, int]:
@@ -97,7 +97,7 @@ def choose(name: str, memory_bytes: int | None = None) -> tuple[Hardware, int]:
 
     Any size is accepted, because people modify cards.
     """
-    memory_bytes = memory_bytes or size_in(name)
+    memory_bytes = memory_bytes or size_in_name(name)
     rows = _matching_rows(name.lower())
     if not rows:
         raise UnclearNameError("is not in the catalogue", _similar_names(name), is_known=False)
@@ -114,7 +114,7 @@ def choose(name: str, memory_bytes: int | None = None) -> tuple[Hardware, int]:
     return usual[0], sizes.pop() * GIB
 
 
-def size_in(name: str) -> int | None:
+def size_in_name(name: str) -> int | None:
     """The memory size in a name such as "RTX 3060 12 GB", in bytes."""
     match = _SIZE_IN_NAME.search(name.lower().replace("_", " "))
     return int(match[1]) * GIB if match else None

@@ -49,7 +49,7 @@ def detect(
     return apply_limits(machine, options, settings)
 
 
-def described_machine(machine: Machine, options: Options, settings: Settings) -> Machine:
+def apply_options_to_described(machine: Machine, options: Options, settings: Settings) -> Machine:
     """Applies this run's options to the machine from a --machine file."""
     if options.gpu or options.unified:
         other = "--gpu" if options.gpu else "--unified"

@@ -33,7 +33,7 @@ def idle_use_bytes(device: Device, size_bytes: int) -> int:
     return driver_bytes + _CONTEXT_BYTES + int(device.tflops * _CONTEXT_BYTES_PER_TFLOP)
 
 
-def size_to_buy_bytes(device: Device, free_bytes: int) -> int:
+def nominal_size_bytes(device: Device, free_bytes: int) -> int:
     """The nominal size that such a card needs in order to list `free_bytes` as free."""
     size_bytes = free_bytes
     while (needed_bytes := free_bytes + idle_use_bytes(device, size_bytes)) > size_bytes:

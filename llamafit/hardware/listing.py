@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from llamafit.errors import DoesNotFitError
 from llamafit.hardware.machine import Device
-from llamafit.hardware.nvidia import NvmlCard, match_by_name, showing_only
+from llamafit.hardware.nvidia import NvmlCard, match_by_name, visible_devices_variables
 from llamafit.llamacpp.backends import backend_of, device_name, traits_of
 from llamafit.units import MIB
 
@@ -124,7 +124,7 @@ def get_listing(
 
 def _can_open(index: int, lister: DeviceLister, environment: Mapping[str, str]) -> bool:
     try:
-        lister.list_devices(showing_only([index], environment))
+        lister.list_devices(visible_devices_variables([index], environment))
     except DoesNotFitError:
         return False
     return True
@@ -134,7 +134,7 @@ def _list_only(
     indices: list[int], log: str, lister: DeviceLister, environment: Mapping[str, str]
 ) -> str:
     """Lists only these cards, but under the device names that they have in the full list."""
-    text = lister.list_devices(showing_only(indices, environment))
+    text = lister.list_devices(visible_devices_variables(indices, environment))
     logged = _logged_cards(log)
     rows = {name: rest for name, *rest in _LISTED.findall(text)}
     shown = {index: rows.get(name) for index, name in zip(indices, logged, strict=False)}

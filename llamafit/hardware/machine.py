@@ -203,7 +203,7 @@ class Machine:
         return sorted(self.all_devices, key=lambda device: order.get(device.name, len(order)))
 
     @property
-    def has_doubtful_devices(self) -> bool:
+    def has_uncertain_device_choice(self) -> bool:
         """Whether the server, without --device, might choose other devices than the plan's."""
         sources = {device.evidence.source for device in self.all_devices if device.evidence}
         return len(self.listed) > 1 and not sources <= {"reported", "catalogue"}

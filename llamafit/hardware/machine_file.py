@@ -48,14 +48,14 @@ class MachineFile:
 def to_json(described: MachineFile) -> dict[str, Any]:
     import msgspec
 
-    anonymous = replace(described, machine=without_private_facts(described.machine))
+    anonymous = replace(described, machine=anonymise_machine(described.machine))
     fields = storage.to_stored_names(
         msgspec.to_builtins(anonymous, order="deterministic"), _STORED_NAMES
     )
     return {KEY: {"format": FORMAT, **fields}}
 
 
-def without_private_facts(machine: Machine) -> Machine:
+def anonymise_machine(machine: Machine) -> Machine:
     """Removes GPU UUIDs, RPC server addresses, and the details of running servers."""
     remote = [device for device in machine.as_listed if device.traits.is_remote]
     names = {device.name: device_name(device.backend, i) for i, device in enumerate(remote)}

@@ -90,7 +90,9 @@ def read_cards() -> list[NvmlCard]:
         try_call(nvml.nvmlShutdown)
 
 
-def showing_only(indices: Sequence[int], environment: Mapping[str, str]) -> dict[str, str]:
+def visible_devices_variables(
+    indices: Sequence[int], environment: Mapping[str, str]
+) -> dict[str, str]:
     """The environment variables that make only these cards visible.
 
     `indices` refer to the cards that are visible in `environment`.

@@ -9,7 +9,7 @@ from llamafit.hardware.idle_cards import idle_use_bytes
 from llamafit.hardware.machine import Device, Machine
 from llamafit.hardware.macos import default_metal_limit_bytes
 from llamafit.hardware.ram import Ram, ram_headroom_bytes
-from llamafit.hardware.rates import from_catalogue
+from llamafit.hardware.rates import add_catalogue_speeds
 from llamafit.hardware_options import PretendDevice
 from llamafit.llamacpp.backends import BACKENDS, DEFAULT_BACKEND, device_name, traits_of
 from llamafit.options import Options
@@ -84,7 +84,7 @@ def _make_device(backend: str, index: int, size_bytes: int, hardware: Hardware |
         backend=backend,
         vmm=traits_of(backend).vmm_by_default is not False,
     )
-    return from_catalogue(device, hardware) if hardware else device
+    return add_catalogue_speeds(device, hardware) if hardware else device
 
 
 def _subtract_idle_use(device: Device, hardware: Hardware | None) -> Device:

@@ -46,7 +46,7 @@ def add_speeds(
         hardware = catalogue.recognise(device.description, memory_bytes)
         if not hardware and device.target:  # the target identifies a generic "AMD Radeon Graphics"
             hardware = catalogue.recognise(device.target, memory_bytes)
-        device = from_catalogue(device, hardware) if hardware else device
+        device = add_catalogue_speeds(device, hardware) if hardware else device
         if card := card_of(device, cards):
             device = _add_nvml_speeds(device, card)
         elif not device.integrated:
@@ -58,7 +58,7 @@ def add_speeds(
     return rated
 
 
-def from_catalogue(device: Device, hardware: Hardware) -> Device:
+def add_catalogue_speeds(device: Device, hardware: Hardware) -> Device:
     return replace(
         device,
         bandwidth_gbps=hardware.bandwidth_gbps,

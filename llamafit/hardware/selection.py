@@ -79,7 +79,7 @@ def set_kind(device: Device, integrated: bool, evidence: Evidence) -> Device:
     return replace(device, integrated=integrated, evidence=evidence, carve_out=carve_out)
 
 
-def after_probe(devices: Sequence[Device], used: Collection[str]) -> list[Device]:
+def kinds_from_probe(devices: Sequence[Device], used: Collection[str]) -> list[Device]:
     """Corrects the devices' kinds from a probe, in which the server itself chose the `used` ones.
 
     If there is a discrete card, the server skips each GPU that its backend marks as integrated.

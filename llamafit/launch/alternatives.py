@@ -12,7 +12,7 @@ from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
 from llamafit.llamacpp.command import words_of
 from llamafit.llamacpp.settings import Changes, Settings
-from llamafit.model.companions import kind_by_header, suspects_beside
+from llamafit.model.companions import kind_by_header, likely_companions
 from llamafit.model.drafts import MTP, kind_of
 from llamafit.model.files import read_parts
 from llamafit.model.shape import read_model
@@ -105,7 +105,7 @@ def _mtp_file_beside(job: Job, plan: Plan) -> MtpFile | None:
     model, model_path = plan.inputs.model, job.settings.model
     if not model_path or not plan.fits or not could_draft(plan.inputs):
         return None
-    for path in suspects_beside(model_path):
+    for path in likely_companions(model_path):
         try:
             header = read_parts(path)
             draft = read_model(path, header) if kind_by_header(header) == "draft" else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from llamafit.errors import InputError, ServerError
-from llamafit.hardware.detect import described_machine, detect
+from llamafit.hardware.detect import apply_options_to_described, detect
 from llamafit.hardware.machine import Machine
 from llamafit.hardware.machine_file import MachineFile, read_machine_file
 from llamafit.hardware.measurements import LoadedProfile
@@ -111,7 +111,9 @@ class Job:
 
         `explain` and pretend hardware work without a server, but a broken server is an error."""
         if self.found.described:
-            return described_machine(self.found.described.machine, self.options, self.settings)
+            return apply_options_to_described(
+                self.found.described.machine, self.options, self.settings
+            )
         is_absent = not self.found.server and not self.found.error
         skips_server = is_absent and (self.options.pretend or not self.needs_server)
         if not skips_server:

@@ -17,7 +17,7 @@ from llamafit.llamacpp.command import Command, build_command
 from llamafit.llamacpp.secrets import masked
 from llamafit.llamacpp.settings import FilePaths, Settings
 from llamafit.model.addons import read_adapter, read_projector
-from llamafit.model.companions import best_projector, kind_by_header, suspects_beside
+from llamafit.model.companions import best_projector, kind_by_header, likely_companions
 from llamafit.model.files import read_parts
 from llamafit.model.hub_files import hub_settings
 from llamafit.model.shape import Model, read_model
@@ -119,7 +119,7 @@ def _unused_projector(settings: Settings, files: ModelFiles) -> Iterator[Advice]
     """A warning if a projector is in the model's folder but is not used."""
     if files.projector or not settings.mmproj_auto or not files.model.path:
         return
-    nearby = (path for path in suspects_beside(files.model.path) if "mmproj" in path.lower())
+    nearby = (path for path in likely_companions(files.model.path) if "mmproj" in path.lower())
     if path := best_projector(filter(_is_projector, nearby)):
         yield Advice(Warn.UNUSED_PROJECTOR, flag=ShellCommand(["--mmproj", path]).line())
 

@@ -12,8 +12,8 @@ from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.hardware.limits import apply_device_limits
 from llamafit.hardware.machine import Device, Machine
-from llamafit.hardware.nvidia import showing_only
-from llamafit.hardware.selection import after_probe, distinct_gpus
+from llamafit.hardware.nvidia import visible_devices_variables
+from llamafit.hardware.selection import distinct_gpus, kinds_from_probe
 from llamafit.launch.flags import NO_PIPELINE, chosen_arguments
 from llamafit.launch.job import Job
 from llamafit.llamacpp import probe
@@ -112,7 +112,7 @@ def probe_device_kinds(job: Job, shards: Sequence[str], machine: Machine) -> Mac
 
 
 def adopt_server_devices(job: Job, machine: Machine, used: Collection[str]) -> Machine:
-    return relist_devices(job, machine, after_probe(machine.as_listed, used))
+    return relist_devices(job, machine, kinds_from_probe(machine.as_listed, used))
 
 
 def relist_devices(job: Job, machine: Machine, devices: Sequence[Device]) -> Machine:
@@ -153,7 +153,11 @@ def check_devices(result: ProbeResult, planned: Sequence[Device], machine: Machi
 
     The server chooses the GPUs itself only if the plan uses every listed device."""
     used, names = result.rows.keys() - {HOST}, tuple(device.name for device in planned)
-    if names == machine.listed and not machine.has_doubtful_devices and set() < used < set(names):
+    if (
+        names == machine.listed
+        and not machine.has_uncertain_device_choice
+        and set() < used < set(names)
+    ):
         raise OtherDevicesError(used)
 
 
@@ -177,7 +181,7 @@ def run_probe(
     cards = [device for device in machine.as_listed if device.backend == full[0].backend]
     visible = [index for index, card in enumerate(cards) if card.can_open]
     new_names = {cards[old].name: cards[new].name for new, old in enumerate(visible)}
-    environment = {**server.environment, **showing_only(visible, server.environment)}
+    environment = {**server.environment, **visible_devices_variables(visible, server.environment)}
     # Pass --device, or -mg and -ts would index the visible GPUs instead.
     named = [argument_for("--device", ",".join(device.name for device in planned) or "none")]
     if job.settings.split_mode == "none":

@@ -17,7 +17,7 @@ from llamafit.measure.stopwatch import Timing
 from llamafit.planner.plan import Plan
 from llamafit.speed import processors
 from llamafit.speed.constants import FITTED
-from llamafit.speed.prices import upload_gbps
+from llamafit.speed.pass_times import upload_gbps
 from llamafit.speed.timer import Speed, TurnTimer
 from llamafit.turn import Turn
 

@@ -17,7 +17,7 @@ from llamafit.measure.fitting import Observation
 from llamafit.measure.server import ServerDiedError, start_private_server
 from llamafit.measure.stopwatch import SHORTEST_PROMPT, Stopwatch, Timing, timed_turn
 from llamafit.planner.plan import AT_START, Plan
-from llamafit.speed.prices import OFFLOAD_TOKENS
+from llamafit.speed.pass_times import OFFLOAD_TOKENS
 from llamafit.turn import Turn
 
 _MAX_RUNS = 3  # runs of the turn per server start

@@ -122,7 +122,7 @@ class MemoryAccount:
     def _compute_overhead(self, device: Device, role: DeviceRole) -> Usage:
         config, name, usage = self.config, device.name, Usage()
         if role.idle and not role.main_gpu:
-            if self.settled_bytes(name):
+            if self.fixed_bytes(name):
                 usage[name, "driver"] = config.machine.driver_bytes(device)
             return usage
         usage[name, "compute"] = compute.device_bytes(config, self.caches, device, role)
@@ -151,7 +151,7 @@ class MemoryAccount:
             size *= 2
         return size
 
-    def settled_bytes(self, place: str) -> int:
+    def fixed_bytes(self, place: str) -> int:
         return bytes_at(self.fixed_usage, place)
 
     @cached_property
@@ -221,7 +221,7 @@ class MemoryAccount:
             usage[HOST, "draft"] += compute.host_bytes(draft_account.config, role, runs_layers)
             usage[HOST, "draft"] += usage[HOST, "output"]
         elif config.draft and config.draft.follows_output:
-            devices = draft.devices_of(config, placement)
+            devices = draft.draft_devices(config, placement)
             usage[HOST, "draft"] += bytes_at(self._draft_file_usage(devices), HOST)
         usage = self._apply_correction(usage, HOST, role)
         late_graph_bytes = late_graphs.host_bytes(

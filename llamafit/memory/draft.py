@@ -81,7 +81,7 @@ def needs_output_device(draft: Model) -> bool:
     return draft.traits.borrows_cache or drafts.borrows_output(draft)
 
 
-def first_joined_layer(config: Configuration) -> int:
+def first_layer_with_output(config: Configuration) -> int:
     """The first of the layers that the draft needs on one device, together with the output."""
     blocks = config.model.blocks
     if config.draft and config.draft.model.traits.borrows_cache:
@@ -102,11 +102,11 @@ def may_hold_output(config: Configuration, device: Device) -> bool:
     return device in draft.devices
 
 
-def devices_of(config: Configuration, placement: Placement) -> tuple[Device, ...]:
+def draft_devices(config: Configuration, placement: Placement) -> tuple[Device, ...]:
     """The devices that a draft file runs on."""
     if not config.draft or not config.draft.follows_output:
         return config.draft.devices if config.draft else ()
-    joined = first_joined_layer(config)
+    joined = first_layer_with_output(config)
     return tuple(device for device, start, end in placement.ranges() if end > max(start, joined))
 
 

@@ -52,7 +52,7 @@ def _below_vulkan_limit_bytes(
     smaller graph runs them on the GPU, and so can need more VRAM.
     """
     if vulkan.attention_falls_to_cpu(config):
-        context = vulkan.most_cells_without_flash(config.model, config.ubatch)
+        context = vulkan.max_cells_without_flash(config.model, config.ubatch)
         shorter = replace(config, cache=config.cache._replace(context=context, unified=True))
         # Measured: such a graph holds the scores twice.
         return compute.device_bytes(shorter, caches, device, role) + vulkan.TENSOR_LIMIT_BYTES

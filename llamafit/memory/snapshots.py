@@ -10,7 +10,7 @@ _CELL_HEADER_BYTES = 12
 _MIN_USEFUL_TOKENS = 512
 
 
-class HostCacheLimits(NamedTuple):
+class RamCacheLimits(NamedTuple):
     checkpoints: int
     cache_ram_mib: int
 
@@ -32,19 +32,19 @@ class SlotSnapshot(NamedTuple):
         tokens = min(tokens, self.slot_tokens)
         return tokens * self.token_bytes + self.state_bytes + checkpoints * self.checkpoint_bytes
 
-    def least_prompt_cache_bytes(self, checkpoints: int) -> int:
+    def min_prompt_cache_bytes(self, checkpoints: int) -> int:
         """The peak size of the smallest prompt cache that is useful and stays within its limit."""
         if self.strict:
             return self.entry_bytes(_MIN_USEFUL_TOKENS, min(checkpoints, 1))
         return 2 * self.entry_bytes(self.slot_tokens, checkpoints)
 
-    def total_bytes(self, limits: HostCacheLimits) -> int:
+    def total_bytes(self, limits: RamCacheLimits) -> int:
         return self.checkpoints_bytes(limits) + self.prompt_cache_bytes(limits)
 
-    def checkpoints_bytes(self, limits: HostCacheLimits) -> int:
+    def checkpoints_bytes(self, limits: RamCacheLimits) -> int:
         return self.slots * (limits.checkpoints + self.spare_checkpoints) * self.checkpoint_bytes
 
-    def prompt_cache_bytes(self, limits: HostCacheLimits) -> int:
+    def prompt_cache_bytes(self, limits: RamCacheLimits) -> int:
         largest = self.entry_bytes(self.slot_tokens, limits.checkpoints)
         limit = limits.cache_ram_mib * MIB
         if not limit or not largest:

@@ -100,7 +100,7 @@ def _split_k_bytes(config: Configuration) -> int:
     return max(sizes)
 
 
-def most_cells_without_flash(model: Model, ubatch: int) -> int:
+def max_cells_without_flash(model: Model, ubatch: int) -> int:
     """The longest context whose attention scores stay under the limit for one tensor."""
     cells = (TENSOR_LIMIT_BYTES - 1) // (4 * ubatch * max(model.max_heads, 1))
     return cells // CELL_PADDING * CELL_PADDING
@@ -110,4 +110,4 @@ def attention_falls_to_cpu(config: Configuration) -> bool:
     """Whether attention late in a long prompt exceeds Vulkan's limit, and so runs on the CPU."""
     if config.cache.flash or not any(d.traits.has_vulkan_shaders for d in config.machine.devices):
         return False
-    return attended_cells(config) > most_cells_without_flash(config.model, config.ubatch)
+    return attended_cells(config) > max_cells_without_flash(config.model, config.ubatch)

@@ -64,7 +64,7 @@ def _family(path: str) -> tuple[str, ...]:
     return tuple(word for word in words if word not in _ROLE_WORDS.split())
 
 
-def suspects_beside(model: str) -> list[str]:
+def likely_companions(model: str) -> list[str]:
     """The files in a model's folder whose names suggest that they are its projector or draft.
 
     This runs at every launch, so it reads no headers.

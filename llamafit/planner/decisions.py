@@ -14,7 +14,7 @@ from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.memory.account import MemoryAccount
-from llamafit.memory.draft import devices_of
+from llamafit.memory.draft import draft_devices
 from llamafit.memory.loading import is_mapped, may_pin_weights, may_repack, metal_needs_copy
 from llamafit.planner import choices
 from llamafit.planner.inputs import PlanInputs, draft_kinds, projector_place
@@ -58,7 +58,7 @@ def _placement(plan: Plan) -> Iterator[Decision]:
     if settings.gpu_layers is None:
         yield _layers(plan)
     names = tuple(device.name for device in placement.devices)
-    must_name = names != machine.listed or machine.has_doubtful_devices
+    must_name = names != machine.listed or machine.has_uncertain_device_choice
     if settings.devices is None and settings.split_mode != "none" and must_name:
         yield _devices(plan, names)
     elif settings.devices is None and not all(device.can_open for device in machine.all_devices):
@@ -255,9 +255,9 @@ def _addon_places(plan: Plan) -> Iterator[Decision]:
             cause = Reason.UNSUPPORTED if machine.devices else Reason.NO_GPU
             yield decide(Settings.mmproj_offload, False, cause, rejected=True)
     if draft := plan.config.draft:
-        names = tuple(device.name for device in devices_of(plan.config, plan.placement))
+        names = tuple(device.name for device in draft_devices(plan.config, plan.placement))
         is_open = settings.devices_draft is None and settings.split_mode != "none"
-        if is_open and (names != machine.listed or machine.has_doubtful_devices):
+        if is_open and (names != machine.listed or machine.has_uncertain_device_choice):
             yield decide(
                 Settings.devices_draft,
                 names,

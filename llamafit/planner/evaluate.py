@@ -11,7 +11,7 @@ from llamafit.memory.account import MemoryAccount
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.loading import is_mapped, may_pin_weights, pageable_bytes
 from llamafit.memory.placement import Placement, Usage, ram_weight_bytes
-from llamafit.memory.snapshots import HostCacheLimits
+from llamafit.memory.snapshots import RamCacheLimits
 from llamafit.planner import choices
 from llamafit.planner.inputs import Candidate, PlanInputs, resolve
 from llamafit.planner.layer_split import Evaluation
@@ -142,7 +142,7 @@ def complete(evaluation: Evaluation, placement: Placement) -> Plan:
         placement=placement,
         usage=account.usage(placement),
         snapshot=snapshot,
-        limits=HostCacheLimits(0, 0),
+        limits=RamCacheLimits(0, 0),
         scored_speed=scored_speed(inputs, candidate, placement),
     )
     room = bare.host.spare_bytes
@@ -212,20 +212,20 @@ def _unquantized(inputs: PlanInputs, candidate: Candidate) -> Candidate:
     return candidate._replace(type_k="f16", type_v="f16")
 
 
-def least_seconds(inputs: PlanInputs, candidate: Candidate) -> float:
+def lower_bound_seconds(inputs: PlanInputs, candidate: Candidate) -> float:
     """A lower bound on the turn of this candidate, for any context and any number of slots."""
     fastest = _unquantized(inputs, candidate)._replace(pinned_weights=True)
-    return _least_seconds(inputs, timer_for(inputs, fastest))
+    return _lower_bound_seconds(inputs, timer_for(inputs, fastest))
 
 
 @lru_cache(maxsize=64)
-def _least_seconds(inputs: PlanInputs, timer: TurnTimer) -> float:
+def _lower_bound_seconds(inputs: PlanInputs, timer: TurnTimer) -> float:
     machine, layout = inputs.machine, timer.config.layout
     room = (d.free_bytes - d.margin_bytes - machine.driver_bytes(d) for d in machine.devices)
     short_bytes = max(layout.size_before[-1] - sum(max(size, 0) for size in room), 0)
     if not short_bytes or not machine.devices:
-        return timer.least_seconds()
+        return timer.lower_bound_seconds()
     experts = tensor_chooser(layout, experts=True)  # they cost the least in RAM
     expert_bytes = min(short_bytes, experts.total_bytes(0, inputs.model.layer_count))
     read_bytes = expert_bytes * experts.read_share + short_bytes - expert_bytes
-    return timer.least_seconds(short_bytes, read_bytes)
+    return timer.lower_bound_seconds(short_bytes, read_bytes)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from llamafit.hardware.machine import Device
 from llamafit.memory.account import MemoryAccount
-from llamafit.memory.draft import first_joined_layer, may_hold_output
+from llamafit.memory.draft import first_layer_with_output, may_hold_output
 from llamafit.memory.placement import DeviceRole, Placement
 from llamafit.memory.weights import MovableTensor
 from llamafit.planner.inputs import Candidate, PlanInputs
@@ -47,7 +47,7 @@ def kept_devices(evaluation: Evaluation, devices: Sequence[Device]) -> set[str]:
     settings = evaluation.inputs.settings
     if settings.devices or settings.tensor_split or settings.split_mode != "layer":
         return {device.name for device in devices}  # the user's flags count positions in the list
-    kept = {device.name for device in devices if evaluation.account.settled_bytes(device.name)}
+    kept = {device.name for device in devices if evaluation.account.fixed_bytes(device.name)}
     if any(device.traits.is_remote for device in devices):
         kept.update([device.name for device in devices if not device.traits.is_remote][:1])
     return kept
@@ -93,7 +93,7 @@ class LayerSplitSearch:
         self.devices, self.first, self.end = devices, first, end
         self.layer_count = self.account.config.layer_count
         self.given_split = evaluation.inputs.settings.tensor_split
-        self.joined = first_joined_layer(self.account.config)
+        self.joined = first_layer_with_output(self.account.config)
         self.kept = kept_devices(evaluation, devices)
         self.main_gpu_role = self.account.main_gpu_role(
             first,
@@ -171,7 +171,7 @@ class LayerSplitSearch:
         role = self.main_gpu_role if main_gpu else DeviceRole()
         role = role._replace(idle=idle, output=output, pipelined=self.pipelined)
         taken = self.account.overhead(device, role).total()
-        taken += self.account.settled_bytes(device.name)
+        taken += self.account.fixed_bytes(device.name)
         kept_free = device.margin_bytes + kept_open_bytes(self.evaluation, device)
         return device.free_bytes - (kept_free + taken if taken else 0)
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from llamafit.advice import Advice, Reason
-from llamafit.hardware.idle_cards import size_to_buy_bytes
+from llamafit.hardware.idle_cards import nominal_size_bytes
 from llamafit.hardware.machine import Device
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.settings import AnySetting, Settings
@@ -13,7 +13,7 @@ from llamafit.memory.caches import KvParts, kv_parts
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.loading import mapped_bytes
 from llamafit.memory.placement import Placement, Usage, ram_weight_bytes
-from llamafit.memory.snapshots import HostCacheLimits, SlotSnapshot
+from llamafit.memory.snapshots import RamCacheLimits, SlotSnapshot
 from llamafit.memory.vulkan import attention_falls_to_cpu
 from llamafit.planner.inputs import Candidate, PlanInputs
 from llamafit.speed.timer import Speed, TurnTimer
@@ -101,7 +101,7 @@ class Plan:
     placement: Placement
     usage: Usage
     snapshot: SlotSnapshot
-    limits: HostCacheLimits  # what `usage` assumes
+    limits: RamCacheLimits  # what `usage` assumes
     scored_speed: Speed  # of the turn that all candidates are compared by
     paged_bytes: int = 0  # experts that RAM has no room for; not in `usage`
     paged_share: float = 0  # of the experts in RAM
@@ -193,7 +193,7 @@ class Plan:
         needed_bytes = 0
         for pool in cards:
             size = pool.planned_bytes + pool.margin_bytes
-            needed_bytes += size_to_buy_bytes(pool.device, size) if pool.device else size
+            needed_bytes += nominal_size_bytes(pool.device, size) if pool.device else size
         return needed_bytes
 
     @property

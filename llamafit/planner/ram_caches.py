@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import NamedTuple
 
-from llamafit.memory.snapshots import HostCacheLimits, SlotSnapshot
+from llamafit.memory.snapshots import RamCacheLimits, SlotSnapshot
 from llamafit.planner import choices
 from llamafit.planner.inputs import PlanInputs
 from llamafit.units import MIB, round_up
@@ -27,7 +27,7 @@ class _Given(NamedTuple):
 
 def choose_limits(
     inputs: PlanInputs, snapshot: SlotSnapshot, room_bytes: int, free_bytes: int = 0
-) -> HostCacheLimits:
+) -> RamCacheLimits:
     """Chooses --ctx-checkpoints and --cache-ram for the RAM that the plan leaves, `room_bytes`.
 
     The caches use half of it, or more if a conversation needs that, but leave `free_bytes`.
@@ -43,7 +43,7 @@ def choose_limits(
         limits = _Sizer(inputs, snapshot, _Given()).limits(room_bytes, free_bytes)
     # The server still keeps to the user's limits.
     pairs = zip(limits, given, strict=True)
-    return HostCacheLimits(*(ours if most is None else min(ours, most) for ours, most in pairs))
+    return RamCacheLimits(*(ours if most is None else min(ours, most) for ours, most in pairs))
 
 
 def needed_bytes(inputs: PlanInputs, snapshot: SlotSnapshot) -> int:
@@ -64,7 +64,7 @@ class _Sizer:
         if self.cache_ram_mib is None and not inputs.build.default_cache_ram_mib:
             self.cache_ram_mib = 0
 
-    def limits(self, room_bytes: int, free_bytes: int) -> HostCacheLimits:
+    def limits(self, room_bytes: int, free_bytes: int) -> RamCacheLimits:
         if self.inputs.host_cache_bytes is not None:
             usual_bytes = most_bytes = min(room_bytes, self.inputs.host_cache_bytes)
         elif self.inputs.machine.ram_given:
@@ -75,7 +75,7 @@ class _Sizer:
         checkpoints = self.checkpoints
         if checkpoints is None:
             checkpoints = self._checkpoints_within(usual_bytes, most_bytes)
-        return HostCacheLimits(checkpoints, self._cache_ram_mib(checkpoints, most_bytes))
+        return RamCacheLimits(checkpoints, self._cache_ram_mib(checkpoints, most_bytes))
 
     def needed_bytes(self) -> int:
         checkpoints = self.checkpoints
@@ -89,7 +89,7 @@ class _Sizer:
             return bisect_right(counts, room_bytes, key=size_of)
 
         def alone_bytes(count: int) -> int:
-            return self.snapshot.total_bytes(HostCacheLimits(count, self.cache_ram_mib or 0))
+            return self.snapshot.total_bytes(RamCacheLimits(count, self.cache_ram_mib or 0))
 
         needed = min(most_that_fit(alone_bytes, most_bytes), NEEDED_CHECKPOINTS)
         if not self._cache_ram_mib(needed, most_bytes):
@@ -103,14 +103,14 @@ class _Sizer:
             turn_bytes = snapshot.entry_bytes(choices.scored_turn(self.inputs).tokens, checkpoints)
             size_bytes = max(2 * snapshot.entry_bytes(_ORDINARY_TOKENS, checkpoints), turn_bytes)
             mib = min(round_up(size_bytes, MIB) // MIB, self._most_mib(checkpoints))
-        return snapshot.total_bytes(HostCacheLimits(checkpoints, mib))
+        return snapshot.total_bytes(RamCacheLimits(checkpoints, mib))
 
     def _cache_ram_mib(self, checkpoints: int, room_bytes: int) -> int:
         if self.cache_ram_mib is not None:
             return self.cache_ram_mib
         snapshot = self.snapshot
-        room_bytes -= snapshot.checkpoints_bytes(HostCacheLimits(checkpoints, 0))
-        if room_bytes < snapshot.least_prompt_cache_bytes(checkpoints):
+        room_bytes -= snapshot.checkpoints_bytes(RamCacheLimits(checkpoints, 0))
+        if room_bytes < snapshot.min_prompt_cache_bytes(checkpoints):
             return 0
         if not snapshot.strict:  # one more entry comes on top of the limit
             room_bytes -= snapshot.entry_bytes(snapshot.slot_tokens, checkpoints)

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from llamafit.planner import choices
 from llamafit.planner.candidates import CandidateRange, candidate_ranges
-from llamafit.planner.evaluate import best_of, least_seconds, overfull_plan, variants_for
+from llamafit.planner.evaluate import best_of, lower_bound_seconds, overfull_plan, variants_for
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan, summary
 from llamafit.planner.score import score, total_price
@@ -55,7 +55,7 @@ def ranked_plans(inputs: PlanInputs) -> tuple[Plan, ...]:
         )
 
     for candidates in candidate_ranges(inputs):
-        put(candidates, least_seconds(inputs, candidates.base), False)
+        put(candidates, lower_bound_seconds(inputs, candidates.base), False)
 
     found: list[tuple[float, Plan]] = []
     best_score = inf

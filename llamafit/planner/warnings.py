@@ -7,10 +7,10 @@ from llamafit.hardware.machine import place_name
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.llamacpp.settings import Settings
-from llamafit.memory.vulkan import most_cells_without_flash
+from llamafit.memory.vulkan import max_cells_without_flash
 from llamafit.planner.choices import announced_context, given_context, needs_f16, needs_whole_input
 from llamafit.planner.plan import Plan
-from llamafit.speed.prices import FLASH_TYPES, cuda_lacks_kernel
+from llamafit.speed.pass_times import FLASH_TYPES, cuda_lacks_kernel
 from llamafit.units import MIB
 
 _SHORT_CONTEXT = 4096
@@ -48,7 +48,7 @@ def _kv_cache(plan: Plan) -> Iterator[Advice]:
             Warn.MIXED_CACHE_TYPES, type_k=cache.type_k, type_v=cache.type_v, supported=FLASH_TYPES
         )
     if plan.placement.devices and plan.passes_vulkan_limit:
-        tokens = most_cells_without_flash(model, plan.config.ubatch)
+        tokens = max_cells_without_flash(model, plan.config.ubatch)
         yield Advice(Warn.VULKAN_ATTENTION_LIMIT, tokens=tokens)
     if is_quantized(cache.type_k) and needs_f16(inputs):
         yield Advice(Warn.QUANTIZED_CACHE_QUALITY)

@@ -114,7 +114,7 @@ def _pool(pool: Pool) -> JsonObject:
 
 def machine_object(described: MachineFile) -> JsonObject:
     """People attach this to bug reports, so it has nothing private."""
-    machine = machine_file.without_private_facts(described.machine)
+    machine = machine_file.anonymise_machine(described.machine)
     pools = [
         {"name": d.name, "total": d.total_bytes, "available": d.free_bytes}
         for d in machine.devices

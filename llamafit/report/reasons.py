@@ -222,7 +222,7 @@ def _prompt_cache(plan: Plan, decision: Decision) -> str:
 
 def _prompt_cache_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
     if not decision.value:
-        least = format_size(plan.snapshot.least_prompt_cache_bytes(plan.limits.checkpoints))
+        least = format_size(plan.snapshot.min_prompt_cache_bytes(plan.limits.checkpoints))
         return (
             "No prompt cache, so a conversation that loses its slot starts over: "
             f"the smallest would take {least}, {_ram_left(plan)}."

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from llamafit.hardware.machine import Device
 from llamafit.memory.configuration import Configuration
 from llamafit.model.shape import Model
+from llamafit.speed.pass_times import PassTimes
 from llamafit.speed.passes import Pass
-from llamafit.speed.prices import Prices
 from llamafit.speed.processors import link_byte_seconds
 from llamafit.speed.workload import Parts
 
@@ -31,34 +31,40 @@ def dispatch_seconds(device: Device, model: Model, batch: Pass) -> float:
 
 
 def multi_gpu_seconds(
-    config: Configuration, prices: Prices, device_shares: Sequence[DeviceShares], pipelined: bool
+    config: Configuration,
+    pass_times: PassTimes,
+    device_shares: Sequence[DeviceShares],
+    pipelined: bool,
 ) -> float:
     """The time of one pass over all these devices, in the configuration's split mode."""
     if len(device_shares) > 1 and config.split_mode in _EXCHANGES_PER_BLOCK:
-        return _parallel_seconds(config, prices, device_shares)
+        return _parallel_seconds(config, pass_times, device_shares)
     stages = [
-        prices.on_device(device).of(shares) + dispatch_seconds(device, config.model, prices.batch)
+        pass_times.on_device(device).of(shares)
+        + dispatch_seconds(device, config.model, pass_times.batch)
         for device, shares in device_shares
     ]
-    return pipeline_seconds(config, prices, stages) if pipelined and stages else sum(stages)
+    return pipeline_seconds(config, pass_times, stages) if pipelined and stages else sum(stages)
 
 
-def pipeline_seconds(config: Configuration, prices: Prices, stages: Sequence[float]) -> float:
+def pipeline_seconds(
+    config: Configuration, pass_times: PassTimes, stages: Sequence[float]
+) -> float:
     """The time per micro-batch in a pipeline. Cards overlap the micro-batches of one batch."""
-    in_flight = max(min(prices.batch.queued, config.batch / prices.batch.tokens), 1)
+    in_flight = max(min(pass_times.batch.queued, config.batch / pass_times.batch.tokens), 1)
     ideal_saving = (sum(stages) - max(stages)) * (1 - 1 / in_flight)
-    return sum(stages) - ideal_saving * prices.conditions.constants.pipeline_overlap
+    return sum(stages) - ideal_saving * pass_times.conditions.constants.pipeline_overlap
 
 
 def _parallel_seconds(
-    config: Configuration, prices: Prices, device_shares: Sequence[DeviceShares]
+    config: Configuration, pass_times: PassTimes, device_shares: Sequence[DeviceShares]
 ) -> float:
     """The time with -sm row or tensor, where each card has its share of every matrix."""
-    constants, count = prices.conditions.constants, len(device_shares)
+    constants, count = pass_times.conditions.constants, len(device_shares)
     total = Parts.total([shares for _, shares in device_shares])
     slowest = sequential = 0.0
     for device, shares in device_shares:
-        costs = prices.on_device(device)
+        costs = pass_times.on_device(device)
         sliced = total.times(shares.blocks / total.blocks if total.blocks else 1 / count)
         sliced = sliced._replace(blocks=total.blocks)  # every card launches every kernel
         if config.split_mode == "row":  # only the matrices are sliced; caches stay with layers
@@ -67,8 +73,8 @@ def _parallel_seconds(
         slowest = max(slowest, costs.of(sliced))
 
     # A ring all-reduce sends each result around twice, except for each card's own part.
-    result_bytes = prices.batch.tokens * config.model.width * _FLOAT_BYTES
+    result_bytes = pass_times.batch.tokens * config.model.width * _FLOAT_BYTES
     byte_seconds = max(link_byte_seconds(device) for device, _ in device_shares)
     transfer = result_bytes * 2 * (count - 1) / count * byte_seconds / constants.exchange_link_share
-    exchanges = _EXCHANGES_PER_BLOCK[config.split_mode] * total.blocks * prices.work.blocks
+    exchanges = _EXCHANGES_PER_BLOCK[config.split_mode] * total.blocks * pass_times.work.blocks
     return slowest + sequential + exchanges * (constants.exchange_seconds + transfer)

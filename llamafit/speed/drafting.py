@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from llamafit.hardware.machine import Device
 from llamafit.memory.configuration import Configuration
-from llamafit.memory.draft import devices_of
+from llamafit.memory.draft import draft_devices
 from llamafit.memory.placement import Placement
 from llamafit.speed.constants import Constants
+from llamafit.speed.pass_times import PassTimes
 from llamafit.speed.passes import Pass
-from llamafit.speed.prices import Prices
 from llamafit.speed.workload import Parts, Workload, workload_of
 
 # Assumed: a small model of the same family, on ordinary text. Code does better, and prose worse.
@@ -29,22 +29,22 @@ class Drafting:
         """The expected tokens per step: the accepted draft tokens, plus one from the main model."""
         return sum(self.acceptance**count for count in range(self.tokens + 1))
 
-    def prompt_seconds(self, main: Prices, placement: Placement) -> float:
+    def prompt_seconds(self, main: PassTimes, placement: Placement) -> float:
         """The drafter's time per micro-batch of the prompt, which it has to process too."""
         return self._pass_seconds(main, main.batch, placement)
 
-    def step_seconds(self, main: Prices, placement: Placement) -> float:
+    def step_seconds(self, main: PassTimes, placement: Placement) -> float:
         users = main.batch.sequences
         one_token = main.batch._replace(tokens=users, outputs=users)
         bookkeeping = users * main.conditions.constants.draft_token_seconds
         return self.tokens * (self._pass_seconds(main, one_token, placement) + bookkeeping)
 
-    def _pass_seconds(self, main: Prices, batch: Pass, placement: Placement) -> float:
-        prices = Prices(self.work, batch, main.conditions)
+    def _pass_seconds(self, main: PassTimes, batch: Pass, placement: Placement) -> float:
+        pass_times = PassTimes(self.work, batch, main.conditions)
         device, on_device = self._place(placement)
-        seconds = sum(prices.in_ram)
+        seconds = sum(pass_times.in_ram)
         if device:
-            seconds += prices.on_device(device).minus(prices.in_ram).of(on_device)
+            seconds += pass_times.on_device(device).minus(pass_times.in_ram).of(on_device)
         return seconds
 
     def _place(self, placement: Placement) -> tuple[Device | None, Parts]:
@@ -53,7 +53,7 @@ class Drafting:
         if config.draft:
             layers, offloaded = config.draft.model.layer_count, config.draft.gpu_layers
             share = 1 if offloaded is None else min(offloaded / layers, 1)
-            return next(iter(devices_of(config, placement)), None), shares.times(share)
+            return next(iter(draft_devices(config, placement)), None), shares.times(share)
         last = len(config.model.blocks) - 1  # the NextN blocks come last
         devices = (device for device, start, end in placement.ranges() if start <= last < end)
         moved = any(tensor.layer == last for tensor in placement.moved)

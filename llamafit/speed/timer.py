@@ -12,8 +12,8 @@ from llamafit.memory.placement import Placement
 from llamafit.speed import cards
 from llamafit.speed.constants import FITTED, Constants
 from llamafit.speed.drafting import Drafting, drafting_of
+from llamafit.speed.pass_times import PassTimes, conditions_of
 from llamafit.speed.passes import Pass
-from llamafit.speed.prices import Prices, conditions_of
 from llamafit.speed.workload import Parts, shares_of, workload_of
 from llamafit.turn import Turn
 
@@ -59,7 +59,7 @@ class TurnTimer:
         self._drafting = drafting_of(config, constants)
         self._prompt = _prompt_phase(config, turn)
         self._reply = _reply_phase(config, turn, self._drafting)
-        self._prices: dict[str | None, tuple[Prices, Prices]] = {}
+        self._pass_times: dict[str | None, tuple[PassTimes, PassTimes]] = {}
         self._device_costs: dict[tuple[str, str | None], _DeviceCosts] = {}
         self._estimates: dict[tuple[object, ...], Speed] = {}
 
@@ -95,10 +95,10 @@ class TurnTimer:
                 before, _, dispatches, one_before, one_dispatch = self._costs_of(device, main_gpu)
                 seconds += before[end] - before[start] + dispatches
                 stages.append(one_before[end] - one_before[start] + one_dispatch)
-        overlapped = cards.pipeline_seconds(self.config, self._prices_for(main_gpu)[0], stages)
+        overlapped = cards.pipeline_seconds(self.config, self._pass_times_for(main_gpu)[0], stages)
         return seconds - self._prompt.passes * (sum(stages) - overlapped)
 
-    def least_seconds(self, moved_bytes: int = 0, moved_read_bytes: float = 0) -> float:
+    def lower_bound_seconds(self, moved_bytes: int = 0, moved_read_bytes: float = 0) -> float:
         """A lower bound on the turn's time with this many bytes of weights in RAM.
 
         It assumes that every GPU is as fast as the fastest one.
@@ -111,8 +111,10 @@ class TurnTimer:
         local_gpus = [device for device in devices if not device.traits.is_remote]
         total = 0.0
         for index, phase in enumerate((self._prompt, self._reply)):
-            cpu = self._prices_for(None)[index]
-            by_main_gpu = [self._prices_for(main_gpu)[index] for main_gpu in local_gpus] or [cpu]
+            cpu = self._pass_times_for(None)[index]
+            by_main_gpu = [self._pass_times_for(main_gpu)[index] for main_gpu in local_gpus] or [
+                cpu
+            ]
             seconds = [cpu.in_ram.of(on_gpus)]
             for device, count in product(devices, {1, len(devices)}):
                 device_shares = [(device, on_gpus.times(1 / count))] * count
@@ -121,7 +123,7 @@ class TurnTimer:
                 )
             in_ram = 0.0
             if any(moved):
-                in_ram = min(prices.in_ram.of(moved) for prices in (cpu, *by_main_gpu))
+                in_ram = min(pass_times.in_ram.of(moved) for pass_times in (cpu, *by_main_gpu))
             total += phase.passes * (min(seconds) + in_ram)
         return total
 
@@ -133,7 +135,7 @@ class TurnTimer:
         return speed
 
     def _estimate(self, placement: Placement, paged_share: float) -> Speed:
-        for_prompt, for_reply = self._prices_for(placement.main_gpu)
+        for_prompt, for_reply = self._pass_times_for(placement.main_gpu)
         moved = self._moved_shares(placement)
         micro_batch = self._gpu_seconds(for_prompt, placement, moved)
         micro_batch += self._ram_seconds(for_prompt, placement, moved, paged_share)
@@ -151,16 +153,16 @@ class TurnTimer:
             source=_source(self.config.machine, placement, is_mostly_ram=in_ram > on_gpus),
         )
 
-    def _prices_for(self, main_gpu: Device | None) -> tuple[Prices, Prices]:
+    def _pass_times_for(self, main_gpu: Device | None) -> tuple[PassTimes, PassTimes]:
         """The times per pass for the prompt and for the reply, with this main GPU."""
         key = main_gpu.name if main_gpu else None
-        if key not in self._prices:
+        if key not in self._pass_times:
             conditions = conditions_of(self.config, main_gpu, self._constants)
-            self._prices[key] = (
-                Prices(self._work, self._prompt.batch, conditions),
-                Prices(self._work, self._reply.batch, conditions),
+            self._pass_times[key] = (
+                PassTimes(self._work, self._prompt.batch, conditions),
+                PassTimes(self._work, self._reply.batch, conditions),
             )
-        return self._prices[key]
+        return self._pass_times[key]
 
     def _costs_of(self, device: Device, main_gpu: Device | None) -> _DeviceCosts:
         key = device.name, main_gpu.name if main_gpu else None
@@ -170,16 +172,16 @@ class TurnTimer:
 
     def _compute_costs(self, device: Device, main_gpu: Device | None) -> _DeviceCosts:
         on_gpu, moving, dispatches = Parts(), Parts(), 0.0
-        for prices, phase in zip(
-            self._prices_for(main_gpu), (self._prompt, self._reply), strict=True
+        for pass_times, phase in zip(
+            self._pass_times_for(main_gpu), (self._prompt, self._reply), strict=True
         ):
-            on_device = prices.on_device(device)
+            on_device = pass_times.on_device(device)
             on_gpu = on_gpu.plus(on_device.times(phase.passes))
-            moving = moving.plus(prices.moved_to_ram.minus(on_device).times(phase.passes))
+            moving = moving.plus(pass_times.moved_to_ram.minus(on_device).times(phase.passes))
             dispatches += (
                 cards.dispatch_seconds(device, self.config.model, phase.batch) * phase.passes
             )
-        micro_batch = self._prices_for(main_gpu)[0].on_device(device)
+        micro_batch = self._pass_times_for(main_gpu)[0].on_device(device)
         return _DeviceCosts(
             before=[on_gpu.of(shares) for shares in self._shares.before],
             moving=moving,
@@ -200,21 +202,23 @@ class TurnTimer:
             shares.append(self._work.weight_shares(size_bytes, read_bytes))
         return shares
 
-    def _gpu_seconds(self, prices: Prices, placement: Placement, moved: list[Parts]) -> float:
+    def _gpu_seconds(
+        self, pass_times: PassTimes, placement: Placement, moved: list[Parts]
+    ) -> float:
         shares, config = self._shares, self.config
         device_shares = [
             (device, shares.between(start, end).minus(to_ram))
             for (device, start, end), to_ram in zip(placement.ranges(), moved, strict=True)
             if start < end
         ]
-        seconds = cards.multi_gpu_seconds(config, prices, device_shares, placement.pipelined)
+        seconds = cards.multi_gpu_seconds(config, pass_times, device_shares, placement.pipelined)
         for device in config.machine.all_devices:
             if device.name in shares.placed:
-                seconds += prices.on_device(device).of(shares.placed[device.name])
+                seconds += pass_times.on_device(device).of(shares.placed[device.name])
         return seconds
 
     def _ram_seconds(
-        self, prices: Prices, placement: Placement, moved: list[Parts], paged_share: float
+        self, pass_times: PassTimes, placement: Placement, moved: list[Parts], paged_share: float
     ) -> float:
         shares, config = self._shares, self.config
         layers = shares.between(0, placement.first)
@@ -222,8 +226,8 @@ class TurnTimer:
         tensors = Parts.total([shares.placed.get(HOST, Parts()), *moved])
         if not any(layers) and not any(tensors):
             return 0
-        seconds = prices.in_ram.of(layers) + prices.moved_to_ram.of(tensors)
-        return seconds + prices.paged.of(layers.plus(tensors)) * paged_share
+        seconds = pass_times.in_ram.of(layers) + pass_times.moved_to_ram.of(tensors)
+        return seconds + pass_times.paged.of(layers.plus(tensors)) * paged_share
 
 
 def _prompt_phase(config: Configuration, turn: Turn) -> _Phase:

@@ -8,7 +8,7 @@ import pytest
 import llamafit
 from llamafit.hardware import detect
 from llamafit.hardware.machine import Device, Machine, Measurement
-from llamafit.hardware.machine_file import without_private_facts
+from llamafit.hardware.machine_file import anonymise_machine
 from llamafit.hardware.nvidia import NvmlCard
 from tests import support
 from tests.support import zoo
@@ -62,7 +62,7 @@ def test_what_was_measured_of_a_remote_device_loses_its_address():
     remote = Device("RPC[attic.example:50052]", "", 9 << 30, 9 << 30, "RPC")
     figure = Measurement(remote.name, "driver_bytes", 4e8, 5)
     machine = Machine((remote,), 1 << 34, 1 << 34, listed=(remote.name,), measurements=(figure,))
-    assert without_private_facts(machine).measurements == (figure._replace(place="RPC0"),)
+    assert anonymise_machine(machine).measurements == (figure._replace(place="RPC0"),)
 
 
 def test_options_apply_on_top_of_the_file(cli):

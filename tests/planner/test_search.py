@@ -69,12 +69,12 @@ def other_plans(inputs, chosen):
     """Every combination of settings that fits. Where the contexts are many, the ends, those around
     the chosen one and a few at random stand for all."""
     rng = random.Random(0)
-    for settings, contexts, slot_counts in candidate_ranges(inputs):
+    for base, contexts, slot_counts in candidate_ranges(inputs):
         near = sorted(contexts, key=lambda context: abs(context - chosen.context))[:3]
         some = {contexts[0], contexts[-1], *near, *rng.choices(contexts, k=2)}
         for context, slots in product(some, slot_counts):
-            options = options_for(inputs, settings._replace(context=context, slots=slots))
-            if plan := best_of(inputs, options):
+            variants = variants_for(inputs, base._replace(context=context, slots=slots))
+            if plan := best_of(inputs, variants):
                 yield plan
 
 
@@ -91,7 +91,7 @@ def test_no_other_candidate_beats_the_chosen_one(seed):
     inputs = random_inputs(seed)
     if not (chosen := best_plan(inputs)):
         smallest = (candidates.smallest for candidates in candidate_ranges(inputs))
-        assert not any(best_of(inputs, options_for(inputs, each)) for each in smallest)
+        assert not any(best_of(inputs, variants_for(inputs, each)) for each in smallest)
         return
     for other in other_plans(inputs, chosen):
         assert score(chosen).total <= score(other).total * tolerance(inputs.machine)

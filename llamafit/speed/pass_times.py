@@ -83,7 +83,7 @@ def upload_gbps(machine: Machine, device: Device, mapped: bool, constants: Const
     return measured_gbps or 1 / (1 / link_gbps + 1 / constants.staging_gbps)
 
 
-class Prices:
+class PassTimes:
     """The seconds that each part of the whole model would take in one pass, for each place."""
 
     def __init__(self, work: Workload, batch: Pass, conditions: Conditions) -> None:
