@@ -18,7 +18,7 @@ from llamafit.units import MIB
 
 
 def check(job: Job) -> int:
-    """Start the server, drive it to its peak memory, and compare with the plan."""
+    """Drive the server to its peak memory, and check the plan."""
     with refusals_as_json(job):
         planned, result = run_check(job, _Observer(job))
     printer = PlanPrinter("check", job, planned)

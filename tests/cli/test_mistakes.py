@@ -1,4 +1,4 @@
-"""What a new user runs into: typing mistakes, busy ports, odd terminals, and keys in the wrong place."""
+"""What a new user runs into: typing mistakes, busy ports, odd terminals and misplaced keys."""
 
 import json
 import os

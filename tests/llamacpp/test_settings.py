@@ -15,11 +15,13 @@ def repeated(names):
 
 
 def test_a_spelling_belongs_to_one_row():
-    flags = [flag for row in SETTINGS for flag in row.flags + row.off_flags]
-    variables = [variable for row in SETTINGS for variable in row.variables]
-    assert all(flag.startswith("-") for flag in flags)
-    # A config file names a flag without its dashes.
-    assert repeated([*(flag.lstrip("-") for flag in flags), *variables]) == []
+    names = []
+    for row in SETTINGS:
+        flags = row.flags + row.off_flags
+        assert all(flag.startswith("-") for flag in flags)
+        # A config file names a flag without its dashes, so --fit and -fit are one name there.
+        names += {*(flag.lstrip("-") for flag in flags), *row.variables}
+    assert repeated(names) == []
 
 
 def is_of_type(value, kind):

@@ -27,6 +27,7 @@ from tests.support import zoo
 CARD = "CUDA0: NVIDIA GeForce RTX 3060 (12288 MiB, 11800 MiB free)"
 CARD_MATRIX_TFLOPS = 28
 FLOPS_PER_BYTE = 2 * 8 / 4.85  # two for each weight, which takes 4.85 bits in Q4_K_M
+PASS_OVERHEAD_S = 0.002
 TRUTH = {
     (HOST, "ram_gbps"): 40,
     (HOST, "cpu_tflops"): 0.5,
@@ -41,7 +42,10 @@ def made_up_speeds(plan, turn, truth):
 
     It shares no formula with llamafit's speed model."""
     in_ram, on_card = plan.ram_weight_bytes, plan.usage["CUDA0", "weights"]
-    reply_s = (in_ram / truth[HOST, "ram_gbps"] + on_card / truth["CUDA0", "bandwidth_gbps"]) / 1e9
+    filled = (turn.depth + turn.prompt) / plan.context
+    read_on_card = on_card + filled * plan.usage["CUDA0", "kv"]
+    read_ns = in_ram / truth[HOST, "ram_gbps"] + read_on_card / truth["CUDA0", "bandwidth_gbps"]
+    reply_s = read_ns / 1e9 + PASS_OVERHEAD_S
     if turn.prompt < 32:  # llama.cpp uploads no weights for so few tokens
         flops_s = in_ram / truth[HOST, "cpu_tflops"] + on_card / CARD_MATRIX_TFLOPS
         return 1 / (flops_s * FLOPS_PER_BYTE / 1e12 + reply_s / turn.prompt), 1 / reply_s
@@ -102,7 +106,7 @@ def test_a_model_that_fits_calibrates_the_whole_machine(made_up, tmp_path):
     measured = {(m["place"], m["figure"]): m["value"] for m in result.json["learnt"]}
     # llamafit's figures are nominal ones, of which it expects a server to reach less.
     for figure, value in TRUTH.items():
-        assert 0.9 < measured[figure] / value < 1.6, figure
+        assert 0.9 < measured[figure] / value < 1.4, figure
     assert result.json["candidates"][0]["name"] == "stock llama-server"
     assert "RAM bandwidth" in made_up.run("devices").out
 
@@ -242,7 +246,7 @@ def test_figures_from_a_busy_machine_or_a_tiny_model_are_called_doubtful(made_up
 
 def test_figures_that_no_hardware_has_are_not_kept(made_up):
     made_up.truth[HOST, "ram_gbps"] = 0.01
-    result = made_up.run("tune", "tiny-dense", "-ngl 4 --json")
+    result = made_up.run("tune", "tiny-dense", "--json")
     assert "No hardware is as slow" in result.err and not result.json["learnt"]
 
 

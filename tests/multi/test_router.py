@@ -215,13 +215,13 @@ def hub(folder, monkeypatch):
     close_session()
 
 
-def test_a_model_that_is_not_downloaded(cli, stored_server, folder, hub, monkeypatch):
+def test_a_model_that_is_not_downloaded(cli, debian, folder, hub, monkeypatch):
     """The router fetches it, unless its cache must be hidden for the sake of another model."""
     started = {}
     monkeypatch.setattr(process, "become", lambda argv, variables: started.update(variables))
     preset = folder.parent / "mine.ini"
     preset.write_text("[far]\nhf-repo = lab/far\nhf-token = hunter2\n")
-    line = "serve", "--models-preset", preset, "--server", stored_server(), "--json", "--no-probe"
+    line = "serve", "--models-preset", preset, "--server", debian, "--json", "--no-probe"
     line += "--port", support.free_port(), "--ram", "8G"
 
     written = Path(cli(*line).json["preset"])
@@ -234,12 +234,12 @@ def test_a_model_that_is_not_downloaded(cli, stored_server, folder, hub, monkeyp
     assert os.listdir(started["LLAMA_CACHE"]) == [] and os.path.isfile(section["model"])
 
 
-def test_the_cache_of_older_builds(cli, stored_server, folder, monkeypatch):
+def test_the_cache_of_older_builds(cli, lab, folder, monkeypatch):
     monkeypatch.setenv("LLAMA_CACHE", str(folder))
     link(folder / "lab_old_old-Q4_K_M.gguf", "tiny-dense")
     manifest = {"ggufFile": {"rfilename": "old-Q4_K_M.gguf"}}
     (folder / "manifest=lab=old=latest.json").write_text(json.dumps(manifest))
-    result = cli("flags", "--server", stored_server("cpu-7423"), "--no-probe", "--json")
+    result = cli("flags", "--server", support.server("cpu-7423"), "--no-probe", "--json")
     assert read_preset(result.json["preset"])["lab/old"]["model"].endswith(
         "lab_old_old-Q4_K_M.gguf"
     )

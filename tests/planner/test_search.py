@@ -11,7 +11,7 @@ import pytest
 from llamafit.hardware.machine import Device
 from llamafit.llamacpp.settings import Settings
 from llamafit.planner.candidates import candidate_ranges
-from llamafit.planner.evaluate import best_of
+from llamafit.planner.evaluate import best_of, variants_for
 from llamafit.planner.score import score
 from llamafit.planner.search import best_plan
 from llamafit.units import GIB
