@@ -14,6 +14,7 @@ from llamafit.llamacpp.build import Server
 from llamafit.llamacpp.capabilities import Capabilities
 
 FOLDER = Path(__file__).with_name("data") / "builds"
+NAMES = sorted(path.stem for path in FOLDER.glob("*.json"))
 
 
 def read(build):

@@ -3,11 +3,8 @@
 import typing
 from collections import Counter
 
-import pytest
-
-from llamafit.llamacpp.help_text import parse_help
 from llamafit.llamacpp.settings import SECRETS, SETTINGS, Settings
-from tests import stored_builds, support
+from tests import stored_builds
 
 
 def repeated(names):
@@ -51,13 +48,10 @@ def test_secrets_are_masked_in_the_repr():
     assert all(row.name in shown for row in SECRETS)
 
 
-@pytest.mark.usefixtures("debian")
-def test_since_is_the_first_of_the_labs_builds_that_lists_the_flag():
-    """A build between two of the lab's may be named too, or one after them all."""
-    numbers = {build: support.number_of(build) for build in support.BUILDS}
-    listed = {numbers[build]: parse_help(support.help_text(build)).arities for build in numbers}
-    newest = stored_builds.read("debian")  # the real one moves on, and would list later flags
-    listed[newest["number"]] = newest["arities"]
+def test_since_is_the_first_of_the_stored_builds_that_lists_the_flag():
+    """A build between two of them may be named too, or one after them all."""
+    builds = map(stored_builds.read, stored_builds.NAMES)
+    listed = {build["number"]: build["arities"] for build in builds}
 
     def first_build(row):
         spellings = set(row.flags + row.off_flags)
@@ -66,5 +60,6 @@ def test_since_is_the_first_of_the_labs_builds_that_lists_the_flag():
     def first_expected(row):
         return min((n for n in listed if n >= (row.since or 0)), default=None)
 
-    rows = [row for row in SETTINGS if row.flags]
+    # A build of any age has --rpc only if it was compiled with it.
+    rows = [row for row in SETTINGS if row.flags and row is not Settings.rpc]
     assert {row: first_build(row) for row in rows if first_build(row) != first_expected(row)} == {}

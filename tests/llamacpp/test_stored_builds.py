@@ -12,7 +12,7 @@ from tests import stored_builds, support
 
 
 @pytest.mark.usefixtures("lab")
-@pytest.mark.parametrize("build", sorted(path.stem for path in stored_builds.FOLDER.glob("*.json")))
+@pytest.mark.parametrize("build", stored_builds.NAMES)
 def test_they_are_those_of_the_real_build(build):
     argv = [*support.on_cards(support.RTX_3060), support.server(build), "--version"]
     printed = build_number(subprocess.check_output(argv, text=True, stderr=subprocess.STDOUT))

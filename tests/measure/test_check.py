@@ -50,11 +50,11 @@ def test_the_caches_really_fill():
 @pytest.mark.usefixtures("lab")
 def test_embeddings_and_images(name, flags):
     result = check(name, "cuda-7880", f"{flags} --cache-ram 0", [support.RTX_3060])
-    assert result.returncode == 0 and "The plan held.\n" in result.stdout, result
+    assert result.returncode == 0 and "The plan passed.\n" in result.stdout, result
 
 
 @pytest.mark.parametrize(
-    ("flags", "phrase"), [("-c 4k", "would have held"), ("", "held in a further run")]
+    ("flags", "phrase"), [("-c 4k", "would have passed"), ("", "passed in a further run")]
 )
 @pytest.mark.usefixtures("lab")
 def test_after_a_large_driver_is_caught_the_next_plan_passes(flags, phrase):
@@ -85,7 +85,7 @@ def test_a_small_driver_is_remembered_for_the_same_card_and_driver_only(monkeypa
 def test_a_server_that_hangs_is_stopped(cli, monkeypatch):
     def hang(server):
         wait_until_ready(server)
-        server.server.send_signal(signal.SIGSTOP)
+        server.process.send_signal(signal.SIGSTOP)
 
     wait_until_ready, call = TrialServer.wait_until_ready, TrialServer.call
     monkeypatch.setattr(TrialServer, "wait_until_ready", hang)

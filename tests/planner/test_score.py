@@ -105,4 +105,4 @@ def test_the_docs_have_the_prices():
     documented |= {1 / float(gain) for gain in re.findall(r"÷ ([\d.]*\d)", table)}
     in_words = {score.ONE_SLOT_CONTEXT_SHARE, score.REREAD_WITHOUT_PROMPT_CACHE}
     prices = {value for value in vars(score).values() if isinstance(value, float)}
-    assert documented == prices - in_words - {score.TOO_SHORT_CONTEXT}
+    assert documented == prices - in_words
