@@ -37,7 +37,10 @@ settings.register_profile(
 settings.register_profile(
     "long", settings.get_profile("short"), derandomize=False, max_examples=5000
 )
+settings.register_profile("quick", settings.get_profile("short"), max_examples=40)
 settings.load_profile("short")
+
+_QUICK_SEEDS = {"PLAN_SEEDS": "20", "SEARCH_SEEDS": "9", "FIGURE_SEEDS": "3", "SHARING_SEEDS": "4"}
 
 _INHERITED = ("LLAMA_", "LLAMAFIT_", "GGML_", "CUDA_VISIBLE", "NO_COLOR", "FORCE_COLOR", "COLUMNS")
 _INHERITED += ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "OLLAMA_")
@@ -48,6 +51,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="skip the tests that need the lab")
+
+
+def pytest_configure(config):
+    if config.option.quick:  # fewer random cases
+        settings.load_profile("quick")
+        for name, count in _QUICK_SEEDS.items():
+            os.environ.setdefault(name, count)
 
 
 def _why_no_lab(config):

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: tests/run.sh [--quick] [arguments for pytest]
 # Sets up .venv and the lab, then runs the tests.
-# --quick needs only Python: it skips the lab, and the tests that start a real llama.cpp.
+# --quick needs only Python: it skips the tests that need the lab, and tries fewer random cases.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 unset PYTHONDONTWRITEBYTECODE # or each of hundreds of starts compiles llamafit again

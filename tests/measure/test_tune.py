@@ -233,20 +233,20 @@ def test_a_corrupt_profile_is_named_and_not_lost(made_up):
     profile.location().write_text("{")
     planned = made_up.run("flags", "tiny-dense")
     assert planned.status == 0 and "corrupt" in planned.err
-    assert "profile.corrupt-" in made_up.run("tune", "tiny-dense").err
+    assert "profile.corrupt-" in made_up.run("tune", "tiny-dense", "-ub 512").err
     assert [p.read_text() for p in profile.location().parent.glob("*corrupt*")] == ["{"]
 
 
 def test_figures_from_a_busy_machine_or_a_tiny_model_are_called_doubtful(made_up):
     made_up.busy_percent = 80
-    first = made_up.run("tune", "tiny-dense", "--json")
+    first = made_up.run("tune", "tiny-dense", "-ub 512 --json")
     assert "80% of the CPU" in first.err and "rough" in first.err and first.json["learnt"]
-    assert not made_up.run("tune", "tiny-dense", "--json").json["learnt"]
+    assert not made_up.run("tune", "tiny-dense", "-ub 512 --json").json["learnt"]
 
 
 def test_figures_that_no_hardware_has_are_not_kept(made_up):
     made_up.truth[HOST, "ram_gbps"] = 0.01
-    result = made_up.run("tune", "tiny-dense", "--json")
+    result = made_up.run("tune", "tiny-dense", "-ub 512 --json")
     assert "No hardware is as slow" in result.err and not result.json["learnt"]
 
 
