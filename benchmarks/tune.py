@@ -16,7 +16,7 @@ from pathlib import Path
 from tests import support
 from tests.support import zoo
 
-SERVER = support.server("debian")
+SERVER = support.LAB / "debian/bin/llama-server"
 TEACHER, OTHERS = "llama-3.2-1b", ("qwen3-0.6b", "gemma-4-e4b")
 PROMPT, REPLY = 128, 24
 LINK_GBPS, PAGEABLE_SHARE = 0.5, 0.6
