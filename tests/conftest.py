@@ -151,6 +151,7 @@ class Result(NamedTuple):
 
     @property
     def json(self):
+        assert self.out, f"status {self.status}: {self.err}"
         return json.loads(self.out)
 
     def value(self, flag):

@@ -144,12 +144,12 @@ def for_bench(
 
 def _parse_value(argument: Argument) -> Argument:
     """Fills in `value`, which the arguments that llamafit chose do not have yet."""
-    flag, words = argument.flag, argument.words
-    if not flag or argument.value is not None:
+    row, words = argument.row, argument.words
+    if not row or argument.value is not None:
         return argument
-    if flag.read and words[1:]:
-        return argument._replace(value=flag.read(words[1]))
-    return argument._replace(value=False if words[0] in flag.off_flags else flag.on)
+    if row.read and words[1:]:
+        return argument._replace(value=row.read(words[1]))
+    return argument._replace(value=False if words[0] in row.off_flags else row.on)
 
 
 def _flags_with_values(*pairs: tuple[str, object]) -> Iterator[_Words]:

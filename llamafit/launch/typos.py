@@ -62,7 +62,7 @@ def _intended_flag(name: str, server: Server | None) -> str | None:
 
 
 def _likeliest_first(server: Server | None) -> Iterator[str]:
-    listed = server.capabilities.arities if server else usual_names()
+    listed = server.capabilities.arities if server else BY_FLAG.keys() | usual_names()
     yield from (name for name in BY_FLAG if name in listed)
     yield from (option.name for option in OPTIONS)
     yield from sorted(listed, key=len)

@@ -54,7 +54,7 @@ _CACHE_TYPES = (
 
 class Argument(NamedTuple):
     words: tuple[str, ...]  # as the server should get them
-    flag: AnySetting | None = None  # its row in the settings table; None if it is only passed on
+    row: AnySetting | None = None  # its row in the settings table; None if it is only passed on
     value: Any = None
     origin: Literal["line", "variable", "config"] = "line"
     variable: str | None = None
@@ -64,15 +64,15 @@ class Argument(NamedTuple):
     @property
     def setting(self) -> AnySetting | None:
         """The setting that it changes. For --cpu-moe, that is -ot."""
-        return self.flag.target if self.flag else None
+        return self.row.target if self.row else None
 
     @property
     def is_secret(self) -> bool:
-        return self.flag is not None and self.flag.secret
+        return self.row is not None and self.row.secret
 
     @property
     def repeats(self) -> bool:
-        return self.flag is not None and self.flag.repeats
+        return self.row is not None and self.row.repeats
 
 
 class SplitLine(NamedTuple):

@@ -135,7 +135,7 @@ def dated_capabilities(flags: Container[str], number: int | None) -> dict[str, A
     earliest, latest = _range_of_builds(flags)
     # Rotation costs memory, so assume it from the earliest build that may have it.
     found = {"rotates_quantized_cache": earliest >= _ROTATION_ADDED_AFTER}
-    # The same goes for Vulkan's copy (25494, 27703), which 9222 lacks and 11669 has.
+    # The same goes for Vulkan's copy (PRs 25494 and 27703): build 9222 lacks it, 11669 has it.
     found["vulkan_copies_cache"] = earliest >= _LAST_WITHOUT_VULKAN_COPY
     found["router_takes_aliases"] = "--tags" in flags
     # True from 8248, just after --tags was added, and no longer in 11669.

@@ -47,7 +47,7 @@ def measure(
     """Runs the probe, or reads its cached result.
 
     `devices` is only part of the cache key, since buffer sizes depend on the hardware."""
-    probed_flags = [word for a in arguments if a.flag and a.flag.probed for word in a.words]
+    probed_flags = [word for a in arguments if a.row and a.row.probed for word in a.words]
     files = [storage.file_stamp(shard) for shard in shards]
     ggml_variables = sorted(
         item for item in server.environment.items() if item[0].startswith("GGML_")

@@ -16,8 +16,11 @@ class Setting(Generic[T]):
     default:   the value when it is not given. None leaves the choice to llamafit or the server.
     off:       the spellings that turn a switch off.
     on:        the value of a switch that is on.
-    since:     the first build that is known to have it, if a supported build lacks it.
-    probed:    it changes the probe's figures. The probe gets no other flags.
+    since:     the first build that is known to have it, if a supported build lacks it. It only
+               helps to word an error: the build's own help says what it accepts.
+    probed:    it changes the probe's figures. The probe gets no other flags, and its figures
+               replace ours.
+    main_only: a draft model or MTP does not inherit it from the main model.
     secret:    its value never reaches a file, a table or a log.
     exposes:   it says where the server listens or logs, which `check` and `tune` replace.
     repeats:   its values are tuples that add up. Of any other flag the last one counts.
@@ -35,6 +38,7 @@ class Setting(Generic[T]):
         on: Any = True,
         since: int | None = None,
         probed: bool = False,
+        main_only: bool = False,
         secret: bool = False,
         exposes: bool = False,
         repeats: bool = False,
@@ -45,7 +49,7 @@ class Setting(Generic[T]):
             name[1:] if name.startswith("$") else f"LLAMA_ARG_{name}" for name in variables.split()
         )
         self.read, self.on, self.since = read, on, since
-        self.secret, self.exposes = secret, exposes
+        self.main_only, self.secret, self.exposes = main_only, secret, exposes
         self.target: Setting[T] = adds_to or self
         self.probed: bool = adds_to.probed if adds_to else probed
         self.repeats = repeats or adds_to is not None

@@ -60,11 +60,12 @@ class Settings:
         off="-nkvo --no-kv-offload", default=True, probed=True)
 
     # What is computed from the last layer
-    embeddings = Switch("--embeddings --embedding", "EMBEDDINGS", default=False, probed=True)
+    embeddings = Switch("--embeddings --embedding", "EMBEDDINGS",
+        default=False, probed=True, main_only=True)
     reranking = Switch("--reranking --rerank", "RERANKING", default=False, probed=True)
-    pooling = Text("--pooling", "POOLING", str, probed=True)
+    pooling = Text("--pooling", "POOLING", str, probed=True, main_only=True)
     backend_sampling = Switch("-bs --backend-sampling", "BACKEND_SAMPLING",
-        default=False, probed=True, since=7880)
+        default=False, probed=True, main_only=True, since=7880)
 
     override_kv = Setting[tuple[tuple[str, object], ...]]("--override-kv", "",
         values.key_overrides, repeats=True, probed=True)
@@ -84,11 +85,11 @@ class Settings:
         _first_experts, adds_to=override_tensor)
     n_cpu_ffn = Overrides("--n-cpu-ffn -ncffn", "N_CPU_FFN",
         values.first_blocks(values.DENSE_TENSORS), adds_to=override_tensor, since=11669)
-    gpu_only = Switch("", default=False)  # llamafit's own --gpu-only, which restricts the same
+    gpu_only = Switch("", default=False)  # llamafit's own --gpu-only: no weights in RAM
 
     # How the weights in RAM are used
     moe_cache_mib = Number("--moe-cache-mib", "MOE_CACHE_MIB",
-        values.whole_number(0), default=0, probed=True, since=11669)
+        values.whole_number(0), default=0, probed=True, main_only=True, since=11669)
     lazy_mode = Text("--lazy-mode -lzm", "LAZY_MODE",
         values.one_of("auto", "on", "off"), probed=True, since=11669)
     op_offload = Switch("--op-offload", off="--no-op-offload", default=True, probed=True)
@@ -264,6 +265,7 @@ FLAG_BY_INI_KEY = {flag.lstrip("-"): flag for flag in BY_FLAG} | {
     variable: row.flags[0] for row in SETTINGS for variable in row.variables
 }
 
+MAIN_ONLY = frozenset(row for row in SETTINGS if row.main_only)
 SECRETS = frozenset(row for row in SETTINGS if row.secret)
 EXPOSING = frozenset(row for row in SETTINGS if row.exposes)
 ROUTER_SETTINGS = frozenset[AnySetting](

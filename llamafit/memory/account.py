@@ -116,12 +116,12 @@ class MemoryAccount:
     def overhead(self, device: Device, role: DeviceRole) -> Usage:
         """The memory that a device needs in addition to its layers."""
         if (device.name, role) not in self._overheads:
-            self._overheads[device.name, role] = self._compute_overhead(device, role)
+            self._overheads[device.name, role] = self._device_overhead(device, role)
         return self._overheads[device.name, role]
 
-    def _compute_overhead(self, device: Device, role: DeviceRole) -> Usage:
+    def _device_overhead(self, device: Device, role: DeviceRole) -> Usage:
         config, name, usage = self.config, device.name, Usage()
-        if role.idle and not role.main_gpu:
+        if role.idle and not role.prepares_inputs:
             if self.fixed_bytes(name):
                 usage[name, "driver"] = config.machine.driver_bytes(device)
             return usage
@@ -138,7 +138,7 @@ class MemoryAccount:
         usage = self._apply_correction(usage, name, role)
         late_graph_bytes = late_graphs.device_bytes(config, self.caches, device, role)
         usage[name, "scratch"] += max(late_graph_bytes - usage[name, "compute"], 0)
-        if role.main_gpu and device.integrated and device.traits.has_vulkan_shaders:
+        if role.prepares_inputs and device.integrated and device.traits.has_vulkan_shaders:
             usage[name, "scratch"] += self._pinned_bytes
         return usage
 
@@ -216,7 +216,7 @@ class MemoryAccount:
         if runs_layers:
             usage[HOST, "scratch"] = scratch.blas_bytes(config)
         usage[HOST, "process"] = _process_bytes(config)
-        usage[HOST, "draft"] = draft.handover_bytes(config)
+        usage[HOST, "draft"] = draft.host_activation_bytes(config)
         if config.uses_own_nextn and (draft_account := self._draft_account):
             usage[HOST, "draft"] += compute.host_bytes(draft_account.config, role, runs_layers)
             usage[HOST, "draft"] += usage[HOST, "output"]
@@ -242,9 +242,9 @@ class MemoryAccount:
     def _drafting_bytes(self, device: Device, role: DeviceRole) -> int:
         """The memory that drafting adds to a device with this role."""
         config, draft_account = self.config, self._draft_account
-        size = draft.tapped_activation_bytes(config)
+        size = draft.target_activation_bytes(config)
         if draft_account and config.uses_own_nextn and (role.output or role.copied_bytes):
-            role = role._replace(main_gpu=True)  # the draft's context prepares its own inputs
+            role = role._replace(own_inputs=True)
             size += compute.device_bytes(draft_account.config, draft_account.caches, device, role)
             size += scratch.device_bytes(draft_account.config, device, role)
         if config.draft and config.draft.follows_output and role.output:

@@ -25,8 +25,8 @@ from llamafit.memory.placement import DeviceRole
 # Fitted to the allocator's results in benchmarks/accuracy.py, each for the case in its comment.
 _LIVE_ACTIVATIONS = 3  # the residual stream, its norm and a block's result
 _PIPELINE_ACTIVATIONS = 10  # several cards: copies of the tensors that pass between them
-_CUT_GRAPH_SHARE = 0.75  # experts in RAM: the share of the FFN and of the hole that is not reused
-_CUT_GRAPH_FFN_SHARE = 0.25  # a copied tensor is larger than the hole
+_SPLIT_GRAPH_SHARE = 0.75  # experts in RAM: the share of the FFN and of the hole that is not reused
+_SPLIT_GRAPH_FFN_SHARE = 0.25  # a copied tensor is larger than the hole
 _STRANDED_MASK_SHARE = 0.4  # on a card: the maximum stranded mask space, as a share of the logits
 _HOST_STRANDED_MASK_SHARE = 0.5
 _STRANDED_STATE_SHARE = 2 / 3  # of a recurrent block's buffers, stranded before the logits
@@ -34,7 +34,7 @@ _PIPELINE_FFN_SHARE = 0.5  # a pipeline with an f32 mask: the share of the FFN t
 _JOINED_INPUT_ACTIVATIONS = 4  # in RAM; newer builds take tokens and embeddings in one batch
 _ROTATED_QUERY_SHARE = 1.5  # a quantized cache is rotated, and so are the queries and the results
 _INDEXER_SCORE_BYTES = 6.5  # per token and indexed cell: GLM 5.3 Flash with four slots
-_POOLING_ACTIVATIONS = 3.5  # Flash-Next's extra activations, for its n-gram table and its mixers
+_POOLING_ACTIVATIONS = 3.5  # Flash-Next: for its n-gram table and hyper-connections
 
 _POOLED_CELLS = 4  # some indexers score this many cells as one
 PIPELINE_COPIES = 4  # GGML_SCHED_MAX_COPIES
@@ -100,7 +100,7 @@ def device_bytes(
     """The compute buffer on a device."""
     phases = _phases(config)
     masks = _masks(config, phases)
-    if not role.main_gpu:
+    if not role.prepares_inputs:
         masks = masks._replace(f32_bytes=0)
     copies_as_f16 = config.build.reserves_f16_cache_copy and device.traits.has_cuda_kernels
     if copies_as_f16 and (f16_bytes := f16_cache_copy_bytes(config)):
@@ -216,12 +216,12 @@ def _block_peak_bytes(phases: _Phases, masks: _Masks, copied: int, cache_copy: i
     hole = masks.f32_bytes
     attention, ffn = hole + phases.attention + cache_copy, phases.ffn + copied
     if copied:  # the graph is split into many parts, so the hole is only partly reused
-        not_reused = int(phases.ffn * _CUT_GRAPH_SHARE) + phases.recurrent
-        attention += min(not_reused, int(hole * _CUT_GRAPH_SHARE))
+        not_reused = int(phases.ffn * _SPLIT_GRAPH_SHARE) + phases.recurrent
+        attention += min(not_reused, int(hole * _SPLIT_GRAPH_SHARE))
     if copied > hole:
         host_attention = phases.attention + cache_copy if cache_copy else 0
         ffn = copied + host_attention + max(hole, phases.ffn) + 2 * phases.activation
-        ffn += int(min(phases.ffn, hole) * _CUT_GRAPH_FFN_SHARE)
+        ffn += int(min(phases.ffn, hole) * _SPLIT_GRAPH_FFN_SHARE)
     return masks.read_bytes + _LIVE_ACTIVATIONS * phases.activation + max(attention, ffn)
 
 
@@ -279,4 +279,4 @@ def probed_graph(config: Configuration, place: str, role: DeviceRole, residual: 
 
 def _role_flags(role: DeviceRole) -> tuple[bool, ...]:
     copies = role.copied_bytes > 0, role.copies_cache, role.copies_output
-    return role.main_gpu, role.idle, role.output, *copies
+    return role.prepares_inputs, role.idle, role.output, *copies

@@ -8,7 +8,7 @@ from dataclasses import replace
 from llamafit.hardware.machine import Device
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import bytes_of_32
-from llamafit.llamacpp.settings import Settings
+from llamafit.llamacpp.settings import MAIN_ONLY
 from llamafit.memory import compute
 from llamafit.memory.configuration import Configuration, DraftSettings, ProbeCorrection, Speculation
 from llamafit.memory.placement import DeviceRole, Placement, Usage, offloaded_range, without_gpus
@@ -19,18 +19,11 @@ from llamafit.model.shape import Model
 _BATCH_COPIES = 4  # copies of a whole batch's activation, passed from the model to the draft
 _EAGLE_LOGIT_COPIES = 5  # copies of a micro-batch's logits that EAGLE's encoder allocates
 
-_NOT_INHERITED = (
-    Settings.embeddings,
-    Settings.pooling,
-    Settings.backend_sampling,
-    Settings.moe_cache_mib,
-)
-
 
 def draft_configuration(main: Configuration) -> Configuration | None:
     """The configuration of the draft's context, or None if there is none.
 
-    Mirrors common_base_params_to_speculative: every setting that is not named here is inherited.
+    Mirrors common_base_params_to_speculative: it inherits all else but `main_only` rows.
     """
     draft, speculation = main.draft, main.speculation
     if not speculation or not (draft or speculation.uses_own_nextn):
@@ -46,7 +39,7 @@ def draft_configuration(main: Configuration) -> Configuration | None:
         machine=replace(main.machine, blas=False),  # the main model's scratch serves both
         cache=cache,
         ubatch=min(speculation.ubatch or main.ubatch, main.batch),
-        settings=main.settings.changed(dict.fromkeys(_NOT_INHERITED)),
+        settings=main.settings.changed(dict.fromkeys(MAIN_ONLY)),
         overrides=draft.overrides if draft else main.overrides,
         speculation=Speculation(speculation.tokens, False, False) if drafts_a_block else None,
         draft=None,
@@ -148,7 +141,7 @@ def _head_graph_bytes(main: Configuration, draft_config: Configuration, pipeline
     These reserve logits for a whole micro-batch. Backend sampling then reserves the graph again
     with a copy of them, which the server's own --fit does not count.
     """
-    if not draft_config.model.tapped_layers:
+    if not draft_config.model.target_layer_count:
         return 0
     vocabulary, output = draft_config.model.vocabulary, draft_config.layout.output
     rows = 2 * vocabulary if main.speculation and main.speculation.backend_sampling else vocabulary
@@ -158,21 +151,21 @@ def _head_graph_bytes(main: Configuration, draft_config: Configuration, pipeline
     return 4 * draft_config.ubatch * rows + inputs
 
 
-def tapped_activation_bytes(config: Configuration) -> int:
+def target_activation_bytes(config: Configuration) -> int:
     """Device memory for the main model's activations that the draft reads.
 
     The first request reserves the main model's graph again, to keep them.
     """
-    tapped_layers = config.draft.model.tapped_layers if config.draft else 0
-    return tapped_layers * 4 * config.ubatch * config.model.width
+    target_layer_count = config.draft.model.target_layer_count if config.draft else 0
+    return target_layer_count * 4 * config.ubatch * config.model.width
 
 
-def handover_bytes(config: Configuration) -> int:
+def host_activation_bytes(config: Configuration) -> int:
     """RAM for the main model's activations for a whole batch, and their copies for the draft."""
     kind = config.draft.kind if config.draft else None
     if not (kind or config.uses_own_nextn):
         return 0
-    model, layers = config.model, config.draft.model.tapped_layers if config.draft else 0
+    model, layers = config.model, config.draft.model.target_layer_count if config.draft else 0
     row_bytes = 4 * model.width * (1 if layers else model.residual_streams)
     size = row_bytes * (config.batch * (layers + _BATCH_COPIES) + 2 * config.ubatch * (layers or 1))
     if kind == drafts.EAGLE:

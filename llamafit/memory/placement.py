@@ -51,7 +51,8 @@ class Placement(NamedTuple):
 class DeviceRole(NamedTuple):
     """The parts of a device's job, other than running its layers, that affect its buffer sizes."""
 
-    main_gpu: bool = False
+    main_gpu: bool = False  # it is `Placement.main_gpu`, whatever -mg says
+    own_inputs: bool = False  # it runs a whole graph by itself: under -sm tensor, or for MTP
     idle: bool = False  # has no layers
     output: bool = False  # holds the output layer
     pipelined: bool = False
@@ -59,6 +60,10 @@ class DeviceRole(NamedTuple):
     copied_bytes: int = 0
     copies_cache: bool = False
     copies_output: bool = False
+
+    @property
+    def prepares_inputs(self) -> bool:
+        return self.main_gpu or self.own_inputs
 
     @property
     def computes_logits(self) -> bool:

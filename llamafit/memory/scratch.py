@@ -82,7 +82,7 @@ def device_bytes(config: Configuration, device: Device, role: DeviceRole) -> int
     else:
         size = _pool_bytes(config, device, role)
     size += _exchange_bytes(config)
-    if not role.main_gpu:
+    if not role.prepares_inputs:
         size += _UNPROBED_ACTIVATIONS * 4 * config.ubatch * config.model.width
     return size
 

@@ -53,7 +53,8 @@ def role_when_sliced(config: Configuration, placement: Placement, role: DeviceRo
         return role
     if config.split_mode == "row":
         return role._replace(idle=False)
-    return DeviceRole(main_gpu=True, output=placement.end == config.layer_count)
+    output = placement.end == config.layer_count
+    return DeviceRole(main_gpu=role.main_gpu, own_inputs=True, output=output)
 
 
 class Slices:

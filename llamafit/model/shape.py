@@ -57,7 +57,7 @@ class Model:
     residual_streams: int = 1  # hyper-connections carry several, each of the model's width
     layer_input_width: int = 0  # the total width of a token's per-block embeddings
     possible_window: int = 0  # the file's window, if we do not know which blocks use it
-    tapped_layers: int = 0  # for a draft: the number of main model layers whose inputs it reads
+    target_layer_count: int = 0  # for a draft: the main model's layers whose inputs it reads
 
     @property
     def pools(self) -> bool:
@@ -144,7 +144,7 @@ def read_model(name: str, header: Header, overrides: Iterable[tuple[str, object]
         residual_streams=keys("hyper_connection.count") or 1,
         layer_input_width=keys("embedding_length_per_layer_input") * len(blocks),
         possible_window=keys("attention.sliding_window") if traits is UNKNOWN else 0,
-        tapped_layers=len(keys.listed("target_layers")),
+        target_layer_count=len(keys.listed("target_layers")),
     )
 
 

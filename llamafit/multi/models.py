@@ -192,12 +192,12 @@ def _machine_for(job: Job, parent: Job, machine: Machine) -> Machine:
 def job_for_model(job: Job, own: Iterable[Words]) -> Job:
     """The job for one model: its own flags, overridden by those on the command line."""
     line = shared_line(job)
-    overridden = {argument.flag for argument in line}
+    overridden = {argument.row for argument in line}
     groups = [words for words in own if words and BY_FLAG[words[0]] not in overridden]
     arguments = read_arguments(SplitLine([], groups, []), job.build, job.environment) + line
     arguments = [argument for argument in arguments if argument.setting not in ROUTER_SETTINGS]
     # The router puts -ot after --cpu-moe and similar flags, and the first matching rule wins.
-    arguments.sort(key=lambda a: a.origin == "line" and a.flag is Settings.override_tensor)
+    arguments.sort(key=lambda a: a.origin == "line" and a.row is Settings.override_tensor)
     return _replace_arguments(job, arguments)
 
 
@@ -208,7 +208,7 @@ def shared_line(job: Job) -> list[Argument]:
         argument
         for index, argument in enumerate(line)
         if argument.setting not in (*ROUTER_SETTINGS, *_PER_MODEL_SETTINGS)
-        and not (argument.flag and any(later.flag == argument.flag for later in line[index + 1 :]))
+        and not (argument.row and any(later.row == argument.row for later in line[index + 1 :]))
     ]
 
 

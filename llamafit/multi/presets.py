@@ -99,11 +99,11 @@ def section_of(arguments: Iterable[Argument], build: Capabilities) -> Section:
         if argument.setting in FILE_SETTINGS and os.path.isfile(value):
             value = writable_path(value)
         _check_value(argument, key, value)
-        if earlier_key := keys.get(argument.flag or key):
+        if earlier_key := keys.get(argument.row or key):
             earlier = section.pop(earlier_key)
             if argument.repeats and not (value.isdigit() or value == "true"):
                 value = f"{earlier},{value}"
-        keys[argument.flag or key], section[key] = key, value
+        keys[argument.row or key], section[key] = key, value
     return section
 
 

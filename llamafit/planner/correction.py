@@ -20,23 +20,23 @@ from llamafit.units import MIB
 
 Measure = Callable[[Plan], ProbeResult]
 
-_AGREES = 0.02  # a computed cache size within this share of the probe's is taken as right
+_TOLERANCE = 0.02  # a computed cache size within this share of the probe's is taken as right
 _PAST_ANY_WINDOW = 65536  # cells; a window grows with the context until it is full
 
-_TELLING_BYTES = 64 * MIB  # a smaller difference may be the allocator's doing
+_MIN_DIFFERENCE_BYTES = 64 * MIB  # a smaller difference may be the allocator's doing
 
 
 def corrected(plan: Plan, result: ProbeResult, measure: Measure) -> Plan:
     """The same flags with the measured sizes, and with the caches in RAM sized again."""
     plan = apply_probed_capabilities(plan, result)
     earlier = plan.config.correction
-    shape = replace(earlier, residuals={}, graphs=())
-    is_unknown = plan.config.model.traits.needs_probe and shape.state_bytes is None
-    if is_unknown or not _cache_agrees(replace(plan.config, correction=shape), result):
-        shape = _cache_shape(plan, measure)
+    cache_correction = replace(earlier, residuals={}, graphs=())
+    is_unknown = plan.config.model.traits.needs_probe and cache_correction.state_bytes is None
+    if is_unknown or not _cache_agrees(replace(plan.config, correction=cache_correction), result):
+        cache_correction = _probe_cache_growth(plan, measure)
     misplaced = _misplaced_bytes(plan, result)
     is_exact = plan.config.split_mode != "tensor" and not misplaced
-    correction = _measure_residuals(plan, shape, result, is_exact)
+    correction = _measure_residuals(plan, cache_correction, result, is_exact)
     correction = replace(correction, graphs=earlier.graphs + correction.graphs)
     inputs = replace(plan.inputs, correction=correction)
     checked = complete(evaluation_of(inputs, plan.candidate), plan.placement)
@@ -52,14 +52,14 @@ def _misplaced_bytes(plan: Plan, result: ProbeResult) -> int:
     ]
     more = sum(size for size in differences if size > 0)
     less = -sum(size for size in differences if size < 0)
-    least_bytes = max(plan.config.model.size_bytes * _AGREES, len(places) * MIB)
+    least_bytes = max(plan.config.model.size_bytes * _TOLERANCE, len(places) * MIB)
     return min(more, less) if min(more, less) > least_bytes else 0
 
 
-def _as_probed(plan: Plan, shape: ProbeCorrection) -> Configuration:
+def _as_probed(plan: Plan, cache_correction: ProbeCorrection) -> Configuration:
     # The probe never maps the file, which decides whether a tied embedding is counted twice.
     unmapped = plan.config.settings.changed({Settings.mmap: False, Settings.load_mode: None})
-    return replace(plan.config, correction=shape, settings=unmapped)
+    return replace(plan.config, correction=cache_correction, settings=unmapped)
 
 
 def _by_layer(plan: Plan) -> Placement:
@@ -74,10 +74,10 @@ def _probed_weight_bytes(plan: Plan, result: ProbeResult, place: str) -> int:
 
 
 def _measure_residuals(
-    plan: Plan, shape: ProbeCorrection, result: ProbeResult, is_exact: bool
+    plan: Plan, cache_correction: ProbeCorrection, result: ProbeResult, is_exact: bool
 ) -> ProbeCorrection:
     """Measured minus computed, by place. A probe that is not exact can only raise a size."""
-    config, by_layer = _as_probed(plan, shape), _by_layer(plan)
+    config, by_layer = _as_probed(plan, cache_correction), _by_layer(plan)
     account = MemoryAccount(config)
     usage, roles = account.usage(by_layer), account.roles(by_layer)
 
@@ -99,7 +99,7 @@ def _measure_residuals(
         if place in roles:
             more = residual(usage[place, "compute"], compute)
             graphs.append(probed_graph(config, place, roles[place], more))
-    return replace(shape, residuals=residuals, graphs=tuple(graphs))
+    return replace(cache_correction, residuals=residuals, graphs=tuple(graphs))
 
 
 def _probed_cache_bytes(config: Configuration, result: ProbeResult) -> int:
@@ -114,10 +114,10 @@ def _computed_cache_bytes(config: Configuration) -> int:
 
 def _cache_agrees(config: Configuration, result: ProbeResult) -> bool:
     ours, theirs = _computed_cache_bytes(config), _probed_cache_bytes(config, result)
-    return abs(theirs - ours) <= ours * _AGREES + 2 * len(result.rows) * MIB
+    return abs(theirs - ours) <= ours * _TOLERANCE + 2 * len(result.rows) * MIB
 
 
-def _cache_shape(plan: Plan, measure: Measure) -> ProbeCorrection:
+def _probe_cache_growth(plan: Plan, measure: Measure) -> ProbeCorrection:
     """Probes a context and its double, to separate the growing cache from the fixed state."""
     config, context = plan.config, _PAST_ANY_WINDOW * plan.config.cache.streams
     short, long = (
@@ -167,7 +167,7 @@ def _reserves_f16_copy(plan: Plan, result: ProbeResult, places: list[str]) -> bo
     measured = max(result.rows[p].compute_bytes if p in result.rows else 0 for p in places)
     if not measured or not plan.config.cache.offload or plan.config.model.traits.needs_probe:
         return None
-    if measured + _TELLING_BYTES < f16_cache_copy_bytes(plan.config):
+    if measured + _MIN_DIFFERENCE_BYTES < f16_cache_copy_bytes(plan.config):
         return False
 
     def computed_bytes(reserves: bool) -> int:
@@ -179,6 +179,6 @@ def _reserves_f16_copy(plan: Plan, result: ProbeResult, places: list[str]) -> bo
     # Earlier builds have other large things in that buffer, which could pass for the copy.
     if plan.config.build.reserves_only_sampled_logits:
         without, with_copy = computed_bytes(False), computed_bytes(True)
-        if abs(measured - with_copy) + _TELLING_BYTES < measured - without:
+        if abs(measured - with_copy) + _MIN_DIFFERENCE_BYTES < measured - without:
             return True
     return None

@@ -130,7 +130,7 @@ def test_any_line_is_read_or_refused(words):
                 BY_NAME[name].read(texts, name)
         read = to_settings(arguments := read_arguments(line, Capabilities(), {}))
         # What the server is given means the same as what was typed.
-        known = [word for argument in arguments if argument.flag for word in argument.words]
+        known = [word for argument in arguments if argument.row for word in argument.words]
         assert vars(to_settings(support.arguments(known))) == vars(read)
 
 
