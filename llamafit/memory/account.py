@@ -210,16 +210,17 @@ class MemoryAccount:
         gpu_runs_prompts = placement.main_gpu is not None and config.settings.op_offload
         runs_layers = (role.output or placement.first > 0 or has_tensors) and not gpu_runs_prompts
         usage[HOST, "compute"] = compute.host_bytes(config, role, runs_layers)
-        usage[HOST, "output"] = outputs.buffer_bytes(config)
+        output_bytes = outputs.buffer_bytes(config)
         if role.output:
-            usage[HOST, "output"] += outputs.sampling_bytes(config)
+            output_bytes += outputs.sampling_bytes(config)
+        usage[HOST, "output"] = output_bytes
         if runs_layers:
             usage[HOST, "scratch"] = scratch.blas_bytes(config)
         usage[HOST, "process"] = _process_bytes(config)
         usage[HOST, "draft"] = draft.host_activation_bytes(config)
         if config.uses_own_nextn and (draft_account := self._draft_account):
             usage[HOST, "draft"] += compute.host_bytes(draft_account.config, role, runs_layers)
-            usage[HOST, "draft"] += usage[HOST, "output"]
+            usage[HOST, "draft"] += output_bytes  # its context has an output buffer too
         elif config.draft and config.draft.follows_output:
             devices = draft.draft_devices(config, placement)
             usage[HOST, "draft"] += bytes_at(self._draft_file_usage(devices), HOST)
@@ -236,8 +237,8 @@ class MemoryAccount:
 
     @cached_property
     def _draft_account(self) -> "MemoryAccount | None":
-        draft_account = draft.draft_configuration(self.config)
-        return MemoryAccount(draft_account) if draft_account else None
+        config = draft.draft_configuration(self.config)
+        return MemoryAccount(config) if config else None
 
     def _drafting_bytes(self, device: Device, role: DeviceRole) -> int:
         """The memory that drafting adds to a device with this role."""

@@ -26,7 +26,8 @@ MOST_PLANS = 6  # to probe in the search for one that fits
 _MOST_PLANS_AFTER_A_FIT = 3
 # Once a plan is confirmed, probe another only if it is this much better.
 _BETTER_SCORE, _LONGER_CONTEXT = 1.02, 1.05
-_LARGEST_HOPELESS_CONTEXT = 1 << 20  # even a probe allocates a record for each cell
+# A refused plan with more context is not probed: even a probe allocates a record for each cell.
+_MAX_REFUSED_CONTEXT = 1 << 20
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def confirmed(inputs: PlanInputs, measure: Measure) -> Plan:
     """The best plan that a probe confirms, or else an unconfirmed one with a warning."""
     plan, best = solve(inputs), None
     for probed in range(1, MOST_PLANS + 1):
-        if not plan.fits and plan.candidate.context > _LARGEST_HOPELESS_CONTEXT:
+        if not plan.fits and plan.candidate.context > _MAX_REFUSED_CONTEXT:
             return plan
         try:
             result = measure(plan)

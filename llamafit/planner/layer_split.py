@@ -93,7 +93,7 @@ class LayerSplitSearch:
         self.devices, self.first, self.end = devices, first, end
         self.layer_count = self.account.config.layer_count
         self.given_split = evaluation.inputs.settings.tensor_split
-        self.joined = first_layer_with_output(self.account.config)
+        self.first_with_output = first_layer_with_output(self.account.config)
         self.kept = kept_devices(evaluation, devices)
         self.main_gpu_role = self.account.main_gpu_role(
             first,
@@ -189,7 +189,7 @@ class LayerSplitSearch:
         return need - room
 
     def _suits_draft(self, index: int, start: int, end: int) -> bool:
-        if self.given_split or end <= max(start, self.joined):
+        if self.given_split or end <= max(start, self.first_with_output):
             return True
         return end == self.end and may_hold_output(self.account.config, self.devices[index])
 
