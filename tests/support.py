@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import platform
+import random
 import shutil
 import signal
 import socket
@@ -119,10 +121,23 @@ def run(*words, before=(), variables=None, **options):
     return subprocess.run([*before, *LLAMAFIT, *map(str, words)], timeout=300, **options)
 
 
+def _own_ports():
+    """Each of xdist's workers has a range, below those from which the system gives ports out.
+
+    So nothing else takes a port between `free_port` and the server's start."""
+    first = 20000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    return itertools.cycle(random.sample(range(first, first + 500), 500))
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
-    with socket.socket() as finder:
-        finder.bind(("127.0.0.1", 0))
-        return finder.getsockname()[1]
+    while True:
+        port = next(_PORTS)
+        with socket.socket() as finder, contextlib.suppress(OSError):
+            finder.bind(("127.0.0.1", port))
+            return port
 
 
 def wait_for(condition, limit_s=120):
