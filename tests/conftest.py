@@ -105,6 +105,13 @@ def own_folders(monkeypatch, tmp_path):
     monkeypatch.setenv("APPDATA", str(tmp_path / "config"))  # llama.cpp's config.ini on Windows
 
 
+@pytest.fixture(autouse=True)
+def plans_for_linux(monkeypatch, request):
+    """Margins and drivers differ by system, and the expected plans are those of Linux."""
+    if not request.node.get_closest_marker("sets_platform"):
+        monkeypatch.setattr(detect, "operating_system", lambda: "linux")
+
+
 @pytest.fixture(scope="session")
 def cache_entries(tmp_path_factory):
     """A copy on the file system of the tests' folders, where hard links can reach it."""

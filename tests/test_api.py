@@ -20,7 +20,7 @@ def test_it_gives_what_explain_prints_and_prints_nothing(cli, capsys, context, f
     plan = llamafit.plan(Path(MODEL), ["-c", context], gpu=["8G"], ram="64G", gpu_only=True)
     assert capsys.readouterr() == ("", "")
     options = "--ram", "64G", "--gpu", "8G", "--gpu-only"
-    printed = cli("explain", MODEL, "-c", context, *options, "--json").json
+    printed = cli("explain", Path(MODEL), "-c", context, *options, "--json").json
     assert (plan.fits, plan.argv, plan.context) == (fits, printed["argv"], printed["context"])
     ours = plan.to_dict()
     assert len(ours.pop("suggestions")) == len(printed.pop("suggestions"))

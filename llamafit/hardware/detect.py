@@ -65,7 +65,7 @@ def _real_machine(
     profile: LoadedProfile,
     launches: Sequence[LaunchRecord],
 ) -> Machine:
-    cards, cpu, system = read_cards(), read_cpu(), _system()
+    cards, cpu, system = read_cards(), read_cpu(), operating_system()
     visible = cuda_cards(cards, lister, environment)
     other_servers = RunningServers(launches, cards)
     if lister:
@@ -141,14 +141,14 @@ def _subtract_reservations(machine: Machine, other_servers: RunningServers, alon
     return machine.without(machine.other_servers if alone else ())
 
 
-def _system() -> str:
+def operating_system() -> str:
     if sys.platform == "linux" and "microsoft" in platform.release().lower():
         return "wsl"
     return {"darwin": "macos", "win32": "windows"}.get(sys.platform, sys.platform)
 
 
 def _is_apple_silicon() -> bool:
-    return sys.platform == "darwin" and platform.machine() == "arm64"
+    return operating_system() == "macos" and platform.machine() == "arm64"
 
 
 def _guess_devices(cards: Sequence[NvmlCard], ram: Ram) -> list[Device]:

@@ -83,7 +83,8 @@ def test_a_folder(cli, home):
 def test_a_projector_beside_the_model_is_offered(cli):
     line = "flags", zoo("tiny-swa"), *PRETEND
     offered = cli(*line)
-    assert f"--mmproj {zoo('tiny-swa-mmproj')};" in offered.err and "mmproj" not in offered.out
+    assert f"--mmproj {zoo('tiny-swa-mmproj')};" in offered.err.replace("\\", "/")
+    assert "mmproj" not in offered.out
     assert "--mmproj" not in cli(*line, "--no-mmproj").err
     assert "--mmproj" not in cli("flags", zoo("tiny-dense"), *PRETEND).err
 

@@ -69,6 +69,7 @@ def test_nvml_adds_to_the_listing(detected):
     assert (device.bandwidth_gbps, device.margin_bytes) == (912, 512 * MIB)
 
 
+@pytest.mark.sets_platform
 def test_windows_has_the_wider_margin(detected, monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     assert detected(RTX).devices[0].margin_bytes == 512 * MIB
@@ -79,6 +80,7 @@ def test_a_cpu_only_build_on_a_machine_with_a_gpu(detected):
 
 
 @support.not_on_windows("the limits of a Mac are read with the resource module")
+@pytest.mark.sets_platform
 def test_a_mac_with_no_server(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr(platform, "machine", lambda: "arm64")

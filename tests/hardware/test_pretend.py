@@ -228,6 +228,7 @@ def test_a_pretend_card_has_what_a_real_one_lists(cli, name, listed_mib):
     assert abs(device["available"] // MIB - listed_mib) <= 100
 
 
+@pytest.mark.sets_platform
 def test_a_pretend_machine_takes_nothing_of_this_one(monkeypatch):
     def plans():
         model, options = support.zoo("qwen3-30b-a3b"), {"gpu": "3060", "system_ram": "64G"}

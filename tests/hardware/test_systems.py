@@ -30,6 +30,7 @@ def system(monkeypatch, tmp_path):
         memory = SimpleNamespace(**{key: int(gib * GIB) for key, gib in pages.items()})
         monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
         monkeypatch.setattr(windows, "installed_ram_bytes", lambda: installed and installed * GIB)
+        monkeypatch.setattr(windows, "available_commit_bytes", lambda: None)
         monkeypatch.setattr(detect, "detect_ram", lambda: host.detect_ram(tmp_path, name))
         monkeypatch.setattr(detect, "read_gpus", lambda: sysfs.read_gpus(tmp_path))
         monkeypatch.setattr(detect, "read_cards", list)
@@ -184,6 +185,7 @@ def test_windows_gives_its_installed_ram_in_kibibytes(monkeypatch, answer, expec
 
 
 @support.not_on_windows("Linux's limits are read with the resource module")
+@pytest.mark.sets_platform
 def test_wsl_shares_its_cards_with_the_desktop(system, monkeypatch):
     system("linux", 15.5, 14)
     monkeypatch.setattr(sys, "platform", "linux")

@@ -45,6 +45,7 @@ def test_what_is_written_is_read_back(names, value):
     assert len(set(map(presets.shorten_tag, sections)) - {"*"}) == len(names)
 
 
+@support.not_on_windows("llama-swap splits a command by other rules")
 @FEW
 @given(st.lists(st.text(max_size=8) | st.text("${}\"'#: &\\", max_size=5), min_size=2, max_size=3))
 def test_names_stay_text_in_llama_swaps_yaml_and_commands(names):

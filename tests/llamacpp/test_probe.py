@@ -47,7 +47,7 @@ def test_a_failure_widens_the_margin(cli, script, monkeypatch, code, how):
     assert how in result.json["warnings"][0] and result.json["pools"][0]["margin"] == 512 * MIB
 
 
-@pytest.mark.parametrize(("sent", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(("sent", "status"), [("SIGKILL", -9), ("SIGINT", 130)])
 def test_it_does_not_outlive_llamafit(script, tmp_path, sent, status):
     pid_file = tmp_path / "pid"
     server = script(
@@ -57,7 +57,7 @@ def test_it_does_not_outlive_llamafit(script, tmp_path, sent, status):
     with subprocess.Popen(argv, stderr=subprocess.PIPE) as llamafit:
         support.wait_for(pid_file.exists)
         grandchild = psutil.Process(int(pid_file.read_text()))
-        llamafit.send_signal(sent)
+        llamafit.send_signal(signal.Signals[sent])
         assert (llamafit.wait(), llamafit.stderr.read()) == (status, b"")
     assert support.wait_for(lambda: support.has_ended(grandchild))
 

@@ -190,7 +190,8 @@ def test_posix_classes_in_an_override(plan):
 
 def test_control_vectors_follow_their_blocks(plan, tmp_path):
     path = write_file(tmp_path / "vector.gguf", {"general.architecture": "controlvector"}, [])
-    result = plan("llama-3.1-8b", f"--gpu 24G -ngl 17 --control-vector-scaled {path}:0.5")
+    flags = f"--gpu 24G -ngl 17 --control-vector-scaled {path.as_posix()}:0.5"
+    result = plan("llama-3.1-8b", flags)
     assert items(result, "host", "lora") == 16 * 4096 * 4  # llama.cpp keeps one f32 vector a block
     assert plan("llama-3.1-8b", "--control-vector gone.gguf").is_error(2, "gone.gguf")
 
