@@ -231,6 +231,8 @@ def has_ended(process):
 
 
 def expected_screen(name, shown):
+    if sys.platform == "win32":
+        pytest.skip("Windows: rich may leave the last column free, and paths have backslashes")
     path = ROOT / f"tests/data/screens/{name}.txt"
     if os.environ.get("UPDATE_SCREENS"):
         path.write_text(shown, "utf-8")
