@@ -15,7 +15,8 @@ from typing import NamedTuple
 from llamafit.errors import InputError
 from llamafit.multi import shares
 from llamafit.multi.pools import SharedPools
-from llamafit.multi.sharing import CountLimit, SharedModel, Sharing, plan_model_alone, share_memory
+from llamafit.multi.shared_plans import SharedModel, Sharing, plan_model_alone
+from llamafit.multi.sharing import CountLimit, share_memory
 from llamafit.planner.decisions import solve
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan

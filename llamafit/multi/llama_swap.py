@@ -23,7 +23,7 @@ from llamafit.llamacpp.backends import HOST
 from llamafit.multi import shares
 from llamafit.multi.joint_plan import Confirm, JointPlan, ModelsAtOnce, plan_together
 from llamafit.multi.pools import SharedPools
-from llamafit.multi.sharing import SharedModel, other_programs_bytes, plan_model_alone
+from llamafit.multi.shared_plans import SharedModel, other_programs_bytes, plan_model_alone
 from llamafit.planner.inputs import PlanInputs
 from llamafit.text import printable
 
@@ -51,7 +51,7 @@ def plan_for_sets(
 
     sharing = {}
     for name, model in fitting.items():
-        inputs = replace(model.inputs, may_move_weights=not model.plan_alone.fully_offloaded)
+        inputs = model.inputs_keeping_offload
         beside = None if name in embedders else plan_model_alone(inputs, remaining)
         # A model with weights in RAM fills the GPUs whatever its share, and leaves no room.
         if beside and not model.is_degraded_by(beside.plan_alone):

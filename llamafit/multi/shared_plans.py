@@ -1,0 +1,141 @@
+"""The models that share a machine's memory, and the plan that each has so far."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from llamafit.llamacpp.backends import HOST
+from llamafit.multi import shares
+from llamafit.multi.pools import SharedPools
+from llamafit.multi.shares import PoolSizes
+from llamafit.planner.choices import minimum_context
+from llamafit.planner.inputs import PlanInputs
+from llamafit.planner.plan import Plan
+from llamafit.planner.ram_caches import needed_bytes
+from llamafit.planner.search import best_plan
+from llamafit.units import MIB
+
+_OTHER_PROGRAMS_SHARE = 0.25  # of RAM, with unified memory or no GPU
+
+
+@dataclass(frozen=True)
+class SharedModel:
+    """A model that fits when it is the only one loaded."""
+
+    inputs: PlanInputs
+    pools: SharedPools
+    plan_alone: Plan  # its plan when it has all the memory
+    _minimal_plans: dict[frozenset[tuple[str, int]], Plan | None] = field(default_factory=dict)
+
+    @property
+    def inputs_keeping_offload(self) -> PlanInputs:
+        """Its inputs, which may move no weights to RAM if it is fully offloaded when alone."""
+        return replace(self.inputs, may_move_weights=not self.plan_alone.fully_offloaded)
+
+    @property
+    def minimal_plan(self) -> Plan:
+        """The plan with the minimum context and no caches in RAM."""
+        return self.minimal_plan_within(self.pools.capacity) or self.plan_alone
+
+    def minimal_plan_within(self, limits: PoolSizes) -> Plan | None:
+        """The minimal plan within these limits. Cached, because the search repeats many limits."""
+        key = frozenset(limits.items())
+        if key not in self._minimal_plans:
+            inputs = minimal_inputs(self.inputs)
+            self._minimal_plans[key] = plan_within(inputs, self.pools, limits)
+        return self._minimal_plans[key]
+
+    @property
+    def wanted_ram_bytes(self) -> int:
+        """The RAM that the model could use on top of its minimal plan."""
+        full = self.pools.pool_sizes(self.plan_alone)[HOST]
+        minimal = self.pools.pool_sizes(self.minimal_plan)[HOST]
+        # A long context can leave no room for the caches, so a short one may need more RAM.
+        default_bytes = self.inputs.build.default_cache_ram_mib * MIB * self.inputs.generates
+        cache_bytes = needed_bytes(self.inputs, self.minimal_plan.snapshot) + default_bytes
+        return max(full - minimal, cache_bytes)
+
+    @property
+    def only_embeds(self) -> bool:
+        return not self.plan_alone.config.generates
+
+    def is_degraded_by(self, plan: Plan) -> bool:
+        """Whether this plan is worse than the model's plan alone in a way that matters.
+
+        That is: more is moved to RAM or paged from disk, the context is below the minimum, or a
+        cache limit that the user gave no longer fits."""
+        best = self.plan_alone
+        minimum = min(minimum_context(self.inputs), best.candidate.context)
+        return (
+            plan.ram_weight_bytes > best.ram_weight_bytes
+            or plan.paged_bytes > best.paged_bytes
+            or (plan.candidate.projector_on_host and not best.candidate.projector_on_host)
+            or plan.candidate.context < minimum
+            or len(plan.unreserved_limits) > len(best.unreserved_limits)
+        )
+
+
+@dataclass
+class Sharing:
+    """A plan for each model. A model without a plan does not fit beside the others."""
+
+    pools: SharedPools
+    models: Mapping[str, SharedModel]
+    count: int
+
+    def __post_init__(self) -> None:
+        self.plans: dict[str, Plan] = {}
+        # Bytes by pool, then by model.
+        self.sizes: dict[str, dict[str, int]] = {pool: {} for pool in self.pools.capacity}
+
+    def put(self, name: str, plan: Plan) -> None:
+        self.plans[name] = plan
+        for pool, size in self.pools.pool_sizes(plan).items():
+            self.sizes[pool][name] = size
+
+    def remove(self, name: str) -> None:
+        del self.plans[name]
+        for sizes in self.sizes.values():
+            del sizes[name]
+
+    def peak_bytes(self, pool: str) -> int:
+        return shares.peak_bytes(self.sizes[pool].values(), self.count)
+
+    def overfull(self) -> list[str]:
+        return [pool for pool, size in self.pools.capacity.items() if self.peak_bytes(pool) > size]
+
+    def room(self, name: str) -> dict[str, int]:
+        """The maximum size of this model in each pool, if the other models do not change."""
+        return {
+            pool: shares.room_bytes(name, self.sizes[pool], self.count, capacity)
+            for pool, capacity in self.pools.capacity.items()
+        }
+
+    def degraded(self) -> list[str]:
+        """The models that have a degraded plan, or no plan."""
+        return [
+            name
+            for name, model in self.models.items()
+            if name not in self.plans or model.is_degraded_by(self.plans[name])
+        ]
+
+
+def plan_model_alone(inputs: PlanInputs, pools: SharedPools) -> SharedModel | None:
+    """None if the model does not fit even alone."""
+    plan_alone = plan_within(inputs, pools, pools.capacity)
+    return SharedModel(inputs, pools, plan_alone) if plan_alone else None
+
+
+def minimal_inputs(inputs: PlanInputs) -> PlanInputs:
+    return replace(inputs, longest_context=minimum_context(inputs), host_cache_bytes=0)
+
+
+def plan_within(inputs: PlanInputs, pools: SharedPools, limits: PoolSizes) -> Plan | None:
+    plan = best_plan(pools.within(inputs, limits))
+    return plan if plan and pools.fits_within(plan, limits) else None
+
+
+def other_programs_bytes(pools: SharedPools) -> int:
+    """RAM kept for other programs. More models or longer contexts get it only if the user asks."""
+    machine = pools.machine
+    in_ram = machine.has_unified_memory or not machine.devices
+    return int(machine.ram_bytes * _OTHER_PROGRAMS_SHARE) if in_ram and not machine.ram_given else 0

@@ -1,0 +1,109 @@
+"""Divides the memory that is left among models whose plans already fit together.
+
+The models that generate text share it equally. Those that only embed or rerank share the rest.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from llamafit.llamacpp.backends import HOST
+from llamafit.multi import shares
+from llamafit.multi.pools import COMMIT, RAM_POOLS, SharedPools
+from llamafit.multi.shared_plans import SharedModel, Sharing, other_programs_bytes, plan_within
+from llamafit.multi.shares import PoolSizes
+from llamafit.planner.score import score
+
+_REPLAN_FACTOR = 1.02  # plan again only if a share has grown by this factor
+
+
+def distribute_spare_memory(sharing: Sharing) -> None:
+    if sharing.count <= 1:
+        for name in list(sharing.plans):
+            _leave_ram_to_other_programs(sharing, name)
+        return
+    embedders = [name for name in sharing.plans if sharing.models[name].only_embeds]
+    capacity = _capacity_to_grow_into(sharing.pools, sharing.peak_bytes(HOST))
+    _grow(sharing, [name for name in sharing.plans if name not in embedders], capacity)
+    _grow(sharing, embedders, capacity)
+
+
+def _leave_ram_to_other_programs(sharing: Sharing, name: str) -> None:
+    """With one model at a time, each has its plan for all the memory. Reduces that plan's RAM."""
+    model, pools = sharing.models[name], sharing.pools
+    if sharing.sizes[HOST][name] <= pools.capacity[HOST] - other_programs_bytes(pools):
+        return
+    capacity = _capacity_to_grow_into(pools, pools.pool_sizes(model.minimal_plan)[HOST])
+    if sharing.sizes[HOST][name] > capacity[HOST]:
+        plan = plan_within(model.inputs_keeping_offload, pools, capacity)
+        if plan and not model.is_degraded_by(plan):
+            sharing.put(name, plan)
+
+
+def _capacity_to_grow_into(pools: SharedPools, needed_ram_bytes: int) -> dict[str, int]:
+    """The pools' capacity, less the RAM for other programs (at most half of the spare RAM)."""
+    half_of_rest = (pools.capacity[HOST] - needed_ram_bytes) // 2
+    kept_bytes = min(other_programs_bytes(pools), half_of_rest)
+    return pools.capacity | {HOST: pools.capacity[HOST] - kept_bytes}
+
+
+def _grow(sharing: Sharing, names: Sequence[str], capacity: PoolSizes) -> None:
+    """Divides the free memory equally among these models, and improves their plans with it."""
+    count = sharing.count
+    wanted = {name: _extra_bytes_wanted(sharing, name) for name in names}
+    fair = {
+        pool: shares.fair_shares(sizes, {n: wanted[n][pool] for n in names}, count, capacity[pool])
+        for pool, sizes in sharing.sizes.items()
+    }
+    for name in names:
+        _improve_plan(sharing, name, {pool: fair[pool][name] for pool in capacity})
+    # Plans seldom fill their shares, and a small model is not in the largest set. So offer each
+    # model what is left on the GPUs. RAM that a plan did not use stays free for other programs.
+    for name in names:
+        if sharing.plans[name] is not sharing.models[name].plan_alone:
+            ram = shares.room_bytes(name, fair[HOST], count, capacity[HOST])
+            limits = sharing.room(name) | {HOST: ram}
+            if any(
+                limits[pool] > fair[pool][name] * _REPLAN_FACTOR for pool in sharing.pools.shown
+            ):
+                _improve_plan(sharing, name, limits)
+            fair[HOST][name] = max(fair[HOST][name], sharing.sizes[HOST][name])
+
+
+def _extra_bytes_wanted(sharing: Sharing, name: str) -> dict[str, int]:
+    """How many more bytes the model could use in each pool."""
+    model, pools = sharing.models[name], sharing.pools
+    full = pools.pool_sizes(model.plan_alone)
+    cards = [pool for pool in full if pool not in (*RAM_POOLS, COMMIT)]
+    on_cards = sum(full[pool] - sharing.sizes[pool][name] for pool in cards)
+    in_ram = model.wanted_ram_bytes
+    if not pools.machine.ram_given:
+        in_ram *= 2  # a plan takes at most half of the RAM that its weights leave
+    wanted = dict.fromkeys(cards, max(on_cards, 0)) | dict.fromkeys(RAM_POOLS, in_ram)
+    return wanted | {COMMIT: max(on_cards, 0) + in_ram}
+
+
+def _improve_plan(sharing: Sharing, name: str, limits: PoolSizes) -> None:
+    """Gives a model a better plan within the limits, if there is one."""
+    model, pools, current = sharing.models[name], sharing.pools, sharing.plans[name]
+    if pools.fits_within(model.plan_alone, limits) and _leaves_half_of_ram(
+        sharing, model, limits[HOST]
+    ):
+        sharing.put(name, model.plan_alone)
+        return
+    # The best plan may move weights to RAM for a longer context. If that degrades the model, try
+    # again with the current context, so that only the caches grow.
+    longer = replace(model.inputs, may_move_weights=not current.fully_offloaded)
+    for inputs in (longer, replace(longer, longest_context=current.context)):
+        plan = plan_within(inputs, pools, limits)
+        if not plan or score(plan).total > score(current).total:
+            continue
+        if model.is_degraded_by(current) or not model.is_degraded_by(plan):
+            sharing.put(name, plan)
+            return
+
+
+def _leaves_half_of_ram(sharing: Sharing, model: SharedModel, ram_bytes: int) -> bool:
+    """Whether the model's plan alone takes at most half of the spare RAM in this share."""
+    full = sharing.pools.pool_sizes(model.plan_alone)[HOST]
+    minimal = sharing.pools.pool_sizes(model.minimal_plan)[HOST]
+    return sharing.pools.machine.ram_given or full - minimal <= (ram_bytes - minimal) // 2
