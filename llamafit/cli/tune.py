@@ -12,7 +12,8 @@ from llamafit.cli.output import PlanPrinter, refusals_as_json
 from llamafit.errors import InputError, LlamafitError
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
-from llamafit.measure.tune import forget_measurements, run_tune
+from llamafit.measure import profile
+from llamafit.measure.tune import run_tune
 from llamafit.report.as_json import print_json
 from llamafit.report.page import Page
 from llamafit.report.progress import progress_bar
@@ -54,7 +55,7 @@ def tune(
 def _forget(job: Job) -> int:
     if job.line_arguments or job.options.dry_run:
         raise InputError("--forget removes the whole profile. Give it no model and no other flag.")
-    removed = forget_measurements()
+    removed = profile.forget()
     if job.options.json:
         print_json({"forgotten": removed is not None})
     elif not job.options.quiet:

@@ -55,7 +55,7 @@ class ServerSearch(NamedTuple):
 @dataclass(frozen=True)
 class Job:
     options: Options
-    # Llama-server's, from config files, variables and the command line.
+    # llama-server's arguments, from config files, variables and the command line.
     arguments: Sequence[Argument]
     settings: Settings
     found: ServerSearch

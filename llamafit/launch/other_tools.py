@@ -144,12 +144,9 @@ def for_bench(
 
 def _parse_value(argument: Argument) -> Argument:
     """Fills in `value`, which the arguments that llamafit chose do not have yet."""
-    row, words = argument.row, argument.words
-    if not row or argument.value is not None:
+    if not argument.row or argument.value is not None:
         return argument
-    if row.read and words[1:]:
-        return argument._replace(value=row.read(words[1]))
-    return argument._replace(value=False if words[0] in row.off_flags else row.on)
+    return argument._replace(value=argument.row.value_of(argument.words))
 
 
 def _flags_with_values(*pairs: tuple[str, object]) -> Iterator[_Words]:

@@ -176,10 +176,9 @@ def _merge_decisions(plan: Plan, base: Plan, tuned: list[Decision]) -> tuple[Dec
 
 
 def _argument(name: str, value: str) -> Argument:
-    flag = BY_FLAG[name]
-    if flag.read:
-        return Argument((name, value), flag, flag.read(value))
-    return Argument((name,), flag, name not in flag.off_flags)
+    row = BY_FLAG[name]
+    words = (name, value) if row.read else (name,)
+    return Argument(words, row, row.value_of(words))
 
 
 def words_of_choices(choices: Choices) -> list[str]:

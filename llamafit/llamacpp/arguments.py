@@ -209,7 +209,7 @@ def _from_words(words: tuple[str, ...], build: Capabilities, label: str = "") ->
     if flag.read is None:
         if given:
             raise InputError(f"{label} takes no value.")
-        return Argument(words, flag, False if name in flag.off_flags else flag.on)
+        return Argument(words, flag, flag.value_of(words))
     if flag.target is Settings.flash_attn and not given:
         given = ("on",)
     if not given:

@@ -1,6 +1,6 @@
 """The type of one row in the table of llama-server's settings, which is in `settings.py`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, Self, TypeVar, overload
 
 T = TypeVar("T")
@@ -54,6 +54,12 @@ class Setting(Generic[T]):
         self.probed: bool = adds_to.probed if adds_to else probed
         self.repeats = repeats or adds_to is not None
         self.default = () if self.repeats else default
+
+    def value_of(self, words: Sequence[str]) -> Any:
+        """The value that a flag and the word after it give. Raises ValueError as `read` does."""
+        if self.read and words[1:]:
+            return self.read(words[1])
+        return False if words[0] in self.off_flags else self.on
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 MIN_GAIN = 0.03  # a smaller gain does not justify leaving the simpler plan
-MOST_STARTS = 5  # a gain that is not significant by then is treated as noise
+MAX_STARTS = 5  # a gain that is not significant by then is treated as noise
 
 _ASSUMED_NOISE = 0.02  # between two starts of one plan, until repeats give an estimate
 # A significant gain is this many standard errors. As with Student's t, more are required while the
@@ -20,7 +20,7 @@ _EXTRA_STANDARD_ERRORS = 4.0
 
 
 @dataclass(eq=False)
-class RaceRecord:
+class TrialTimes:
     """The measured times of one plan."""
 
     changes: int  # how many settings it changes; the planner's own plan changes none
@@ -37,12 +37,12 @@ class RaceRecord:
         return [fmean(map(math.log, turns)) for turns in self.starts]
 
 
-def gain(other: RaceRecord, baseline: RaceRecord) -> float:
+def gain(other: TrialTimes, baseline: TrialTimes) -> float:
     """How much faster `other` is: 0.25 means that `baseline` takes 25% longer."""
     return math.exp(fmean(baseline.log_seconds) - fmean(other.log_seconds)) - 1
 
 
-def winner(records: Sequence[RaceRecord]) -> RaceRecord | None:
+def winner(records: Sequence[TrialTimes]) -> TrialTimes | None:
     """The first record, which is the planner's, unless another is significantly faster."""
     best = records[0]
     if not best.is_timed:
@@ -55,7 +55,7 @@ def winner(records: Sequence[RaceRecord]) -> RaceRecord | None:
     return best
 
 
-def rematches(records: Sequence[RaceRecord]) -> Iterator[RaceRecord]:
+def to_time_again(records: Sequence[TrialTimes]) -> Iterator[TrialTimes]:
     """Yields the plans to time again, until each gain is significant or has used up its starts.
 
     The caller must add a start or a failure to each record before it asks for the next."""
@@ -65,7 +65,7 @@ def rematches(records: Sequence[RaceRecord]) -> Iterator[RaceRecord]:
             for record in records
             if record.is_timed
             and gain(record, best) >= MIN_GAIN
-            and min(len(record.starts), len(best.starts)) < MOST_STARTS
+            and min(len(record.starts), len(best.starts)) < MAX_STARTS
         ]
         if not undecided:
             return
@@ -74,12 +74,12 @@ def rematches(records: Sequence[RaceRecord]) -> Iterator[RaceRecord]:
         yield min(best, other, key=lambda record: len(record.starts))
 
 
-def _is_significant(other: RaceRecord, baseline: RaceRecord, noise_bound: float) -> bool:
+def _is_significant(other: TrialTimes, baseline: TrialTimes, noise_bound: float) -> bool:
     threshold = noise_bound * math.sqrt(1 / len(other.starts) + 1 / len(baseline.starts))
     return gain(other, baseline) >= max(MIN_GAIN, math.expm1(threshold))
 
 
-def _noise_bound(records: Sequence[RaceRecord]) -> float:
+def _noise_bound(records: Sequence[TrialTimes]) -> float:
     """How far noise may move one start's log time. The assumed noise counts as one repeat."""
     timed = [record for record in records if record.is_timed]
     turns = [[math.log(s) for s in start] for record in timed for start in record.starts]

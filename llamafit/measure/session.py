@@ -12,7 +12,7 @@ from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
 from llamafit.launch.record import record_plan
 from llamafit.launch.tuned_flags import Choices
-from llamafit.measure.comparison import RaceRecord
+from llamafit.measure.comparison import TrialTimes
 from llamafit.measure.fitting import Observation
 from llamafit.measure.server import ServerDiedError, start_private_server
 from llamafit.measure.stopwatch import SHORTEST_PROMPT, Stopwatch, Timing, timed_turn
@@ -39,7 +39,7 @@ class Trial:
     launch: PlannedLaunch
     choices: Choices = field(default_factory=dict)
     timings: list[Timing] = field(default_factory=list)
-    record: RaceRecord = field(default_factory=lambda: RaceRecord(changes=0))
+    record: TrialTimes = field(default_factory=lambda: TrialTimes(changes=0))
     start_s: float = 0  # the duration of its last start, from loading to exit
 
     @property

@@ -103,7 +103,7 @@ class TrialRunner:
             log.debug("tune: timing the combination %s", combined.name)
             session.time_trial(combined)
         by_record = {trial.record: trial for trial in self.trials}
-        for record in comparison.rematches(list(by_record)):  # step 8
+        for record in comparison.to_time_again(list(by_record)):  # step 8
             trial, starts = by_record[record], len(record.starts)
             if trial.start_s < session.left_s:
                 log.debug("tune: timing %s again, to rule out noise", trial.name)
@@ -148,7 +148,7 @@ class TrialRunner:
     def _add_trial(self, choices: Choices, plan: Plan) -> Trial:
         launch = build_launch(self.job, self.files.paths, plan)
         name = " ".join(words_of_choices(choices))
-        record = comparison.RaceRecord(changes=len(choices.keys() - {"-tb"}))
+        record = comparison.TrialTimes(changes=len(choices.keys() - {"-tb"}))
         self.trials.append(Trial(name, launch, choices, record=record))
         return self.trials[-1]
 

@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import psutil
@@ -214,8 +213,3 @@ def _row(runner: TrialRunner, trial: Trial) -> TunedRow:
         runs=len(trial.timings),
         failure=failure,
     )
-
-
-def forget_measurements() -> Path | None:
-    """Deletes the profile of `tune` and `check`. Returns its path, or None if there was none."""
-    return profile.forget()

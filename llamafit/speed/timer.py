@@ -112,9 +112,7 @@ class TurnTimer:
         total = 0.0
         for index, phase in enumerate((self._prompt, self._reply)):
             cpu = self._pass_times_for(None)[index]
-            by_main_gpu = [self._pass_times_for(main_gpu)[index] for main_gpu in local_gpus] or [
-                cpu
-            ]
+            by_main_gpu = [self._pass_times_for(gpu)[index] for gpu in local_gpus] or [cpu]
             seconds = [cpu.in_ram.of(on_gpus)]
             for device, count in product(devices, {1, len(devices)}):
                 device_shares = [(device, on_gpus.times(1 / count))] * count

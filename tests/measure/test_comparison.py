@@ -5,13 +5,13 @@ import random
 import pytest
 
 from llamafit.measure import comparison
-from llamafit.measure.comparison import RaceRecord
+from llamafit.measure.comparison import TrialTimes
 
 
 def run_trials(seconds, noise=0.0, seed=0, changes=None, drift=0.0):
     """The index of the winner among plans of these true times, and the number of starts."""
     chance = random.Random(seed)
-    records = [RaceRecord(count) for count in changes or [0] + [1] * (len(seconds) - 1)]
+    records = [TrialTimes(count) for count in changes or [0] + [1] * (len(seconds) - 1)]
     starts = 0
 
     def start(record):
@@ -23,7 +23,7 @@ def run_trials(seconds, noise=0.0, seed=0, changes=None, drift=0.0):
 
     for record in records:
         start(record)
-    for record in comparison.rematches(records):
+    for record in comparison.to_time_again(records):
         start(record)
     return records.index(comparison.winner(records)), starts
 
@@ -34,7 +34,7 @@ def test_a_large_gain_needs_no_repeat():
 
 def test_a_small_gain_is_repeated_until_it_is_clear():
     winner, starts = run_trials([10, 9.4], noise=0.005)
-    assert winner == 1 and 2 < starts < 2 * comparison.MOST_STARTS
+    assert winner == 1 and 2 < starts < 2 * comparison.MAX_STARTS
 
 
 def test_a_gain_too_small_to_matter_keeps_the_simpler_plan():
@@ -58,7 +58,7 @@ def test_a_machine_that_warms_up_does_not_favour_the_later_plan():
 
 
 def test_a_plan_that_died_cannot_win():
-    plan, died = RaceRecord(0, [[10.0]]), RaceRecord(1, [[1.0]], failure="out of memory")
+    plan, died = TrialTimes(0, [[10.0]]), TrialTimes(1, [[1.0]], failure="out of memory")
     assert comparison.winner([plan, died]) is plan
-    assert not list(comparison.rematches([plan, died]))
+    assert not list(comparison.to_time_again([plan, died]))
     assert comparison.winner([died, plan]) is None
