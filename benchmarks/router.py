@@ -23,6 +23,7 @@ import psutil
 from benchmarks.startup import BIG_CARD, explain, ratio, to_exit
 from llamafit.hardware.ram import private_bytes
 from llamafit.llamacpp.help_text import parse_help
+from llamafit.llamacpp.settings import EXPOSING, Settings
 from llamafit.units import MIB
 from tests import support
 from tests.lab.gauntlet import tokens
@@ -113,15 +114,16 @@ def planned_arguments(build, line):
     """By model, each flag that `explain` says it chose, under any of its names, with its value."""
     words = "explain", *line, "--server", support.server(build), "--json"
     plan = json.loads(support.run(*words, before=support.on_cards(CARD_24)).stdout)
-    return {model["name"]: settings_of(model["argv"], build) for model in plan["models"]}
+    capabilities = parse_help(support.help_text(build))
+    return {model["name"]: settings_of(model["argv"], capabilities) for model in plan["models"]}
 
 
-def settings_of(argv, build):
-    """What the planner is told by a command, apart from its address."""
-    arguments = support.arguments(argv[1:], parse_help(support.help_text(build)))
-    planned = (a for a in arguments if a.key and a.key not in ("exposure", "alias"))
-    # RAM that is free moves between two runs, and these with it.
-    return {a.key: a.value for a in planned if not a.key.startswith("host_caches")}
+def settings_of(argv, capabilities):
+    """What the planner is told by a command, apart from its address and its name."""
+    # RAM that is free moves between two runs, and the last two with it.
+    ignored = {*EXPOSING, Settings.alias, Settings.ctx_checkpoints, Settings.cache_ram}
+    arguments = support.arguments(argv[1:], capabilities)
+    return {a.setting: a.value for a in arguments if a.setting and a.setting not in ignored}
 
 
 def fill(running, name, context):
@@ -141,6 +143,7 @@ def orders(side, build, folder):
     preset.write_text("".join(sections))
     line, all_held = ["--models-preset", str(preset)], True
     planned = planned_arguments(build, line) if side == "llamafit" else None
+    capabilities = parse_help(support.help_text(build))
     for order in permutations(TRIO):
         with router(side, build, CARD_24, line, folder) as running:
             contexts = {name: running.context_of(name) for name in order}
@@ -150,7 +153,7 @@ def orders(side, build, folder):
             outcome, figures = running.outcome()
         if outcome == "held" and any(model["status"]["value"] != "loaded" for model in listed):
             outcome = "evicted"
-        shown = {model["id"]: settings_of(model["status"]["args"], build) for model in listed}
+        shown = {m["id"]: settings_of(m["status"]["args"], capabilities) for m in listed}
         if outcome == "held" and planned and shown != planned:
             outcome = "other flags"
         sizes = " ".join(f"{name}={context}" for name, context in contexts.items())
