@@ -13,17 +13,26 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.speeds import fitting
+from benchmarks.speeds import comparisons, fitting
 from benchmarks.speeds.runs import PHASES, all_runs, points_of
 from llamafit.hardware import catalogue
 from llamafit.speed import fitted
 from llamafit.speed.constants import FITTED, constants_from
 
 HEADER = '''"""Written by `python -m benchmarks.published_speeds --write`. See constants.py."""'''
+COLUMNS = f"{'runs':>5}{'median':>8}{'90%':>8}{'bias':>8}"
 HELD_OUT = {
-    "group": lambda run: run["group"],
+    "group": lambda run: run.get("same_machine", run["group"]),
     "gpu": lambda run: catalogue.recognise(run["gpus"][0]).name,
 }
+
+
+def all_points():
+    points = [point for run in all_runs() for point in points_of(run)]
+    for comparison in comparisons.all_comparisons():
+        for run in comparison["runs"]:
+            points += comparisons.points_of(comparison, run)
+    return points
 
 
 def log_errors(values, points):
@@ -41,13 +50,13 @@ def held_out_errors(fit, slopes, key):
 
 
 def summary(points, errors, phase):
-    sizes = sorted(
-        abs(math.expm1(e)) for p, e in zip(points, errors, strict=True) if p.phase == phase
-    )
+    signed = [math.expm1(e) for p, e in zip(points, errors, strict=True) if p.phase == phase]
+    sizes = sorted(map(abs, signed))
     if not sizes:
-        return f"{'':>5}{'':>8}{'':>8}"
+        return " " * len(COLUMNS)
     ninth_decile = sizes[math.ceil(0.9 * len(sizes)) - 1]
-    return f"{len(sizes):>5}{statistics.median(sizes):>8.1%}{ninth_decile:>8.0%}"
+    median, bias = statistics.median(sizes), statistics.median(signed)
+    return f"{len(sizes):>5}{median:>8.1%}{ninth_decile:>8.0%}{bias:>+8.1%}"
 
 
 def show(label, points, errors, keep=lambda point: True):
@@ -68,8 +77,7 @@ def main():
     parser.add_argument("--hold-out", choices=HELD_OUT, default="group", help="what a fit omits")
     options = parser.parse_args()
 
-    runs = all_runs()
-    points = [point for run in runs for point in points_of(run)]
+    runs, points = all_runs(), all_points()
     fit, everything = fitting.Fit(points, log_errors), np.ones(len(points))
     slopes = fit.slopes(np.zeros(len(fitting.STARTS)))
     if options.write:
@@ -77,13 +85,14 @@ def main():
         return
 
     errors = held_out_errors(fit, slopes, HELD_OUT[options.hold_out])
-    print(f"{'':<34}{'Generation':>21}   {'Prompts':>21}")
-    print(f"{'':<34}" + "   ".join([f"{'runs':>5}{'median':>8}{'90%':>8}"] * len(PHASES)))
+    print(f"{'':<34}{'Generation':>29}   {'Prompts':>29}")
+    print(f"{'':<34}{COLUMNS}   {COLUMNS}")
     for group in dict.fromkeys(point.run["group"] for point in points):
         show(group, points, errors, lambda point, group=group: point.run["group"] == group)
     print()
     show(f"All, each {options.hold_out} held out", points, errors)
     show("  with weights in RAM", points, errors, lambda point: point.spills)
+    show("    on experts' flags", points, errors, lambda p: p.spills and "flags" in p.run)
     show("  at depth", points, errors, lambda point: point.turn.depth)
     show("  on several cards", points, errors, lambda point: len(point.run["gpus"]) > 1)
     show("All, by the starting values", points, fit.residuals(np.zeros(len(fitting.STARTS))))

@@ -5,16 +5,18 @@ tests/llamacpp/test_stored_builds.py compares the files with the builds, and can
 
 import functools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
 from llamafit.llamacpp.build import Server
 from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.help_text import dated_capabilities
 
 FOLDER = Path(__file__).with_name("data") / "builds"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.json"))
+LATER_NUMBER = 12774
 
 
 def read(build):
@@ -24,6 +26,11 @@ def read(build):
 
 @functools.cache
 def capabilities(build):
+    """`later` stands for a build that cannot be installed: `debian`, with a later flag and number."""
+    if build == "later":
+        debian = capabilities("debian")
+        arities = {**debian.arities, "--moe-cache-cpu-share": 1}
+        return replace(debian, arities=arities, **dated_capabilities(arities, LATER_NUMBER))
     return msgspec.convert(read(build), Capabilities)
 
 

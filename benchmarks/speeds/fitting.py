@@ -24,29 +24,34 @@ BACKENDS = {
     "Metal": (80e-6, 0.9, 1.0, 16, 1.0, 64, 0.1, 0.08, 0.8),
     "other": (100e-6, 0.7, 0.8, 64, 0.6, 32, 0.1, 0.05, 1.0),
 }
-ARCHITECTURE_COLUMNS = ("matrix_multiple", "vector_multiple", "attention_multiple")
+ARCHITECTURE_COLUMNS = (
+    "matrix_multiple",
+    "vector_multiple",
+    "attention_multiple",
+    "small_batch_share",
+)
 ARCHITECTURES = {
-    "maxwell": (0.6, 0.07, 0.4),
-    "pascal": (1.2, 0.1, 0.5),
-    "volta": (3.0, 0.2, 2.0),
-    "turing-gtx": (1.2, 0.15, 0.5),
-    "turing": (3.0, 0.15, 2.0),
-    "ampere": (2.7, 0.25, 1.5),
-    "ampere-hbm": (4.0, 0.2, 5.0),
-    "ada": (2.7, 0.25, 1.5),
-    "hopper": (2.7, 0.15, 3.0),
-    "blackwell": (2.7, 0.25, 1.5),
-    "gcn": (1.1, 0.15, 0.4),
-    "cdna": (1.7, 0.12, 0.7),
-    "rdna1": (0.9, 0.2, 0.4),
-    "rdna2": (1.0, 0.2, 0.5),
-    "rdna3": (1.6, 0.3, 0.7),
-    "rdna4": (2.7, 0.3, 0.7),
-    "xe": (0.9, 0.06, 0.25),
-    "xe2": (1.3, 0.1, 0.4),
-    "apple": (0.8, 0.15, 0.5),
-    "apple-m5": (2.2, 0.15, 0.7),
-    "other": (1.5, 0.15, 0.7),
+    "maxwell": (0.6, 0.07, 0.4, 0.1),
+    "pascal": (1.2, 0.1, 0.5, 0.1),
+    "volta": (3.0, 0.2, 2.0, 0.1),
+    "turing-gtx": (1.2, 0.15, 0.5, 0.1),
+    "turing": (3.0, 0.15, 2.0, 0.1),
+    "ampere": (2.7, 0.25, 1.5, 0.1),
+    "ampere-hbm": (4.0, 0.2, 5.0, 0.1),
+    "ada": (2.7, 0.25, 1.5, 0.1),
+    "hopper": (2.7, 0.15, 3.0, 0.1),
+    "blackwell": (2.7, 0.25, 1.5, 0.1),
+    "gcn": (1.1, 0.15, 0.4, 0.1),
+    "cdna": (1.7, 0.12, 0.7, 0.1),
+    "rdna1": (0.9, 0.2, 0.4, 0.1),
+    "rdna2": (1.0, 0.2, 0.5, 0.1),
+    "rdna3": (1.6, 0.3, 0.7, 0.1),
+    "rdna4": (2.7, 0.3, 0.7, 0.1),
+    "xe": (0.9, 0.06, 0.25, 0.1),
+    "xe2": (1.3, 0.1, 0.4, 0.1),
+    "apple": (0.8, 0.15, 0.5, 0.7),
+    "apple-m5": (2.2, 0.15, 0.7, 0.2),
+    "other": (1.5, 0.15, 0.7, 0.1),
 }
 GENERAL = {
     "expert_block_launches": 0.7,
@@ -61,13 +66,15 @@ GENERAL = {
     "expert_evenness": 0.25,
     "ram_share": 0.8,
     "cpu_vector_share": 0.4,
-    "handover_seconds": 40e-6,
+    "handover_seconds": 100e-6,
     "staging_gbps": 23,
+    "cache_tokens": 2.6,
     "pipeline_overlap": 0.8,
     "exchange_seconds": 30e-6,
-    "exchange_link_share": 0.5,
+    "exchange_link_share": 0.9,
     "mtp_acceptance": 0.8,
     "draft_token_seconds": 1e-3,
+    "draft_prompt_share": 0.08,
 }
 
 # How far a constant is expected to lie from its start, in natural logarithms.
@@ -86,8 +93,9 @@ NARROW_SPREADS = {
 }
 # The runs of one sweep share a machine and a build, and so most of their error. Its level counts
 # once, and its shape is trusted more. Beyond these spreads an error counts less and less.
-LEVEL_SPREADS = {"generation": 0.06, "prompt": 0.12}
-SHAPE_SPREADS = {"generation": 0.05, "prompt": 0.1}
+# Like CPUs with like RAM differ by half, so there the fit is to find the middle and not the best.
+LEVEL_SPREADS = {"generation": 0.06, "prompt": 0.12, "ram": 0.25}
+SHAPE_SPREADS = {"generation": 0.05, "prompt": 0.1, "ram": 0.15}
 _STEP = 1e-4
 
 STARTS = {
@@ -129,7 +137,7 @@ class Fit:
         level = same_sweep / sizes[:, None]
         self.split = np.vstack([level, np.eye(len(points)) - level])
         tables = LEVEL_SPREADS, SHAPE_SPREADS
-        self.spreads = np.array([table[point.phase] for table in tables for point in points])
+        self.spreads = np.array([table[point.limit] for table in tables for point in points])
         trust = np.array([point.weight for point in points])
         self.weights = np.concatenate([trust / sizes, trust / np.sqrt(sizes)])
 

@@ -44,8 +44,10 @@ def published_model(run):
 
 @functools.cache
 def _quantized(name, quant, file_gib):
-    model = support.model(ZOO_NAMES[name]) if name in ZOO_NAMES else _outside_the_zoo(name)
+    name = ZOO_NAMES.get(name, name)
+    model = support.model(name) if Path(support.zoo(name)).exists() else _outside_the_zoo(name)
     matrices = {t for t in model.tensors if len(t.shape) > 1 and t.type != "F32"}
+    matrices -= {t for t in matrices if t.name.startswith("per_layer_token_embd")}  # stays on disk
     experts = {t for t in matrices if "_exps" in t.name}
     bits = dict.fromkeys(matrices, BITS[quant]) if quant in BITS else {}
     scaled = matrices
@@ -59,7 +61,7 @@ def _quantized(name, quant, file_gib):
     if file_gib:
         factor = 1 + (file_gib * GIB - sum(sizes.values())) / sum(sizes[t] for t in scaled)
         sizes |= {t: sizes[t] * factor for t in scaled}
-    family = "Q8_0" if "Q8" in quant else quant.removeprefix("UD-")
+    family = "Q8_0" if "Q8" in quant else quant.removeprefix("UD-").removesuffix("_XL")
     types = dict.fromkeys(bits, "Q8_0")
     if "Q4_K" not in family:
         types |= dict.fromkeys(scaled, family)

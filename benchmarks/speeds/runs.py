@@ -10,7 +10,8 @@ from typing import NamedTuple
 from benchmarks.speeds.models import published_model
 from llamafit.hardware import catalogue
 from llamafit.hardware.machine import CORE_TFLOPS, Assumptions, Device, Machine
-from llamafit.hardware.rates import add_catalogue_speeds
+from llamafit.hardware.rates import add_catalogue_speeds, core_share
+from llamafit.hardware_options import parse_ram_speed
 from llamafit.llamacpp.backends import device_name
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.memory.configuration import Configuration
@@ -25,11 +26,11 @@ RUNS_FILE = Path(__file__).with_name("runs.jsonl")
 PHASES = {"generation": "decode_tps", "prompt": "prefill_tps"}
 
 # What the runs say in words. Where they say nothing, llamafit's own assumptions stand.
-RAM_GBPS = {
-    "DDR5-4000, four DIMMs": 64,
-    "DDR4-3200, 4 channels": 102.4,
-    "DDR5-4800": 76.8,
-    "DDR5-5600": 89.6,
+RAM_SPEEDS = {
+    "DDR5-4000, four DIMMs": "DDR5-4000",
+    "DDR4-3200, 4 channels": "DDR4-3200x4",
+    "DDR5-4800": "DDR5-4800",
+    "DDR5-5600": "DDR5-5600",
 }
 CORES = {
     "6 Intel P-cores, in a VM": 6,
@@ -48,6 +49,8 @@ OLD_BUILDS = (*BUILDS_WITHOUT_FLASH, "#7676", "#8416", "before #24546")
 NOT_FITTED = {
     ("grid-r9700-gemma4-rocm", "prompt"),  # that build loses 0.8 s in every micro-batch
     ("ub-3090-oss120", "prompt"),  # does not say whether its weights were pinned
+    ("fn-5090", "prompt"),  # the first builds for Flash-Next were several times too slow
+    ("fn-pro6000", "prompt"),
 }
 
 
@@ -70,14 +73,19 @@ class Point(NamedTuple):
 
     @property
     def spills(self):
-        return bool(self.config.overrides or self.placement.first)
+        return bool(self.config.overrides or self.placement.first or self.placement.moved)
+
+    @property
+    def limit(self):
+        """What sets the speed: the phase, or the CPU and its RAM."""
+        return "ram" if self.phase == "generation" and self.spills else self.phase
 
     @property
     def weight(self):
         if (self.run["group"], self.phase) in NOT_FITTED:
             return 0
-        if self.phase == "generation" and self.spills and self.run.get("ram") not in RAM_GBPS:
-            return 0  # it tells of that machine's RAM, and nothing of llama.cpp
+        if self.phase == "prompt" and self.config.split_mode == "tensor" and "flags" not in self.run:
+            return 0  # the link decides it, and those runs do not name theirs
         return OLD_BUILD_WEIGHT if self.run.get("build") in OLD_BUILDS else 1
 
     def estimated_tps(self, constants):
@@ -112,8 +120,10 @@ def machine_of(run, ram_gib=128):
         size = catalogue.size_in_name(name) or max(hardware.memory_gib) * GIB
         device = Device(device_name(backend, index), name, size, size, backend)
         devices.append(replace(add_catalogue_speeds(device, hardware), integrated=hardware.unified))
-    usual = Assumptions()
-    assumptions = replace(usual, ram_gbps=RAM_GBPS.get(run.get("ram"), usual.ram_gbps))
+    assumptions = Assumptions()
+    if run.get("ram") in RAM_SPEEDS:
+        speed = parse_ram_speed(RAM_SPEEDS[run["ram"]])
+        assumptions = Assumptions(ram_gbps=speed.peak_gbps, core_share=core_share(speed))
     if run.get("cpu"):
         assumptions = replace(assumptions, cpu_tflops=CORES[run["cpu"]] * CORE_TFLOPS)
     names, ram = tuple(device.name for device in devices), ram_gib * GIB
@@ -124,6 +134,8 @@ def _flags(run):
     flags = [f"-b {max(run.get('batch', 2048), run.get('ubatch', 0))}"]
     if experts := run.get("n_cpu_moe"):
         flags.append(f"-ncmoe {99 if experts == 'all' else experts}")
+    if threads := run.get("threads"):
+        flags.append(f"-t {threads}")
     if run.get("mmap") is False:
         flags.append("--no-mmap")
     if run.get("split_mode") == "tensor":

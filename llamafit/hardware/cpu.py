@@ -16,17 +16,32 @@ class Cpu(NamedTuple):
     server_threads: int  # llama-server's default, which ignores both the mask and the quota
     logical_cpus: int  # in the affinity mask
     numa_nodes: int = 1  # the NUMA nodes that those CPUs are on
+    performance_cores: int | None = None  # among `cores`, on Intel's hybrid chips
 
 
 def read_cpu(root: Path = Path("/")) -> Cpu:
     allowed = _allowed_cpus()
     physical = psutil.cpu_count(logical=False) or len(allowed)
     cores = min(_cores_among(allowed, root) or len(allowed), physical, *_quotas(root))
-    # On Intel's hybrid chips the server leaves the efficiency cores out.
-    performance = _cores_among(_cpu_list(root / "sys/devices/cpu_core/cpus"), root)
     nodes = root.glob("sys/devices/system/node/node*/cpulist")
     numa_nodes = len([node for node in nodes if _cpu_list(node) & allowed])
-    return Cpu(cores, performance or physical, len(allowed), max(numa_nodes, 1))
+    performance = _cpu_list(root / "sys/devices/cpu_core/cpus")
+    return Cpu(
+        cores,
+        server_threads=_hybrid_server_threads(performance) or physical,
+        logical_cpus=len(allowed),
+        numa_nodes=max(numa_nodes, 1),
+        performance_cores=min(_cores_among(performance & allowed, root), cores) or None,
+    )
+
+
+def _hybrid_server_threads(performance_cpus: set[int]) -> int:
+    """The server counts every second performance CPU, even without SMT (cpu_count_math_cpus)."""
+    counted: set[int] = set()
+    for cpu in sorted(performance_cpus):
+        if cpu - 1 not in counted:
+            counted.add(cpu)
+    return len(counted)
 
 
 def _allowed_cpus() -> set[int]:

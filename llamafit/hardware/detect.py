@@ -89,6 +89,7 @@ def _real_machine(
         blas=len(gpus) < len(listed),
         arm=platform.machine().lower() in ("arm64", "aarch64"),
         cores=cpu.cores,
+        performance_cores=cpu.performance_cores,
         server_threads=cpu.server_threads,
         numa_nodes=cpu.numa_nodes,
         lockable_bytes=lockable_bytes(),

@@ -33,6 +33,7 @@ class Assumptions:
 
     ram_gbps: float = 76.8  # two channels of DDR5-4800; only the firmware has the real figure
     cpu_tflops: float = 8 * CORE_TFLOPS
+    core_share: float = 1.0  # of a current core's rate in a reply, for a CPU with older RAM
     disk_gbps: float = 2.0
     card_gbps: float = 400.0  # for an unknown card
     integrated_gbps: float = 200.0
@@ -175,6 +176,7 @@ class Machine:
     blas: bool = False
     arm: bool = False
     cores: int | None = None  # physical cores that the server can use; None if pretend
+    performance_cores: int | None = None  # those of them that are not efficiency cores
     server_threads: int | None = None  # the server's thread count without -t
     numa_nodes: int = 1
     lockable_bytes: int | None = None  # the MEMLOCK limit, if there is one
@@ -192,6 +194,11 @@ class Machine:
     @property
     def has_unified_memory(self) -> bool:
         return any(device.integrated for device in self.devices)
+
+    @property
+    def threads(self) -> int | None:
+        """The best -t that is known without timing. Efficiency cores can slow the others down."""
+        return self.performance_cores or self.cores
 
     @property
     def all_devices(self) -> tuple[Device, ...]:

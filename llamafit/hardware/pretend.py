@@ -53,6 +53,7 @@ def set_installed_ram(machine: Machine, size_bytes: int) -> Machine:
         commit_bytes=None,
         lockable_bytes=None,
         cores=None,
+        performance_cores=None,
         server_threads=None,
         numa_nodes=1,
         pretend=True,

@@ -28,6 +28,7 @@ _NVIDIA_ARCHITECTURES = {
 }
 _VENDOR_WORDS = {"amd": ("amd", "radeon", "instinct"), "intel": ("intel",), "nvidia": ("nvidia",)}
 _DESKTOP_CHANNELS = 2
+_CURRENT_CHANNEL_GBPS = 38.4  # DDR5-4800
 _CPU_TFLOPS_PER_CHANNEL = 0.36  # assumed: a workstation has four cores for each channel of RAM
 _SIZE_TOLERANCE = 0.1  # a driver lists a little less than the card has
 
@@ -118,8 +119,17 @@ def apply_given_speeds(machine: Machine, options: Options) -> Machine:
     return _apply_link_speed(machine, options.pcie) if options.pcie else machine
 
 
+def core_share(speed: RamSpeed) -> float:
+    """A CPU is about as old as its RAM, and an old core cannot keep up even with that."""
+    if not speed.channels:
+        return 1.0
+    return min(speed.peak_gbps / speed.channels / _CURRENT_CHANNEL_GBPS, 1.0)
+
+
 def _apply_ram_speed(machine: Machine, speed: RamSpeed) -> Machine:
-    assumptions = replace(machine.assumptions, ram_gbps=speed.peak_gbps)
+    assumptions = replace(
+        machine.assumptions, ram_gbps=speed.peak_gbps, core_share=core_share(speed)
+    )
     if machine.pretend and speed.channels and speed.channels > _DESKTOP_CHANNELS:
         assumptions = replace(assumptions, cpu_tflops=_CPU_TFLOPS_PER_CHANNEL * speed.channels)
     devices = tuple(

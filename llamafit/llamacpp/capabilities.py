@@ -63,6 +63,8 @@ class Capabilities:
     has_draft_context_per_slot: bool = False
     keeps_draft_undo_state_in_ram: bool = False  # or else on the device
     checkpoints_omit_draft_cache: bool = False
+    has_mtp_beyond_qwen35: bool = False  # for every architecture in `MTP_ARCHITECTURES`
+    drafts_keep_logprobs: bool = False  # or else a reply's tokens get a logprob of 0, but the first
 
     # The caches in RAM
     has_strict_prompt_cache: bool = False  # evicts before it saves, so --cache-ram is a true limit

@@ -35,6 +35,7 @@ _DATED_FLAGS = (
     _DatedFlag("--sse-ping-interval", 9442, 9479),
     _DatedFlag("--cors-origins", 9900, 10566),
     _DatedFlag("--load-mode", 9900, 10566),
+    _DatedFlag("--moe-cache-cpu-share", 11981, 12191),
 )
 _WITHOUT_NO_MMAP = 10600  # --no-mmap was removed in September 2026
 _LATEST_WITH_NO_MMAP = 11668
@@ -53,6 +54,8 @@ _SINCE = {
     "pooling_skips_logits": 11669,
     "splits_rerank_input": 11669,
     "cuts_shared_experts": 11669,
+    "has_mtp_beyond_qwen35": 11669,
+    "drafts_keep_logprobs": 11776,  # 27196
 }
 # These are known only to have been added before --no-mmap was removed.
 _UNDATED = (
@@ -150,11 +153,11 @@ def dated_capabilities(flags: Container[str], number: int | None) -> dict[str, A
 
 def _range_of_builds(flags: Container[str]) -> tuple[int, int | None]:
     """The earliest and latest build numbers that can have these flags. None means no limit."""
-    if _is_after_no_mmap_removal(flags):
-        return _WITHOUT_NO_MMAP, None
     earliest = max((dated.after for dated in _DATED_FLAGS if dated.flag in flags), default=0)
+    if _is_after_no_mmap_removal(flags):
+        return max(earliest, _WITHOUT_NO_MMAP), None
     missing = (dated.by - 1 for dated in _DATED_FLAGS if dated.after > earliest)
-    return earliest, min(missing, default=_LATEST_WITH_NO_MMAP)
+    return earliest, min([*missing, _LATEST_WITH_NO_MMAP])
 
 
 def _is_after_no_mmap_removal(flags: Container[str]) -> bool:

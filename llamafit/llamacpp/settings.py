@@ -90,6 +90,8 @@ class Settings:
     # How the weights in RAM are used
     moe_cache_mib = Number("--moe-cache-mib", "MOE_CACHE_MIB",
         values.whole_number(0), default=0, probed=True, main_only=True, since=11669)
+    moe_cache_cpu_share = Setting[float]("--moe-cache-cpu-share", "MOE_CACHE_CPU_SHARE",
+        values.share, default=0.0, probed=True, main_only=True, since=12191)
     lazy_mode = Text("--lazy-mode -lzm", "LAZY_MODE",
         values.one_of("auto", "on", "off"), probed=True, since=11669)
     op_offload = Switch("--op-offload", off="--no-op-offload", default=True, probed=True)
@@ -196,7 +198,7 @@ class Settings:
     # The CPU
     threads = OptionalNumber("-t --threads", "THREADS", values.whole_number(-INT32_MAX))
     numa = Text("--numa", "NUMA", str)
-    threads_batch = Text("-tb --threads-batch", "", str)
+    threads_batch = OptionalNumber("-tb --threads-batch", "", values.whole_number(-INT32_MAX))
 
     # How clients reach the server
     alias = Text("--alias -a", "ALIAS", str)

@@ -112,6 +112,13 @@ def mebibytes(text: str) -> int:
     return size.size_bytes // MIB
 
 
+def share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (value := float(text)) <= 1:
+            return value
+    raise ValueError("a number from 0 to 1")
+
+
 def numbers(text: str) -> tuple[float, ...]:
     try:
         values = tuple(float(part) for part in re.split(r"[,/]+", text.strip(",/")))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from llamafit.hardware.machine import Device
 from llamafit.llamacpp.backends import HOST
-from llamafit.memory import compute, draft, late_graphs, outputs, scratch
+from llamafit.memory import compute, draft, expert_cache, late_graphs, outputs, scratch
 from llamafit.memory.caches import size_caches
 from llamafit.memory.compute import compute_residual
 from llamafit.memory.configuration import Configuration
@@ -14,7 +14,6 @@ from llamafit.memory.placement import DeviceRole, Placement, Usage, bytes_at
 from llamafit.memory.slices import Slices, role_when_sliced
 from llamafit.memory.snapshots import SlotSnapshot, size_snapshot
 from llamafit.model.addons import Encoder
-from llamafit.units import MIB
 
 _VOCABULARY_ENTRY_BYTES = 400  # fitted: a token's text, its merges and their lookup tables
 _SAMPLER_ENTRY_BYTES = 12
@@ -55,6 +54,7 @@ class MemoryAccount:
                 usage[HOST, kind] += size
             role = role_when_sliced(config, placement, roles[device.name])
             usage.update(self.overhead(device, role))
+        usage.update(expert_cache.usage(config, placement))
         if placement.shares:
             usage.update(self._slices.moves(placement))
         for device in config.machine.others:
@@ -133,8 +133,6 @@ class MemoryAccount:
         if config.loras:
             usage[name, "lora"] = compute.lora_graph_bytes(config)
         usage[name, "draft"] = self._drafting_bytes(device, role)
-        if role.copied_bytes:
-            usage[name, "kv"] = config.settings.moe_cache_mib * MIB
         usage = self._apply_correction(usage, name, role)
         late_graph_bytes = late_graphs.device_bytes(config, self.caches, device, role)
         usage[name, "scratch"] += max(late_graph_bytes - usage[name, "compute"], 0)

@@ -129,9 +129,12 @@ class Configuration:
 
     @cached_property
     def layout(self) -> WeightLayout:
-        skips_nextn = self.build.skips_unused_nextn or self.model.traits.never_loads_nextn
-        loads_nextn = not skips_nextn or bool(self.speculation and self.speculation.loads_nextn)
-        return lay_out(self.model, self.overrides, self.loras, loads_nextn, self.lazy_mode)
+        return lay_out(self.model, self.overrides, self.loras, self.loads_nextn, self.lazy_mode)
+
+    @property
+    def loads_nextn(self) -> bool:
+        skips_nextn = self.build.skips_unused_nextn or self.model.traits.skips_unused_nextn
+        return not skips_nextn or bool(self.speculation and self.speculation.loads_nextn)
 
     @property
     def layer_count(self) -> int:

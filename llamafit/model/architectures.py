@@ -33,7 +33,7 @@ class Architecture(NamedTuple):
     never_shares_cache: bool = False  # even with -kvu, every slot gets its own full-size cache
     flash: bool = True
     rolls_back: bool = False  # keeps a state per drafted token
-    never_loads_nextn: bool = False
+    skips_unused_nextn: bool = False
     reloads_embedding: bool = False  # a tied output is a second copy even on the host
     needs_f16: bool = False  # loses a lot of quality with a q8_0 cache
     needs_rotation: bool = False  # the same, unless the build rotates a quantized cache
@@ -68,7 +68,7 @@ _INDEXED = Architecture(index_keys=1, needs_probe=True)
 ARCHITECTURES = {
     **_each(_PLAIN, Architecture()),
     **_each(_NO_CACHE, Architecture(cache=False)),
-    **_each("bailingmoe2 deepseek2 glm4 glm4moe mistral4", Architecture(never_loads_nextn=True)),
+    **_each("bailingmoe2 deepseek2 glm4 glm4moe mistral4", Architecture(skips_unused_nextn=True)),
     "grok": Architecture(flash=False),
     # Sliding windows
     "gemma2": Architecture(slides=True, period=2, default_window=4096),
@@ -78,7 +78,7 @@ ARCHITECTURES = {
     "gpt-oss": Architecture(slides=True, period=2, needs_rotation=True),
     "plamo3": Architecture(slides=True, period=8),
     **_each("afmoe cohere2 limite mellum muse-glimmer olmo2", _PERIOD_4),
-    "exaone-moe": _PERIOD_4._replace(never_loads_nextn=True),
+    "exaone-moe": _PERIOD_4._replace(skips_unused_nextn=True),
     "exaone4": _PERIOD_4._replace(default_window=4096, slides_with_blocks=64),
     "llama4": _PERIOD_4._replace(default_window=8192, fixed_window=8192),
     **_each("cohere2moe laguna", _PERIOD_4._replace(dense_first=True)),
@@ -109,7 +109,7 @@ ARCHITECTURES = {
     "deepseek4": _DEEPSEEK_WINDOWS._replace(
         index_keys=1, compresses=True, never_shares_cache=True, rolls_back=True
     ),
-    **_each("deepseek32 glm-dsa hy_v4", _INDEXED._replace(never_loads_nextn=True)),
+    **_each("deepseek32 glm-dsa hy_v4", _INDEXED._replace(skips_unused_nextn=True)),
     "dots3note": _INDEXED._replace(slides=True),
     "minimax-m3": _INDEXED._replace(index_keys=2),
     # Drafts

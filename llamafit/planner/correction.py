@@ -8,6 +8,7 @@ from llamafit.advice import Reason
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.probe_result import ProbeResult
 from llamafit.llamacpp.settings import Settings
+from llamafit.memory import expert_cache
 from llamafit.memory.account import MemoryAccount
 from llamafit.memory.caches import size_caches
 from llamafit.memory.compute import f16_cache_copy_bytes, probed_graph
@@ -32,7 +33,7 @@ def corrected(plan: Plan, result: ProbeResult, measure: Measure) -> Plan:
     earlier = plan.config.correction
     cache_correction = replace(earlier, residuals={}, graphs=())
     is_unknown = plan.config.model.traits.needs_probe and cache_correction.state_bytes is None
-    if is_unknown or not _cache_agrees(replace(plan.config, correction=cache_correction), result):
+    if is_unknown or not _cache_agrees(plan, cache_correction, result):
         cache_correction = _probe_cache_growth(plan, measure)
     misplaced = _misplaced_bytes(plan, result)
     is_exact = plan.config.split_mode != "tensor" and not misplaced
@@ -93,7 +94,7 @@ def _measure_residuals(
         if place == HOST and config.machine.blas and not plan.placement.devices:
             compute //= 2  # the BLAS backend shares the CPU's buffer, and reports it again
         cache_kind = "kv" if usage[place, "kv"] or not usage[place, "recurrent"] else "recurrent"
-        our_cache = usage[place, "kv"] + usage[place, "recurrent"]
+        our_cache = usage[place, "kv"] + usage[place, "recurrent"] + usage[place, "expert_cache"]
         residuals[place, "weights"] = residual(usage[place, "weights"], weights)
         residuals[place, cache_kind] = residual(our_cache, cache)
         if place in roles:
@@ -102,9 +103,10 @@ def _measure_residuals(
     return replace(cache_correction, residuals=residuals, graphs=tuple(graphs))
 
 
-def _probed_cache_bytes(config: Configuration, result: ProbeResult) -> int:
+def _probed_cache_bytes(plan: Plan, result: ProbeResult) -> int:
+    """The KV cache and the recurrent state. The probe counts the expert cache with them."""
     total = sum(row.context_bytes for row in result.rows.values())
-    return total - config.settings.moe_cache_mib * MIB
+    return total - expert_cache.usage(plan.config, plan.placement).total()
 
 
 def _computed_cache_bytes(config: Configuration) -> int:
@@ -112,8 +114,9 @@ def _computed_cache_bytes(config: Configuration) -> int:
     return caches.kv_before[-1] + caches.recurrent_before[-1]
 
 
-def _cache_agrees(config: Configuration, result: ProbeResult) -> bool:
-    ours, theirs = _computed_cache_bytes(config), _probed_cache_bytes(config, result)
+def _cache_agrees(plan: Plan, correction: ProbeCorrection, result: ProbeResult) -> bool:
+    ours = _computed_cache_bytes(replace(plan.config, correction=correction))
+    theirs = _probed_cache_bytes(plan, result)
     return abs(theirs - ours) <= ours * _TOLERANCE + 2 * len(result.rows) * MIB
 
 
@@ -124,10 +127,10 @@ def _probe_cache_growth(plan: Plan, measure: Measure) -> ProbeCorrection:
         measure(_resized_for_probe(plan, context)),
         measure(_resized_for_probe(plan, 2 * context)),
     )
-    growing = max(_probed_cache_bytes(config, long) - _probed_cache_bytes(config, short), 0)
+    growing = max(_probed_cache_bytes(plan, long) - _probed_cache_bytes(plan, short), 0)
     # Whatever does not grow may be in a checkpoint, so that bounds one from above.
     rounding = 2 * MIB * sum(1 for row in short.rows.values() if row.context_bytes)
-    state = max(_probed_cache_bytes(config, short) - growing, 0) + rounding
+    state = max(_probed_cache_bytes(plan, short) - growing, 0) + rounding
 
     stateless = ProbeCorrection(flash=config.correction.flash, state_bytes=0)
     at_short = replace(config, cache=config.cache._replace(context=context), correction=stateless)

@@ -176,10 +176,12 @@ def _flash(plan: Plan) -> Iterator[Decision]:
 
 
 def _threads(plan: Plan) -> Iterator[Decision]:
-    machine = plan.inputs.machine
-    is_limited = machine.cores and machine.cores < (machine.server_threads or 0)
-    if is_limited and plan.inputs.settings.threads is None:
-        yield decide(Settings.threads, machine.cores, Reason.REQUIRED)
+    machine, settings = plan.inputs.machine, plan.inputs.settings
+    if settings.threads is not None or not (machine.cores and machine.server_threads):
+        return
+    is_too_many = machine.server_threads > machine.cores
+    if is_too_many or machine.server_threads < (machine.performance_cores or 0):
+        yield decide(Settings.threads, machine.threads, Reason.REQUIRED)
 
 
 def _ram(plan: Plan) -> Iterator[Decision]:

@@ -13,6 +13,7 @@ from math import inf
 from typing import NamedTuple
 
 from llamafit.hardware.machine import Device
+from llamafit.memory import expert_cache
 from llamafit.memory.account import MemoryAccount
 from llamafit.memory.draft import first_layer_with_output, may_hold_output
 from llamafit.memory.placement import DeviceRole, Placement
@@ -91,6 +92,7 @@ class LayerSplitSearch:
         self.pipelined = pipelined
         self.evaluation, self.account, self.timer = evaluation, evaluation.account, evaluation.timer
         self.devices, self.first, self.end = devices, first, end
+        self.offloaded = range(first, end)
         self.layer_count = self.account.config.layer_count
         self.given_split = evaluation.inputs.settings.tensor_split
         self.first_with_output = first_layer_with_output(self.account.config)
@@ -184,6 +186,9 @@ class LayerSplitSearch:
         main_gpu = may_be_main and (start == self.first or index == self.local[0])
         room = self._room_bytes(index, main_gpu, start == end, start < end == self.layer_count)
         need = self.account.device_before[end] - self.account.device_before[start]
+        need += expert_cache.upper_bound_bytes(
+            self.account.config, range(start, end), self.offloaded, bool(self.movable)
+        )
         if self.always_moved:
             need -= self.always_moved.total_bytes(start, end)
         return need - room

@@ -67,7 +67,7 @@ def could_draft(inputs: PlanInputs) -> bool:
 
 def _changes(plan: Plan, mtp_file: MtpFile | None) -> Iterator[tuple[Offer, dict[AnySetting, Any]]]:
     inputs, settings = plan.inputs, plan.inputs.settings
-    has_own_blocks = can_run_mtp(inputs.model) and not inputs.model.traits.never_loads_nextn
+    has_own_blocks = can_run_mtp(inputs.model) and not inputs.model.traits.skips_unused_nextn
     if could_draft(inputs) and (has_own_blocks or mtp_file):
         kinds = (*(kind for kind in settings.spec_type if kind != "none"), MTP)
         changes: dict[AnySetting, Any] = {Settings.spec_type: kinds}

@@ -21,7 +21,9 @@ from llamafit.text import plural
 from llamafit.turn import Turn
 from llamafit.units import format_size
 
-AT_START = ("weights", "kv", "recurrent", "compute", "output", "projector", "lora", "draft")
+AT_START = (
+    "weights", "expert_cache", "kv", "recurrent", "compute", "output", "projector", "lora", "draft",
+)  # fmt: skip
 LATER = ("scratch", "driver", "process", "checkpoints", "prompt_cache")
 PROBED_KINDS = ("weights", "kv", "recurrent", "compute")
 _ASSUMED = ("driver", "process")

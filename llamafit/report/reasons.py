@@ -257,9 +257,15 @@ def _checkpoints_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
 
 
 def _threads(plan: Plan, decision: Decision) -> str:
+    default = plan.inputs.machine.server_threads or 0
+    if decision.value > default:
+        return (
+            f"A thread for each performance core. The server would start {default}, since it "
+            "expects these cores to have SMT."
+        )
     return (
         f"A CPU quota or an affinity mask leaves {plural(decision.value, 'core')}. The server "
-        f"would start {plan.inputs.machine.server_threads} threads, which is many times slower."
+        f"would start {default} threads, which is many times slower."
     )
 
 

@@ -11,6 +11,7 @@ LABELS = {
     "compute": "Compute",
     "output": "Output",
     "projector": "Projector",
+    "expert_cache": "Expert cache",
     "lora": "Adapters",
     "draft": "Draft",
     "scratch": "scratch",

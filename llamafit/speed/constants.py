@@ -35,6 +35,7 @@ class ArchitectureConstants:
     matrix_multiple: float  # for a batch of tokens, on matrix units where it has them
     vector_multiple: float  # for a single token
     attention_multiple: float  # for a batch of tokens
+    small_batch_share: float  # of the first token's time, for each drafted token that is verified
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,12 +59,15 @@ class Constants:
     handover_seconds: float  # switching from a GPU to the CPU and back, per block
     staging_gbps: float  # the rate at which the driver copies mapped weights to a staging buffer
 
+    cache_tokens: float  # an expert cache that holds this many tokens' experts misses 37% of them
+
     pipeline_overlap: float  # the share of the ideal saving that a pipeline achieves
     exchange_seconds: float  # the fixed time for cards that split a tensor to sum their results
     exchange_link_share: float  # the share of the slowest link's rate that an exchange reaches
 
     mtp_acceptance: float  # the chance that a drafted token is accepted, if the earlier ones were
     draft_token_seconds: float  # sampling a drafted token, and the server's bookkeeping for it
+    draft_prompt_share: float  # added to a GPU's time for a prompt, to hand activations to a draft
 
     def backend(self, name: str) -> BackendConstants:
         return self.backends.get(name) or self.backends[OTHER]

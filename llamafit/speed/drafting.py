@@ -13,7 +13,7 @@ from llamafit.speed.workload import Parts, Workload, workload_of
 
 # Assumed: a small model of the same family, on ordinary text. Code does better, and prose worse.
 _SEPARATE_ACCEPTANCE = 0.7
-# Drafting stops when the drafter's confidence drops, even if more tokens are allowed.
+# More are timed as this many: they gain and lose little, and older builds stop when unsure.
 _MAX_DRAFTED = 4
 
 
@@ -23,6 +23,7 @@ class Drafting:
     work: Workload  # the drafter's
     tokens: int  # drafted for each step
     acceptance: float
+    reads_activations: bool  # of the main model, for every token of the prompt
 
     @property
     def tokens_per_step(self) -> float:
@@ -81,4 +82,5 @@ def drafting_of(config: Configuration, constants: Constants) -> Drafting | None:
         work=workload_of(drafter, constants, nextn=is_head and has_nextn),
         tokens=min(speculation.tokens, _MAX_DRAFTED),
         acceptance=constants.mtp_acceptance if is_head else _SEPARATE_ACCEPTANCE,
+        reads_activations=is_head,
     )

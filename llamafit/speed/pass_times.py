@@ -30,14 +30,19 @@ class Conditions(NamedTuple):
     cache_in_ram: bool
     cuda_lacks_kernel: bool
     offload_gpu: Device | None  # the GPU that does the CPU's work for long prompts
-    upload_byte_seconds: float  # the time to upload one byte of weights from RAM to that GPU
+    upload_byte_seconds: float  # the time to upload one byte of weights from RAM to the main GPU
+    threads: int | None  # the user's -t
+    threads_batch: int | None  # for more than one token
+
+    @property
+    def handover_seconds(self) -> float:
+        return self.constants.handover_seconds / self.machine.assumptions.core_share
 
 
 def conditions_of(
     config: Configuration, main_gpu: Device | None, constants: Constants
 ) -> Conditions:
-    cache = config.cache
-    offload_gpu = main_gpu if config.settings.op_offload else None
+    cache, settings = config.cache, config.settings
     return Conditions(
         config.machine,
         constants,
@@ -48,10 +53,10 @@ def conditions_of(
         ),
         cache_in_ram=not cache.offload,
         cuda_lacks_kernel=cuda_lacks_kernel(config),
-        offload_gpu=offload_gpu,
-        upload_byte_seconds=_upload_byte_seconds(config, offload_gpu, constants)
-        if offload_gpu
-        else 0,
+        offload_gpu=main_gpu if settings.op_offload else None,
+        upload_byte_seconds=_upload_byte_seconds(config, main_gpu, constants) if main_gpu else 0,
+        threads=settings.threads,
+        threads_batch=settings.threads if settings.threads_batch is None else settings.threads_batch,
     )
 
 
@@ -112,7 +117,7 @@ class PassTimes:
     @cached_property
     def moved_to_ram(self) -> Parts:
         """The times for weights in RAM whose layer is on a GPU, including the handover."""
-        handovers = self.work.blocks * self.conditions.constants.handover_seconds
+        handovers = self.work.blocks * self.conditions.handover_seconds
         return self.in_ram.plus(Parts(dense=handovers, experts=handovers))
 
     @property
@@ -123,8 +128,10 @@ class PassTimes:
 
     @cached_property
     def _on_cpu(self) -> Parts:
-        cpu = processors.cpu(self.conditions.machine, self.conditions.constants)
-        return compute_seconds(self.work, self.batch, self.conditions.cache, cpu)
+        conditions = self.conditions
+        threads = conditions.threads_batch if self.batch.tokens > 1 else conditions.threads
+        cpu = processors.cpu(conditions.machine, conditions.constants, threads)
+        return compute_seconds(self.work, self.batch, conditions.cache, cpu)
 
     def _on_gpu(self, device: Device, cache_in_ram: bool) -> Parts:
         conditions = self.conditions
@@ -135,7 +142,7 @@ class PassTimes:
             attends_on_cpu = True  # without flash attention, a small batch runs where its cache is
         if attends_on_cpu:
             seconds = seconds._replace(
-                blocks=seconds.blocks + self.work.blocks * conditions.constants.handover_seconds,
+                blocks=seconds.blocks + self.work.blocks * conditions.handover_seconds,
                 full_attention=self._on_cpu.full_attention,
                 window_attention=self._on_cpu.window_attention,
             )

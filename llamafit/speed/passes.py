@@ -86,7 +86,8 @@ def _dense_seconds(matrices: Matrices, tokens: float, processor: Processor) -> f
     further = (
         _multiply_seconds(matrices, processor) + matrices.activations * processor.activation_seconds
     )
-    return first + (tokens - 1) * further
+    one_by_one = (min(tokens, _VECTOR_TOKENS) - 1) * first * processor.small_batch_share
+    return first + max((tokens - 1) * further, one_by_one)
 
 
 def _expert_seconds(work: Workload, tokens: float, processor: Processor) -> float:
@@ -98,7 +99,7 @@ def _expert_seconds(work: Workload, tokens: float, processor: Processor) -> floa
     reading = in_use * _read_seconds(
         experts.size_bytes, experts.vector_flops, processor.vector_flops, processor
     )
-    routed = (tokens - 1) * work.expert_share
+    routed = max(tokens * work.expert_share - in_use, 0)  # beyond each expert's first token
     tiled = max(tokens - _VECTOR_TOKENS, 0)
     padding = in_use * processor.padding_tokens * tiled / (tiled + processor.padding_tokens)
     multiplying = (routed + padding) * _multiply_seconds(experts, processor)

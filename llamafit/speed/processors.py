@@ -3,7 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
-from llamafit.hardware.machine import Device, Machine
+from llamafit.hardware.machine import CORE_TFLOPS, Device, Machine
 from llamafit.llamacpp.backends import HOST
 from llamafit.speed.constants import Constants
 
@@ -46,6 +46,7 @@ class Processor(NamedTuple):
     expert_activation_seconds: float
     state_byte_seconds: float
     batch_byte_seconds: float = 0  # the minimum time per byte of weights for each further token
+    small_batch_share: float = 0  # the minimum share of the first token's time, up to 8 tokens
 
 
 def device_gbps(machine: Machine, device: Device) -> float:
@@ -91,15 +92,20 @@ def gpu(machine: Machine, device: Device, constants: Constants) -> Processor:
         activation_seconds=constants.activation_bytes / bytes_per_second,
         expert_activation_seconds=constants.expert_activation_bytes / bytes_per_second,
         state_byte_seconds=constants.recurrent_flops / 4 / fp32,
+        small_batch_share=architecture.small_batch_share,
     )
 
 
-def cpu(machine: Machine, constants: Constants) -> Processor:
+def cpu(machine: Machine, constants: Constants, threads: int | None = None) -> Processor:
+    """`threads` is the user's -t. Each thread reads and multiplies only so fast."""
     flops = machine.assumptions.cpu_tflops * _TERA
+    if threads and threads > 0:
+        flops *= min(threads / _cores(machine), 1)
     attention = AttentionRates(
         flops * _CPU_TOKEN_ATTENTION_SHARE, flops * _CPU_BATCH_ATTENTION_SHARE
     )
-    vector_share, batch_byte_seconds = constants.cpu_vector_share, 0.0
+    vector_share = constants.cpu_vector_share * machine.assumptions.core_share
+    batch_byte_seconds = 0.0
     if machine.measured(HOST, "cpu_tflops"):
         vector_share = _MEASURED_VECTOR_SHARE
         if not machine.arm and not machine.blas:  # BLAS unpacks every type to floats first
@@ -118,6 +124,13 @@ def cpu(machine: Machine, constants: Constants) -> Processor:
         state_byte_seconds=constants.recurrent_flops / 4 / flops,
         batch_byte_seconds=batch_byte_seconds,
     )
+
+
+def _cores(machine: Machine) -> float:
+    """The number of threads that the CPU's rate stands for."""
+    if machine.threads and machine.measured(HOST, "cpu_tflops"):
+        return machine.threads
+    return machine.assumptions.cpu_tflops / CORE_TFLOPS
 
 
 def link_byte_seconds(device: Device) -> float:

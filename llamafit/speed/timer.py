@@ -9,7 +9,7 @@ from llamafit.hardware.machine import Device, Machine
 from llamafit.llamacpp.backends import HOST
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.placement import Placement
-from llamafit.speed import cards
+from llamafit.speed import cards, expert_cache
 from llamafit.speed.constants import FITTED, Constants
 from llamafit.speed.drafting import Drafting, drafting_of
 from llamafit.speed.pass_times import PassTimes, conditions_of
@@ -120,7 +120,8 @@ class TurnTimer:
                     cards.multi_gpu_seconds(config, by_main_gpu[0], device_shares, not moved_bytes)
                 )
             in_ram = 0.0
-            if any(moved):
+            is_cached = phase.batch.tokens <= expert_cache.MOST_TOKENS
+            if any(moved) and not (is_cached and config.settings.moe_cache_mib):
                 in_ram = min(pass_times.in_ram.of(moved) for pass_times in (cpu, *by_main_gpu))
             total += phase.passes * (min(seconds) + in_ram)
         return total
@@ -136,6 +137,8 @@ class TurnTimer:
         for_prompt, for_reply = self._pass_times_for(placement.main_gpu)
         moved = self._moved_shares(placement)
         micro_batch = self._gpu_seconds(for_prompt, placement, moved)
+        if self._drafting and self._drafting.reads_activations:
+            micro_batch *= 1 + self._constants.draft_prompt_share
         micro_batch += self._ram_seconds(for_prompt, placement, moved, paged_share)
         on_gpus = self._gpu_seconds(for_reply, placement, moved)
         in_ram = self._ram_seconds(for_reply, placement, moved, paged_share)
@@ -225,6 +228,7 @@ class TurnTimer:
         if not any(layers) and not any(tensors):
             return 0
         seconds = pass_times.in_ram.of(layers) + pass_times.moved_to_ram.of(tensors)
+        seconds -= expert_cache.saved_seconds(config, pass_times, placement)
         return seconds + pass_times.paged.of(layers.plus(tensors)) * paged_share
 
 
