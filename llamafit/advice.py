@@ -62,6 +62,7 @@ class Warn(Enum):
     MLOCK_LIMIT = auto()
     CACHE_RAM_TOO_LARGE = auto()
     TOO_MANY_CHECKPOINTS = auto()
+    DRAFT_LOSES_LOGPROBS = auto()
 
     # The machine
     NO_SERVER = auto()
@@ -108,10 +109,12 @@ class Warn(Enum):
     # `check` and `tune`
     REQUEST_REFUSED = auto()
     BUSY_MACHINE = auto()
+    SINGLE_RUN = auto()
+    UNSTEADY_RUNS = auto()
     PAGING_HIDES_SPEEDS = auto()
     DRAFT_HIDES_SPEEDS = auto()
     IMPOSSIBLE_SPEEDS = auto()
-    ROUGH_SPEEDS = auto()
+    MODEL_TOO_SMALL = auto()
     TUNED_FLAGS_DO_NOT_FIT = auto()
     TUNED_FOR_ANOTHER_TURN = auto()
 
@@ -128,10 +131,14 @@ class Warn(Enum):
 class Offer(Enum):
     """A change that may be faster, and that llamafit does not make unasked.
 
-    Its facts are the `plan` with the change, and the `gain`. Worded in `report/offers.py`."""
+    Its facts are the `plan` with the change, the `gain`, and any `draft` file that it adds.
+    Worded in `report/offers.py`."""
 
     MTP = auto()
+    DRAFT_FILE = auto()
     TENSOR_SPLIT = auto()
+    TENSOR_SPLIT_AND_MTP = auto()
+    EXPERT_CACHE = auto()
     NO_DRAFT = auto()
 
 

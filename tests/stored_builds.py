@@ -26,7 +26,7 @@ def read(build):
 
 @functools.cache
 def capabilities(build):
-    """`later` stands for a build that cannot be installed: `debian`, with a later flag and number."""
+    """`later` stands for a build that cannot be installed: `debian` with a new flag and number."""
     if build == "later":
         debian = capabilities("debian")
         arities = {**debian.arities, "--moe-cache-cpu-share": 1}

@@ -1,4 +1,4 @@
-"""Turns comparisons.jsonl into what the planner and the speed model take. README.md has its keys."""
+"""Turns comparisons.jsonl into the inputs of the planner and the speed model."""
 
 import json
 from pathlib import Path

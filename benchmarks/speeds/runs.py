@@ -84,7 +84,11 @@ class Point(NamedTuple):
     def weight(self):
         if (self.run["group"], self.phase) in NOT_FITTED:
             return 0
-        if self.phase == "prompt" and self.config.split_mode == "tensor" and "flags" not in self.run:
+        if (
+            self.phase == "prompt"
+            and self.config.split_mode == "tensor"
+            and "flags" not in self.run
+        ):
             return 0  # the link decides it, and those runs do not name theirs
         return OLD_BUILD_WEIGHT if self.run.get("build") in OLD_BUILDS else 1
 

@@ -20,7 +20,7 @@ class Cpu(NamedTuple):
 
 
 def read_cpu(root: Path = Path("/")) -> Cpu:
-    allowed = _allowed_cpus()
+    allowed = allowed_cpus()
     physical = psutil.cpu_count(logical=False) or len(allowed)
     cores = min(_cores_among(allowed, root) or len(allowed), physical, *_quotas(root))
     nodes = root.glob("sys/devices/system/node/node*/cpulist")
@@ -44,7 +44,7 @@ def _hybrid_server_threads(performance_cpus: set[int]) -> int:
     return len(counted)
 
 
-def _allowed_cpus() -> set[int]:
+def allowed_cpus() -> set[int]:
     with contextlib.suppress(AttributeError, psutil.Error, OSError):  # macOS has no mask
         if allowed := psutil.Process().cpu_affinity():
             return set(allowed)

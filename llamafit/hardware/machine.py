@@ -124,6 +124,15 @@ class Device:
         return traits_of(self.backend)
 
     @property
+    def gains_from_mtp(self) -> bool:
+        return self.traits.gains_from_mtp or self.architecture == "apple-m5"
+
+    @property
+    def loses_with_drafts(self) -> bool:
+        """Apple's GPUs up to the M4 take nearly as long for each drafted token as for the first."""
+        return self.architecture == "apple"
+
+    @property
     def pool(self) -> str:
         return HOST if self.integrated else self.name
 

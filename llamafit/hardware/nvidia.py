@@ -24,6 +24,7 @@ class NvmlCard:
     tflops: float | None = None
     link: Link | None = None
     driver_version: str | None = None
+    busy_percent: int = 0  # of the last second or less
 
 
 def card_of(device: Device, cards: Iterable[NvmlCard]) -> NvmlCard | None:
@@ -67,6 +68,7 @@ def read_cards() -> list[NvmlCard]:
         # An idle link drops to a lower generation, and the card's own width may exceed its slot's.
         generation = try_call(nvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
         lanes = try_call(nvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
+        utilization = try_call(nvml.nvmlDeviceGetUtilizationRates, handle)
         return NvmlCard(
             name=try_call(nvml.nvmlDeviceGetName, handle) or "",
             uuid=try_call(nvml.nvmlDeviceGetUUID, handle),
@@ -79,6 +81,7 @@ def read_cards() -> list[NvmlCard]:
             tflops=round(cores * 2 * core_mhz / 1e6, 1) if cores and core_mhz else None,
             link=Link(generation, lanes) if generation and lanes else None,
             driver_version=try_call(nvml.nvmlSystemGetDriverVersion),
+            busy_percent=utilization.gpu if utilization else 0,
         )
 
     try_call(nvml.nvmlInit)  # if this fails, so does the count

@@ -7,16 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from llamafit.advice import Advice
-from llamafit.errors import InputError
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
-from llamafit.llamacpp.command import words_of
+from llamafit.launch.unused_drafts import unused_drafts
+from llamafit.llamacpp.command import words_of, words_of_changes
 from llamafit.llamacpp.settings import Changes, Settings
-from llamafit.model.companions import kind_by_header, likely_companions
-from llamafit.model.drafts import MTP, kind_of
-from llamafit.model.files import read_parts
-from llamafit.model.shape import read_model
-from llamafit.planner.offers import MtpFile, could_draft, offers
+from llamafit.planner.offers import offers
 from llamafit.planner.plan import Plan
 from llamafit.planner.speed_tables import ContextGrid, DepthSpeeds, grid, speeds_by_depth
 from llamafit.planner.suggestions import suggestions
@@ -60,9 +56,10 @@ def suggested_commands(job: Job, plan: Plan, command: str) -> list[AdvisedComman
 
 def offered_commands(job: Job, plan: Plan, command: str) -> list[AdvisedCommand]:
     """A command for each of the planner's offers. `command` is llamafit's subcommand."""
+    drafts = unused_drafts(job, plan, may_connect=command == "explain")
     return [
         AdvisedCommand(offer, _changed_command(job, command, offer.changes))
-        for offer in offers(plan, _mtp_file_beside(job, plan))
+        for offer in offers(plan, drafts)
         if _is_possible(job, offer.changes) and _changes_the_line(job, offer)
     ]
 
@@ -90,27 +87,8 @@ def _changed_command(
     argv = ["llamafit", command, *words_of(kept)]
     argv += [word for group in job.options.typed if group[0] not in replaced for word in group]
     argv += [word for option in options for word in option]
-    for setting, value in changes.items():
-        if value is not None:
-            text = ",".join(value) if isinstance(value, tuple) else str(value)
-            argv += [setting.flags[0], text]
+    argv += [word for words in words_of_changes(changes) for word in words]
     variables = [a.variable for a in job.arguments if a.variable and a.setting in changes]
     if Settings.gpu_only in changes and job.environment.get("LLAMAFIT_GPU_ONLY"):
         variables.append("LLAMAFIT_GPU_ONLY")
     return without_variables(variables, argv)
-
-
-def _mtp_file_beside(job: Job, plan: Plan) -> MtpFile | None:
-    """An MTP draft for this model in the same folder, if there is one."""
-    model, model_path = plan.inputs.model, job.settings.model
-    if not model_path or not plan.fits or not could_draft(plan.inputs):
-        return None
-    for path in likely_companions(model_path):
-        try:
-            header = read_parts(path)
-            draft = read_model(path, header) if kind_by_header(header) == "draft" else None
-        except InputError:  # an unrelated broken file must not fail this plan
-            continue
-        if draft and kind_of(draft) == MTP and draft.vocabulary == model.vocabulary:
-            return MtpFile(path, draft)
-    return None

@@ -13,6 +13,7 @@ from llamafit.launch.input_checks import check_inputs
 from llamafit.launch.job import Job
 from llamafit.launch.probing import probed_plan
 from llamafit.launch.tuned_flags import apply_tuned_flags
+from llamafit.launch.unused_drafts import drafts_in_repository
 from llamafit.llamacpp.command import Command, build_command
 from llamafit.llamacpp.secrets import masked
 from llamafit.llamacpp.settings import FilePaths, Settings
@@ -146,4 +147,6 @@ def fetch(job: Job) -> ModelFiles | PlannedLaunch:
     settings = hub_settings(job.settings, job.environment)
     hub.check_disk(files.missing, settings)
     hub.download(files.missing, settings, job.options.quiet)
+    if job.settings.hf_repo and not job.settings.drafts:
+        drafts_in_repository(job, may_connect=True)  # for the offers, which later ask no hub
     return open_files(job.settings, job.environment)

@@ -25,6 +25,7 @@ from llamafit.llamacpp.settings import Settings
 from llamafit.model import ollama
 from llamafit.model.files import shard_names
 from llamafit.model.sources import ModelFiles
+from llamafit.planner.choices import mtp_token_counts
 from llamafit.planner.confirm import confirmed, unconfirmed
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
@@ -67,6 +68,9 @@ def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
     try:
         return _confirm_plan(job, path, inputs)
     except probe.RefusedError as error:
+        if mtp_token_counts(inputs):
+            log.debug("probe: refused; planning again without MTP")
+            return probed_plan(job, files, replace(inputs, may_choose_mtp=False))
         if is_ollama_blob and not job.options.force:
             raise InputError(f"{error} {ollama.MAY_BE_OWN_FORMAT}") from None
         if not job.options.force:

@@ -18,6 +18,8 @@ from llamafit.launch.job import Job
 from llamafit.launch.probing import probed_plan
 from llamafit.llamacpp.arguments import Argument
 from llamafit.llamacpp.settings import BY_FLAG, AnySetting, Settings
+from llamafit.model.files import read_local
+from llamafit.model.shape import Model, read_model
 from llamafit.model.sources import ModelFiles
 from llamafit.planner.plan import Decision, Plan, decide
 from llamafit.planner.score import reread_share
@@ -26,6 +28,11 @@ log = logging.getLogger(__name__)
 
 Choices = Mapping[str, str]  # flags with their values; a switch has an empty one
 
+NO_MTP: Choices = {"--spec-type": "none"}
+DRAFT_FLAGS = ("--spec-type", "-md", "--spec-draft-n-max", "--spec-draft-n-ubatch")
+
+_DRAFTING = (Settings.spec_type, Settings.model_draft, Settings.hf_repo_draft)
+_EXPERT_CACHE = (Settings.moe_cache_mib, Settings.split_mode)
 _LOADING = (Settings.load_mode, Settings.mmap, Settings.mlock, Settings.direct_io)
 # Each flag that `tune` may choose, with the user settings that rule it out.
 _RULED_OUT_BY: dict[str, tuple[AnySetting, ...]] = {
@@ -35,22 +42,29 @@ _RULED_OUT_BY: dict[str, tuple[AnySetting, ...]] = {
     "--no-mmap": _LOADING,
     "-t": (Settings.threads, Settings.threads_batch),
     "-tb": (Settings.threads, Settings.threads_batch),
-    "--spec-type": (Settings.spec_type, Settings.model_draft, Settings.hf_repo_draft),
+    "--spec-type": _DRAFTING,
+    "-md": _DRAFTING,
+    "--spec-draft-n-max": (*_DRAFTING, Settings.draft_max),
+    "--spec-draft-n-ubatch": (*_DRAFTING, Settings.ubatch_size_draft),
+    "--cpu-moe": (*_EXPERT_CACHE, Settings.override_tensor),
+    "--moe-cache-mib": _EXPERT_CACHE,
+    "--moe-cache-cpu-share": (*_EXPERT_CACHE, Settings.moe_cache_cpu_share),
     "-sm": (Settings.split_mode, Settings.tensor_split),
 }
 # Tuning must not trade quality or capacity for speed, so these keep the planner's values.
 _KEPT_SETTINGS = (
     Settings.cache_type_k,
     Settings.cache_type_v,
-    Settings.parallel,
-    Settings.kv_unified,
     Settings.cache_type_k_draft,
     Settings.cache_type_v_draft,
     Settings.mmproj_offload,
 )
-# These need extra memory, so an automatic context that fills the GPUs may shrink for them.
-_MAY_SHRINK_CONTEXT = ("--spec-type", "-sm")
-_FOR_ONE_USER = ("--spec-type", "-sm")  # one conversation is timed, and several gain less
+_SLOTS = (Settings.parallel, Settings.kv_unified)
+_MTP = (Settings.spec_type, Settings.draft_max, Settings.ubatch_size_draft)
+# These need extra memory, so an automatic context and automatic slots may shrink for them.
+_NEED_MEMORY = ("--spec-type", "-sm")
+# One conversation is timed, and several gain less.
+_FOR_ONE_USER = (*DRAFT_FLAGS, "-sm")
 _PINNED_RAM_FLAGS = (("--load-mode", "none"), ("--no-mmap", ""))
 _MIN_CONTEXT_SHARE = 0.5
 _RAM_WEIGHTS_TOLERANCE = 1.1  # free memory differs a little from one start to the next
@@ -127,19 +141,22 @@ def replan_with_flags(
     # Pass an automatic context as an upper limit where possible. It then keeps the room that it
     # leaves free on a GPU, which a user setting would not.
     fixes_context = bool(machine or base.ram_weight_bytes)
-    fixed = (*_KEPT_SETTINGS, Settings.ctx_size) if fixes_context else _KEPT_SETTINGS
+    fixed = _kept_settings(choices, with_context=fixes_context)
     kept = [(d, argument) for d, argument in spelled_decisions(base) if d.setting in fixed]
     try:
         chosen = [_argument(flag, value) for flag, value in choices.items()]
-    except ValueError:  # the profile was edited by hand
+        draft = _read_draft(choices["-md"]) if "-md" in choices else base.inputs.draft
+    except (ValueError, InputError):  # the profile was edited by hand, or the draft is gone
         return None
-    tuned = [decide(a.setting, a.value, Reason.TUNED) for a in chosen if a.setting]
+    tuned = [decide(a.row, a.value, Reason.TUNED) for a in chosen if a.row]
     settings = base.inputs.settings.changed({d.setting: d.value for d in tuned})
     narrowed = replace(
         base.inputs,
         settings=settings.changed({decision.setting: decision.value for decision, _ in kept}),
         machine=machine or base.inputs.machine,
+        draft=draft,
         longest_context=base.context,
+        may_choose_mtp=False,
     )
     arguments = [*job.arguments, *(argument for _, argument in kept), *chosen]
     # Turn --force off: it would hide a refusal by the probe, and the server would fail to start.
@@ -150,14 +167,39 @@ def replan_with_flags(
         return None
     if not _is_as_good(plan, base, choices):
         return None
-    inputs = replace(plan.inputs, settings=settings, longest_context=base.inputs.longest_context)
-    return replace(plan, inputs=inputs, decisions=_merge_decisions(plan, base, tuned))
+    inputs = replace(
+        plan.inputs,
+        settings=settings,
+        longest_context=base.inputs.longest_context,
+        may_choose_mtp=base.inputs.may_choose_mtp,
+    )
+    same = _kept_settings(choices, with_context=plan.context == base.context)
+    return replace(plan, inputs=inputs, decisions=_merge_decisions(plan, base, tuned, same))
+
+
+def _kept_settings(choices: Choices, with_context: bool) -> list[AnySetting]:
+    """The settings that keep the values of the base plan."""
+    kept: list[AnySetting] = [*_KEPT_SETTINGS]
+    if with_context:
+        kept.append(Settings.ctx_size)
+    if not _needs_memory(choices):
+        kept += _SLOTS
+    if "--spec-type" not in choices:
+        kept += _MTP
+    return kept
+
+
+def _needs_memory(choices: Choices) -> bool:
+    return any(choices.get(flag, "none") != "none" for flag in _NEED_MEMORY)
+
+
+def _read_draft(path: str) -> Model:
+    return read_model(path, read_local(path).header)
 
 
 def _is_as_good(plan: Plan, base: Plan, choices: Choices) -> bool:
     """Whether the plan fits, and keeps enough of the base plan's context and caches."""
-    may_shrink = any(flag in choices for flag in _MAY_SHRINK_CONTEXT)
-    min_context = base.context * _MIN_CONTEXT_SHARE if may_shrink else base.context
+    min_context = base.context * _MIN_CONTEXT_SHARE if _needs_memory(choices) else base.context
     if "-ub" in choices and int(choices["-ub"]) != plan.config.ubatch:
         return False  # the user's -b or -c is smaller
     if plan.config.paging and not base.config.paging:
@@ -166,9 +208,10 @@ def _is_as_good(plan: Plan, base: Plan, choices: Choices) -> bool:
     return plan.fits and plan.context >= min_context and keeps_caches
 
 
-def _merge_decisions(plan: Plan, base: Plan, tuned: list[Decision]) -> tuple[Decision, ...]:
+def _merge_decisions(
+    plan: Plan, base: Plan, tuned: list[Decision], same: list[AnySetting]
+) -> tuple[Decision, ...]:
     """The merged decisions. `plan` saw the kept settings as given, so `base` has their reasons."""
-    same = (*_KEPT_SETTINGS, Settings.ctx_size) if plan.context == base.context else _KEPT_SETTINGS
     kept = [decision for decision in base.decisions if decision.setting in same]
     latest = {decision.setting: decision for decision in (*plan.decisions, *kept, *tuned)}
     order = {decision.setting: index for index, decision in enumerate(base.decisions)}

@@ -26,6 +26,7 @@ class Backend(NamedTuple):
     wraps_mapped_file: bool = False  # its buffers are the file's pages, in the process itself
     has_working_set_limit: bool = False  # reports a share of RAM as its memory
     has_one_memory_kind: bool = False  # on an iGPU it uses the carve-out or borrowed RAM, not both
+    gains_from_mtp: bool = False  # on every one of its GPUs that has published runs
     marks_igpus: bool = False  # in every build, so the server skips them beside a discrete GPU
 
 
@@ -35,6 +36,7 @@ APPLE_BACKEND = "Metal"
 BACKENDS = {
     "CUDA": Backend(
         has_nvml=True,
+        gains_from_mtp=True,
         has_cuda_kernels=True,
         has_integer_kernels=True,
         has_split_buffers=True,
@@ -45,11 +47,13 @@ BACKENDS = {
         has_split_buffers=True,
         has_cuda_kernels=True,
         has_one_memory_kind=True,
+        gains_from_mtp=True,
         vmm_by_default=False,
     ),
     "Vulkan": Backend(
         has_vulkan_shaders=True,
         is_fallback=True,
+        gains_from_mtp=True,
         marks_igpus=True,
         strands_masks=True,
     ),

@@ -91,6 +91,11 @@ class Capabilities:
         return self.has_f16_mask
 
     @property
+    def drafts_lose_logprobs(self) -> bool:
+        """False without a build: nothing is started then, and one installed today keeps them."""
+        return bool(self.arities) and not self.drafts_keep_logprobs
+
+    @property
     def flash_is_switch(self) -> bool:
         """Whether -fa takes no value, and is off unless given."""
         return self.arities.get("--flash-attn") == 0

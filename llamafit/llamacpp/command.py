@@ -12,6 +12,7 @@ from llamafit.llamacpp.settings import (
     MODEL_SOURCES,
     SECRETS,
     AnySetting,
+    Changes,
     FilePaths,
     Settings,
 )
@@ -50,6 +51,17 @@ def words_of(arguments: Iterable[Argument], secrets: bool = False) -> Iterator[s
             yield from argument.words
         else:
             yield from masked_words(argument.words)
+
+
+def words_of_changes(changes: Changes) -> Iterator[tuple[str, ...]]:
+    """The flag for each change, with its value. A setting that is removed has none."""
+    for setting, value in changes.items():
+        if value is None:
+            continue
+        if not setting.read:
+            yield (setting.flags[0],)
+        else:
+            yield setting.flags[0], ",".join(value) if isinstance(value, tuple) else str(value)
 
 
 def argument_for(*words: str) -> Argument:

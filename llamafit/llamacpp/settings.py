@@ -219,11 +219,13 @@ class Settings:
         vars(self).update(_DEFAULTS)
 
     def changed(self, changes: Changes) -> "Settings":
-        """A copy with these values."""
+        """A copy with these values. A short form, such as --cpu-moe, adds to its setting."""
         copy = Settings()
         vars(copy).update(vars(self))
         for setting, value in changes.items():
-            vars(copy)[setting.name] = setting.default if value is None else value
+            if setting.target is not setting:
+                value = copy.get(setting.target) + value
+            vars(copy)[setting.target.name] = setting.default if value is None else value
         return copy
 
     def get(self, setting: AnySetting) -> Any:

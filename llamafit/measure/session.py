@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from llamafit import storage
+from llamafit.advice import Advice
 from llamafit.errors import LlamafitError
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
 from llamafit.launch.record import record_plan
 from llamafit.launch.tuned_flags import Choices
+from llamafit.measure import steadiness
 from llamafit.measure.comparison import TrialTimes
 from llamafit.measure.fitting import Observation
 from llamafit.measure.server import ServerDiedError, start_private_server
@@ -20,11 +22,11 @@ from llamafit.planner.plan import AT_START, Plan
 from llamafit.speed.pass_times import OFFLOAD_TOKENS
 from llamafit.turn import Turn
 
-_MAX_RUNS = 3  # runs of the turn per server start
+_MAX_RUNS = 3  # runs of the turn per server start. Two must agree, for the start to be steady
 _SPARE_STARTS = 3  # time is set aside for this many repeated starts
-_RUN_SHARE = 0.5  # of a start's time, for its first run; the rest loads, warms up and repeats
-_MAX_RUN_SHARE = 0.12  # of the total time
-_MAX_START_SHARE = 0.25  # of the total time, so that one slow plan cannot use it up
+_RUN_SHARE = 0.35  # of a start's time, for its first run; the rest loads, warms up and repeats
+_MAX_RUN_SHARE = 0.1  # of the total time
+_MAX_START_SHARE = 0.35  # of the total time, so that one slow plan cannot use it up
 _SPARE_TOKENS = 8  # a full slot ends the reply, or shifts the context
 _PILOT_REPLY = 8
 _CALIBRATION_TURN = Turn(prompt=512, reply=24, depth=0)
@@ -41,6 +43,18 @@ class Trial:
     timings: list[Timing] = field(default_factory=list)
     record: TrialTimes = field(default_factory=lambda: TrialTimes(changes=0))
     start_s: float = 0  # the duration of its last start, from loading to exit
+    doubt: Advice | None = None  # why its times cannot be trusted
+
+    def add_start(self, timings: list[Timing], turn: Turn, doubt: Advice | None) -> None:
+        """Adds the runs of one start. Doubtful ones count only until there are steady ones."""
+        if doubt and self.timings and not self.doubt:
+            return
+        if self.doubt and not doubt:
+            self.timings.clear()
+            self.record.starts.clear()
+        self.timings += timings
+        self.record.starts.append([timing.seconds_of(turn) for timing in timings])
+        self.doubt = doubt
 
     @property
     def median_timing(self) -> Timing | None:
@@ -66,7 +80,9 @@ class TimingSession:
         room = min(base.config.cache.slot_tokens, base.inputs.model.trained_context)
         self.turn = base.turn._replace(users=1).within(room - _SPARE_TOKENS)
         self.timed_turn: Turn | None = None  # chosen on the first server that responds
-        self.observations: list[Observation] = []  # from calibration runs only
+        self.observations: list[Observation] = []  # from steady calibration runs only
+        self.doubts: list[Advice] = []  # about the other calibration runs
+        self._busy_gpu = steadiness.doubt_about_gpus(base.inputs.machine)
         self._start_budget_s, self._largest_ubatch = limit_s, 0
 
     def divide_time(self, starts: int, largest_ubatch: int) -> None:
@@ -98,15 +114,19 @@ class TimingSession:
             stopwatch.time(self._warm_up_turn())
         else:
             self.timed_turn = self._choose_timed_turn(plan, stopwatch)
-        seconds: list[float] = []
-        for _ in range(_MAX_RUNS):
-            timing = stopwatch.time(self.timed_turn)
-            if not seconds:
-                trial.record.starts.append(seconds)
-            seconds.append(timing.seconds_of(self.turn))
-            trial.timings.append(timing)
-            if time.monotonic() + timing.seconds_of(timing.turn) > until:
-                break
+        timings: list[Timing] = []
+        watch = steadiness.CpuWatch()
+        try:
+            _repeat(stopwatch, self.timed_turn, plan, until, timings)
+        finally:  # keep what was finished before a timeout or Ctrl-C
+            if timings:
+                trial.add_start(timings, self.turn, self._doubt(plan, timings, watch))
+
+    def _doubt(
+        self, plan: Plan, timings: list[Timing], watch: steadiness.CpuWatch
+    ) -> Advice | None:
+        busy = self._busy_gpu or watch.doubt()
+        return busy or steadiness.doubt_about_runs(timings, bool(plan.config.speculation))
 
     def _warm_up_turn(self) -> Turn:
         """A short first request, which loads the kernels and reads mapped weights from disk."""
@@ -139,10 +159,13 @@ class TimingSession:
             until = time.monotonic() + self._start_budget_s / 2
             stopwatch.time(self._warm_up_turn())
             for turn in turns:
-                timings = [stopwatch.time(turn)]
-                while len(timings) < _MAX_RUNS and time.monotonic() < until:
-                    timings.append(stopwatch.time(turn))
-                self.observations.append(Observation(plan, median_timing(timings)))
+                timings: list[Timing] = []
+                watch = steadiness.CpuWatch()
+                _repeat(stopwatch, turn, plan, until, timings)
+                if doubt := self._doubt(plan, timings, watch):
+                    self.doubts.append(doubt)
+                else:
+                    self.observations.append(Observation(plan, median_timing(timings)))
 
     @contextlib.contextmanager
     def _running(self, name: str, launch: PlannedLaunch, seed: int) -> Iterator[Stopwatch]:
@@ -162,6 +185,17 @@ class TimingSession:
             if self.timed_turn:  # the first plan has no such limit, since it is the baseline
                 deadline = min(deadline, time.monotonic() + self.limit_s * _MAX_START_SHARE)
             yield Stopwatch(server, seed, deadline)
+
+
+def _repeat(
+    stopwatch: Stopwatch, turn: Turn, plan: Plan, until: float, timings: list[Timing]
+) -> None:
+    """Adds runs of the turn to `timings`. It goes past `until` only for two runs to agree."""
+    for _ in range(_MAX_RUNS):
+        timings.append(stopwatch.time(turn))
+        is_steady = not steadiness.doubt_about_runs(timings, bool(plan.config.speculation))
+        if is_steady and time.monotonic() + timings[-1].seconds_of(turn) > until:
+            break
 
 
 def _require_room(job: Job, plan: Plan) -> None:

@@ -1,58 +1,57 @@
-"""Chooses the plans that `tune` times, and runs them in order.
+"""Runs the plans that `tune` times, in order.
 
 The most useful results come first, because the time may run out at any step.
 
 1. Time the planner's own plan, as the baseline. Stop if that fails.
-2. Time the most promising alternative. An alternative changes one setting of the plan.
+2. Time MTP, on or off, and the most promising other alternative. An alternative makes one change.
 3. Time stock llama-server, for comparison only.
 4. Time the other alternatives that are estimated to be faster than the baseline.
 5. Do the calibration runs, which measure RAM, the CPU and each kind of GPU separately.
 6. Time the remaining alternatives, except those estimated to be far slower.
-7. Time the combination of all changes that were faster.
-8. Repeat starts until each gain is either significant or noise (`comparison.py`).
+7. Time again what was not steady (`steadiness.py`).
+8. Time the combination of all changes that were faster.
+9. Repeat starts until each gain is either significant or noise (`comparison.py`).
 """
 
 import logging
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from llamafit.advice import Offer
 from llamafit.hardware.machine import Machine
 from llamafit.hardware.measurements import apply_measurements
 from llamafit.launch.flags import spelled_decisions
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, build_launch
-from llamafit.launch.tuned_flags import Choices, may_tune, replan_with_flags, words_of_choices
+from llamafit.launch.tuned_flags import (
+    DRAFT_FLAGS,
+    NO_MTP,
+    Choices,
+    may_tune,
+    replan_with_flags,
+    words_of_choices,
+)
 from llamafit.llamacpp.command import Command, argument_for, build_command
 from llamafit.llamacpp.settings import Changes, Settings
 from llamafit.measure import comparison
+from llamafit.measure.alternatives import NO_ROOM, find_alternatives, load_mode_flag
 from llamafit.measure.fitting import Observation, estimate, learn
 from llamafit.measure.session import TimingSession, Trial
+from llamafit.model.drafts import MTP
 from llamafit.model.sources import ModelFiles
 from llamafit.planner import choices as allowed
-from llamafit.planner.evaluate import may_pin
-from llamafit.planner.offers import offers
 from llamafit.planner.plan import Plan
 from llamafit.planner.search import best_plan
 from llamafit.units import GIB, MIB
 
 log = logging.getLogger(__name__)
 
-_UBATCHES = (256, 512, 1024, 2048, 4096)
-_MAX_UBATCHES = 3
-_OFFERED = {Offer.MTP: {"--spec-type": "draft-mtp"}, Offer.TENSOR_SPLIT: {"-sm": "tensor"}}
 _MAX_MOVED_BYTES = 4 * GIB  # moving more to RAM only makes a calibration run slower
 _STOCK_FIT_TARGET_MIB = 1024  # the server's default
 
 # The speed model only assumes the effect of these flags, so their trials cannot calibrate it.
-_UNMODELLED = ("-t", "--spec-type", "-sm")
+_UNMODELLED = ("-t", "-sm", "--moe-cache-mib")
+_PART_OF_A_CHANGE = {"-tb", *DRAFT_FLAGS[1:], "--cpu-moe", "--moe-cache-cpu-share"}
 _MAX_SLOWDOWN = 2.0  # skip an alternative estimated to take this many times as long
-
-
-class Alternative(NamedTuple):
-    choices: Choices
-    plan: Plan  # not probed yet, since there may be no time to start it
 
 
 class CalibrationRun(NamedTuple):
@@ -78,13 +77,12 @@ class TrialRunner:
 
     def run(self) -> None:
         job, files, session, own = self.job, self.files, self.session, self.trials[0]
-        alternatives = [
-            self._add_trial(*alternative)
-            for alternative in _find_alternatives(job, files, self.base)
-        ]
+        for choices, plan, failure in find_alternatives(job, files, self.base):
+            self._add_trial(choices, plan or self.base).record.failure = failure or None
+        alternatives = [trial for trial in self.trials[1:] if not trial.record.failure]
         calibrations = _find_calibration_runs(job, self.base)
         largest_ubatch = max(trial.launch.plan.config.ubatch for trial in self.trials)
-        session.divide_time(len([self.stock, *self.trials, *calibrations]), largest_ubatch)
+        session.divide_time(len([self.stock, own, *alternatives, *calibrations]), largest_ubatch)
         log.debug(
             "tune: %d alternatives, %d calibration runs", len(alternatives), len(calibrations)
         )
@@ -92,24 +90,31 @@ class TrialRunner:
         if not own.record.is_timed or not session.timed_turn:
             log.debug("tune: the planner's own plan was not timed, so there is no baseline")
             return
-        self._time_promising(alternatives, limit=1)  # step 2
+        if mtp := next((trial for trial in alternatives if _switches_mtp(trial.choices)), None):
+            alternatives.remove(mtp)
+            self._time_alternative(mtp)  # step 2. The estimate knows least about this one
+        self._time_promising(alternatives, limit=1)
         if not self.stock.record.failure:  # step 3
             session.time_trial(self.stock)
         self._time_promising(alternatives, limit=len(alternatives))  # step 4
         for calibration in calibrations:  # step 5
             self._calibrate(calibration)
         self._time_promising(alternatives, limit=len(alternatives), ratio=_MAX_SLOWDOWN)  # step 6
-        if session.left_s > 0 and (combined := self._combined_trial()):  # step 7
+        for trial in self.trials:  # step 7
+            if trial.doubt and trial.start_s < session.left_s:
+                log.debug("tune: timing %s again, since it was not steady", trial.name)
+                session.time_trial(trial)
+        if session.left_s > 0 and (combined := self._combined_trial()):  # step 8
             log.debug("tune: timing the combination %s", combined.name)
             session.time_trial(combined)
         by_record = {trial.record: trial for trial in self.trials}
-        for record in comparison.to_time_again(list(by_record)):  # step 8
-            trial, starts = by_record[record], len(record.starts)
+        for record in comparison.to_time_again(list(by_record)):  # step 9
+            trial, starts = by_record[record], list(record.starts)
             if trial.start_s < session.left_s:
                 log.debug("tune: timing %s again, to rule out noise", trial.name)
                 session.time_trial(trial)
-            if len(record.starts) == starts and not record.failure:
-                break  # the time is up
+            if record.starts == starts and not record.failure:
+                break  # the time is up, or the machine has become busy
 
     def _time_promising(self, waiting: list[Trial], limit: int, ratio: float = 1) -> None:
         """Times and removes up to `limit` of `waiting`, the fastest by estimate first.
@@ -136,19 +141,18 @@ class TrialRunner:
             self._time_alternative(best)
 
     def observations(self) -> list[Observation]:
-        """The timings to calibrate with. Empty with paging or a draft, as estimates are rough."""
-        if self.base.config.paging or self.base.config.speculation:
-            return []
+        """The steady timings to calibrate with. Estimates with paging or a draft are too rough."""
         found = list(self.session.observations)
         for trial in self.trials:
-            if (timing := trial.median_timing) and trial.choices.keys().isdisjoint(_UNMODELLED):
+            timing = None if trial.doubt else trial.median_timing
+            if timing and trial.choices.keys().isdisjoint(_UNMODELLED):
                 found.append(Observation(trial.launch.plan, timing))
-        return found
+        return [o for o in found if not (o.plan.config.paging or o.plan.config.speculation)]
 
     def _add_trial(self, choices: Choices, plan: Plan) -> Trial:
         launch = build_launch(self.job, self.files.paths, plan)
         name = " ".join(words_of_choices(choices))
-        record = comparison.TrialTimes(changes=len(choices.keys() - {"-tb"}))
+        record = comparison.TrialTimes(changes=len(choices.keys() - _PART_OF_A_CHANGE))
         self.trials.append(Trial(name, launch, choices, record=record))
         return self.trials[-1]
 
@@ -163,9 +167,7 @@ class TrialRunner:
             alternative.launch = build_launch(self.job, self.files.paths, plan)
             self.session.time_trial(alternative)
         else:
-            alternative.record.failure = (
-                "Not started: the server's probe refused it, or found no room."
-            )
+            alternative.record.failure = NO_ROOM
 
     def _calibrate(self, calibration: CalibrationRun) -> None:
         if self.session.left_s <= 0:
@@ -183,6 +185,8 @@ class TrialRunner:
         choices: dict[str, str] = {}
         for alternative in sorted(gains, key=gains.__getitem__):
             if gains[alternative] >= comparison.MIN_GAIN:
+                if "--spec-type" in alternative.choices:  # one way of drafting replaces another
+                    choices = {f: value for f, value in choices.items() if f not in DRAFT_FLAGS}
                 choices |= alternative.choices
         if not choices or any(alternative.choices == choices for alternative in alternatives):
             return None
@@ -190,50 +194,8 @@ class TrialRunner:
         return self._add_trial(choices, plan) if plan else None
 
 
-def _find_alternatives(job: Job, files: ModelFiles, base: Plan) -> list[Alternative]:
-    """The plans that fit and that change one setting which the user did not give."""
-    found = []
-    job = replace(job, options=replace(job.options, no_probe=True))
-    for choices in (*_ubatches(base), *_other_changes(job, base)):
-        is_allowed = all(may_tune(job, flag) for flag in choices)
-        if is_allowed and (plan := replan_with_flags(job, files, base, choices)):
-            found.append(Alternative(choices, plan))
-    return found
-
-
-def _ubatches(base: Plan) -> Iterator[Choices]:
-    """The micro-batch sizes nearest to the plan's. None without a GPU, where speed is the same."""
-    if not base.placement.devices or allowed.needs_whole_input(base.inputs):
-        return
-    usual, own = allowed.usual_ubatch(base.inputs), base.config.ubatch
-    # A size below the usual one helps only by freeing VRAM for weights.
-    smallest = usual if not base.ram_weight_bytes or own > usual else 0
-    sizes = [size for size in _UBATCHES if smallest <= size < 2 * base.turn.prompt and size != own]
-    sizes.sort(key=lambda size: (max(size / own, own / size), -size))
-    for size in sizes[:_MAX_UBATCHES]:
-        yield {"-ub": str(size)}
-
-
-def _other_changes(job: Job, base: Plan) -> Iterator[Choices]:
-    """The other changes to try: the load mode, the planner's offers and the thread count."""
-    if base.candidate.pinned_weights or (
-        not base.config.paging and may_pin(base.inputs, base.config, base.placement)
-    ):
-        yield load_mode_flag(job, pinned=not base.candidate.pinned_weights)
-    if base.turn.users == 1:  # only one conversation is timed, and these gain less with several
-        yield from (_OFFERED[Offer(offer.kind)] for offer in offers(base) if offer.kind in _OFFERED)
-    if base.ram_weight_bytes and (cores := base.inputs.machine.cores):
-        # A few cores can saturate RAM bandwidth, and further threads only wait for each other.
-        for threads in dict.fromkeys((cores // 2, cores - 1)):
-            if threads:
-                yield {"-t": str(threads), "-tb": str(cores)}
-
-
-def load_mode_flag(job: Job, pinned: bool) -> Choices:
-    """The build's flag to load the weights into pinned RAM, or else to map them."""
-    if job.build.has("--load-mode"):
-        return {"--load-mode": "none" if pinned else "mmap"}
-    return {"--no-mmap" if pinned else "--mmap": ""}
+def _switches_mtp(choices: Choices) -> bool:
+    return choices.get("--spec-type") in (MTP, "none") and "-sm" not in choices
 
 
 def _find_calibration_runs(job: Job, base: Plan) -> list[CalibrationRun]:
@@ -241,7 +203,9 @@ def _find_calibration_runs(job: Job, base: Plan) -> list[CalibrationRun]:
     machine, usual = base.inputs.machine, allowed.usual_ubatch(base.inputs)
     if not base.placement.devices or machine.has_unified_memory or base.config.paging:
         return []
-    ubatch = {"-ub": str(usual)} if may_tune(job, "-ub") else {}
+    plain = {"-ub": str(usual)} if may_tune(job, "-ub") else {}
+    if base.chooses_mtp:
+        plain |= NO_MTP
     wanted = []
     for pinned in (False, True) if machine.can_pin_ram else (False,):
         mode = {
@@ -251,14 +215,12 @@ def _find_calibration_runs(job: Job, base: Plan) -> list[CalibrationRun]:
         }
         # If the plan has weights in RAM, an alternative already times the other load mode.
         if not pinned or (mode and not base.ram_weight_bytes):
-            wanted.append(CalibrationRun({**ubatch, **mode}, _reduce_vram(base)))
+            wanted.append(CalibrationRun({**plain, **mode}, _reduce_vram(base)))
     kinds = {device.description: device for device in reversed(base.placement.devices)}
     if len(kinds) > 1 and not _user_chose_devices(job):
         for device in kinds.values():
             others = tuple(other for other in machine.all_devices if other.name != device.name)
-            wanted.append(
-                CalibrationRun(ubatch, replace(machine, devices=(device,), others=others))
-            )
+            wanted.append(CalibrationRun(plain, replace(machine, devices=(device,), others=others)))
     return wanted
 
 

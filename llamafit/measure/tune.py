@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-import psutil
-
 from llamafit import storage
 from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
@@ -16,23 +14,21 @@ from llamafit.hardware.measurements import Profile, Winner, apply_measurements, 
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, build_launch, fetch, plan_inputs
 from llamafit.launch.probing import probed_plan
-from llamafit.launch.tuned_flags import Choices, may_tune, winner_key
-from llamafit.measure import comparison, profile
+from llamafit.launch.tuned_flags import NO_MTP, Choices, may_tune, winner_key
+from llamafit.measure import comparison, profile, steadiness
+from llamafit.measure.alternatives import load_mode_flag
 from llamafit.measure.fitting import estimate, learn
 from llamafit.measure.session import TimingSession, Trial
 from llamafit.measure.stopwatch import Timing
-from llamafit.measure.trials import TrialRunner, load_mode_flag
+from llamafit.measure.trials import TrialRunner
 from llamafit.memory.loading import is_mapped
 from llamafit.planner.decisions import solve
 from llamafit.planner.plan import Plan
 from llamafit.turn import Turn
 from llamafit.units import MIB
 
-_CPU_SAMPLE_S = 0.3
-_BUSY_PERCENT = 30
-
-# A smaller model fits in the processors' caches, and its time is mostly the server's overhead.
-_MIN_CALIBRATION_MODEL_BYTES = 256 * MIB
+# A token that reads less finds much of it in the processors' caches, and is mostly overhead.
+_LEAST_READ_BYTES = 512 * MIB
 _SLOWEST_GBPS = 0.1  # slower than one PCIe 1.0 lane, and so than any RAM or link
 
 
@@ -40,6 +36,7 @@ class TunedRow(NamedTuple):
     name: str
     choices: Choices
     context: int
+    slots: int
     measured: Timing | None  # None: it failed, or the time ran out first
     estimated: Timing | None  # for the same turn, before this run's calibration
     runs: int
@@ -85,7 +82,8 @@ def run_tune(
             )
         if job.options.dry_run or not base.fits:
             return planned, None
-        planned.warnings.extend(_warn_if_busy())
+        if busy := steadiness.doubt_about_gpus(base.inputs.machine) or steadiness.doubt_about_cpu():
+            planned.warnings.append(busy)
         observer.started(planned)
         with observer.progress() as advance:
             runner = TrialRunner(job, files, planned, TimingSession(job, base, limit_s, advance))
@@ -117,18 +115,18 @@ def _tune_lock(waiting: Callable[[], None]) -> Iterator[None]:
         yield
 
 
-def _warn_if_busy() -> list[Advice]:
-    percent = psutil.cpu_percent(_CPU_SAMPLE_S)
-    return [Advice(Warn.BUSY_MACHINE, percent=percent)] if percent >= _BUSY_PERCENT else []
-
-
 def _collect_results(runner: TrialRunner, interrupted: bool) -> tuple[PlannedLaunch, Tuning]:
     """Picks the fastest trial, saves the results, and returns its launch with the report's data."""
     trials, session = runner.trials, runner.session
     best = comparison.winner([trial.record for trial in trials])
     winner = next((trial for trial in trials if trial.record is best), None)
-    figures, warnings = _calibrated_figures(runner)
-    saved, problems = _save(runner, winner, figures, interrupted) if winner else (False, [])
+    figures, warnings = list[Measurement](), list[Advice]()
+    saved, problems = False, list[Advice]()
+    if winner and not winner.doubt and not trials[0].doubt:
+        figures, warnings = _calibrated_figures(runner)
+        saved, problems = _save(runner, winner, figures, interrupted)
+    doubts = filter(None, (*(trial.doubt for trial in trials), *session.doubts))
+    warnings += {doubt.kind: doubt for doubt in doubts}.values()
     rows = {trial: _row(runner, trial) for trial in (runner.stock, *trials)}
     return (winner or trials[0]).launch, Tuning(
         turn=session.turn,
@@ -143,18 +141,16 @@ def _collect_results(runner: TrialRunner, interrupted: bool) -> tuple[PlannedLau
 
 
 def _calibrated_figures(runner: TrialRunner) -> tuple[list[Measurement], list[Advice]]:
-    """The machine's calibrated figures, and a warning if they are unusable or rough."""
-    machine, config = runner.base.inputs.machine, runner.base.config
-    if config.paging or config.speculation:
+    """The machine's calibrated figures, or none and a warning if they are unusable."""
+    inputs, config = runner.base.inputs, runner.base.config
+    if config.paging or inputs.settings.drafts:
         return [], [Advice(Warn.PAGING_HIDES_SPEEDS if config.paging else Warn.DRAFT_HIDES_SPEEDS)]
-    figures = learn(machine, runner.observations())
+    if config.layout.read_before[-1] + sum(config.layout.placed_read.values()) < _LEAST_READ_BYTES:
+        return [], [Advice(Warn.MODEL_TOO_SMALL, least_bytes=_LEAST_READ_BYTES)]
+    figures = learn(inputs.machine, runner.observations())
     if any(m.figure.endswith("_gbps") and m.value < _SLOWEST_GBPS for m in figures):
         return [], [Advice(Warn.IMPOSSIBLE_SPEEDS)]
-    if not figures or config.model.size_bytes >= _MIN_CALIBRATION_MODEL_BYTES:
-        return figures, []
-    # A small model gives rough figures, which must not replace earlier measurements.
-    new = [m for m in figures if not machine.measured(m.place, m.figure)]
-    return new, [Advice(Warn.ROUGH_SPEEDS)]
+    return figures, []
 
 
 def _save(
@@ -167,8 +163,8 @@ def _save(
 
     def change(stored: Profile) -> None:
         store_measurements(stored, base.inputs.machine, figures)
-        # An interrupted run that found nothing must not replace an earlier result.
-        if choices or not interrupted:
+        # A run that found nothing replaces an earlier result only if it timed everything well.
+        if choices or not (interrupted or any(trial.doubt for trial in runner.trials)):
             stored.winners[winner_key(runner.job, base)] = entry
 
     return profile.update(change)
@@ -183,13 +179,18 @@ def _flags_to_avoid_slower_plans(
     slower = [
         trial.launch.plan
         for trial in runner.trials
-        if trial.record.is_timed and comparison.gain(trial.record, winner.record) < 0
+        if trial.record.is_timed
+        and not trial.doubt
+        and comparison.gain(trial.record, winner.record) < 0
     ]
     choices: dict[str, str] = {}
     if replanned.config.ubatch in {plan.config.ubatch for plan in slower} - {fastest.config.ubatch}:
         choices["-ub"] = str(fastest.config.ubatch)
     if _is_pinned(replanned) in {_is_pinned(plan) for plan in slower} - {_is_pinned(fastest)}:
         choices |= load_mode_flag(runner.job, _is_pinned(fastest))
+    has_lost_with_mtp = any(plan.config.uses_own_nextn for plan in slower)
+    if replanned.chooses_mtp and has_lost_with_mtp and not fastest.config.speculation:
+        choices |= NO_MTP
     return {flag: value for flag, value in choices.items() if may_tune(runner.job, flag)}
 
 
@@ -208,6 +209,7 @@ def _row(runner: TrialRunner, trial: Trial) -> TunedRow:
         name=trial.name,
         choices=trial.choices,
         context=plan.context,
+        slots=plan.candidate.slots,
         measured=None if failure else trial.median_timing,
         estimated=estimated,
         runs=len(trial.timings),

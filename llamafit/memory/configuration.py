@@ -11,6 +11,7 @@ from llamafit.llamacpp.settings import Settings
 from llamafit.llamacpp.values import Override
 from llamafit.memory.weights import WeightLayout, lay_out
 from llamafit.model.addons import Projector
+from llamafit.model.drafts import DFLASH, DSPARK
 from llamafit.model.shape import Model
 from llamafit.units import round_up
 
@@ -71,6 +72,11 @@ class DraftSettings(NamedTuple):
     overrides: tuple[Override, ...]
     kind: str | None = None  # its --spec-type; None for a standalone model
     follows_output: bool = False  # runs on the output layer's device; `devices` is empty
+
+    @property
+    def drafts_a_block(self) -> bool:
+        """Whether one pass drafts all the tokens of a step."""
+        return self.kind in (DFLASH, DSPARK)
 
 
 class PlacedProjector(NamedTuple):

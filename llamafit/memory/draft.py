@@ -32,7 +32,7 @@ def draft_configuration(main: Configuration) -> Configuration | None:
     cache = main.cache._replace(type_k=type_k, type_v=type_v)
     if draft and main.build.has_draft_context_per_slot:
         cache = cache._replace(context=draft.context or cache.cells, slots=1)
-    drafts_a_block = draft is not None and draft.kind in (drafts.DFLASH, drafts.DSPARK)
+    drafts_a_block = draft is not None and draft.drafts_a_block
     return replace(
         main,
         model=_draft_model(main),

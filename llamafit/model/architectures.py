@@ -124,3 +124,13 @@ DEEPSEEK_DFLASH = _DEEPSEEK_WINDOWS._replace(draft_kind="draft-dflash")
 UNKNOWN = Architecture(
     state="unknown", recurrent="beside", rolls_back=True, index_keys=3, needs_probe=True
 )
+
+# Those whose own NextN blocks the server can run (graph_mtp).
+_WITH_MTP = """
+    bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 glm-dsa glm4moe glm5-next hy_v3 mimo2
+    nemotron_h_moe qwen35 qwen35moe qwen3next qwen4exp step35
+"""
+MTP_ARCHITECTURES = frozenset(_WITH_MTP.split())
+FIRST_MTP_ARCHITECTURES = frozenset(("qwen35", "qwen35moe"))
+# Those whose memory with MTP the gauntlet tests, since the probe does not report all of it.
+TESTED_MTP_ARCHITECTURES = FIRST_MTP_ARCHITECTURES | {"glm4moe", "glm5-next"}

@@ -80,7 +80,8 @@ def likely_companions(model: str) -> list[str]:
 
 
 def _may_be_companion(path: str) -> bool:
-    return bool(re.search("mmproj|mtp|assistant", os.path.basename(path), re.IGNORECASE))
+    words = "mmproj|mtp|assistant|dflash|dspark|eagle3"
+    return bool(re.search(words, os.path.basename(path), re.IGNORECASE))
 
 
 def best_projector(paths: Iterable[str]) -> str | None:

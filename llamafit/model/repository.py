@@ -10,6 +10,7 @@ from llamafit import storage
 from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError, UnreachableError
 from llamafit.model import hub_files
+from llamafit.model.drafts import FILE_PREFIXES
 from llamafit.model.files import Download, File, LocalFile, read_local, read_parts, shard_names
 from llamafit.model.header import Source, TokenizerSpans
 from llamafit.model.hub_files import ChosenFiles, HubModel, HubSettings
@@ -70,6 +71,13 @@ class Repository:
             return hub_files.choose_draft(wanted, kinds, self.sizes)
         except UnreachableError:
             return hub_files.choose_draft(wanted, kinds, self.cached)
+
+    def known_drafts(self, wanted: HubModel) -> list[str]:
+        """The draft file of each kind, as far as the cache tells."""
+        listing = storage.read_cache("listing", self.name)
+        paths = json.loads(listing) if listing else self.cached
+        found = (hub_files.choose_draft(wanted, [kind], paths) for kind in FILE_PREFIXES)
+        return [path for path in found if path]
 
     def all_paths(self, wanted: HubModel) -> tuple[list[str], list[Advice]]:
         """Every GGUF, with a warning if the hub is unreachable and only cached files are listed."""

@@ -91,8 +91,12 @@ class Model:
         return sum(tensor.size_bytes for tensor in self.tensors)
 
     @cached_property
+    def parameters(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.tensors)
+
+    @property
     def bits_per_weight(self) -> float:
-        return 8 * self.size_bytes / max(sum(math.prod(t.shape) for t in self.tensors), 1)
+        return 8 * self.size_bytes / max(self.parameters, 1)
 
     @cached_property
     def attention(self) -> frozenset[Block]:

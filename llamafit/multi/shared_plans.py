@@ -33,7 +33,7 @@ class SharedModel:
 
     @property
     def minimal_plan(self) -> Plan:
-        """The plan with the minimum context and no caches in RAM."""
+        """The plan with the minimum context, no caches in RAM and no MTP unless asked for."""
         return self.minimal_plan_within(self.pools.capacity) or self.plan_alone
 
     def minimal_plan_within(self, limits: PoolSizes) -> Plan | None:
@@ -126,7 +126,8 @@ def plan_model_alone(inputs: PlanInputs, pools: SharedPools) -> SharedModel | No
 
 
 def minimal_inputs(inputs: PlanInputs) -> PlanInputs:
-    return replace(inputs, longest_context=minimum_context(inputs), host_cache_bytes=0)
+    shortest = minimum_context(inputs)
+    return replace(inputs, longest_context=shortest, host_cache_bytes=0, may_choose_mtp=False)
 
 
 def plan_within(inputs: PlanInputs, pools: SharedPools, limits: PoolSizes) -> Plan | None:

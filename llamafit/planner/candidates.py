@@ -41,11 +41,12 @@ def candidate_ranges(inputs: PlanInputs) -> Iterator[CandidateRange]:
     common = Candidate(
         context=0, kv_unified=choices.uses_unified_kv(inputs), flash=choices.uses_flash(inputs)
     )
-    for leaves_room, (type_k, type_v), draft_type, on_host in product(
+    for leaves_room, (type_k, type_v), draft_type, on_host, mtp_tokens in product(
         [True, False] if inputs.machine.devices else [False],
         _cache_types(inputs),
         ["f16", "q8_0"] if choices.can_quantize_draft(inputs) else ["f16"],
         _projector_on_host(inputs),
+        [0, *choices.mtp_token_counts(inputs)],
     ):
         base = common._replace(
             leaves_room=leaves_room,
@@ -53,10 +54,13 @@ def candidate_ranges(inputs: PlanInputs) -> Iterator[CandidateRange]:
             type_v=type_v,
             draft_type=draft_type,
             projector_on_host=on_host,
+            mtp_tokens=mtp_tokens,
         )
         for contexts in _contexts(inputs, base):
             for ubatch in _ubatches(inputs, contexts[0]):
-                yield CandidateRange(base._replace(ubatch=ubatch), contexts, slots)
+                mtp_ubatch = choices.mtp_ubatch(inputs, ubatch) if mtp_tokens else None
+                sized = base._replace(ubatch=ubatch, mtp_ubatch=mtp_ubatch)
+                yield CandidateRange(sized, contexts, slots)
 
 
 def _contexts(inputs: PlanInputs, base: Candidate) -> list[Sequence[int]]:

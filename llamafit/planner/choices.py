@@ -5,6 +5,8 @@ from functools import lru_cache
 
 from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.memory.configuration import CELL_PADDING, CacheSettings
+from llamafit.model import architectures
+from llamafit.model.drafts import MTP, can_run_mtp
 from llamafit.planner.inputs import PlanInputs
 from llamafit.turn import Turn
 from llamafit.units import round_up
@@ -15,6 +17,8 @@ SHORTEST_USER_CONTEXT = 4096  # --users is refused if its conversations would ge
 _TRADED_CONTEXT = 16384  # below this, a short context hurts more than a q8_0 cache
 CONTEXT_STEP = 1024
 ALL_DRAFT_LAYERS = 999  # the word `all` is too new for some builds
+DRAFT_TOKENS = (3, 2)  # the usual best in published runs; more gain on code, and lose on prose
+_LEAST_MTP_PARAMETERS = 3e9  # a smaller model is slower with MTP
 _LARGEST_CONTEXT = 1 << 30
 # ggml-cuda/fattn.cu. For another head size `-fa auto` turns flash attention off.
 _CUDA_HEAD_SIZES = (40, 64, 72, 80, 96, 112, 128, 192, 256, 320, 512, 576)
@@ -32,6 +36,7 @@ def given_context(inputs: PlanInputs) -> int | None:
     return inputs.model.trained_context if settings.ctx_size == 0 else settings.ctx_size
 
 
+@_cached
 def trained_context(inputs: PlanInputs) -> int:
     """The model's trained context, times the number of separate caches."""
     each = inputs.model.trained_context
@@ -134,6 +139,46 @@ def can_quantize_draft(inputs: PlanInputs) -> bool:
         and inputs.build.has("-ctkd")
         and uses_flash(inputs)
         and can_quantize(as_main)
+    )
+
+
+def runs_own_mtp(inputs: PlanInputs) -> bool:
+    """Whether the model has NextN blocks that this build can draft with."""
+    model, build = inputs.model, inputs.build
+    if not can_run_mtp(model) or not build.accepts("--spec-type", MTP):
+        return False
+    if not build.has_mtp_beyond_qwen35:
+        return model.architecture in architectures.FIRST_MTP_ARCHITECTURES
+    is_known = model.architecture in architectures.ARCHITECTURES
+    return model.architecture in architectures.MTP_ARCHITECTURES or not is_known
+
+
+@_cached
+def mtp_token_counts(inputs: PlanInputs) -> tuple[int, ...]:
+    """The values of --spec-draft-n-max with which to try MTP unasked. Empty if it must stay off."""
+    settings, model, machine = inputs.settings, inputs.model, inputs.machine
+    if not inputs.may_choose_mtp or settings.spec_type or settings.has_draft_file:
+        return ()
+    conversations = inputs.users.conversations if inputs.users else settings.parallel or 1
+    if not inputs.generates or conversations > 1 or model.parameters < _LEAST_MTP_PARAMETERS:
+        return ()
+    if not runs_own_mtp(inputs) or model.architecture not in architectures.TESTED_MTP_ARCHITECTURES:
+        return ()
+    if not machine.devices or not all(device.gains_from_mtp for device in machine.devices):
+        return ()
+    if inputs.build.drafts_lose_logprobs:
+        return ()
+    if settings.draft_max is None:
+        return DRAFT_TOKENS
+    return (settings.draft_max,) if settings.draft_max else ()
+
+
+def mtp_ubatch(inputs: PlanInputs, ubatch: int) -> int | None:
+    """The value of --spec-draft-n-ubatch to add. One block gains little from a large one."""
+    build, usual = inputs.build, inputs.build.default_ubatch
+    is_open = inputs.settings.ubatch_size_draft is None
+    return (
+        usual if is_open and ubatch > usual and "--spec-draft-n-ubatch" in build.arities else None
     )
 
 

@@ -16,6 +16,7 @@ from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.memory.account import MemoryAccount
 from llamafit.memory.draft import draft_devices
 from llamafit.memory.loading import is_mapped, may_pin_weights, may_repack, metal_needs_copy
+from llamafit.model.drafts import MTP
 from llamafit.planner import choices
 from llamafit.planner.inputs import PlanInputs, draft_kinds, projector_place
 from llamafit.planner.pipeline import can_pipeline
@@ -36,7 +37,7 @@ def add_decisions(plan: Plan) -> Plan:
     found = [*_cache(plan), *_batch(plan), *_flash(plan), *_threads(plan), *_ram(plan)]
     if plan.inputs.machine.listed:  # a build that lists no GPU may not know the flags for one
         found = [*_placement(plan), *found, *_addon_places(plan)]
-    found += _addon_sizes(plan)
+    found += [*_addon_sizes(plan), *_mtp(plan)]
     return replace(plan, decisions=tuple(found))
 
 
@@ -278,3 +279,14 @@ def _addon_sizes(plan: Plan) -> Iterator[Decision]:
     if plan.config.draft and draft_type != "f16":
         yield _by_score(plan, Settings.cache_type_k_draft, draft_type, "f16")
         yield decide(Settings.cache_type_v_draft, draft_type, Reason.REQUIRED)
+
+
+def _mtp(plan: Plan) -> Iterator[Decision]:
+    inputs, tokens = plan.inputs, plan.candidate.mtp_tokens
+    if not tokens:
+        return
+    yield _by_score(plan, Settings.spec_type, (MTP,), ("none",))
+    if inputs.settings.draft_max is None and tokens != inputs.build.default_draft_tokens:
+        yield decide(Settings.draft_max, tokens, Reason.BEST)
+    if ubatch := plan.candidate.mtp_ubatch:
+        yield decide(Settings.ubatch_size_draft, ubatch, Reason.BEST)

@@ -48,6 +48,8 @@ def variants_for(inputs: PlanInputs, candidate: Candidate) -> list[Variant]:
     """The variants that fit the devices, the fastest first."""
     evaluation, variants = evaluation_of(inputs, candidate), []
     for placement in placements(evaluation):
+        if candidate.mtp_tokens and not placement.first < inputs.model.layer_count - 1:
+            continue  # its NextN block is not on a GPU
         for loading in _loadings(evaluation, placement):
             seconds = scored_speed(inputs, loading, placement).turn_seconds
             seconds *= prod(loading_prices(loading).values())
@@ -170,23 +172,22 @@ def complete(evaluation: Evaluation, placement: Placement) -> Plan:
 
 def timer_for(inputs: PlanInputs, candidate: Candidate) -> TurnTimer:
     """The turn is the same at any context, so many candidates share a timer."""
-    return _timer(
-        inputs, candidate.type_k, candidate.type_v, candidate.ubatch, candidate.pinned_weights
+    timed = Candidate(
+        context=choices.given_context(inputs) or choices.trained_context(inputs),
+        type_k=candidate.type_k,
+        type_v=candidate.type_v,
+        slots=choices.slot_counts(inputs)[-1],
+        kv_unified=choices.uses_unified_kv(inputs),
+        ubatch=candidate.ubatch,
+        flash=choices.uses_flash(inputs),
+        mtp_tokens=candidate.mtp_tokens,
+        pinned_weights=candidate.pinned_weights,
     )
+    return _timer(inputs, timed)
 
 
 @lru_cache(maxsize=256)
-def _timer(inputs: PlanInputs, type_k: str, type_v: str, ubatch: int, pinned: bool) -> TurnTimer:
-    candidate = Candidate(
-        context=choices.given_context(inputs) or choices.trained_context(inputs),
-        type_k=type_k,
-        type_v=type_v,
-        slots=choices.slot_counts(inputs)[-1],
-        kv_unified=choices.uses_unified_kv(inputs),
-        ubatch=ubatch,
-        flash=choices.uses_flash(inputs),
-        pinned_weights=pinned,
-    )
+def _timer(inputs: PlanInputs, candidate: Candidate) -> TurnTimer:
     return TurnTimer(resolve(inputs, candidate), choices.scored_turn(inputs))
 
 

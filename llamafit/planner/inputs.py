@@ -47,6 +47,7 @@ class PlanInputs:
     longest_context: int | None = None  # of an automatic context
     host_cache_bytes: int | None = None  # for the checkpoints and the prompt cache together
     may_move_weights: bool = True  # False: no more weights go to RAM than the user put there
+    may_choose_mtp: bool = True
 
     @property
     def generates(self) -> bool:
@@ -77,6 +78,8 @@ class Candidate(NamedTuple):
     flash: bool = True
     projector_on_host: bool = False
     draft_type: str = "f16"  # of the draft's cache, where the user gave none
+    mtp_tokens: int = 0  # drafted at a time, if llamafit turns on MTP that nobody asked for
+    mtp_ubatch: int | None = None  # None: the user's, or else that of the model
     # No weight is moved to RAM, and each card keeps room for another process to open it.
     leaves_room: bool = False
     # How the weights in RAM are loaded. `evaluate` chooses this once the layers are placed.
@@ -90,6 +93,9 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
     if inputs.projector:
         place = HOST if candidate.projector_on_host else projector_place(inputs)
         projector = PlacedProjector(inputs.projector, place)
+    if candidate.mtp_tokens:
+        mtp: Changes = {Settings.spec_type: (drafts.MTP,), Settings.draft_max: candidate.mtp_tokens}
+        inputs = inputs.change_settings(mtp)
     if candidate.pinned_weights:
         settings = settings.changed({Settings.load_mode: "none"})
     if settings.split_mode == "tensor":  # its one joint device takes no work from RAM
@@ -196,7 +202,7 @@ def _speculation(inputs: PlanInputs, candidate: Candidate) -> Speculation | None
         loads_nextn=drafts.MTP in kinds,
         type_k=settings.cache_type_k_draft or candidate.draft_type,
         type_v=settings.cache_type_v_draft or candidate.draft_type,
-        ubatch=settings.ubatch_size_draft,
+        ubatch=candidate.mtp_ubatch or settings.ubatch_size_draft,
         backend_sampling=settings.backend_sampling_draft,
         ngram_tokens=_ngram_tokens(inputs),
     )

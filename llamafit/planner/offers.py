@@ -1,24 +1,27 @@
 """Changes that would make a plan faster, but that llamafit does not make unasked.
 
-Each may fail on a build, or change which tokens are sampled, or undoes something the user chose.
+Each may fail on a build, or gains on some machines only, or undoes something the user chose.
 """
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from math import inf
 from typing import Any, NamedTuple
 
 from llamafit.advice import Advice, Offer
-from llamafit.llamacpp.settings import AnySetting, Settings
-from llamafit.model.drafts import MTP, can_run_mtp
+from llamafit.llamacpp.settings import AnySetting, Changes, Settings
+from llamafit.model.drafts import MTP, kind_of
 from llamafit.model.shape import Model
-from llamafit.planner.inputs import PlanInputs
+from llamafit.planner import choices
 from llamafit.planner.plan import Plan
 from llamafit.planner.score import score
 from llamafit.planner.search import best_plan
 from llamafit.speed.timer import TurnTimer
+from llamafit.units import MIB
 
-_LEAST_GAIN = 1.1  # for a change that may fail or sample other tokens
-_MTP_TOKENS = 3  # the best of the published runs, and the default of the builds that have MTP
+_LEAST_GAIN = 1.1  # in a turn, or in its reply
+_LEAST_DRAFT_GAIN = 1.05  # code gains more than the estimate says
 # -sm tensor refuses many architectures, and only after reading the file. These are known to work.
 _TENSOR_SPLIT_ARCHITECTURES = (
     *("llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe"),
@@ -30,56 +33,132 @@ _DRAFT_SETTINGS = (
     Settings.spec_type,
     Settings.draft_max,
     Settings.ctx_size_draft,
+    Settings.ubatch_size_draft,
 )
+_CACHE_STEP_MIB = 256
+_LEAST_CACHED_SHARE = 0.1  # of the experts; smaller caches lost in published runs
+# --moe-cache-cpu-share for a cache of up to this share of the experts, after upstream's tuner.
+_CPU_SHARES = {0.25: 0.95, 0.45: 0.8, 1.0: 0.5}
 
 
-class MtpFile(NamedTuple):
-    """A file with the model's NextN blocks, which the user did not name."""
+class DraftFile(NamedTuple):
+    """A draft for the plan's model, which the user did not name."""
 
-    path: str
     model: Model
+    path: str | None  # None: it is not downloaded
+    in_repository: bool = False  # of -hf, where --spec-type alone selects it
 
 
-def offers(plan: Plan, mtp_file: MtpFile | None = None) -> list[Advice]:
+class _Change(NamedTuple):
+    kind: Offer
+    settings: Changes
+    draft: DraftFile | None = None
+
+
+def offers(plan: Plan, drafts: Sequence[DraftFile] = ()) -> list[Advice]:
     """The offers that apply, the largest gain first."""
-    if not plan.fits or not plan.config.generates:
-        return []
-    found = []
-    for kind, changes in _changes(plan, mtp_file):
-        inputs = plan.inputs.change_settings(changes)
-        if mtp_file and changes.get(Settings.model_draft):
-            inputs = replace(inputs, draft=mtp_file.model)
-        if other := best_plan(inputs):
-            gain = plan.speed.turn_seconds / other.speed.turn_seconds
-            if _is_worth_offering(kind, plan, other, gain):
-                found.append(Advice(kind, changes=changes, plan=other, gain=gain))
+    found = [offer for offer in possible_offers(plan, drafts) if is_worth_offering(plan, offer)]
     return sorted(found, key=lambda offer: -offer.facts["gain"])
 
 
-def could_draft(inputs: PlanInputs) -> bool:
-    """Whether the build has MTP, and no drafting other than by n-grams is on."""
-    settings = inputs.settings
-    is_drafting = settings.has_draft_file or any(
-        kind.startswith("draft-") for kind in settings.spec_type
+def possible_offers(plan: Plan, drafts: Sequence[DraftFile] = ()) -> Iterator[Advice]:
+    """Each change that applies and fits, whether or not it is estimated to gain."""
+    if not plan.fits or not plan.config.generates:
+        return
+    drafting = [_with_draft_settings(plan, change) for change in _drafting_changes(plan, drafts)]
+    changes = [*drafting, *_tensor_split_changes(plan, drafting), *_expert_cache_changes(plan)]
+    if plan.inputs.settings.drafts and not plan.fully_offloaded:
+        changes.append(_Change(Offer.NO_DRAFT, dict.fromkeys(_DRAFT_SETTINGS)))
+    for change in changes:
+        if other := _plan_with(plan, change):
+            gain = plan.speed.turn_seconds / other.speed.turn_seconds
+            yield Advice(
+                change.kind, changes=change.settings, plan=other, gain=gain, draft=change.draft
+            )
+
+
+def _plan_with(plan: Plan, change: _Change) -> Plan | None:
+    inputs = plan.inputs.change_settings(change.settings)
+    return best_plan(replace(inputs, draft=change.draft.model) if change.draft else inputs)
+
+
+def _best_of(plan: Plan, changes: Sequence[_Change]) -> _Change:
+    def total(change: _Change) -> float:
+        other = _plan_with(plan, change)
+        return score(other).total if other else inf
+
+    return min(changes, key=total)
+
+
+def is_worth_offering(plan: Plan, offer: Advice) -> bool:
+    other: Plan = offer.facts["plan"]
+    gain: float = offer.facts["gain"]
+    if score(other).total >= score(plan).total or gain <= 1:
+        return False
+    if other.paged_bytes > plan.paged_bytes:
+        return False
+    is_draft = offer.kind in (Offer.MTP, Offer.DRAFT_FILE)
+    if is_draft and any(device.loses_with_drafts for device in other.placement.devices):
+        return False
+    reply_gain = other.speed.generation_tps / plan.speed.generation_tps
+    if offer.kind is Offer.NO_DRAFT:
+        return reply_gain > 1 and other.ram_weight_bytes < plan.ram_weight_bytes
+    return max(gain, reply_gain) >= (_LEAST_DRAFT_GAIN if is_draft else _LEAST_GAIN)
+
+
+def could_draft(plan: Plan) -> bool:
+    """Whether drafting is off, other than by n-grams, and is neither declined nor useless."""
+    settings, speculation = plan.inputs.settings, plan.config.speculation
+    if plan.config.draft or (speculation and speculation.uses_own_nextn):
+        return False
+    # The gain is gone at two to four requests at once.
+    return settings.spec_type != ("none",) and plan.turn.users == 1
+
+
+def _drafting_changes(plan: Plan, drafts: Sequence[DraftFile]) -> Iterator[_Change]:
+    if not could_draft(plan):
+        return
+    inputs = plan.inputs
+    given = tuple(kind for kind in inputs.settings.spec_type if kind != "none")
+    by_kind = {kind_of(draft.model): draft for draft in reversed(drafts)}
+    if choices.runs_own_mtp(inputs):
+        by_kind.pop(MTP, None)
+        yield _Change(Offer.MTP, {Settings.spec_type: (*given, MTP)})
+    for kind, draft in by_kind.items():
+        if kind and inputs.build.accepts("--spec-type", kind):
+            changes: dict[AnySetting, Any] = {Settings.spec_type: (*given, kind)}
+            if not draft.in_repository:
+                changes[Settings.model_draft] = draft.path
+            yield _Change(Offer.MTP if kind == MTP else Offer.DRAFT_FILE, changes, draft)
+
+
+def _with_draft_settings(plan: Plan, change: _Change) -> _Change:
+    """The change with the best --spec-draft-n-max, and a micro-batch that spares VRAM."""
+    inputs = plan.inputs
+    settings = dict(change.settings)
+    if not change.draft and (ubatch := choices.mtp_ubatch(inputs, plan.candidate.ubatch)):
+        settings[Settings.ubatch_size_draft] = ubatch
+    if inputs.settings.draft_max is not None:
+        return change._replace(settings=settings)
+    lengths = (
+        {} if tokens == inputs.build.default_draft_tokens else {Settings.draft_max: tokens}
+        for tokens in choices.DRAFT_TOKENS
     )
-    return not is_drafting and inputs.build.accepts("--spec-type", MTP)
+    return _best_of(plan, [change._replace(settings=settings | length) for length in lengths])
 
 
-def _changes(plan: Plan, mtp_file: MtpFile | None) -> Iterator[tuple[Offer, dict[AnySetting, Any]]]:
-    inputs, settings = plan.inputs, plan.inputs.settings
-    has_own_blocks = can_run_mtp(inputs.model) and not inputs.model.traits.skips_unused_nextn
-    if could_draft(inputs) and (has_own_blocks or mtp_file):
-        kinds = (*(kind for kind in settings.spec_type if kind != "none"), MTP)
-        changes: dict[AnySetting, Any] = {Settings.spec_type: kinds}
-        if mtp_file and not has_own_blocks:
-            changes[Settings.model_draft] = mtp_file.path
-        if settings.draft_max is None and inputs.build.default_draft_tokens != _MTP_TOKENS:
-            changes[Settings.draft_max] = _MTP_TOKENS
-        yield Offer.MTP, changes
-    if _could_split_tensors(plan):
-        yield Offer.TENSOR_SPLIT, {Settings.split_mode: "tensor"}
-    if plan.config.speculation and not plan.fully_offloaded:
-        yield Offer.NO_DRAFT, dict.fromkeys(_DRAFT_SETTINGS)
+def _tensor_split_changes(plan: Plan, drafting: Sequence[_Change]) -> Iterator[_Change]:
+    if not _could_split_tensors(plan):
+        return
+    split: Changes = {Settings.split_mode: "tensor"}
+    if plan.chooses_mtp:
+        mtp = {d.setting: d.value for d in plan.decisions if d.setting in _DRAFT_SETTINGS}
+        yield _Change(Offer.TENSOR_SPLIT, {**split, **mtp})
+        return
+    yield _Change(Offer.TENSOR_SPLIT, split)
+    for change in drafting:
+        if change.kind is Offer.MTP:
+            yield _Change(Offer.TENSOR_SPLIT_AND_MTP, {**split, **change.settings}, change.draft)
 
 
 def _could_split_tensors(plan: Plan) -> bool:
@@ -101,9 +180,58 @@ def _could_split_tensors(plan: Plan) -> bool:
     return timer.estimate(plan.placement).turn_seconds < plan.speed.turn_seconds
 
 
-def _is_worth_offering(kind: Offer, plan: Plan, other: Plan, gain: float) -> bool:
-    if score(other).total >= score(plan).total:
+def _expert_cache_changes(plan: Plan) -> Iterator[_Change]:
+    """All experts in RAM, and the VRAM that they leave as their cache."""
+    if not _could_cache_experts(plan):
+        return
+    layout = plan.config.layout
+    expert_mib = (layout.placed_expert_bytes + sum(t.size_bytes for t in layout.experts)) // MIB
+    ubatch, found = plan.candidate.ubatch, []
+    may_halve = not plan.inputs.settings.ubatch_size and ubatch > choices.usual_ubatch(plan.inputs)
+    for size in (ubatch, ubatch // 2) if may_halve else (ubatch,):  # the two compete for VRAM
+        mib = _largest_expert_cache_mib(plan, size, expert_mib)
+        if mib < expert_mib * _LEAST_CACHED_SHARE:
+            continue
+        changes = _all_experts_in_ram(plan) | {Settings.moe_cache_mib: mib}
+        if not plan.inputs.settings.moe_cache_cpu_share:
+            shares = (share for most, share in _CPU_SHARES.items() if mib <= most * expert_mib)
+            changes[Settings.moe_cache_cpu_share] = next(shares)
+        found.append(_Change(Offer.EXPERT_CACHE, changes))
+    if found:
+        yield _best_of(plan, found)
+
+
+def _could_cache_experts(plan: Plan) -> bool:
+    """The cache's gains came with the CPU's share, so earlier builds get no offer."""
+    inputs, settings = plan.inputs, plan.inputs.settings
+    if "--moe-cache-cpu-share" not in inputs.build.arities or settings.moe_cache_mib:
         return False
-    if kind is Offer.NO_DRAFT:
-        return gain > 1 and other.ram_weight_bytes < plan.ram_weight_bytes
-    return gain >= _LEAST_GAIN
+    if settings.split_mode == "tensor" or inputs.machine.has_unified_memory or plan.config.paging:
+        return False
+    return bool(plan.placement.devices and plan.ram_weight_bytes and inputs.model.experts)
+
+
+def _all_experts_in_ram(plan: Plan) -> dict[AnySetting, Any]:
+    return {Settings.cpu_moe: Settings.cpu_moe.on} if plan.config.layout.experts else {}
+
+
+def _largest_expert_cache_mib(plan: Plan, ubatch: int, expert_mib: int) -> int:
+    """The cache that fits beside the plan's context and slots, less a step to spare."""
+    candidate = plan.candidate
+    same: Changes = {
+        **_all_experts_in_ram(plan),
+        Settings.ctx_size: candidate.context,
+        Settings.cache_type_k: candidate.type_k,
+        Settings.cache_type_v: candidate.type_v,
+        Settings.parallel: candidate.slots,
+        Settings.kv_unified: candidate.kv_unified,
+        Settings.ubatch_size: ubatch,
+        **{d.setting: d.value for d in plan.decisions if d.setting in _DRAFT_SETTINGS},
+    }
+    on_gpus = replace(plan.inputs, may_move_weights=False, may_choose_mtp=False)
+
+    def is_too_large(mib: int) -> bool:
+        return not best_plan(on_gpus.change_settings({**same, Settings.moe_cache_mib: mib}))
+
+    sizes = range(_CACHE_STEP_MIB, expert_mib, _CACHE_STEP_MIB)
+    return (bisect_left(sizes, True, key=is_too_large) - 1) * _CACHE_STEP_MIB

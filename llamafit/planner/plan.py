@@ -227,6 +227,11 @@ class Plan:
         }
 
     @property
+    def chooses_mtp(self) -> bool:
+        """Whether MTP is on although neither the user nor `tune` asked for it."""
+        return self.config.uses_own_nextn and not self.inputs.settings.drafts
+
+    @property
     def passes_vulkan_limit(self) -> bool:
         """Whether attention has a tensor so large that Vulkan leaves it to the CPU."""
         return attention_falls_to_cpu(self.config)

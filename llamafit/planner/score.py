@@ -33,6 +33,8 @@ Q8_CACHE_FOR_CONTEXT = 1.02
 SHORT_F16_CONTEXT = 1.20
 # A draft's cache changes no answer, so it is quantized first.
 Q8_DRAFT_CACHE = 1.01
+# MTP that nobody asked for. Prose gains less than the estimate says, and greedy text changes.
+MTP = 1.15
 # The server's default -ub is the best tested, so a small gain in an estimate is not enough.
 OTHER_UBATCH = 1.03
 # A smaller one with an automatic context, which its freed buffers would otherwise buy.
@@ -94,6 +96,7 @@ def candidate_prices(inputs: PlanInputs, candidate: Candidate) -> dict[str, floa
         "context": _context_price(inputs, candidate) if is_automatic else 1,
         "cache type": _cache_type_price(inputs, candidate, is_automatic),
         "draft's cache type": 1 if candidate.draft_type == "f16" else Q8_DRAFT_CACHE,
+        "MTP": MTP if candidate.mtp_tokens else 1,
         "slots": _slots_price(inputs, candidate),
         "micro-batch": _ubatch_price(inputs, candidate, is_automatic),
         "projector": PROJECTOR_ON_CPU if candidate.projector_on_host else 1,

@@ -116,7 +116,7 @@ def log_ranking(inputs: PlanInputs) -> None:
     for plan in ranked_plans(inputs):
         its, chosen = score(plan), plan.candidate
         log.debug(
-            "score %.2f = (%.2f s + %.2f s read again)%s: %s, -ctk %s -np %d -ub %d",
+            "score %.2f = (%.2f s + %.2f s read again)%s: %s, -ctk %s -np %d -ub %d%s",
             its.total,
             its.turn_seconds,
             its.reread_seconds,
@@ -125,4 +125,5 @@ def log_ranking(inputs: PlanInputs) -> None:
             chosen.type_k,
             chosen.slots,
             chosen.ubatch,
+            f" --spec-draft-n-max {chosen.mtp_tokens}" if chosen.mtp_tokens else "",
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from llamafit.advice import Advice, Warn
+from llamafit.advice import Advice, Reason, Warn
 from llamafit.hardware.machine import place_name
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import is_quantized
@@ -18,7 +18,7 @@ _SHORT_CONTEXT = 4096
 
 def warnings(plan: Plan) -> list[Advice]:
     found = [*plan.inputs.machine.warnings, *plan.warnings]
-    for check in (_memory, _kv_cache, _batch, _threads, _weights_in_ram, _ram_caches):
+    for check in (_memory, _kv_cache, _batch, _drafting, _threads, _weights_in_ram, _ram_caches):
         found += check(plan)
     return [*found, *plan.hints] if plan.fits else found  # a refusal shows the hints itself
 
@@ -67,6 +67,16 @@ def _batch(plan: Plan) -> Iterator[Advice]:
     announced = announced_context(plan.inputs, plan.context)
     if needs_whole_input(plan.inputs) and plan.config.ubatch < announced:
         yield Advice(Warn.INPUT_ABOVE_UBATCH, announced=announced, ubatch=plan.config.ubatch)
+
+
+def _drafting(plan: Plan) -> Iterator[Advice]:
+    """Only for drafting that `tune` turned on. The user may not know of that."""
+    is_tuned = any(
+        decision.setting is Settings.spec_type and decision.reason.kind is Reason.TUNED
+        for decision in plan.decisions
+    )
+    if is_tuned and plan.config.speculation and plan.inputs.build.drafts_lose_logprobs:
+        yield Advice(Warn.DRAFT_LOSES_LOGPROBS)
 
 
 def _threads(plan: Plan) -> Iterator[Advice]:

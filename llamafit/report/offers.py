@@ -7,7 +7,7 @@ from llamafit.launch.alternatives import AdvisedCommand
 from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.planner.plan import Plan, where
 from llamafit.report.page import BAD, Page
-from llamafit.report.warnings import shortfall
+from llamafit.report.warnings import LOST_LOGPROBS, shortfall
 from llamafit.report.words import cache_type, speed_change
 from llamafit.text import plural
 from llamafit.units import MIB, format_size
@@ -36,7 +36,10 @@ SUGGESTIONS = {
 }
 OFFERS = {
     Offer.MTP: "Let the model draft its own tokens (MTP)",
+    Offer.DRAFT_FILE: "Use the draft file that was made for this model",
     Offer.TENSOR_SPLIT: "Let the cards work on each layer together, which is still experimental",
+    Offer.TENSOR_SPLIT_AND_MTP: "Use both -sm tensor, which is still experimental, and MTP",
+    Offer.EXPERT_CACHE: "Keep all experts in RAM, and cache the most used ones on the GPU",
     Offer.NO_DRAFT: "Do without the draft, which pushes the model off the GPU",
 }
 
@@ -69,7 +72,17 @@ def offer_text(plan: Plan, offer: Advice) -> str:
     effects = differences(plan, offer.facts["plan"])
     details = f" ({', '.join(effects)})" if effects else ""
     gain = speed_change(offer.facts["gain"])
-    return f"{OFFERS[Offer(offer.kind)]}. A turn would be about {gain}{details}"
+    sentences = [OFFERS[Offer(offer.kind)], *_costs(plan, offer)]
+    return f"{'. '.join(sentences)}. A turn would be about {gain}{details}"
+
+
+def _costs(plan: Plan, offer: Advice) -> Iterator[str]:
+    draft, other = offer.facts["draft"], offer.facts["plan"]
+    if draft and not draft.path:
+        yield f"That downloads {format_size(draft.model.size_bytes)}"
+    starts_drafting = other.config.speculation and not plan.config.speculation
+    if starts_drafting and plan.inputs.build.drafts_lose_logprobs:
+        yield LOST_LOGPROBS
 
 
 def suggestion_text(suggestion: Advice) -> str:
@@ -95,6 +108,8 @@ def _settings(plan: Plan, other: Plan) -> Iterator[tuple[AnySetting, str]]:
         yield Settings.cache_type_k, f"the cache in {cache_type(other)}"
     if theirs.slots != ours.slots:
         yield Settings.parallel, plural(theirs.slots, "slot")
+    if other.chooses_mtp != plan.chooses_mtp and not other.inputs.settings.drafts:
+        yield Settings.spec_type, "MTP" if other.chooses_mtp else "no MTP"
     if theirs.ubatch != ours.ubatch:
         yield Settings.ubatch_size, f"a micro-batch of {theirs.ubatch}"
     if theirs.projector_on_host != ours.projector_on_host:

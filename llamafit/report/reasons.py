@@ -305,6 +305,11 @@ def _draft_cache_type_tradeoff(plan: Plan, decision: Decision, rejected: Any) ->
     return f"{decision.value} cache for the draft, which changes no answer. {instead}"
 
 
+def _mtp_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
+    instead = _compare(plan, decision, "--spec-type none")
+    return f"MTP is on: the model drafts its own tokens. {instead}"
+
+
 def _flash_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
     return "No flash attention: it does not work for this model here."
 
@@ -359,6 +364,8 @@ _REASONS: dict[AnySetting, str | Callable[[Plan, Decision], str]] = {
     Settings.mmproj_offload: "The plan uses no GPU.",
     Settings.lazy_mode: _lazy_table,
     Settings.spec_type: "The kind of draft that the file's header describes.",
+    Settings.draft_max: "The number of drafted tokens that gives the best score here.",
+    Settings.ubatch_size_draft: "MTP runs one block, which needs no large micro-batch.",
     Settings.devices_draft: _draft_device,
     Settings.gpu_layers_draft: _draft_layers,
 }
@@ -366,6 +373,7 @@ _REASONS: dict[AnySetting, str | Callable[[Plan, Decision], str]] = {
 
 # In the order in which the table lists them.
 _TRADEOFFS: dict[AnySetting, Callable[[Plan, Decision, Any], str]] = {
+    Settings.spec_type: _mtp_tradeoff,
     Settings.ctx_size: _context_tradeoff,
     Settings.cache_type_k: _cache_type_tradeoff,
     Settings.override_tensor: _overrides_tradeoff,

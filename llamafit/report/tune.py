@@ -6,6 +6,7 @@ from llamafit.measure.tune import TunedRow, Tuning
 from llamafit.report.as_json import JsonObject
 from llamafit.report.machine import show_measurements
 from llamafit.report.page import BAD, GOOD, QUIET, Cell, Page, styled, titles
+from llamafit.text import plural
 from llamafit.turn import Turn
 
 _WORTH_SAYING = 1.05  # a smaller ratio to stock llama-server is within the noise of one start
@@ -20,6 +21,8 @@ def show_tuning(page: Page, tuning: Tuning) -> None:
     for row in tuning.rows:
         if row.context != tuning.rows[0].context:
             page.prose(f"{row.name} leaves a context of {row.context:,} tokens.")
+        if row.slots != tuning.rows[0].slots:
+            page.prose(f"{row.name} leaves {plural(row.slots, 'slot')}.")
         if row.failure:
             page.prose(row.failure, label=styled(f"{row.name}: ", BAD))
     if tuning.learnt:
@@ -75,7 +78,9 @@ def _conclusion(tuning: Tuning) -> str:
     if winner is own:
         return "Nothing that was timed is clearly faster than llamafit's plan, so it stays."
     ratio = own.measured.seconds_of(tuning.turn) / winner.measured.seconds_of(tuning.turn)
-    kept = " It is kept for this model, build and hardware." if tuning.saved else ""
+    kept = (
+        " It is kept for this model, build and hardware." if tuning.saved else " It is not saved."
+    )
     return f"{winner.name} makes the turn {ratio:.2f} times as fast.{kept}"
 
 

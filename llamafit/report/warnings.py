@@ -9,6 +9,8 @@ from llamafit.report.words import cache_type
 from llamafit.text import plural
 from llamafit.units import GIB, format_size, round_up
 
+LOST_LOGPROBS = "With a draft, this build reports false logprobs; builds from 11776 do not"
+
 
 def warning_text(warning: Advice) -> str:
     sentence = SENTENCES[Warn(warning.kind)]
@@ -187,6 +189,7 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
         "Raise it with `ulimit -l`, systemd's LimitMEMLOCK or Docker's --ulimit memlock=-1."
     ),
     Warn.CACHE_RAM_TOO_LARGE: _cache_ram_too_large,
+    Warn.DRAFT_LOSES_LOGPROBS: f"{LOST_LOGPROBS}. If you need them, give --spec-type none.",
     Warn.TOO_MANY_CHECKPOINTS: (
         "--ctx-checkpoints {count} could take {size_bytes}, so the server may run out of RAM in "
         "long conversations. The plan counts on {planned}: to be safe, leave the flag out."
@@ -261,8 +264,13 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
     # `check` and `tune`
     Warn.REQUEST_REFUSED: "{stage} got HTTP {status}: {reply:.160}",
     Warn.BUSY_MACHINE: (
-        "Other programs are using {percent:.0f}% of the CPU, so what is measured will be too "
-        "slow. Tune again when the machine is idle."
+        "Other programs are using {percent:.0f}% of {name}. What is timed meanwhile is not saved. "
+        "Tune again when the machine is idle."
+    ),
+    Warn.SINGLE_RUN: "What was timed only once is not saved. Give it more --minutes.",
+    Warn.UNSTEADY_RUNS: (
+        "Runs of the same turn were over {percent:.0f}% apart, so their times are not saved. "
+        "Tune again when the machine is idle and cool."
     ),
     Warn.PAGING_HIDES_SPEEDS: (
         "The machine's speeds cannot be measured with a plan that reads experts from disk."
@@ -272,8 +280,9 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
         "No hardware is as slow as these times, so its speeds are not saved. "
         "Tune again when the machine is idle."
     ),
-    Warn.ROUGH_SPEEDS: (
-        "So small a model gives only rough figures. Tune a larger one to replace them."
+    Warn.MODEL_TOO_SMALL: (
+        "So small a model says little about the machine's speeds, so those are not saved. "
+        "Tune one of which a token reads {least_bytes} or more."
     ),
     Warn.TUNED_FLAGS_DO_NOT_FIT: (
         "`llamafit tune` chose {flags}, for which this plan has no room. It is left out."

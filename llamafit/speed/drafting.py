@@ -6,12 +6,13 @@ from llamafit.hardware.machine import Device
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.draft import draft_devices
 from llamafit.memory.placement import Placement
+from llamafit.model.drafts import EAGLE
 from llamafit.speed.constants import Constants
 from llamafit.speed.pass_times import PassTimes
 from llamafit.speed.passes import Pass
 from llamafit.speed.workload import Parts, Workload, workload_of
 
-# Assumed: a small model of the same family, on ordinary text. Code does better, and prose worse.
+# Assumed: EAGLE, or a small model of the same family. Code does better, and prose worse.
 _SEPARATE_ACCEPTANCE = 0.7
 # More are timed as this many: they gain and lose little, and older builds stop when unsure.
 _MAX_DRAFTED = 4
@@ -36,9 +37,11 @@ class Drafting:
 
     def step_seconds(self, main: PassTimes, placement: Placement) -> float:
         users = main.batch.sequences
-        one_token = main.batch._replace(tokens=users, outputs=users)
-        bookkeeping = users * main.conditions.constants.draft_token_seconds
-        return self.tokens * (self._pass_seconds(main, one_token, placement) + bookkeeping)
+        passes = 1 if self.config.draft and self.config.draft.drafts_a_block else self.tokens
+        tokens = users * self.tokens / passes
+        batch = main.batch._replace(tokens=tokens, outputs=tokens)
+        bookkeeping = users * self.tokens * main.conditions.constants.draft_token_seconds
+        return passes * self._pass_seconds(main, batch, placement) + bookkeeping
 
     def _pass_seconds(self, main: PassTimes, batch: Pass, placement: Placement) -> float:
         pass_times = PassTimes(self.work, batch, main.conditions)
@@ -75,12 +78,12 @@ def drafting_of(config: Configuration, constants: Constants) -> Drafting | None:
     has_nextn = any(block.nextn for block in drafter.blocks)
     if not config.draft and not (speculation.uses_own_nextn and has_nextn):
         return None
-    # MTP, EAGLE and similar heads are trained on the main model, so more tokens are accepted.
-    is_head = speculation.rolls_back_state
+    is_head = speculation.rolls_back_state  # MTP, DFlash and the like, trained on the main model
+    is_accurate = is_head and not (config.draft and config.draft.kind == EAGLE)
     return Drafting(
         config,
         work=workload_of(drafter, constants, nextn=is_head and has_nextn),
         tokens=min(speculation.tokens, _MAX_DRAFTED),
-        acceptance=constants.mtp_acceptance if is_head else _SEPARATE_ACCEPTANCE,
+        acceptance=constants.mtp_acceptance if is_accurate else _SEPARATE_ACCEPTANCE,
         reads_activations=is_head,
     )

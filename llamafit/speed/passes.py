@@ -86,8 +86,13 @@ def _dense_seconds(matrices: Matrices, tokens: float, processor: Processor) -> f
     further = (
         _multiply_seconds(matrices, processor) + matrices.activations * processor.activation_seconds
     )
+    return first + _further_seconds(tokens, first, further, processor)
+
+
+def _further_seconds(tokens: float, first: float, further: float, processor: Processor) -> float:
+    """The time of all tokens but the first. A few repeat part of its work, and gain no tiles."""
     one_by_one = (min(tokens, _VECTOR_TOKENS) - 1) * first * processor.small_batch_share
-    return first + max((tokens - 1) * further, one_by_one)
+    return max((tokens - 1) * further, one_by_one)
 
 
 def _expert_seconds(work: Workload, tokens: float, processor: Processor) -> float:
@@ -134,7 +139,8 @@ def _attention_seconds(
     further = _read_seconds(
         size_bytes / processor.attention_tile_tokens, flops, rates.batch_flops, processor
     )
-    seconds = batch.sequences * first + (batch.tokens - batch.sequences) * further
+    each = batch.tokens / batch.sequences
+    seconds = batch.sequences * (first + _further_seconds(each, first, further, processor))
     if not cache.flash:
         scores = batch.tokens * attention.heads * cells
         seconds += scores * _SCORE_TRAFFIC_BYTES / processor.bytes_per_second

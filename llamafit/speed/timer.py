@@ -120,8 +120,7 @@ class TurnTimer:
                     cards.multi_gpu_seconds(config, by_main_gpu[0], device_shares, not moved_bytes)
                 )
             in_ram = 0.0
-            is_cached = phase.batch.tokens <= expert_cache.MOST_TOKENS
-            if any(moved) and not (is_cached and config.settings.moe_cache_mib):
+            if any(moved) and not config.settings.moe_cache_mib:
                 in_ram = min(pass_times.in_ram.of(moved) for pass_times in (cpu, *by_main_gpu))
             total += phase.passes * (min(seconds) + in_ram)
         return total

@@ -13,6 +13,7 @@ import os
 import re
 import resource
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -50,7 +51,9 @@ class Case:
     flags: str = ""
     gpus: list[str] = field(default_factory=list)
     build: str = "cuda-7880"
-    workload: str = "fill"  # "fill", "chats", "shift", "embed", "burst", "image" or "none"
+    build_number: int = 0  # that the build claims, to stand for a later one; 0 is its own
+    has: list[str] = field(default_factory=list)  # words that llamafit must add to the command
+    workload: str = "fill"  # or reply, chats, shift, embed, burst, image, none
     mapped: bool = True  # keeps the weights mapped, since copying gigabytes is slow here
     ram_mib: int = 0  # host memory allowed, integrated cards included; 0 is the machine's own
     max_host_mib: int = 0  # weights and KV cache allowed off the cards; 0 is unchecked
@@ -77,6 +80,7 @@ class Result:
     peak_mib: list[int] = field(default_factory=list)  # likewise
     least_free_mib: list[int] = field(default_factory=list)
     peak_ram_mib: int = 0
+    missing: list[str] = field(default_factory=list)  # of the case's `has`
     reused: float | None = None  # share of follow-up prompts served from cache
 
 
@@ -147,6 +151,9 @@ def work(url: str, case: Case, result: Result) -> None:
             result.reused = chats(url, case)
             for seed in (2, 3, 4):  # the largest states that the prompt cache can be handed
                 complete(url, tokens(seed, full))
+        case "reply":  # a draft's graphs are built only while it generates
+            complete(url, [tokens(i, 600) for i in range(case.clients)], reply_tokens=24)
+            complete(url, tokens(9, full - 32), reply_tokens=24)
         case "shift":  # generate past the end of the context
             complete(url, tokens(1, full), reply_tokens=40)
         case "embed":
@@ -192,14 +199,16 @@ def logged_mib(log: str, buffers: str) -> float:
     return sum(map(float, re.findall(rf"{buffers} buffer size = +([\d.]+)", log)))
 
 
-def planned_mib(log: str, gpus: list[str]) -> list[int]:
-    """From the JSON that llamafit printed before it became the server."""
-    plan = re.search(r'^\{\s*"schema"', log, re.MULTILINE)
-    if not plan:
-        return []
+def printed_plan(log: str) -> Any:
+    """The JSON that llamafit printed before it became the server, or None."""
+    start = re.search(r'^\{\s*"schema"', log, re.MULTILINE)
+    return json.JSONDecoder().raw_decode(log, start.start())[0] if start else None
+
+
+def planned_mib(plan: Any, gpus: list[str]) -> list[int]:
     sizes = [0] * len(gpus)
     order = sorted(range(len(gpus)), key=lambda index: "fastest" not in gpus[index])
-    for pool in json.JSONDecoder().raw_decode(log, plan.start())[0]["pools"]:
+    for pool in plan["pools"]:
         for item in pool["items"]:
             if item["place"] != "host" and item["kind"] != "driver":
                 sizes[order[int(re.sub(r"\D", "", item["place"]))]] += item["bytes"]
@@ -214,13 +223,20 @@ def run(case: Case, launcher: str | None, zoo: Path, folder: Path) -> Result:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
+    programs = LAB / case.build / "bin"
     env = os.environ | {
-        "PATH": f"{LAB / case.build / 'bin'}:{os.environ['PATH']}",
+        "PATH": f"{programs}:{os.environ['PATH']}",
         "GGML_NO_BACKTRACE": "1",
         "XDG_CACHE_HOME": str(folder / "cache"),
         "XDG_STATE_HOME": str(folder / "state"),
         "SIMGPU_CACHE": str(LAB / "simgpu"),
     }
+    if case.build_number:
+        (folder / stem).mkdir(exist_ok=True)
+        shutil.copy(HERE / "later-build", folder / stem / "llama-server")
+        env["PATH"] = f"{folder / stem}:{env['PATH']}"
+        env["LAB_SERVER"] = str(programs / "llama-server")
+        env["LAB_BUILD_NUMBER"] = str(case.build_number)
     if case.mapped and case.gpus:
         is_late = case.build.startswith("debian")
         env |= {"LLAMA_ARG_LOAD_MODE": "mmap"} if is_late else {"LLAMA_ARG_MMAP": "1"}
@@ -264,7 +280,9 @@ def run(case: Case, launcher: str | None, zoo: Path, folder: Path) -> Result:
         if result.outcome == "held" and any(card["failures"] for card in cards):
             result.outcome = "degraded"  # an allocation failed and the server did without
         log = log_path.read_text(errors="replace")
-        result.planned_mib = planned_mib(log, case.gpus)
+        if plan := printed_plan(log):
+            result.planned_mib = planned_mib(plan, case.gpus)
+            result.missing = [word for word in case.has if word not in plan["argv"]]
         result.ubatch = int((re.findall(r"n_ubatch += (\d+)", log) or [0])[-1])
         off_card = model.stat().st_size / MIB - logged_mib(log, r"(?:CUDA|ROCm|Vulkan)\d+ +model")
         result.host_mib = round(max(off_card, 0) + logged_mib(log, "CPU +KV"))
@@ -275,7 +293,7 @@ def shortfalls(case: Case, ours: Result, stock: Result | None) -> list[str]:
     wanted = "refused" if case.refuse else "held"
     if ours.outcome != wanted:
         return [f"{ours.outcome}, not {wanted}"]
-    found = []
+    found = [f"the command lacks {word}" for word in ours.missing]
     if ours.context < case.min_context:
         found.append(f"context {ours.context} is under {case.min_context}")
     if ours.ubatch < case.min_ubatch:

@@ -24,10 +24,6 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 LAB = Path(os.environ.get("LLAMAFIT_LAB") or Path.home() / ".cache/llamafit-lab")
 ENOUGH_CONTEXT = 32768
-SERVER = """#!/bin/sh
-"{server}" "$@" || exit
-case "$*" in *--help*) printf '%s\\n' {more_help} ;; esac
-"""
 
 Plan = dict[str, Any]
 
@@ -50,12 +46,11 @@ class Case:
 def explain(line: str, case: Case, args: argparse.Namespace, vram: int = 0) -> Plan:
     words = shlex.split(line.format(zoo=args.zoo, vram=vram))
     with tempfile.TemporaryDirectory() as folder:
-        server = Path(folder, "llama-server")
-        real = LAB / "debian/bin/llama-server"
-        server.write_text(SERVER.format(server=real, more_help=shlex.quote(case.more_help)))
-        server.chmod(0o755)
+        shutil.copy(HERE / "later-build", Path(folder, "llama-server"))
         places = ("XDG_CACHE_HOME", "XDG_STATE_HOME", "XDG_CONFIG_HOME")
         env = {"PATH": f"{folder}:/usr/bin:/bin"} | dict.fromkeys(places, folder)
+        env["LAB_SERVER"] = str(LAB / "debian/bin/llama-server")
+        env |= {"LAB_BUILD_NUMBER": args.build_number, "LAB_MORE_HELP": case.more_help}
         command = [args.llamafit, "explain", *words, "--json"]
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
     if done.returncode:
@@ -117,6 +112,7 @@ def main() -> int:
     parser.add_argument("--llamafit", default="llamafit", help="the command under test")
     parser.add_argument("--cases", type=Path, default=HERE / "plans.toml")
     parser.add_argument("--zoo", type=Path, default=LAB / "zoo")
+    parser.add_argument("--build-number", default="", help="that the server claims")
     args = parser.parse_args()
     args.llamafit = os.path.abspath(shutil.which(args.llamafit) or args.llamafit)  # PATH changes
     table = tomllib.loads(args.cases.read_text())

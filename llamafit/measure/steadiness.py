@@ -1,0 +1,85 @@
+"""Finds out whether times can be trusted: the machine was idle, and a repeat gave the same."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from itertools import combinations
+
+import psutil
+
+from llamafit.advice import Advice, Warn
+from llamafit.hardware.cpu import allowed_cpus
+from llamafit.hardware.machine import Machine
+from llamafit.hardware.nvidia import card_of, read_cards
+from llamafit.measure.stopwatch import Timing
+
+_SAMPLE_S = 0.3
+# The server's threads wait for each other, so a few busy CPUs slow all of them.
+_BUSY_CPU_SHARE = 0.2
+_LEAST_BUSY_CPUS = 0.5  # an idle desktop takes less
+_BUSY_GPU_PERCENT = 50
+
+_MOST_SPREAD = 1.15  # between the speeds of two runs
+_MOST_DRAFTED_SPREAD = 1.5  # the speed of a drafted reply depends on its text
+
+
+class CpuWatch:
+    """Measures what other programs than this one and its server have used since it was made."""
+
+    def __init__(self) -> None:
+        self._cpus = allowed_cpus()
+        self._began, self._used_s = time.monotonic(), self._others_seconds()
+
+    def doubt(self) -> Advice | None:
+        elapsed_s = max(time.monotonic() - self._began, _SAMPLE_S)  # the clocks tick coarsely
+        busy_cpus = (self._others_seconds() - self._used_s) / elapsed_s
+        if busy_cpus < max(_LEAST_BUSY_CPUS, len(self._cpus) * _BUSY_CPU_SHARE):
+            return None
+        percent = min(100 * busy_cpus / len(self._cpus), 100)
+        return Advice(Warn.BUSY_MACHINE, percent=percent, name="the CPU")
+
+    def _others_seconds(self) -> float:
+        seconds = 0.0
+        for cpu, times in enumerate(psutil.cpu_times(percpu=True)):
+            if cpu in self._cpus:
+                seconds += times.user + times.system
+                # `steal` is what a virtual machine has lost to its neighbours.
+                seconds += getattr(times, "nice", 0) + getattr(times, "steal", 0)
+        own = psutil.Process()
+        for process in (own, *own.children(recursive=True)):
+            with contextlib.suppress(psutil.Error):
+                used = process.cpu_times()
+                seconds -= used.user + used.system
+        return seconds
+
+
+def doubt_about_cpu() -> Advice | None:
+    watch = CpuWatch()
+    time.sleep(_SAMPLE_S)
+    return watch.doubt()
+
+
+def doubt_about_gpus(machine: Machine) -> Advice | None:
+    """Ask before any server runs, since NVML does not tell whose work it is."""
+    cards = read_cards()
+    for device in machine.devices:
+        card = card_of(device, cards)
+        if card and card.busy_percent >= _BUSY_GPU_PERCENT:
+            return Advice(Warn.BUSY_MACHINE, percent=card.busy_percent, name=device.name)
+    return None
+
+
+def doubt_about_runs(timings: Sequence[Timing], drafts: bool) -> Advice | None:
+    """None if two of these runs of one turn agree, in both their speeds."""
+    if len(timings) < 2:
+        return Advice(Warn.SINGLE_RUN)
+    most_reply_spread = _MOST_DRAFTED_SPREAD if drafts else _MOST_SPREAD
+    for one, other in combinations(timings, 2):
+        prompts_agree = _spread(one.prompt_tps, other.prompt_tps) <= _MOST_SPREAD
+        if prompts_agree and _spread(one.generation_tps, other.generation_tps) <= most_reply_spread:
+            return None
+    return Advice(Warn.UNSTEADY_RUNS, percent=100 * (_MOST_SPREAD - 1))
+
+
+def _spread(one: float, other: float) -> float:
+    return max(one / other, other / one) if one and other else 1
