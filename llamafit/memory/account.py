@@ -127,6 +127,7 @@ class MemoryAccount:
             return usage
         usage[name, "compute"] = compute.device_bytes(config, self.caches, device, role)
         usage[name, "scratch"] = scratch.device_bytes(config, device, role)
+        usage[name, "scratch"] += scratch.nccl_bytes(config)
         usage[name, "driver"] = config.machine.driver_bytes(device)
         if role.computes_logits:
             usage[name, "output"] = outputs.sampling_bytes(config)

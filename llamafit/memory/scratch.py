@@ -45,8 +45,7 @@ _LARGE_WORKSPACE_FROM = (9, 0)
 _LARGE_WORKSPACE_BYTES = 28 * MIB
 # Fitted to -sm row: a card holds another card's input as f32 and q8_1, and its part of the result.
 _ROW_SPLIT_BYTES_PER_VALUE = 6
-# Assumed for -sm tensor: what a library such as NCCL keeps on each card. Simulated cards have none.
-_COLLECTIVE_BYTES = 256 * MIB
+_NCCL_BYTES = 256 * MIB  # assumed: simulated cards have none
 
 # When weights are converted to floats
 _MAX_VECTOR_ROWS = 8  # up to this many rows, every type has a kernel on every card
@@ -157,9 +156,14 @@ def _exchange_bytes(config: Configuration) -> int:
         return (cards - 2) * blocks + max(blocks, 4 * logit_rows(config) * model.vocabulary)
     if config.split_mode == "tensor" and cards > 1:
         # Partial sums are added pairwise in rounds, and each round has its own buffer.
-        sums = math.ceil(math.log2(cards)) * 4 * config.ubatch * model.width
-        return sums + _COLLECTIVE_BYTES
+        return math.ceil(math.log2(cards)) * 4 * config.ubatch * model.width
     return 0
+
+
+def nccl_bytes(config: Configuration) -> int:
+    """What NCCL keeps on each card for -sm tensor. MTP adds none, and Windows has no NCCL."""
+    is_split = config.split_mode == "tensor" and len(config.machine.devices) > 1
+    return _NCCL_BYTES if is_split and config.machine.system != "windows" else 0
 
 
 def _attention_bytes(config: Configuration, device: Device) -> int:

@@ -328,7 +328,7 @@ def on_build(case: Case, build: str) -> Case:
 
 def show(name: str, who: str, result: Result) -> None:
     figures = " ".join(f"{k}={v}" for k, v in asdict(result).items() if v and k != "outcome")
-    print(f"{name:<24}{who:<10}{result.outcome:<12}{figures}", flush=True)
+    print(f"{name:<28} {who:<10}{result.outcome:<12}{figures}", flush=True)
 
 
 def main() -> int:
@@ -360,7 +360,7 @@ def main() -> int:
             show(name, "llamafit", ours)
             if found := shortfalls(case, ours, stock):
                 failed.append(name)
-                print(f"{'':<24}FALLS SHORT: {'; '.join(found)}")
+                print(f"{'':<29}FALLS SHORT: {'; '.join(found)}")
     if args.only != "stock":
         print(f"{len(names) - len(failed)} of {len(names)} cases hold", *failed, sep="; ")
     return 1 if failed else 0
