@@ -57,7 +57,7 @@ def test_the_json_page_has_exactly_the_fields(cli, tmp_path):
     support.link(tmp_path / "tiny.gguf", support.zoo("tiny-dense"))
     plan = solve(support.inputs("tiny-dense", support.machine()))
     unlisted = {"machine_file": None, "evidence": {"detail": ""}}
-    row = TunedRow("", {}, 0, Timing(Turn(), 1, 1), None, 0, None)
+    row = TunedRow("", {}, 0, 1, Timing(Turn(), 1, 1), None, 0, None)
     objects = [
         cli("explain", support.zoo("qwen3.6-27b-mtp"), "--gpu", "24G", "--json").json,
         cli("explain", model, "--gpu", "8G", "--gpu-only", "-c", "128k", "--json").json,

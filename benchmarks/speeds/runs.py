@@ -51,6 +51,7 @@ NOT_FITTED = {
     ("ub-3090-oss120", "prompt"),  # does not say whether its weights were pinned
     ("fn-5090", "prompt"),  # the first builds for Flash-Next were several times too slow
     ("fn-pro6000", "prompt"),
+    ("fn-pro6000-48g", "prompt"),
 }
 
 

@@ -4,8 +4,12 @@ The constants in use were fitted to these runs, so the tests take the unfitted s
 `python -m benchmarks.published_speeds` gives the errors of the fit, on runs that it has not seen.
 """
 
+import math
+
 import pytest
 
+from benchmarks.published_gains import pairs
+from benchmarks.speeds import comparisons
 from benchmarks.speeds.fitting import STARTS, as_values
 from benchmarks.speeds.runs import all_runs, points_of
 from llamafit.speed.constants import constants_from
@@ -44,3 +48,13 @@ def test_a_setting_changes_the_speed_as_published(before, after, phase):
     before, after = point(before, phase), point(after, phase)
     estimated = after.estimated_tps(UNFITTED) / before.estimated_tps(UNFITTED)
     assert estimated == pytest.approx(after.published_tps / before.published_tps, rel=0.17)
+
+
+@pytest.mark.parametrize("comparison", comparisons.all_comparisons(), ids=lambda row: row["id"])
+def test_an_experts_change_gains_what_was_published(comparison):
+    runs = comparison["runs"]
+    points = [point for run in runs for point in comparisons.points_of(comparison, run)]
+    errors = [point.log_error(UNFITTED) for point in points]
+    assert len(points) >= len(runs)
+    for before, after in pairs(points):
+        assert abs(math.expm1(errors[after] - errors[before])) < 0.4

@@ -25,7 +25,7 @@ from llamafit.turn import Turn
 _MAX_RUNS = 3  # runs of the turn per server start. Two must agree, for the start to be steady
 _SPARE_STARTS = 3  # time is set aside for this many repeated starts
 _RUN_SHARE = 0.35  # of a start's time, for its first run; the rest loads, warms up and repeats
-_MAX_RUN_SHARE = 0.1  # of the total time
+_MAX_RUN_SHARE = 0.12  # of the total time
 _MAX_START_SHARE = 0.35  # of the total time, so that one slow plan cannot use it up
 _SPARE_TOKENS = 8  # a full slot ends the reply, or shifts the context
 _PILOT_REPLY = 8
@@ -139,7 +139,7 @@ class TimingSession:
         stopwatch.time(turn)
         pilot = stopwatch.time(turn._replace(reply=min(self.turn.reply, _PILOT_REPLY)))
         reply_tps = pilot.generation_tps
-        while pilot.turn.prompt < longest and pilot.turn.prompt / pilot.prompt_tps < run_s / 4:
+        while pilot.turn.prompt < longest and pilot.turn.prompt / pilot.prompt_tps < run_s / 3:
             pilot = stopwatch.time(Turn(min(4 * pilot.turn.prompt, longest), 0, 0))
         most_s = max(self.limit_s * _MAX_RUN_SHARE, run_s)
         pilot = pilot._replace(generation_tps=reply_tps)

@@ -20,8 +20,9 @@ from llamafit.planner.search import best_plan
 from llamafit.speed.timer import TurnTimer
 from llamafit.units import MIB
 
-_LEAST_GAIN = 1.1  # in a turn, or in its reply
-_LEAST_DRAFT_GAIN = 1.05  # code gains more than the estimate says
+_LEAST_GAIN = 1.1  # in the speed of replies, or of the whole turn
+_LEAST_MTP_GAIN = 1.05  # code gains more than the estimate says
+_LEAST_TURN_GAIN = 1.02
 # -sm tensor refuses many architectures, and only after reading the file. These are known to work.
 _TENSOR_SPLIT_ARCHITECTURES = (
     *("llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe"),
@@ -93,17 +94,18 @@ def _best_of(plan: Plan, changes: Sequence[_Change]) -> _Change:
 def is_worth_offering(plan: Plan, offer: Advice) -> bool:
     other: Plan = offer.facts["plan"]
     gain: float = offer.facts["gain"]
-    if score(other).total >= score(plan).total or gain <= 1:
+    reply_gain = other.speed.generation_tps / plan.speed.generation_tps
+    if score(other).total >= score(plan).total or other.paged_bytes > plan.paged_bytes:
         return False
-    if other.paged_bytes > plan.paged_bytes:
-        return False
+    if offer.kind is Offer.NO_DRAFT:
+        return min(gain, reply_gain) > 1 and other.ram_weight_bytes < plan.ram_weight_bytes
     is_draft = offer.kind in (Offer.MTP, Offer.DRAFT_FILE)
     if is_draft and any(device.loses_with_drafts for device in other.placement.devices):
         return False
-    reply_gain = other.speed.generation_tps / plan.speed.generation_tps
-    if offer.kind is Offer.NO_DRAFT:
-        return reply_gain > 1 and other.ram_weight_bytes < plan.ram_weight_bytes
-    return max(gain, reply_gain) >= (_LEAST_DRAFT_GAIN if is_draft else _LEAST_GAIN)
+    if offer.kind is Offer.DRAFT_FILE:  # few published runs stand behind its estimate
+        return gain >= _LEAST_GAIN
+    least_gain = _LEAST_MTP_GAIN if offer.kind is Offer.MTP else _LEAST_GAIN
+    return gain >= _LEAST_TURN_GAIN and max(gain, reply_gain) >= least_gain
 
 
 def could_draft(plan: Plan) -> bool:

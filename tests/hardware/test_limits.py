@@ -55,6 +55,31 @@ def test_cores_are_counted_within_the_mask_and_the_quota(
     assert read_cpu(tmp_path)[:2] == (cores, server_threads)
 
 
+@pytest.mark.parametrize(
+    ("performance", "smt", "cpus", "mask", "threads"),
+    [
+        pytest.param("0-7", False, 20, range(20), "8", id="Arrow Lake, issue 28625"),
+        pytest.param("0-3", False, 8, range(8), "4", id="Lunar Lake"),
+        pytest.param("0-1,10-13,22-23", False, 24, range(24), "8", id="interleaved"),
+        pytest.param("0-7", False, 20, range(8, 20), None, id="only efficiency cores"),
+        pytest.param("0-7", False, 20, range(3), "3", id="a mask"),
+        pytest.param("0-15", True, 24, range(24), None, id="Alder Lake"),
+    ],
+)
+def test_a_hybrid_chip_gets_a_thread_for_each_performance_core(
+    cli, tmp_path, monkeypatch, performance, smt, cpus, mask, threads
+):
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {siblings.format(n): n - n % 2 if smt and n < 16 else n for n in range(cpus)}
+    write(tmp_path, cores | {"sys/devices/cpu_core/cpus": performance})
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: len(set(cores.values())))
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: list(mask), raising=False)
+    monkeypatch.setattr(detect, "read_cpu", lambda: read_cpu(tmp_path))
+    result = cli("explain", zoo("tiny-dense"), "--json")
+    assert (result.value("-t") if "-t" in result.json["argv"] else None) == threads
+    assert cli("explain", zoo("tiny-dense"), "-t", "2", "--json").json["argv"].count("-t") == 1
+
+
 def test_taskset_gives_one_thread(lab):
     def argv(*flags):
         words = "flags", zoo("tiny-dense"), "--server", support.server("debian"), "--json"

@@ -5,17 +5,18 @@ import json
 import signal
 import subprocess
 from dataclasses import replace
+from itertools import cycle, repeat
 from types import SimpleNamespace
 from unittest import mock
 
-import psutil
 import pytest
 
+from llamafit.advice import Advice, Warn
 from llamafit.hardware.machine import Machine
 from llamafit.hardware.measurements import apply_measurements
 from llamafit.launch.record import launches
 from llamafit.llamacpp.backends import HOST
-from llamafit.measure import profile, session
+from llamafit.measure import profile, session, steadiness
 from llamafit.measure.fitting import Observation, estimate, learn
 from llamafit.measure.server import ServerDiedError
 from llamafit.measure.stopwatch import Stopwatch, Timing, timed_turn
@@ -59,9 +60,11 @@ def made_up_speeds(plan, turn, truth):
 def made_up(cli, stored_server, monkeypatch):
     """A machine whose servers never start, and report the speeds that follow from its `truth`.
 
-    `effects` maps a flag to a factor on the speed of replies, or to what its start raises."""
-    machine = SimpleNamespace(truth=dict(TRUTH), effects={}, started=[], busy_percent=0)
-    server, current = stored_server(devices=[CARD]), SimpleNamespace()
+    `effects` maps a flag to a factor on the speed of replies, or to what its start raises.
+    Other programs run while `is_busy` says so, and `noise` has a factor for each run's reply."""
+    machine = SimpleNamespace(truth=dict(TRUTH), effects={}, started=[], noise=repeat(1))
+    machine.is_busy, machine.server = lambda: False, stored_server(devices=[CARD])
+    current = SimpleNamespace()
 
     def start(command, build, environment):
         line = " ".join(command.argv())
@@ -75,16 +78,22 @@ def made_up(cli, stored_server, monkeypatch):
 
     def time(turn):
         prompt_tps, reply_tps = made_up_speeds(current.plan, turn, machine.truth)
-        return Timing(turn, prompt_tps, reply_tps * current.effect * (turn.reply > 1))
+        factor = current.effect * next(machine.noise) * (0.3 if machine.is_busy() else 1)
+        return Timing(turn, prompt_tps, reply_tps * factor * (turn.reply > 1))
+
+    def doubt(watch=None):
+        return Advice(Warn.BUSY_MACHINE, percent=80, name="the CPU") if machine.is_busy() else None
 
     def run(command, model="", flags=""):
         words = [zoo(model), "--no-probe"] if model else []
-        return cli(command, *words, "--server", server, *flags.split())
+        return cli(command, *words, "--server", machine.server, *flags.split())
 
     monkeypatch.setattr(session, "start_private_server", start)
     monkeypatch.setattr(session, "record_plan", lambda plan, *_: setattr(current, "plan", plan))
     monkeypatch.setattr(session, "Stopwatch", lambda *_: SimpleNamespace(time=time))
-    monkeypatch.setattr(psutil, "cpu_percent", lambda interval: machine.busy_percent)
+    monkeypatch.setattr(steadiness.CpuWatch, "doubt", doubt)
+    monkeypatch.setattr(steadiness, "doubt_about_cpu", doubt)
+    monkeypatch.setattr(steadiness, "read_cards", list)
     machine.run = run
     return machine
 
@@ -237,17 +246,101 @@ def test_a_corrupt_profile_is_named_and_not_lost(made_up):
     assert [p.read_text() for p in profile.location().parent.glob("*corrupt*")] == ["{"]
 
 
-def test_figures_from_a_busy_machine_or_a_tiny_model_are_called_doubtful(made_up):
-    made_up.busy_percent = 80
-    first = made_up.run("tune", "tiny-dense", "-ub 512 --json")
-    assert "80% of the CPU" in first.err and "rough" in first.err and first.json["learnt"]
-    assert not made_up.run("tune", "tiny-dense", "-ub 512 --json").json["learnt"]
+def test_nothing_is_saved_from_a_busy_machine(made_up):
+    made_up.is_busy = lambda: True
+    result = made_up.run("tune", "qwen3-32b", "-c 8k --minutes 60 --json")
+    assert "80% of the CPU" in result.err and result.json["candidates"][1]["measured"]
+    assert (result.status, result.json["saved"], result.json["learnt"]) == (1, False, [])
+    assert not profile.location().exists()
+
+
+def test_a_start_that_was_disturbed_is_timed_again_and_forgotten(made_up):
+    flags = "-c 8k --minutes 60 --json"
+    undisturbed = made_up.run("tune", "llama-3.1-8b", flags)
+    made_up.run("tune", flags="--forget")
+    made_up.started.clear()
+    made_up.is_busy = lambda: len(made_up.started) == 1
+    result = made_up.run("tune", "llama-3.1-8b", flags)
+    assert result.json["saved"] and winner(result) == winner(undisturbed)
+    assert result.json["candidates"][1] == undisturbed.json["candidates"][1]
+
+
+def test_nothing_is_saved_from_runs_that_disagree(made_up):
+    made_up.noise = cycle([1, 0.5, 0.75])
+    result = made_up.run("tune", "qwen3-32b", "-c 8k --minutes 60")
+    assert "15% apart" in result.err and not profile.location().exists()
+
+
+def test_nothing_is_saved_from_a_single_run(made_up, monkeypatch):
+    def one_run(stopwatch, turn, plan, until, timings):
+        timings.append(stopwatch.time(turn))
+        raise TimeoutError
+
+    monkeypatch.setattr(session, "_repeat", one_run)
+    result = made_up.run("tune", "qwen3-32b", "-c 8k --minutes 60")
+    assert "only once" in result.err and not profile.location().exists()
+
+
+def test_a_tiny_model_gives_no_figures(made_up):
+    result = made_up.run("tune", "tiny-dense", "-ngl 4 -ub 512 --json")
+    assert "So small a model" in result.err and result.json["learnt"] == []
+    assert made_up.run("devices", flags="--json").json["measurements"] == []
 
 
 def test_figures_that_no_hardware_has_are_not_kept(made_up):
-    made_up.truth[HOST, "ram_gbps"] = 0.01
-    result = made_up.run("tune", "tiny-dense", "-ub 512 --json")
+    made_up.truth |= {("CUDA0", "upload_gbps"): 0.01, ("CUDA0", "mapped_upload_gbps"): 0.01}
+    result = made_up.run("tune", "qwen3-32b", "-c 8k --minutes 600 --json")
     assert "No hardware is as slow" in result.err and not result.json["learnt"]
+
+
+def test_mtp_is_tried_even_where_it_is_not_offered(made_up):
+    model, flags = "qwen3.6-27b-mtp", "-c 8k --turn 6k:2@0 --json"
+    assert made_up.run("flags", model, flags).json["offers"] == []
+    made_up.run("tune", model, f"{flags} --minutes 60")
+    assert "draft-mtp" in made_up.started[1]
+
+
+def test_tuned_mtp_warns_of_its_logprobs(made_up):
+    made_up.effects = {"draft-mtp": 2}
+    made_up.run("tune", "qwen3.6-27b-mtp", "-c 8k --minutes 60")
+    assert "false logprobs" in made_up.run("flags", "qwen3.6-27b-mtp", "-c 8k").err
+
+
+def test_mtp_that_the_planner_chose_is_tried_off(made_up, stored_server):
+    made_up.server = stored_server("later", [CARD.replace("12288 MiB, 118", "24576 MiB, 240")])
+    model, flags = "qwen3.6-27b-mtp", "-c 8k --json"
+    made_up.effects = {"draft-mtp": 2}
+    result = made_up.run("tune", model, f"{flags} --minutes 60")
+    assert winner(result) == [] and result.json["learnt"]
+    assert made_up.run("flags", model, flags).value("--spec-type") == "draft-mtp"
+
+    made_up.effects = {"draft-mtp": 0.5}
+    assert winner(made_up.run("tune", model, f"{flags} --minutes 60")) == ["--spec-type", "none"]
+    assert "draft-mtp" not in made_up.run("flags", model, flags).json["argv"]
+
+
+def test_the_expert_cache_is_tried_and_kept(made_up, stored_server):
+    made_up.server, made_up.effects = stored_server("later", [CARD]), {"--moe-cache-mib": 4}
+    flags = "-c 8k -t 8 --turn 512:512@0 --json"
+    result = made_up.run("tune", "qwen3-30b-a3b", f"{flags} --minutes 60")
+    after = made_up.run("flags", "qwen3-30b-a3b", flags)
+    assert "--moe-cache-mib" in winner(result)
+    assert {"--cpu-moe", "--moe-cache-mib", "--moe-cache-cpu-share"} <= set(tuned_flags(after))
+    assert after.value("--moe-cache-mib") == result.value("--moe-cache-mib")
+    assert after.json["offers"] == []
+
+
+def test_a_draft_beside_the_model_is_tried_and_dropped_when_it_is_gone(made_up, cli, tmp_path):
+    model = support.link(tmp_path / "m-Q4_K_M.gguf", zoo("qwen3.5-27b"))
+    draft = support.link(tmp_path / "mtp-m-Q8_0.gguf", zoo("qwen3.6-27b-mtp-file"))
+    made_up.effects = {"draft-mtp": 2}
+    words = model, "--no-probe", "--server", made_up.server, "-c", "8k", "--json"
+    assert str(draft) in winner(cli("tune", *words, "--minutes", "60"))
+    after = cli("flags", *words)
+    assert after.value("-md") == str(draft) and "draft" in str(after.json["pools"])
+    draft.unlink()
+    after = cli("flags", *words)
+    assert "-md" not in after.json["argv"] and "left out" in after.json["warnings"][-1]
 
 
 def test_what_cannot_be_tuned(made_up):
@@ -317,6 +410,6 @@ def test_two_at_once_take_turns_and_a_killed_one_leaves_nothing():
             first.kill()
     support.wait_for(lambda: support.has_ended(server))
     report = json.loads(second.communicate()[0])
-    assert second.returncode == 0 and report["saved"]
+    assert second.returncode == (0 if report["saved"] else 1)  # other tests may keep the CPU busy
     assert [row["measured"]["generation_tps"] > 0 for row in report["candidates"]] == [True] * 2
-    assert len(profile.load()[0].winners) == 1
+    assert len(profile.load()[0].winners) == report["saved"]

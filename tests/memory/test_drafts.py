@@ -10,7 +10,7 @@ from llamafit.llamacpp.settings import Settings
 from llamafit.model import drafts
 from llamafit.planner.decisions import solve
 from llamafit.units import MIB
-from tests import support
+from tests import stored_builds, support
 from tests.support import zoo
 
 CARD = "RTX 3090:24576:8.6"
@@ -112,3 +112,13 @@ def test_a_build_without_gpus_is_told_of_the_drafts_smaller_cache(cli):
     line = ["explain", zoo("llama-3.1-8b"), "-md", zoo("qwen3-0.6b"), "-c", "32k", "-np", "1"]
     result = cli(*line, "--ram", "13G", "--json")
     assert result.json["fits"] and result.value("-ctkd") == result.value("-ctvd") == "q8_0"
+
+
+@pytest.mark.parametrize(("flags", "read_mib"), [("none", 9808), ("draft-mtp", 10684)])
+def test_a_tensor_split_is_near_a_published_reading(flags, read_mib):
+    """Two RTX 5060 Ti on Windows, just after loading: sudoingX/qwen38-mtp, pull request 32."""
+    machine = support.machine(16, 16, system="windows")
+    line = f"-sm tensor -c 131072 -np 1 -ctk q4_0 -ctv q4_0 --spec-type {flags}"
+    build = stored_builds.capabilities("debian")
+    for pool in solve(support.inputs("qwen3.6-27b-mtp", machine, line, build)).device_pools:
+        assert 0 < (pool.planned_bytes >> 20) - read_mib < 256

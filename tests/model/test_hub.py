@@ -156,6 +156,24 @@ def test_a_draft_file_comes_with_its_model(cli, hub, download):
     assert Path(download(*words).value("-md")).name == "mtp-m-Q8_0.gguf" and not hub.requests
 
 
+def test_a_draft_in_the_repository_is_offered(cli, hub, download):
+    def offered(result):
+        return [(o["argv"][-2:], "downloads" in o["why"]) for o in result.json["offers"]]
+
+    files = {"m-Q4_K_M.gguf": "qwen3.5-27b", "mtp-m-Q8_0.gguf": "qwen3.6-27b-mtp-file"}
+    hub.repos["lab/qwen"] = {path: zoo(name) for path, name in files.items()}
+    words = "-hf", "lab/qwen:Q4_K_M", "--gpu", "5090", "--spec-draft-n-max", "3", "--json"
+    expected = [(["--spec-type", "draft-mtp"], True)]
+    assert offered(cli("flags", *words)) == []
+    assert offered(cli("explain", *words)) == offered(cli("flags", *words)) == expected
+
+    download("-hf", "lab/hybrid", "--no-probe")
+    assert any("mtp-m" in path for _, _, path, _ in hub.requests)
+    hub.requests.clear()
+    assert cli("explain", "-hf", "lab/hybrid:Q4_K_M", "--gpu", "3090").status == 0
+    assert not hub.requests
+
+
 def test_hfd_prefers_a_draft_file_to_a_whole_model(hub, download):
     def drafting(*flags):
         result = download(zoo("tiny-hybrid"), "-hfd", "lab/hybrid", "--no-probe", *flags)

@@ -22,6 +22,9 @@ ADDONS = [
     ("llama-3.1-8b", f"--lora {support.zoo('llama-3.1-8b-lora')}"),
     ("gemma-3-12b", f"--mmproj {support.zoo('gemma-3-12b-mmproj')}"),
     ("qwen3.6-27b-mtp", "--spec-type draft-mtp"),
+    ("qwen3.6-27b-mtp", ""),
+    ("qwen3.6-35b-a3b-mtp", ""),
+    ("qwen3-30b-a3b", "--moe-cache-mib 1000"),
 ]
 USER_SETTINGS = [
     "-c 20000", "-ngl 12", "-ngl 99", "-ctk q8_0", "-np 2", "-ub 1024", "-fa off", "-ncmoe 5",

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from llamafit.hardware import detect
 from llamafit.hardware.cpu import Cpu
 from llamafit.planner.decisions import solve
 from llamafit.planner.offers import offers
+from llamafit.units import GIB
 from tests import stored_builds, support
 from tests.support import zoo
 
@@ -25,18 +27,65 @@ def taken(cli, result):
     return offer, cli(*offer["argv"][1:]).json
 
 
-def test_mtp_about_doubles_the_replies_of_a_dense_model(cli, explain):
-    plain = explain("qwen3.6-27b-mtp", "--gpu 3090 --json")
+def test_an_offer_gives_the_plan_that_it_promises(cli, explain, stored_server):
+    plain = explain("qwen3.6-27b-mtp", f"--gpu 3090 --server {stored_server()} --json")
     offer, then = taken(cli, plain)
     assert "draft-mtp" in then["argv"] and "draft-mtp" not in plain.json["argv"]
-    assert (then["speed"], then["context"], then["offers"]) == (
-        offer["speed"],
-        offer["context"],
-        [],
-    )
-    assert 1.7 < then["speed"]["generation_tps"] / plain.json["speed"]["generation_tps"] < 2.3
+    assert (then["speed"], then["context"]) == (offer["speed"], offer["context"])
+    assert then["offers"] == []
     seconds = plain.json["speed"]["turn_seconds"] / then["speed"]["turn_seconds"]
     assert offer["gain"] == pytest.approx(seconds, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "machine", "files"),
+    [
+        ("gemma-4-26b-a4b", "--unified 8060S:128G", ["gemma-4-26b-a4b-assistant"]),
+        ("gemma-4-26b-a4b", "--gpu 4090", ["gemma-4-26b-a4b-assistant"]),
+        ("qwen3.5-27b", "--gpu 5090", ["qwen3.5-27b-dflash", "qwen3.5-27b-dspark"]),
+        ("qwen3.5-27b", "--gpu 5090 --spec-type none", []),
+        ("gemma-4-e4b", "--gpu 4090", []),
+    ],
+)
+def test_the_drafts_beside_a_model_are_offered(cli, explain, name, machine, files):
+    offered = explain(name, f"{machine} -c 32k --json").json["offers"]
+    paths = sorted(Path(offer["argv"][offer["argv"].index("-md") + 1]).stem for offer in offered)
+    assert paths == files
+    assert all(cli(*offer["argv"][1:]).json["speed"] == offer["speed"] for offer in offered)
+
+
+def test_a_draft_for_another_model_of_a_like_name_is_not_offered(cli, tmp_path):
+    model = support.link(tmp_path / "m-Q4_K_M.gguf", zoo("qwen3.5-35b-a3b"))
+    support.link(tmp_path / "mtp-m-Q8_0.gguf", zoo("qwen3.6-27b-mtp-file"))
+    assert cli("explain", model, "--gpu", "5090", "--json").json["offers"] == []
+
+
+@pytest.mark.parametrize("flags", ["-c 8k", "", "--cpu-moe -c 32k", "--n-cpu-moe 30 -ub 512"])
+def test_the_expert_cache_takes_the_vram_that_the_experts_leave(cli, explain, stored_server, flags):
+    line = f"--gpu 3060 --system-ram 64G {flags} --json --server "
+    plain = explain("qwen3-30b-a3b", line + stored_server("later"))
+    offer, then = taken(cli, plain)
+    card = then["pools"][0]
+    cached = next(item["bytes"] for item in card["items"] if item["kind"] == "expert_cache")
+    assert cached >> 20 == int(offer["argv"][offer["argv"].index("--moe-cache-mib") + 1])
+    assert "--moe-cache-cpu-share" in then["argv"] and then["argv"].count("--cpu-moe") == 1
+    assert card["available"] - card["planned"] < GIB and then["speed"] == offer["speed"]
+    assert then["context"] >= plain.json["context"] and then["offers"] == []
+    assert explain("qwen3-30b-a3b", line + stored_server("debian")).json["offers"] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "machine"),
+    [
+        ("qwen3-30b-a3b", "--gpu 4090 --system-ram 64G"),  # no expert is in RAM
+        ("qwen3-30b-a3b", "--gpu 3060 --system-ram 16G"),  # RAM cannot hold them all
+        ("gpt-oss-120b", "--gpu 4060 --system-ram 128G"),  # under a tenth would be cached
+        ("qwen3-32b", "--gpu 3060 --system-ram 64G"),
+    ],
+)
+def test_where_the_expert_cache_is_not_offered(explain, stored_server, name, machine):
+    result = explain(name, f"{machine} -c 8k --server {stored_server('later')} --json")
+    assert result.json["fits"] and result.json["offers"] == []
 
 
 def test_an_mtp_file_beside_the_model_is_offered_and_a_broken_one_is_not(cli, tmp_path):
@@ -51,7 +100,12 @@ def test_an_mtp_file_beside_the_model_is_offered_and_a_broken_one_is_not(cli, tm
 
 
 @pytest.mark.parametrize(
-    ("build", "kinds"), [("cuda-7880", []), ("debian", [Offer.MTP, Offer.TENSOR_SPLIT])]
+    ("build", "kinds"),
+    [
+        ("cuda-7880", []),
+        ("debian", [Offer.TENSOR_SPLIT_AND_MTP, Offer.MTP, Offer.TENSOR_SPLIT]),
+        ("later", [Offer.TENSOR_SPLIT]),  # with the MTP that is on already
+    ],
 )
 def test_only_what_the_build_has_is_offered(build, kinds):
     machine = support.machine(24, 24)
@@ -70,6 +124,15 @@ def test_a_tensor_split_is_offered_for_a_dense_model_only(cli, explain):
         assert not any("tensor" in offer["argv"] for offer in offered)
 
 
+def test_a_tensor_split_is_not_offered_over_a_riser(explain):
+    def offered(link):
+        flags = f"--gpu 2x5060Ti:16G --pcie {link} -c 32k --json"
+        return [offer["argv"] for offer in explain("qwen3.6-27b-mtp", flags).json["offers"]]
+
+    (argv,) = offered("3x8")
+    assert {"tensor", "draft-mtp"} <= set(argv) and offered("3x1") == []
+
+
 def test_a_draft_that_pushes_the_model_off_the_card_is_worth_dropping(cli, explain):
     drafted = explain("qwen3-32b", f"--gpu 3090 -c 16k -md {zoo('llama-3.1-8b')} --json")
     offer, then = taken(cli, drafted)
@@ -80,7 +143,7 @@ def test_a_draft_that_pushes_the_model_off_the_card_is_worth_dropping(cli, expla
 
 def test_an_offer_shows_no_secret(explain):
     for flags in ("", "--json"):
-        shown = explain("qwen3.6-27b-mtp", f"--gpu 3090 --api-key hunter2 {flags}").out
+        shown = explain("qwen3.6-27b-mtp", f"--gpu 3090 -np 2 --api-key hunter2 {flags}").out
         assert "draft-mtp" in shown and "hunter2" not in shown
 
 

@@ -13,7 +13,10 @@ from tests import support
 from tests.lab import plans
 from tests.support import ROOT, zoo
 
-CASES = tomllib.loads((ROOT / "tests/lab/plans.toml").read_text("utf-8"))
+CASES, SPEED_CASES = (
+    tomllib.loads((ROOT / "tests/lab" / name).read_text("utf-8"))
+    for name in ("plans.toml", "plans-speed.toml")
+)
 
 
 @pytest.fixture
@@ -25,14 +28,16 @@ def plan(cli, stored_server):
     return run
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES | SPEED_CASES)
 def test_the_labs_plans(cli, stored_server, monkeypatch, name):
+    build = "later" if name in SPEED_CASES else "debian"  # which gets MTP only as an offer
+
     def explain(line, case, args, vram=0):
         words = shlex.split(line.format(zoo=support.ZOO.as_posix(), vram=vram))
-        return cli("explain", *words, "--server", stored_server(), "--json").json
+        return cli("explain", *words, "--server", stored_server(build), "--json").json
 
     monkeypatch.setattr(plans, "explain", explain)  # in this process, which is faster
-    assert plans.faults(plans.Case(**CASES[name]), Namespace()) == []
+    assert plans.faults(plans.Case(**(CASES | SPEED_CASES)[name]), Namespace()) == []
 
 
 @pytest.mark.parametrize("card", ["4060", "3060", "4080"])

@@ -85,9 +85,9 @@ def test_only_the_first_card_uploads_and_only_for_prompts():
 
 
 def test_pinned_ram_gains_what_was_published():
-    # llama.cpp's pull requests 14990 and 20978: from 1.4 to 1.8 times.
+    # llama.cpp's pull requests 14990 and 20978, and `fn-*` among the comparisons: 1.4 to 1.9 times.
     mapped, pinned = (speed("gpt-oss-20b", f"-cmoe {flag}") for flag in ("", "--no-mmap"))
-    assert 1.4 < pinned.prompt_tps / mapped.prompt_tps < 1.9
+    assert 1.4 < pinned.prompt_tps / mapped.prompt_tps < 2
 
 
 @pytest.mark.parametrize(
@@ -125,3 +125,17 @@ def test_a_compressed_cache_grows_with_the_depth_unlike_a_window():
 
     assert slowdown("mamba-codestral-7b") == 1
     assert 1.2 < slowdown("deepseek-v4-flash") < slowdown("deepseek-v3")
+
+
+def test_few_threads_slow_the_experts_in_ram():
+    # Published for a Core Ultra 9 285K: 26.0 tokens/s with 4 threads, and 32.9 with 8.
+    few, usual, many = (speed("qwen3-30b-a3b", f"-cmoe -t {count}") for count in (4, 8, 64))
+    assert 1.15 < usual.generation_tps / few.generation_tps < 1.5 and many == usual
+
+
+def test_a_tensor_split_heeds_the_slowest_link():
+    def prompt_tps(link_gbps):
+        cards = CARD, replace(SECOND, link_gbps=link_gbps)
+        return speed("qwen3-32b", "-sm tensor", cards).prompt_tps
+
+    assert prompt_tps(25) > 1.3 * prompt_tps(6) > 4 * prompt_tps(0.8)
