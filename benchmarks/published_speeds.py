@@ -62,7 +62,11 @@ def summary(points, errors, phase):
 def show(label, points, errors, keep=lambda point: True):
     chosen = [index for index, point in enumerate(points) if keep(point)]
     points, errors = [points[i] for i in chosen], [errors[i] for i in chosen]
-    print(f"{label:<34}" + "   ".join(summary(points, errors, phase) for phase in PHASES))
+    print(f"{label:<36}" + "   ".join(summary(points, errors, phase) for phase in PHASES))
+
+
+def is_experts_run_in_ram(point):
+    return point.spills and "flags" in point.run and not point.config.settings.moe_cache_mib
 
 
 def write_constants(shifts):
@@ -85,14 +89,14 @@ def main():
         return
 
     errors = held_out_errors(fit, slopes, HELD_OUT[options.hold_out])
-    print(f"{'':<34}{'Generation':>29}   {'Prompts':>29}")
-    print(f"{'':<34}{COLUMNS}   {COLUMNS}")
+    print(f"{'':<36}{'Generation':>29}   {'Prompts':>29}")
+    print(f"{'':<36}{COLUMNS}   {COLUMNS}")
     for group in dict.fromkeys(point.run["group"] for point in points):
         show(group, points, errors, lambda point, group=group: point.run["group"] == group)
     print()
     show(f"All, each {options.hold_out} held out", points, errors)
     show("  with weights in RAM", points, errors, lambda point: point.spills)
-    show("    on experts' flags", points, errors, lambda p: p.spills and "flags" in p.run)
+    show("    experts' flags, no expert cache", points, errors, is_experts_run_in_ram)
     show("  at depth", points, errors, lambda point: point.turn.depth)
     show("  on several cards", points, errors, lambda point: len(point.run["gpus"]) > 1)
     show("All, by the starting values", points, fit.residuals(np.zeros(len(fitting.STARTS))))

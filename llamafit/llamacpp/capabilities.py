@@ -64,6 +64,7 @@ class Capabilities:
     keeps_draft_undo_state_in_ram: bool = False  # or else on the device
     checkpoints_omit_draft_cache: bool = False
     has_mtp_beyond_qwen35: bool = False  # for every architecture in `MTP_ARCHITECTURES`
+    drafts_take_images: bool = False  # with MTP, build 9222 dies at the first image
     drafts_keep_logprobs: bool = False  # or else a reply's tokens get a logprob of 0, but the first
 
     # The caches in RAM

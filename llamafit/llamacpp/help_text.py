@@ -55,6 +55,7 @@ _SINCE = {
     "splits_rerank_input": 11669,
     "cuts_shared_experts": 11669,
     "has_mtp_beyond_qwen35": 11669,
+    "drafts_take_images": 11669,
     "drafts_keep_logprobs": 11776,  # 27196
 }
 # These are known only to have been added before --no-mmap was removed.

@@ -20,7 +20,7 @@ from llamafit.planner.search import best_plan
 from llamafit.speed.timer import TurnTimer
 from llamafit.units import MIB
 
-_LEAST_GAIN = 1.1  # in the speed of replies, or of the whole turn
+_LEAST_GAIN = 1.1  # in the speed of replies, whose estimate is better than that of prompts
 _LEAST_MTP_GAIN = 1.05  # code gains more than the estimate says
 _LEAST_TURN_GAIN = 1.02
 # -sm tensor refuses many architectures, and only after reading the file. These are known to work.
@@ -105,13 +105,15 @@ def is_worth_offering(plan: Plan, offer: Advice) -> bool:
     if offer.kind is Offer.DRAFT_FILE:  # few published runs stand behind its estimate
         return gain >= _LEAST_GAIN
     least_gain = _LEAST_MTP_GAIN if offer.kind is Offer.MTP else _LEAST_GAIN
-    return gain >= _LEAST_TURN_GAIN and max(gain, reply_gain) >= least_gain
+    return gain >= _LEAST_TURN_GAIN and reply_gain >= least_gain
 
 
 def could_draft(plan: Plan) -> bool:
     """Whether drafting is off, other than by n-grams, and is neither declined nor useless."""
     settings, speculation = plan.inputs.settings, plan.config.speculation
     if plan.config.draft or (speculation and speculation.uses_own_nextn):
+        return False
+    if plan.inputs.projector and not plan.inputs.build.drafts_take_images:
         return False
     # The gain is gone at two to four requests at once.
     return settings.spec_type != ("none",) and plan.turn.users == 1

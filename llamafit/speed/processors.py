@@ -99,8 +99,9 @@ def gpu(machine: Machine, device: Device, constants: Constants) -> Processor:
 def cpu(machine: Machine, constants: Constants, threads: int | None = None) -> Processor:
     """`threads` is the user's -t. Each thread reads and multiplies only so fast."""
     flops = machine.assumptions.cpu_tflops * _TERA
-    if threads and threads > 0:
-        flops *= min(threads / _cores(machine), 1)
+    running = min(threads, machine.cores or threads) if threads and threads > 0 else machine.threads
+    if running:
+        flops *= min(running / _cores(machine), 1)
     attention = AttentionRates(
         flops * _CPU_TOKEN_ATTENTION_SHARE, flops * _CPU_BATCH_ATTENTION_SHARE
     )

@@ -75,6 +75,13 @@ def test_a_build_that_would_lose_logprobs_only_gets_the_offer(explain):
     assert not is_chosen(result) and "false logprobs" in offer["why"]
 
 
+def test_a_build_that_would_die_at_an_image_gets_no_offer(explain):
+    flags = "--gpu 5090 -c 16k --json"
+    assert mtp_offers(explain(DENSE, flags, "cpu-9222"))
+    with_images = f"{flags} --mmproj {zoo('gemma-3-12b-mmproj')}"
+    assert not mtp_offers(explain(DENSE, with_images, "cpu-9222"))
+
+
 @pytest.mark.parametrize(
     ("number", "more", "keeps"),
     [
