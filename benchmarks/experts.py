@@ -53,9 +53,8 @@ def main():
     for (against, column), found in ratios.items():
         wins, losses = sum(r > TIE for r in found), sum(r < 1 / TIE for r in found)
         counts = f"{wins:>6}{len(found) - wins - losses:>6}{losses:>8}"
-        print(
-            f"{f'{column}, against the {against} speed':<42}{counts}{statistics.median(found):>8.2f}"
-        )
+        label = f"{column}, against the {against} speed"
+        print(f"{label:<42}{counts}{statistics.median(found):>8.2f}")
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def test_the_json_page_has_exactly_the_fields(cli, tmp_path):
     unlisted = {"machine_file": None, "evidence": {"detail": ""}}
     row = TunedRow("", {}, 0, 1, Timing(Turn(), 1, 1), None, 0, None)
     objects = [
-        cli("explain", support.zoo("qwen3.6-27b-mtp"), "--gpu", "24G", "--json").json,
+        cli("explain", support.zoo("qwen3.6-27b-mtp"), "--gpu", "32G", "-np", "2", "--json").json,
         cli("explain", model, "--gpu", "8G", "--gpu-only", "-c", "128k", "--json").json,
         cli("devices", "--gpu", "8G", "--json").json | unlisted,
         cli("explain", "--json").json | unlisted,

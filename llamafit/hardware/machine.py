@@ -206,8 +206,10 @@ class Machine:
 
     @property
     def threads(self) -> int | None:
-        """The best -t that is known without timing. Efficiency cores can slow the others down."""
-        return self.performance_cores or self.cores
+        """The server's own number of threads, unless that is too many or leaves fast cores idle."""
+        if not self.cores or not self.server_threads:
+            return self.cores
+        return min(max(self.server_threads, self.performance_cores or 0), self.cores)
 
     @property
     def all_devices(self) -> tuple[Device, ...]:

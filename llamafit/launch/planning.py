@@ -13,7 +13,7 @@ from llamafit.launch.input_checks import check_inputs
 from llamafit.launch.job import Job
 from llamafit.launch.probing import probed_plan
 from llamafit.launch.tuned_flags import apply_tuned_flags
-from llamafit.launch.unused_drafts import drafts_in_repository
+from llamafit.launch.unused_drafts import drafts_in_repository, would_fetch_mtp_file
 from llamafit.llamacpp.command import Command, build_command
 from llamafit.llamacpp.secrets import masked
 from llamafit.llamacpp.settings import FilePaths, Settings
@@ -86,6 +86,7 @@ def plan_inputs(job: Job, files: ModelFiles, machine: Machine | None = None) -> 
         turn=job.options.turn or Turn(),
         turn_is_given=job.options.turn is not None,
         users=job.options.users,
+        may_choose_mtp=not would_fetch_mtp_file(job, files),
     )
     _log_model(inputs.model)
     check_inputs(inputs, job.options.force)

@@ -17,7 +17,8 @@ from llamafit.launch.flags import spelled_decisions
 from llamafit.launch.job import Job
 from llamafit.launch.probing import probed_plan
 from llamafit.llamacpp.arguments import Argument
-from llamafit.llamacpp.settings import BY_FLAG, AnySetting, Settings
+from llamafit.llamacpp.settings import BY_FLAG, MTP_SETTINGS, AnySetting, Settings
+from llamafit.model.drafts import kind_of
 from llamafit.model.files import read_local
 from llamafit.model.shape import Model, read_model
 from llamafit.model.sources import ModelFiles
@@ -60,7 +61,6 @@ _KEPT_SETTINGS = (
     Settings.mmproj_offload,
 )
 _SLOTS = (Settings.parallel, Settings.kv_unified)
-_MTP = (Settings.spec_type, Settings.draft_max, Settings.ubatch_size_draft)
 # These need extra memory, so an automatic context and automatic slots may shrink for them.
 _NEED_MEMORY = ("--spec-type", "-sm")
 # One conversation is timed, and several gain less.
@@ -86,6 +86,8 @@ def apply_tuned_flags(job: Job, files: ModelFiles, plan: Plan) -> Plan:
     }
     if not choices:
         return plan
+    if plan.chooses_mtp and NO_MTP.items() <= choices.items():  # take back what MTP cost
+        plan = probed_plan(job, files, replace(plan.inputs, may_choose_mtp=False))
     tuned = replan_with_flags(job, files, plan, choices)
     flags = " ".join(words_of_choices(choices))
     if tuned and not _is_now_slower(tuned, plan, winner):
@@ -145,7 +147,7 @@ def replan_with_flags(
     kept = [(d, argument) for d, argument in spelled_decisions(base) if d.setting in fixed]
     try:
         chosen = [_argument(flag, value) for flag, value in choices.items()]
-        draft = _read_draft(choices["-md"]) if "-md" in choices else base.inputs.draft
+        draft = _read_draft(choices) if "-md" in choices else base.inputs.draft
     except (ValueError, InputError):  # the profile was edited by hand, or the draft is gone
         return None
     tuned = [decide(a.row, a.value, Reason.TUNED) for a in chosen if a.row]
@@ -185,7 +187,7 @@ def _kept_settings(choices: Choices, with_context: bool) -> list[AnySetting]:
     if not _needs_memory(choices):
         kept += _SLOTS
     if "--spec-type" not in choices:
-        kept += _MTP
+        kept += MTP_SETTINGS
     return kept
 
 
@@ -193,8 +195,11 @@ def _needs_memory(choices: Choices) -> bool:
     return any(choices.get(flag, "none") != "none" for flag in _NEED_MEMORY)
 
 
-def _read_draft(path: str) -> Model:
-    return read_model(path, read_local(path).header)
+def _read_draft(choices: Choices) -> Model:
+    draft = read_model(choices["-md"], read_local(choices["-md"]).header)
+    if kind_of(draft) != choices.get("--spec-type"):
+        raise ValueError("another file has taken the draft's name")
+    return draft
 
 
 def _is_as_good(plan: Plan, base: Plan, choices: Choices) -> bool:
@@ -204,6 +209,8 @@ def _is_as_good(plan: Plan, base: Plan, choices: Choices) -> bool:
         return False  # the user's -b or -c is smaller
     if plan.config.paging and not base.config.paging:
         return False
+    if "--moe-cache-mib" in choices and not plan.fully_offloaded:
+        return False  # the cache was sized for more free VRAM, or a shorter context
     keeps_caches = reread_share(plan) <= reread_share(base) + _REREAD_TOLERANCE
     return plan.fits and plan.context >= min_context and keeps_caches
 

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from llamafit import storage
 from llamafit.errors import LlamafitError
 from llamafit.launch.job import Job
+from llamafit.llamacpp.settings import Settings
 from llamafit.model.companions import kind_by_header, likely_companions
+from llamafit.model.drafts import FILE_PREFIXES, MTP
 from llamafit.model.files import read_local
 from llamafit.model.hub_files import hub_settings
 from llamafit.model.repository import Repository
 from llamafit.model.shape import Model, read_model
-from llamafit.model.sources import wanted_model
+from llamafit.model.sources import ModelFiles, wanted_model
 from llamafit.planner.offers import DraftFile, could_draft
 from llamafit.planner.plan import Plan
 
@@ -43,11 +45,20 @@ def _drafts_beside(model_path: str) -> Iterator[DraftFile]:
                 yield DraftFile(read_model(path, header), path)
 
 
+def would_fetch_mtp_file(job: Job, files: ModelFiles) -> bool:
+    """Whether the command keeps -hf, and MTP would make the server load one more file with it."""
+    if not job.settings.hf_repo or Settings.model in files.paths:
+        return False
+    return bool(_repository(job).known_drafts(wanted_model(job.settings), [MTP]))
+
+
+def _repository(job: Job) -> Repository:
+    return Repository(wanted_model(job.settings).repo, hub_settings(job.settings, job.environment))
+
+
 def drafts_in_repository(job: Job, may_connect: bool) -> list[DraftFile]:
-    wanted = wanted_model(job.settings)
-    repository = Repository(wanted.repo, hub_settings(job.settings, job.environment))
-    found = []
-    for path in repository.known_drafts(wanted):
+    repository, found = _repository(job), []
+    for path in repository.known_drafts(wanted_model(job.settings), FILE_PREFIXES):
         with contextlib.suppress(LlamafitError):  # nor must a hub that does not answer
             if model := _read_draft(repository, path, may_connect):
                 found.append(DraftFile(model, repository.cached.get(path), in_repository=True))

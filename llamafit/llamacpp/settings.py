@@ -272,6 +272,9 @@ FLAG_BY_INI_KEY = {flag.lstrip("-"): flag for flag in BY_FLAG} | {
 MAIN_ONLY = frozenset(row for row in SETTINGS if row.main_only)
 SECRETS = frozenset(row for row in SETTINGS if row.secret)
 EXPOSING = frozenset(row for row in SETTINGS if row.exposes)
+MTP_SETTINGS = frozenset[AnySetting](
+    (Settings.spec_type, Settings.draft_max, Settings.ubatch_size_draft)
+)
 ROUTER_SETTINGS = frozenset[AnySetting](
     (Settings.models_dir, Settings.models_preset, Settings.models_max)
 )

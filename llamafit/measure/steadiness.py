@@ -14,6 +14,7 @@ from llamafit.hardware.nvidia import card_of, read_cards
 from llamafit.measure.stopwatch import Timing
 
 _SAMPLE_S = 0.3
+_GPU_SAMPLE_S = 1.0  # NVML averages over this long at most
 # The server's threads wait for each other, so a few busy CPUs slow all of them.
 _BUSY_CPU_SHARE = 0.2
 _LEAST_BUSY_CPUS = 0.5  # an idle desktop takes less
@@ -61,6 +62,13 @@ def doubt_about_cpu() -> Advice | None:
 
 def doubt_about_gpus(machine: Machine) -> Advice | None:
     """Ask before any server runs, since NVML does not tell whose work it is."""
+    if not _busy_gpu(machine):
+        return None
+    time.sleep(_GPU_SAMPLE_S)  # a desktop has short bursts
+    return _busy_gpu(machine)
+
+
+def _busy_gpu(machine: Machine) -> Advice | None:
     cards = read_cards()
     for device in machine.devices:
         card = card_of(device, cards)

@@ -80,7 +80,7 @@ class TrialRunner:
         for choices, plan, failure in find_alternatives(job, files, self.base):
             self._add_trial(choices, plan or self.base).record.failure = failure or None
         alternatives = [trial for trial in self.trials[1:] if not trial.record.failure]
-        calibrations = _find_calibration_runs(job, self.base)
+        calibrations = _find_calibration_runs(job, files, self.base)
         largest_ubatch = max(trial.launch.plan.config.ubatch for trial in self.trials)
         session.divide_time(len([self.stock, own, *alternatives, *calibrations]), largest_ubatch)
         log.debug(
@@ -100,13 +100,12 @@ class TrialRunner:
         for calibration in calibrations:  # step 5
             self._calibrate(calibration)
         self._time_promising(alternatives, limit=len(alternatives), ratio=_MAX_SLOWDOWN)  # step 6
-        for trial in self.trials:  # step 7
-            if trial.doubt and trial.start_s < session.left_s:
-                log.debug("tune: timing %s again, since it was not steady", trial.name)
-                session.time_trial(trial)
+        for trial in (*self.trials, self.stock):  # step 7
+            self._time_again_if_unsteady(trial)
         if session.left_s > 0 and (combined := self._combined_trial()):  # step 8
             log.debug("tune: timing the combination %s", combined.name)
             session.time_trial(combined)
+            self._time_again_if_unsteady(combined)
         by_record = {trial.record: trial for trial in self.trials}
         for record in comparison.to_time_again(list(by_record)):  # step 9
             trial, starts = by_record[record], list(record.starts)
@@ -115,6 +114,11 @@ class TrialRunner:
                 session.time_trial(trial)
             if record.starts == starts and not record.failure:
                 break  # the time is up, or the machine has become busy
+
+    def _time_again_if_unsteady(self, trial: Trial) -> None:
+        if trial.doubt and trial.start_s < self.session.left_s:
+            log.debug("tune: timing %s again, since it was not steady", trial.name)
+            self.session.time_trial(trial)
 
     def _time_promising(self, waiting: list[Trial], limit: int, ratio: float = 1) -> None:
         """Times and removes up to `limit` of `waiting`, the fastest by estimate first.
@@ -198,7 +202,7 @@ def _switches_mtp(choices: Choices) -> bool:
     return choices.get("--spec-type") in (MTP, "none") and "-sm" not in choices
 
 
-def _find_calibration_runs(job: Job, base: Plan) -> list[CalibrationRun]:
+def _find_calibration_runs(job: Job, files: ModelFiles, base: Plan) -> list[CalibrationRun]:
     """Runs with some weights in RAM, and a run on each kind of GPU if there are several kinds."""
     machine, usual = base.inputs.machine, allowed.usual_ubatch(base.inputs)
     if not base.placement.devices or machine.has_unified_memory or base.config.paging:
@@ -206,6 +210,8 @@ def _find_calibration_runs(job: Job, base: Plan) -> list[CalibrationRun]:
     plain = {"-ub": str(usual)} if may_tune(job, "-ub") else {}
     if base.chooses_mtp:
         plain |= NO_MTP
+        unprobed = replace(job, options=replace(job.options, no_probe=True))
+        base = replan_with_flags(unprobed, files, base, NO_MTP, machine) or base
     wanted = []
     for pinned in (False, True) if machine.can_pin_ram else (False,):
         mode = {

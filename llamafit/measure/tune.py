@@ -41,6 +41,7 @@ class TunedRow(NamedTuple):
     estimated: Timing | None  # for the same turn, before this run's calibration
     runs: int
     failure: str | None
+    is_steady: bool = True
 
 
 class Tuning(NamedTuple):
@@ -118,14 +119,15 @@ def _tune_lock(waiting: Callable[[], None]) -> Iterator[None]:
 def _collect_results(runner: TrialRunner, interrupted: bool) -> tuple[PlannedLaunch, Tuning]:
     """Picks the fastest trial, saves the results, and returns its launch with the report's data."""
     trials, session = runner.trials, runner.session
-    best = comparison.winner([trial.record for trial in trials])
+    steady = [trial for trial in trials if not trial.doubt]
+    best = comparison.winner([trial.record for trial in (trials if trials[0].doubt else steady)])
     winner = next((trial for trial in trials if trial.record is best), None)
     figures, warnings = list[Measurement](), list[Advice]()
     saved, problems = False, list[Advice]()
-    if winner and not winner.doubt and not trials[0].doubt:
+    if winner and not trials[0].doubt:
         figures, warnings = _calibrated_figures(runner)
         saved, problems = _save(runner, winner, figures, interrupted)
-    doubts = filter(None, (*(trial.doubt for trial in trials), *session.doubts))
+    doubts = filter(None, (*(trial.doubt for trial in (*trials, runner.stock)), *session.doubts))
     warnings += {doubt.kind: doubt for doubt in doubts}.values()
     rows = {trial: _row(runner, trial) for trial in (runner.stock, *trials)}
     return (winner or trials[0]).launch, Tuning(
@@ -214,4 +216,5 @@ def _row(runner: TrialRunner, trial: Trial) -> TunedRow:
         estimated=estimated,
         runs=len(trial.timings),
         failure=failure,
+        is_steady=not trial.doubt,
     )

@@ -10,7 +10,6 @@ from llamafit import storage
 from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError, UnreachableError
 from llamafit.model import hub_files
-from llamafit.model.drafts import FILE_PREFIXES
 from llamafit.model.files import Download, File, LocalFile, read_local, read_parts, shard_names
 from llamafit.model.header import Source, TokenizerSpans
 from llamafit.model.hub_files import ChosenFiles, HubModel, HubSettings
@@ -72,11 +71,11 @@ class Repository:
         except UnreachableError:
             return hub_files.choose_draft(wanted, kinds, self.cached)
 
-    def known_drafts(self, wanted: HubModel) -> list[str]:
-        """The draft file of each kind, as far as the cache tells."""
+    def known_drafts(self, wanted: HubModel, kinds: Collection[str]) -> list[str]:
+        """The draft file for each of these --spec-type values, as far as the cache tells."""
         listing = storage.read_cache("listing", self.name)
         paths = json.loads(listing) if listing else self.cached
-        found = (hub_files.choose_draft(wanted, [kind], paths) for kind in FILE_PREFIXES)
+        found = (hub_files.choose_draft(wanted, [kind], paths) for kind in kinds)
         return [path for path in found if path]
 
     def all_paths(self, wanted: HubModel) -> tuple[list[str], list[Advice]]:

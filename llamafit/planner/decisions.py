@@ -178,10 +178,7 @@ def _flash(plan: Plan) -> Iterator[Decision]:
 
 def _threads(plan: Plan) -> Iterator[Decision]:
     machine, settings = plan.inputs.machine, plan.inputs.settings
-    if settings.threads is not None or not (machine.cores and machine.server_threads):
-        return
-    is_too_many = machine.server_threads > machine.cores
-    if is_too_many or machine.server_threads < (machine.performance_cores or 0):
+    if settings.threads is None and machine.server_threads not in (None, machine.threads):
         yield decide(Settings.threads, machine.threads, Reason.REQUIRED)
 
 

@@ -3,7 +3,6 @@
 Each may fail on a build, or gains on some machines only, or undoes something the user chose.
 """
 
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import inf
@@ -14,11 +13,11 @@ from llamafit.llamacpp.settings import AnySetting, Changes, Settings
 from llamafit.model.drafts import MTP, kind_of
 from llamafit.model.shape import Model
 from llamafit.planner import choices
+from llamafit.planner.expert_cache import expert_cache_settings
 from llamafit.planner.plan import Plan
 from llamafit.planner.score import score
 from llamafit.planner.search import best_plan
 from llamafit.speed.timer import TurnTimer
-from llamafit.units import MIB
 
 _LEAST_GAIN = 1.1  # in the speed of replies, whose estimate is better than that of prompts
 _LEAST_MTP_GAIN = 1.05  # code gains more than the estimate says
@@ -36,10 +35,6 @@ _DRAFT_SETTINGS = (
     Settings.ctx_size_draft,
     Settings.ubatch_size_draft,
 )
-_CACHE_STEP_MIB = 256
-_LEAST_CACHED_SHARE = 0.1  # of the experts; smaller caches lost in published runs
-# --moe-cache-cpu-share for a cache of up to this share of the experts, after upstream's tuner.
-_CPU_SHARES = {0.25: 0.95, 0.45: 0.8, 1.0: 0.5}
 
 
 class DraftFile(NamedTuple):
@@ -67,7 +62,9 @@ def possible_offers(plan: Plan, drafts: Sequence[DraftFile] = ()) -> Iterator[Ad
     if not plan.fits or not plan.config.generates:
         return
     drafting = [_with_draft_settings(plan, change) for change in _drafting_changes(plan, drafts)]
-    changes = [*drafting, *_tensor_split_changes(plan, drafting), *_expert_cache_changes(plan)]
+    changes = [*drafting, *_tensor_split_changes(plan, drafting)]
+    if caches := [_Change(Offer.EXPERT_CACHE, each) for each in expert_cache_settings(plan)]:
+        changes.append(_best_of(plan, caches))
     if plan.inputs.settings.drafts and not plan.fully_offloaded:
         changes.append(_Change(Offer.NO_DRAFT, dict.fromkeys(_DRAFT_SETTINGS)))
     for change in changes:
@@ -125,7 +122,8 @@ def _drafting_changes(plan: Plan, drafts: Sequence[DraftFile]) -> Iterator[_Chan
     inputs = plan.inputs
     given = tuple(kind for kind in inputs.settings.spec_type if kind != "none")
     by_kind = {kind_of(draft.model): draft for draft in reversed(drafts)}
-    if choices.runs_own_mtp(inputs):
+    # The server prefers a file in the repository to the model's own blocks, but not one beside it.
+    if choices.runs_own_mtp(inputs) and not (MTP in by_kind and by_kind[MTP].in_repository):
         by_kind.pop(MTP, None)
         yield _Change(Offer.MTP, {Settings.spec_type: (*given, MTP)})
     for kind, draft in by_kind.items():
@@ -156,8 +154,7 @@ def _tensor_split_changes(plan: Plan, drafting: Sequence[_Change]) -> Iterator[_
         return
     split: Changes = {Settings.split_mode: "tensor"}
     if plan.chooses_mtp:
-        mtp = {d.setting: d.value for d in plan.decisions if d.setting in _DRAFT_SETTINGS}
-        yield _Change(Offer.TENSOR_SPLIT, {**split, **mtp})
+        yield _Change(Offer.TENSOR_SPLIT, {**split, **plan.mtp_settings})
         return
     yield _Change(Offer.TENSOR_SPLIT, split)
     for change in drafting:
@@ -182,60 +179,3 @@ def _could_split_tensors(plan: Plan) -> bool:
     # Timing the same placement is far cheaper than solving, and rules out most models.
     timer = TurnTimer(replace(config, split_mode="tensor"), plan.turn)
     return timer.estimate(plan.placement).turn_seconds < plan.speed.turn_seconds
-
-
-def _expert_cache_changes(plan: Plan) -> Iterator[_Change]:
-    """All experts in RAM, and the VRAM that they leave as their cache."""
-    if not _could_cache_experts(plan):
-        return
-    layout = plan.config.layout
-    expert_mib = (layout.placed_expert_bytes + sum(t.size_bytes for t in layout.experts)) // MIB
-    ubatch, found = plan.candidate.ubatch, []
-    may_halve = not plan.inputs.settings.ubatch_size and ubatch > choices.usual_ubatch(plan.inputs)
-    for size in (ubatch, ubatch // 2) if may_halve else (ubatch,):  # the two compete for VRAM
-        mib = _largest_expert_cache_mib(plan, size, expert_mib)
-        if mib < expert_mib * _LEAST_CACHED_SHARE:
-            continue
-        changes = _all_experts_in_ram(plan) | {Settings.moe_cache_mib: mib}
-        if not plan.inputs.settings.moe_cache_cpu_share:
-            shares = (share for most, share in _CPU_SHARES.items() if mib <= most * expert_mib)
-            changes[Settings.moe_cache_cpu_share] = next(shares)
-        found.append(_Change(Offer.EXPERT_CACHE, changes))
-    if found:
-        yield _best_of(plan, found)
-
-
-def _could_cache_experts(plan: Plan) -> bool:
-    """The cache's gains came with the CPU's share, so earlier builds get no offer."""
-    inputs, settings = plan.inputs, plan.inputs.settings
-    if "--moe-cache-cpu-share" not in inputs.build.arities or settings.moe_cache_mib:
-        return False
-    if settings.split_mode == "tensor" or inputs.machine.has_unified_memory or plan.config.paging:
-        return False
-    return bool(plan.placement.devices and plan.ram_weight_bytes and inputs.model.experts)
-
-
-def _all_experts_in_ram(plan: Plan) -> dict[AnySetting, Any]:
-    return {Settings.cpu_moe: Settings.cpu_moe.on} if plan.config.layout.experts else {}
-
-
-def _largest_expert_cache_mib(plan: Plan, ubatch: int, expert_mib: int) -> int:
-    """The cache that fits beside the plan's context and slots, less a step to spare."""
-    candidate = plan.candidate
-    same: Changes = {
-        **_all_experts_in_ram(plan),
-        Settings.ctx_size: candidate.context,
-        Settings.cache_type_k: candidate.type_k,
-        Settings.cache_type_v: candidate.type_v,
-        Settings.parallel: candidate.slots,
-        Settings.kv_unified: candidate.kv_unified,
-        Settings.ubatch_size: ubatch,
-        **{d.setting: d.value for d in plan.decisions if d.setting in _DRAFT_SETTINGS},
-    }
-    on_gpus = replace(plan.inputs, may_move_weights=False, may_choose_mtp=False)
-
-    def is_too_large(mib: int) -> bool:
-        return not best_plan(on_gpus.change_settings({**same, Settings.moe_cache_mib: mib}))
-
-    sizes = range(_CACHE_STEP_MIB, expert_mib, _CACHE_STEP_MIB)
-    return (bisect_left(sizes, True, key=is_too_large) - 1) * _CACHE_STEP_MIB

@@ -8,7 +8,7 @@ from llamafit.advice import Advice, Reason
 from llamafit.hardware.idle_cards import nominal_size_bytes
 from llamafit.hardware.machine import Device
 from llamafit.llamacpp.backends import HOST
-from llamafit.llamacpp.settings import AnySetting, Settings
+from llamafit.llamacpp.settings import MTP_SETTINGS, AnySetting, Changes, Settings
 from llamafit.memory.caches import KvParts, kv_parts
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.loading import mapped_bytes
@@ -230,6 +230,11 @@ class Plan:
     def chooses_mtp(self) -> bool:
         """Whether MTP is on although neither the user nor `tune` asked for it."""
         return self.config.uses_own_nextn and not self.inputs.settings.drafts
+
+    @property
+    def mtp_settings(self) -> Changes:
+        """The settings with which another plan would have the MTP that this one chose."""
+        return {d.setting: d.value for d in self.decisions if d.setting in MTP_SETTINGS}
 
     @property
     def passes_vulkan_limit(self) -> bool:

@@ -41,6 +41,8 @@ def _cells(row: TunedRow, tuning: Tuning) -> list[Cell]:
         cells.append(styled(seen or "-") + styled(f" ({expected})" if expected else "", QUIET))
     if row.failure:
         return [*cells, styled("failed", BAD)]
+    if not row.is_steady:
+        return [*cells, styled("unsteady", BAD)]
     return [*cells, str(row.runs) if row.runs else styled("not run", QUIET)]
 
 
@@ -86,7 +88,7 @@ def _conclusion(tuning: Tuning) -> str:
 
 def _against_stock(tuning: Tuning) -> str:
     stock, best = tuning.rows[0].measured, tuning.winner and tuning.winner.measured
-    if not stock or not best:
+    if not stock or not best or not (tuning.rows[0].is_steady and tuning.rows[1].is_steady):
         return ""
     ratio = stock.seconds_of(tuning.turn) / best.seconds_of(tuning.turn)
     if ratio >= _WORTH_SAYING:
@@ -120,6 +122,7 @@ def tuning_object(tuning: Tuning) -> JsonObject:
                 "measured": speed_object(row.measured),
                 "estimated": speed_object(row.estimated),
                 "runs": row.runs,
+                "steady": row.is_steady,
                 "failure": row.failure,
                 "winner": row is tuning.winner,
             }

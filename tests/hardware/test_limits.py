@@ -63,6 +63,7 @@ def test_cores_are_counted_within_the_mask_and_the_quota(
         pytest.param("0-1,10-13,22-23", False, 24, range(24), "8", id="interleaved"),
         pytest.param("0-7", False, 20, range(8, 20), None, id="only efficiency cores"),
         pytest.param("0-7", False, 20, range(3), "3", id="a mask"),
+        pytest.param("0-15", True, 24, range(14, 20), "5", id="a mask over both kinds"),
         pytest.param("0-15", True, 24, range(24), None, id="Alder Lake"),
     ],
 )

@@ -61,6 +61,7 @@ def test_only_other_programs_make_the_cpu_busy(monkeypatch, by_cpu, by_server, p
 def test_only_a_card_in_use_counts_as_busy(monkeypatch):
     cards = [NvmlCard("", uuid, 1, 1, busy_percent=n) for uuid, n in (("a", 10), ("b", 95))]
     monkeypatch.setattr(steadiness, "read_cards", lambda: cards)
+    monkeypatch.setattr(steadiness, "_GPU_SAMPLE_S", 0)
     machine = support.machine(8, 8)
     idle, busy = (replace(d, uuid=uuid) for d, uuid in zip(machine.devices, "ab", strict=True))
     assert not steadiness.doubt_about_gpus(replace(machine, devices=(idle,), others=(busy,)))

@@ -265,6 +265,19 @@ def test_a_start_that_was_disturbed_is_timed_again_and_forgotten(made_up):
     assert result.json["candidates"][1] == undisturbed.json["candidates"][1]
 
 
+def test_a_row_that_stays_unsteady_is_marked_and_does_not_win(made_up):
+    def is_combination_or_stock():
+        line = made_up.started[-1] if made_up.started else "--fit off"
+        return "--fit off" not in line or ("-t 4" in line and "draft-mtp" in line)
+
+    made_up.effects, made_up.is_busy = {"-t 4": 5, "draft-mtp": 6}, is_combination_or_stock
+    result = made_up.run("tune", "qwen3.6-27b-mtp", "-c 8k --turn 512:512@0 --minutes 60")
+    assert result.status == 0 and result.out.count("unsteady") == 2
+    assert "as stock" not in result.out and "80% of the CPU" in result.err
+    (kept,) = profile.load()[0].winners.values()
+    assert "--spec-type" in kept.choices and "-t" not in kept.choices
+
+
 def test_nothing_is_saved_from_runs_that_disagree(made_up):
     made_up.noise = cycle([1, 0.5, 0.75])
     result = made_up.run("tune", "qwen3-32b", "-c 8k --minutes 60")
@@ -317,6 +330,16 @@ def test_mtp_that_the_planner_chose_is_tried_off(made_up, stored_server):
     made_up.effects = {"draft-mtp": 0.5}
     assert winner(made_up.run("tune", model, f"{flags} --minutes 60")) == ["--spec-type", "none"]
     assert "draft-mtp" not in made_up.run("flags", model, flags).json["argv"]
+    tuned, typed = (
+        made_up.run("flags", model, f"--json {more}") for more in ("", "--spec-type none")
+    )
+    assert all(tuned.value(flag) == typed.value(flag) for flag in ("-c", "-np", "--spec-type"))
+
+
+def test_ram_is_calibrated_beside_a_plan_with_mtp(made_up, stored_server):
+    made_up.server = stored_server("later", [CARD.replace("12288 MiB, 118", "49152 MiB, 480")])
+    result = made_up.run("tune", "qwen3.6-27b-mtp", "--minutes 60 --json")
+    assert "ram_gbps" in {figure["figure"] for figure in result.json["learnt"]}
 
 
 def test_the_expert_cache_is_tried_and_kept(made_up, stored_server):
@@ -328,6 +351,8 @@ def test_the_expert_cache_is_tried_and_kept(made_up, stored_server):
     assert {"--cpu-moe", "--moe-cache-mib", "--moe-cache-cpu-share"} <= set(tuned_flags(after))
     assert after.value("--moe-cache-mib") == result.value("--moe-cache-mib")
     assert after.json["offers"] == []
+    smaller = made_up.run("flags", "qwen3-30b-a3b", f"{flags} --vram 10G")
+    assert not tuned_flags(smaller) and "no room" in smaller.json["warnings"][-1]
 
 
 def test_a_draft_beside_the_model_is_tried_and_dropped_when_it_is_gone(made_up, cli, tmp_path):

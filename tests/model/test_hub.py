@@ -174,6 +174,18 @@ def test_a_draft_in_the_repository_is_offered(cli, hub, download):
     assert not hub.requests
 
 
+def test_mtp_is_not_chosen_where_the_server_would_fetch_a_file_for_it(cli, hub):
+    hub.repos["lab/own"] = {"m-Q4_K_M.gguf": zoo("qwen3.6-27b-mtp")}
+    hub.repos["lab/both"] = hub.repos["lab/own"] | {"mtp-m-Q8_0.gguf": zoo("qwen3.6-27b-mtp-file")}
+    own, both = (
+        cli("explain", "-hf", f"lab/{name}:Q4_K_M", "--gpu", "3090", "--json").json
+        for name in ("own", "both")
+    )
+    assert "draft-mtp" in own["argv"] and "draft-mtp" not in both["argv"]
+    (offer,) = both["offers"]
+    assert cli(*offer["argv"][1:]).json["context"] == offer["context"]
+
+
 def test_hfd_prefers_a_draft_file_to_a_whole_model(hub, download):
     def drafting(*flags):
         result = download(zoo("tiny-hybrid"), "-hfd", "lab/hybrid", "--no-probe", *flags)
