@@ -15,6 +15,8 @@ from llamafit.units import MIB
 
 
 def usage(config: Configuration, placement: Placement) -> Usage:
+    if not config.settings.moe_cache_mib:
+        return Usage()
     cached = cached_expert_bytes(config, placement)
     names = (device.name for device in placement.devices)
     split = dict(zip(names, config.settings.tensor_split or placement.counts, strict=False))
@@ -28,8 +30,6 @@ def usage(config: Configuration, placement: Placement) -> Usage:
 
 def cached_expert_bytes(config: Configuration, placement: Placement) -> dict[str, int]:
     """For each GPU that has a cache, the size of the experts in RAM that it serves."""
-    if not config.settings.moe_cache_mib:
-        return {}
     on_gpus = {tensor.layer for tensor in set(config.layout.experts) - set(placement.moved)}
     sizes: Counter[str] = Counter()
     for device, start, end in placement.ranges():
@@ -44,8 +44,6 @@ def upper_bound_bytes(
 ) -> int:
     """The most that a GPU with these of the offloaded layers can need, whatever the others hold."""
     size = config.settings.moe_cache_mib * MIB
-    if not size:
-        return 0
     by_layer, on_gpus = _expert_bytes_by_layer(config.model), _layers_with_experts(config.layout)
     in_ram = [layer for layer in by_layer if may_move_experts or layer not in on_gpus]
     expert_bytes = sum(by_layer[layer] for layer in in_ram if layer in layers)

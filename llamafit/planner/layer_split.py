@@ -186,9 +186,10 @@ class LayerSplitSearch:
         main_gpu = may_be_main and (start == self.first or index == self.local[0])
         room = self._room_bytes(index, main_gpu, start == end, start < end == self.layer_count)
         need = self.account.device_before[end] - self.account.device_before[start]
-        need += expert_cache.upper_bound_bytes(
-            self.account.config, range(start, end), self.offloaded, bool(self.movable)
-        )
+        if self.account.config.settings.moe_cache_mib:
+            need += expert_cache.upper_bound_bytes(
+                self.account.config, range(start, end), self.offloaded, bool(self.movable)
+            )
         if self.always_moved:
             need -= self.always_moved.total_bytes(start, end)
         return need - room

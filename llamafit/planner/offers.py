@@ -142,9 +142,10 @@ def _with_draft_settings(plan: Plan, change: _Change) -> _Change:
         settings[Settings.ubatch_size_draft] = ubatch
     if inputs.settings.draft_max is not None:
         return change._replace(settings=settings)
+    counts = choices.DRAFT_TOKENS if change.kind is Offer.MTP else choices.DRAFT_TOKENS[:1]
     lengths = (
         {} if tokens == inputs.build.default_draft_tokens else {Settings.draft_max: tokens}
-        for tokens in choices.DRAFT_TOKENS
+        for tokens in counts
     )
     return _best_of(plan, [change._replace(settings=settings | length) for length in lengths])
 
