@@ -90,6 +90,9 @@ class Job:
     def without_force(self) -> "Job":
         return replace(self, options=replace(self.options, force=False))
 
+    def without_probe(self) -> "Job":
+        return replace(self, options=replace(self.options, no_probe=True))
+
     def server(self) -> Server:
         if not self.found.server:
             raise self.found.error or ServerError(f"no llama-server on PATH. {HOW_TO_GET}")

@@ -31,7 +31,7 @@ class Alternative(NamedTuple):
 
 def find_alternatives(job: Job, files: ModelFiles, base: Plan) -> Iterator[Alternative]:
     """The changes to settings which the user did not give. An offer is listed even if it fails."""
-    job = replace(job, options=replace(job.options, no_probe=True))
+    job = job.without_probe()
 
     def is_allowed(choices: Choices) -> bool:
         return all(may_tune(job, flag) for flag in choices)

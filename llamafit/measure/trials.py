@@ -210,8 +210,7 @@ def _find_calibration_runs(job: Job, files: ModelFiles, base: Plan) -> list[Cali
     plain = {"-ub": str(usual)} if may_tune(job, "-ub") else {}
     if base.chooses_mtp:
         plain |= NO_MTP
-        unprobed = replace(job, options=replace(job.options, no_probe=True))
-        base = replan_with_flags(unprobed, files, base, NO_MTP, machine) or base
+        base = replan_with_flags(job.without_probe(), files, base, NO_MTP, machine) or base
     wanted = []
     for pinned in (False, True) if machine.can_pin_ram else (False,):
         mode = {

@@ -48,7 +48,7 @@ def variants_for(inputs: PlanInputs, candidate: Candidate) -> list[Variant]:
     """The variants that fit the devices, the fastest first."""
     evaluation, variants = evaluation_of(inputs, candidate), []
     for placement in placements(evaluation):
-        if candidate.mtp_tokens and not placement.first < inputs.model.layer_count - 1:
+        if candidate.mtp_tokens and placement.first >= inputs.model.layer_count - 1:
             continue  # its NextN block is not on a GPU
         for loading in _loadings(evaluation, placement):
             seconds = scored_speed(inputs, loading, placement).turn_seconds

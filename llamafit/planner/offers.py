@@ -49,6 +49,7 @@ class _Change(NamedTuple):
     kind: Offer
     settings: Changes
     draft: DraftFile | None = None
+    plan: Plan | None = None  # if it was found while choosing this change
 
 
 def offers(plan: Plan, drafts: Sequence[DraftFile] = ()) -> list[Advice]:
@@ -68,7 +69,7 @@ def possible_offers(plan: Plan, drafts: Sequence[DraftFile] = ()) -> Iterator[Ad
     if plan.inputs.settings.drafts and not plan.fully_offloaded:
         changes.append(_Change(Offer.NO_DRAFT, dict.fromkeys(_DRAFT_SETTINGS)))
     for change in changes:
-        if other := _plan_with(plan, change):
+        if other := change.plan or _plan_with(plan, change):
             gain = plan.speed.turn_seconds / other.speed.turn_seconds
             yield Advice(
                 change.kind, changes=change.settings, plan=other, gain=gain, draft=change.draft
@@ -81,11 +82,8 @@ def _plan_with(plan: Plan, change: _Change) -> Plan | None:
 
 
 def _best_of(plan: Plan, changes: Sequence[_Change]) -> _Change:
-    def total(change: _Change) -> float:
-        other = _plan_with(plan, change)
-        return score(other).total if other else inf
-
-    return min(changes, key=total)
+    planned = [change._replace(plan=_plan_with(plan, change)) for change in changes]
+    return min(planned, key=lambda change: score(change.plan).total if change.plan else inf)
 
 
 def is_worth_offering(plan: Plan, offer: Advice) -> bool:

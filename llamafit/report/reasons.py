@@ -365,7 +365,7 @@ _REASONS: dict[AnySetting, str | Callable[[Plan, Decision], str]] = {
     Settings.lazy_mode: _lazy_table,
     Settings.spec_type: "The kind of draft that the file's header describes.",
     Settings.draft_max: "The number of drafted tokens that gives the best score here.",
-    Settings.ubatch_size_draft: "MTP runs one block, which needs no large micro-batch.",
+    Settings.ubatch_size_draft: "MTP runs only the NextN block, which needs no large micro-batch.",
     Settings.devices_draft: _draft_device,
     Settings.gpu_layers_draft: _draft_layers,
 }

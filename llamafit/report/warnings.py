@@ -282,7 +282,7 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
     ),
     Warn.MODEL_TOO_SMALL: (
         "So small a model says little about the machine's speeds, so those are not saved. "
-        "Tune one of which a token reads {least_bytes} or more."
+        "Tune a model with {least_bytes} or more of active weights."
     ),
     Warn.TUNED_FLAGS_DO_NOT_FIT: (
         "`llamafit tune` chose {flags}, for which this plan has no room. It is left out."

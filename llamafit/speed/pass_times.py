@@ -43,6 +43,9 @@ def conditions_of(
     config: Configuration, main_gpu: Device | None, constants: Constants
 ) -> Conditions:
     cache, settings = config.cache, config.settings
+    threads_batch = settings.threads_batch
+    if threads_batch is None:
+        threads_batch = settings.threads
     return Conditions(
         config.machine,
         constants,
@@ -56,9 +59,7 @@ def conditions_of(
         offload_gpu=main_gpu if settings.op_offload else None,
         upload_byte_seconds=_upload_byte_seconds(config, main_gpu, constants) if main_gpu else 0,
         threads=settings.threads,
-        threads_batch=settings.threads
-        if settings.threads_batch is None
-        else settings.threads_batch,
+        threads_batch=threads_batch,
     )
 
 

@@ -99,7 +99,9 @@ def gpu(machine: Machine, device: Device, constants: Constants) -> Processor:
 def cpu(machine: Machine, constants: Constants, threads: int | None = None) -> Processor:
     """`threads` is the user's -t. Each thread reads and multiplies only so fast."""
     flops = machine.assumptions.cpu_tflops * _TERA
-    running = min(threads, machine.cores or threads) if threads and threads > 0 else machine.threads
+    running = machine.threads
+    if threads and threads > 0:
+        running = min(threads, machine.cores or threads)
     if running:
         flops *= min(running / _cores(machine), 1)
     attention = AttentionRates(
