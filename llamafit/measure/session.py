@@ -73,7 +73,12 @@ class TimingSession:
     """Stores each result at once, in its trial or in `observations`, so Ctrl-C loses none."""
 
     def __init__(
-        self, job: Job, base: Plan, limit_s: float, advance: Callable[[str, float], None]
+        self,
+        job: Job,
+        base: Plan,
+        limit_s: float,
+        advance: Callable[[str, float], None],
+        busy_gpu: Advice | None,
     ) -> None:
         self.job, self.limit_s, self._advance = job, limit_s, advance
         self.deadline = time.monotonic() + limit_s
@@ -82,7 +87,7 @@ class TimingSession:
         self.timed_turn: Turn | None = None  # chosen on the first server that responds
         self.observations: list[Observation] = []  # from steady calibration runs only
         self.doubts: list[Advice] = []  # about the other calibration runs
-        self._busy_gpu = steadiness.doubt_about_gpus(base.inputs.machine)
+        self._busy_gpu = busy_gpu  # found before the first start, so it holds for all of them
         self._start_budget_s, self._largest_ubatch = limit_s, 0
 
     def divide_time(self, starts: int, largest_ubatch: int) -> None:

@@ -83,11 +83,13 @@ def run_tune(
             )
         if job.options.dry_run or not base.fits:
             return planned, None
-        if busy := steadiness.doubt_about_gpus(base.inputs.machine) or steadiness.doubt_about_cpu():
+        busy_gpu = steadiness.doubt_about_gpus(base.inputs.machine)
+        if busy := busy_gpu or steadiness.doubt_about_cpu():
             planned.warnings.append(busy)
         observer.started(planned)
         with observer.progress() as advance:
-            runner = TrialRunner(job, files, planned, TimingSession(job, base, limit_s, advance))
+            session = TimingSession(job, base, limit_s, advance, busy_gpu)
+            runner = TrialRunner(job, files, planned, session)
             interrupted = False
             try:
                 runner.run()

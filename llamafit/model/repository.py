@@ -39,11 +39,16 @@ class Repository:
         storage.write_cache(json.dumps(list(sizes)), "listing", self.name)
         return sizes
 
+    def _cached_listing(self) -> list[str] | None:
+        """The paths that the hub listed last time, or None if it was never asked."""
+        text = storage.read_cache("listing", self.name)
+        return json.loads(text) if text else None
+
     def choose(self, wanted: HubModel) -> ChosenFiles:
         # The cached listing shows whether the hub has a better match, or a projector, to download.
-        listing = storage.read_cache("listing", self.name)
-        if listing:
-            choice = hub_files.choose(wanted, json.loads(listing))
+        listing = self._cached_listing()
+        if listing is not None:
+            choice = hub_files.choose(wanted, listing)
         else:
             default = wanted._replace(tag=wanted.tag or hub_files.DEFAULT_TAGS[0])
             choice = hub_files.choose(default, self.cached)
@@ -60,11 +65,9 @@ class Repository:
 
     def choose_draft(self, wanted: HubModel, kinds: Collection[str]) -> str | None:
         """The repository's draft file for one of these --spec-type values, or None."""
-        listing = storage.read_cache("listing", self.name)
-        found = hub_files.choose_draft(
-            wanted, kinds, json.loads(listing) if listing else self.cached
-        )
-        if found in self.cached or (listing and not found):
+        listing = self._cached_listing()
+        found = hub_files.choose_draft(wanted, kinds, self.cached if listing is None else listing)
+        if found in self.cached or (listing is not None and not found):
             return found
         try:
             return hub_files.choose_draft(wanted, kinds, self.sizes)
@@ -73,8 +76,8 @@ class Repository:
 
     def known_drafts(self, wanted: HubModel, kinds: Collection[str]) -> list[str]:
         """The draft file for each of these --spec-type values, as far as the cache tells."""
-        listing = storage.read_cache("listing", self.name)
-        paths = json.loads(listing) if listing else self.cached
+        listing = self._cached_listing()
+        paths = self.cached if listing is None else listing
         found = (hub_files.choose_draft(wanted, [kind], paths) for kind in kinds)
         return [path for path in found if path]
 

@@ -58,9 +58,7 @@ def candidate_ranges(inputs: PlanInputs) -> Iterator[CandidateRange]:
         )
         for contexts in _contexts(inputs, base):
             for ubatch in _ubatches(inputs, contexts[0]):
-                mtp_ubatch = choices.mtp_ubatch(inputs, ubatch) if mtp_tokens else None
-                sized = base._replace(ubatch=ubatch, mtp_ubatch=mtp_ubatch)
-                yield CandidateRange(sized, contexts, slots)
+                yield CandidateRange(base._replace(ubatch=ubatch), contexts, slots)
 
 
 def _contexts(inputs: PlanInputs, base: Candidate) -> list[Sequence[int]]:

@@ -173,15 +173,6 @@ def mtp_token_counts(inputs: PlanInputs) -> tuple[int, ...]:
     return (settings.draft_max,) if settings.draft_max else ()
 
 
-def mtp_ubatch(inputs: PlanInputs, ubatch: int) -> int | None:
-    """The value of --spec-draft-n-ubatch to add. One block gains little from a large one."""
-    build, usual = inputs.build, inputs.build.default_ubatch
-    is_open = inputs.settings.ubatch_size_draft is None
-    return (
-        usual if is_open and ubatch > usual and "--spec-draft-n-ubatch" in build.arities else None
-    )
-
-
 def has_given_cache_type(inputs: PlanInputs) -> bool:
     return bool(inputs.settings.cache_type_k or inputs.settings.cache_type_v)
 

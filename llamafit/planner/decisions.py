@@ -18,7 +18,7 @@ from llamafit.memory.draft import draft_devices
 from llamafit.memory.loading import is_mapped, may_pin_weights, may_repack, metal_needs_copy
 from llamafit.model.drafts import MTP
 from llamafit.planner import choices
-from llamafit.planner.inputs import PlanInputs, draft_kinds, projector_place
+from llamafit.planner.inputs import PlanInputs, draft_kinds, mtp_ubatch, projector_place
 from llamafit.planner.pipeline import can_pipeline
 from llamafit.planner.placement import has_room_for_a_layer
 from llamafit.planner.plan import Decision, Plan, UnusedDevice, decide
@@ -285,5 +285,5 @@ def _mtp(plan: Plan) -> Iterator[Decision]:
     yield _by_score(plan, Settings.spec_type, (MTP,), ("none",))
     if inputs.settings.draft_max is None and tokens != inputs.build.default_draft_tokens:
         yield decide(Settings.draft_max, tokens, Reason.BEST)
-    if ubatch := plan.candidate.mtp_ubatch:
+    if ubatch := mtp_ubatch(inputs, plan.candidate.ubatch):
         yield decide(Settings.ubatch_size_draft, ubatch, Reason.BEST)

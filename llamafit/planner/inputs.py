@@ -79,7 +79,6 @@ class Candidate(NamedTuple):
     projector_on_host: bool = False
     draft_type: str = "f16"  # of the draft's cache, where the user gave none
     mtp_tokens: int = 0  # drafted at a time, if llamafit turns on MTP that nobody asked for
-    mtp_ubatch: int | None = None  # None: the user's, or else that of the model
     # No weight is moved to RAM, and each card keeps room for another process to open it.
     leaves_room: bool = False
     # How the weights in RAM are loaded. `evaluate` chooses this once the layers are placed.
@@ -188,11 +187,20 @@ def draft_kinds(inputs: PlanInputs) -> tuple[str, ...]:
     return (from_header,) if from_header else given
 
 
+def mtp_ubatch(inputs: PlanInputs, ubatch: int) -> int | None:
+    """The value of --spec-draft-n-ubatch to add, if any. MTP gains little from a large one."""
+    build = inputs.build
+    if inputs.settings.ubatch_size_draft is not None or ubatch <= build.default_ubatch:
+        return None
+    return build.default_ubatch if "--spec-draft-n-ubatch" in build.arities else None
+
+
 def _speculation(inputs: PlanInputs, candidate: Candidate) -> Speculation | None:
     settings = inputs.settings
     if not settings.drafts:
         return None
     kinds = draft_kinds(inputs)
+    added_ubatch = mtp_ubatch(inputs, candidate.ubatch) if candidate.mtp_tokens else None
     return Speculation(
         tokens=inputs.build.default_draft_tokens
         if settings.draft_max is None
@@ -202,7 +210,7 @@ def _speculation(inputs: PlanInputs, candidate: Candidate) -> Speculation | None
         loads_nextn=drafts.MTP in kinds,
         type_k=settings.cache_type_k_draft or candidate.draft_type,
         type_v=settings.cache_type_v_draft or candidate.draft_type,
-        ubatch=candidate.mtp_ubatch or settings.ubatch_size_draft,
+        ubatch=added_ubatch or settings.ubatch_size_draft,
         backend_sampling=settings.backend_sampling_draft,
         ngram_tokens=_ngram_tokens(inputs),
     )

@@ -14,6 +14,7 @@ from llamafit.model.drafts import MTP, kind_of
 from llamafit.model.shape import Model
 from llamafit.planner import choices
 from llamafit.planner.expert_cache import expert_cache_settings
+from llamafit.planner.inputs import mtp_ubatch
 from llamafit.planner.plan import Plan
 from llamafit.planner.score import score
 from llamafit.planner.search import best_plan
@@ -136,7 +137,7 @@ def _with_draft_settings(plan: Plan, change: _Change) -> _Change:
     """The change with the best --spec-draft-n-max, and a micro-batch that spares VRAM."""
     inputs = plan.inputs
     settings = dict(change.settings)
-    if not change.draft and (ubatch := choices.mtp_ubatch(inputs, plan.candidate.ubatch)):
+    if not change.draft and (ubatch := mtp_ubatch(inputs, plan.candidate.ubatch)):
         settings[Settings.ubatch_size_draft] = ubatch
     if inputs.settings.draft_max is not None:
         return change._replace(settings=settings)
