@@ -15,6 +15,14 @@ class AccessError(InputError):
     """The hub wants a token that was not given, or refuses the one that was."""
 
 
+class CannotPlanError(InputError):
+    """llamafit does not understand the line or its model, but the server may well run it."""
+
+    def __init__(self, why: str) -> None:
+        self.why = why.rstrip(".")
+        super().__init__(f"cannot plan: {self.why}. `llamafit serve` starts such a line as it is.")
+
+
 class DoesNotFitError(LlamafitError):
     status = 3
 

@@ -6,10 +6,12 @@ import typer
 
 from llamafit.advice import Advice, Warn
 from llamafit.cli.options import JobCommand
-from llamafit.cli.output import PlanPrinter, print_arguments, refusals_as_json
+from llamafit.cli.output import PlanPrinter, print_arguments, print_unplanned, refusals_as_json
+from llamafit.errors import CannotPlanError
 from llamafit.launch.job import Job
 from llamafit.launch.other_tools import for_tool
 from llamafit.launch.planning import plan_job
+from llamafit.launch.unplanned import unplanned_launch
 
 
 def flags(
@@ -20,6 +22,21 @@ def flags(
     ] = "server",
 ) -> int:
     """Print the server's arguments, one per line."""
+    try:
+        return _print_planned(job, tool)
+    except CannotPlanError as error:
+        if tool != "server" or not job.found.has_program:
+            raise
+        unplanned = unplanned_launch(job, error.why)
+    if unset := unplanned.command.unset:
+        unplanned.warnings.append(Advice(Warn.UNSET_VARIABLES, program="the server", names=unset))
+    print_unplanned(job, unplanned, is_runnable=True)
+    if not (job.options.json or job.options.dry_run):
+        print_arguments(unplanned.command)
+    return 0
+
+
+def _print_planned(job: Job, tool: Literal["server", "bench", "cli"]) -> int:
     if tool == "server" and not job.names_model:
         from llamafit.cli.router import run_router  # a single model does not pay for its imports
 
@@ -37,4 +54,6 @@ def flags(
     return status
 
 
-COMMAND = JobCommand(flags, own_options={"--for": 1}, unlisted=["--quiet"], needs_server=True)
+COMMAND = JobCommand(
+    flags, own_options={"--for": 1}, unlisted=["--quiet"], needs_server=True, passes_on=True
+)

@@ -16,12 +16,20 @@ from typing import Any
 import typer
 
 from llamafit.errors import InputError
-from llamafit.launch.job import Job, ServerSearch, job_for_line, search_machine_file, search_server
+from llamafit.launch.job import (
+    Job,
+    ServerSearch,
+    job_for_line,
+    search_machine_file,
+    search_server,
+    unread_job,
+)
 from llamafit.llamacpp.arguments import SplitLine, split_line
+from llamafit.llamacpp.build import is_named_as_server
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.secrets import without_typed_keys
 from llamafit.measure import profile
-from llamafit.options import OPTIONS, Option, from_variables, make_options
+from llamafit.options import OPTIONS, Option, Options, from_variables, make_options
 from llamafit.shell import expand_home, expand_wildcards
 from llamafit.text import printable
 
@@ -46,6 +54,7 @@ class JobCommand:
     unlisted: Collection[str] = ()  # options that do nothing here: accepted, but not in the help
     starts_server: bool = False  # so it takes no pretend machine, from a variable either
     needs_server: bool = False
+    passes_on: bool = False  # it can start or print a line that has no plan
 
     @property
     def options(self) -> list[Option]:
@@ -140,6 +149,18 @@ class JobCommand:
         options = make_options(given, from_variables(self.options, given, environment), line.own)
         if options.debug:
             start_debug_log()
+        if self.passes_on and found.unknown_fork:
+            return unread_job(line, options, found, environment, found.unknown_fork.why), []
+        try:
+            return self._understand(line, options, found, environment)
+        except InputError as error:
+            if not (is_link() and found.server):
+                raise
+            return unread_job(line, options, found, environment, str(error)), []
+
+    def _understand(
+        self, line: SplitLine, options: Options, found: ServerSearch, environment: dict[str, str]
+    ) -> tuple[Job, list[str]]:
         line, paths = _expand_model_paths(line), list[str]()
         if "--output" not in found.build.arities and any(g[0] == "--output" for g in line.server):
             raise InputError(
@@ -149,6 +170,11 @@ class JobCommand:
             line, paths = line._replace(loose=[]), line.loose
         needs_server = self.starts_server or self.needs_server
         return job_for_line(line, options, found, environment, profile.load(), needs_server), paths
+
+
+def is_link() -> bool:
+    """Whether llamafit was started as `llama-server`, by a tool that cannot add its options."""
+    return is_named_as_server(sys.argv[0])
 
 
 def _expand_model_paths(line: SplitLine) -> SplitLine:

@@ -10,11 +10,13 @@ from llamafit.errors import DoesNotFitError, InputError
 from llamafit.launch.alternatives import AdvisedCommand, offered_commands, suggested_commands
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
+from llamafit.launch.unplanned import UnplannedLaunch
 from llamafit.llamacpp.command import Command
 from llamafit.report.as_json import JsonObject, plan_object, planless, print_json
 from llamafit.report.offers import show_offers, show_refusal
 from llamafit.report.page import Page
 from llamafit.report.table import show_table
+from llamafit.report.warnings import warning_texts
 
 
 class PlanPrinter:
@@ -65,6 +67,18 @@ class PlanPrinter:
         if options.dry_run and not options.json:
             print_command(self.planned.command)
         return 0
+
+
+def print_unplanned(job: Job, unplanned: UnplannedLaunch, is_runnable: bool) -> None:
+    """`is_runnable`: the output is a command to run, so its secrets are real."""
+    command, warnings = unplanned
+    with contextlib.suppress(OSError):  # start even if stderr is gone
+        Page(sys.stderr).warnings(warnings)
+    if job.options.json:
+        argv, texts = command.argv(secrets=is_runnable), warning_texts(warnings)
+        print_json(planless(fits=None, argv=argv, unset=list(command.unset), warnings=texts))
+    elif job.options.dry_run:
+        print_command(command)
 
 
 def print_command(command: Command) -> None:

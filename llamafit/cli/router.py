@@ -4,7 +4,7 @@ import contextlib
 import sys
 
 from llamafit.cli.output import print_arguments, print_lines, refusals_as_json
-from llamafit.errors import DoesNotFitError, InputError
+from llamafit.errors import CannotPlanError, DoesNotFitError, InputError
 from llamafit.launch.job import Job
 from llamafit.multi import router
 from llamafit.multi.models import SeveralPlans
@@ -21,11 +21,26 @@ from llamafit.report.multi import (
 from llamafit.report.page import BAD, Page
 from llamafit.report.progress import progress_when_slow
 
+_NO_MODELS = (
+    "the router has no models. --models-dir takes a folder of .gguf files, and a preset needs a "
+    "section with `model` or `hf-repo`"
+)
+_NONE_NAMED = (
+    "no model is named, so this is a router, and it has no models yet. To serve one, give a GGUF "
+    "file, -hf REPO, or a name that `llamafit list` shows"
+)
+
 
 def run_router(command_name: str, job: Job) -> int | None:
     """The exit status, or None if there is no router to plan."""
     models = router.router_models(job)
     if not models:
+        return None
+    if not models.listed:
+        if job.names_router:
+            raise CannotPlanError(_NO_MODELS)
+        if command_name == "serve":
+            raise CannotPlanError(_NONE_NAMED)
         return None
     options = job.options
     plan = router.plan_and_reserve_router if command_name == "serve" else router.plan_router

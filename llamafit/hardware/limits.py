@@ -53,7 +53,8 @@ def apply_device_limits(machine: Machine, options: Options, settings: Settings) 
     `machine.devices` must have every listed device. The unused ones move to `others`.
     """
     devices = in_use(machine.devices, settings)
-    _check_value_counts(devices, options, settings)
+    if len(options.vram) > len(devices):
+        raise _too_many_values_error("--vram", len(options.vram), devices)
     for index, device in enumerate(devices):
         if limit := _value_for_device(options.vram, index):
             device = _apply_vram_limit(device, limit, machine.ram_total_bytes)
@@ -118,13 +119,6 @@ def _apply_ram_limit(machine: Machine, ram_bytes: int) -> Machine:
         detected_ram_bytes=machine.ram_bytes + ram_headroom_bytes(total_bytes),
         reserved_bytes=0,
     )
-
-
-def _check_value_counts(devices: Sequence[Device], options: Options, settings: Settings) -> None:
-    if len(options.vram) > len(devices):
-        raise _too_many_values_error("--vram", len(options.vram), devices)
-    if devices and settings.tensor_split and not any(settings.tensor_split[: len(devices)]):
-        raise _too_many_values_error("--tensor-split (-ts)", len(settings.tensor_split), devices)
 
 
 def _extra_value_warnings(devices: Sequence[Device], settings: Settings) -> Iterator[Advice]:

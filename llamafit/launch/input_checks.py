@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Iterable
 
-from llamafit.errors import InputError
+from llamafit.errors import CannotPlanError, InputError
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.llamacpp.secrets import masked
@@ -102,11 +102,11 @@ def _check_settings(inputs: PlanInputs, force: bool) -> None:
 
 
 def _check_pattern_speed(overrides: Iterable[Override], model: Model, flag: str) -> None:
-    """Raises InputError if a pattern takes too long to match the model's tensor names."""
+    """Raises CannotPlanError if a pattern takes too long to match the model's tensor names."""
     risky = [pattern for pattern, _ in overrides if _may_backtrack(pattern)]
     if risky and (slow := _first_slow(risky, [tensor.name for tensor in model.tensors])):
-        raise InputError(
-            f"the {flag} pattern '{masked(slow)}' takes too long to match, and would "
+        raise CannotPlanError(
+            f"the {flag} pattern '{masked(slow)}' takes too long to match, and may "
             "stall llama-server too. Use fewer repeats, and none inside another as in (.*)*."
         )
 

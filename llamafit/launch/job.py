@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from llamafit.errors import InputError, ServerError
+from llamafit.errors import CannotPlanError, InputError, ServerError
 from llamafit.hardware.detect import apply_options_to_described, detect
 from llamafit.hardware.machine import Machine
 from llamafit.hardware.machine_file import MachineFile, read_machine_file
@@ -21,14 +21,20 @@ from llamafit.llamacpp.arguments import (
     read_arguments,
     split_line,
     to_settings,
+    unread_arguments,
 )
-from llamafit.llamacpp.build import HOW_TO_GET, Server, find_server, is_llama_program, read_server
+from llamafit.llamacpp.build import (
+    HOW_TO_GET,
+    Server,
+    UnknownForkError,
+    find_server,
+    is_llama_program,
+    read_server,
+)
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 from llamafit.units import format_size
-
-_NO_MODEL = "no model is named"
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +54,18 @@ class ServerSearch(NamedTuple):
 
     @property
     def program(self) -> tuple[str, ...]:
-        source = self.described or self.server
+        source = self.described or self.server or self.unknown_fork
         return source.program if source else ("llama-server",)
+
+    @property
+    def unknown_fork(self) -> UnknownForkError | None:
+        return self.error if isinstance(self.error, UnknownForkError) else None
+
+    def accepts(self, argument: Argument) -> bool:
+        """Whether the server takes a value that llamafit does not know, as a fork may."""
+        if not self.server or argument.setting is Settings.rpc:  # the server would connect to it
+            return False
+        return self.server.accepts(argument.words)
 
 
 @dataclass(frozen=True)
@@ -62,6 +78,7 @@ class Job:
     environment: Mapping[str, str] = field(repr=False)
     profile: LoadedProfile = LoadedProfile()
     needs_server: bool = False  # `explain` works without a server
+    why_unread: str | None = None  # if set, `arguments` are as typed, and `settings` is empty
 
     @property
     def build(self) -> Capabilities:
@@ -133,30 +150,29 @@ class Job:
         return MachineFile(self.machine(), server.capabilities if server else None, is_llama)
 
     def why_unplannable(self) -> str | None:
+        """What llamafit does not understand in a line that the server may run."""
         for argument in self.arguments:
             name = argument.words[0] if argument.words else ""
             if is_preset(name):
                 return f"{name} is a built-in preset, which does not say what it loads"
             if argument.problem:
-                return f"llamafit does not know the value of {name}"
+                return f"for llamafit, {argument.problem.rstrip('.')}"
             if argument.setting is Settings.docker_repo:
                 return f"{name} names a model that only llama-server can fetch"
-        if not self.names_model and self.names_router:
-            return "this is a router's line, which only serve, explain and flags take"
-        if not self.names_model:
-            return _NO_MODEL
-        return None
+        return self.why_unread
 
     def require_plannable(self) -> None:
-        why = self.why_unplannable()
-        if why == _NO_MODEL:
+        if why := self.why_unplannable():
+            raise CannotPlanError(why)
+        if not self.names_model and self.names_router:
             raise InputError(
-                f"{why}. Give a GGUF file, -hf REPO, or a name that `llamafit list` shows."
+                "cannot plan: this is a router's line, which only serve, explain and flags take. "
+                "Name a GGUF file or -hf REPO."
             )
-        if why:
+        if not self.names_model:
             raise InputError(
-                f"cannot plan: {why}. Name a GGUF file or -hf REPO and leave the rest out, "
-                "or start the line as it is with `llamafit serve --force`."
+                "no model is named. Give a GGUF file, -hf REPO, or a name that `llamafit list` "
+                "shows."
             )
 
 
@@ -181,7 +197,9 @@ def job_for_line(
 ) -> Job:
     if not options.force:
         require_known_flags(line, found.server)
-    arguments = read_arguments(line, found.build, environment, options.force)
+    arguments = read_arguments(
+        line, found.build, environment, lambda argument: options.force or found.accepts(argument)
+    )
     settings = to_settings(arguments, options.gpu_only, found.build)
     is_remote = settings.hf_repo or settings.model_url
     if settings.model and not is_remote and _may_be_name(settings.model):
@@ -190,6 +208,13 @@ def job_for_line(
         arguments = resolve_model_name(arguments, settings.model, found.build, environment)
         settings = to_settings(arguments, options.gpu_only, found.build)
     return Job(options, arguments, settings, found, environment, profile, needs_server)
+
+
+def unread_job(
+    line: SplitLine, options: Options, found: ServerSearch, environment: Mapping[str, str], why: str
+) -> Job:
+    """A job that can only be started as it was typed."""
+    return Job(options, unread_arguments(line), Settings(), found, environment, why_unread=why)
 
 
 def _may_be_name(word: str) -> bool:

@@ -11,11 +11,11 @@ from llamafit.launch.flags import chosen_arguments
 from llamafit.launch.hints import add_hints
 from llamafit.launch.input_checks import check_inputs
 from llamafit.launch.job import Job
+from llamafit.launch.line_warnings import line_warnings
 from llamafit.launch.probing import probed_plan
 from llamafit.launch.tuned_flags import apply_tuned_flags
 from llamafit.launch.unused_drafts import drafts_in_repository, would_fetch_mtp_file
 from llamafit.llamacpp.command import Command, build_command
-from llamafit.llamacpp.secrets import masked
 from llamafit.llamacpp.settings import FilePaths, Settings
 from llamafit.model.addons import read_adapter, read_projector
 from llamafit.model.companions import best_projector, kind_by_header, likely_companions
@@ -88,6 +88,9 @@ def plan_inputs(job: Job, files: ModelFiles, machine: Machine | None = None) -> 
         users=job.options.users,
         may_choose_mtp=not would_fetch_mtp_file(job, files),
     )
+    if settings.tensor_split and not any(settings.tensor_split[: len(inputs.machine.devices)]):
+        # Its shares are all for GPUs that are not there, and the server runs all the same.
+        inputs = inputs.change_settings({Settings.tensor_split: None})
     _log_model(inputs.model)
     check_inputs(inputs, job.options.force)
     return inputs
@@ -108,13 +111,7 @@ def _log_model(model: Model) -> None:
 def build_launch(job: Job, paths: FilePaths, plan: Plan) -> PlannedLaunch:
     program = job.found.program
     command = build_command(program, job.build, job.arguments, chosen_arguments(plan), paths)
-    return PlannedLaunch(plan, command, [*warnings(plan), *_unlisted_flags(job)])
-
-
-def _unlisted_flags(job: Job) -> Iterator[Advice]:
-    for argument in job.line_arguments:
-        if not all(map(job.build.has, argument.words[:1])):
-            yield Advice(Warn.UNLISTED_FLAG, flag=masked(argument.words[0]))
+    return PlannedLaunch(plan, command, [*warnings(plan), *line_warnings(job)])
 
 
 def _unused_projector(settings: Settings, files: ModelFiles) -> Iterator[Advice]:

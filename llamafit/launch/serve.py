@@ -1,42 +1,20 @@
 """`llamafit serve`: checks the port, plans, reserves the memory, and execs llama-server."""
 
 import os
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from llamafit import storage
-from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, fetch, plan_launch
 from llamafit.launch.record import record_plan
 from llamafit.llamacpp import process, values
 from llamafit.llamacpp.address import require_free
-from llamafit.llamacpp.command import Command, build_command
+from llamafit.llamacpp.command import Command
 from llamafit.llamacpp.secrets import masked
 from llamafit.units import HIGHEST_PORT
 
 _DEFAULT_HOST = "127.0.0.1"
-
-
-class UnplannedLaunch(NamedTuple):
-    """A command line that is passed to the server unchanged."""
-
-    command: Command
-    warnings: list[Advice]
-
-
-def unplanned_launch(job: Job, stands_in: bool = False) -> UnplannedLaunch | None:
-    """A launch with no plan, for flags such as --version, or for an unplannable line with --force.
-
-    `stands_in` means that llamafit was started as `llama-server`. That implies --force here, since
-    the caller cannot pass it."""
-    if job.only_prints:
-        warnings = []
-    elif (job.options.force or stands_in) and (why := job.why_unplannable()):
-        warnings = [Advice(Warn.NO_PLAN, why=why)]
-    else:
-        return None
-    return UnplannedLaunch(build_command(job.server().program, job.build, job.arguments), warnings)
 
 
 def plan_and_reserve(job: Job) -> PlannedLaunch:

@@ -2,15 +2,13 @@
 
 import os
 import re
-import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from llamafit.errors import InputError
-from llamafit.llamacpp import presets, values
+from llamafit.llamacpp import config_file, load_mode, values
 from llamafit.llamacpp.capabilities import Capabilities
-from llamafit.llamacpp.secrets import masked
+from llamafit.llamacpp.secrets import masked, takes_secret
 from llamafit.llamacpp.settings import (
     BY_FLAG,
     FLAG_BY_INI_KEY,
@@ -36,7 +34,7 @@ PRINT_AND_EXIT_FLAGS = (
 
 # Flags that take no value. Used only if there is no build whose --help can be read.
 _SWITCHES = """
-    --jinja --metrics --props --slots --verbose -v --log-verbose --log-disable --log-prefix
+    --jinja --metrics --props --slots --log-disable --log-prefix
     --log-timestamps --cont-batching -cb -nocb --warmup --webui --ui --special -sp
     --ignore-eos --check-tensors --cache-prompt --cache-idle-slots --lora-init-without-apply --perf
     --escape -e --spm-infill --reuse-port --prefill-assistant --log-jsonl --cors-credentials
@@ -60,6 +58,7 @@ class Argument(NamedTuple):
     variable: str | None = None
     rewritten: bool = False  # True if the server would misread the original spelling
     problem: str | None = None  # why its value could not be read
+    given_as: str | None = None  # what the user wrote, if `words` may not be what they expect
 
     @property
     def setting(self) -> AnySetting | None:
@@ -79,6 +78,7 @@ class SplitLine(NamedTuple):
     own: list[tuple[str, ...]]  # llamafit's options, each with its value
     server: list[tuple[str, ...]]  # llama-server's flags, each with its values
     loose: list[str]  # words that belong to no flag, such as the model
+    as_typed: Sequence[str] = ()  # every word but llamafit's options, unchanged and in order
 
 
 def split_line(
@@ -87,7 +87,8 @@ def split_line(
     """Groups the words into llamafit's options, the server's flags and loose words.
 
     As in llama-server, a flag's value is the next word, even if that looks like a flag."""
-    line, rest = SplitLine([], [], []), list(reversed(words))
+    as_typed: list[str] = []
+    line, rest = SplitLine([], [], [], as_typed), list(reversed(words))
     while rest:
         word = rest.pop()
         if word == "--":
@@ -95,6 +96,7 @@ def split_line(
             continue
         if not _FLAG.match(word):
             line.loose.append(word)
+            as_typed.append(word)
             continue
         name, equals, attached = word.partition("=")
         name = name.replace("_", "-") if name.startswith("--") else name
@@ -104,7 +106,11 @@ def split_line(
         group = [name, attached] if equals else [name]
         while rest and len(group) <= (arity or 0):
             group.append(rest.pop())
-        (line.own if name in own_arities else line.server).append(tuple(group))
+        if name in own_arities:
+            line.own.append(tuple(group))
+        else:
+            line.server.append(tuple(group))
+            as_typed += [word, *group[2 if equals else 1 :]]
     return line
 
 
@@ -132,12 +138,33 @@ def is_preset(name: str) -> bool:
     )
 
 
+def unread_arguments(line: SplitLine) -> list[Argument]:
+    """The server's words as they were typed, for a line that llamafit cannot read.
+
+    Only a model that stands by itself gets its flag. The groups serve to mask secrets."""
+    words = list(line.as_typed)
+    sources = {flag for setting in MODEL_SOURCES for flag in setting.flags}
+    if len(line.loose) == 1 and sources.isdisjoint(words):
+        words.insert(words.index(line.loose[0]), "-m")
+    groups: list[list[str]] = []
+    for word in words:
+        follows_secret_flag = groups and len(groups[-1]) == 1 and takes_secret(groups[-1][0])
+        if follows_secret_flag or (groups and len(groups[-1]) == 1 and not _FLAG.match(word)):
+            groups[-1].append(word)
+        else:
+            groups.append([word])
+    return [Argument(tuple(group)) for group in groups]
+
+
 def read_arguments(
-    line: SplitLine, build: Capabilities, environment: Mapping[str, str], force: bool = False
+    line: SplitLine,
+    build: Capabilities,
+    environment: Mapping[str, str],
+    is_accepted: Callable[[Argument], bool] = lambda argument: False,
 ) -> list[Argument]:
     """All arguments in the order in which the server applies them, so a later one wins.
 
-    With `force`, a value that llamafit cannot parse is passed on."""
+    A value that llamafit cannot parse is passed on if it `is_accepted`, and is an error if not."""
     typed = [_from_words(group, build) for group in line.server]
     if line.loose:
         extra = line.loose[1:] or [
@@ -154,14 +181,47 @@ def read_arguments(
     inherited = [*_from_config_files(build, environment), *_from_variables(build, environment)]
     if any(argument.setting in MODEL_SOURCES - {Settings.hf_file} for argument in typed):
         inherited = [argument for argument in inherited if argument.setting not in MODEL_SOURCES]
-    return [_check_value(argument, force) for argument in inherited + typed]
+    arguments = _merge_repeated_devices(inherited + _translate_dropped_flags(typed, build))
+    return [_check_value(argument, is_accepted) for argument in arguments]
 
 
-def _check_value(argument: Argument, force: bool) -> Argument:
-    """Raises InputError if the argument's value could not be parsed, unless `force` is set."""
+def _translate_dropped_flags(typed: list[Argument], build: Capabilities) -> list[Argument]:
+    """Replaces --no-mmap and its like with --load-mode, unless that is given too."""
+    dropped = [a for a in typed if a.words and load_mode.was_dropped(a.words[0], build)]
+    if not dropped:
+        return typed
+    flags = [argument.words[0] for argument in dropped]
+    if any(argument.setting is Settings.load_mode for argument in typed):
+        replacement = Argument(())
+    else:
+        replacement = _from_words(("--load-mode", load_mode.load_mode_for(flags)), build)
+    kept = [argument for argument in typed if argument not in dropped]
+    kept.insert(typed.index(dropped[0]), replacement._replace(given_as=" ".join(flags)))
+    return kept
+
+
+def _merge_repeated_devices(arguments: list[Argument]) -> list[Argument]:
+    """Names each device once, unless -ts or -mg counts on its places in the list."""
+    counts_places = any(a.setting in (Settings.tensor_split, Settings.main_gpu) for a in arguments)
+    merged = []
+    for argument in arguments:
+        is_list = argument.setting in (Settings.devices, Settings.devices_draft) and argument.value
+        if is_list and len(argument.value) < len(values.words(argument.words[1])):
+            name, text = argument.words
+            if counts_places:
+                problem = f"{name} names a device twice, and -ts or -mg goes by that list."
+                argument = argument._replace(problem=problem)
+            else:
+                words = name, ",".join(argument.value)
+                argument = argument._replace(words=words, rewritten=True, given_as=f"{name} {text}")
+        merged.append(argument)
+    return merged
+
+
+def _check_value(argument: Argument, is_accepted: Callable[[Argument], bool]) -> Argument:
     if not argument.problem:
         return argument
-    if not force:
+    if not is_accepted(argument):
         raise InputError(f"{argument.problem} --force passes it on as it is.")
     if argument.setting in _CACHE_TYPES:  # its size has a safe upper bound, so it can be planned
         return argument._replace(value=argument.words[1], problem=None)
@@ -224,7 +284,8 @@ def _from_words(words: tuple[str, ...], build: Capabilities, label: str = "") ->
     spelled = (name, *_spelling(flag, given, value, build))
     if flag.target is Settings.flash_attn and build.flash_is_switch:
         spelled = (name,) if value else ()
-    return Argument(spelled, flag, value, rewritten=spelled != words)
+    given_as = f"{label} {masked(given[0])}" if values.ignores_end(read, given[0]) else None
+    return Argument(spelled, flag, value, rewritten=spelled != words, given_as=given_as)
 
 
 def _spelling(
@@ -234,24 +295,18 @@ def _spelling(
 
     For example, it reads 32k as 32, and knows Q8_0 only in lower case."""
     if flag.target is Settings.gpu_layers and value == values.ALL_LAYERS:
-        return (given[0].lower() if build.counts_output_layer_first else str(values.MANY_LAYERS),)
+        return ("all" if build.counts_output_layer_first else str(values.MANY_LAYERS),)
     if value is None and flag.target is not Settings.flash_attn:
         return ("-1",)  # `auto`, in the form that every build reads
     if type(value) is int or (type(value) is str and flag.read is not str):
         return (str(value),)
-    return (given[0].lower(),) if flag.target is Settings.flash_attn else given
+    if flag.target is Settings.flash_attn:
+        word = given[0].strip().lower()
+        return ({"yes": "on", "no": "off"}.get(word, word),)
+    return given
 
 
-def _from_key_value(
-    flag: AnySetting, name: str, text: str, label: str, build: Capabilities
-) -> Argument | None:
-    """Parses a variable or a line of a config file. In those, a switch also has a value."""
-    if flag.read:
-        return _from_words((name, text), build, label)
-    try:
-        on = values.truth(text) != (name in flag.off_flags)
-    except ValueError as error:
-        raise InputError(f"{label} takes {error}, not '{masked(text)}'.") from None
+def _from_switch(flag: AnySetting, on: bool, build: Capabilities) -> Argument | None:
     names = flag.flags if on else flag.off_flags
     if not names:
         return None
@@ -260,42 +315,68 @@ def _from_key_value(
     return argument if build.has(names[0]) else argument._replace(words=())
 
 
+def _has_both_forms(flag: AnySetting, build: Capabilities) -> bool:
+    return any(map(build.has, flag.flags)) and any(map(build.has, flag.off_flags))
+
+
 def _from_variables(build: Capabilities, environment: Mapping[str, str]) -> Iterator[Argument]:
     for flag in SETTINGS:
         for variable in flag.variables:
             negated = variable.replace("LLAMA_ARG_", "LLAMA_ARG_NO_")
             read = build.variables is None or {variable, negated} & build.variables
-            name = next((name for name in flag.flags if build.has(name)), flag.flags[0])
             argument = None
             if not read and flag.target not in MODEL_SOURCES | {Settings.mmproj_device}:
                 continue
             if flag.off_flags and negated in environment:
-                argument, variable = _from_key_value(flag, name, "off", negated, build), negated
+                argument, variable = _from_switch(flag, False, build), negated
             elif environment.get(variable):
-                argument = _from_key_value(flag, name, environment[variable], variable, build)
+                argument = _from_variable(flag, variable, environment[variable], build)
             if argument:
                 yield argument._replace(origin="variable", variable=variable)
 
 
+def _from_variable(
+    flag: AnySetting, variable: str, text: str, build: Capabilities
+) -> Argument | None:
+    if flag.read:
+        name = next(filter(build.has, flag.flags), flag.flags[0])
+        return _from_words((name, text), build, variable)
+    if text in values.TRUE_WORDS + values.FALSE_WORDS:
+        return _from_switch(flag, text in values.TRUE_WORDS, build)
+    if not _has_both_forms(flag, build):  # the server takes every other word for off
+        is_meant = text.lower() == "no" or text.lower() in values.FALSE_WORDS
+        return None if is_meant else Argument((), given_as=f"{variable}={masked(text)}")
+    try:  # the server would refuse this word, so the switch moves to the line
+        argument = _from_switch(flag, values.truth(text), build)
+    except ValueError as error:
+        raise InputError(f"{variable} takes {error}, not '{masked(text)}'.") from None
+    return argument and argument._replace(rewritten=True)
+
+
 def _from_config_files(build: Capabilities, environment: Mapping[str, str]) -> Iterator[Argument]:
     """The global settings of config.ini. Skips the router's named sections and unknown keys."""
-    for path in config_files(environment):
-        try:
-            lines = presets.read_ini(path)
-        except OSError:
-            continue
-        for line in lines:
-            is_global = line.section.strip() in (presets.ALL_MODELS, presets.UNNAMED)
-            if is_global and (name := FLAG_BY_INI_KEY.get(line.key)):
-                label = f"{line.key} in {path}"
-                argument = _from_key_value(BY_FLAG[name], name, line.value.strip(), label, build)
-                if argument and all(map(build.has, argument.words[:1])):
-                    yield argument._replace(origin="config")
+    is_ignored = bool(build.arities) and not build.reads_config_file
+    for path in config_file.config_files(environment):
+        for number, line in config_file.global_lines(path):
+            if not (name := FLAG_BY_INI_KEY.get(line.key)):
+                continue
+            label = f"{line.key} in line {number} of {path}"
+            argument = _from_config_line(name, line.value.strip(), label, build)
+            if not argument or (argument.problem and is_ignored):
+                continue
+            if all(map(build.has, argument.words[:1])):
+                yield argument._replace(origin="config")
 
 
-def config_files(environment: Mapping[str, str]) -> list[Path]:
-    if sys.platform == "win32":
-        folders = [environment.get("PROGRAMDATA"), environment.get("APPDATA")]
-    else:
-        folders = ["/etc", environment.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")]
-    return [Path(folder, "llama.cpp", "config.ini") for folder in folders if folder]
+def _from_config_line(name: str, text: str, label: str, build: Capabilities) -> Argument | None:
+    flag = BY_FLAG[name]
+    if flag.read:
+        return _from_words((name, text), build, label)
+    try:
+        is_true = values.truth(text)
+    except ValueError:
+        is_true = False  # as in the server
+    if is_true or _has_both_forms(flag, build) or not build.reads_config_file:
+        return _from_switch(flag, is_true != (name in flag.off_flags), build)
+    # The server turns on a switch that has no negative form, whatever its value.
+    return _from_words((name,), build)._replace(given_as=f"The value of {label}")

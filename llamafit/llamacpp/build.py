@@ -6,12 +6,15 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from llamafit import storage
 from llamafit.errors import DoesNotFitError, InputError, ServerError
 from llamafit.llamacpp import process
 from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.config_file import require_sound_config
 from llamafit.llamacpp.help_text import build_number, parse_help
 
 SERVER_NAME = "llama-server"
@@ -27,6 +30,15 @@ HOW_TO_GET = (
 )
 
 _WINDOWS_ENDINGS = (".exe", ".bat", ".cmd")
+
+
+class UnknownForkError(ServerError):
+    """A llama-server whose --help has another form, as ik_llama.cpp's has. It gets no plan."""
+
+    def __init__(self, path: str) -> None:
+        self.program = _program(path)
+        self.why = f"{path} is a fork that llamafit cannot read, such as ik_llama.cpp"
+        super().__init__(f"{self.why}. `llamafit serve` starts it with no plan.")
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,10 @@ class Server:
             return ""
         remote = ["--rpc", rpc] if rpc else []
         return _query(self.path, {**self.environment, **variables}, "-v", *remote, "--list-devices")
+
+    def accepts(self, words: Sequence[str]) -> bool:
+        """Whether its parser takes these arguments. A final --version exits after parsing."""
+        return _parses(self.path, self.environment, words)
 
     def log_backends(self, unset: str = "") -> str:
         """The backends' start-up log. --device loads them; --version exits before a GPU opens."""
@@ -110,12 +126,27 @@ def read_server(path: str, environment: Mapping[str, str]) -> Server:
     stamp = _stamp(path, environment)
     text = storage.read_cache("version and help", stamp)
     if text is None:
-        text = _query(path, environment, "--help")
-        if "--ctx-size" not in parse_help(text).arities:
-            raise ServerError(f"{path} does not answer --help as llama-server does. {HOW_TO_GET}")
+        text = _help(path, environment)
         text = f"{_version(path, environment)}\n{text}"
         storage.write_cache(text, "version and help", stamp)
     return Server(path, stamp, parse_help(text, build_number(text)), environment)
+
+
+def _help(path: str, environment: Mapping[str, str]) -> str:
+    output = process.run([*_program(path), "--help"], environment, ANSWER_LIMIT_S)
+    is_usual = "--ctx-size" in parse_help(output.text).arities
+    if output.status == 0 and is_usual:
+        return output.text
+    if "--ctx-size" in output.text and "--port" in output.text and output.status in (0, 1):
+        raise UnknownForkError(path)
+    if output.status != 0:
+        _raise_failure(path, environment, ["--help"], output)
+    raise ServerError(f"{path} does not answer --help as llama-server does. {HOW_TO_GET}")
+
+
+def _parses(path: str, environment: Mapping[str, str], words: Sequence[str] = ()) -> bool:
+    argv = [*_program(path), *words, "--version"]
+    return process.run(argv, environment, ANSWER_LIMIT_S).status == 0
 
 
 def _version(path: str, environment: Mapping[str, str]) -> str:
@@ -145,11 +176,17 @@ def _stamp(path: str, environment: Mapping[str, str]) -> object:
 
 def _query(path: str, environment: Mapping[str, str], *arguments: str) -> str:
     """Runs the server with these arguments, and returns its output. Raises if it fails."""
-    argv = [*_program(path), *arguments]
-    output = process.run(argv, environment, ANSWER_LIMIT_S)
-    if output.status == 0:
-        return output.text
-    command = f"`{' '.join(argv)}`"
+    output = process.run([*_program(path), *arguments], environment, ANSWER_LIMIT_S)
+    if output.status != 0:
+        _raise_failure(path, environment, arguments, output)
+    return output.text
+
+
+def _raise_failure(
+    path: str, environment: Mapping[str, str], arguments: Sequence[str], output: process.Output
+) -> NoReturn:
+    command = f"`{' '.join([*_program(path), *arguments])}`"
+    require_sound_config(output.text, environment, partial(_parses, path))
     if unreached := re.search(r"Failed to connect to (\S+)", output.text):
         raise InputError(
             f"--rpc: no ggml-rpc-server of this build's version answers at {unreached[1]}. "

@@ -52,7 +52,7 @@ class Setting(Generic[T]):
         self.main_only, self.secret, self.exposes = main_only, secret, exposes
         self.target: Setting[T] = adds_to or self
         self.probed: bool = adds_to.probed if adds_to else probed
-        self.repeats = repeats or adds_to is not None
+        self.repeats: bool = adds_to.repeats if adds_to else repeats
         self.default = () if self.repeats else default
 
     def value_of(self, words: Sequence[str]) -> Any:

@@ -12,7 +12,7 @@ from llamafit.llamacpp.cache_types import CACHE_TYPES
 from llamafit.llamacpp.setting import Setting
 from llamafit.llamacpp.values import Override
 from llamafit.text import SECRET
-from llamafit.units import INT32_MAX, parse_tokens
+from llamafit.units import INT32_MAX
 
 AnySetting = Setting[Any]
 Changes = Mapping[AnySetting, Any]  # None puts a setting back to its default
@@ -44,9 +44,9 @@ class Settings:
     rpc = Text("--rpc", "RPC", values.endpoints, probed=True)
 
     # The context and the KV cache
-    ctx_size = OptionalNumber("-c --ctx-size", "CTX_SIZE", parse_tokens, probed=True)
+    ctx_size = OptionalNumber("-c --ctx-size", "CTX_SIZE", values.tokens, probed=True)
     kv_unified_per_slot = OptionalNumber("--kv-unified-per-slot", "KV_UNIFIED_PER_SLOT",
-        parse_tokens, probed=True, since=11669)
+        values.optional_tokens, probed=True, since=11669)
     batch_size = OptionalNumber("-b --batch-size", "BATCH", values.batch, probed=True)
     ubatch_size = OptionalNumber("-ub --ubatch-size", "UBATCH", values.ubatch, probed=True)
     parallel = OptionalNumber("-np --parallel", "N_PARALLEL", values.slots, probed=True)
@@ -76,7 +76,7 @@ class Settings:
     tensor_split = PerDevice("--tensor-split -ts", "TENSOR_SPLIT", values.numbers, probed=True)
     split_mode = Setting[str]("-sm --split-mode", "SPLIT_MODE",
         values.one_of("layer", "none", "row", "tensor"), default="layer", probed=True)
-    main_gpu = Number("-mg --main-gpu", "MAIN_GPU", values.whole_number(-1), default=0, probed=True)
+    main_gpu = Number("-mg --main-gpu", "MAIN_GPU", values.integer, default=0, probed=True)
     devices = Devices("--device -dev", "DEVICE", values.devices, probed=True)
     override_tensor = Overrides("-ot --override-tensor", "OVERRIDE_TENSOR",
         values.overrides, repeats=True, probed=True)
@@ -118,6 +118,7 @@ class Settings:
 
     # The model
     model = Text("-m --model", "MODEL", str)
+    shards = Words("--shard --ple", "SHARD", values.paths, repeats=True, probed=True, since=12233)
     model_url = Text("-mu --model-url", "MODEL_URL", str)
     hf_repo = Text("-hf -hfr --hf-repo", "HF_REPO", str)
     hf_file = Text("--hf-file -hff", "HF_FILE", str)
@@ -128,7 +129,9 @@ class Settings:
     # The router
     models_dir = Text("--models-dir", "MODELS_DIR", str, since=7423)
     models_preset = Text("--models-preset", "MODELS_PRESET", str, since=7423)
-    models_max = OptionalNumber("--models-max", "MODELS_MAX", values.whole_number(0), since=7423)
+    models_max = OptionalNumber("--models-max", "MODELS_MAX", values.count, since=7423)
+    models_memory_margin = Number("--models-memory-margin", "MODELS_MEMORY_MARGIN",
+        values.count, default=0, since=11930)  # MiB
 
     # Limits of the plan, and the caches in RAM
     fit = Text("--fit -fit", "FIT", str, since=7423)
@@ -137,7 +140,7 @@ class Settings:
     rope_scale = Text("--rope-scale", "ROPE_SCALE", str)
     rope_freq_scale = Text("--rope-freq-scale", "ROPE_FREQ_SCALE", str)
     cache_reuse = Number("--cache-reuse", "CACHE_REUSE", values.count, default=0)
-    fit_ctx = OptionalNumber("--fit-ctx -fitc", "FIT_CTX", parse_tokens, since=7423)
+    fit_ctx = OptionalNumber("--fit-ctx -fitc", "FIT_CTX", values.minimum_tokens, since=7423)
     ctx_checkpoints = OptionalNumber("--ctx-checkpoints -ctxcp --swa-checkpoints",
         "CTX_CHECKPOINTS SWA_CHECKPOINTS", values.count)
     cache_ram = OptionalNumber("--cache-ram -cram", "CACHE_RAM", values.mebibytes, since=7423)
@@ -158,7 +161,7 @@ class Settings:
     mmproj_offload = OptionalSwitch("--mmproj-offload", "MMPROJ_OFFLOAD", off="--no-mmproj-offload")
     mmproj_device = Text("--mmproj-device -mmdev", "$MTMD_BACKEND_DEVICE", str, since=11669)
     image_max_tokens = OptionalNumber("--image-max-tokens", "IMAGE_MAX_TOKENS",
-        values.whole_number(-1), since=7423)
+        values.integer, since=7423)
     mtmd_batch_max_tokens = OptionalNumber("--mtmd-batch-max-tokens", "MTMD_BATCH_MAX_TOKENS",
         values.count, since=11669)
 
@@ -174,7 +177,7 @@ class Settings:
     hf_repo_draft = Text("-hfd -hfrd --hf-repo-draft --spec-draft-hf",
         "HFD_REPO SPEC_DRAFT_HF_REPO", str)
     ctx_size_draft = OptionalNumber("-cd --ctx-size-draft --spec-draft-ctx-size",
-        "CTX_SIZE_DRAFT SPEC_DRAFT_CTX_SIZE", parse_tokens)
+        "CTX_SIZE_DRAFT SPEC_DRAFT_CTX_SIZE", values.tokens)
     gpu_layers_draft = OptionalNumber(
         "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
         "N_GPU_LAYERS_DRAFT", values.layers)
@@ -196,9 +199,14 @@ class Settings:
         "N_CPU_MOE_DRAFT SPEC_DRAFT_N_CPU_MOE", _first_experts, adds_to=override_tensor_draft)
 
     # The CPU
-    threads = OptionalNumber("-t --threads", "THREADS", values.whole_number(-INT32_MAX))
+    threads = OptionalNumber("-t --threads", "THREADS", values.integer)
     numa = Text("--numa", "NUMA", str)
-    threads_batch = OptionalNumber("-tb --threads-batch", "", values.whole_number(-INT32_MAX))
+    threads_batch = OptionalNumber("-tb --threads-batch", "", values.integer)
+
+    # The log
+    verbosity = OptionalNumber("-lv --verbosity --log-verbosity",
+        "LOG_VERBOSITY $LLAMA_LOG_VERBOSITY", values.integer)
+    verbose = OptionalNumber("-v --verbose --log-verbose", on=INT32_MAX, adds_to=verbosity)
 
     # How clients reach the server
     alias = Text("--alias -a", "ALIAS", str)
@@ -223,7 +231,7 @@ class Settings:
         copy = Settings()
         vars(copy).update(vars(self))
         for setting, value in changes.items():
-            if setting.target is not setting:
+            if setting.target is not setting and setting.repeats:
                 value = copy.get(setting.target) + value
             vars(copy)[setting.target.name] = setting.default if value is None else value
         return copy
@@ -276,7 +284,12 @@ MTP_SETTINGS = frozenset[AnySetting](
     (Settings.spec_type, Settings.draft_max, Settings.ubatch_size_draft)
 )
 ROUTER_SETTINGS = frozenset[AnySetting](
-    (Settings.models_dir, Settings.models_preset, Settings.models_max)
+    (
+        Settings.models_dir,
+        Settings.models_preset,
+        Settings.models_max,
+        Settings.models_memory_margin,
+    )
 )
 MODEL_SOURCES = frozenset[AnySetting](
     (Settings.model, Settings.model_url, Settings.hf_repo, Settings.hf_file, Settings.docker_repo)

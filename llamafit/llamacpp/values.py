@@ -1,4 +1,8 @@
-"""Parsers for the values of llama-server's flags. Each ValueError says what is accepted."""
+"""Parsers for the values of llama-server's flags. Each ValueError says what is accepted.
+
+The server reads a number with std::stoi or std::stof, which ignore whatever follows it. So do these
+parsers, after trying the forms that the server would misread, such as 32k.
+"""
 
 import contextlib
 import math
@@ -15,7 +19,8 @@ ALL_LAYERS = 999_999
 MANY_LAYERS = 999  # for a program that does not know the word `all`
 WHOLE_BATCH = 0  # as a value of -ub
 _MAX_LAYERS = 4096
-_NEGATIVE = re.compile(r"-0*[1-9][0-9]{0,8}")
+_LEADING_INTEGER = re.compile(r"\s*([+-]?)0*([0-9]{1,10})(?![0-9])")
+_LEADING_FLOAT = re.compile(r"\s*[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 
 # C++ patterns have these, and Python's do not.
 _POSIX_CLASSES = {
@@ -32,19 +37,72 @@ class Override(NamedTuple):
     buffer: str
 
 
+def _integer(text: str) -> int | None:
+    """What std::stoi reads, or None where it fails."""
+    match = _LEADING_INTEGER.match(text)
+    number = int(match[1] + match[2]) if match else None
+    return number if number is not None and -INT32_MAX - 1 <= number <= INT32_MAX else None
+
+
+def _is_negative(text: str) -> bool:
+    return (_integer(text) or 0) < 0
+
+
+def _float(text: str) -> float:
+    """What std::stof reads of a decimal number, or NaN."""
+    match = _LEADING_FLOAT.match(text)
+    return float(match[0]) if match and "0x" not in text.lower() else math.nan
+
+
+def ignores_end(read: Callable[[str], object], text: str) -> bool:
+    """Whether `read` drops something after a number that may have been meant, as in 100,100."""
+    match = _LEADING_INTEGER.match(text)
+    if not match or re.fullmatch(r"(\.0*)?\s*", text[match.end() :]):
+        return False
+    with contextlib.suppress(ValueError):
+        return read(match[0]) == read(text)
+    return False
+
+
 def whole_number(minimum: int, maximum: int = INT32_MAX) -> Callable[[str], int]:
     def read(text: str) -> int:
-        if not re.fullmatch(r"\s*[+-]?[0-9]{1,10}\s*", text) or not minimum <= int(text) <= maximum:
+        number = _integer(text)
+        if number is None or not minimum <= number <= maximum:
             end = "up" if maximum == INT32_MAX else f"to {maximum}"
             raise ValueError(f"a whole number from {minimum} {end}")
-        return int(text)
+        return number
 
     return read
 
 
+def integer(text: str) -> int:
+    if (number := _integer(text)) is None:
+        raise ValueError("a whole number")
+    return number
+
+
 def count(text: str) -> int:
     """A count that the server treats as off at zero or below."""
-    return 0 if _NEGATIVE.fullmatch(text) else whole_number(0)(text)
+    return max(integer(text), 0)
+
+
+def tokens(text: str) -> int:
+    try:
+        return parse_tokens(text)
+    except ValueError:
+        if (number := _integer(text)) is None or number < 0:
+            raise
+        return number
+
+
+def optional_tokens(text: str) -> int:
+    """A number of tokens that the server treats as off at zero or below."""
+    return 0 if _is_negative(text) else tokens(text)
+
+
+def minimum_tokens(text: str) -> int:
+    """The server stores it unsigned, so a negative number is more than any context."""
+    return INT32_MAX if _is_negative(text) else tokens(text)
 
 
 def drafted_by(*kinds: str) -> Callable[[str], tuple[tuple[str, int], ...]]:
@@ -63,80 +121,78 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def truth(text: str) -> bool:
-    if text.lower() not in TRUE_WORDS + FALSE_WORDS:
+    word = text.strip().lower()
+    if word not in (*TRUE_WORDS, *FALSE_WORDS, "yes", "no"):
         raise ValueError("on or off")
-    return text.lower() in TRUE_WORDS
+    return word in (*TRUE_WORDS, "yes")
 
 
 def on_off_auto(text: str) -> bool | None:
-    if text.lower() not in (*TRUE_WORDS, *FALSE_WORDS, "auto", "-1"):
-        raise ValueError("on, off or auto")
-    return None if text.lower() in ("auto", "-1") else truth(text)
+    try:
+        return None if text.lower() in ("auto", "-1") else truth(text)
+    except ValueError:
+        raise ValueError("on, off or auto") from None
 
 
 def batch(text: str) -> int:
-    if not (count := parse_tokens(text)):
+    if not (count := tokens(text)):
         raise ValueError("a number of tokens above 0")
     return count
 
 
 def ubatch(text: str) -> int:
-    return WHOLE_BATCH if text == "0" or _NEGATIVE.fullmatch(text) else batch(text)
+    return optional_tokens(text) or WHOLE_BATCH
 
 
 def slots(text: str) -> int | None:
-    if text.lower() == "auto" or _NEGATIVE.fullmatch(text):
+    if text.lower() == "auto" or _is_negative(text):
         return None
     return whole_number(1, 256)(text)
 
 
 def layers(text: str) -> int | None:
-    if text.lower() in ("auto", "-1"):
+    number = _integer(text)
+    if text.lower() == "auto" or number == -1:
         return None
-    if text.lower() == "all" or _NEGATIVE.fullmatch(text):
+    if text.lower() == "all" or _is_negative(text):
         return ALL_LAYERS
-    if not re.fullmatch(r"[0-9]{1,9}", text):
+    if number is None:
         raise ValueError("a number of layers, all or auto")
-    return int(text)
+    return number
 
 
 def mebibytes(text: str) -> int:
-    if re.fullmatch(r"-?[0-9]{1,9}", text):
-        return max(int(text), -1)
-    try:
-        size = parse_size(text)
-    except ValueError:
-        size = None
-    if not size or size.share or size.size_bytes // MIB > INT32_MAX:
+    if re.search(r"[kmgt]i?b?\s*$", text, re.IGNORECASE):
+        with contextlib.suppress(ValueError):
+            return min(parse_size(text).size_bytes // MIB, INT32_MAX)
+    if (number := _integer(text)) is None:
         raise ValueError("a number of MiB, or a size such as 4G")
-    return size.size_bytes // MIB
+    return max(number, -1)
 
 
 def share(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= (value := float(text)) <= 1:
-            return value
-    raise ValueError("a number from 0 to 1")
+    if not 0 <= (value := _float(text)) <= 1:
+        raise ValueError("a number from 0 to 1")
+    return value
 
 
 def numbers(text: str) -> tuple[float, ...]:
-    try:
-        values = tuple(float(part) for part in re.split(r"[,/]+", text.strip(",/")))
-    except ValueError:
-        values = (-1,)
-    if not all(math.isfinite(value) and 0 <= value < 1e12 for value in values):
+    values = tuple(map(_float, _per_device(text)))
+    if not all(0 <= value < 1e12 for value in values):
         raise ValueError("a number for each device, such as 3,1")
     return values
 
 
 def margins(text: str) -> tuple[float, ...]:
     """A margin per device, in MiB. The server also accepts a unit, but ignores it."""
-    with contextlib.suppress(ValueError):
-        return numbers(text)
-    sizes = tuple(mebibytes(part) for part in re.split(r"[,/]+", text.strip(",/")))
+    sizes = tuple(map(mebibytes, _per_device(text)))
     if min(sizes) < 0:
         raise ValueError("a number of MiB for each device")
     return sizes
+
+
+def _per_device(text: str) -> list[str]:
+    return re.split(r"[,/]+", text.strip(",/"))
 
 
 def words(text: str) -> tuple[str, ...]:
@@ -144,10 +200,11 @@ def words(text: str) -> tuple[str, ...]:
 
 
 def devices(text: str) -> tuple[str, ...]:
-    names = words(text)
-    if not names or len({name.lower() for name in names}) < len(names):
-        raise ValueError("device names such as CUDA0,CUDA1, each once, or none")
-    return () if text == "none" else names
+    """The server takes a device twice, for two runs of layers. Here it counts once."""
+    names = {name.lower(): name for name in words(text)}
+    if not names:
+        raise ValueError("device names such as CUDA0,CUDA1, or none")
+    return () if text == "none" else tuple(names.values())
 
 
 def endpoints(text: str) -> str:
@@ -196,7 +253,7 @@ def first_blocks(tensors: str) -> Callable[[str], tuple[Override, ...]]:
 
 def key_overrides(text: str) -> tuple[tuple[str, object], ...]:
     readers: dict[str, Callable[[str], object]] = {
-        "int": int, "float": float, "bool": truth, "str": str
+        "int": _long, "float": float, "bool": truth, "str": str
     }  # fmt: skip
     found = []
     for entry in re.split(r",(?=[^,=]+=\w+:)", text):
@@ -207,3 +264,9 @@ def key_overrides(text: str) -> tuple[tuple[str, object], ...]:
         except (KeyError, ValueError):
             raise ValueError("KEY=TYPE:VALUE, where TYPE is int, float, bool or str") from None
     return tuple(found)
+
+
+def _long(text: str) -> int:
+    """What std::atol reads. It never fails."""
+    match = re.match(r"\s*[+-]?[0-9]{1,18}", text)
+    return int(match[0]) if match else 0

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from llamafit.errors import InputError
+from llamafit.errors import CannotPlanError, InputError
 from llamafit.model.types import type_tables
 from llamafit.units import INT32_MAX, KIB, MIB, format_size, round_up
 
@@ -121,7 +121,9 @@ def _check_format(source: Source, start: bytes) -> None:
         problem = "is a big-endian GGUF. Get the usual little-endian file."
     elif start[:4] == b"GGUF":
         number = int.from_bytes(version, "little")
-        problem = f"is GGUF version {number}, and llamafit reads 2 and 3. Update llamafit."
+        raise CannotPlanError(
+            f"{source.name} is GGUF version {number}, and llamafit reads 2 and 3. Update llamafit."
+        )
     elif start.startswith(b"version https://git-lfs"):
         problem = "is a Git LFS pointer, not the model. Run `git lfs pull`."
     elif start[:4] in (b"lmgg", b"fmgg", b"tjgg", b"algg"):

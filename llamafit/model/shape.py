@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
-from llamafit.errors import InputError
+from llamafit.errors import CannotPlanError, InputError
 from llamafit.model.architectures import ARCHITECTURES, DEEPSEEK_DFLASH, UNKNOWN, Architecture
 from llamafit.model.header import Header, Keys, Skipped, Tensor
 from llamafit.model.types import type_tables
@@ -58,6 +58,7 @@ class Model:
     layer_input_width: int = 0  # the total width of a token's per-block embeddings
     possible_window: int = 0  # the file's window, if we do not know which blocks use it
     target_layer_count: int = 0  # for a draft: the main model's layers whose inputs it reads
+    is_decision_model: bool = False  # it scores the options of a question, and holds no chat
 
     @property
     def pools(self) -> bool:
@@ -122,14 +123,27 @@ def read_model(name: str, header: Header, overrides: Iterable[tuple[str, object]
     architecture = str(metadata.get("general.architecture", ""))
     keys = Keys(name, metadata, architecture)
     _check_kind(name, header, keys)
-    traits = _traits(keys)
+    try:
+        return _read_shape(name, header, keys)
+    except InputError:
+        if architecture in ARCHITECTURES:
+            raise
+        # A new architecture may lack a key, or give it another form.
+        raise CannotPlanError(
+            f"llamafit does not know the architecture {architecture}, and cannot read the "
+            f"shape of {name}"
+        ) from None
+
+
+def _read_shape(name: str, header: Header, keys: Keys) -> Model:
+    metadata, traits = keys.metadata, _traits(keys)
     blocks = _blocks(keys, traits, _nextn_blocks(keys, header))
     tokens = metadata.get("tokenizer.ggml.tokens")
     width = keys.required("embedding_length")
     return Model(
         name=str(metadata.get("general.name") or os.path.basename(name))[:120],
         quant=type_tables().quant_names.get(metadata.get("general.file_type", -1), ""),
-        architecture=architecture,
+        architecture=keys.prefix,
         traits=traits,
         tensors=header.tensors,
         blocks=blocks,
@@ -149,6 +163,7 @@ def read_model(name: str, header: Header, overrides: Iterable[tuple[str, object]
         layer_input_width=keys("embedding_length_per_layer_input") * len(blocks),
         possible_window=keys("attention.sliding_window") if traits is UNKNOWN else 0,
         target_layer_count=len(keys.listed("target_layers")),
+        is_decision_model=keys.raw("decision.type") is not None,
     )
 
 

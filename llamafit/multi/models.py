@@ -194,7 +194,8 @@ def job_for_model(job: Job, own: Iterable[Words]) -> Job:
     line = shared_line(job)
     overridden = {argument.row for argument in line}
     groups = [words for words in own if words and BY_FLAG[words[0]] not in overridden]
-    arguments = read_arguments(SplitLine([], groups, []), job.build, job.environment) + line
+    own_line = SplitLine([], groups, [])
+    arguments = read_arguments(own_line, job.build, job.environment, job.found.accepts) + line
     arguments = [argument for argument in arguments if argument.setting not in ROUTER_SETTINGS]
     # The router puts -ot after --cpu-moe and similar flags, and the first matching rule wins.
     arguments.sort(key=lambda a: a.origin == "line" and a.row is Settings.override_tensor)

@@ -19,7 +19,7 @@ from llamafit.launch.job import Job
 from llamafit.launch.planning import fetch
 from llamafit.launch.record import record_launch, reserve_device, reserve_ram
 from llamafit.llamacpp import process, router
-from llamafit.llamacpp.arguments import Argument, is_preset
+from llamafit.llamacpp.arguments import Argument
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.command import Command, argument_for, build_command
 from llamafit.llamacpp.presets import Section
@@ -48,10 +48,6 @@ from llamafit.text import plural
 from llamafit.units import MIB
 
 _ROUTER_RAM_BYTES = 64 * MIB  # 12 MiB when idle in build 11669; the rest is for request bodies
-_NO_MODELS = (
-    "the router would have no models. --models-dir takes a folder of .gguf files, or of one "
-    "subfolder for each model; a preset needs a section with `model` or `hf-repo`."
-)
 _HEADING = "Written by llamafit, which writes it again at each start. Edit your own preset."
 
 
@@ -81,25 +77,14 @@ class RouterModels:
 
 
 def router_models(job: Job) -> RouterModels | None:
-    """The models to serve. None if this command line starts no router, or one with no models."""
-    names = [name for argument in job.arguments for name in argument.words[:1]]
-    if job.only_prints or any(map(is_preset, names)):
-        return None
-    if job.names_model or last_argument(job, Settings.docker_repo):
+    """The models to serve, of which there may be none. None if the line starts no router."""
+    if job.only_prints or job.names_model or job.why_unplannable():
         return None
     if not job.build.has("--models-preset"):
         if job.names_router:
             raise ServerError("this llama-server is too old to be a router. Update llama.cpp.")
         return None
-    try:
-        listed, for_all = list_models(job)
-        if job.names_router and not listed:
-            raise InputError(_NO_MODELS)
-    except InputError:
-        if not job.options.force:
-            raise
-        return None
-    return RouterModels(listed, for_all) if listed else None
+    return RouterModels(*list_models(job))
 
 
 def plan_and_reserve_router(job: Job, models: RouterModels, on_progress: Progress) -> PlannedRouter:

@@ -184,6 +184,7 @@ def _threads(plan: Plan) -> Iterator[Decision]:
 
 def _ram(plan: Plan) -> Iterator[Decision]:
     settings, build, limits = plan.inputs.settings, plan.inputs.build, plan.limits
+    is_decision_model = plan.inputs.model.is_decision_model
     for setting, value, default in (
         (Settings.cache_ram, limits.cache_ram_mib, build.default_cache_ram_mib),
         (Settings.ctx_checkpoints, limits.checkpoints, build.default_checkpoints),
@@ -192,7 +193,7 @@ def _ram(plan: Plan) -> Iterator[Decision]:
             continue
         if value >= default:
             yield decide(setting, value, Reason.BEST)
-        elif not plan.config.generates:
+        elif not plan.config.generates or (is_decision_model and setting is Settings.cache_ram):
             yield decide(setting, value, Reason.UNUSED)
         else:
             yield decide(setting, value, _why_ram_cache_is_small(plan), rejected=default)

@@ -61,7 +61,8 @@ class _Sizer:
         self.checkpoints, self.cache_ram_mib = reserved
         if self.checkpoints is None and not snapshot.checkpoint_bytes:
             self.checkpoints = inputs.build.default_checkpoints
-        if self.cache_ram_mib is None and not inputs.build.default_cache_ram_mib:
+        has_prompt_cache = inputs.build.default_cache_ram_mib and not inputs.model.is_decision_model
+        if self.cache_ram_mib is None and not has_prompt_cache:
             self.cache_ram_mib = 0
 
     def limits(self, room_bytes: int, free_bytes: int) -> RamCacheLimits:

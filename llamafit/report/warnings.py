@@ -149,6 +149,11 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
     ),
     Warn.EXTRA_VALUES: _extra_values,
     Warn.UNLISTED_FLAG: "This llama-server does not list {flag}, and may refuse it.",
+    Warn.READ_AS: "{given} is read as {words}.",
+    Warn.VARIABLE_IS_OFF: "llama-server takes {given} for off. To turn it on, set {variable}=1.",
+    Warn.FLAGS_TRANSLATED: "This llama-server no longer has {given}, so it gets {words}.",
+    Warn.FLAGS_SUPERSEDED: "This llama-server no longer has {given}, so --load-mode decides.",
+    Warn.SERVER_IGNORED: "--server is ignored, since the file of --machine describes the build too.",
     Warn.UNUSED_PROJECTOR: (
         "The model will take only text, though its projector lies beside it. To load that, "
         "add {flag}; or add --no-mmproj to hide this."

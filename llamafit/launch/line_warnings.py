@@ -1,0 +1,30 @@
+"""Warnings about the command line itself, whatever the model and the plan."""
+
+from collections.abc import Iterator
+
+from llamafit.advice import Advice, Warn
+from llamafit.launch.job import Job
+from llamafit.llamacpp.arguments import Argument
+from llamafit.llamacpp.secrets import masked
+from llamafit.llamacpp.settings import Settings
+
+
+def line_warnings(job: Job) -> Iterator[Advice]:
+    if job.why_unread:
+        return
+    for argument in job.arguments:
+        if argument.given_as:
+            yield _how_it_was_read(argument)
+        if argument.origin == "line" and not all(map(job.build.has, argument.words[:1])):
+            yield Advice(Warn.UNLISTED_FLAG, flag=masked(argument.words[0]))
+
+
+def _how_it_was_read(argument: Argument) -> Advice:
+    given, words = argument.given_as, " ".join(argument.words)
+    if argument.origin == "line" and argument.setting is Settings.load_mode:
+        return Advice(Warn.FLAGS_TRANSLATED, given=given, words=words)
+    if words:
+        return Advice(Warn.READ_AS, given=given, words=words)
+    if argument.variable:
+        return Advice(Warn.VARIABLE_IS_OFF, given=given, variable=argument.variable)
+    return Advice(Warn.FLAGS_SUPERSEDED, given=given)
