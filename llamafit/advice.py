@@ -46,6 +46,7 @@ class Warn(Enum):
     FLAGS_TRANSLATED = auto()
     FLAGS_SUPERSEDED = auto()
     SERVER_IGNORED = auto()
+    MODELFILE_IGNORED = auto()
     UNUSED_PROJECTOR = auto()
     FORCED = auto()
     NO_PLAN = auto()
@@ -68,6 +69,9 @@ class Warn(Enum):
     CACHE_RAM_TOO_LARGE = auto()
     TOO_MANY_CHECKPOINTS = auto()
     DRAFT_LOSES_LOGPROBS = auto()
+    NO_MARGIN = auto()
+    MAY_FAIL_LATER = auto()
+    WOULD_FAIL_LATER = auto()
 
     # The machine
     NO_SERVER = auto()
@@ -75,6 +79,7 @@ class Warn(Enum):
     RESERVED_BY_OTHERS = auto()
     SLOW_IGPU = auto()
     GPU_LEFT_OUT = auto()
+    CARDS_HIDDEN = auto()
     LIMIT_ABOVE_FREE = auto()
     EXPERTS_ON_DISK = auto()
     NUMA = auto()
@@ -106,6 +111,10 @@ class Warn(Enum):
     # Several models
     FOR_SOME_MODELS = auto()  # another warning, with the names of the models that it is about
     FORCED_MODELS = auto()
+    MODEL_WITHOUT_PLAN = auto()
+    FITS_ONLY_ALONE = auto()
+    MODELS_EVICT_EACH_OTHER = auto()
+    MEMORY_MARGIN_TOO_SMALL = auto()
     CACHED_WITHOUT_PLAN = auto()
     CONFIG_LEAVES_OUT = auto()
     RENAMED_IN_PRESET = auto()

@@ -2,9 +2,10 @@
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
+from llamafit.errors import ArgumentTypeError
 from llamafit.launch.alternatives import offered_commands, suggested_commands
 from llamafit.launch.job import Job, read_job
 from llamafit.launch.planning import PlannedLaunch, plan_job
@@ -46,8 +47,13 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        """If False, `to_dict()` has the `refusal` and `suggestions` that would fit."""
+        """Whether the server's peak fits in memory."""
         return self._planned.plan.fits
+
+    @property
+    def starts(self) -> bool:
+        """Whether `serve` would start it. If not, `to_dict()` has `refusal` and `suggestions`."""
+        return not self._planned.plan.is_refused
 
     @property
     def argv(self) -> list[str]:
@@ -58,6 +64,11 @@ class Plan:
     def unset(self) -> list[str]:
         """The variables to take out of the environment before running `argv`."""
         return list(self._planned.command.unset)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """The variables to set for `argv`. They hide a full card from a verbose server."""
+        return dict(self._planned.command.variables)
 
     @property
     def context(self) -> int:
@@ -94,20 +105,30 @@ def plan(
     A plan that does not fit is returned, with `fits` False. Bad input raises `InputError`, and a
     broken llama-server `ServerError`; both are a `LlamafitError`.
     """
-    if isinstance(args, str):
-        raise TypeError('args takes a list of words, such as ["-c", "32k"]')
-    words = [str(word) for word in args]
+    if isinstance(args, str | bytes | Mapping) or not isinstance(args, Iterable):
+        raise ArgumentTypeError('args takes a list of words, such as ["-c", "32k"]')
+    words = [_word(word, "each of args") for word in args]
     if model is not None:
-        path = os.fspath(model)
+        if not isinstance(model, str | os.PathLike):
+            raise ArgumentTypeError(f"model takes a path, not {type(model).__name__}")
+        path = os.fsdecode(model)
         words.insert(0, os.path.join(".", path) if path.startswith("-") else path)
     environment = dict(os.environ)
     job = read_job(words, _read_options(dict(options), environment), environment, profile.load())
     return Plan(job, plan_job(job))
 
 
+def _word(value: object, name: str) -> str:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if value is None or isinstance(value, bytes | Mapping | list | tuple | set):
+        raise ArgumentTypeError(f"{name} takes text or a number, not {type(value).__name__}")
+    return str(value)
+
+
 def _read_options(keywords: dict[str, Any], environment: dict[str, str]) -> Options:
     if unknown := sorted(keywords.keys() - PlanOptions.__annotations__.keys()):
-        raise TypeError(f"plan() got an unexpected keyword argument '{unknown[0]}'")
+        raise ArgumentTypeError(f"plan() got an unexpected keyword argument '{unknown[0]}'")
     given: dict[Option, list[str]] = {}
     typed: list[tuple[str, ...]] = []
     for option in OPTIONS:
@@ -125,6 +146,6 @@ def _texts(option: Option, value: object) -> list[str]:
     if value is None:
         return []
     if not isinstance(value, list | tuple):
-        return [str(value)]
-    texts = [str(item) for item in value]
+        return [_word(value, option.field)]
+    texts = [_word(item, option.field) for item in value]
     return texts if option.repeats or not texts else [",".join(texts)]

@@ -43,5 +43,8 @@ class StoredServer(Server):
     def list_devices(self, rpc, variables):
         return self.listing
 
+    def accepts(self, words):
+        return False
+
     def log_backends(self, unset=""):
         return ""

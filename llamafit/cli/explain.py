@@ -42,7 +42,7 @@ def _explain_plan(job: Job) -> bool:
         printer.conclude(table=False)
     else:
         show_explanation(Page(sys.stdout), job, explanation_of(job, planned))
-    return planned.plan.fits
+    return not planned.plan.is_refused
 
 
 def _explain_quants(job: Job) -> bool:

@@ -4,11 +4,11 @@ from typing import Annotated, Literal
 
 import typer
 
-from llamafit.advice import Advice, Warn
 from llamafit.cli.options import JobCommand
 from llamafit.cli.output import PlanPrinter, print_arguments, print_unplanned, refusals_as_json
 from llamafit.errors import CannotPlanError
 from llamafit.launch.job import Job
+from llamafit.launch.line_warnings import environment_warnings
 from llamafit.launch.other_tools import for_tool
 from llamafit.launch.planning import plan_job
 from llamafit.launch.unplanned import unplanned_launch
@@ -28,8 +28,7 @@ def flags(
         if tool != "server" or not job.found.has_program:
             raise
         unplanned = unplanned_launch(job, error.why)
-    if unset := unplanned.command.unset:
-        unplanned.warnings.append(Advice(Warn.UNSET_VARIABLES, program="the server", names=unset))
+    unplanned.warnings.extend(environment_warnings(unplanned.command, "the server"))
     print_unplanned(job, unplanned, is_runnable=True)
     if not (job.options.json or job.options.dry_run):
         print_arguments(unplanned.command)
@@ -46,8 +45,7 @@ def _print_planned(job: Job, tool: Literal["server", "bench", "cli"]) -> int:
         planned = plan_job(job)
     if tool != "server":
         planned = for_tool(tool, job, planned)
-    if unset := planned.command.unset:
-        planned.warnings.append(Advice(Warn.UNSET_VARIABLES, program=f"llama-{tool}", names=unset))
+    planned.warnings.extend(environment_warnings(planned.command, f"llama-{tool}"))
     status = PlanPrinter("flags", job, planned).conclude(table=False)
     if status == 0 and not (job.options.json or job.options.dry_run):
         print_arguments(planned.command)

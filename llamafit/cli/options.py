@@ -10,7 +10,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import typer
@@ -151,12 +151,14 @@ class JobCommand:
             start_debug_log()
         if self.passes_on and found.unknown_fork:
             return unread_job(line, options, found, environment, found.unknown_fork.why), []
+        is_link = is_named_as_server(sys.argv[0])
         try:
-            return self._understand(line, options, found, environment)
+            job, paths = self._understand(line, options, found, environment)
         except InputError as error:
-            if not (is_link() and found.server):
+            if not (is_link and found.server):
                 raise
-            return unread_job(line, options, found, environment, str(error)), []
+            job, paths = unread_job(line, options, found, environment, str(error)), []
+        return replace(job, is_link=is_link), paths
 
     def _understand(
         self, line: SplitLine, options: Options, found: ServerSearch, environment: dict[str, str]
@@ -170,11 +172,6 @@ class JobCommand:
             line, paths = line._replace(loose=[]), line.loose
         needs_server = self.starts_server or self.needs_server
         return job_for_line(line, options, found, environment, profile.load(), needs_server), paths
-
-
-def is_link() -> bool:
-    """Whether llamafit was started as `llama-server`, by a tool that cannot add its options."""
-    return is_named_as_server(sys.argv[0])
 
 
 def _expand_model_paths(line: SplitLine) -> SplitLine:

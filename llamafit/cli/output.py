@@ -23,7 +23,8 @@ class PlanPrinter:
     def __init__(self, command_name: str, job: Job, planned: PlannedLaunch) -> None:
         self.command_name, self.job, self.planned = command_name, job, planned
         # --force starts a server that does not fit, and `explain` starts none.
-        self.goes_on = planned.plan.fits if command_name == "explain" else planned.may_start(job)
+        is_forced = job.options.force and command_name != "explain"
+        self.goes_on = is_forced or not planned.plan.is_refused
 
     def suggestions(self) -> list[AdvisedCommand]:
         return suggested_commands(self.job, self.planned.plan, self.command_name)
@@ -52,7 +53,7 @@ class PlanPrinter:
             page.warnings(warnings)
             if not self.goes_on:
                 show_refusal(page, plan, found)
-            elif not plan.fits:
+            elif plan.is_refused:
                 page.warnings([Advice(Warn.FORCED, plan=plan)])
 
     def conclude(self, table: bool = True) -> int:
@@ -76,7 +77,9 @@ def print_unplanned(job: Job, unplanned: UnplannedLaunch, is_runnable: bool) -> 
         Page(sys.stderr).warnings(warnings)
     if job.options.json:
         argv, texts = command.argv(secrets=is_runnable), warning_texts(warnings)
-        print_json(planless(fits=None, argv=argv, unset=list(command.unset), warnings=texts))
+        print_json(
+            planless(fits=None, starts=True, argv=argv, unset=list(command.unset), warnings=texts)
+        )
     elif job.options.dry_run:
         print_command(command)
 

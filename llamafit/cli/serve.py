@@ -1,6 +1,6 @@
 """`llamafit serve`."""
 
-from llamafit.cli.options import JobCommand, is_link
+from llamafit.cli.options import JobCommand
 from llamafit.cli.output import PlanPrinter, print_unplanned, refusals_as_json
 from llamafit.errors import CannotPlanError, DoesNotFitError, InputError, LlamafitError
 from llamafit.launch.job import Job
@@ -43,7 +43,7 @@ def _serve_with_plan(job: Job) -> int:
 def _may_start_unplanned(job: Job, error: LlamafitError) -> bool:
     if isinstance(error, CannotPlanError):
         return True
-    if is_link():
+    if job.is_link:
         return not isinstance(error, DoesNotFitError)
     return job.options.force and isinstance(error, InputError) and not job.names_model
 

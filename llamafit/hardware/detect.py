@@ -85,6 +85,7 @@ def _real_machine(
         devices=tuple(devices),
         ram_bytes=ram.usable_bytes,
         ram_total_bytes=ram.total_bytes,
+        ram_headroom_bytes=ram.headroom_bytes,
         listed=tuple(device.name for device in devices),
         blas=len(gpus) < len(listed),
         arm=platform.machine().lower() in ("arm64", "aarch64"),

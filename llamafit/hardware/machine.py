@@ -14,7 +14,7 @@ CORE_TFLOPS = 0.09  # one desktop CPU core, processing a prompt with quantized w
 MARGIN_BYTES = 128 * MIB
 WIDE_MARGIN_BYTES = 512 * MIB
 # Added to a driver's measured overhead, because another model may load other kernels.
-_DRIVER_MARGIN_BYTES = 96 * MIB
+DRIVER_MARGIN_BYTES = 96 * MIB
 
 
 @dataclass(frozen=True)
@@ -177,6 +177,7 @@ class Machine:
     ram_bytes: int  # the RAM that this server may use
     ram_total_bytes: int
     ram_given: bool = False
+    ram_headroom_bytes: int = 0  # free too, but left to the OS and other programs
     detected_ram_bytes: int | None = None  # the free RAM before --ram was applied
     others: tuple[Device, ...] = ()  # these get no layers, but may hold a draft or a projector
     margin_bytes: int = 0  # kept free in RAM when no device is used
@@ -279,7 +280,7 @@ class Machine:
         """The memory that the device's driver uses in addition to llama.cpp's buffers."""
         context_bytes = device.context_bytes if device.limited else 0
         if measured_bytes := self.measured(device.name, "driver_bytes"):
-            return int(measured_bytes) + _DRIVER_MARGIN_BYTES + context_bytes
+            return int(measured_bytes) + DRIVER_MARGIN_BYTES + context_bytes
         assumed = self.assumptions
         mib = assumed.driver_mib.get(device.backend, assumed.other_driver_mib)
         if device.integrated:
@@ -293,3 +294,12 @@ class Machine:
             for d in self.devices
         )
         return replace(self, devices=devices, margin_bytes=min(min_bytes, self.ram_bytes // 20))
+
+    def without_margins(self) -> "Machine":
+        return replace(
+            self,
+            devices=tuple(replace(device, margin_bytes=0) for device in self.devices),
+            others=tuple(replace(device, margin_bytes=0) for device in self.others),
+            margin_bytes=0,
+            margin_given=True,  # so that nothing widens them again
+        )

@@ -49,6 +49,7 @@ def set_installed_ram(machine: Machine, size_bytes: int) -> Machine:
         machine,
         ram_bytes=max(size_bytes - ram_headroom_bytes(size_bytes), 0),
         ram_total_bytes=size_bytes,
+        ram_headroom_bytes=min(ram_headroom_bytes(size_bytes), size_bytes),
         reserved_bytes=0,
         commit_bytes=None,
         lockable_bytes=None,

@@ -26,6 +26,7 @@ class Ram(NamedTuple):
     available_bytes: int = 0
     installed_bytes: int = 0  # includes RAM that the firmware hides from the OS
     commit_bytes: int | None = None  # the part of Windows' commit limit that a new process may use
+    headroom_bytes: int = 0  # free too, but left to the OS and other programs
 
     @property
     def visible_bytes(self) -> int:
@@ -47,12 +48,15 @@ def detect_ram(root: Path = Path("/"), platform: str = sys.platform) -> Ram:
         installed, commit = windows.installed_ram_bytes(), windows.available_commit_bytes()
         commit = commit and max(commit - _COMMIT_RESERVE_BYTES, 0)
     total = memory.total
-    usable = min(available + _shrinkable_arc_bytes(root), total) - ram_headroom_bytes(total)
+    free = min(available + _shrinkable_arc_bytes(root), total)
+    usable = free - ram_headroom_bytes(total)
     for limit, used in _cgroup_limits(root):
         if limit < memory.total:  # a container runs little else, so it needs a smaller reserve
-            total = min(total, limit)
+            total, free = min(total, limit), min(free, limit - used)
             usable = min(usable, limit - used - min(max(limit // 50, 32 * MIB), GIB))
-    return Ram(total, max(usable, 0), memory.total, available, installed or 0, commit)
+    usable = max(usable, 0)
+    headroom = max(free - usable, 0)
+    return Ram(total, usable, memory.total, available, installed or 0, commit, headroom)
 
 
 def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:

@@ -45,7 +45,7 @@ def explanation_of(job: Job, planned: PlannedLaunch) -> Explanation:
 
 def suggested_commands(job: Job, plan: Plan, command: str) -> list[AdvisedCommand]:
     """Commands that would fit, if the plan does not. `command` is llamafit's subcommand."""
-    if plan.fits:
+    if not plan.is_refused:
         return []
     return [
         AdvisedCommand(advice, _changed_command(job, command, advice.changes, advice.options))

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from llamafit.advice import Advice, Warn
 from llamafit.errors import CannotPlanError, InputError, ServerError
 from llamafit.hardware.detect import apply_options_to_described, detect
 from llamafit.hardware.machine import Machine
@@ -58,6 +59,10 @@ class ServerSearch(NamedTuple):
         return source.program if source else ("llama-server",)
 
     @property
+    def has_program(self) -> bool:
+        return bool(self.server or self.unknown_fork)
+
+    @property
     def unknown_fork(self) -> UnknownForkError | None:
         return self.error if isinstance(self.error, UnknownForkError) else None
 
@@ -78,6 +83,7 @@ class Job:
     environment: Mapping[str, str] = field(repr=False)
     profile: LoadedProfile = LoadedProfile()
     needs_server: bool = False  # `explain` works without a server
+    is_link: bool = False  # started as `llama-server`, by a tool that cannot add our options
     why_unread: str | None = None  # if set, `arguments` are as typed, and `settings` is empty
 
     @property
@@ -124,6 +130,8 @@ class Job:
     def machine(self) -> Machine:
         machine = self._find_machine()
         _log_detected(self.found, machine)
+        if self.found.described and any(words[0] == "--server" for words in self.options.typed):
+            return replace(machine, warnings=(*machine.warnings, Advice(Warn.SERVER_IGNORED)))
         return machine
 
     def _find_machine(self) -> Machine:

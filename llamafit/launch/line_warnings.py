@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from llamafit.advice import Advice, Warn
 from llamafit.launch.job import Job
 from llamafit.llamacpp.arguments import Argument
+from llamafit.llamacpp.command import Command
 from llamafit.llamacpp.secrets import masked
 from llamafit.llamacpp.settings import Settings
 
@@ -17,6 +18,14 @@ def line_warnings(job: Job) -> Iterator[Advice]:
             yield _how_it_was_read(argument)
         if argument.origin == "line" and not all(map(job.build.has, argument.words[:1])):
             yield Advice(Warn.UNLISTED_FLAG, flag=masked(argument.words[0]))
+
+
+def environment_warnings(command: Command, program: str) -> Iterator[Advice]:
+    """The variables to set or unset, for a user who runs only the command's printed flags."""
+    if command.unset:
+        yield Advice(Warn.UNSET_VARIABLES, program=program, names=command.unset)
+    for name, value in command.variables.items():
+        yield Advice(Warn.SET_VARIABLE, name=name, value=value)
 
 
 def _how_it_was_read(argument: Argument) -> Advice:

@@ -1,13 +1,16 @@
 """Turns a job into a plan and a command, and downloads the model's files when they are needed."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Machine
 from llamafit.launch.flags import chosen_arguments
+from llamafit.launch.hidden_cards import cards_to_hide, hide
 from llamafit.launch.hints import add_hints
 from llamafit.launch.input_checks import check_inputs
 from llamafit.launch.job import Job
@@ -17,6 +20,7 @@ from llamafit.launch.tuned_flags import apply_tuned_flags
 from llamafit.launch.unused_drafts import drafts_in_repository, would_fetch_mtp_file
 from llamafit.llamacpp.command import Command, build_command
 from llamafit.llamacpp.settings import FilePaths, Settings
+from llamafit.model import ollama
 from llamafit.model.addons import read_adapter, read_projector
 from llamafit.model.companions import best_projector, kind_by_header, likely_companions
 from llamafit.model.files import read_parts
@@ -26,6 +30,7 @@ from llamafit.model.sources import ModelFiles, open_files
 from llamafit.planner.decisions import solve
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
+from llamafit.planner.tight_lines import Solve, plan_line
 from llamafit.planner.warnings import warnings
 from llamafit.shell import ShellCommand
 from llamafit.turn import Turn
@@ -40,7 +45,7 @@ class PlannedLaunch(NamedTuple):
     warnings: list[Advice]
 
     def may_start(self, job: Job) -> bool:
-        return self.plan.fits or job.options.force
+        return not self.plan.is_refused or job.options.force
 
 
 def plan_job(job: Job) -> PlannedLaunch:
@@ -58,7 +63,7 @@ def plan_launch(job: Job, files: ModelFiles, machine: Machine | None = None) -> 
     4. Add hints about what limits the plan, unless `machine` was given.
     5. Build the command and the warnings."""
     inputs = plan_inputs(job, files, machine)
-    plan = probed_plan(job, files, inputs)
+    plan = untuned_plan(job, files, inputs)
     plan = apply_tuned_flags(job, files, plan)
     log.debug(
         "plan: %s, %s",
@@ -70,6 +75,14 @@ def plan_launch(job: Job, files: ModelFiles, machine: Machine | None = None) -> 
     planned = build_launch(job, files.paths, plan)
     planned.warnings.extend(_unused_projector(job.settings, files))
     return planned
+
+
+def untuned_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
+    return _plan_line(job, inputs, partial(probed_plan, job, files))
+
+
+def _plan_line(job: Job, inputs: PlanInputs, solver: Solve) -> Plan:
+    return plan_line(inputs, solver, job.options.margin is not None, job.is_link)
 
 
 def plan_inputs(job: Job, files: ModelFiles, machine: Machine | None = None) -> PlanInputs:
@@ -108,10 +121,20 @@ def _log_model(model: Model) -> None:
     )
 
 
-def build_launch(job: Job, paths: FilePaths, plan: Plan) -> PlannedLaunch:
-    program = job.found.program
-    command = build_command(program, job.build, job.arguments, chosen_arguments(plan), paths)
-    return PlannedLaunch(plan, command, [*warnings(plan), *line_warnings(job)])
+def build_launch(
+    job: Job, paths: FilePaths, plan: Plan, no_room: Sequence[str] = ()
+) -> PlannedLaunch:
+    """`no_room` has the cards to hide, if other servers with the same environment need that."""
+    found = [*warnings(plan), *line_warnings(job)]
+    no_room = no_room or cards_to_hide(plan)
+    hidden = hide(no_room, plan.inputs.machine, job.environment)
+    if no_room:
+        found.append(Advice(Warn.CARDS_HIDDEN, names=no_room))
+    if ollama.is_blob(paths.get(Settings.model, "")):
+        found.append(Advice(Warn.MODELFILE_IGNORED))
+    given, chosen = hidden.renamed(job.arguments), hidden.renamed(chosen_arguments(plan))
+    command = build_command(job.found.program, job.build, given, chosen, paths)
+    return PlannedLaunch(plan, replace(command, variables=hidden.variables), found)
 
 
 def _unused_projector(settings: Settings, files: ModelFiles) -> Iterator[Advice]:
@@ -136,8 +159,8 @@ def fetch(job: Job) -> ModelFiles | PlannedLaunch:
     files = open_files(job.settings, job.environment)
     if not files.missing or job.options.dry_run:
         return files
-    plan = solve(plan_inputs(job, files))
-    if not plan.fits and not job.options.force:
+    plan = _plan_line(job, plan_inputs(job, files), solve)
+    if plan.is_refused and not job.options.force:
         log.debug("download: skipped, since the model would not fit")
         return build_launch(job, files.paths, add_hints(job, plan))
     from llamafit.model import hub  # slow to import

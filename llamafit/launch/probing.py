@@ -4,27 +4,25 @@ The probe also shows which GPUs the server uses by default, which corrects llama
 """
 
 import logging
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.hardware.limits import apply_device_limits
 from llamafit.hardware.machine import Device, Machine
-from llamafit.hardware.nvidia import visible_devices_variables
 from llamafit.hardware.selection import distinct_gpus, kinds_from_probe
 from llamafit.launch.flags import NO_PIPELINE, chosen_arguments
+from llamafit.launch.hidden_cards import hide
 from llamafit.launch.job import Job
 from llamafit.llamacpp import probe
 from llamafit.llamacpp.arguments import Argument
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.command import argument_for
 from llamafit.llamacpp.probe_result import ProbeError, ProbeResult
-from llamafit.llamacpp.settings import Settings
 from llamafit.model import ollama
 from llamafit.model.files import shard_names
-from llamafit.model.sources import ModelFiles
+from llamafit.model.sources import ModelFiles, split_paths
 from llamafit.planner.choices import mtp_token_counts
 from llamafit.planner.confirm import confirmed, unconfirmed
 from llamafit.planner.inputs import PlanInputs
@@ -32,14 +30,6 @@ from llamafit.planner.plan import Plan
 from llamafit.units import GIB
 
 log = logging.getLogger(__name__)
-
-_DEVICE_SETTINGS = (
-    Settings.devices,
-    Settings.devices_draft,
-    Settings.mmproj_device,
-    Settings.override_tensor,
-    Settings.override_tensor_draft,
-)
 
 
 class OtherDevicesError(Exception):
@@ -172,40 +162,25 @@ def run_probe(
     machine: Machine,
     planned: Sequence[Device],
 ) -> ProbeResult:
-    """Runs the probe with full GPUs hidden, since newer builds open every GPU, used or not.
-
-    Hiding a GPU renumbers the others, so names are translated in the arguments and the result."""
+    """Runs the probe, whose log is verbose, with full GPUs hidden."""
     server = job.server()
+    shards = [*shards, *split_paths(job.settings.shards)]
     hardware = [(device.name, device.description) for device in machine.as_listed]
-    full = [device for device in machine.as_listed if not device.can_open]
+    full = [device.name for device in machine.as_listed if not device.can_open]
     if not full:
         return probe.measure(server, shards, arguments, hardware)
     if needed := [device.name for device in planned if not device.can_open]:
         raise ProbeError(f"cannot open {needed[0]}, which is full")
-    cards = [device for device in machine.as_listed if device.backend == full[0].backend]
-    visible = [index for index, card in enumerate(cards) if card.can_open]
-    new_names = {cards[old].name: cards[new].name for new, old in enumerate(visible)}
-    environment = {**server.environment, **visible_devices_variables(visible, server.environment)}
+    hidden = hide(full, machine, server.environment)
+    environment = {**server.environment, **hidden.variables}
     # Pass --device, or -mg and -ts would index the visible GPUs instead.
     named = [argument_for("--device", ",".join(device.name for device in planned) or "none")]
     if job.settings.split_mode == "none":
         named.append(argument_for("-mg", "0" if planned else "-1"))
     replaced = {argument.setting for argument in named}
     kept = [argument for argument in arguments if argument.setting not in replaced]
-    renamed = [_rename_devices(argument, new_names) for argument in (*kept, *named)]
-    result = probe.measure(
-        replace(server, environment=environment), shards, renamed, [*hardware, visible]
-    )
-    old_names = {new: old for old, new in new_names.items()}
+    renamed = hidden.renamed([*kept, *named])
+    key = [*hardware, sorted(hidden.new_names)]
+    result = probe.measure(replace(server, environment=environment), shards, renamed, key)
+    old_names = {new: old for old, new in hidden.new_names.items()}
     return result._replace(rows={old_names.get(at, at): row for at, row in result.rows.items()})
-
-
-def _rename_devices(argument: Argument, names: Mapping[str, str]) -> Argument:
-    if argument.setting not in _DEVICE_SETTINGS:
-        return argument
-    by_lower = {old.lower(): new for old, new in names.items()}
-
-    def rename(word: str) -> str:
-        return re.sub(r"[A-Za-z]+\d+", lambda name: by_lower.get(name[0].lower(), name[0]), word)
-
-    return argument._replace(words=tuple(map(rename, argument.words)))

@@ -16,6 +16,7 @@ from llamafit.hardware.exit_cause import ExitCause, guess_exit_cause, read_kill_
 from llamafit.hardware.machine import Device, Machine
 from llamafit.hardware.nvidia import read_cards
 from llamafit.hardware.reservations import LaunchRecord, Reservation, process_start, resident_bytes
+from llamafit.launch.hidden_cards import cards_only_opened
 from llamafit.llamacpp.address import addresses_of
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.command import Command, words_of
@@ -51,6 +52,8 @@ def record_plan(plan: Plan, command: Command, pid: int) -> LaunchRecord:
                     mapped_bytes=pool.bytes_of("weights") if maps_weights else 0,
                 )
             )
+    for card in cards_only_opened(plan):
+        reservations.append(reserve_device(card, 0, 0, card.context_bytes))
     in_ram = [item for item in plan.host.items if item.place == HOST]
     ram = reserve_ram(
         plan.inputs.machine,

@@ -76,6 +76,8 @@ def apply_tuned_flags(job: Job, files: ModelFiles, plan: Plan) -> Plan:
     """The plan with its tuned flags, or with a warning if they no longer fit or would be slower."""
     if not (plan.fits and plan.config.generates and plan.inputs.machine.parts and job.found.server):
         return plan
+    if plan.is_tight:  # they would take what is left of the margin
+        return plan
     winner = job.profile.profile.winners.get(winner_key(job, plan))
     if not winner:
         return plan

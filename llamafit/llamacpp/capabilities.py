@@ -34,6 +34,9 @@ class Capabilities:
     default_draft_tokens: int = 16
     shifts_context_by_default: bool = False
 
+    # Devices
+    verbose_log_opens_cards: bool = True  # all that it can see, whatever --device says
+
     # Weights
     skips_unused_nextn: bool = False  # loads NextN blocks only when they draft
     copies_weights_for_igpu: bool = False  # does not map the file when an iGPU is in use

@@ -1,7 +1,7 @@
 """The command that starts llama-server: the user's arguments in order, then llamafit's."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from llamafit.llamacpp.arguments import Argument
 from llamafit.llamacpp.capabilities import Capabilities
@@ -16,7 +16,7 @@ from llamafit.llamacpp.settings import (
     FilePaths,
     Settings,
 )
-from llamafit.shell import ShellCommand, without_variables
+from llamafit.shell import ShellCommand
 
 # Once llamafit has found a file, its path replaces these ways of naming it.
 _NAMED_BY: dict[AnySetting, Collection[AnySetting]] = {
@@ -33,15 +33,17 @@ class Command:
     passed: tuple[Argument, ...]  # from the user
     chosen: tuple[Argument, ...]  # by llamafit
     unset: tuple[str, ...]  # variables that the server would misread, or that the line replaces
+    variables: Mapping[str, str] = field(default_factory=dict)  # to set; none of them is secret
 
     def argv(self, secrets: bool = False) -> list[str]:
         return [*self.program, *words_of(self.passed + self.chosen, secrets)]
 
     def for_shell(self, secrets: bool = False) -> ShellCommand:
-        return without_variables(self.unset, self.argv(secrets))
+        return ShellCommand(self.argv(secrets), {**dict.fromkeys(self.unset), **self.variables})
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
-        return {name: value for name, value in inherited.items() if name not in self.unset}
+        kept = {name: value for name, value in inherited.items() if name not in self.unset}
+        return {**kept, **self.variables}
 
 
 def words_of(arguments: Iterable[Argument], secrets: bool = False) -> Iterator[str]:

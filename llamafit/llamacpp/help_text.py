@@ -71,6 +71,7 @@ _UNDATED = (
 )
 _LAST_TO_DROP_PROJECTOR = 9222
 _LAST_WITHOUT_VULKAN_COPY = 9222
+_LAST_TO_OPEN_ONLY_USED_CARDS = 7880
 _ROTATION_ADDED_AFTER = 7880  # added (21038) just after --checkpoint-every-n-tokens
 
 
@@ -141,6 +142,7 @@ def dated_capabilities(flags: Container[str], number: int | None) -> dict[str, A
     found = {"rotates_quantized_cache": earliest >= _ROTATION_ADDED_AFTER}
     # The same goes for Vulkan's copy (PRs 25494 and 27703): build 9222 lacks it, 11669 has it.
     found["vulkan_copies_cache"] = earliest >= _LAST_WITHOUT_VULKAN_COPY
+    found["verbose_log_opens_cards"] = earliest >= _LAST_TO_OPEN_ONLY_USED_CARDS
     found["router_takes_aliases"] = "--tags" in flags
     # True from 8248, just after --tags was added, and no longer in 11669.
     found["router_opens_cards"] = "--tags" in flags and not _is_after_no_mmap_removal(flags)

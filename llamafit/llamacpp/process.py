@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple, NoReturn
 
 from llamafit.errors import ServerError
+from llamafit.units import MIB
 
-_OUTPUT_LINES = 200_000
+_OUTPUT_LINES, _OUTPUT_BYTES = 200_000, 32 * MIB  # a probe prints a few MiB
 
 # Windows ends a process with these statuses, and prints nothing.
 DLL_NOT_FOUND = 0xC0000135
@@ -43,10 +44,12 @@ def run(
     finished, stopped = threading.Event(), threading.Event()
 
     def collect(stream: IO[bytes]) -> None:
+        size_bytes = 0
         with stream:
             while not stopped.is_set() and (raw := stream.readline(1 << 16)):
                 lines.append(raw.decode(errors="replace").rstrip())
-                if stop_at(lines[-1]) or len(lines) > _OUTPUT_LINES:
+                size_bytes += len(raw)
+                if stop_at(lines[-1]) or len(lines) > _OUTPUT_LINES or size_bytes > _OUTPUT_BYTES:
                     stopped.set()
         finished.set()
 

@@ -3,6 +3,7 @@
 The listing mirrors server_models::load_models in tools/server/server-models.cpp.
 """
 
+import contextlib
 import os
 import re
 import tempfile
@@ -41,13 +42,20 @@ class ListedModel(NamedTuple):
 
 
 def listed_models(
-    cached: Iterable[str], folder: str | None, preset: Mapping[str, Section], build: Capabilities
+    cached: Iterable[str],
+    folder: str | None,
+    preset: Mapping[str, Section],
+    build: Capabilities,
+    nested: Mapping[str, Section] = {},
 ) -> list[ListedModel]:
-    """The models of the cache, the folder and the preset, each with its merged settings."""
+    """The models of the cache, the folder and the preset, each with its merged settings.
+
+    `nested` has more models of the folder. They take no name from one that the router lists."""
     cached = list(cached)
     sources: dict[str, Section] = {name: {"hf-repo": name} for name in cached}
     if folder:
         sources |= _in_folder(folder, build)
+    sources = {**nested, **sources}
     for_all = preset.get(ALL_MODELS, {})
     sections = {
         shorten_tag(name) if build.router_shortens_tags else name: section
@@ -182,7 +190,7 @@ def refused_flag(server: Server, words: Sequence[str]) -> str | None:
 
 def refuses_key(server: Server, key: str) -> bool:
     """Whether the router rejects this key. Starts one, since --help omits preset-only keys."""
-    with tempfile.TemporaryDirectory() as folder:
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as folder:
         preset = Path(folder, "preset.ini")
         preset.write_text(f"[model]\n{key} = 0\n")
         argv = [*server.program, "--models-preset", str(preset)]
@@ -190,4 +198,5 @@ def refuses_key(server: Server, key: str) -> bool:
         output = process.run(
             argv, server.environment, _START_LIMIT_S, lambda line: "listening" in line
         )
-    return f"option '{key}' not recognized" in output.text
+        return f"option '{key}' not recognized" in output.text
+    return False  # the disk is full, so the router itself will tell

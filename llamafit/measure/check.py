@@ -185,7 +185,8 @@ def _save_driver_usage(
         return result
     machine = plan.inputs.machine
     found = dict(_measured_driver_bytes(plan, completed))
-    if result.margin_bytes and not any(_explains_failure(plan, *entry) for entry in found.items()):
+    is_explained = plan.is_tight or any(_explains_failure(plan, *entry) for entry in found.items())
+    if result.margin_bytes and not is_explained:
         # No GPU's reading explains the failure, so attribute the extra margin to the drivers.
         for device in plan.placement.devices:
             lacking_bytes = max(result.margin_bytes - device.margin_bytes, 0)

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import math
+import os
 import re
 import secrets
 import socket
@@ -19,6 +20,7 @@ from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.command import Command, argument_for, words_of
 from llamafit.llamacpp.settings import EXPOSING, SETTINGS, Settings
 from llamafit.text import without_credentials
+from llamafit.units import MIB
 
 _REPLACED_SETTINGS = (*EXPOSING, Settings.api_key, Settings.connect_code)
 # Match any CUDA or ROCm error, since an abort often loses the line that names the error.
@@ -26,6 +28,8 @@ _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfDeviceMemory|failed to allocate|bad_alloc|(CUDA|ROCm) error", re.I
 )
 _HEALTH_LIMIT_S = 5
+_BLOCK_BYTES = MIB
+_REPLY_BYTES = 16 * MIB  # only embeddings are longer, and nothing looks at those
 _KILLED = -9  # SIGKILL, which the kernel sends when RAM runs out
 
 
@@ -75,11 +79,18 @@ class TrialServer(NamedTuple):
             method, data = ("POST", json.dumps(body)) if body else ("GET", None)
             connection.request(method, path, data, headers)
             reply = connection.getresponse()
-            return reply.status, reply.read().decode(errors="replace")
+            return reply.status, reply.read(_REPLY_BYTES).decode(errors="replace")
 
-    def _log_lines(self) -> list[str]:
-        self.log.seek(0)
-        return [line.decode(errors="replace").strip() for line in self.log if line.strip()]
+    def _log_lines(self) -> Iterator[str]:
+        """What it has printed so far, a line at a time, since there may be gigabytes."""
+        size_bytes = self.log.seek(0, os.SEEK_END)
+        position = 0
+        while position < size_bytes:
+            self.log.seek(position)  # each write of the server moves it to the end
+            block = self.log.read(_BLOCK_BYTES)
+            block = block[: block.rfind(b"\n") + 1] or block
+            position += len(block)
+            yield from filter(None, map(str.strip, block.decode(errors="replace").splitlines()))
 
     def _memory_failure(self) -> str | None:
         return next((line[:200] for line in self._log_lines() if _OUT_OF_MEMORY.search(line)), None)
@@ -87,12 +98,14 @@ class TrialServer(NamedTuple):
     def _exit_error(self) -> ServerDiedError:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(5)
-        lines, memory = self._log_lines(), self._memory_failure()
-        errors = [line for line in lines if "error" in line.lower()]
-        last = memory or next(iter(errors or lines[-1:]), "it printed nothing")[:200]
+        memory, last = self._memory_failure(), "it printed nothing"
+        for line in self._log_lines():
+            last = line[:200]
+            if "error" in line.lower():
+                break
         status = self.process.returncode
         how = "stopped answering" if status is None else process.how_it_exited(status)
-        why = f"The server {how}: {without_credentials(last)}"
+        why = f"The server {how}: {without_credentials(memory or last)}"
         return ServerDiedError(why, bool(memory) or status == _KILLED)
 
 
@@ -108,6 +121,8 @@ def start_private_server(
         port_finder.bind(("127.0.0.1", 0))
         port = port_finder.getsockname()[1]
     added = [("--host", "127.0.0.1"), ("--port", str(port)), *more_flags]
+    if build.reads_config_file:  # config.ini may have these, and only a flag overrides it
+        added += [("--api-prefix", ""), ("--ssl-key-file", ""), ("--ssl-cert-file", "")]
     added_arguments = (argument_for(*words) for words in added if build.has(words[0]))
     private = replace(
         command,

@@ -12,8 +12,7 @@ from llamafit.errors import InputError
 from llamafit.hardware.machine import Measurement
 from llamafit.hardware.measurements import Profile, Winner, apply_measurements, store_measurements
 from llamafit.launch.job import Job
-from llamafit.launch.planning import PlannedLaunch, build_launch, fetch, plan_inputs
-from llamafit.launch.probing import probed_plan
+from llamafit.launch.planning import PlannedLaunch, build_launch, fetch, plan_inputs, untuned_plan
 from llamafit.launch.tuned_flags import NO_MTP, Choices, may_tune, winner_key
 from llamafit.measure import comparison, profile, steadiness
 from llamafit.measure.alternatives import load_mode_flag
@@ -74,14 +73,14 @@ def run_tune(
     if isinstance(files, PlannedLaunch):
         return files, None
     with _tune_lock(observer.waiting):
-        base = probed_plan(job, files, plan_inputs(job, files))  # without earlier tuned flags
+        base = untuned_plan(job, files, plan_inputs(job, files))
         planned = build_launch(job, files.paths, base)
         if not base.config.generates:
             raise InputError(
                 "tune times a prompt and its reply, and this server would only embed or rerank. "
                 "Tune with a model that generates: its measurements improve every plan."
             )
-        if job.options.dry_run or not base.fits:
+        if job.options.dry_run or base.is_refused:
             return planned, None
         busy_gpu = steadiness.doubt_about_gpus(base.inputs.machine)
         if busy := busy_gpu or steadiness.doubt_about_cpu():

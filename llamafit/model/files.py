@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -138,3 +138,17 @@ def read_local(path: str) -> File:
         rows = [(start.hex(), length, end.hex()) for start, (length, end) in spans.items()]
         storage.write_cache(json.dumps(rows), *key)
     return File(path, header, path)
+
+
+def read_present_parts(path: str) -> File:
+    """Reads a local model of which --shard may name parts in another folder."""
+    others = filter(os.path.exists, shard_names(path)[1:])
+    return add_parts(File(path, read_header(LocalFile(path)), path), others)
+
+
+def add_parts(model: File, paths: Iterable[str]) -> File:
+    """The model with the tensors of these files too."""
+    tensors = {tensor.name: tensor for tensor in model.header.tensors}
+    for path in paths:
+        tensors |= {tensor.name: tensor for tensor in read_header(LocalFile(path)).tensors}
+    return model._replace(header=Header(model.header.metadata, tuple(tensors.values())))

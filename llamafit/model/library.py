@@ -91,7 +91,7 @@ def _walk(root: Path, visited: set[str], on_folder: Callable[[str], None]) -> It
             continue
         if ollama.is_store(Path(folder)):
             yield from _in_ollama_store(Path(folder))
-            below = [name for name in below if name not in ("manifests", "blobs")]
+            below = [name for name in below if name not in (*ollama.MANIFEST_FOLDERS, "blobs")]
         subfolders[:] = below
         for name in sorted(names):
             if name.endswith(".gguf") and not name.startswith("._"):  # macOS's resource forks

@@ -5,12 +5,15 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llamafit.errors import InputError
 from llamafit.model.header import Header
 
-_DEFAULT_REGISTRY, _DEFAULT_OWNER = "registry.ollama.ai", "library"
+MANIFEST_FOLDERS = ("manifests-v2", "manifests")  # Ollama 0.40 brought the first, and prefers it
+
+_DEFAULT_REGISTRIES, _DEFAULT_OWNER = ("ollama.com", "registry.ollama.ai"), "library"
+_RUNNERS = ("llamacpp", "ggml")  # those of a manifest list whose files are GGUF, the best first
 _LAYER_TYPE = "application/vnd.ollama.image."
 _SERVICE_STORES = ("/usr/share/ollama/.ollama/models", "/var/lib/ollama")
 _MAX_MANIFEST_BYTES = 1 << 20
@@ -48,25 +51,33 @@ def usual_stores(environment: Mapping[str, str], home: Path) -> list[Path]:
 
 
 def is_store(folder: Path) -> bool:
-    return os.path.isdir(folder / "manifests") and os.path.isdir(folder / "blobs")
+    has_manifests = any(os.path.isdir(folder / name) for name in MANIFEST_FOLDERS)
+    return has_manifests and os.path.isdir(folder / "blobs")
 
 
 def stored_models(store: Path) -> Iterator[OllamaModel]:
-    manifests = store / "manifests"
-    for folder, subfolders, tags in os.walk(manifests):
+    manifests: dict[str, Path] = {}
+    for folder in MANIFEST_FOLDERS:
+        for name, manifest in _manifests_in(store / folder):
+            manifests.setdefault(name, manifest)
+    for name, manifest in manifests.items():
+        if model := _read_manifest(name, manifest, store / "blobs"):
+            yield model
+
+
+def _manifests_in(root: Path) -> Iterator[tuple[str, Path]]:
+    for folder, subfolders, tags in os.walk(root):
         subfolders.sort()
-        parts = Path(folder).relative_to(manifests).parts
-        if len(parts) != 3:  # the registry, the owner and the model
-            continue
-        for tag in sorted(tag for tag in tags if not tag.startswith(".")):
-            if model := _read_manifest(_name(parts, tag), Path(folder, tag), store / "blobs"):
-                yield model
+        parts = Path(folder).relative_to(root).parts
+        if len(parts) == 3:  # the registry, the owner and the model
+            for tag in sorted(tag for tag in tags if not tag.startswith(".")):
+                yield _name(parts, tag), Path(folder, tag)
 
 
 def _name(parts: tuple[str, ...], tag: str) -> str:
     """The model's name as `ollama list` shows it."""
     registry, owner, model = parts
-    if registry != _DEFAULT_REGISTRY:
+    if registry not in _DEFAULT_REGISTRIES:
         return f"{registry}/{owner}/{model}:{tag}"
     return f"{model}:{tag}" if owner == _DEFAULT_OWNER else f"{owner}/{model}:{tag}"
 
@@ -75,14 +86,15 @@ def _read_manifest(name: str, manifest: Path, blobs: Path) -> OllamaModel | None
     """Reads a manifest. Returns None for a model that runs in Ollama's cloud and has no files."""
     files: dict[str, list[str]] = {}
     try:
-        if not manifest.is_file() or manifest.stat().st_size > _MAX_MANIFEST_BYTES:
-            raise ValueError("not a manifest")
-        for layer in json.loads(manifest.read_bytes())["layers"] or ():
-            blob = layer["digest"].replace(":", "-")
-            if not _BLOB.fullmatch(blob):
-                raise ValueError("not a digest")
+        document = _read_json(manifest)
+        if "manifests" in document and not document.get("layers"):
+            if not (child := _gguf_manifest(document["manifests"], blobs)):
+                problem = "Ollama has pulled no GGUF of it, and llama.cpp loads no other form."
+                return OllamaModel(name, str(manifest), problem=problem)
+            document = _read_json(child)
+        for layer in document["layers"] or ():
             kind = layer["mediaType"].removeprefix(_LAYER_TYPE)
-            files.setdefault(kind, []).append(str(blobs / blob))
+            files.setdefault(kind, []).append(str(_blob(layer, blobs)))
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         problem = f"its manifest cannot be read. Run `ollama pull {name}`."
         return OllamaModel(name, str(manifest), problem=problem)
@@ -93,6 +105,25 @@ def _read_manifest(name: str, manifest: Path, blobs: Path) -> OllamaModel | None
         problem = "Ollama keeps it as safetensors, which llama.cpp cannot load."
         return OllamaModel(name, str(manifest), problem=problem)
     return None
+
+
+def _gguf_manifest(entries: list[Any], blobs: Path) -> Path | None:
+    """A list has a manifest for each runner, and only some of them were pulled."""
+    listed = (_blob(e, blobs) for runner in _RUNNERS for e in entries if e.get("runner") == runner)
+    return next(filter(os.path.isfile, listed), None)
+
+
+def _read_json(path: Path) -> Any:
+    if not path.is_file() or path.stat().st_size > _MAX_MANIFEST_BYTES:
+        raise ValueError("not a manifest")
+    return json.loads(path.read_bytes())
+
+
+def _blob(entry: Any, blobs: Path) -> Path:
+    name: str = entry["digest"].replace(":", "-")
+    if not _BLOB.fullmatch(name):
+        raise ValueError("not a digest")
+    return blobs / name
 
 
 def is_blob(path: str) -> bool:

@@ -8,7 +8,16 @@ from typing import NamedTuple
 from llamafit.errors import InputError
 from llamafit.llamacpp.settings import AnySetting, FilePaths, Settings
 from llamafit.model.drafts import FILE_PREFIXES
-from llamafit.model.files import Download, File, LocalFile, locate, read_local, read_parts
+from llamafit.model.files import (
+    Download,
+    File,
+    LocalFile,
+    add_parts,
+    locate,
+    read_local,
+    read_parts,
+    read_present_parts,
+)
 from llamafit.model.header import Source, read_header
 from llamafit.model.hub_files import HubModel, hub_settings, read_hub_model
 from llamafit.model.repository import Repository
@@ -67,6 +76,8 @@ def open_files(settings: Settings, environment: Mapping[str, str]) -> ModelFiles
             repository.open(projector) if projector else None,
             shipped_draft(repository, wanted, settings),
         )
+    elif settings.shards and not settings.model_url:
+        files = ModelFiles(read_present_parts(locate(settings.model or "")))
     else:
         files = ModelFiles(_open(settings.model, settings.model_url, settings, environment))
     return open_addons(files, settings, environment)
@@ -83,6 +94,8 @@ def shipped_draft(repository: Repository, wanted: HubModel, settings: Settings) 
 def open_addons(
     files: ModelFiles, settings: Settings, environment: Mapping[str, str]
 ) -> ModelFiles:
+    if settings.shards:
+        files = files._replace(model=add_parts(files.model, split_paths(settings.shards)))
     if settings.mmproj_auto and (settings.mmproj or settings.mmproj_url):
         files = files._replace(
             projector=_open(settings.mmproj, settings.mmproj_url, settings, environment)
@@ -96,13 +109,13 @@ def open_addons(
         files = files._replace(draft=repository.open(shipped or repository.choose(wanted).model))
     elif settings.model_draft:
         files = files._replace(draft=_open(settings.model_draft, None, settings, environment))
-    for path in _split(settings.control_vector):
+    for path in split_paths(settings.control_vector):
         read_header(LocalFile(path))
-    loras = _split(settings.lora)
+    loras = split_paths(settings.lora)
     return files._replace(adapters=tuple(File(p, read_header(LocalFile(p)), p) for p in loras))
 
 
-def _split(lists: tuple[str, ...]) -> list[str]:
+def split_paths(lists: tuple[str, ...]) -> list[str]:
     """Splits comma-separated paths, except where the comma is part of an existing file's name."""
     return [
         path for text in lists for path in ([text] if os.path.exists(text) else text.split(","))

@@ -17,7 +17,7 @@ from llamafit.model.library import StoredModel
 from llamafit.multi import llama_swap
 from llamafit.multi.joint_plan import LeftOut, plan_together
 from llamafit.multi.library import open_stored, scan
-from llamafit.multi.llama_swap import plan_for_sets, sets_that_fit
+from llamafit.multi.llama_swap import ModelCommand, plan_for_sets, sets_that_fit
 from llamafit.multi.models import (
     OpenModel,
     Progress,
@@ -36,12 +36,22 @@ from llamafit.multi.presets import (
     section_of,
     writable_path,
 )
-from llamafit.multi.router import router_pools
 from llamafit.multi.router_models import cached_names
+from llamafit.multi.router_plans import router_pools
+from llamafit.shell import ShellCommand
 from llamafit.text import plural
 
 _WRITTEN_BY = "Written by `llamafit config`, for this machine and this build of llama-server."
 _WRITE_AGAIN = "Write it again when either changes, and after any edit that moves memory."
+_FOR_DEVICES = (
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DEVICE_ORDER",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HSA_OVERRIDE_GFX_VERSION",
+    "ONEAPI_DEVICE_SELECTOR",
+    "GGML_",
+)
 
 
 class WrittenConfig(NamedTuple):
@@ -71,11 +81,13 @@ def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Writ
                 job, ListedModel(name, {}, {}, in_cache), planned.command
             )
     count = several.joint.count
+    start = ["llama-server", "--models-preset", "THIS_FILE", "--models-max", str(count)]
+    variables = _device_variables(job) | several.variables
     comments = [
         _WRITTEN_BY,
         _WRITE_AGAIN,
         f"Any {plural(count, 'model')} of these fit at once. Start the router with:",
-        f"  llama-server --models-preset THIS_FILE --models-max {count}",
+        f"  {ShellCommand(start, variables).line()}",
     ]
     if unplanned := sorted(cached - sections.keys()):
         warnings.append(Advice(Warn.CACHED_WITHOUT_PLAN, names=unplanned))
@@ -92,6 +104,10 @@ def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> 
                 f"llama-swap would change the value of {argument.words[0]}: it has a line break "
                 "or `${`. Change it, or put it in a file."
             )
+    variables = _device_variables(job)
+    for name, value in variables.items():
+        if not llama_swap.can_hold(f"{name}={value}"):
+            raise InputError(f"llama-swap would change {name}: it has a line break or `${{`.")
     _, opened, unopened, machine = _open_all(job, paths, on_progress)
     given = last_argument(job, Settings.models_max)
     planner = plan_together if given else plan_for_sets
@@ -107,10 +123,20 @@ def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> 
         ids[name] = llama_swap.model_id(name, others)
         if ids[name] != name:
             warnings.append(Advice(Warn.RENAMED_IN_LLAMA_SWAP, name=name, new_name=ids[name]))
-    commands = {ids[n]: list(_word_groups(p.command)) for n, p in several.launches.items()}
+    commands = {}
+    for name, planned in several.launches.items():
+        groups = list(_word_groups(planned.command))
+        commands[ids[name]] = ModelCommand(groups, {**variables, **planned.command.variables})
     id_sets = [[ids[name] for name in group] for group in sets]
     text = llama_swap.render_config(commands, id_sets, [_WRITTEN_BY, _WRITE_AGAIN])
     return WrittenConfig(text, several, [*several.warnings(), *warnings], sets)
+
+
+def _device_variables(job: Job) -> dict[str, str]:
+    """The variables that decided which cards the plans are for, and how those are used."""
+    return dict(
+        sorted(item for item in job.environment.items() if item[0].startswith(_FOR_DEVICES))
+    )
 
 
 def _word_groups(command: Command) -> Iterator[Sequence[str]]:

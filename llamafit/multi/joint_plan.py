@@ -8,7 +8,7 @@
 """
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -42,6 +42,7 @@ class LeftOut(NamedTuple):
     problem: str | None = None  # an error in its files or its settings
     nearest: Plan | None = None  # the closest plan, if it does not fit even alone
     beside: int = 0  # set if it fits alone, but not beside this many other models
+    why_no_plan: str | None = None  # set if the server may run it all the same
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,14 @@ class JointPlan:
     left_out: dict[str, LeftOut]
     one_more: CountLimit | None = None
     kept_ram_bytes: int = 0  # RAM for other programs, which no set of models may use
+    sets: Sequence[Sequence[str]] = ()  # if not every `count` models can be loaded together
 
     def peak_bytes(self, pool: str) -> int:
-        """The maximum use of this pool by any `count` models."""
-        sizes = (self.pools.pool_sizes(plan)[pool] for plan in self.plans.values())
-        return shares.peak_bytes(sizes, self.count)
+        """The maximum use of this pool by the models that are loaded together."""
+        sizes = {name: self.pools.pool_sizes(plan)[pool] for name, plan in self.plans.items()}
+        if self.sets:
+            return max(sum(sizes[name] for name in names) for names in self.sets)
+        return shares.peak_bytes(sizes.values(), self.count)
 
 
 def plan_together(

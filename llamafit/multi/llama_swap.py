@@ -18,6 +18,7 @@ import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
+from typing import NamedTuple
 
 from llamafit.llamacpp.backends import HOST
 from llamafit.multi import shares
@@ -34,6 +35,11 @@ _HOST = "127.0.0.1"
 _MACRO_START = "${"  # llama-swap replaces ${NAME} and ${env.NAME} anywhere in the file's text
 _LOAD_LIMIT_S = 600  # its default of 120 is too short for a large model on a slow disk
 _EMBEDDERS_SHARE = 0.25  # the maximum share of each pool for always-loaded embedders
+
+
+class ModelCommand(NamedTuple):
+    groups: Sequence[Sequence[str]]  # the program, then each flag with its values
+    variables: Mapping[str, str]
 
 
 def plan_for_sets(
@@ -114,20 +120,23 @@ def sets_that_fit(joint: JointPlan, max_models: int, max_sets: int) -> list[tupl
 
 
 def render_config(
-    commands: Mapping[str, Sequence[Sequence[str]]],
+    commands: Mapping[str, ModelCommand],
     sets: Sequence[Sequence[str]],
     comments: Iterable[str] = (),
 ) -> str:
-    """The YAML text. `commands` maps a `model_id` to the program, then each flag and value."""
+    """The YAML text. `commands` has one for each `model_id`."""
     lines = [f"# {printable(comment).replace(_MACRO_START, '$_{')}" for comment in comments]
     lines += [f"healthCheckTimeout: {_LOAD_LIMIT_S}", "", "models:"]
-    for name, groups in commands.items():
-        lines += [f"  {_quoted(name)}:", f"    proxy: http://{_HOST}:${{PORT}}", "    cmd: |"]
-        lines += [f"      {_command_line(words)}" for words in groups if words]
+    for name, (groups, variables) in commands.items():
+        lines += [f"  {_quoted(name)}:", f"    proxy: http://{_HOST}:${{PORT}}"]
+        if variables:
+            lines.append("    env:")
+            lines += [f"      - {_quoted(f'{key}={value}')}" for key, value in variables.items()]
+        lines += ["    cmd: |", *(f"      {_command_line(words)}" for words in groups if words)]
         lines += [f"      --host {_HOST} --port ${{PORT}}"]
     if sets:  # with none, llama-swap's default is right: one model at a time
-        lines += ["", "routing:", "  router:", "    use: matrix", "    settings:", "      matrix:"]
-        lines += [f"        {line}" for line in _matrix(list(commands), sets)]
+        # Versions from 202 read this. Those before 225 ignore a matrix under `routing`.
+        lines += ["", "matrix:", *(f"  {line}" for line in _matrix(list(commands), sets))]
     return "\n".join(lines) + "\n"
 
 

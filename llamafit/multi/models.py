@@ -6,9 +6,10 @@ from itertools import chain
 from typing import NamedTuple
 
 from llamafit.advice import Advice, Warn
-from llamafit.errors import InputError, UnreachableError
+from llamafit.errors import CannotPlanError, InputError, UnreachableError
 from llamafit.hardware.limits import apply_device_limits
 from llamafit.hardware.machine import Machine
+from llamafit.launch.hidden_cards import cards_to_hide
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, build_launch, plan_inputs
 from llamafit.launch.probing import probed_plan
@@ -67,6 +68,12 @@ class SeveralPlans(NamedTuple):
     def peak_bytes(self, pool: str) -> int:
         return self.joint.peak_bytes(pool)
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """For a router, whose children all get its environment."""
+        commands = (planned.command for planned in self.launches.values())
+        return {name: value for each in commands for name, value in each.variables.items()}
+
     def warnings(self) -> list[Advice]:
         """Each distinct warning once, with the models' names unless it applies to all."""
         for_all, distinct = self.joint.pools.machine.warnings, []
@@ -101,12 +108,21 @@ def plan_several(
         return probed_plan(job.without_force(), files, inputs)
 
     joint = planner({name: model.inputs for name, model in models.items()}, pools, counts, confirm)
-    launches = {}
-    for name, (job, files, inputs) in models.items():
-        if name in joint.plans:
-            plan = joint.plans[name] = _apply_tuned_flags_if_room(models[name], name, joint)
-            plan = replace(plan, inputs=replace(plan.inputs, machine=inputs.machine))
-            launches[name] = build_launch(job, files.paths, plan)
+    for name in joint.plans:
+        joint.plans[name] = _apply_tuned_flags_if_room(models[name], name, joint)
+    return build_launches(models, joint)
+
+
+def build_launches(models: Mapping[str, OpenModel], joint: JointPlan) -> SeveralPlans:
+    plans = {}
+    for name, model in models.items():
+        if plan := joint.plans.get(name):
+            plans[name] = replace(plan, inputs=replace(plan.inputs, machine=model.inputs.machine))
+    no_room = sorted({card for plan in plans.values() for card in cards_to_hide(plan)})
+    launches = {
+        name: build_launch(models[name].job, models[name].files.paths, plan, no_room)
+        for name, plan in plans.items()
+    }
     return SeveralPlans(joint, launches, dict(joint.left_out))
 
 
@@ -143,6 +159,8 @@ def open_models(
         on_progress(f"Reading {name}", index / len(openers))
         try:
             opened[name] = open_one()
+        except CannotPlanError as error:
+            left_out[name] = LeftOut(f"it cannot be planned: {error.why}.", why_no_plan=error.why)
         except (InputError, UnreachableError) as error:
             left_out[name] = LeftOut(problem=str(error))
     return opened, left_out
@@ -153,7 +171,7 @@ def open_model(job: Job, parent: Job, machine: Machine, may_set_role: bool = Tru
     if not job.names_model:
         raise InputError("it names no model. Give its section `model` or `hf-repo`.")
     if why := job.why_unplannable():
-        raise InputError(f"it cannot be planned: {why}.")
+        raise CannotPlanError(why)
     return prepare_model(
         job, open_files(job.settings, job.environment), parent, machine, may_set_role
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from llamafit.hardware.machine import Device, Machine
+from llamafit.launch.hidden_cards import cards_only_opened
 from llamafit.llamacpp.backends import HOST
 from llamafit.multi.shares import PoolSizes
 from llamafit.planner.inputs import PlanInputs
@@ -67,6 +68,8 @@ class SharedPools:
                 opening = self.opening_bytes(pool.device) if pool.device else 0
                 wider_margin = max(pool.margin_bytes - self.margins[pool.name], 0)
                 sizes[pool.name] = pool.planned_bytes + opening + wider_margin
+        for card in cards_only_opened(plan):
+            sizes[card.name] = card.context_bytes or self.opening_bytes(card)
         sizes[CPU_RAM] = sum(item.size_bytes for item in plan.host.items if item.place == HOST)
         if COMMIT in sizes:
             sizes[COMMIT] = plan.committed_bytes

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from llamafit import storage
 from llamafit.advice import Advice, Warn
-from llamafit.errors import InputError, LlamafitError
+from llamafit.errors import CannotPlanError, InputError
 from llamafit.launch.job import Job
 from llamafit.llamacpp import presets
 from llamafit.llamacpp.arguments import Argument
@@ -146,19 +146,18 @@ def writable_path(path: str, can_hold: Callable[[str], bool] = presets.can_hold)
 
 def save_preset(text: str) -> str:
     """Saves the text and returns its path. The name is a hash, so two routers cannot collide."""
+    data, name = text.encode("utf-8", "surrogateescape"), f"{_digest(text)}.ini"
     folder = _state_folder("presets")
-    path = folder / f"{_digest(text)}.ini"
     try:
-        storage.replace_file(path, text.encode("utf-8", "surrogateescape"))
-    except OSError as error:
-        raise LlamafitError(
-            f"cannot write the router's preset in {folder}: {error.strerror}. "
-            "Make room there, or set XDG_STATE_HOME to another folder."
-        ) from None
+        storage.replace_file(folder / name, data)
+    except OSError:
+        folder = _temporary_folder("presets")
+        with _no_plan_without_room():
+            storage.replace_file(folder / name, data)
     with contextlib.suppress(OSError):
         for old in sorted(folder.glob("*.ini"), key=os.path.getmtime)[:-_KEPT_PRESETS]:
             old.unlink()
-    return str(path)
+    return str(folder / name)
 
 
 def empty_cache() -> str:
@@ -173,7 +172,23 @@ def _state_folder(name: str) -> Path:
             (state / name).mkdir(mode=0o700, exist_ok=True)
             if os.access(state / name, os.W_OK):
                 return state / name
-    return Path(tempfile.mkdtemp(prefix=f"llamafit-{name}-"))
+    return _temporary_folder(name)
+
+
+def _temporary_folder(name: str) -> Path:
+    with _no_plan_without_room():
+        return Path(tempfile.mkdtemp(prefix=f"llamafit-{name}-"))
+
+
+@contextlib.contextmanager
+def _no_plan_without_room() -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise CannotPlanError(
+            "there is no room for the router's preset in the state folder or the temporary one. "
+            "Make room, or set XDG_STATE_HOME to another folder"
+        ) from None
 
 
 def _digest(text: str) -> str:

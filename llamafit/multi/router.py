@@ -37,17 +37,14 @@ from llamafit.multi.models import (
     no_progress,
     open_model,
     open_models,
-    plan_several,
     shared_line,
 )
-from llamafit.multi.pools import RAM_POOLS, SharedPools
 from llamafit.multi.presets import empty_cache, model_section, preset_text, save_preset, section_of
 from llamafit.multi.router_models import check_settings, list_models
+from llamafit.multi.router_plans import count_warnings, plan_models
 from llamafit.planner.plan import AT_START
 from llamafit.text import plural
-from llamafit.units import MIB
 
-_ROUTER_RAM_BYTES = 64 * MIB  # 12 MiB when idle in build 11669; the rest is for request bodies
 _HEADING = "Written by llamafit, which writes it again at each start. Edit your own preset."
 
 
@@ -59,7 +56,7 @@ class PlannedRouter:
     preset_path: str
     variables: Mapping[str, str] = field(repr=False)  # to be added to the router's environment
     warnings: list[Advice]
-    forced: list[str]  # the models that --force keeps with no plan
+    forced: list[str]  # the models that are served with no plan
 
     @property
     def may_start(self) -> bool:
@@ -135,20 +132,12 @@ def plan_router(
             f"{len(at_start)} models have load-on-startup, and --models-max is {given.value}. "
             "Raise it, or leave it out."
         )
-    several = plan_several(opened, router_pools(job, machine), counts, on_progress)
+    several = plan_models(job, machine, opened, counts, on_progress)
     several.left_out.update(unopened)
     # Always set a limit. Without one the router refuses load-on-startup, and a model that is added
     # later could overfill the memory.
     models_max = given.value if given and given.value else several.joint.count
     return _build_router(job, models, several, models_max)
-
-
-def router_pools(job: Job, machine: Machine) -> SharedPools:
-    """The machine's pools, less what the router process itself uses."""
-    reserved = dict.fromkeys(RAM_POOLS, _ROUTER_RAM_BYTES)
-    if job.build.router_opens_cards:
-        reserved |= {device.name: device.context_bytes for device in machine.all_devices}
-    return SharedPools(machine, reserved)
 
 
 def _loads_at_start(model: ListedModel, models: RouterModels) -> bool:
@@ -174,7 +163,7 @@ def _build_router(
 ) -> PlannedRouter:
     """Saves the plans as a preset, and builds the router's command and environment."""
     commands = {name: planned.command for name, planned in several.launches.items()}
-    forced = _forced_commands(job, models, several.left_out) if job.options.force else {}
+    forced = _commands_without_plan(job, models, several.left_out)
     commands |= forced
     line = _router_line(job, list(commands.values()))
     kept = [model for model in models.listed if model.name in commands]
@@ -190,22 +179,26 @@ def _build_router(
     program = job.found.program
     command = Command(program, tuple(line), tuple(chosen), tuple(dict.fromkeys(unset)))
 
-    variables = dict(_download_token(commands, line))
+    variables = several.variables | dict(_download_token(commands, line))
     if any(model.in_cache and model.name not in commands for model in models.listed):
         variables["LLAMA_CACHE"] = empty_cache()
-    warnings = [*several.warnings(), *warnings]
-    if forced:
+    warnings = [*several.warnings(), *count_warnings(job, several), *warnings]
+    if forced and job.options.force:
         warnings.append(Advice(Warn.FORCED_MODELS, names=list(forced)))
+    else:
+        for name in forced:
+            why = several.left_out[name].why_no_plan
+            warnings.append(Advice(Warn.MODEL_WITHOUT_PLAN, name=name, why=why))
     return PlannedRouter(several, models_max, command, path, variables, warnings, list(forced))
 
 
-def _forced_commands(
+def _commands_without_plan(
     job: Job, models: RouterModels, left_out: Mapping[str, LeftOut]
 ) -> dict[str, Command]:
-    """For --force: commands with only the user's settings, for the models that have no plan."""
+    """The user's own settings, for the models that llamafit cannot plan, or all with --force."""
     commands = {}
     for model in models.listed:
-        if model.name in left_out:
+        if model.name in left_out and (job.options.force or left_out[model.name].why_no_plan):
             try:
                 arguments = job_for_model(job, model.settings.values()).arguments
                 command = build_command((), job.build, arguments)
@@ -229,7 +222,8 @@ def _router_line(job: Job, commands: Sequence[Command]) -> list[Argument]:
             return any(is_passed)
         return argument.setting not in chosen and all(is_passed)
 
-    return [argument for argument in shared_line(job) if stays(argument)]
+    own = [a for a in job.line_arguments if a.setting is Settings.models_memory_margin]
+    return [*filter(stays, shared_line(job)), *own]
 
 
 def _download_token(

@@ -13,8 +13,8 @@ from llamafit.llamacpp.router import ListedModel, cached_models, refused_flag, r
 from llamafit.llamacpp.secrets import takes_secret
 from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.model import hub_files, library
-from llamafit.model.files import SHARD, is_model_name, shard_names
-from llamafit.multi.models import last_argument
+from llamafit.model.files import SHARD, is_model_name, name_stem, shard_names
+from llamafit.multi.models import last_argument, no_progress
 from llamafit.text import nearest
 
 
@@ -22,7 +22,8 @@ def list_models(job: Job) -> tuple[list[ListedModel], Section]:
     """The models, and the settings of [*] that llamafit only passes on."""
     folder, preset_path = _path(job, Settings.models_dir), _path(job, Settings.models_preset)
     preset = read_preset(preset_path) if preset_path else {}
-    listed = router.listed_models(cached_names(job), folder, preset, job.build)
+    nested = _nested_models(folder) if folder and os.path.isdir(folder) else {}
+    listed = router.listed_models(cached_names(job), folder, preset, job.build, nested)
     listed = [_resolve_cached_files(job, model) for model in listed if not _is_later_shard(model)]
     for_all = router.other_settings(preset.get(ALL_MODELS, {}))
     try:
@@ -30,6 +31,24 @@ def list_models(job: Job) -> tuple[list[ListedModel], Section]:
     except InputError as error:
         raise InputError(f"[*] in {preset_path}: {error}") from None
     return listed, for_all
+
+
+def _nested_models(folder: str) -> dict[str, Section]:
+    """The models that lie too deep for the router, as LM Studio's PUBLISHER/REPOSITORY/FILE do."""
+    found = [
+        model
+        for model in library.find_models([folder])
+        if len(Path(os.path.relpath(model.path, folder)).parts) > 2 and model.source == "folder"
+    ]
+    sections = {}
+    for model in library.read_library(found, no_progress).models:
+        name = model.name
+        if any(os.path.lexists(os.path.join(folder, taken)) for taken in (name, f"{name}.gguf")):
+            name = name_stem(Path(os.path.relpath(model.path, folder)).as_posix())
+        sections[name] = {"model": model.path}
+        if model.projector:
+            sections[name]["mmproj"] = model.projector
+    return sections
 
 
 def _path(job: Job, setting: AnySetting) -> str | None:

@@ -6,15 +6,17 @@ programs still have RAM. Each model gets the plan with the best score within its
 1. Try each count above the minimum in turn. Start from every model's minimal plan (the minimum
    context, and no caches in RAM), and shrink plans only in ways that degrade no model. Stop at the
    first count that does not fit.
-2. If none fits, use the minimum count and accept degraded models: shrink the largest plans to a
+2. If that count has no place for the embedders and rerankers beside a chat model, try the count
+   that has. Take it if the chat models lose little, or else if small embedders can move to RAM.
+3. If none fits, use the minimum count and accept degraded models: shrink the largest plans to a
    common size, and leave out the largest models if that is not enough. Exempt some models from
    shrinking if that improves the product of all scores.
-3. Every set of `count` models now fits. Divide the remaining memory (`spare_memory.py`).
+4. Every set of `count` models now fits. Divide the remaining memory (`spare_memory.py`).
 """
 
 import logging
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from llamafit.llamacpp.backends import HOST
@@ -29,11 +31,15 @@ from llamafit.multi.shared_plans import (
 )
 from llamafit.multi.shares import PoolSizes
 from llamafit.multi.spare_memory import distribute_spare_memory
+from llamafit.planner.plan import Plan
 from llamafit.planner.score import score
+from llamafit.units import GIB
 
 log = logging.getLogger(__name__)
 
 _BISECTIONS = 6  # finds a model's smallest share to within 2% of the distance searched
+_LITTLE_SLOWDOWN = 1.25  # of a chat model's turn, to keep the embedders on the GPU beside it
+_SMALL_BYTES = GIB  # an embedder up to this size is usable on the CPU
 
 
 class CountLimit(NamedTuple):
@@ -63,10 +69,16 @@ def share_memory(
             break
         log.debug("sharing: %d at once fit, with no model degraded", count)
         best = sharing
-    if not best:  # step 2
+    wanted_count = count_with_embedders(model.only_embeds for model in models.values())
+    if (best.count if best else min_count) < wanted_count <= max_count:  # step 2
+        sharing_with_embedders = _keep_embedders_loaded(pools, models, wanted_count)
+        if sharing_with_embedders:
+            log.debug("sharing: %d at once keeps the embedders loaded", wanted_count)
+            best, limit = sharing_with_embedders, None
+    if not best:  # step 3
         best = _choose_exemptions(_share_minimal_plans(pools, models, min_count))
         log.debug("sharing: using the minimum of %d at once", min_count)
-    distribute_spare_memory(best)  # step 3
+    distribute_spare_memory(best)  # step 4
     return best, limit
 
 
@@ -83,6 +95,32 @@ def _fit_without_degrading(sharing: Sharing) -> bool:
     return True
 
 
+def count_with_embedders(only_embeds: Iterable[bool]) -> int:
+    """The count at which no request for an embedder or reranker unloads the chat model."""
+    roles = list(only_embeds)
+    return 1 if all(roles) else 1 + sum(roles)
+
+
+def _keep_embedders_loaded(
+    pools: SharedPools, models: Mapping[str, SharedModel], count: int
+) -> Sharing | None:
+    """Step 2. To load a chat model again for each request costs far more than either way here."""
+    embedders = [name for name, model in models.items() if model.only_embeds]
+    chat_models = [name for name in models if name not in embedders]
+    are_small = all(models[name].inputs.model.size_bytes <= _SMALL_BYTES for name in embedders)
+    for exempt in (embedders, chat_models) if are_small else (embedders,):
+        sharing = _build_sharing(pools, models, count, (), exempt)
+        if sharing and all(_loses_little(models[n], sharing.plans[n]) for n in chat_models):
+            return sharing
+    return None
+
+
+def _loses_little(model: SharedModel, plan: Plan) -> bool:
+    alone = model.minimal_plan
+    slowdown = plan.scored_speed.turn_seconds / alone.scored_speed.turn_seconds
+    return slowdown <= _LITTLE_SLOWDOWN and plan.context >= alone.context
+
+
 def _count_limit(sharing: Sharing, pool: str) -> CountLimit:
     sizes = sharing.sizes[pool]
     largest = sorted(sizes, key=lambda name: (-sizes[name], name))[: sharing.count]
@@ -92,7 +130,7 @@ def _count_limit(sharing: Sharing, pool: str) -> CountLimit:
 def _share_minimal_plans(
     pools: SharedPools, models: Mapping[str, SharedModel], count: int
 ) -> Sharing:
-    """Step 2: minimal plans, shrunk as far as needed, for as many of the models as possible."""
+    """Step 3: minimal plans, shrunk as far as needed, for as many of the models as possible."""
     # Leave out the largest models first, because that keeps the most models.
     largest_last = _smallest_first(models)
     left_out: list[str] = []

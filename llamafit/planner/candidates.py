@@ -68,7 +68,7 @@ def _contexts(inputs: PlanInputs, base: Candidate) -> list[Sequence[int]]:
     streams = choices.stream_count(inputs)
     step = choices.CONTEXT_STEP if streams == 1 else CELL_PADDING * streams
     minimum, longest = choices.minimum_context(inputs), choices.largest_context(inputs)
-    if _trades_quality(inputs, base):
+    if trades_quality(inputs, base):
         traded = choices.longest_traded_context(inputs)
         longest = max(traded, minimum) if inputs.generates else minimum
     between: Sequence[int] = range(minimum - minimum % step + step, longest, step)
@@ -84,7 +84,7 @@ def _contexts(inputs: PlanInputs, base: Candidate) -> list[Sequence[int]]:
     ]
 
 
-def _trades_quality(inputs: PlanInputs, base: Candidate) -> bool:
+def trades_quality(inputs: PlanInputs, base: Candidate) -> bool:
     """Whether it saves memory with a q8_0 cache or a projector on the CPU, unasked."""
     if base.type_k != "f16" and not choices.has_given_cache_type(inputs):
         return True
@@ -113,7 +113,7 @@ def _cache_types(inputs: PlanInputs) -> list[tuple[str, str]]:
     if type_k:
         v_can_follow = choices.uses_flash(inputs) or not is_quantized(type_k)
         return [(type_k, type_k if v_can_follow else "f16")]
-    if choices.can_quantize(inputs):
+    if choices.can_quantize(inputs) and inputs.may_save_memory:
         return [("f16", "f16"), ("q8_0", "q8_0")]
     return [("f16", "f16")]
 
@@ -126,7 +126,7 @@ def _projector_on_host(inputs: PlanInputs) -> list[bool]:
         return [True]
     if settings.mmproj_offload or settings.mmproj_device or inputs.settings.gpu_only:
         return [False]
-    return [False, True]
+    return [False, True] if inputs.may_save_memory else [False]
 
 
 def _ubatches(inputs: PlanInputs, context: int) -> list[int]:
@@ -143,7 +143,9 @@ def _ubatches(inputs: PlanInputs, context: int) -> list[int]:
         smaller += [size for size in _TINY_UBATCHES if size < default]
     elif inputs.projector or choices.needs_whole_input(inputs):
         smaller = []  # an image, too, has to fit in one micro-batch
-    if inputs.settings.embeddings or choices.needs_whole_input(inputs):
+    if not inputs.may_save_memory:
+        smaller = []
+    if settings.embeddings or choices.needs_whole_input(inputs) or not inputs.may_raise_ubatch:
         return [default, *smaller]
     # Stop at the first size that takes the whole prompt.
     most = min(settings.batch_size or context, context, 2 * choices.scored_turn(inputs).prompt - 1)

@@ -84,7 +84,7 @@ def _loadings(evaluation: Evaluation, placement: Placement) -> Iterator[Candidat
     """The ways to hold the weights in RAM: mapped, pinned, or mapped and partly on disk."""
     inputs, candidate, account, _ = evaluation
     machine, expert_bytes = inputs.machine, pageable_bytes(account.config, placement)
-    may_page = expert_bytes and not machine.ram_given and not machine.has_unified_memory
+    may_page = expert_bytes and not machine.has_unified_memory
     if not may_page or expert_bytes <= machine.ram_bytes:
         yield candidate
     if expert_bytes <= machine.ram_bytes and may_pin(inputs, account.config, placement):

@@ -48,6 +48,9 @@ class PlanInputs:
     host_cache_bytes: int | None = None  # for the checkpoints and the prompt cache together
     may_move_weights: bool = True  # False: no more weights go to RAM than the user put there
     may_choose_mtp: bool = True
+    # Limits for a line that places its own layers (`tight_lines.py`).
+    may_save_memory: bool = True  # False: no q8_0 cache, smaller -ub or projector on the CPU
+    may_raise_ubatch: bool = True
 
     @property
     def generates(self) -> bool:

@@ -61,7 +61,7 @@ def offers(plan: Plan, drafts: Sequence[DraftFile] = ()) -> list[Advice]:
 
 def possible_offers(plan: Plan, drafts: Sequence[DraftFile] = ()) -> Iterator[Advice]:
     """Each change that applies and fits, whether or not it is estimated to gain."""
-    if not plan.fits or not plan.config.generates:
+    if not plan.fits or plan.is_tight or not plan.config.generates:
         return
     drafting = [_with_draft_settings(plan, change) for change in _drafting_changes(plan, drafts)]
     changes = [*drafting, *_tensor_split_changes(plan, drafting)]

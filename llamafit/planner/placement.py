@@ -163,12 +163,13 @@ def overfull(evaluation: Evaluation) -> Placement:
     if not devices:
         return without_gpus(config)
     gpu_layers = settings.gpu_layers
-    if gpu_layers is None and not settings.gpu_only:
+    full_offload = settings.gpu_only or not evaluation.inputs.may_move_weights
+    if gpu_layers is None and not full_offload:
         gpu_layers = 0
     first, end = offloaded_range(config, gpu_layers)
     shares = settings.tensor_split or [max(device.free_bytes, 1) for device in devices]
     counts = tuple(b - a for a, b in pairwise(split_boundaries(shares, len(devices), first, end)))
-    movable = () if settings.gpu_only else config.layout.experts + config.layout.dense
+    movable = () if full_offload else config.layout.experts + config.layout.dense
     placement = Placement(
         devices, counts, first, tuple(t for t in movable if first <= t.layer < end)
     )

@@ -108,6 +108,7 @@ class Plan:
     paged_bytes: int = 0  # experts that RAM has no room for; not in `usage`
     paged_share: float = 0  # of the experts in RAM
     measured: bool = False  # a probe confirmed these very flags
+    is_tight: bool = False  # it has no margin, and is started even if it may not fit later
     misplaced_bytes: int = 0  # weights that the probe had in another place than the plan
     warnings: tuple[Advice, ...] = ()  # from making it; `planner/warnings.py` finds the others
     hints: tuple[Advice, ...] = ()  # what, other than the hardware, keeps the model off the GPU
@@ -185,6 +186,10 @@ class Plan:
         return not self.shortfalls and not (
             self.inputs.settings.gpu_only and not self.placement.devices
         )
+
+    @property
+    def is_refused(self) -> bool:
+        return not (self.fits or self.is_tight)
 
     @property
     def vram_needed_bytes(self) -> int:
@@ -276,7 +281,7 @@ def summary(plan: Plan) -> str:
 
 
 def where(plan: Plan) -> str:
-    if not plan.fits:
+    if plan.is_refused:
         return "does not fit"
     if not plan.gpu_layers:
         return "on the CPU"

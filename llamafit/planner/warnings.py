@@ -20,7 +20,7 @@ def warnings(plan: Plan) -> list[Advice]:
     found = [*plan.inputs.machine.warnings, *plan.warnings]
     for check in (_memory, _kv_cache, _batch, _drafting, _threads, _weights_in_ram, _ram_caches):
         found += check(plan)
-    return [*found, *plan.hints] if plan.fits else found  # a refusal shows the hints itself
+    return found if plan.is_refused else [*found, *plan.hints]  # a refusal shows the hints itself
 
 
 def _memory(plan: Plan) -> Iterator[Advice]:
@@ -99,7 +99,7 @@ def _weights_in_ram(plan: Plan) -> Iterator[Advice]:
 
 
 def _ram_caches(plan: Plan) -> Iterator[Advice]:
-    unreserved, planned = plan.unreserved_limits if plan.fits else {}, plan.limits
+    unreserved, planned = {} if plan.is_refused else plan.unreserved_limits, plan.limits
     if mib := unreserved.get(Settings.cache_ram):
         yield Advice(Warn.CACHE_RAM_TOO_LARGE, mib=mib, planned_bytes=planned.cache_ram_mib * MIB)
     if count := unreserved.get(Settings.ctx_checkpoints):

@@ -38,8 +38,10 @@ def plan_object(
     model = plan.inputs.model
     return {
         "fits": plan.fits,
+        "starts": not plan.is_refused,
         "argv": command.argv(secrets),
         "unset": list(command.unset),
+        "set": dict(command.variables),
         "model": {"name": model.name, "quant": model.quant, "bytes": model.size_bytes},
         "context": plan.candidate.context,
         "spilled": plan.ram_weight_bytes,
@@ -48,7 +50,7 @@ def plan_object(
         "pools": [_pool(pool) for pool in plan.pools],
         "decisions": [flag._asdict() for flag in explained_flags(plan)],
         "warnings": warning_texts(warnings),
-        "refusal": None if plan.fits else shortfall(plan),
+        "refusal": shortfall(plan) if plan.is_refused else None,
         "suggestions": [
             {"why": suggestion_text(advice), "argv": command.argv}
             for advice, command in suggestions
@@ -58,7 +60,7 @@ def plan_object(
 
 
 def speed_object(plan: Plan) -> JsonObject | None:
-    if not plan.fits:
+    if plan.is_refused:
         return None
     speed = plan.speed
     return {
@@ -90,7 +92,7 @@ def planless(**fields: object) -> JsonObject:
     empty: JsonObject = {
         key: [] for key in ("argv", "pools", "decisions", "warnings", "suggestions", "offers")
     }
-    return {"fits": False, "context": 0, **empty, **fields}
+    return {"fits": False, "starts": False, "context": 0, **empty, **fields}
 
 
 def _pool(pool: Pool) -> JsonObject:

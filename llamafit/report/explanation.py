@@ -26,7 +26,7 @@ def show_explanation(page: Page, job: Job, explanation: Explanation) -> None:
     if warnings:
         page.line()
         page.warnings(warnings)
-    if not plan.fits:
+    if plan.is_refused:
         show_grid(page, plan, grid)
         show_refusal(page, plan, suggested)
         return

@@ -39,7 +39,7 @@ def show_by_name(page: Page, rows: Sequence[Sequence[Cell]], align: str) -> None
 
 
 def where_cell(plan: Plan) -> Cell:
-    if not plan.fits:
+    if plan.is_refused:
         return styled("does not fit", BAD)
     if plan.paged_bytes:
         return styled("part on disk", CAUTION)
@@ -52,11 +52,11 @@ def where_cell(plan: Plan) -> Cell:
 
 
 def context_cell(plan: Plan) -> str:
-    return context_label(plan, plan.candidate.context) if plan.fits else ""
+    return "" if plan.is_refused else context_label(plan, plan.candidate.context)
 
 
 def speed_cells(plan: Plan) -> list[str]:
-    if not plan.fits:
+    if plan.is_refused:
         return ["", ""]
     mark = "" if plan.speed.is_absolute else "~"
     rates = [plan.speed.prompt_tps]

@@ -33,7 +33,9 @@ def show_router(page: Page, planned: PlannedRouter) -> None:
     count, total = several.joint.count, len(several.launches)
     if not total:
         return
-    if count == 1:
+    if several.joint.sets and min(count, total) > 1:
+        at_once = f"up to {min(count, total)} at once, as memory allows"
+    elif count == 1:
         at_once = "one at a time" if total > 1 else "loaded on demand"
     else:
         at_once = "all at once" if count >= total else f"any {count} at once"
@@ -111,7 +113,11 @@ def cost_of_one_more(several: SeveralPlans) -> str | None:
 
 
 def router_object(planned: PlannedRouter, secrets: bool) -> JsonObject:
-    return several_object(planned.several, planned.warnings) | {
+    found = several_object(planned.several, planned.warnings)
+    for model in found["models"]:
+        model["starts"] |= model["name"] in planned.forced
+    return found | {
+        "starts": planned.may_start,
         "argv": planned.command.argv(secrets),
         "unset": list(planned.command.unset),
         "set": planned.public_variables,
@@ -132,6 +138,7 @@ def several_object(several: SeveralPlans, warnings: list[Advice]) -> JsonObject:
         models.append({"name": name, **planless(refusal=why_left_out(why))})
     return planless(
         fits=bool(several.launches),
+        starts=bool(several.launches),
         models=sorted(models, key=lambda model: str(model["name"])),
         models_max=several.joint.count,
         pools=[

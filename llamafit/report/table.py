@@ -36,7 +36,7 @@ def show_table(page: Page, plan: Plan) -> None:
     rows.append(["", *map(_bar, pools)])
     rows += _limit_rows(plan, pools)
     page.table(rows, "<>")
-    if lines := tradeoffs(plan) if plan.fits else []:
+    if lines := [] if plan.is_refused else tradeoffs(plan):
         page.line()
         for line in lines:
             page.prose(line)

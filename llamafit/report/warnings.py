@@ -61,6 +61,36 @@ def _forced(plan: Plan) -> str:
     return f"Going on by --force, though it does not fit. {shortfall(plan)}"
 
 
+def _late_shortfall(plan: Plan) -> str:
+    """At what a plan that loads would run out of memory."""
+    pool = max(plan.shortfalls, key=lambda pool: pool.short_bytes)
+    short = f"{place_name(pool.name)} may be {format_size(pool.short_bytes)} short"
+    if not pool.device and pool.short_bytes <= plan.inputs.machine.ram_headroom_bytes:
+        return f"it takes {format_size(pool.short_bytes)} of the RAM left for other programs"
+    if not pool.device and pool.short_bytes <= plan.mapped_bytes:
+        return f"{short}, so that weights are read from disk again and again"
+    if pool.short_bytes > pool.bytes_of("scratch", "checkpoints", "prompt_cache"):
+        return f"{short} at the first request"
+    if pool.bytes_of("projector"):
+        return f"{short} at a large image or a long prompt"
+    return f"{short} at a long prompt"
+
+
+def _may_fail_later(plan: Plan) -> str:
+    return (
+        f"This should load, but {_late_shortfall(plan)}. "
+        "`llamafit check` with the same flags tries it."
+    )
+
+
+def _would_fail_later(plan: Plan, context: int | None) -> str:
+    shorter = f"It fits with -c {context}. " if context else ""
+    return (
+        f"The plan saves memory, since with the line as written {_late_shortfall(plan)}. "
+        f"{shorter}To keep it as it is, add --fit off, and try that with `llamafit check`."
+    )
+
+
 def _extra_values(flag: str, values: int, gpus: int) -> str:
     return (
         f"{flag} has {plural(values, 'value')} for {plural(gpus, 'GPU')}. "
@@ -153,7 +183,11 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
     Warn.VARIABLE_IS_OFF: "llama-server takes {given} for off. To turn it on, set {variable}=1.",
     Warn.FLAGS_TRANSLATED: "This llama-server no longer has {given}, so it gets {words}.",
     Warn.FLAGS_SUPERSEDED: "This llama-server no longer has {given}, so --load-mode decides.",
-    Warn.SERVER_IGNORED: "--server is ignored, since the file of --machine describes the build too.",
+    Warn.SERVER_IGNORED: "--server is ignored, since the --machine file describes the build too.",
+    Warn.MODELFILE_IGNORED: (
+        "The template, system prompt and parameters of Ollama's Modelfile do not carry over. "
+        "`ollama show --modelfile` lists them; give those you need as flags, such as --temp."
+    ),
     Warn.UNUSED_PROJECTOR: (
         "The model will take only text, though its projector lies beside it. To load that, "
         "add {flag}; or add --no-mmproj to hide this."
@@ -199,6 +233,12 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
         "--ctx-checkpoints {count} could take {size_bytes}, so the server may run out of RAM in "
         "long conversations. The plan counts on {planned}: to be safe, leave the flag out."
     ),
+    Warn.NO_MARGIN: (
+        "This fits only with no margin, so another program that takes memory could end the "
+        "server. `llamafit check` with the same flags tries it."
+    ),
+    Warn.MAY_FAIL_LATER: _may_fail_later,
+    Warn.WOULD_FAIL_LATER: _would_fail_later,
     # The machine
     Warn.NO_SERVER: "No llama-server was found, so its devices are a guess and there is no probe.",
     Warn.CPU_ONLY_BUILD: (
@@ -211,6 +251,10 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
         "Compare it with --device none."
     ),
     Warn.GPU_LEFT_OUT: "{name} is left out: only {free_bytes} of it is free.",
+    Warn.CARDS_HIDDEN: (
+        "With -v or -lv 4 the server opens every card, and there is no room on {names}. That is "
+        "hidden from it, so its log and its command number the other cards anew."
+    ),
     Warn.LIMIT_ABOVE_FREE: "{option} allows more than is free: {name} has {free_bytes} now.",
     Warn.EXPERTS_ON_DISK: (
         "{size_bytes} of experts do not fit in RAM and will be read from disk as they are needed. "
@@ -258,6 +302,19 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
     Warn.FORCED_MODELS: (
         "By --force, {names} may be loaded with no plan. "
         "The router can then run out of memory, or hang."
+    ),
+    Warn.MODEL_WITHOUT_PLAN: "{name} is served with no plan, and no memory is kept for it: {why}.",
+    Warn.FITS_ONLY_ALONE: (
+        "{names} may run out of memory beside another model. --models-max 1 rules that out."
+    ),
+    Warn.MODELS_EVICT_EACH_OTHER: (
+        "With --models-max {count}, requests for {names} will unload a chat model. The router "
+        "only counts its models, but llama-swap can keep the small ones loaded: {command}"
+    ),
+    Warn.MEMORY_MARGIN_TOO_SMALL: (
+        "The router may load {names} together, which could outgrow {pool} by {size_bytes}: "
+        "--models-memory-margin counts only what they take of a card at the start. Raise it, or "
+        "lower --models-max."
     ),
     Warn.CACHED_WITHOUT_PLAN: (
         "The router also lists its cache, and there is no plan for {names}. "

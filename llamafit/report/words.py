@@ -34,7 +34,7 @@ def cache_type(plan: Plan) -> str:
 
 
 def tokens_per_second(plan: Plan) -> float | None:
-    is_known = plan.fits and plan.speed.is_absolute and plan.config.generates
+    is_known = not plan.is_refused and plan.speed.is_absolute and plan.config.generates
     return round(plan.speed.generation_tps, 1) if is_known else None
 
 

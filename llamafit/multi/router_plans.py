@@ -1,0 +1,164 @@
+"""Decides how many models the router may load at once, and plans them for that.
+
+The router unloads a model when the count is reached. With --models-memory-margin it also unloads
+one to make room on a card, so that each model need only fit beside the small embedders.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+
+from llamafit.advice import Advice, Warn
+from llamafit.errors import InputError
+from llamafit.hardware.machine import Machine, place_name
+from llamafit.launch.hidden_cards import log_opens_cards
+from llamafit.launch.job import Job
+from llamafit.launch.planning import untuned_plan
+from llamafit.llamacpp.settings import Settings
+from llamafit.multi import shares
+from llamafit.multi.joint_plan import JointPlan, ModelsAtOnce
+from llamafit.multi.llama_swap import MAX_SETS, plan_for_sets
+from llamafit.multi.models import (
+    OpenModel,
+    Progress,
+    SeveralPlans,
+    build_launches,
+    last_argument,
+    plan_several,
+)
+from llamafit.multi.pools import RAM_POOLS, SharedPools
+from llamafit.multi.sharing import count_with_embedders
+from llamafit.planner.plan import AT_START, Plan
+from llamafit.planner.tight_lines import slows_line
+from llamafit.shell import ShellCommand
+from llamafit.units import MIB
+
+_ROUTER_RAM_BYTES = 64 * MIB  # 12 MiB when idle in build 11669; the rest is for request bodies
+
+
+def router_pools(job: Job, machine: Machine) -> SharedPools:
+    """The machine's pools, less what the router process itself uses."""
+    reserved = dict.fromkeys(RAM_POOLS, _ROUTER_RAM_BYTES)
+    if job.build.router_opens_cards or log_opens_cards(job.settings, job.build):
+        reserved |= {device.name: device.context_bytes for device in machine.all_devices}
+    return SharedPools(machine, reserved)
+
+
+def plan_models(
+    job: Job,
+    machine: Machine,
+    models: Mapping[str, OpenModel],
+    counts: ModelsAtOnce,
+    on_progress: Progress,
+) -> SeveralPlans:
+    pools, margin_bytes = router_pools(job, machine), job.settings.models_memory_margin * MIB
+    if margin_bytes:
+        on_cards = _with_margin(pools, margin_bytes)
+        any_count = ModelsAtOnce(1, counts.maximum)
+        joint = plan_several(models, on_cards, any_count, on_progress, plan_for_sets).joint
+        joint = _add_tight_plans(replace(joint, pools=pools), _tight_plans(models, joint, pools))
+        joint = replace(joint, count=counts.maximum)
+        return build_launches(models, replace(joint, sets=_loadable_sets(joint, margin_bytes)))
+    joint = plan_several(models, pools, counts, on_progress).joint
+    tight = _tight_plans(models, joint, pools)
+    if tight and joint.count > counts.minimum:  # they need the machine to themselves
+        fewest = ModelsAtOnce(counts.minimum, counts.minimum)
+        joint = plan_several(models, pools, fewest, on_progress).joint
+    if joint.count == 1:
+        tight |= _plans_as_written(models, joint)
+    return build_launches(models, _add_tight_plans(joint, tight))
+
+
+def _plan_alone(model: OpenModel, pools: SharedPools) -> Plan | None:
+    """The plan with which `serve` would start this model by itself, if it would."""
+    inputs = pools.within(model.inputs, pools.capacity)
+    try:
+        plan = untuned_plan(model.job.without_force(), model.files, inputs)
+    except InputError:
+        return None
+    return None if plan.is_refused else plan
+
+
+def _tight_plans(
+    models: Mapping[str, OpenModel], joint: JointPlan, pools: SharedPools
+) -> dict[str, Plan]:
+    """For the models that are left out as too large, and that would load all the same."""
+    too_large = (name for name, why in joint.left_out.items() if why.nearest)
+    return {name: plan for name in too_large if (plan := _plan_alone(models[name], pools))}
+
+
+def _plans_as_written(models: Mapping[str, OpenModel], joint: JointPlan) -> dict[str, Plan]:
+    slowed = (name for name, plan in joint.plans.items() if slows_line(plan))
+    return {name: plan for name in slowed if (plan := _plan_alone(models[name], joint.pools))}
+
+
+def _add_tight_plans(joint: JointPlan, plans: Mapping[str, Plan]) -> JointPlan:
+    left_out = {name: why for name, why in joint.left_out.items() if name not in plans}
+    return replace(joint, plans={**joint.plans, **plans}, left_out=left_out)
+
+
+def _with_margin(pools: SharedPools, margin_bytes: int) -> SharedPools:
+    reserved = dict(pools.reserved)
+    for device in pools.machine.all_devices:
+        more_bytes = max(margin_bytes - device.margin_bytes, 0)
+        reserved[device.name] = reserved.get(device.name, 0) + more_bytes
+    return replace(pools, reserved=reserved)
+
+
+def _loadable_sets(joint: JointPlan, margin_bytes: int) -> list[tuple[str, ...]]:
+    """The sets that the router may load, by what it measures: each card's use at the start."""
+    pools, devices = joint.pools, joint.pools.machine.all_devices
+    room = {d.name: pools.capacity[d.name] + d.margin_bytes - margin_bytes for d in devices}
+    sizes = {}
+    for name, plan in joint.plans.items():
+        sizes[name] = {
+            pool.name: pool.bytes_of(*AT_START) + pools.opening_bytes(pool.device)
+            for pool in plan.device_pools
+            if pool.device and pool.items
+        }
+    together = islice(shares.largest_sets(sizes, room, joint.count), MAX_SETS)
+    return [*((name,) for name in joint.plans), *together]
+
+
+def count_warnings(job: Job, several: SeveralPlans) -> Iterator[Advice]:
+    """What may go wrong with the models that the router loads together, or does not."""
+    joint = several.joint
+    if joint.sets:
+        yield from _overfull_sets(several)
+        return
+    tight = [name for name, plan in joint.plans.items() if plan.is_tight]
+    if tight and min(joint.count, len(joint.plans)) > 1:
+        yield Advice(Warn.FITS_ONLY_ALONE, names=tight)
+    only_embeds = {name: not plan.config.generates for name, plan in joint.plans.items()}
+    is_too_few = joint.count < count_with_embedders(only_embeds.values())
+    if is_too_few and not last_argument(job, Settings.models_max):
+        yield Advice(
+            Warn.MODELS_EVICT_EACH_OTHER,
+            count=joint.count,
+            names=[name for name, embeds in only_embeds.items() if embeds],
+            command=ShellCommand(
+                ["llamafit", "config", "llama-swap", *_paths(job, several)]
+            ).line(),
+        )
+
+
+def _paths(job: Job, several: SeveralPlans) -> list[str]:
+    if job.settings.models_dir and not job.settings.models_preset:
+        return [job.settings.models_dir]
+    arguments = (a for launch in several.launches.values() for a in launch.command.passed)
+    return list(dict.fromkeys(a.words[1] for a in arguments if a.setting is Settings.model))
+
+
+def _overfull_sets(several: SeveralPlans) -> Iterator[Advice]:
+    pools = several.joint.pools
+    sizes = {name: several.pool_sizes(name) for name in several.launches}
+    for pool in pools.shown:
+        names = max(several.joint.sets, key=lambda names: sum(sizes[n][pool] for n in names))
+        short_bytes = sum(sizes[name][pool] for name in names) - pools.capacity[pool]
+        if short_bytes > 0 and len(names) > 1:
+            yield Advice(
+                Warn.MEMORY_MARGIN_TOO_SMALL,
+                names=names,
+                pool=place_name(pool),
+                size_bytes=short_bytes,
+            )
