@@ -43,10 +43,24 @@ def test_bad_input(cli):
         llamafit.plan(MODEL, ram="64")
     with pytest.raises(llamafit.InputError, match="does not exist"):
         llamafit.plan("nothing.gguf")
-    with pytest.raises(TypeError, match="gpus"):
-        llamafit.plan(MODEL, gpus="8G")
-    with pytest.raises(TypeError, match="list of words"):
-        llamafit.plan(MODEL, "-c 32k")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "cause"),
+    [
+        ([MODEL], {"gpus": "8G"}, "gpus"),
+        ([MODEL], {"vram": b"8G"}, "vram"),
+        ([MODEL, "-c 32k"], {}, "list of words"),
+        ([MODEL, None], {}, "list of words"),
+        ([MODEL, {"-c": 512}], {}, "list of words"),
+        ([MODEL, [["-c", 512]]], {}, "each of args"),
+        ([7], {}, "takes a path"),
+    ],
+)
+def test_a_wrong_argument_is_an_input_error_and_still_a_type_error(cli, arguments, keywords, cause):
+    with pytest.raises(llamafit.InputError, match=cause) as raised:
+        llamafit.plan(*arguments, **keywords)
+    assert isinstance(raised.value, TypeError)
 
 
 def test_every_option_that_shapes_a_plan_is_a_keyword():

@@ -132,14 +132,9 @@ def count_warnings(job: Job, several: SeveralPlans) -> Iterator[Advice]:
     only_embeds = {name: not plan.config.generates for name, plan in joint.plans.items()}
     is_too_few = joint.count < count_with_embedders(only_embeds.values())
     if is_too_few and not last_argument(job, Settings.models_max):
-        yield Advice(
-            Warn.MODELS_EVICT_EACH_OTHER,
-            count=joint.count,
-            names=[name for name, embeds in only_embeds.items() if embeds],
-            command=ShellCommand(
-                ["llamafit", "config", "llama-swap", *_paths(job, several)]
-            ).line(),
-        )
+        names = [name for name, embeds in only_embeds.items() if embeds]
+        command = ShellCommand(["llamafit", "config", "llama-swap", *_paths(job, several)]).line()
+        yield Advice(Warn.MODELS_EVICT_EACH_OTHER, count=joint.count, names=names, command=command)
 
 
 def _paths(job: Job, several: SeveralPlans) -> list[str]:

@@ -171,7 +171,7 @@ def test_the_commands_of_a_llama_swap_set_run_together(lab, home):
     line = "config", "llama-swap", home / "models", "--server", support.server("debian")
     result = support.run(*line, before=support.on_cards("GTX:4096:8.6", ledger=ledger))
     config = yaml.safe_load(result.stdout)
-    matrix = config["routing"]["router"]["settings"]["matrix"]
+    matrix = config["matrix"]
     names = [matrix["vars"][short] for short in matrix["sets"]["set1"].split(" & ")]
     assert names == ["embed", "it's $_{PORT} & more"]
     with contextlib.ExitStack() as stack:

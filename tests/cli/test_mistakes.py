@@ -245,6 +245,16 @@ def test_the_link_leaves_to_the_server_what_it_cannot_plan(link, debian):
 
     assert "--ctx-size" in run("--help").stdout
     assert run("--gpt-oss-20b-default", "--dry-run").stdout == f"{debian} --gpt-oss-20b-default\n"
+    for line in (["-m", "missing.gguf"], ["-m", TINY, "-c", "many"], ["-m", TINY, "-dev", "CUDA7"]):
+        result = run(*line, "--dry-run")
+        assert result.stdout.split() == [debian, *line] and "no plan" in result.stderr
+
+
+def test_the_link_starts_what_would_load(link, tmp_path):
+    """The weights are mapped, so the server alone loads them however little RAM there is."""
+    line = "-m", zoo("deepseek-v3"), "-c", "512", "--no-repack", "--dry-run", "--json"
+    plan = json.loads(subprocess.check_output([link, *line]))
+    assert plan["starts"] and not plan["fits"]
 
 
 @support.not_on_windows("the script is for sh")

@@ -39,7 +39,7 @@ def line(cli):
         ("-fa MODEL", "-fa on"),
         ("MODEL -lm MMAP -lm mlock", "-lm mmap -lm mlock"),
         ("MODEL --cache-ram 1,5G", "--cache-ram 1536"),
-        ("MODEL -ngl -5 -ctxcp -1 -cram -2", "-ngl -5 -ctxcp 0 -cram -1"),
+        ("MODEL -ngl -5 -ctxcp -1 -cram -2", "-ngl all -ctxcp 0 -cram -1"),
         ("MODEL -ub 0 -fitt 1G --spec-default", "-ub 0 -fitt 1G --spec-default"),
         ("MODEL --new-flag 'a b' --new-switch", "--new-flag 'a b' --new-switch"),
     ],
@@ -55,7 +55,6 @@ def test_what_reaches_the_server(line, typed, passed):
         ("-c abc", ["-c", "32k"]),
         ("-c -5", ["-c", "number of tokens"]),
         ("-c", ["-c needs a value"]),
-        ("-ts 0,2,3", ["-ts", "3 values for 1 device"]),
         ("-ctk q3", ["-ctk", "q8_0"]),
         ("-ngl most", ["-ngl", "all or auto"]),
         ("-np 0", ["-np", "1 to 256"]),
@@ -71,7 +70,7 @@ def test_what_reaches_the_server(line, typed, passed):
         ("--lora ''", ["path is empty"]),
         ("other.gguf", ["second model"]),
         ("-sm tensor -fa off", ["-sm tensor", "-fa on"]),
-        ("--gpt-oss-20b-default", ["preset", "--force"]),
+        ("--gpt-oss-20b-default", ["preset", "llamafit serve"]),
     ],
 )
 def test_nonsense_names_the_flag_and_what_it_takes(line, typed, phrases):

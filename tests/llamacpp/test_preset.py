@@ -52,11 +52,14 @@ def test_names_stay_text_in_llama_swaps_yaml_and_commands(names):
     commands = {}
     for name in names:
         word = name if llama_swap.can_hold(name) else "other"
-        commands[llama_swap.model_id(name, commands)] = [["llama-server"], ["-m", word]]
+        commands[llama_swap.model_id(name, commands)] = llama_swap.ModelCommand(
+            [["llama-server"], ["-m", word]], {"GGML_X": word}
+        )
     text = llama_swap.render_config(commands, [list(commands)], names)
     assert "${" not in text.replace("--port ${PORT}", "").replace(":${PORT}", "")
     config = yaml.safe_load(text)
-    matrix = config["routing"]["router"]["settings"]["matrix"]
+    matrix = config["matrix"]
     assert [matrix["vars"][short] for short in matrix["sets"]["set1"].split(" & ")] == [*commands]
-    for name, (_, words) in commands.items():
+    for name, ((_, words), _) in commands.items():
+        assert config["models"][name]["env"] == [f"GGML_X={words[1]}"]
         assert shlex.split(config["models"][name]["cmd"])[:3] == ["llama-server", *words]

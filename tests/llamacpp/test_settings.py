@@ -3,8 +3,10 @@
 import typing
 from collections import Counter
 
+from llamafit.llamacpp.arguments import to_settings
 from llamafit.llamacpp.settings import SECRETS, SETTINGS, Settings
 from tests import stored_builds
+from tests.support import arguments
 
 
 def repeated(names):
@@ -37,8 +39,9 @@ def test_only_a_switch_has_spellings_that_turn_it_off():
     assert [row for row in SETTINGS if row.off_flags and row.read] == []
 
 
-def test_a_short_form_adds_to_a_row_that_repeats():
-    assert [row for row in SETTINGS if row.target is not row and not row.target.repeats] == []
+def test_a_short_form_adds_to_a_row_that_repeats_and_replaces_any_other():
+    settings = to_settings(arguments("-ot a=CPU --cpu-moe -lv 2 -v"))
+    assert len(settings.override_tensor) == 2 and settings.verbosity > 4
 
 
 def test_secrets_are_masked_in_the_repr():

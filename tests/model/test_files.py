@@ -50,7 +50,7 @@ def test_a_half_finished_download(cli, tmp_path):
 )
 def test_other_formats(cli, tmp_path, content, cause):
     (path := tmp_path / "model.gguf").write_bytes(content)
-    assert cli("serve", path).is_error(2, cause, "model.gguf")
+    assert cli("explain", path).is_error(2, cause, "model.gguf")
 
 
 def test_version_2_reads_as_version_3(cli, tmp_path):

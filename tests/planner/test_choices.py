@@ -105,10 +105,11 @@ def test_gpu_only_shrinks_or_refuses(plan):
     assert plan("llama-3.1-8b", "--gpu 4G --gpu-only").status == 3
 
 
-def test_experts_may_page_from_disk_unless_ram_was_given(plan):
+def test_experts_may_page_from_disk_if_they_are_mapped(plan):
     paging = plan("gpt-oss-120b", "--gpu 4G -c 8k")
     assert paging.status == 0 and "from disk" in " ".join(paging.json["warnings"])
-    assert plan("gpt-oss-120b", "--gpu 4G -c 8k --ram 56G").status == 3
+    limited = plan("gpt-oss-120b", "--gpu 4G -c 8k --ram 40G").json
+    assert limited["fits"] and limited["pools"][-1]["planned"] <= 40 << 30
     assert plan("gpt-oss-120b", "--gpu 4G -c 8k --no-mmap").status == 3
 
 

@@ -1,0 +1,61 @@
+"""With -v or -lv 4, a recent server opens every card that it can see."""
+
+import json
+
+import pytest
+
+from tests import support
+
+TINY = support.zoo("tiny-dense")
+FULL, FREE = "RTX 3060:12288:8.6:used=12200", "RTX 4090:24564:8.9"
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables"),
+    [(["-v"], {}), (["-lv", "4", "-dev", "CUDA1"], {}), (["-v"], {"LLAMA_ARG_DEVICE": "CUDA1"})],
+)
+def test_a_full_card_is_hidden(debian, tmp_path, monkeypatch, flags, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    ours = [*support.LLAMAFIT, "serve", "--server", debian, "-m", TINY, "-c", "512", *flags]
+    with support.serving([*support.on_cards(FULL, FREE), *ours], tmp_path) as served:
+        assert served.answers()
+        assert "CUDA0 model buffer" in served.log.read_text(errors="replace")
+
+
+def test_the_server_alone_fails_there(debian, tmp_path):
+    stock = [*support.on_cards(FULL, FREE), debian, "-m", TINY, "-dev", "CUDA1"]
+    with support.serving(stock, tmp_path) as served:
+        assert served.started()
+    with support.serving([*stock, "-lv", "4"], tmp_path) as served:
+        assert not served.started()
+
+
+def test_flags_names_the_variable(debian):
+    def plan(*more):
+        words = "flags", TINY, "--server", debian, "--json", *more
+        return json.loads(support.run(*words, before=support.on_cards(FULL, FREE)).stdout)
+
+    verbose = plan("-v")
+    assert verbose["set"] == {"CUDA_VISIBLE_DEVICES": "1"} and plan("-lv", "3")["set"] == {}
+    assert "Run the server with CUDA_VISIBLE_DEVICES set to 1." in verbose["warnings"]
+
+
+def test_a_router_counts_what_its_children_take_of_unused_cards(debian, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    preset, ledger = tmp_path / "models.ini", tmp_path / "ledger.json"
+    preset.write_text(
+        f"[*]\nc = 512\n[a]\nmodel = {TINY}\ndevice = CUDA1\n[b]\nmodel = {TINY}\ndevice = CUDA2\n"
+    )
+    line = ["serve", "--models-preset", preset, "-v", "--server", debian, "--json"]
+    start = [*support.on_cards(FULL, FREE, FREE, ledger=ledger), *support.LLAMAFIT, *line]
+    with support.serving(start, tmp_path) as served:
+        assert served.started()
+        for name in "ab":
+            assert served.call("/completion", {"model": name, "prompt": "Hi", "n_predict": 1})
+        plan = json.JSONDecoder().raw_decode(served.log.read_text(errors="replace"))[0]
+    full, *cards = json.loads(ledger.read_text())["cards"]
+    assert full["failures"] == 0
+    for card, pool in zip(cards, plan["pools"][1:3], strict=True):
+        assert card["peak"]["context"] >= 600 << 20
+        assert card["min_free"] >= pool["available"] - pool["planned"]
