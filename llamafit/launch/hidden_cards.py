@@ -1,6 +1,6 @@
 """Hides cards from a server whose verbose log would open them all, used or not.
 
-Opening a CUDA or ROCm card takes some of its memory, and ends the server if the card is full.
+Opening a CUDA or ROCm card takes some of its memory, which a program on a full card may need.
 Hiding one renumbers the others, so the device names in the arguments are translated.
 """
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -184,3 +185,58 @@ def test_the_commands_of_a_llama_swap_set_run_together(lab, home):
         assert servers[1].answers() and servers[0].started()
         assert servers[0].call("/v1/embeddings", {"input": "Hello"})["data"]
     assert json.loads(ledger.read_text())["cards"][0]["failures"] == 0
+
+
+def test_a_config_keeps_the_variables_that_chose_its_cards(lab, home):
+    """llama-swap's config-schema.json has `env` as a list of NAME=value."""
+    link(home / "models/chat.gguf", zoo("tiny-dense"))
+    ledger, variables = home / "ledger.json", {"CUDA_VISIBLE_DEVICES": "1"}
+    cards = support.on_cards("GTX:4096:8.6", "GTX:4096:8.6", ledger=ledger)
+
+    def config(kind):
+        line = "config", kind, home / "models", "--server", support.server("debian")
+        return support.run(*line, before=cards, variables=variables).stdout
+
+    assert "#   env CUDA_VISIBLE_DEVICES=1 llama-server --models-preset" in config("router")
+    model, port = yaml.safe_load(config("llama-swap"))["models"]["chat"], support.free_port()
+    argv = shlex.split(model["cmd"].replace("${PORT}", str(port)))
+    with support.serving([*cards, "env", *model["env"], *argv], home, port) as served:
+        assert served.answers()
+    used = [bool(card["peak"]["total"]) for card in json.loads(ledger.read_text())["cards"]]
+    assert used == [False, True]
+
+
+def test_the_manifests_of_ollama_0_40(cli, home):
+    """A name is a link to a blob, which may list a manifest for each runner."""
+
+    def blob(document):
+        data = json.dumps(document).encode()
+        digest = hashlib.sha256(data).hexdigest()
+        (home / f"ollama/blobs/sha256-{digest}").write_bytes(data)
+        return f"sha256:{digest}"
+
+    def manifest_of(name):
+        pull(home, f"library/{name}/1b", model=zoo(name))
+        path = home / f"ollama/manifests/registry.ollama.ai/library/{name}/1b"
+        return blob(json.loads(path.read_text()))
+
+    def listing(**runners):
+        return blob({"manifests": [{"runner": r, "digest": d} for r, d in runners.items()]})
+
+    dense, moe, absent = manifest_of("tiny-dense"), manifest_of("tiny-moe"), f"sha256:{'0' * 64}"
+    shutil.rmtree(home / "ollama/manifests")
+    for name, digest in {
+        "plain": dense,
+        "both": listing(ggml=dense, llamacpp=moe),
+        "one": listing(llamacpp=absent, ggml=dense),
+        "apple": listing(mlx=dense, llamacpp=absent),
+    }.items():
+        path = home / f"ollama/manifests-v2/ollama.com/library/{name}/latest"
+        link(path, home / "ollama/blobs" / digest.replace(":", "-"))
+    listed = by_name(cli("list", *PRETEND, "--json"))
+    assert listed.keys() == {"plain:latest", "both:latest", "one:latest", "apple:latest"}
+    assert "no GGUF" in listed["apple:latest"]["refusal"]
+    for name, model in {"plain": "tiny-dense", "both": "tiny-moe", "one": "tiny-dense"}.items():
+        result = cli("flags", name, *PRETEND, "--json")
+        assert Path(result.value("-m")).samefile(zoo(model))
+        assert "Modelfile do not carry over" in result.json["warnings"][0]

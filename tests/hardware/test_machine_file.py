@@ -105,3 +105,10 @@ def test_a_damaged_file_gets_a_short_error(cli, tmp_path, path, value, phrase):
 def test_what_is_no_machine_file(cli, tmp_path):
     assert cli("devices", "--machine", tmp_path / "absent").is_error(2, "cannot read")
     assert cli("devices", "--machine", zoo("tiny-dense")).is_error(2, "not JSON", "devices --json")
+
+
+def test_a_server_beside_a_machine_file_is_said_to_be_ignored(cli, tmp_path):
+    (path := tmp_path / "machine.json").write_text(cli("devices", "--gpu", "8G", "--json").out)
+    line = "explain", support.zoo("tiny-dense"), "--machine", path, "--json"
+    assert not cli(*line).json["warnings"]
+    assert "--server is ignored" in cli(*line, "--server", "other").json["warnings"][0]

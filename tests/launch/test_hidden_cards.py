@@ -7,7 +7,11 @@ import pytest
 from tests import support
 
 TINY = support.zoo("tiny-dense")
-FULL, FREE = "RTX 3060:12288:8.6:used=12200", "RTX 4090:24564:8.9"
+FULL, FREE = "RTX 3060:12288:8.6:used=11900", "RTX 4090:24564:8.9"
+
+
+def peak_on_full_card(ledger):
+    return json.loads(ledger.read_text())["cards"][0]["peak"]["total"]
 
 
 @pytest.mark.parametrize(
@@ -18,17 +22,20 @@ def test_a_full_card_is_hidden(debian, tmp_path, monkeypatch, flags, variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     ours = [*support.LLAMAFIT, "serve", "--server", debian, "-m", TINY, "-c", "512", *flags]
-    with support.serving([*support.on_cards(FULL, FREE), *ours], tmp_path) as served:
+    ledger = tmp_path / "ledger.json"
+    with support.serving([*support.on_cards(FULL, FREE, ledger=ledger), *ours], tmp_path) as served:
         assert served.answers()
         assert "CUDA0 model buffer" in served.log.read_text(errors="replace")
+    assert peak_on_full_card(ledger) == 0
 
 
-def test_the_server_alone_fails_there(debian, tmp_path):
-    stock = [*support.on_cards(FULL, FREE), debian, "-m", TINY, "-dev", "CUDA1"]
-    with support.serving(stock, tmp_path) as served:
-        assert served.started()
-    with support.serving([*stock, "-lv", "4"], tmp_path) as served:
-        assert not served.started()
+def test_the_server_alone_opens_it(debian, tmp_path):
+    for level, context_mib in (("3", 0), ("4", 300)):
+        ledger = tmp_path / f"{level}.json"
+        stock = [debian, "-m", TINY, "-dev", "CUDA1", "--fit", "off", "-lv", level]
+        with support.serving([*support.on_cards(FULL, FREE, ledger=ledger), *stock], tmp_path) as s:
+            assert s.started()
+        assert peak_on_full_card(ledger) == context_mib << 20
 
 
 def test_flags_names_the_variable(debian):
@@ -54,8 +61,8 @@ def test_a_router_counts_what_its_children_take_of_unused_cards(debian, tmp_path
         for name in "ab":
             assert served.call("/completion", {"model": name, "prompt": "Hi", "n_predict": 1})
         plan = json.JSONDecoder().raw_decode(served.log.read_text(errors="replace"))[0]
-    full, *cards = json.loads(ledger.read_text())["cards"]
-    assert full["failures"] == 0
+    _, *cards = json.loads(ledger.read_text())["cards"]
+    assert peak_on_full_card(ledger) == 0
     for card, pool in zip(cards, plan["pools"][1:3], strict=True):
         assert card["peak"]["context"] >= 600 << 20
         assert card["min_free"] >= pool["available"] - pool["planned"]

@@ -64,11 +64,9 @@ def test_a_value_that_only_a_fork_knows(cli, script):
 
 
 def test_an_architecture_whose_shape_cannot_be_read(cli, debian, tmp_path):
-    path = write_file(
-        tmp_path / "new.gguf",
-        {"general.architecture": "next-year"},
-        [Tensor("token_embd.weight", (32, 32), GGMLQuantizationType.F32)],
-    )
+    keys = {"general.architecture": "next-year", "next-year.block_count": 1}
+    tensor = Tensor("token_embd.weight", (32, 32), GGMLQuantizationType.F32)
+    path = write_file(tmp_path / "new.gguf", keys, [tensor])
     result = cli("serve", path, "-c", "512", "--server", debian, "--dry-run")
     assert shlex.split(result.out) == [debian, "-m", str(path), "-c", "512"]
     assert "next-year" in result.err

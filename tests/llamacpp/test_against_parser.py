@@ -11,11 +11,12 @@ from llamafit.llamacpp.settings import BY_FLAG
 from tests import support
 
 TINY = support.zoo("tiny-dense")
-SEED, CASES = int(os.environ.get("PARSER_SEED", "22")), int(os.environ.get("PARSER_CASES", "60"))
+SEED, CASES = 22, 100
 FLAGS = """
-    -c -b -ub -np -ngl -ts -mg -t -tb -fa -ctk -ctv -sm -dev -cram -ctxcp -fitt -fitc -fit -ncmoe -lv
-    --cache-reuse --image-max-tokens --spec-draft-n-max --kv-unified-per-slot --load-mode --pooling
-""".split()  # noqa: SIM905
+    -c -b -ub -np -ngl -ts -mg -t -tb -fa -ctk -ctv -sm -dev -cram -ctxcp -fitt -fitc -fit -ncmoe
+    -lv --cache-reuse --image-max-tokens --spec-draft-n-max --kv-unified-per-slot --load-mode
+    --pooling
+"""
 NUMBERS = ["0", "1", "2", "64", "99", "256", "1024", "-1", "-2"]
 SPELLINGS = ["{}", "{}.0", "{}.5", "{0},{0}", "{0}/{0}", "+{}", "0{}", " {}", "{} ", "{}x", "{}e1"]
 WORDS = ["on", "off", "auto", "all", "none", "true", "yes", "no", "q8_0", "f16", "layer", "mmap"]
@@ -35,7 +36,7 @@ def accepted_lines(server):
     chance, found = random.Random(SEED), 0
     while found < CASES:
         number = chance.choice(SPELLINGS).format(chance.choice(NUMBERS))
-        words = chance.choice(FLAGS), chance.choice([number, number, chance.choice(WORDS)])
+        words = chance.choice(FLAGS.split()), chance.choice([number, number, chance.choice(WORDS)])
         if parses(server, *words):
             found += 1
             yield words

@@ -1,4 +1,4 @@
-"""On Windows llamafit cannot replace itself with the server, so it waits for it."""
+"""The server as a child. On Windows llamafit cannot replace itself with it, and so waits."""
 
 import os
 import signal
@@ -32,3 +32,9 @@ def test_on_windows_ctrl_break_is_left_to_the_server(monkeypatch, kernel32):
         with pytest.raises(SystemExit, match="7"):
             process.become(["llama-server"], {})
     assert handlers == {signal.SIGINT: signal.SIG_IGN, 21: signal.SIG_IGN}
+
+
+def test_endless_output_is_cut_off():
+    flood = "import sys\nwhile True: sys.stdout.write('x' * 60000)"
+    output = process.run([sys.executable, "-c", flood], os.environ, 60)
+    assert not output.timed_out and 30 << 20 < len(output.text) < 40 << 20

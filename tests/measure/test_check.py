@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import tracemalloc
 from dataclasses import replace
 
 import psutil
@@ -13,7 +14,7 @@ from llamafit.launch.record import launches, record_plan
 from llamafit.llamacpp.command import Command
 from llamafit.measure.check import CheckResult
 from llamafit.measure.meter import MemoryMeter, PoolReading, spill_found
-from llamafit.measure.server import TrialServer
+from llamafit.measure.server import ServerDiedError, TrialServer
 from llamafit.planner.decisions import solve
 from llamafit.units import MIB
 from tests import support
@@ -205,3 +206,27 @@ def test_mapped_weights_count_once(monkeypatch, platform):
     (host,) = meter.readings(plan)
     file_bytes = os.path.getsize(zoo("llama-3.1-8b"))
     assert host.measured_bytes == pytest.approx(own_bytes + file_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize("origin", ["line", "variable", "config"])
+def test_an_api_prefix_does_not_hide_the_server(debian, tmp_path, monkeypatch, origin):
+    if origin == "variable":
+        monkeypatch.setenv("LLAMA_ARG_API_PREFIX", "/llm")
+    if origin == "config":
+        (config := tmp_path / "config/llama.cpp/config.ini").parent.mkdir(parents=True)
+        config.write_text("[*]\napi-prefix = /llm\n")
+    flags = "-c 512 --cache-ram 0 --json" + " --api-prefix /llm" * (origin == "line")
+    assert json.loads(check("tiny-dense", "debian", flags).stdout)["held"]
+
+
+def test_a_huge_log_is_read_in_little_memory(tmp_path):
+    with (tmp_path / "log").open("a+b") as log:
+        for _ in range(32):
+            log.write(b"x" * MIB)
+        log.write(b"\nCUDA error: out of memory\n")
+        tracemalloc.start()
+        with pytest.raises(ServerDiedError, match="out of memory"):
+            TrialServer(None, 0, "", log).require_no_failed_allocation()
+        _, peak_bytes = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert peak_bytes < 8 * MIB

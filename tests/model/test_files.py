@@ -13,6 +13,9 @@ from gguf import GGMLQuantizationType
 from llamafit.model import files
 from llamafit.units import GIB
 from tests import support
+from tests.lab.hollow import archs
+from tests.lab.hollow.blocks import Dims
+from tests.lab.hollow.vocab import Vocab
 from tests.lab.hollow.writer import Tensor, extend_with_hole, write_file
 from tests.support import zoo
 
@@ -135,3 +138,22 @@ def test_a_name_stays_text(cli, tmp_path):
     path = tmp_path / "named.gguf"
     path.write_bytes(Path(TINY).read_bytes().replace(b"Tiny Dense", b"[/b]\x1b[2J\xff\n"))
     assert cli("explain", path).out.startswith("[/b]\\x1b[2J\ufffd\\n · ")
+
+
+def test_parts_that_shard_names_in_another_folder(cli, tmp_path):
+    """The plan is that of the same files side by side, which the tests hold against the server."""
+    first, second = (zoo(f"llama-3.3-70b-split-0000{n}-of-00002") for n in (1, 2))
+    here = support.link(tmp_path / "a" / Path(first).name, first)
+    there = support.link(tmp_path / "b/rest.gguf", second)
+    assert plan_of(cli, here, "--shard", there) == plan_of(cli, first)
+    assert plan_of(cli, first, "--ple", second) == plan_of(cli, first)
+    assert cli("explain", here, "--shard", "gone.gguf").is_error(2, "gone.gguf does not exist")
+
+
+def test_a_decision_model_gets_no_prompt_cache(cli, debian, tmp_path):
+    model = archs.llama("Judge", Vocab("llama", 512), Dims(2, 256, 256, 4, 4, 64, 4096))
+    (path,) = model.set({"decision.type": "openjev"}).write(tmp_path / "judge.gguf")
+    with support.serving([debian, "-m", path, "-lv", "4"], tmp_path) as served:
+        served.started()
+        assert "decision model: prompt cache disabled" in served.log.read_text(errors="replace")
+    assert cli("flags", path, "--server", debian, "--json").value("--cache-ram") == "0"

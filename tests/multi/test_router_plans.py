@@ -1,0 +1,179 @@
+"""Presets as people write them: the router must do no worse with llamafit than without."""
+
+import errno
+import json
+import os
+import tempfile
+from dataclasses import replace
+
+import pytest
+from gguf import GGMLQuantizationType
+
+from llamafit import storage
+from llamafit.llamacpp.presets import read_preset
+from tests import stored_builds, support
+from tests.lab.hollow.writer import Tensor, write_file
+from tests.support import link, zoo
+
+COMPANIONS = (
+    f"[embed]\nmodel = {zoo('nomic-embed-text-v1.5')}\nembeddings = true\n"
+    f"[rerank]\nmodel = {zoo('qwen3-0.6b')}\nreranking = true\nc = 2048\n"
+)
+
+
+@pytest.fixture
+def preset(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+
+    def write(text="", **models):
+        sections = (f"[{name}]\nmodel = {zoo(model)}\n" for name, model in models.items())
+        (tmp_path / "models.ini").write_text("".join(sections) + text)
+        return "--models-preset", tmp_path / "models.ini"
+
+    return write
+
+
+def loaded(served):
+    return {m["id"] for m in served.call("/models")["data"] if m["status"]["value"] == "loaded"}
+
+
+def serve_on(cards, line, debian, folder):
+    simulated = support.on_cards(*cards, ledger=folder / "ledger.json")
+    words = *support.LLAMAFIT, "serve", *line, "--server", debian, "--load-mode", "mmap"
+    return support.serving([*simulated, *words], folder)
+
+
+def failures(folder):
+    return sum(c["failures"] for c in json.loads((folder / "ledger.json").read_text())["cards"])
+
+
+def test_a_chat_model_an_embedder_and_a_reranker_stay_loaded(debian, preset, tmp_path):
+    line = preset(f"c = 8192\n{COMPANIONS}", chat="llama-3.1-8b")
+    with serve_on(["RTX 3070:8192:8.6:late=256"], line, debian, tmp_path) as served:
+        assert served.started()
+        served.call("/completion", {"model": "chat", "prompt": [50] * 8000, "n_predict": 1})
+        for name in ("embed", "rerank"):
+            served.call("/embedding", {"model": name, "content": [50] * 20})
+        assert loaded(served) == {"chat", "embed", "rerank"}
+    assert failures(tmp_path) == 0
+
+
+def test_a_model_a_card(debian, preset, tmp_path):
+    model = zoo("llama-3.1-8b")
+    text = "".join(f"[m{n}]\nmodel = {model}\ndevice = CUDA{n}\nngl = 99\n" for n in (0, 1))
+    with serve_on(["RTX 3070:8192:8.6:late=256"] * 2, preset(text), debian, tmp_path) as served:
+        assert served.started()
+        for name in ("m0", "m1"):
+            served.call("/completion", {"model": name, "prompt": [50] * 8000, "n_predict": 1})
+        assert loaded(served) == {"m0", "m1"}
+    assert failures(tmp_path) == 0
+
+
+def test_experts_make_room_for_the_companions_on_the_card(cli, preset):
+    line = preset(COMPANIONS, chat="qwen3-30b-a3b")
+    plan = cli("explain", *line, "--gpu", "12G", "--json").json
+    assert plan["models_max"] == 3 and not plan["warnings"]
+
+
+def test_where_no_count_keeps_them_loaded_llama_swap_is_named(cli, preset):
+    line = *preset(COMPANIONS, one="qwen3-32b", two="qwen3.5-27b"), "--gpu", "24G", "--json"
+    (warning,) = cli("explain", *line).json["warnings"]
+    assert "embed, rerank will unload" in warning and "llamafit config llama-swap" in warning
+    assert not cli("explain", *line, "--models-max", "1").json["warnings"]
+
+
+def test_with_a_memory_margin_the_router_keeps_its_count(cli, preset, stored_server, monkeypatch):
+    """The flag is from llama.cpp's pull request 21231, and no build of the lab has it."""
+    debian = stored_builds.capabilities("debian")
+    later = replace(debian, arities={**debian.arities, "--models-memory-margin": 1})
+    monkeypatch.setattr(stored_builds, "capabilities", lambda build: later)
+    line = *preset(COMPANIONS, one="gemma-3-12b", two="qwen3.5-27b"), "--server", stored_server()
+
+    def plan(margin):
+        words = *line, "--gpu", "24G", "--models-memory-margin", margin, "--json"
+        return cli("explain", *words)
+
+    result = plan("2048")
+    assert (result.value("--models-max"), result.value("--models-memory-margin")) == ("4", "2048")
+    assert all(not model["spilled"] for model in result.json["models"])
+    assert all(pool["planned"] <= pool["available"] for pool in result.json["pools"])
+    assert "models-memory-margin" not in read_preset(result.json["preset"])["one"]
+    assert not result.json["warnings"]
+
+
+def test_a_memory_margin_does_not_cover_ram(cli, preset, stored_server, monkeypatch):
+    debian = stored_builds.capabilities("debian")
+    later = replace(debian, arities={**debian.arities, "--models-memory-margin": 1})
+    monkeypatch.setattr(stored_builds, "capabilities", lambda build: later)
+    line = *preset("[*]\nngl = 0\n", one="qwen3-32b", two="qwen3.5-27b"), "--ram", "26G"
+    more = "--gpu", "24G", "--server", stored_server(), "--models-memory-margin", "1024", "--json"
+    assert "could outgrow RAM" in " ".join(cli("explain", *line, *more).json["warnings"])
+
+
+def test_a_tight_section_is_served_as_written(cli, preset):
+    text = "ngl = 99\nc = 4096\nub = 512\nnp = 1\n"
+    line = *preset(text, tight="mamba-codestral-7b"), "--json"
+    (roomy,) = cli("explain", *line, "--gpu", "24G").json["models"]
+    for size_mib in range(roomy["takes"][0]["bytes"] >> 20, 8000, 64):
+        plan = cli("explain", *line, "--gpu", f"{size_mib}M").json
+        if plan["starts"]:
+            break
+    assert "llamafit check" in " ".join(plan["warnings"])
+    assert "override-tensor" not in read_preset(plan["preset"])["tight"]
+
+
+def test_a_model_that_cannot_be_planned_is_served_with_a_warning(cli, preset, tmp_path):
+    keys = {"general.architecture": "next-year", "next-year.block_count": 1}
+    tensor = Tensor("token_embd.weight", (32, 32), GGMLQuantizationType.F32)
+    path = write_file(tmp_path / "new.gguf", keys, [tensor])
+    line = preset(f"[new]\nmodel = {path}\nc = 512\n", old="tiny-dense")
+    plan = cli("explain", *line, "--gpu", "8G", "--json").json
+    assert read_preset(plan["preset"])["new"] == {"model": str(path), "ctx-size": "512"}
+    assert "new is served with no plan" in plan["warnings"][0]
+
+
+def test_a_preset_from_before_load_mode(cli, debian, preset):
+    line = preset("no-mmap = true\n", old="tiny-dense")
+    plan = cli("flags", *line, "--server", debian, "--json").json
+    assert read_preset(plan["preset"])["old"]["load-mode"] == "none"
+    assert "no longer has --no-mmap" in plan["warnings"][0]
+
+
+def test_lm_studios_folder(debian, preset, tmp_path):
+    """Its docs give the layout as PUBLISHER/MODEL/FILE.gguf."""
+    models = tmp_path / "lmstudio"
+    for path, name in {
+        "lab/Eyes-GGUF/Eyes-Q4_K_M.gguf": "tiny-swa",
+        "lab/Eyes-GGUF/Eyes-Q8_0.gguf": "tiny-swa",
+        "lab/Eyes-GGUF/mmproj-model-f16.gguf": "tiny-swa-mmproj",
+        "other/Chat-GGUF/chat.gguf": "tiny-dense",
+        "chat.gguf": "tiny-moe",
+    }.items():
+        link(models / path, zoo(name))
+    line = [*support.LLAMAFIT, "serve", "--models-dir", models, "-c", "512", "--server", debian]
+    with support.serving(line, tmp_path) as served:
+        assert served.started()
+        listed = {m["id"]: m["status"]["args"] for m in served.call("/models")["data"]}
+        assert listed.keys() == {"Eyes-Q4_K_M", "Eyes-Q8_0", "other/Chat-GGUF/chat", "chat"}
+        assert "--mmproj" in listed["Eyes-Q8_0"] and str(models / "chat.gguf") in listed["chat"]
+        body = {"model": "other/Chat-GGUF/chat", "prompt": "Hi", "n_predict": 1}
+        assert served.call("/completion", body)["tokens_predicted"] == 1
+
+
+def test_a_full_disk_stops_no_launch(cli, debian, preset, tmp_path, monkeypatch):
+    full, replace_file = [tmp_path / "state"], storage.replace_file
+
+    def write(path, *more):
+        if any(path.is_relative_to(folder) for folder in full):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        replace_file(path, *more)
+
+    monkeypatch.setattr(storage, "replace_file", write)
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    line = preset(chat="tiny-dense")
+    words = "serve", *line, "--server", debian, "--dry-run", "--json"
+    assert "chat" in read_preset(cli(*words).json["preset"])
+    full.append(tmp_path / "temporary")
+    unplanned = cli(*words).json
+    assert unplanned["argv"][1:] == list(map(str, line)) and "no room" in unplanned["warnings"][0]
