@@ -202,7 +202,7 @@ def _machine_for(job: Job, parent: Job, machine: Machine) -> Machine:
     if all(job.settings.get(setting) == parent.settings.get(setting) for setting in _PLACEMENT):
         return machine
     if job.settings.rpc != parent.settings.rpc:
-        raise InputError("it has `rpc` to itself. Give --rpc on the line, for all models.")
+        raise CannotPlanError("it has `rpc` to itself. Give --rpc on the line, for all models.")
     everything = replace(machine, devices=tuple(machine.as_listed), others=())
     return apply_device_limits(everything, Options(margin=job.options.margin), job.settings)
 

@@ -89,8 +89,8 @@ def section_of(arguments: Iterable[Argument], build: Capabilities) -> Section:
     keys: dict[object, str] = {}  # the router keeps one value per flag, across its spellings
     for argument in arguments:
         if argument.setting is Settings.mcp_servers_json:
-            raise InputError(
-                "its `mcp-servers-json` may hold tokens, which llamafit writes to no file. "
+            raise CannotPlanError(
+                "a section's `mcp-servers-json` may hold tokens, which llamafit writes to no file. "
                 "Give --mcp-servers-json on the line."
             )
         if not argument.words or argument.is_secret:
@@ -109,8 +109,8 @@ def section_of(arguments: Iterable[Argument], build: Capabilities) -> Section:
 
 def _check_value(argument: Argument, key: str, value: str) -> None:
     if argument.setting in _URL_SETTINGS and value != without_credentials(value):
-        raise InputError(
-            f"its `{key}` has a password or a query, which llamafit writes to no file. "
+        raise CannotPlanError(
+            f"a section's `{key}` has a password or a query, which llamafit writes to no file. "
             "Download the file, and name it by its path."
         )
     if len(argument.words) > 2:

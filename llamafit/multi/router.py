@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from llamafit import storage
 from llamafit.advice import Advice, Warn
-from llamafit.errors import InputError, ServerError
+from llamafit.errors import CannotPlanError, InputError, ServerError
 from llamafit.hardware.machine import Machine
 from llamafit.launch.job import Job
 from llamafit.launch.planning import fetch
@@ -203,6 +203,8 @@ def _commands_without_plan(
                 arguments = job_for_model(job, model.settings.values()).arguments
                 command = build_command((), job.build, arguments)
                 _check_section(job, model, command)
+            except CannotPlanError:
+                raise  # only the user's own preset can hold this section
             except InputError:
                 continue
             commands[model.name] = command
@@ -237,7 +239,7 @@ def _download_token(
         if argument.setting is Settings.hf_token and argument not in line
     }
     if len(tokens) > 1:
-        raise InputError(
+        raise CannotPlanError(
             "the preset has several values of hf-token for models that are not downloaded, and "
             "llamafit can pass on only one. Download those models first."
         )

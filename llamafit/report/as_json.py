@@ -92,7 +92,7 @@ def planless(**fields: object) -> JsonObject:
     empty: JsonObject = {
         key: [] for key in ("argv", "pools", "decisions", "warnings", "suggestions", "offers")
     }
-    return {"fits": False, "starts": False, "context": 0, **empty, **fields}
+    return {"fits": False, "starts": False, "set": {}, "context": 0, **empty, **fields}
 
 
 def _pool(pool: Pool) -> JsonObject:

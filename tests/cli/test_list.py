@@ -197,7 +197,7 @@ def test_a_config_keeps_the_variables_that_chose_its_cards(lab, home):
         line = "config", kind, home / "models", "--server", support.server("debian")
         return support.run(*line, before=cards, variables=variables).stdout
 
-    assert "#   env CUDA_VISIBLE_DEVICES=1 llama-server --models-preset" in config("router")
+    assert ";   env CUDA_VISIBLE_DEVICES=1 llama-server --models-preset" in config("router")
     model, port = yaml.safe_load(config("llama-swap"))["models"]["chat"], support.free_port()
     argv = shlex.split(model["cmd"].replace("${PORT}", str(port)))
     with support.serving([*cards, "env", *model["env"], *argv], home, port) as served:

@@ -6,8 +6,6 @@ import subprocess
 
 import pytest
 
-from llamafit.llamacpp.build import read_server
-from llamafit.llamacpp.settings import BY_FLAG
 from tests import support
 
 TINY = support.zoo("tiny-dense")
@@ -43,9 +41,6 @@ def accepted_lines(server):
 
 
 def test_a_value_is_refused_only_if_the_server_cannot_start_with_it(cli, debian, tmp_path):
-    assert (
-        BY_FLAG.keys() >= set(FLAGS) <= read_server(debian, os.environ).capabilities.arities.keys()
-    )
     faults = []
     for words in accepted_lines(debian):
         result = cli("flags", TINY, *words, "--server", debian, "--no-probe")

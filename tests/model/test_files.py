@@ -151,9 +151,10 @@ def test_parts_that_shard_names_in_another_folder(cli, tmp_path):
 
 
 def test_a_decision_model_gets_no_prompt_cache(cli, debian, tmp_path):
-    model = archs.llama("Judge", Vocab("llama", 512), Dims(2, 256, 256, 4, 4, 64, 4096))
+    model = archs.llama("Judge", Vocab("gpt2", 512), Dims(2, 256, 256, 4, 4, 64, 4096))
+    model.metadata["tokenizer.chat_template.systemone"] = "{{ question }}"
     (path,) = model.set({"decision.type": "openjev"}).write(tmp_path / "judge.gguf")
     with support.serving([debian, "-m", path, "-lv", "4"], tmp_path) as served:
-        served.started()
+        assert served.started(), served.log.read_text(errors="replace")[-500:]
         assert "decision model: prompt cache disabled" in served.log.read_text(errors="replace")
     assert cli("flags", path, "--server", debian, "--json").value("--cache-ram") == "0"

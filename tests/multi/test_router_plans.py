@@ -3,15 +3,15 @@
 import errno
 import json
 import os
+import shutil
 import tempfile
-from dataclasses import replace
 
 import pytest
 from gguf import GGMLQuantizationType
 
 from llamafit import storage
 from llamafit.llamacpp.presets import read_preset
-from tests import stored_builds, support
+from tests import support
 from tests.lab.hollow.writer import Tensor, write_file
 from tests.support import link, zoo
 
@@ -82,18 +82,19 @@ def test_where_no_count_keeps_them_loaded_llama_swap_is_named(cli, preset):
     assert not cli("explain", *line, "--models-max", "1").json["warnings"]
 
 
-def test_with_a_memory_margin_the_router_keeps_its_count(cli, preset, stored_server, monkeypatch):
-    """The flag is from llama.cpp's pull request 21231, and no build of the lab has it."""
-    debian = stored_builds.capabilities("debian")
-    later = replace(debian, arities={**debian.arities, "--models-memory-margin": 1})
-    monkeypatch.setattr(stored_builds, "capabilities", lambda build: later)
-    line = *preset(COMPANIONS, one="gemma-3-12b", two="qwen3.5-27b"), "--server", stored_server()
+@pytest.fixture
+def later_build(debian, tmp_path, monkeypatch):
+    """Lists the flag of llama.cpp's pull request 21231, which no build of the lab has."""
+    monkeypatch.setenv("LAB_SERVER", debian)
+    monkeypatch.setenv("LAB_MORE_HELP", f"{'--models-memory-margin N':<40}in MiB")
+    return "--server", shutil.copy(
+        support.ROOT / "tests/lab/later-build", tmp_path / "llama-server"
+    )
 
-    def plan(margin):
-        words = *line, "--gpu", "24G", "--models-memory-margin", margin, "--json"
-        return cli("explain", *words)
 
-    result = plan("2048")
+def test_with_a_memory_margin_the_router_keeps_its_count(cli, preset, later_build):
+    line = *preset(COMPANIONS, one="gemma-3-12b", two="qwen3.5-27b"), *later_build
+    result = cli("explain", *line, "--gpu", "24G", "--models-memory-margin", "2048", "--json")
     assert (result.value("--models-max"), result.value("--models-memory-margin")) == ("4", "2048")
     assert all(not model["spilled"] for model in result.json["models"])
     assert all(pool["planned"] <= pool["available"] for pool in result.json["pools"])
@@ -101,12 +102,9 @@ def test_with_a_memory_margin_the_router_keeps_its_count(cli, preset, stored_ser
     assert not result.json["warnings"]
 
 
-def test_a_memory_margin_does_not_cover_ram(cli, preset, stored_server, monkeypatch):
-    debian = stored_builds.capabilities("debian")
-    later = replace(debian, arities={**debian.arities, "--models-memory-margin": 1})
-    monkeypatch.setattr(stored_builds, "capabilities", lambda build: later)
+def test_a_memory_margin_does_not_cover_ram(cli, preset, later_build):
     line = *preset("[*]\nngl = 0\n", one="qwen3-32b", two="qwen3.5-27b"), "--ram", "26G"
-    more = "--gpu", "24G", "--server", stored_server(), "--models-memory-margin", "1024", "--json"
+    more = "--gpu", "24G", *later_build, "--models-memory-margin", "1024", "--json"
     assert "could outgrow RAM" in " ".join(cli("explain", *line, *more).json["warnings"])
 
 
@@ -132,6 +130,12 @@ def test_a_model_that_cannot_be_planned_is_served_with_a_warning(cli, preset, tm
     assert "new is served with no plan" in plan["warnings"][0]
 
 
+def test_a_section_with_a_secret_leaves_the_preset_as_it_is(cli, debian, preset):
+    line = preset('mcp-servers-json = {"token": "hunter2"}\n', chat="tiny-dense")
+    result = cli("flags", *line, "--server", debian)
+    assert result.out.splitlines() == list(map(str, line)) and "hunter2" not in result.err
+
+
 def test_a_preset_from_before_load_mode(cli, debian, preset):
     line = preset("no-mmap = true\n", old="tiny-dense")
     plan = cli("flags", *line, "--server", debian, "--json").json
@@ -154,9 +158,9 @@ def test_lm_studios_folder(debian, preset, tmp_path):
     with support.serving(line, tmp_path) as served:
         assert served.started()
         listed = {m["id"]: m["status"]["args"] for m in served.call("/models")["data"]}
-        assert listed.keys() == {"Eyes-Q4_K_M", "Eyes-Q8_0", "other/Chat-GGUF/chat", "chat"}
+        assert listed.keys() == {"Eyes-Q4_K_M", "Eyes-Q8_0", "Chat-GGUF/chat", "chat"}
         assert "--mmproj" in listed["Eyes-Q8_0"] and str(models / "chat.gguf") in listed["chat"]
-        body = {"model": "other/Chat-GGUF/chat", "prompt": "Hi", "n_predict": 1}
+        body = {"model": "Chat-GGUF/chat", "prompt": "Hi", "n_predict": 1}
         assert served.call("/completion", body)["tokens_predicted"] == 1
 
 

@@ -99,18 +99,7 @@ def test_what_cannot_be_changed_starts_if_it_would_load(short_by):
 
 
 def test_the_ram_left_to_other_programs_is_no_reason_to_refuse(cli):
-    line = (
-        "flags",
-        zoo("qwen3-32b"),
-        "-c",
-        "4k",
-        "--no-mmap",
-        "--gpu",
-        "1G",
-        "-dev",
-        "none",
-        "--json",
-    )
+    line = "flags", zoo("qwen3-32b"), "-c", "4k", "--no-mmap", "-dev", "none", "--json"
     tight = cli(*line, "--system-ram", "20G").json
     assert tight["starts"] and "left for other programs" in " ".join(tight["warnings"])
     assert cli(*line, "--system-ram", "16G").status == 3
