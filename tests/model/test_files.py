@@ -151,7 +151,7 @@ def test_parts_that_shard_names_in_another_folder(cli, tmp_path):
 
 
 def test_a_decision_model_gets_no_prompt_cache(cli, debian, tmp_path):
-    model = archs.llama("Judge", Vocab("gpt2", 512), Dims(2, 256, 256, 4, 4, 64, 4096))
+    model = archs.llama("Judge", Vocab("gpt2", 512, merges=64), Dims(2, 256, 256, 4, 4, 64, 4096))
     model.metadata["tokenizer.chat_template.systemone"] = "{{ question }}"
     (path,) = model.set({"decision.type": "openjev"}).write(tmp_path / "judge.gguf")
     with support.serving([debian, "-m", path, "-lv", "4"], tmp_path) as served:
