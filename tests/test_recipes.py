@@ -141,7 +141,9 @@ def is_list_of_commands(recipe):
 def test_a_recipe_works_and_starts_nothing_when_llamafit_fails(shell, recipe):
     failed = shell.run(recipe, *(["-e"] if is_list_of_commands(recipe) else []))
     assert "Traceback" not in failed.stderr
-    if re.search(r"\.gguf|-hf ", recipe):
+    if "ln -s" in recipe:  # through the link, the server has the last word
+        assert "model.gguf does not exist" in failed.stderr
+    elif re.search(r"\.gguf|-hf ", recipe):
         assert failed.returncode != 0 and shell.starts.read_text() == "", failed.stderr
 
     shell.provide_models(recipe)

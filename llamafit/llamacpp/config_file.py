@@ -46,10 +46,9 @@ def require_sound_config(
     """For a server that failed with this log: raises InputError if a config.ini is the cause.
 
     `starts` says whether the server gets through its arguments in an environment."""
-    read = [path for path in config_files(environment) if str(path) in log]
-    if not read or starts(environment):
+    files = [path for path in config_files(environment) if os.path.isfile(path)]
+    if not files or starts(environment):
         return
-    path = read[-1]  # the server stops at the first file that it cannot use
     with tempfile.TemporaryDirectory() as folder:
         (trial := Path(folder, _NAME)).parent.mkdir()
 
@@ -58,8 +57,12 @@ def require_sound_config(
             trial.write_text(text, "utf-8", "surrogateescape")
             return starts({**environment, _USER_FOLDER: folder})
 
-        # The system's file cannot be hidden from the server, so there only looks can tell.
-        fault = _find_fault(path, starts_with if starts_with(None) else _is_ascii)
+        if starts_with(None):  # with the user's file out of the way
+            path, fault = files[-1], _find_fault(files[-1], starts_with)
+        elif str(files[0]) in log:  # the system's file cannot be hidden, so only looks can tell
+            path, fault = files[0], _find_fault(files[0], _is_ascii)
+        else:
+            return
     raise InputError(f"llama-server cannot start with {path}: {fault}")
 
 

@@ -103,7 +103,7 @@ def test_the_ram_left_to_other_programs_is_no_reason_to_refuse(cli):
     tight = cli(*line, "--system-ram", "20G").json
     assert tight["starts"] and "left for other programs" in " ".join(tight["warnings"])
     assert cli(*line, "--system-ram", "16G").status == 3
-    assert cli(*line, "--ram", "18G").status == 3
+    assert cli(*line, "--system-ram", "64G", "--ram", "18G").status == 3
 
 
 def test_a_huge_count_of_checkpoints_is_a_warning(cli, debian, tmp_path):
