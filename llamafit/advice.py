@@ -80,6 +80,7 @@ class Warn(Enum):
     SLOW_IGPU = auto()
     GPU_LEFT_OUT = auto()
     CARDS_HIDDEN = auto()
+    LOG_OPENS_FULL_CARD = auto()
     LIMIT_ABOVE_FREE = auto()
     EXPERTS_ON_DISK = auto()
     NUMA = auto()

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
 from llamafit.errors import ArgumentTypeError
@@ -66,11 +67,6 @@ class Plan:
         return list(self._planned.command.unset)
 
     @property
-    def variables(self) -> dict[str, str]:
-        """The variables to set for `argv`. They hide a full card from a verbose server."""
-        return dict(self._planned.command.variables)
-
-    @property
     def context(self) -> int:
         """In tokens, for all slots together."""
         return self._planned.plan.candidate.context
@@ -115,6 +111,7 @@ def plan(
         words.insert(0, os.path.join(".", path) if path.startswith("-") else path)
     environment = dict(os.environ)
     job = read_job(words, _read_options(dict(options), environment), environment, profile.load())
+    job = replace(job, may_hide_cards=False)
     return Plan(job, plan_job(job))
 
 

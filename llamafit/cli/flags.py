@@ -1,5 +1,6 @@
 """`llamafit flags`."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import typer
@@ -22,6 +23,7 @@ def flags(
     ] = "server",
 ) -> int:
     """Print the server's arguments, one per line."""
+    job = replace(job, may_hide_cards=False)
     try:
         return _print_planned(job, tool)
     except CannotPlanError as error:

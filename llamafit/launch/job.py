@@ -84,6 +84,7 @@ class Job:
     profile: LoadedProfile = LoadedProfile()
     needs_server: bool = False  # `explain` works without a server
     is_link: bool = False  # started as `llama-server`, by a tool that cannot add our options
+    may_hide_cards: bool = True  # not if the caller takes the arguments and sets no variables
     why_unread: str | None = None  # if set, `arguments` are as typed, and `settings` is empty
 
     @property

@@ -21,11 +21,9 @@ def line_warnings(job: Job) -> Iterator[Advice]:
 
 
 def environment_warnings(command: Command, program: str) -> Iterator[Advice]:
-    """The variables to set or unset, for a user who runs only the command's printed flags."""
+    """The variables to unset, for a user who runs only the command's printed flags."""
     if command.unset:
         yield Advice(Warn.UNSET_VARIABLES, program=program, names=command.unset)
-    for name, value in command.variables.items():
-        yield Advice(Warn.SET_VARIABLE, name=name, value=value)
 
 
 def _how_it_was_read(argument: Argument) -> Advice:

@@ -10,7 +10,7 @@ from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Machine
 from llamafit.launch.flags import chosen_arguments
-from llamafit.launch.hidden_cards import cards_to_hide, hide
+from llamafit.launch.hidden_cards import HiddenCards, cards_to_hide, hide
 from llamafit.launch.hints import add_hints
 from llamafit.launch.input_checks import check_inputs
 from llamafit.launch.job import Job
@@ -127,9 +127,12 @@ def build_launch(
     """`no_room` has the cards to hide, if other servers with the same environment need that."""
     found = [*warnings(plan), *line_warnings(job)]
     no_room = no_room or cards_to_hide(plan)
-    hidden = hide(no_room, plan.inputs.machine, job.environment)
-    if no_room:
+    hidden = HiddenCards()
+    if no_room and job.may_hide_cards:
+        hidden = hide(no_room, plan.inputs.machine, job.environment)
         found.append(Advice(Warn.CARDS_HIDDEN, names=no_room))
+    elif no_room:
+        found.append(Advice(Warn.LOG_OPENS_FULL_CARD, names=no_room))
     if ollama.is_blob(paths.get(Settings.model, "")):
         found.append(Advice(Warn.MODELFILE_IGNORED))
     given, chosen = hidden.renamed(job.arguments), hidden.renamed(chosen_arguments(plan))

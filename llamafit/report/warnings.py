@@ -255,6 +255,10 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
         "With -v or -lv 4 the server opens every card, and there is no room on {names}. That is "
         "hidden from it, so its log and its command number the other cards anew."
     ),
+    Warn.LOG_OPENS_FULL_CARD: (
+        "With -v or -lv 4 the server opens every card, and there is no room on {names}. Give "
+        "-lv 3, or start it with `llamafit serve`, which hides such a card."
+    ),
     Warn.LIMIT_ABOVE_FREE: "{option} allows more than is free: {name} has {free_bytes} now.",
     Warn.EXPERTS_ON_DISK: (
         "{size_bytes} of experts do not fit in RAM and will be read from disk as they are needed. "

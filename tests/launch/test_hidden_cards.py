@@ -38,14 +38,21 @@ def test_the_server_alone_opens_it(debian, tmp_path):
         assert peak_on_full_card(ledger) == context_mib << 20
 
 
-def test_flags_names_the_variable(debian):
+def test_a_dry_run_names_the_variable(debian):
     def plan(*more):
-        words = "flags", TINY, "--server", debian, "--json", *more
+        words = "serve", TINY, "--server", debian, "--dry-run", "--json", *more
         return json.loads(support.run(*words, before=support.on_cards(FULL, FREE)).stdout)
 
-    verbose = plan("-v")
-    assert verbose["set"] == {"CUDA_VISIBLE_DEVICES": "1"} and plan("-lv", "3")["set"] == {}
-    assert "Run the server with CUDA_VISIBLE_DEVICES set to 1." in verbose["warnings"]
+    assert plan("-v")["set"] == {"CUDA_VISIBLE_DEVICES": "1"} and plan("-lv", "3")["set"] == {}
+
+
+def test_the_arguments_of_flags_need_no_variable(debian, tmp_path):
+    cards = support.on_cards(FULL, FREE)
+    printed = support.run("flags", TINY, "-c", "512", "-v", "--server", debian, before=cards)
+    assert "no room on CUDA0" in " ".join(printed.stderr.split())
+    with support.serving([*cards, debian, *printed.stdout.splitlines()], tmp_path) as served:
+        assert served.answers()
+        assert "CUDA1 model buffer" in served.log.read_text(errors="replace")
 
 
 def test_a_router_counts_what_its_children_take_of_unused_cards(debian, tmp_path, monkeypatch):
