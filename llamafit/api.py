@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
-from llamafit.errors import ArgumentTypeError
+from llamafit.errors import ArgumentTypeError, InputError
 from llamafit.launch.alternatives import offered_commands, suggested_commands
 from llamafit.launch.job import Job, read_job
 from llamafit.launch.planning import PlannedLaunch, plan_job
@@ -109,6 +109,8 @@ def plan(
             raise ArgumentTypeError(f"model takes a path, not {type(model).__name__}")
         path = os.fsdecode(model)
         words.insert(0, os.path.join(".", path) if path.startswith("-") else path)
+    if any("\0" in word for word in words):
+        raise InputError("a command line cannot hold a NUL character. Take it out.")
     environment = dict(os.environ)
     job = read_job(words, _read_options(dict(options), environment), environment, profile.load())
     job = replace(job, may_hide_cards=False)

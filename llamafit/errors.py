@@ -11,6 +11,10 @@ class InputError(LlamafitError):
     status = 2
 
 
+class OptionError(InputError):
+    """One of llamafit's own options does not suit the machine or the line."""
+
+
 class AccessError(InputError):
     """The hub wants a token that was not given, or refuses the one that was."""
 

@@ -75,3 +75,8 @@ import llamafit.model.hub, llamafit.model.remote as remote
 with remote.explained(""): pass
 print(logging.getLogger("huggingface_hub").level)"""
     assert int(subprocess.check_output([sys.executable, "-c", script])) == logging.DEBUG
+
+
+def test_a_nul_character_is_bad_input():
+    with pytest.raises(llamafit.InputError, match="NUL"):
+        llamafit.plan("a\0b.gguf")

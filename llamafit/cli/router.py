@@ -46,6 +46,10 @@ def run_router(command_name: str, job: Job) -> int | None:
     plan = router.plan_and_reserve_router if command_name == "serve" else router.plan_router
     with refusals_as_json(job), progress_when_slow(options.quiet) as on_progress:
         planned = plan(job, models, on_progress)
+    has_only_bad_input = status_without_models(planned.several) == InputError.status
+    if job.is_link and not planned.may_start and has_only_bad_input:
+        show_left_out(Page(sys.stderr), planned.several.left_out)
+        raise CannotPlanError("none of the router's models can be read")
     if command_name == "flags":
         planned.warnings.extend(router.environment_warnings(planned))
     if options.json:
@@ -87,7 +91,9 @@ def _show(command_name: str, job: Job, planned: PlannedRouter) -> None:
 
 
 def _show_faults(page: Page, planned: PlannedRouter, after_table: bool) -> None:
-    left_out = {n: why for n, why in planned.several.left_out.items() if n not in planned.forced}
+    left_out = {
+        n: why for n, why in planned.several.left_out.items() if n not in planned.without_plan
+    }
     if after_table and planned.several.launches and (left_out or planned.warnings):
         page.line()
     show_left_out(page, left_out)

@@ -2,7 +2,7 @@
 
 from llamafit.cli.options import JobCommand
 from llamafit.cli.output import PlanPrinter, print_unplanned, refusals_as_json
-from llamafit.errors import CannotPlanError, DoesNotFitError, InputError, LlamafitError
+from llamafit.errors import CannotPlanError, DoesNotFitError, InputError, LlamafitError, OptionError
 from llamafit.launch.job import Job
 from llamafit.launch.serve import become_server, plan_and_reserve, require_free_port
 from llamafit.launch.unplanned import unplanned_launch
@@ -43,6 +43,8 @@ def _serve_with_plan(job: Job) -> int:
 def _may_start_unplanned(job: Job, error: LlamafitError) -> bool:
     if isinstance(error, CannotPlanError):
         return True
+    if isinstance(error, OptionError):
+        return False
     if job.is_link:
         return not isinstance(error, DoesNotFitError)
     return job.options.force and isinstance(error, InputError) and not job.names_model

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from llamafit.advice import Advice, Warn
-from llamafit.errors import InputError
+from llamafit.errors import InputError, OptionError
 from llamafit.hardware import chips
 from llamafit.hardware.chips import short_name
 from llamafit.hardware.machine import CarveOut, Device, Evidence, Machine
@@ -132,11 +132,11 @@ def _extra_value_warnings(devices: Sequence[Device], settings: Settings) -> Iter
             yield Advice(Warn.EXTRA_VALUES, flag=flag, values=len(values), gpus=len(devices))
 
 
-def _too_many_values_error(flag: str, count: int, devices: Sequence[Device]) -> InputError:
+def _too_many_values_error(flag: str, count: int, devices: Sequence[Device]) -> OptionError:
     if not devices:
-        return InputError(f"{flag} is for GPUs, and there is none to use here. Leave it out.")
+        return OptionError(f"{flag} is for GPUs, and there is none to use here. Leave it out.")
     names = ", ".join(device.name for device in devices)
-    return InputError(
+    return OptionError(
         f"{flag} has {plural(count, 'value')} for {plural(len(devices), 'device')} ({names}). "
         "It takes one for each."
     )

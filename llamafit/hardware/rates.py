@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from llamafit.errors import InputError
+from llamafit.errors import OptionError
 from llamafit.hardware import catalogue
 from llamafit.hardware.catalogue import Hardware
 from llamafit.hardware.linux import PcieSlot, read_pcie_slots
@@ -142,7 +142,7 @@ def _apply_ram_speed(machine: Machine, speed: RamSpeed) -> Machine:
 def _apply_link_speed(machine: Machine, link: Link) -> Machine:
     cards = [d for d in machine.devices if not d.integrated and not d.traits.is_remote]
     if not cards and machine.pretend:
-        raise InputError("--pcie is the link of a card, and this machine has none. Leave it out.")
+        raise OptionError("--pcie is the link of a card, and this machine has none. Leave it out.")
     if cards:
         machine = drop_measurements(machine, cards[0].name, UPLOAD_FIGURES)
     devices = tuple(

@@ -6,7 +6,7 @@ The kind (integrated or discrete) can be overridden by the user's options or by 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from llamafit.errors import InputError
+from llamafit.errors import OptionError
 from llamafit.hardware import chips
 from llamafit.hardware.chips import short_name
 from llamafit.hardware.machine import Device, Evidence, devices_named
@@ -64,9 +64,9 @@ def given_kinds(devices: Sequence[Device], options: Options) -> dict[str, bool]:
     integrated = devices_named(devices, options.integrated, "--integrated")
     for device in integrated:
         if device in discrete:
-            raise InputError(f"--discrete and --integrated both name {device.name}. Give one.")
+            raise OptionError(f"--discrete and --integrated both name {device.name}. Give one.")
         if device.traits.is_remote:
-            raise InputError(f"--integrated names {device.name}, which is on another machine.")
+            raise OptionError(f"--integrated names {device.name}, which is on another machine.")
     return {device.name: device in integrated for device in (*discrete, *integrated)}
 
 

@@ -7,9 +7,10 @@ import json
 import re
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from llamafit.errors import CannotPlanError, InputError
+from llamafit.errors import CannotPlanError, InputError, OptionError
+from llamafit.hardware.machine import Device, Machine
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.llamacpp.secrets import masked
@@ -44,8 +45,11 @@ def check_inputs(inputs: PlanInputs, force: bool) -> None:
     _check_settings(inputs, force)
     if not force:
         _check_drafting(inputs)
+    draft, machine = inputs.draft or inputs.model, inputs.machine
     _check_pattern_speed(settings.override_tensor, inputs.model, "-ot")
-    _check_pattern_speed(settings.override_tensor_draft, inputs.draft or inputs.model, "-otd")
+    _check_pattern_speed(settings.override_tensor_draft, draft, "-otd")
+    _check_buffers(settings.override_tensor, inputs.model, machine.devices, machine)
+    _check_buffers(settings.override_tensor_draft, draft, machine.all_devices, machine)
 
 
 def _check_users(inputs: PlanInputs) -> None:
@@ -60,7 +64,7 @@ def _check_users(inputs: PlanInputs) -> None:
     }
     for flag, is_clash in clashes.items():
         if is_clash:
-            raise InputError(
+            raise OptionError(
                 f"--users gives each conversation a slot and a context, and {flag} says otherwise. "
                 "Leave one of them out, from the environment and llama.cpp's config.ini too."
             )
@@ -77,19 +81,22 @@ def _check_drafting(inputs: PlanInputs) -> None:
         )
 
 
+def _check_buffers(
+    overrides: Iterable[Override], model: Model, in_use: Sequence[Device], machine: Machine
+) -> None:
+    """The server refuses an unknown device at once, and an unused one only if it gets a tensor."""
+    names = [device.name for device in in_use]
+    for pattern, buffer in overrides:
+        if (place := place_of(buffer)) in (*names, HOST):
+            continue
+        exists = any(device.name == place for device in machine.all_devices)
+        if not exists or any(re.search(pattern, tensor.name) for tensor in model.tensors):
+            accepted = ", ".join([*names, "CPU"])
+            raise InputError(f"-ot names {buffer}, which is not in use here. It takes {accepted}.")
+
+
 def _check_settings(inputs: PlanInputs, force: bool) -> None:
-    settings, machine = inputs.settings, inputs.machine
-    for rules, devices in (
-        (settings.override_tensor, machine.devices),
-        (settings.override_tensor_draft, machine.all_devices),
-    ):
-        names = [device.name for device in devices]
-        for _, buffer in rules:
-            if place_of(buffer) not in (*names, HOST):
-                accepted = ", ".join([*names, "CPU"])
-                raise InputError(
-                    f"-ot names {buffer}, which is not in use here. It takes {accepted}."
-                )
+    settings = inputs.settings
     if settings.split_mode == "tensor" and not uses_flash(inputs) and not force:
         raise InputError(
             "-sm tensor needs flash attention, which is off. Use -sm layer, or -fa on."

@@ -165,7 +165,7 @@ class Job:
             if is_preset(name):
                 return f"{name} is a built-in preset, which does not say what it loads"
             if argument.problem:
-                return f"for llamafit, {argument.problem.rstrip('.')}"
+                return f"llamafit cannot read a value ({argument.problem.rstrip('.')})"
             if argument.setting is Settings.docker_repo:
                 return f"{name} names a model that only llama-server can fetch"
         return self.why_unread

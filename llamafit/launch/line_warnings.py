@@ -4,18 +4,17 @@ from collections.abc import Iterator
 
 from llamafit.advice import Advice, Warn
 from llamafit.launch.job import Job
-from llamafit.llamacpp.arguments import Argument
+from llamafit.llamacpp.arguments import Argument, Reading
 from llamafit.llamacpp.command import Command
-from llamafit.llamacpp.secrets import masked
-from llamafit.llamacpp.settings import Settings
+from llamafit.llamacpp.secrets import masked, masked_words
 
 
 def line_warnings(job: Job) -> Iterator[Advice]:
     if job.why_unread:
         return
     for argument in job.arguments:
-        if argument.given_as:
-            yield _how_it_was_read(argument)
+        if argument.surprise:
+            yield _how_it_was_read(argument, *argument.surprise)
         if argument.origin == "line" and not all(map(job.build.has, argument.words[:1])):
             yield Advice(Warn.UNLISTED_FLAG, flag=masked(argument.words[0]))
 
@@ -26,12 +25,14 @@ def environment_warnings(command: Command, program: str) -> Iterator[Advice]:
         yield Advice(Warn.UNSET_VARIABLES, program=program, names=command.unset)
 
 
-def _how_it_was_read(argument: Argument) -> Advice:
-    given, words = argument.given_as, " ".join(argument.words)
-    if argument.origin == "line" and argument.setting is Settings.load_mode:
-        return Advice(Warn.FLAGS_TRANSLATED, given=given, words=words)
-    if words:
-        return Advice(Warn.READ_AS, given=given, words=words)
-    if argument.variable:
-        return Advice(Warn.VARIABLE_IS_OFF, given=given, variable=argument.variable)
-    return Advice(Warn.FLAGS_SUPERSEDED, given=given)
+def _how_it_was_read(argument: Argument, reading: Reading, given: str) -> Advice:
+    words = " ".join(masked_words(argument.words))
+    match reading:
+        case Reading.OTHER_VALUE:
+            return Advice(Warn.READ_AS, given=given, words=words)
+        case Reading.OFF:
+            return Advice(Warn.VARIABLE_IS_OFF, given=given, variable=argument.variable)
+        case Reading.TRANSLATED:
+            return Advice(Warn.FLAGS_TRANSLATED, given=given, words=words)
+        case Reading.SUPERSEDED:
+            return Advice(Warn.FLAGS_SUPERSEDED, given=given)

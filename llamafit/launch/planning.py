@@ -124,7 +124,9 @@ def _log_model(model: Model) -> None:
 def build_launch(
     job: Job, paths: FilePaths, plan: Plan, no_room: Sequence[str] = ()
 ) -> PlannedLaunch:
-    """`no_room` has the cards to hide, if other servers with the same environment need that."""
+    """`no_room` has the cards to hide, and defaults to this plan's.
+
+    A router's models share one environment, so each is given the cards that any of them hides."""
     found = [*warnings(plan), *line_warnings(job)]
     no_room = no_room or cards_to_hide(plan)
     hidden = HiddenCards()

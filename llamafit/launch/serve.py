@@ -51,5 +51,7 @@ def require_free_port(job: Job) -> None:
         # llama-server would silently wrap a higher port number around.
         port = values.whole_number(0, HIGHEST_PORT)(text)
     except ValueError as error:
+        if job.is_link:
+            return
         raise InputError(f"--port takes {error}, not '{masked(text)}'.") from None
     require_free(values.words(value_by_flag.get("--host", _DEFAULT_HOST)), port)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
 from llamafit.errors import InputError
@@ -19,6 +20,7 @@ from llamafit.llamacpp.settings import (
 )
 
 _FLAG = re.compile(r"--?[A-Za-z]")
+FORCE_PASSES_IT_ON = " --force passes it on as it is."
 # With one of these the server prints something and exits, so there is nothing to plan.
 PRINT_AND_EXIT_FLAGS = (
     "--version",
@@ -42,12 +44,29 @@ _SWITCHES = """
     --models-autoload --reasoning-preserve --skip-chat-parsing
 """
 
+# -fa used to be a switch, and is still typed as one. --fit is one in ik_llama.cpp.
+_SOMETIMES_SWITCHES = ("-fa", "--flash-attn", "--fit")
+
 _CACHE_TYPES = (
     Settings.cache_type_k,
     Settings.cache_type_v,
     Settings.cache_type_k_draft,
     Settings.cache_type_v_draft,
 )
+
+
+class Reading(Enum):
+    """How an argument came to differ from what the user wrote."""
+
+    OTHER_VALUE = auto()  # as with -ngl 100,100
+    OFF = auto()  # a switch's variable has a word that does not turn it on
+    TRANSLATED = auto()  # an old flag became --load-mode
+    SUPERSEDED = auto()  # an old flag was dropped, since --load-mode is given too
+
+
+class Surprise(NamedTuple):
+    reading: Reading
+    given: str  # what the user wrote, with secrets masked
 
 
 class Argument(NamedTuple):
@@ -58,7 +77,7 @@ class Argument(NamedTuple):
     variable: str | None = None
     rewritten: bool = False  # True if the server would misread the original spelling
     problem: str | None = None  # why its value could not be read
-    given_as: str | None = None  # what the user wrote, if `words` may not be what they expect
+    surprise: Surprise | None = None  # if `words`, which may be none, deserve a warning
 
     @property
     def setting(self) -> AnySetting | None:
@@ -101,7 +120,7 @@ def split_line(
         name, equals, attached = word.partition("=")
         name = name.replace("_", "-") if name.startswith("--") else name
         arity = own_arities.get(name, build.arities.get(name, usual_arity(name)))
-        if rest and not equals and (arity is None or name in ("-fa", "--flash-attn")):
+        if rest and not equals and (arity is None or name in _SOMETIMES_SWITCHES):
             arity = 1 if _is_value_of(name, rest[-1], has_model=bool(line.loose)) else 0
         group = [name, attached] if equals else [name]
         while rest and len(group) <= (arity or 0):
@@ -116,7 +135,7 @@ def split_line(
 
 def _is_value_of(name: str, word: str, has_model: bool) -> bool:
     """Whether `word` is the value of a flag that may or may not take one."""
-    if name in ("-fa", "--flash-attn"):  # it used to be a switch, and is still typed as one
+    if name in _SOMETIMES_SWITCHES:
         return word in ("0", "1", "-1") or (word.isalpha() and not os.path.exists(word))
     is_model = word.endswith(".gguf") and not has_model
     return not (_FLAG.match(word) or word == "--" or is_model)
@@ -191,12 +210,15 @@ def _translate_dropped_flags(typed: list[Argument], build: Capabilities) -> list
     if not dropped:
         return typed
     flags = [argument.words[0] for argument in dropped]
+    given = " ".join(flags)
     if any(argument.setting is Settings.load_mode for argument in typed):
-        replacement = Argument(())
+        replacement = Argument((), surprise=Surprise(Reading.SUPERSEDED, given))
     else:
-        replacement = _from_words(("--load-mode", load_mode.load_mode_for(flags)), build)
+        words = "--load-mode", load_mode.load_mode_for(flags)
+        surprise = Surprise(Reading.TRANSLATED, given)
+        replacement = _from_words(words, build)._replace(surprise=surprise)
     kept = [argument for argument in typed if argument not in dropped]
-    kept.insert(typed.index(dropped[0]), replacement._replace(given_as=" ".join(flags)))
+    kept.insert(typed.index(dropped[0]), replacement)
     return kept
 
 
@@ -213,7 +235,8 @@ def _merge_repeated_devices(arguments: list[Argument]) -> list[Argument]:
                 argument = argument._replace(problem=problem)
             else:
                 words = name, ",".join(argument.value)
-                argument = argument._replace(words=words, rewritten=True, given_as=f"{name} {text}")
+                surprise = Surprise(Reading.OTHER_VALUE, f"{name} {masked(text)}")
+                argument = argument._replace(words=words, rewritten=True, surprise=surprise)
         merged.append(argument)
     return merged
 
@@ -222,7 +245,8 @@ def _check_value(argument: Argument, is_accepted: Callable[[Argument], bool]) ->
     if not argument.problem:
         return argument
     if not is_accepted(argument):
-        raise InputError(f"{argument.problem} --force passes it on as it is.")
+        way_out = "" if argument.origin == "config" else FORCE_PASSES_IT_ON
+        raise InputError(argument.problem + way_out)
     if argument.setting in _CACHE_TYPES:  # its size has a safe upper bound, so it can be planned
         return argument._replace(value=argument.words[1], problem=None)
     return argument
@@ -281,11 +305,16 @@ def _from_words(words: tuple[str, ...], build: Capabilities, label: str = "") ->
         value = read(given[0])
     except ValueError as error:
         return Argument(words, flag, problem=f"{label} takes {error}, not '{masked(given[0])}'.")
+    if number := values.number_before_ignored_end(read, given[0]):
+        spelled = (name, *_spelling(flag, (number,), value, build))
+        text = masked(given[0])
+        written = f"{name} {text}" if label == name else f"{text} ({label})"
+        surprise = Surprise(Reading.OTHER_VALUE, written)
+        return Argument(spelled, flag, value, rewritten=True, surprise=surprise)
     spelled = (name, *_spelling(flag, given, value, build))
     if flag.target is Settings.flash_attn and build.flash_is_switch:
         spelled = (name,) if value else ()
-    given_as = f"{label} {masked(given[0])}" if values.ignores_end(read, given[0]) else None
-    return Argument(spelled, flag, value, rewritten=spelled != words, given_as=given_as)
+    return Argument(spelled, flag, value, rewritten=spelled != words)
 
 
 def _spelling(
@@ -344,8 +373,9 @@ def _from_variable(
     if text in values.TRUE_WORDS + values.FALSE_WORDS:
         return _from_switch(flag, text in values.TRUE_WORDS, build)
     if not _has_both_forms(flag, build):  # the server takes every other word for off
-        is_meant = text.lower() == "no" or text.lower() in values.FALSE_WORDS
-        return None if is_meant else Argument((), given_as=f"{variable}={masked(text)}")
+        if text.lower() in ("no", *values.FALSE_WORDS):
+            return None
+        return Argument((), surprise=Surprise(Reading.OFF, f"{variable}={masked(text)}"))
     try:  # the server would refuse this word, so the switch moves to the line
         argument = _from_switch(flag, values.truth(text), build)
     except ValueError as error:
@@ -379,4 +409,5 @@ def _from_config_line(name: str, text: str, label: str, build: Capabilities) -> 
     if is_true or _has_both_forms(flag, build) or not build.reads_config_file:
         return _from_switch(flag, is_true != (name in flag.off_flags), build)
     # The server turns on a switch that has no negative form, whatever its value.
-    return _from_words((name,), build)._replace(given_as=f"The value of {label}")
+    surprise = Surprise(Reading.OTHER_VALUE, f"The value of {label}")
+    return _from_words((name,), build)._replace(surprise=surprise)

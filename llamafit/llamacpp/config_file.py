@@ -1,5 +1,6 @@
 """llama.cpp's config.ini: where it is, its global settings, and which line a server stumbles on."""
 
+import contextlib
 import os
 import sys
 import tempfile
@@ -49,7 +50,7 @@ def require_sound_config(
     files = [path for path in config_files(environment) if os.path.isfile(path)]
     if not files or starts(environment):
         return
-    with tempfile.TemporaryDirectory() as folder:
+    with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as folder:  # a full disk
         (trial := Path(folder, _NAME)).parent.mkdir()
 
         def starts_with(line: IniLine | None) -> bool:
@@ -63,7 +64,7 @@ def require_sound_config(
             path, fault = files[0], _find_fault(files[0], _is_ascii)
         else:
             return
-    raise InputError(f"llama-server cannot start with {path}: {fault}")
+        raise InputError(f"llama-server cannot start with {path}: {fault}")
 
 
 def _find_fault(path: Path, is_sound: Callable[[IniLine], bool]) -> str:

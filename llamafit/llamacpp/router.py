@@ -16,7 +16,7 @@ from llamafit.llamacpp import process, values
 from llamafit.llamacpp.build import ANSWER_LIMIT_S, Server
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.presets import ALL_MODELS, UNNAMED, Section, shorten_tag
-from llamafit.llamacpp.settings import BY_FLAG, FLAG_BY_INI_KEY, AnySetting
+from llamafit.llamacpp.settings import BY_FLAG, FLAG_BY_INI_KEY, MODEL_SOURCES, AnySetting
 
 DEFAULT_MODELS_MAX = 4
 LOAD_ON_STARTUP = "load-on-startup"
@@ -39,6 +39,7 @@ class ListedModel(NamedTuple):
     settings: dict[AnySetting, Words]  # those that llamafit knows; no words for a switch left off
     other_settings: Section  # the rest of its own section, as it was written
     in_cache: bool  # if so, the router lists it regardless of the preset
+    is_nested: bool = False  # it lies too deep for the router, and no section names it
 
 
 def listed_models(
@@ -50,12 +51,12 @@ def listed_models(
 ) -> list[ListedModel]:
     """The models of the cache, the folder and the preset, each with its merged settings.
 
-    `nested` has more models of the folder. They take no name from one that the router lists."""
+    `nested` has more models of the folder, under names that no other model has."""
     cached = list(cached)
     sources: dict[str, Section] = {name: {"hf-repo": name} for name in cached}
     if folder:
         sources |= _in_folder(folder, build)
-    sources = {**nested, **sources}
+    sources |= nested
     for_all = preset.get(ALL_MODELS, {})
     sections = {
         shorten_tag(name) if build.router_shortens_tags else name: section
@@ -69,8 +70,14 @@ def listed_models(
             layers += [for_all, sections[name]]
         settings = dict(item for layer in layers for item in _known_settings(layer, build))
         others = other_settings(sections.get(name, {}))
-        models.append(ListedModel(name, settings, others, name in cached))
+        is_nested = name in nested and name not in sections
+        models.append(ListedModel(name, settings, others, name in cached, is_nested))
     return models
+
+
+def names_model(section: Section) -> bool:
+    flags = (BY_FLAG[_NAME_BY_KEY[key]] for key in section if key in _NAME_BY_KEY)
+    return any(flag.target in MODEL_SOURCES for flag in flags)
 
 
 def _known_settings(section: Section, build: Capabilities) -> Iterator[tuple[AnySetting, Words]]:

@@ -14,7 +14,7 @@ _INSIDE_A_WORD = re.compile(r"(?<!\S)([-–—]{1,2}[A-Za-z][\w-]*)([\s=:]+)(?=\
 
 def takes_secret(flag: str) -> bool:
     """Whether this flag, or the flag that it may be a typo of, takes a secret."""
-    name = flag.lower()
+    name = flag.lower().replace("_", "-")
     if name in _SECRET_FLAGS or _SECRET_ENDING.search(name):
         return True
     may_be_typo = name.lstrip("-").startswith(("ap", "hf", "connect")) and len(name) > 6

@@ -54,14 +54,17 @@ def _float(text: str) -> float:
     return float(match[0]) if match and "0x" not in text.lower() else math.nan
 
 
-def ignores_end(read: Callable[[str], object], text: str) -> bool:
-    """Whether `read` drops something after a number that may have been meant, as in 100,100."""
-    match = _LEADING_INTEGER.match(text)
-    if not match or re.fullmatch(r"(\.0*)?\s*", text[match.end() :]):
-        return False
-    with contextlib.suppress(ValueError):
-        return read(match[0]) == read(text)
-    return False
+def number_before_ignored_end(read: Callable[[str], object], text: str) -> str | None:
+    """The number that `read` takes, if it drops something after it that may have been meant.
+
+    That is so for 100,100 and 32.000, but not for 99.0."""
+    for match in filter(None, (_LEADING_INTEGER.match(text), _LEADING_FLOAT.match(text))):
+        if re.fullmatch(r"(\.0{0,2})?\s*", text[match.end() :]):
+            return None
+        with contextlib.suppress(ValueError):
+            if read(match[0]) == read(text):
+                return match[0].strip()
+    return None
 
 
 def whole_number(minimum: int, maximum: int = INT32_MAX) -> Callable[[str], int]:

@@ -54,6 +54,16 @@ class JointPlan:
     one_more: CountLimit | None = None
     kept_ram_bytes: int = 0  # RAM for other programs, which no set of models may use
     sets: Sequence[Sequence[str]] = ()  # if not every `count` models can be loaded together
+    only_alone: Sequence[str] = ()  # the models whose plan takes no account of the others
+
+    def room_for(self, name: str) -> dict[str, int]:
+        """The bytes of each pool that the other models leave to this one."""
+        sizes_by_model = {other: self.pools.pool_sizes(plan) for other, plan in self.plans.items()}
+        room = {}
+        for pool, capacity in self.pools.capacity.items():
+            sizes = {other: pool_sizes[pool] for other, pool_sizes in sizes_by_model.items()}
+            room[pool] = max(shares.room_bytes(name, sizes, self.count, capacity), sizes[name])
+        return room
 
     def peak_bytes(self, pool: str) -> int:
         """The maximum use of this pool by the models that are loaded together."""

@@ -26,7 +26,6 @@ from llamafit.llamacpp.settings import BY_FLAG, ROUTER_SETTINGS, AnySetting, Set
 from llamafit.model.companions import kind_by_header
 from llamafit.model.header import Header
 from llamafit.model.sources import ModelFiles, open_files
-from llamafit.multi import shares
 from llamafit.multi.joint_plan import Confirm, JointPlan, LeftOut, ModelsAtOnce, plan_together
 from llamafit.multi.pools import SharedPools
 from llamafit.options import Options
@@ -132,14 +131,7 @@ def _apply_tuned_flags_if_room(model: OpenModel, name: str, joint: JointPlan) ->
     tuned = apply_tuned_flags(model.job, model.files, plan)
     if tuned is plan:
         return plan
-    sizes_by_model = {
-        other: pools.pool_sizes(other_plan) for other, other_plan in joint.plans.items()
-    }
-    limits = {}
-    for pool, capacity in pools.capacity.items():
-        sizes = {other: pool_sizes[pool] for other, pool_sizes in sizes_by_model.items()}
-        limits[pool] = max(shares.room_bytes(name, sizes, joint.count, capacity), sizes[name])
-    return tuned if pools.fits_within(tuned, limits) else plan
+    return tuned if pools.fits_within(tuned, joint.room_for(name)) else plan
 
 
 def models_at_once(job: Job, model_count: int, at_start: int = 0) -> ModelsAtOnce:

@@ -100,6 +100,7 @@ class SharedPools:
             devices=tuple(map(reduce_device, machine.devices)),
             others=tuple(map(reduce_device, machine.others)),
             ram_bytes=ram_bytes,
+            detected_ram_bytes=None,  # no share may count on the RAM beyond --ram
             commit_bytes=max(limits[COMMIT], 0) if COMMIT in limits else None,
         )
         return replace(inputs, machine=machine)

@@ -7,7 +7,7 @@ of it cannot be loaded.
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NoReturn
 
@@ -41,7 +41,7 @@ from llamafit.multi.models import (
 )
 from llamafit.multi.presets import empty_cache, model_section, preset_text, save_preset, section_of
 from llamafit.multi.router_models import check_settings, list_models
-from llamafit.multi.router_plans import count_warnings, plan_models
+from llamafit.multi.router_plans import count_warnings, is_slower, plan_models
 from llamafit.planner.plan import AT_START
 from llamafit.text import plural
 
@@ -56,11 +56,11 @@ class PlannedRouter:
     preset_path: str
     variables: Mapping[str, str] = field(repr=False)  # to be added to the router's environment
     warnings: list[Advice]
-    forced: list[str]  # the models that are served with no plan
+    without_plan: list[str]  # the models that are served all the same
 
     @property
     def may_start(self) -> bool:
-        return bool(self.several.launches or self.forced)
+        return bool(self.several.launches or self.without_plan)
 
     @property
     def public_variables(self) -> dict[str, str]:
@@ -121,7 +121,23 @@ def _models_to_download(planned: PlannedRouter) -> list[str]:
 def plan_router(
     job: Job, models: RouterModels, on_progress: Progress = no_progress
 ) -> PlannedRouter:
+    """Models in nested folders are served only if the router's own models do not lose by it."""
     machine = job.machine()
+    planned = _plan_router(job, models, machine, on_progress)
+    own = [model for model in models.listed if not model.is_nested]
+    if len(own) in (0, len(models.listed)):
+        return planned
+    without = _plan_router(job, replace(models, listed=own), machine, on_progress)
+    if not is_slower(planned.several.joint, than=without.several.joint):
+        return planned
+    nested = [model.name for model in models.listed if model.is_nested]
+    without.warnings.append(Advice(Warn.NESTED_MODELS_LEFT_OUT, names=nested))
+    return without
+
+
+def _plan_router(
+    job: Job, models: RouterModels, machine: Machine, on_progress: Progress
+) -> PlannedRouter:
     openers = {m.name: partial(_open, job, m, machine) for m in models.listed}
     opened, unopened = open_models(openers, on_progress)
     at_start = [m.name for m in models.listed if m.name in opened and _loads_at_start(m, models)]
@@ -163,8 +179,8 @@ def _build_router(
 ) -> PlannedRouter:
     """Saves the plans as a preset, and builds the router's command and environment."""
     commands = {name: planned.command for name, planned in several.launches.items()}
-    forced = _commands_without_plan(job, models, several.left_out)
-    commands |= forced
+    unplanned = _commands_without_plan(job, models, several.left_out)
+    commands |= unplanned
     line = _router_line(job, list(commands.values()))
     kept = [model for model in models.listed if model.name in commands]
     sections = {model.name: model_section(job, model, commands[model.name], line) for model in kept}
@@ -183,13 +199,13 @@ def _build_router(
     if any(model.in_cache and model.name not in commands for model in models.listed):
         variables["LLAMA_CACHE"] = empty_cache()
     warnings = [*several.warnings(), *count_warnings(job, several), *warnings]
-    if forced and job.options.force:
-        warnings.append(Advice(Warn.FORCED_MODELS, names=list(forced)))
+    if unplanned and job.options.force:
+        warnings.append(Advice(Warn.FORCED_MODELS, names=list(unplanned)))
     else:
-        for name in forced:
+        for name in unplanned:
             why = several.left_out[name].why_no_plan
             warnings.append(Advice(Warn.MODEL_WITHOUT_PLAN, name=name, why=why))
-    return PlannedRouter(several, models_max, command, path, variables, warnings, list(forced))
+    return PlannedRouter(several, models_max, command, path, variables, warnings, list(unplanned))
 
 
 def _commands_without_plan(

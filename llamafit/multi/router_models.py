@@ -22,8 +22,10 @@ def list_models(job: Job) -> tuple[list[ListedModel], Section]:
     """The models, and the settings of [*] that llamafit only passes on."""
     folder, preset_path = _path(job, Settings.models_dir), _path(job, Settings.models_preset)
     preset = read_preset(preset_path) if preset_path else {}
-    nested = _nested_models(folder) if folder and os.path.isdir(folder) else {}
-    listed = router.listed_models(cached_names(job), folder, preset, job.build, nested)
+    cached = cached_names(job)
+    taken = {*cached, *(name for name, section in preset.items() if router.names_model(section))}
+    nested = _nested_models(folder, taken) if folder and _can_list(folder) else {}
+    listed = router.listed_models(cached, folder, preset, job.build, nested)
     listed = [_resolve_cached_files(job, model) for model in listed if not _is_later_shard(model)]
     for_all = router.other_settings(preset.get(ALL_MODELS, {}))
     try:
@@ -33,21 +35,28 @@ def list_models(job: Job) -> tuple[list[ListedModel], Section]:
     return listed, for_all
 
 
-def _nested_models(folder: str) -> dict[str, Section]:
+def _can_list(folder: str) -> bool:
+    return os.path.isdir(folder) and os.access(folder, os.R_OK)
+
+
+def _nested_models(folder: str, taken: set[str]) -> dict[str, Section]:
     """The models that lie too deep for the router, as LM Studio's PUBLISHER/REPOSITORY/FILE do."""
-    found = [
-        model
-        for model in library.find_models([folder])
-        if len(Path(os.path.relpath(model.path, folder)).parts) > 2 and model.source == "folder"
-    ]
+
+    def is_nested(model: library.StoredModel) -> bool:
+        parts = Path(os.path.relpath(model.path, folder)).parts
+        is_hidden = any(part.startswith(".") for part in parts)
+        return model.source == "folder" and len(parts) > 2 and not is_hidden
+
+    taken = taken | {name.replace(".gguf", "") for name in os.listdir(folder)}
+    found = list(filter(is_nested, library.find_models([folder])))
     sections = {}
     for model in library.read_library(found, no_progress).models:
-        name = model.name
-        if any(os.path.lexists(os.path.join(folder, taken)) for taken in (name, f"{name}.gguf")):
-            name = name_stem(Path(os.path.relpath(model.path, folder)).as_posix())
-        sections[name] = {"model": model.path}
-        if model.projector:
-            sections[name]["mmproj"] = model.projector
+        long_name = name_stem(Path(os.path.relpath(model.path, folder)).as_posix())
+        name = long_name if model.name in taken else model.name
+        if name not in taken:
+            sections[name] = {"model": model.path}
+            if model.projector:
+                sections[name]["mmproj"] = model.projector
     return sections
 
 

@@ -27,6 +27,7 @@ from llamafit.multi.models import (
     plan_several,
 )
 from llamafit.multi.pools import RAM_POOLS, SharedPools
+from llamafit.multi.shares import PoolSizes
 from llamafit.multi.sharing import count_with_embedders
 from llamafit.planner.plan import AT_START, Plan
 from llamafit.planner.tight_lines import slows_line
@@ -64,14 +65,12 @@ def plan_models(
     if tight and joint.count > counts.minimum:  # they need the machine to themselves
         fewest = ModelsAtOnce(counts.minimum, counts.minimum)
         joint = plan_several(models, pools, fewest, on_progress).joint
-    if joint.count == 1:
-        tight |= _plans_as_written(models, joint)
-    return build_launches(models, _add_tight_plans(joint, tight))
+    return build_launches(models, _add_tight_plans(_keep_lines_as_written(models, joint), tight))
 
 
-def _plan_alone(model: OpenModel, pools: SharedPools) -> Plan | None:
-    """The plan with which `serve` would start this model by itself, if it would."""
-    inputs = pools.within(model.inputs, pools.capacity)
+def _plan_as_serve(model: OpenModel, pools: SharedPools, room: PoolSizes) -> Plan | None:
+    """The plan with which `serve` would start this model in that much memory, if it would."""
+    inputs = pools.within(model.inputs, room)
     try:
         plan = untuned_plan(model.job.without_force(), model.files, inputs)
     except InputError:
@@ -84,17 +83,27 @@ def _tight_plans(
 ) -> dict[str, Plan]:
     """For the models that are left out as too large, and that would load all the same."""
     too_large = (name for name, why in joint.left_out.items() if why.nearest)
-    return {name: plan for name in too_large if (plan := _plan_alone(models[name], pools))}
+    plans = {name: _plan_as_serve(models[name], pools, pools.capacity) for name in too_large}
+    return {name: plan for name, plan in plans.items() if plan}
 
 
-def _plans_as_written(models: Mapping[str, OpenModel], joint: JointPlan) -> dict[str, Plan]:
-    slowed = (name for name, plan in joint.plans.items() if slows_line(plan))
-    return {name: plan for name in slowed if (plan := _plan_alone(models[name], joint.pools))}
+def _keep_lines_as_written(models: Mapping[str, OpenModel], joint: JointPlan) -> JointPlan:
+    """Gives a card's margin to a model whose own settings would otherwise be slowed down."""
+    cards_without_margin: set[str] = set()
+    for name, shared in list(joint.plans.items()):
+        cards = {device.name for device in shared.placement.devices}
+        if not slows_line(shared) or cards & cards_without_margin:
+            continue
+        if plan := _plan_as_serve(models[name], joint.pools, joint.room_for(name)):
+            joint = replace(joint, plans={**joint.plans, name: plan})
+            if plan.is_tight and joint.count > 1:
+                cards_without_margin |= cards
+    return joint
 
 
 def _add_tight_plans(joint: JointPlan, plans: Mapping[str, Plan]) -> JointPlan:
     left_out = {name: why for name, why in joint.left_out.items() if name not in plans}
-    return replace(joint, plans={**joint.plans, **plans}, left_out=left_out)
+    return replace(joint, plans={**joint.plans, **plans}, left_out=left_out, only_alone=list(plans))
 
 
 def _with_margin(pools: SharedPools, margin_bytes: int) -> SharedPools:
@@ -126,9 +135,8 @@ def count_warnings(job: Job, several: SeveralPlans) -> Iterator[Advice]:
     if joint.sets:
         yield from _overfull_sets(several)
         return
-    tight = [name for name, plan in joint.plans.items() if plan.is_tight]
-    if tight and min(joint.count, len(joint.plans)) > 1:
-        yield Advice(Warn.FITS_ONLY_ALONE, names=tight)
+    if joint.only_alone and min(joint.count, len(joint.plans)) > 1:
+        yield Advice(Warn.FITS_ONLY_ALONE, names=joint.only_alone)
     only_embeds = {name: not plan.config.generates for name, plan in joint.plans.items()}
     is_too_few = joint.count < count_with_embedders(only_embeds.values())
     if is_too_few and not last_argument(job, Settings.models_max):
@@ -157,3 +165,13 @@ def _overfull_sets(several: SeveralPlans) -> Iterator[Advice]:
                 pool=place_name(pool),
                 size_bytes=short_bytes,
             )
+
+
+def is_slower(joint: JointPlan, than: JointPlan) -> bool:
+    """Whether the models of `than` lose by it: fewer stay loaded, or one has more in RAM."""
+    if joint.count < min(than.count, len(than.plans)):
+        return True
+    return any(
+        name not in joint.plans or (plan.fully_offloaded and not joint.plans[name].fully_offloaded)
+        for name, plan in than.plans.items()
+    )

@@ -158,7 +158,9 @@ def complete(evaluation: Evaluation, placement: Placement) -> Plan:
     caches[HOST, "checkpoints"] = snapshot.checkpoints_bytes(limits)
     caches[HOST, "prompt_cache"] = snapshot.prompt_cache_bytes(limits)
     plan = replace(bare, usage=bare.usage + caches, limits=limits)
-    if room < caches.total() <= spare:
+    # The system's file cache can hold experts in the RAM that --ram leaves out.
+    file_cache_bytes = max((inputs.machine.detected_ram_bytes or 0) - inputs.machine.ram_bytes, 0)
+    if room < caches.total() <= min(spare + file_cache_bytes, room + pageable):
         paged = caches.total() - room
         return replace(
             plan,

@@ -1,13 +1,7 @@
 """Plans a line that has little room, so that it runs no worse than with no launcher.
 
 Someone who places the layers by hand has often tried the line, and llamafit's margin is no reason
-to slow it down or refuse it. The first of these that applies is taken:
-
-1. The usual plan, if it fits and does not slow such a line down to save memory.
-2. The line as written, if it fits, or would but for the margins.
-3. The usual plan, with a warning that says at what the line as written would fail.
-4. Any plan that fits without the margins.
-5. The line as written, with a warning, if it would at least load.
+to slow it down or refuse it. The *usual* plan keeps the margin, and saves memory where it must.
 """
 
 from collections.abc import Callable
@@ -31,27 +25,19 @@ def plan_line(inputs: PlanInputs, solve: Solve, keeps_margin: bool, is_link: boo
     usual = solve(inputs)
     if inputs.settings.gpu_only:
         return usual
-    if usual.fits:
-        return _as_written_if_it_fits(inputs, usual, solve) if slows_line(usual) else usual
-    if keeps_margin:
+    if usual.fits and slows_line(usual):
+        return _instead_of_slowing(inputs, usual, solve, keeps_margin)
+    if usual.fits or keeps_margin:
         return usual
-    # An automatic context stays short, or it would fill the margin.
-    bare = replace(_without_margins(inputs), longest_context=choices.minimum_context(inputs))
-    written = solve(_as_written(bare)) if _places_layers(inputs) else None
-    if written and _may_fit(written):
-        return _tight(written)
-    if best_plan(bare) and (changed := solve(bare)).fits:
-        return _tight(changed)
-    nearest = written or solve(bare)
-    is_started = _would_load(nearest) if written or is_link else _may_fit(nearest)
-    return _tight(nearest) if is_started else usual
+    return _instead_of_refusing(inputs, solve, is_link) or usual
 
 
-def _as_written_if_it_fits(inputs: PlanInputs, usual: Plan, solve: Solve) -> Plan:
+def _instead_of_slowing(inputs: PlanInputs, usual: Plan, solve: Solve, keeps_margin: bool) -> Plan:
+    """The line as written if it may fit. Otherwise the usual plan, which says why not."""
     # The usual plan's inputs have what its probe found, which spares probes that cannot help.
     if best_plan(_as_written(usual.inputs)) and (plan := solve(_as_written(inputs))).fits:
         return _unrestricted(plan)
-    if inputs.machine.margin_given:
+    if keeps_margin:
         return usual
     if not _would_load(nearest_plan(_as_written(_without_margins(usual.inputs)))):
         return usual
@@ -62,6 +48,21 @@ def _as_written_if_it_fits(inputs: PlanInputs, usual: Plan, solve: Solve) -> Pla
         return usual
     warning = Advice(Warn.WOULD_FAIL_LATER, plan=plan, context=_context_that_fits(plan))
     return replace(usual, warnings=(*usual.warnings, warning))
+
+
+def _instead_of_refusing(inputs: PlanInputs, solve: Solve, is_link: bool) -> Plan | None:
+    """With no margins: the line as written, any plan that fits, or else the nearest one."""
+    # An automatic context stays short, or it would fill the margin.
+    bare = replace(_without_margins(inputs), longest_context=choices.minimum_context(inputs))
+    written = solve(_as_written(bare)) if _places_layers(inputs) else None
+    if written and _may_fit(written):
+        return _tight(written)
+    if best_plan(bare) and (changed := solve(bare)).fits:
+        return _tight(changed)
+    nearest = written or solve(bare)
+    if written or is_link:  # the user has chosen this, or cannot choose --force
+        return _tight(nearest) if _would_load(nearest) else None
+    return _tight(nearest) if _may_fit(nearest) else None
 
 
 def _places_layers(inputs: PlanInputs) -> bool:
@@ -125,6 +126,8 @@ def _may_fit(plan: Plan) -> bool:
 def _would_load(plan: Plan) -> bool:
     machine = plan.inputs.machine
     for pool in plan.shortfalls:
+        if _has_no_work(pool, plan) and not _has_limit(pool, machine):
+            continue
         room_bytes = pool.available_bytes
         if not pool.device and machine.commit_bytes is None:
             room_bytes += machine.ram_headroom_bytes
@@ -133,6 +136,12 @@ def _would_load(plan: Plan) -> bool:
         if _has_limit(pool, machine) or pool.bytes_of(*AT_START) > room_bytes:
             return False
     return True
+
+
+def _has_no_work(pool: Pool, plan: Plan) -> bool:
+    """As for the first card with -ts 0,1. The server goes on even if that card is full."""
+    holds_data = pool.bytes_of("weights", "projector", "draft")
+    return pool.device is not None and plan.fully_offloaded and not holds_data
 
 
 def _has_limit(pool: Pool, machine: Machine) -> bool:

@@ -26,7 +26,9 @@ def warnings(plan: Plan) -> list[Advice]:
 def _memory(plan: Plan) -> Iterator[Advice]:
     for pool in plan.device_pools:
         device = pool.device
-        if device and not pool.items and device.free_bytes < device.total_bytes // 4:
+        if not device or pool.items or device.limited:
+            continue
+        if device.free_bytes < device.total_bytes // 4:
             yield Advice(Warn.GPU_LEFT_OUT, name=device.name, free_bytes=device.free_bytes)
     machine = plan.inputs.machine
     for pool in plan.pools if plan.fits and not machine.pretend else ():

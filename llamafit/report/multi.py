@@ -115,7 +115,7 @@ def cost_of_one_more(several: SeveralPlans) -> str | None:
 def router_object(planned: PlannedRouter, secrets: bool) -> JsonObject:
     found = several_object(planned.several, planned.warnings)
     for model in found["models"]:
-        model["starts"] |= model["name"] in planned.forced
+        model["starts"] |= model["name"] in planned.without_plan
     return found | {
         "starts": planned.may_start,
         "argv": planned.command.argv(secrets),

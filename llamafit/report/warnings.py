@@ -61,6 +61,11 @@ def _forced(plan: Plan) -> str:
     return f"Going on by --force, though it does not fit. {shortfall(plan)}"
 
 
+def _no_plan(why: str) -> str:
+    end = "" if why.endswith((".", "?")) else "."
+    return f"The line is passed on with no plan: {why}{end}"
+
+
 def _late_shortfall(plan: Plan) -> str:
     """At what a plan that loads would run out of memory."""
     pool = max(plan.shortfalls, key=lambda pool: pool.short_bytes)
@@ -69,6 +74,8 @@ def _late_shortfall(plan: Plan) -> str:
         return f"it takes {format_size(pool.short_bytes)} of the RAM left for other programs"
     if not pool.device and pool.short_bytes <= plan.mapped_bytes:
         return f"{short}, so that weights are read from disk again and again"
+    if pool.device and not pool.bytes_of("weights"):
+        return f"{short}; it has no layers, so --device could leave it out"
     if pool.short_bytes > pool.bytes_of("scratch", "checkpoints", "prompt_cache"):
         return f"{short} at the first request"
     if pool.bytes_of("projector"):
@@ -79,7 +86,7 @@ def _late_shortfall(plan: Plan) -> str:
 def _may_fail_later(plan: Plan) -> str:
     return (
         f"This should load, but {_late_shortfall(plan)}. "
-        "`llamafit check` with the same flags tries it."
+        "`llamafit check` with this model and its flags tries it."
     )
 
 
@@ -193,7 +200,8 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
         "add {flag}; or add --no-mmproj to hide this."
     ),
     Warn.FORCED: _forced,
-    Warn.NO_PLAN: "Starting with no plan: {why}.",
+    Warn.NO_PLAN: _no_plan,
+    Warn.LIMITS_NEED_A_PLAN: "With no plan, the server is not held to {names}.",
     Warn.FLAGS_LEFT_OUT: "Left out, since {program} has no such flag: {flags}.",
     Warn.UNSET_VARIABLES: "Run {program} without {names} in its environment.",
     Warn.SET_VARIABLE: "Run the server with {name} set to {value}.",
@@ -235,7 +243,7 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
     ),
     Warn.NO_MARGIN: (
         "This fits only with no margin, so another program that takes memory could end the "
-        "server. `llamafit check` with the same flags tries it."
+        "server. `llamafit check` with this model and its flags tries it."
     ),
     Warn.MAY_FAIL_LATER: _may_fail_later,
     Warn.WOULD_FAIL_LATER: _would_fail_later,
@@ -310,6 +318,10 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
     Warn.MODEL_WITHOUT_PLAN: "{name} is served with no plan, and no memory is kept for it: {why}.",
     Warn.FITS_ONLY_ALONE: (
         "{names} may run out of memory beside another model. --models-max 1 rules that out."
+    ),
+    Warn.NESTED_MODELS_LEFT_OUT: (
+        "The router does not look as deep as {names}, and adding that would slow its other "
+        "models down. To serve one all the same, name it in a preset."
     ),
     Warn.MODELS_EVICT_EACH_OTHER: (
         "With --models-max {count}, requests for {names} will unload a chat model. The router "

@@ -1,10 +1,14 @@
 """What llamafit does not understand, it starts as it was given."""
 
 import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from gguf import GGMLQuantizationType
 
+from llamafit.llamacpp.secrets import masked_words
 from tests import support
 from tests.lab.hollow.writer import Tensor, write_file
 
@@ -31,7 +35,7 @@ def test_ik_llama_cpp_serves_with_a_warning(ik, tmp_path):
     with support.serving(line, tmp_path) as served:
         assert served.answers()
         log = " ".join(served.log.read_text(errors="replace").split())
-    assert "Starting with no plan" in log and "ik_llama.cpp" in log
+    assert "passed on with no plan" in log and "ik_llama.cpp" in log
 
 
 def test_its_own_flags_reach_it_unchanged(cli, ik):
@@ -79,3 +83,38 @@ def test_an_empty_router_starts_as_the_real_one_does(debian, tmp_path, monkeypat
     for start in ([debian], ours, [*ours, "--models-dir", tmp_path / "models"]):
         with support.serving(start, tmp_path) as served:
             assert served.started() and served.call("/models")["data"] == []
+
+
+def test_a_forks_switch_does_not_take_the_next_word(cli, ik):
+    result = cli("serve", "--server", ik, "--fit", TINY, "--fit", "--dry-run")
+    assert shlex.split(result.out) == [str(ik), "--fit", "-m", TINY, "--fit"]
+
+
+def test_the_limits_that_need_a_plan_are_named(cli, ik):
+    result = cli("flags", TINY, "--server", ik, "--ram", "1G", "--gpu-only", "--json")
+    assert "With no plan, the server is not held to --ram, --gpu-only." in result.json["warnings"]
+
+
+def test_a_secret_with_underscores_in_its_flag_is_masked():
+    assert "hunter2" not in str(masked_words(["--mcp_servers_json", '{"a":"hunter2"}']))
+
+
+@pytest.fixture
+def through_link(debian, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    (link := tmp_path / "llama-server").symlink_to(Path(sys.executable).with_name("llamafit"))
+    return [link, "--server", debian]
+
+
+def test_the_link_refuses_a_mistake_in_llamafits_own_options(through_link):
+    for options in (["--vram", "2G,2G"], ["--users", "2", "-np", "4"]):
+        line = [*through_link, "-m", TINY, "--dry-run", *options]
+        result = subprocess.run(line, capture_output=True, text=True)
+        assert result.returncode == 2 and options[0] in result.stderr
+
+
+def test_the_link_starts_a_router_whose_files_are_not_there_yet(debian, through_link, tmp_path):
+    (preset := tmp_path / "models.ini").write_text(f"[a]\nmodel = {tmp_path}/later.gguf\n")
+    for start in ([debian], through_link):
+        with support.serving([*start, "--models-preset", preset], tmp_path) as served:
+            assert served.started() and served.call("/models")["data"][0]["id"] == "a"

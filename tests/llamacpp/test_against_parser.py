@@ -133,3 +133,28 @@ def test_a_broken_config_file_is_named_with_its_line(cli, debian, tmp_path, text
     config.write_text(text, "utf-8")
     assert not parses(debian)
     assert cli("flags", TINY, "--server", debian).is_error(2, str(config), cause)
+
+
+@pytest.mark.parametrize(
+    ("flag", "given", "read"),
+    [("-ts", "1:1", "1"), ("-ts", "1.5 1", "1.5"), ("-c", "32.000", "32")],
+)
+def test_a_warning_says_what_is_left_of_a_number(cli, debian, flag, given, read):
+    assert parses(debian, flag, given)
+    result = cli("flags", TINY, flag, given, "--server", debian, "--json")
+    assert f"{flag} {given} is read as {flag} {read}." in result.json["warnings"]
+
+
+def test_that_warning_has_no_secret(cli, debian):
+    result = cli("explain", TINY, "-ts", "1 --api-key hunter2", "--server", debian, "--json")
+    assert result.status == 0 and "hunter2" not in result.out + result.err
+
+
+def test_a_rule_for_an_unused_card_fails_only_if_it_matches(debian, tmp_path):
+    cards = support.on_cards(*["RTX 3060:12288:8.6"] * 2)
+    for block, starts in (("70", True), ("0", False)):
+        line = ["-m", TINY, "-c", "512", "-dev", "CUDA0", "-ot", rf"blk\.{block}\.ffn=CUDA1"]
+        with support.serving([*cards, debian, *line], tmp_path) as served:
+            assert served.started() == starts
+        ours = support.run("flags", *line, "--server", debian, before=cards)
+        assert ours.returncode == (0 if starts else 2)

@@ -373,7 +373,7 @@ def test_what_cannot_be_tuned(made_up):
     assert made_up.run("tune", "tiny-dense", "--minutes soon").is_error(2, "--minutes")
     assert made_up.run("tune", "tiny-dense", "--forget").is_error(2, "whole profile")
     assert made_up.run("tune", "nomic-embed-text-v1.5").is_error(2, "only embed")
-    assert made_up.run("tune", "deepseek-v3", "--ram 8G --force").status == 3
+    assert made_up.run("tune", "llama-3.3-70b", "--ram 8G --force").status == 3
     assert not made_up.started
 
 

@@ -181,3 +181,40 @@ def test_a_full_disk_stops_no_launch(cli, debian, preset, tmp_path, monkeypatch)
     full.append(tmp_path / "temporary")
     unplanned = cli(*words).json
     assert unplanned["argv"][1:] == list(map(str, line)) and "no room" in unplanned["warnings"][0]
+
+
+def test_a_tight_line_on_its_own_card_is_left_as_written(debian, preset, tmp_path):
+    text = "".join(
+        f"[m{n}]\nmodel = {zoo('llama-3.1-8b')}\ndevice = CUDA{n}\nngl = 99\nc = {context}\n"
+        for n, context in enumerate((56000, 4096))
+    )
+    with serve_on(["RTX 3060:12288:8.6:late=256"] * 2, preset(text), debian, tmp_path) as served:
+        assert served.started()
+        for name in ("m0", "m1"):
+            served.call("/completion", {"model": name, "prompt": [50] * 2000, "n_predict": 1})
+        assert loaded(served) == {"m0", "m1"}
+        arguments = served.call("/models")["data"][0]["status"]["args"]
+    assert {"q8_0", "256", "--override-tensor"}.isdisjoint(arguments) and failures(tmp_path) == 0
+
+
+def test_a_section_takes_nothing_from_a_nested_model_of_its_name(cli, preset, tmp_path):
+    link(tmp_path / "models/owner/repo/a.gguf", zoo("tiny-swa"))
+    link(tmp_path / "models/owner/repo/mmproj-a.gguf", zoo("tiny-swa-mmproj"))
+    line = *preset(a="llama-3.2-1b"), "--models-dir", tmp_path / "models", "--gpu", "24G"
+    sections = read_preset(cli("flags", *line, "--json").json["preset"])
+    assert "mmproj" not in sections["a"] and "mmproj" in sections["owner/repo/a"]
+
+
+def test_nested_models_do_not_slow_those_that_the_router_lists(cli, preset, tmp_path):
+    def served():
+        plan = cli("flags", "--models-dir", tmp_path / "models", "--gpu", "12G", "--json").json
+        return [model["name"] for model in plan["models"]], plan["models_max"], plan["warnings"]
+
+    link(tmp_path / "models/a.gguf", zoo("llama-3.2-1b"))
+    link(tmp_path / "models/b.gguf", zoo("qwen3-0.6b"))
+    link(tmp_path / "models/.trash/x/gone.gguf", zoo("tiny-dense"))
+    link(tmp_path / "models/owner/repo/small.gguf", zoo("tiny-dense"))
+    assert served()[:2] == (["a", "b", "small"], 3)
+    link(tmp_path / "models/old/2025/large.gguf", zoo("qwen3.5-27b"))
+    names, count, warnings = served()
+    assert (names, count) == (["a", "b"], 2) and "large" in warnings[-1]

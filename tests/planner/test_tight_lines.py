@@ -113,3 +113,22 @@ def test_a_huge_count_of_checkpoints_is_a_warning(cli, debian, tmp_path):
     result = cli("flags", *line, "--server", debian, "--json")
     assert result.value("--ctx-checkpoints") == "100000" and result.json["fits"]
     assert "--ctx-checkpoints 100000 could take" in " ".join(result.json["warnings"])
+
+
+def test_fit_target_does_not_slow_a_line_with_its_own_layers(short_by):
+    result = short_by(-300, *LINES[0], "-fitt", "1024")  # the server ignores it beside -ngl
+    assert result.status == 0 and SAVERS.isdisjoint(result.json["argv"])
+
+
+def test_a_full_card_that_gets_no_layers_is_no_reason_to_refuse(debian, tmp_path):
+    cards = support.on_cards("RTX 3060:12288:8.6:used=11900", "RTX 3060:12288:8.6")
+    line = "-m", zoo("tiny-dense"), "-ngl", "99", "-c", "512", "-ts", "0,1"
+    for start in ([debian], [*support.LLAMAFIT, "serve", "--server", debian]):
+        with support.serving([*cards, *start, *line], tmp_path) as served:
+            assert served.answers(), served.log.read_text(errors="replace")[-900:]
+
+
+def test_a_small_ram_limit_does_not_refuse_mapped_experts(cli):
+    line = zoo("gpt-oss-120b"), "--system-ram", "64G", "--ram", "8G", "-dev", "none", "--json"
+    plan = cli("flags", *line).json
+    assert plan["fits"] and plan["pools"][-1]["planned"] <= 8 << 30

@@ -25,6 +25,6 @@ def test_a_screen(cli, monkeypatch, tmp_path, name):
     (tmp_path / "models/page.gguf").write_text("<html>")
     for variable, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}.items():
         monkeypatch.setenv(variable, value)
-    shown = cli(*LINES[name].split(), "--gpu", "3090", "--ram", "32G").out
+    shown = cli(*LINES[name].split(), "--gpu", "3090", "--system-ram", "36G", "--ram", "32G").out
     shown = re.sub(r"\S+\.ini", "PRESET.ini", re.sub(r"\x1b\[[\d;]*m", "", shown))
     assert shown == support.expected_screen(name, shown)
