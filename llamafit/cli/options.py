@@ -24,7 +24,7 @@ from llamafit.launch.job import (
     search_server,
     unread_job,
 )
-from llamafit.llamacpp.arguments import SplitLine, split_line
+from llamafit.llamacpp.arguments import FORCE_PASSES_IT_ON, SplitLine, split_line
 from llamafit.llamacpp.build import is_named_as_server
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.secrets import without_typed_keys
@@ -157,7 +157,8 @@ class JobCommand:
         except InputError as error:
             if not (is_link and found.server):
                 raise
-            job, paths = unread_job(line, options, found, environment, str(error)), []
+            why = str(error).removesuffix(FORCE_PASSES_IT_ON)
+            job, paths = unread_job(line, options, found, environment, why), []
         return replace(job, is_link=is_link), paths
 
     def _understand(

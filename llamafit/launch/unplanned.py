@@ -5,7 +5,6 @@ from typing import NamedTuple
 from llamafit.advice import Advice, Warn
 from llamafit.launch.job import Job
 from llamafit.launch.line_warnings import line_warnings
-from llamafit.llamacpp.arguments import FORCE_PASSES_IT_ON
 from llamafit.llamacpp.command import Command, build_command
 from llamafit.llamacpp.secrets import without_typed_keys
 from llamafit.options import OPTIONS
@@ -25,7 +24,7 @@ def unplanned_launch(job: Job, why: str | None) -> UnplannedLaunch:
     command = build_command(job.found.program, job.build, job.arguments)
     if why is None:
         return UnplannedLaunch(command, [])
-    why = without_typed_keys(why, command.argv(secrets=True)).removesuffix(FORCE_PASSES_IT_ON)
+    why = without_typed_keys(why, command.argv(secrets=True))
     warnings = [Advice(Warn.NO_PLAN, why=why)]
     given = (option.name for option in OPTIONS if getattr(job.options, option.field))
     if limits := [name for name in given if name in _LIMITS]:

@@ -25,7 +25,7 @@ def test_a_full_card_is_hidden(debian, tmp_path, monkeypatch, flags, variables):
     ledger = tmp_path / "ledger.json"
     with support.serving([*support.on_cards(FULL, FREE, ledger=ledger), *ours], tmp_path) as served:
         assert served.answers()
-        assert "CUDA0 model buffer" in served.log.read_text(errors="replace")
+        support.wait_for(lambda: "CUDA0 model buffer" in served.log.read_text(errors="replace"))
     assert peak_on_full_card(ledger) == 0
 
 
@@ -52,7 +52,7 @@ def test_the_arguments_of_flags_need_no_variable(debian, tmp_path):
     assert "no room on CUDA0" in " ".join(printed.stderr.split())
     with support.serving([*cards, debian, *printed.stdout.splitlines()], tmp_path) as served:
         assert served.answers()
-        assert "CUDA1 model buffer" in served.log.read_text(errors="replace")
+        support.wait_for(lambda: "CUDA1 model buffer" in served.log.read_text(errors="replace"))
 
 
 def test_a_router_counts_what_its_children_take_of_unused_cards(debian, tmp_path, monkeypatch):

@@ -156,5 +156,6 @@ def test_a_decision_model_gets_no_prompt_cache(cli, debian, tmp_path):
     (path,) = model.set({"decision.type": "openjev"}).write(tmp_path / "judge.gguf")
     with support.serving([debian, "-m", path, "-lv", "4"], tmp_path) as served:
         assert served.started(), served.log.read_text(errors="replace")[-500:]
-        assert "decision model: prompt cache disabled" in served.log.read_text(errors="replace")
+        line = "decision model: prompt cache disabled"  # the log may lag behind /health
+        support.wait_for(lambda: line in served.log.read_text(errors="replace"))
     assert cli("flags", path, "--server", debian, "--json").value("--cache-ram") == "0"
