@@ -22,9 +22,11 @@ import psutil
 import pytest
 
 from llamafit.hardware.machine import Device, Machine
-from llamafit.llamacpp.arguments import read_arguments, split_line, to_settings
+from llamafit.llamacpp.argument_sources import read_arguments
+from llamafit.llamacpp.arguments import to_settings
 from llamafit.llamacpp.build import read_server
 from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.command_line import split_line
 from llamafit.llamacpp.presets import read_preset
 from llamafit.model.files import read_local, shard_names
 from llamafit.model.shape import read_model

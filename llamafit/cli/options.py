@@ -24,9 +24,10 @@ from llamafit.launch.job import (
     search_server,
     unread_job,
 )
-from llamafit.llamacpp.arguments import FORCE_PASSES_IT_ON, SplitLine, split_line
+from llamafit.llamacpp.argument_sources import FORCE_PASSES_IT_ON
 from llamafit.llamacpp.build import is_named_as_server
 from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.command_line import SplitLine, split_line
 from llamafit.llamacpp.secrets import without_typed_keys
 from llamafit.measure import profile
 from llamafit.options import OPTIONS, Option, Options, from_variables, make_options

@@ -14,16 +14,8 @@ from llamafit.hardware.machine_file import MachineFile, read_machine_file
 from llamafit.hardware.measurements import LoadedProfile
 from llamafit.launch.record import launches
 from llamafit.launch.typos import require_known_flags
-from llamafit.llamacpp.arguments import (
-    PRINT_AND_EXIT_FLAGS,
-    Argument,
-    SplitLine,
-    is_preset,
-    read_arguments,
-    split_line,
-    to_settings,
-    unread_arguments,
-)
+from llamafit.llamacpp.argument_sources import read_arguments, unread_arguments
+from llamafit.llamacpp.arguments import Argument, to_settings
 from llamafit.llamacpp.build import (
     HOW_TO_GET,
     Server,
@@ -33,6 +25,7 @@ from llamafit.llamacpp.build import (
     read_server,
 )
 from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.command_line import PRINT_AND_EXIT_FLAGS, SplitLine, is_preset, split_line
 from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 from llamafit.units import format_size

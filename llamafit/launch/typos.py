@@ -5,8 +5,8 @@ from functools import cache
 
 from llamafit.errors import InputError
 from llamafit.llamacpp import process
-from llamafit.llamacpp.arguments import SplitLine
 from llamafit.llamacpp.build import ANSWER_LIMIT_S, Server
+from llamafit.llamacpp.command_line import SplitLine
 from llamafit.llamacpp.secrets import masked
 from llamafit.llamacpp.settings import BY_FLAG
 from llamafit.options import OPTIONS

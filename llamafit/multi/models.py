@@ -14,13 +14,9 @@ from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, build_launch, plan_inputs
 from llamafit.launch.probing import probed_plan
 from llamafit.launch.tuned_flags import apply_tuned_flags
-from llamafit.llamacpp.arguments import (
-    Argument,
-    SplitLine,
-    parse_flags,
-    read_arguments,
-    to_settings,
-)
+from llamafit.llamacpp.argument_sources import read_arguments
+from llamafit.llamacpp.arguments import Argument, parse_flags, to_settings
+from llamafit.llamacpp.command_line import SplitLine
 from llamafit.llamacpp.router import DEFAULT_MODELS_MAX, Words
 from llamafit.llamacpp.settings import BY_FLAG, ROUTER_SETTINGS, AnySetting, Settings
 from llamafit.model.companions import kind_by_header

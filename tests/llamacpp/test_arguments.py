@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 
 from llamafit.cli.options import ARITIES, BY_NAME
 from llamafit.errors import InputError
-from llamafit.llamacpp.arguments import read_arguments, split_line, to_settings, usual_arity
+from llamafit.llamacpp.argument_sources import read_arguments
+from llamafit.llamacpp.arguments import to_settings
 from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.command_line import split_line, usual_arity
 from llamafit.llamacpp.help_text import parse_help
 from llamafit.llamacpp.settings import BY_FLAG, MODEL_SOURCES, SETTINGS, Settings
 from tests import support
