@@ -26,7 +26,7 @@ from llamafit.llamacpp.presets import Section
 from llamafit.llamacpp.router import ListedModel
 from llamafit.llamacpp.settings import Settings
 from llamafit.multi import shares
-from llamafit.multi.joint_plan import LeftOut
+from llamafit.multi.joint_plan import LeftOut, ModelsAtOnce
 from llamafit.multi.models import (
     OpenModel,
     Progress,
@@ -121,39 +121,38 @@ def _models_to_download(planned: PlannedRouter) -> list[str]:
 def plan_router(
     job: Job, models: RouterModels, on_progress: Progress = no_progress
 ) -> PlannedRouter:
-    """Models in nested folders are served only if the router's own models do not lose by it."""
     machine = job.machine()
-    planned = _plan_router(job, models, machine, on_progress)
-    own = [model for model in models.listed if not model.is_nested]
-    if len(own) in (0, len(models.listed)):
-        return planned
-    without = _plan_router(job, replace(models, listed=own), machine, on_progress)
-    if not is_slower(planned.several.joint, than=without.several.joint):
-        return planned
-    nested = [model.name for model in models.listed if model.is_nested]
-    without.warnings.append(Advice(Warn.NESTED_MODELS_LEFT_OUT, names=nested))
-    return without
-
-
-def _plan_router(
-    job: Job, models: RouterModels, machine: Machine, on_progress: Progress
-) -> PlannedRouter:
     openers = {m.name: partial(_open, job, m, machine) for m in models.listed}
     opened, unopened = open_models(openers, on_progress)
-    at_start = [m.name for m in models.listed if m.name in opened and _loads_at_start(m, models)]
-    counts = models_at_once(job, len(opened), len(at_start))
+
+    def plan(listed: Sequence[ListedModel]) -> SeveralPlans:
+        usable = [model for model in listed if model.name in opened]
+        counts = _counts(job, len(usable), sum(_loads_at_start(m, models) for m in usable))
+        to_plan = {model.name: opened[model.name] for model in usable}
+        several = plan_models(job, machine, to_plan, counts, on_progress)
+        several.left_out.update({m.name: unopened[m.name] for m in listed if m.name in unopened})
+        return several
+
+    several = plan(models.listed)
+    own = [model for model in models.listed if not model.is_nested]
+    nested = [model.name for model in models.listed if model.is_nested]
+    if own and nested:  # those in nested folders are served only if the others do not lose by it
+        only_own = plan(own)
+        if is_slower(several.joint, than=only_own.joint):
+            planned = _build_router(job, replace(models, listed=own), only_own)
+            planned.warnings.append(Advice(Warn.NESTED_MODELS_LEFT_OUT, names=nested))
+            return planned
+    return _build_router(job, models, several)
+
+
+def _counts(job: Job, model_count: int, at_start: int) -> ModelsAtOnce:
     given = last_argument(job, Settings.models_max)
-    if given and 0 < given.value < len(at_start):
+    if given and 0 < given.value < at_start:
         raise InputError(
-            f"{len(at_start)} models have load-on-startup, and --models-max is {given.value}. "
+            f"{at_start} models have load-on-startup, and --models-max is {given.value}. "
             "Raise it, or leave it out."
         )
-    several = plan_models(job, machine, opened, counts, on_progress)
-    several.left_out.update(unopened)
-    # Always set a limit. Without one the router refuses load-on-startup, and a model that is added
-    # later could overfill the memory.
-    models_max = given.value if given and given.value else several.joint.count
-    return _build_router(job, models, several, models_max)
+    return models_at_once(job, model_count, at_start)
 
 
 def _loads_at_start(model: ListedModel, models: RouterModels) -> bool:
@@ -174,10 +173,12 @@ def _check_section(job: Job, model: ListedModel, command: Command) -> None:
     check_settings(job, section_of(own, job.build) | model.other_settings)
 
 
-def _build_router(
-    job: Job, models: RouterModels, several: SeveralPlans, models_max: int
-) -> PlannedRouter:
+def _build_router(job: Job, models: RouterModels, several: SeveralPlans) -> PlannedRouter:
     """Saves the plans as a preset, and builds the router's command and environment."""
+    # Always set a limit. Without one the router refuses load-on-startup, and a model that is added
+    # later could overfill the memory.
+    given = last_argument(job, Settings.models_max)
+    models_max = given.value if given and given.value else several.joint.count
     commands = {name: planned.command for name, planned in several.launches.items()}
     unplanned = _commands_without_plan(job, models, several.left_out)
     commands |= unplanned

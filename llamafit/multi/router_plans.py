@@ -168,7 +168,7 @@ def _overfull_sets(several: SeveralPlans) -> Iterator[Advice]:
 
 
 def is_slower(joint: JointPlan, than: JointPlan) -> bool:
-    """Whether the models of `than` lose by it: fewer stay loaded, or one has more in RAM."""
+    """Whether the models of `than` lose by it: fewer stay loaded, or one leaves the GPU."""
     if joint.count < min(than.count, len(than.plans)):
         return True
     return any(

@@ -102,7 +102,7 @@ def test_a_secret_with_underscores_in_its_flag_is_masked():
 @pytest.fixture
 def through_link(debian, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-    (link := tmp_path / "llama-server").symlink_to(Path(sys.executable).with_name("llamafit"))
+    link = support.link(tmp_path / "llama-server", Path(sys.executable).with_name("llamafit"))
     return [link, "--server", debian]
 
 
