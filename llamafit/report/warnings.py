@@ -320,8 +320,8 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
         "{names} may run out of memory beside another model. --models-max 1 rules that out."
     ),
     Warn.NESTED_MODELS_LEFT_OUT: (
-        "The router does not look as deep as {names}, and adding that would slow its other "
-        "models down. To serve one all the same, name it in a preset."
+        "Not served: {names}. The router looks only one folder deep, and models from deeper "
+        "folders would slow the others down here. To serve one all the same, name it in a preset."
     ),
     Warn.MODELS_EVICT_EACH_OTHER: (
         "With --models-max {count}, requests for {names} will unload a chat model. The router "
