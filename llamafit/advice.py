@@ -91,6 +91,7 @@ class Warn(Enum):
     GUESSED_CARVE_OUT = auto()
     SERVER_IN_THE_WAY = auto()
     SERVERS_IN_THE_WAY = auto()
+    BUSY_CARDS = auto()
     COMMIT_LIMIT = auto()
     METAL_LIMIT = auto()
 

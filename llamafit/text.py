@@ -35,6 +35,11 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def and_list(words: Iterable[str]) -> str:
+    *others, last = list(words) or [""]
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 def nearest(typed: str, known: Iterable[str]) -> str | None:
     """None if nothing is near. Among equals the first of `known` wins."""
     from difflib import SequenceMatcher  # only a mistake pays for the import

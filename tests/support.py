@@ -244,6 +244,8 @@ def expected_screen(name, shown):
 class Lister:
     """Stands in for a server that prints this for --list-devices."""
 
+    server_path = "llama-server"
+
     def __init__(self, text):
         self.text = text
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
+from llamafit.hardware import chips, windows
 from llamafit.hardware.card_order import cards_of_devices, cuda_cards, visible_cards_first
 from llamafit.hardware.cpu import read_cpu
 from llamafit.hardware.devices import SystemReadings, describe, guess_listing
@@ -23,6 +24,7 @@ from llamafit.hardware.rates import add_speeds
 from llamafit.hardware.reservations import LaunchRecord, RunningServers
 from llamafit.hardware.selection import given_kinds
 from llamafit.llamacpp.backends import APPLE_BACKEND, DEFAULT_BACKEND, HOST, device_name
+from llamafit.llamacpp.install import gpu_build
 from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 from llamafit.units import MIB
@@ -103,7 +105,7 @@ def _real_machine(
     if not lister:
         machine = replace(machine, warnings=(Advice(Warn.NO_SERVER),))
     elif not devices:
-        machine = replace(machine, warnings=_unused_gpu_warnings(visible))
+        machine = replace(machine, warnings=_unused_gpu_warnings(lister, visible, readings))
     machine = apply_profile(machine, profile, cpu, cards)
     return _subtract_reservations(machine, other_servers, options.alone)
 
@@ -160,7 +162,25 @@ def _guess_devices(cards: Sequence[NvmlCard], ram: Ram) -> list[Device]:
     return guess_listing(cards)
 
 
-def _unused_gpu_warnings(cards: Sequence[NvmlCard]) -> tuple[Advice, ...]:
+def _unused_gpu_warnings(
+    lister: DeviceLister, cards: Sequence[NvmlCard], readings: SystemReadings
+) -> tuple[Advice, ...]:
+    """For a server that lists no GPU. A small Intel iGPU would gain nothing, so it is left out."""
     names = [card.name for card in cards]
-    names += ["Apple GPU"] if _is_apple_silicon() else []
-    return (Advice(Warn.CPU_ONLY_BUILD, gpu=names[0]),) if names else ()
+    if _is_apple_silicon():
+        names.append("Apple silicon")
+    if not any(name.endswith("VISIBLE_DEVICES") for name in readings.environment):
+        names += [
+            "AMD" if gpu.vendor == chips.AMD else "Intel"
+            for gpu in readings.drm_gpus
+            if gpu.vendor == chips.AMD or not gpu.integrated
+        ]
+        names += [
+            name
+            for name in windows.gpu_names()
+            if chips.vendor_of(name) and not chips.is_slower_than_cpu(name)
+        ]
+    if not names:
+        return ()
+    build = gpu_build(lister.server_path, is_nvidia=bool(cards))
+    return (Advice(Warn.CPU_ONLY_BUILD, gpu=names[0], build=build),)

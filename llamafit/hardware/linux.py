@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +10,16 @@ from typing import Literal, NamedTuple
 
 from llamafit.hardware import chips
 from llamafit.hardware_options import Link
+from llamafit.units import KIB, MIB
 
 _INTEL_IGPU_ADDRESS = "0000:00:02."
 _VENDORS = {"0x10de": "nvidia", "0x1002": "amd", "0x8086": "intel"}
 _GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}  # by GT/s
 # An Arc card has its own PCIe bridge, and both report this link regardless of the slot.
 _ARC_PLACEHOLDER_LINK = Link(1, 1)
+_DRM_CLIENT = re.compile(r"^drm-client-id:\s*(\d+)", re.M)
+# amdgpu calls the card's memory vram, xe vram0, and i915 local0.
+_DRM_VRAM = re.compile(r"^drm-(?:memory|resident)-(?:vram0?|local0):\s*(\d+) ?(\w*)", re.M)
 
 
 def read_attribute(path: Path) -> str:
@@ -60,6 +65,7 @@ class DrmGpu:
     vram_bytes: int = 0
     vram_used_bytes: int = 0
     gtt_bytes: int = 0
+    address: str = ""  # on the PCI bus
 
 
 def read_gpus(root: Path = Path("/")) -> list[DrmGpu]:
@@ -80,11 +86,12 @@ def _read_gpu(folder: Path) -> DrmGpu | None:
     vendor, pci_id = (
         read_attribute(folder / name).removeprefix("0x") for name in ("vendor", "device")
     )
+    address = folder.resolve().name
     if vendor == chips.INTEL:
         integrated = chips.by_pci_id(vendor, pci_id)
         if integrated is None:  # ids come first, since a VM may put a card at this address
-            integrated = folder.resolve().name.startswith(_INTEL_IGPU_ADDRESS)
-        return DrmGpu(vendor, pci_id, integrated)
+            integrated = address.startswith(_INTEL_IGPU_ADDRESS)
+        return DrmGpu(vendor, pci_id, integrated, address=address)
     if vendor == chips.AMD:
         return DrmGpu(
             vendor,
@@ -93,6 +100,7 @@ def _read_gpu(folder: Path) -> DrmGpu | None:
             vram_bytes=_read_number(folder / "mem_info_vram_total"),
             vram_used_bytes=_read_number(folder / "mem_info_vram_used"),
             gtt_bytes=_read_number(folder / "mem_info_gtt_total"),
+            address=address,
         )
     return None
 
@@ -127,6 +135,30 @@ def _size_mismatch(gpu: DrmGpu, total_bytes: int) -> int:
     if gpu.integrated:  # ROCm lists either the carve-out or the GTT; Vulkan lists their sum
         sizes += [gpu.gtt_bytes, gpu.vram_bytes + gpu.gtt_bytes]
     return min(abs(size - total_bytes) for size in sizes)
+
+
+def vram_bytes_by_pid(address: str, root: Path = Path("/")) -> dict[int, int]:
+    """What each process holds of the GPU at this PCI address. Only root sees other users'."""
+    clients: dict[str, tuple[int, int]] = {}  # several descriptors may stand for one client
+    for process in root.glob("proc/[0-9]*"):
+        for text in _gpu_descriptors(process):
+            client, vram = _DRM_CLIENT.search(text), _DRM_VRAM.search(text)
+            if client and vram and re.search(rf"^drm-pdev:\s*{re.escape(address)}$", text, re.M):
+                size_bytes = int(vram[1]) * {"KiB": KIB, "MiB": MIB}.get(vram[2], 1)
+                clients.setdefault(client[1], (int(process.name), size_bytes))
+    sizes: Counter[int] = Counter()
+    for pid, size_bytes in clients.values():
+        sizes[pid] += size_bytes
+    return dict(sizes)
+
+
+def _gpu_descriptors(process: Path) -> Iterator[str]:
+    """The fdinfo of each GPU that the process has open."""
+    with contextlib.suppress(OSError):  # it has ended, or is another user's
+        for link in (process / "fd").iterdir():
+            with contextlib.suppress(OSError):
+                if link.readlink().is_relative_to("/dev/dri"):
+                    yield read_attribute(process / "fdinfo" / link.name)
 
 
 class PcieSlot(NamedTuple):

@@ -28,6 +28,9 @@ _VULKAN_GPU = re.compile(r"ggml_vulkan: (\d+) = (.*)\| uma: ([01])(.*)")
 class DeviceLister(Protocol):
     """The part of a llama-server build that this package needs."""
 
+    @property
+    def server_path(self) -> str: ...
+
     def list_devices(self, variables: Mapping[str, str]) -> str:
         """The output of --list-devices, with `variables` added to the environment."""
 

@@ -1,8 +1,9 @@
-"""Windows memory figures that psutil does not provide. Each function returns None on failure."""
+"""What Windows reports of memory and GPUs beyond psutil. A call that fails gives no figure."""
 
 import contextlib
 import ctypes
 import os
+import re
 import shutil
 import sys
 from collections.abc import Collection, Sequence
@@ -15,6 +16,9 @@ _API_ERRORS = (KeyError, AttributeError, OSError)
 _MEMORY_KEY = r"SYSTEM\CurrentControlSet\Control\Session Manager\Memory Management"
 _QUERY_LIMITED_INFORMATION = 0x1000
 _SHARED_USAGE = r"\GPU Process Memory(*)\Shared Usage"
+_DEDICATED_USAGE = r"\GPU Process Memory(*)\Dedicated Usage"
+_DISPLAY_KEY = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
+_MOST_ADAPTERS = 8
 _PDH_FMT_LARGE = 0x400
 
 
@@ -117,6 +121,32 @@ def shared_gpu_bytes(pids: Collection[int]) -> int | None:
         sizes = [size for name, size in _counter_values(_SHARED_USAGE) if name.startswith(prefixes)]
         return sum(sizes) if sizes else None
     return None
+
+
+def dedicated_gpu_bytes() -> dict[int, int]:
+    """The "dedicated GPU memory" of each process, on the GPU of which most is in use."""
+    by_gpu: dict[str, dict[int, int]] = {}
+    with contextlib.suppress(*_API_ERRORS):
+        for name, size in _counter_values(_DEDICATED_USAGE):
+            if match := re.fullmatch(r"pid_(\d+)_(.+)", name):
+                by_gpu.setdefault(match[2], {})[int(match[1])] = size
+    return max(by_gpu.values(), key=lambda sizes: sum(sizes.values()), default={})
+
+
+def gpu_names() -> list[str]:
+    """The display adapters that have a driver, as Device Manager lists them."""
+    names: list[str] = []
+    if sys.platform == "win32":
+        import winreg
+
+        for index in range(_MOST_ADAPTERS):
+            path = rf"{_DISPLAY_KEY}\{index:04}"
+            with (
+                contextlib.suppress(OSError),
+                winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, path) as key,
+            ):
+                names.append(str(winreg.QueryValueEx(key, "DriverDesc")[0]))
+    return names
 
 
 def _counter_values(path: str) -> list[tuple[str, int]]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from llamafit.advice import Advice, Warn
 from llamafit.hardware.machine import Device, Machine
 from llamafit.hardware.selection import given_evidence, set_kind
+from llamafit.launch.busy_cards import busy_card_hint
 from llamafit.launch.job import Job
 from llamafit.launch.probing import relist_devices
 from llamafit.llamacpp.settings import Settings
@@ -23,7 +24,7 @@ def add_hints(job: Job, plan: Plan) -> Plan:
     found = list(_assumed_carve_outs(plan)) if plan.fits else []
     if not (plan.fits and plan.fully_offloaded):
         found += [*_guessed_gpu_kinds(job, plan), *_other_servers(plan), *_metal_limit(plan)]
-    found += _commit_limit(plan)
+    found += [*busy_card_hint(plan), *_commit_limit(plan)]
     return replace(plan, hints=tuple(found))
 
 

@@ -12,12 +12,12 @@ from llamafit.hardware.detect import apply_options_to_described, detect
 from llamafit.hardware.machine import Machine
 from llamafit.hardware.machine_file import MachineFile, read_machine_file
 from llamafit.hardware.measurements import LoadedProfile
+from llamafit.launch.links import resolve_links
 from llamafit.launch.record import launches
 from llamafit.launch.typos import require_known_flags
 from llamafit.llamacpp.argument_sources import read_arguments, unread_arguments
 from llamafit.llamacpp.arguments import Argument, to_settings
 from llamafit.llamacpp.build import (
-    HOW_TO_GET,
     Server,
     UnknownForkError,
     find_server,
@@ -26,6 +26,7 @@ from llamafit.llamacpp.build import (
 )
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.command_line import PRINT_AND_EXIT_FLAGS, SplitLine, is_preset, split_line
+from llamafit.llamacpp.install import how_to_get
 from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 from llamafit.units import format_size
@@ -112,8 +113,12 @@ class Job:
 
     def server(self) -> Server:
         if not self.found.server:
-            raise self.found.error or ServerError(f"no llama-server on PATH. {HOW_TO_GET}")
+            raise self.found.error or ServerError(f"no llama-server on PATH. {how_to_get()}")
         return self.found.server
+
+    @property
+    def server_path(self) -> str:
+        return self.server().path
 
     def list_devices(self, variables: Mapping[str, str]) -> str:
         return self.server().list_devices(self.settings.rpc, variables)
@@ -208,7 +213,8 @@ def job_for_line(
         from llamafit.launch.names import resolve_model_name  # slow to import
 
         arguments = resolve_model_name(arguments, settings.model, found.build, environment)
-        settings = to_settings(arguments, options.gpu_only, found.build)
+    arguments = list(resolve_links(arguments, found.build, environment))  # Ollama has such names
+    settings = to_settings(arguments, options.gpu_only, found.build)
     return Job(options, arguments, settings, found, environment, profile, needs_server)
 
 

@@ -16,6 +16,7 @@ from llamafit.llamacpp import process
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.config_file import require_sound_config
 from llamafit.llamacpp.help_text import build_number, parse_help
+from llamafit.llamacpp.install import how_to_get
 
 SERVER_NAME = "llama-server"
 # Set when llamafit queries a server, to detect a wrapper script that starts llamafit again.
@@ -23,11 +24,6 @@ _QUERY_VARIABLE = "_LLAMAFIT_ASKS"
 
 ANSWER_LIMIT_S = 30.0  # Metal compiles its kernels on the first run
 _PROGRAMS = (SERVER_NAME, "llama")
-HOW_TO_GET = (
-    "Install llama.cpp (`brew install llama.cpp`, `winget install llama.cpp`, "
-    "`conda install -c conda-forge llama.cpp`, or github.com/ggml-org/llama.cpp/releases), "
-    "or name the binary with --server."
-)
 
 _WINDOWS_ENDINGS = (".exe", ".bat", ".cmd")
 
@@ -89,7 +85,7 @@ def find_server(given: str | None, environment: Mapping[str, str]) -> str | None
         return _find_in(on_path)
     if not found:
         problem = "is not an executable llama-server" if os.path.exists(path) else "does not exist"
-        raise ServerError(f"--server: {given} {problem}. {HOW_TO_GET}")
+        raise ServerError(f"--server: {given} {problem}. {how_to_get()}")
     return found
 
 
@@ -141,7 +137,7 @@ def _help(path: str, environment: Mapping[str, str]) -> str:
         raise UnknownForkError(path)
     if output.status != 0:
         _raise_failure(path, environment, ["--help"], output)
-    raise ServerError(f"{path} does not answer --help as llama-server does. {HOW_TO_GET}")
+    raise ServerError(f"{path} does not answer --help as llama-server does. {how_to_get()}")
 
 
 def _parses(path: str, environment: Mapping[str, str], words: Sequence[str] = ()) -> bool:

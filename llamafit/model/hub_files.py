@@ -54,9 +54,13 @@ def read_hub_model(text: str, file: str | None = None, projector: bool = False) 
 
 def tag_of(path: str) -> str:
     """The tag that selects this file in `-hf REPO:TAG`."""
-    stem = name_stem(path)
-    match = _TAG.search(stem)
-    return match[1].upper() if match else stem.rpartition("/")[2]
+    return quant_in(path) or name_stem(path).rpartition("/")[2]
+
+
+def quant_in(path: str) -> str:
+    """The quant that the name of a file or a folder ends in, or "" if there is none."""
+    match = _TAG.search(name_stem(path))
+    return match[1].upper() if match else ""
 
 
 def has_tag(path: str, tag: str) -> bool:
@@ -125,11 +129,14 @@ def hub_settings(settings: Settings, environment: Mapping[str, str]) -> HubSetti
     )
 
 
+def given_endpoints(environment: Mapping[str, str]) -> dict[str, str]:
+    names = ("MODEL_ENDPOINT", "HF_ENDPOINT")
+    return {name: url for name in names if (url := environment.get(name))}
+
+
 def endpoint(environment: Mapping[str, str]) -> str:
     """The hub's URL. Raises an InputError that names the variable if it is malformed."""
-    given = {
-        name: url for name in ("MODEL_ENDPOINT", "HF_ENDPOINT") if (url := environment.get(name))
-    }
+    given = given_endpoints(environment)
     for name, url in given.items():
         if not re.fullmatch(r"https?://([^\s\[\]/]+|\[[\da-fA-F:]+\](:\d+)?)(/\S*)?", url):
             raise InputError(f"{name} takes a URL such as https://hub.example.")

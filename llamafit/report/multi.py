@@ -22,7 +22,7 @@ from llamafit.report.page import BAD, HEADING, QUIET, Cell, Page, styled, titles
 from llamafit.report.table import gib
 from llamafit.report.warnings import shortfall, warning_texts
 from llamafit.shell import ShellCommand
-from llamafit.text import plural
+from llamafit.text import and_list, plural
 from llamafit.units import GIB, format_size
 
 NOTHING_TO_SERVE = "Every model is left out, so there is nothing to serve."
@@ -100,8 +100,8 @@ def why_left_out(why: LeftOut) -> str:
 def cost_of_one_more(several: SeveralPlans) -> str | None:
     if not (one_more := several.joint.one_more):
         return None
-    pool, (*others, last), ram_bytes = one_more
-    start = f"With {several.joint.count + 1} at once, {', '.join(others)} and {last}"
+    pool, names, ram_bytes = one_more
+    start = f"With {several.joint.count + 1} at once, {and_list(names)}"
     if ram_bytes:
         return (
             f"{start} would take {format_size(ram_bytes)} of RAM before any cache, which leaves "

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -42,6 +43,13 @@ def bar(share: float, width: int, style: str) -> Text:
     return Text.assemble((filled, style), ("░" * (width - len(filled)), QUIET))
 
 
+def _wrapped(text: str, width: int) -> list[str]:
+    """A command in backquotes stays on one line, so that it can be copied."""
+    joined = re.sub("`[^`]*`", lambda command: command[0].replace(" ", "\0"), text)
+    lines = textwrap.wrap(joined, width, break_on_hyphens=False, break_long_words=False)
+    return [line.replace("\0", " ") for line in lines]
+
+
 class _Console(Console):
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError  # rich would exit, and so keep `serve` from starting
@@ -76,8 +84,7 @@ class Page:
         label = styled(label) if isinstance(label, str) else label
         lines, hang = [printable(text)], indent + label.cell_len
         if self.console.is_terminal:
-            room = max(self.width - hang, 20)
-            lines = textwrap.wrap(lines[0], room, break_on_hyphens=False, break_long_words=False)
+            lines = _wrapped(lines[0], max(self.width - hang, 20))
         for index, line in enumerate(lines):
             start = (" " * hang,) if index else (" " * indent, label)
             self.line(Text.assemble(*start, (line, style)))

@@ -13,7 +13,7 @@ from llamafit.llamacpp.command import words_of
 from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.planner.plan import Decision, Plan
 from llamafit.report import words
-from llamafit.report.offers import differences
+from llamafit.report.differences import differences
 from llamafit.text import plural
 from llamafit.units import MIB, format_size
 

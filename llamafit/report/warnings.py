@@ -4,9 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 from llamafit.advice import Advice, Warn
 from llamafit.hardware.machine import OtherServer, place_name
+from llamafit.hardware.programs import Program
+from llamafit.launch.busy_cards import BusyCard
+from llamafit.llamacpp.install import GpuBuild
 from llamafit.planner.plan import Plan, Pool
+from llamafit.report.differences import differences
 from llamafit.report.words import cache_type
-from llamafit.text import plural
+from llamafit.text import and_list, plural
 from llamafit.units import GIB, format_size, round_up
 
 LOST_LOGPROBS = "With a draft, this build reports false logprobs; builds from 11776 do not"
@@ -158,6 +162,35 @@ def _memory_of(server: OtherServer) -> str:
     return f"{who} is in the way, with {' and '.join(sizes)}."
 
 
+def _busy_cards(cards: Sequence[BusyCard], plan: Plan, better: Plan) -> str:
+    sentences = []
+    for card in cards:
+        who = and_list(map(_program, card.programs)) or "other programs"
+        about = "" if card.programs else "About "
+        sentences.append(f"{about}{format_size(card.size_bytes)} of {card.name} is held by {who}.")
+    is_one = len({program.name for card in cards for program in card.programs}) == 1
+    closing = f"Closing {'it' if is_one else 'them'} would"
+    if not plan.fits:
+        return " ".join([*sentences, f"{closing} let the model fit."])
+    return " ".join([*sentences, f"{closing} give: {', '.join(differences(plan, better))}."])
+
+
+def _program(program: Program) -> str:
+    count = len(program.pids)
+    which = f"PID {program.pids[0]}" if count == 1 else f"{count} processes"
+    return f"{program.name} ({which})" if program.name else which
+
+
+def _cpu_only_build(gpu: str, build: GpuBuild) -> str:
+    text = (
+        f"This llama-server sees no GPU, though the machine has one ({gpu}), so it is likely a "
+        f"CPU-only build. To get one for the GPU, run `{build.command}`"
+    )
+    if build.replaces_server:
+        return text
+    return f"{text} and remove the old one, or add --server {build.path or 'with the new path'}."
+
+
 def _unconfirmed(parts: Sequence[Advice]) -> str:
     return " ".join(warning_texts(parts))
 
@@ -249,10 +282,7 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
     Warn.WOULD_FAIL_LATER: _would_fail_later,
     # The machine
     Warn.NO_SERVER: "No llama-server was found, so its devices are a guess and there is no probe.",
-    Warn.CPU_ONLY_BUILD: (
-        "This llama-server sees no GPU, though the machine has one ({gpu}), so it is likely a "
-        "CPU-only build. Install a CUDA, Vulkan or Metal build to use the GPU."
-    ),
+    Warn.CPU_ONLY_BUILD: _cpu_only_build,
     Warn.RESERVED_BY_OTHERS: "Other llamafit servers may still take {size_bytes} of {name}.",
     Warn.SLOW_IGPU: (
         "{name} ({description}) is a small iGPU, and is often slower than the CPU. "
@@ -284,6 +314,7 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
     ),
     Warn.SERVER_IN_THE_WAY: _server_in_the_way,
     Warn.SERVERS_IN_THE_WAY: _servers_in_the_way,
+    Warn.BUSY_CARDS: _busy_cards,
     Warn.COMMIT_LIMIT: (
         "Windows' commit limit leaves {size_bytes} for VRAM and RAM together, and that bounds "
         "this plan. Enlarge the page file, or let Windows manage it."
