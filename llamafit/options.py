@@ -35,6 +35,7 @@ class Options:
     force: bool = False
     dry_run: bool = False
     json: bool = False
+    details: bool = False
     quiet: bool = False
     debug: bool = False
     typed: tuple[tuple[str, ...], ...] = ()  # each name with its text, to repeat in a suggestion
@@ -117,6 +118,7 @@ OPTIONS = (
     Option("--force", "", _switch, "Continue even if the plan does not fit or cannot be made."),
     Option("--dry-run", "", _switch, "Print the quoted command and stop."),
     Option("--json", "", _switch, "Print one JSON object on stdout."),
+    Option("--details", "", _switch, "Show every row of the table, and every flag's reason."),
     Option("--quiet", "", _switch, "Print no table, only warnings and errors."),
     Option("--debug", "", _switch, "Log what was detected, each probe and the best scores."),
 )

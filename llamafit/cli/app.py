@@ -41,7 +41,7 @@ def _llamafit(
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Plans llama-server's memory for its whole life, then starts it."""
+    """Starts llama-server with flags that fit your model and your hardware."""
 
 
 def completion(
@@ -97,7 +97,10 @@ def _no_such_command(words: list[str]) -> InputError:
     first = words[0] if words else ""
     if meant := _IN_OTHER_PROGRAMS.get(first) or nearest(first, (*COMMANDS, "--help", "--version")):
         return InputError(f"{masked(first)} is no command. Did you mean `llamafit {meant}`?")
-    return InputError(f"start with a command: {', '.join(COMMANDS)}. See llamafit --help.")
+    return InputError(
+        "start with a command: `llamafit explain` says what this machine can run, and "
+        "`llamafit serve MODEL` runs it. `llamafit --help` lists the others."
+    )
 
 
 def run(words: list[str], program: str = "llamafit") -> int:

@@ -45,5 +45,5 @@ COMMAND = JobCommand(
     config,
     own_options={"--output": 1},
     usage="router|llama-swap [PATH...] [LLAMA-SERVER FLAGS]",
-    unlisted=["--force", "--dry-run"],
+    unlisted=["--force", "--dry-run", "--details"],
 )

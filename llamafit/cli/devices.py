@@ -32,5 +32,14 @@ COMMAND = JobCommand(
     devices,
     own_options={"--output": 1},
     usage="",
-    unlisted=["--turn", "--users", "--gpu-only", "--no-probe", "--force", "--dry-run", "--quiet"],
+    unlisted=[
+        "--turn",
+        "--users",
+        "--gpu-only",
+        "--no-probe",
+        "--force",
+        "--dry-run",
+        "--details",
+        "--quiet",
+    ],
 )

@@ -1,25 +1,26 @@
 """`llamafit explain`."""
 
+import contextlib
 import sys
 
 from llamafit.cli.options import JobCommand
-from llamafit.cli.output import PlanPrinter, refusals_as_json
-from llamafit.errors import DoesNotFitError
-from llamafit.launch.alternatives import explanation_of
+from llamafit.cli.output import PlanPrinter, refusals_as_json, show_what_machine_can_run
+from llamafit.errors import DoesNotFitError, LlamafitError
+from llamafit.launch.explanation import explanation_of, what_machine_can_run
 from llamafit.launch.job import Job
 from llamafit.launch.planning import plan_job
 from llamafit.launch.quants import compare_quants, names_no_quant
 from llamafit.launch.record import server_statuses
 from llamafit.report.as_json import machine_object, print_json
 from llamafit.report.explanation import show_explanation
-from llamafit.report.machine import show_first_steps
+from llamafit.report.largest_models import show_largest_models
 from llamafit.report.page import Page
 from llamafit.report.quants import quant_object, show_quants
 from llamafit.report.servers import server_object, show_servers
 
 
 def explain(job: Job) -> int:
-    """Show a plan with its reasons, or what is running."""
+    """Show how a model would run, or what this machine can run."""
     if not (job.names_model or job.names_router or job.line_arguments):
         _explain_servers(job)
         return 0
@@ -63,10 +64,16 @@ def _explain_servers(job: Job) -> None:
     if job.options.json:
         machine = {} if statuses else machine_object(job.machine_file())
         print_json({"servers": [server_object(status) for status in statuses], **machine})
-    elif statuses:
-        show_servers(Page(sys.stdout), statuses)
-    else:
-        show_first_steps(Page(sys.stdout), job.machine())
+        return
+    page = Page(sys.stdout)
+    if not statuses:
+        show_what_machine_can_run(page, job)
+        return
+    show_servers(page, statuses)
+    page.line()
+    with contextlib.suppress(LlamafitError):  # a broken server must not hide how the last one ended
+        is_running = any(status.used_bytes is not None for status in statuses)
+        show_largest_models(page, what_machine_can_run(job)[1], beside_servers=is_running)
 
 
 COMMAND = JobCommand(explain, usage="[MODEL] [LLAMA-SERVER FLAGS]")

@@ -55,5 +55,9 @@ def _print_planned(job: Job, tool: Literal["server", "bench", "cli"]) -> int:
 
 
 COMMAND = JobCommand(
-    flags, own_options={"--for": 1}, unlisted=["--quiet"], needs_server=True, passes_on=True
+    flags,
+    own_options={"--for": 1},
+    unlisted=["--details", "--quiet"],
+    needs_server=True,
+    passes_on=True,
 )

@@ -27,5 +27,5 @@ def list_models(job: Job, paths: list[str]) -> int:
 COMMAND = JobCommand(
     list_models,
     usage="[PATH...] [LLAMA-SERVER FLAGS]",
-    unlisted=["--no-probe", "--force", "--dry-run"],
+    unlisted=["--no-probe", "--force", "--dry-run", "--details"],
 )

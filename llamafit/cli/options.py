@@ -38,8 +38,8 @@ MODEL_USAGE = "MODEL [LLAMA-SERVER FLAGS]"
 BY_NAME = {option.name: option for option in OPTIONS}
 ARITIES = {o.name: 1 if o.metavar else 0 for o in OPTIONS} | {"--help": 0, "-h": 0}
 _MODEL_EPILOG = (
-    "MODEL is a GGUF file, a URL, or a name that `llamafit list` shows; -m and -hf REPO[:QUANT] "
-    "work too. In serve, explain and flags, --models-dir or --models-preset plans a router. "
+    "MODEL is a GGUF file, hf.co/OWNER/REPO[:QUANT], a URL, or a name that `llamafit list` shows; "
+    "-m and -hf work too. For several models, give serve, explain or flags --models-dir DIR. "
     "Every flag that is not listed here goes to llama-server, and the plan is solved around it. "
     "Each option has a variable, such as LLAMAFIT_RAM for --ram."
 )

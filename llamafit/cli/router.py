@@ -2,9 +2,16 @@
 
 import contextlib
 import sys
+from functools import partial
 
-from llamafit.cli.output import print_arguments, print_lines, refusals_as_json
-from llamafit.errors import CannotPlanError, DoesNotFitError, InputError
+from llamafit.cli.output import (
+    announce_address,
+    print_arguments,
+    print_lines,
+    refusals_as_json,
+    show_what_machine_can_run,
+)
+from llamafit.errors import CannotPlanError, DoesNotFitError, InputError, LlamafitError
 from llamafit.launch.job import Job
 from llamafit.multi import router
 from llamafit.multi.models import SeveralPlans
@@ -13,12 +20,12 @@ from llamafit.report.as_json import print_json
 from llamafit.report.multi import (
     NOTHING_TO_SERVE,
     router_object,
-    show_details,
+    show_flags_and_command,
     show_left_out,
     show_router,
     typed_command,
 )
-from llamafit.report.page import BAD, Page
+from llamafit.report.page import BAD, Page, fits_on_a_screen
 from llamafit.report.progress import progress_when_slow
 
 _NO_MODELS = (
@@ -40,6 +47,7 @@ def run_router(command_name: str, job: Job) -> int | None:
         if job.names_router:
             raise CannotPlanError(_NO_MODELS)
         if command_name == "serve":
+            _show_first_steps(job)
             raise CannotPlanError(_NONE_NAMED)
         return None
     options = job.options
@@ -63,8 +71,16 @@ def run_router(command_name: str, job: Job) -> int | None:
     elif command_name == "flags" and not options.json:
         print_arguments(planned.command)
     elif command_name == "serve" and not options.dry_run:
+        announce_address(job)
         router.become_router(job, planned)
     return 0
+
+
+def _show_first_steps(job: Job) -> None:
+    if not (job.is_link or job.options.quiet or job.options.json or job.options.dry_run):
+        with contextlib.suppress(OSError, LlamafitError):  # an empty router needs neither
+            show_what_machine_can_run(page := Page(sys.stderr), job)
+            page.line()
 
 
 def status_without_models(plans: SeveralPlans) -> int:
@@ -76,10 +92,8 @@ def _show(command_name: str, job: Job, planned: PlannedRouter) -> None:
     options = job.options
     is_brief = options.quiet or options.json
     if command_name == "explain" and not (is_brief or options.dry_run):
-        page = Page(sys.stdout)
-        show_router(page, planned)
-        _show_faults(page, planned, after_table=True)
-        show_details(page, planned)
+        has_flags = options.details or fits_on_a_screen(partial(_explain, planned, True))
+        _explain(planned, has_flags, Page(sys.stdout))
         return
     with contextlib.suppress(OSError):  # start even if stderr is gone
         page, has_table = Page(sys.stderr), command_name == "serve" and not is_brief
@@ -88,6 +102,13 @@ def _show(command_name: str, job: Job, planned: PlannedRouter) -> None:
         _show_faults(page, planned, after_table=has_table)
         if has_table and planned.may_start:
             page.line()
+            page.prose('A request picks a model by its name above, in its "model" field.', 0)
+
+
+def _explain(planned: PlannedRouter, has_flags: bool, page: Page) -> None:
+    show_router(page, planned)
+    _show_faults(page, planned, after_table=True)
+    show_flags_and_command(page, planned, has_flags)
 
 
 def _show_faults(page: Page, planned: PlannedRouter, after_table: bool) -> None:

@@ -1,7 +1,7 @@
 """`llamafit serve`."""
 
 from llamafit.cli.options import JobCommand
-from llamafit.cli.output import PlanPrinter, print_unplanned, refusals_as_json
+from llamafit.cli.output import PlanPrinter, announce_address, print_unplanned, refusals_as_json
 from llamafit.errors import CannotPlanError, DoesNotFitError, InputError, LlamafitError, OptionError
 from llamafit.launch.job import Job
 from llamafit.launch.serve import become_server, plan_and_reserve, require_free_port
@@ -9,7 +9,7 @@ from llamafit.launch.unplanned import unplanned_launch
 
 
 def serve(job: Job) -> int:
-    """Plan, print the table on stderr, and become llama-server."""
+    """Work out the best flags for a model, and start llama-server."""
     require_free_port(job)
     why = None
     if not job.only_prints:
@@ -22,6 +22,7 @@ def serve(job: Job) -> int:
     unplanned = unplanned_launch(job, why)
     print_unplanned(job, unplanned, is_runnable=job.options.dry_run)
     if not job.options.dry_run:
+        announce_address(job)
         become_server(job, unplanned.command)
     return 0
 
@@ -36,6 +37,7 @@ def _serve_with_plan(job: Job) -> int:
         planned = plan_and_reserve(job)
     status = PlanPrinter("serve", job, planned).conclude()
     if status == 0 and not job.options.dry_run:
+        announce_address(job)
         become_server(job, planned.command)
     return status
 

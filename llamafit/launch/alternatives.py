@@ -1,20 +1,16 @@
-"""The user's command with one change: suggestions that make it fit, and offers that are faster.
-
-`Explanation` collects these and the speed tables for `llamafit explain`.
-"""
+"""The user's command with one change: suggestions that make it fit, and offers that are faster."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from llamafit.advice import Advice
 from llamafit.launch.job import Job
-from llamafit.launch.planning import PlannedLaunch
+from llamafit.launch.smaller_quants import SmallerModel, smaller_model
 from llamafit.launch.unused_drafts import unused_drafts
 from llamafit.llamacpp.command import words_of, words_of_changes
 from llamafit.llamacpp.settings import Changes, Settings
 from llamafit.planner.offers import offers
 from llamafit.planner.plan import Plan
-from llamafit.planner.speed_tables import ContextGrid, DepthSpeeds, grid, speeds_by_depth
 from llamafit.planner.suggestions import suggestions
 from llamafit.shell import ShellCommand, without_variables
 
@@ -24,22 +20,24 @@ class AdvisedCommand(NamedTuple):
     command: ShellCommand  # the user's command, with the advice applied
 
 
-class Explanation(NamedTuple):
-    planned: PlannedLaunch
-    grid: ContextGrid
-    depth_speeds: DepthSpeeds
-    suggestions: list[AdvisedCommand]
-    offers: list[AdvisedCommand]
+class Alternatives(NamedTuple):
+    """All that a screen proposes in place of the user's command."""
+
+    suggestions: Sequence[AdvisedCommand] = ()
+    offers: Sequence[AdvisedCommand] = ()
+    smaller: SmallerModel = SmallerModel()
+    smaller_command: ShellCommand | None = None  # None if the quant's file is not known
 
 
-def explanation_of(job: Job, planned: PlannedLaunch) -> Explanation:
-    plan = planned.plan
-    return Explanation(
-        planned,
-        grid(plan),
-        speeds_by_depth(plan),
-        suggested_commands(job, plan, "explain"),
-        offered_commands(job, plan, "explain"),
+def alternatives_for(job: Job, plan: Plan, command: str) -> Alternatives:
+    """`command` is llamafit's subcommand."""
+    smaller = smaller_model(job, plan, may_connect=command == "explain")
+    changes = smaller.quant.changes if smaller.quant else None
+    return Alternatives(
+        suggested_commands(job, plan, command),
+        offered_commands(job, plan, command),
+        smaller,
+        _changed_command(job, command, changes) if changes else None,
     )
 
 
@@ -56,6 +54,8 @@ def suggested_commands(job: Job, plan: Plan, command: str) -> list[AdvisedComman
 
 def offered_commands(job: Job, plan: Plan, command: str) -> list[AdvisedCommand]:
     """A command for each of the planner's offers. `command` is llamafit's subcommand."""
+    if command == "tune":
+        return []  # it times them itself
     drafts = unused_drafts(job, plan, may_connect=command == "explain")
     return [
         AdvisedCommand(offer, _changed_command(job, command, offer.changes))

@@ -11,7 +11,12 @@ from llamafit.llamacpp.values import MANY_LAYERS
 from llamafit.memory.weights import MovableTensor
 from llamafit.planner.plan import Decision, Plan
 
-NO_PIPELINE = "^no-pipeline$=CPU"  # matches no tensor; any -ot disables pipeline parallelism
+NO_PIPELINE = "^no-pipeline$=CPU"
+# It looks like a mistake, so this goes with it on every screen and in every config.
+NO_PIPELINE_NOTE = (
+    "^no-pipeline$ matches no tensor on purpose: any -ot turns off pipeline parallelism, "
+    "and so saves its buffers."
+)
 
 
 def chosen_arguments(plan: Plan) -> list[Argument]:

@@ -40,7 +40,7 @@ class QuantComparison(NamedTuple):
     def serve_command(self) -> list[str]:
         """The `serve` command for this quant, with those of the user's options that apply to it."""
         options = self.job.options
-        left_out = {"--json", "--dry-run", *(option.name for option in OPTIONS if option.pretends)}
+        left_out = {"--json", "--dry-run", "--details", *(o.name for o in OPTIONS if o.pretends)}
         if options.pretend:
             left_out.add("--ram")
         own = [word for group in options.typed if group[0] not in left_out for word in group]
@@ -127,9 +127,7 @@ def _job_for_quant(job: Job, quant: Quant, paths: Sequence[str]) -> Job:
     """The job, with arguments that name this quant."""
     wanted = wanted_model(job.settings)
     naming = [argument_for("-hf", f"{wanted.repo}:{quant.tag}")]
-    # The tag alone may select another file, as with Q4_K_M beside UD-Q4_K_M.
-    by_tag = hub_files.choose(wanted._replace(tag=quant.tag), paths)
-    if not by_tag or by_tag.model != quant.path:
+    if not hub_files.is_named_by_tag(quant.path, paths):
         naming = [argument_for("-hf", wanted.repo), argument_for("--hf-file", quant.path)]
     return replace(
         job, arguments=[*naming, *(a for a in job.arguments if a.setting is not Settings.hf_repo)]

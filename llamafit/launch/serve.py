@@ -9,7 +9,7 @@ from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch, fetch, plan_launch
 from llamafit.launch.record import record_plan
 from llamafit.llamacpp import process, values
-from llamafit.llamacpp.address import require_free
+from llamafit.llamacpp.address import Address, require_free
 from llamafit.llamacpp.command import Command
 from llamafit.llamacpp.secrets import masked
 from llamafit.units import HIGHEST_PORT
@@ -35,15 +35,38 @@ def become_server(job: Job, command: Command) -> NoReturn:
     process.become(command.argv(secrets=True), command.environment(job.environment))
 
 
-def require_free_port(job: Job) -> None:
-    """Raises an error if the server that is about to start could not listen on its port."""
-    if job.options.dry_run or job.options.force or job.only_prints or not job.found.server:
-        return
-    value_by_flag = {
+def server_address(job: Job) -> Address | None:
+    """Where the server will listen. None if llamafit could not read the line, or its port."""
+    if job.why_unread or job.only_prints:
+        return None
+    given = _address_flags(job)
+    try:
+        port = values.whole_number(0, HIGHEST_PORT)(
+            given.get("--port", str(job.build.default_port))
+        )
+    except ValueError:
+        return None
+    return Address(
+        values.words(given.get("--host", _DEFAULT_HOST)),
+        port,
+        has_tls=bool(given.get("--ssl-key-file") and given.get("--ssl-cert-file")),
+        prefix=given.get("--api-prefix", ""),
+    )
+
+
+def _address_flags(job: Job) -> dict[str, str]:
+    return {
         argument.words[0]: argument.words[-1]
         for argument in job.arguments
         if argument.words and (argument.origin != "config" or job.build.reads_config_file)
     }
+
+
+def require_free_port(job: Job) -> None:
+    """Raises an error if the server that is about to start could not listen on its port."""
+    if job.options.dry_run or job.options.force or job.only_prints or not job.found.server:
+        return
+    value_by_flag = _address_flags(job)
     if "--reuse-port" in value_by_flag or job.environment.get("LLAMA_ARG_REUSE_PORT"):
         return
     text = value_by_flag.get("--port", str(job.build.default_port))

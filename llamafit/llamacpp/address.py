@@ -4,13 +4,24 @@ import contextlib
 import errno
 import socket
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from llamafit.errors import LlamafitError
+
+
+class Address(NamedTuple):
+    hosts: Sequence[str]  # a name, an IP address or a UNIX socket each
+    port: int  # 0 for any free one
+    has_tls: bool = False
+    prefix: str = ""
+
+    def url(self, host: str) -> str:
+        name = f"[{host}]" if ":" in host else host
+        return f"{'https' if self.has_tls else 'http'}://{name}:{self.port}{self.prefix}"
 
 
 def require_free(hosts: Iterable[str], port: int) -> None:
@@ -83,6 +94,5 @@ def _listening_addresses(process: psutil.Process) -> tuple[str, ...]:
         if isinstance(address, str) and address.endswith(".sock"):
             found.add(address)
         elif entry.status == psutil.CONN_LISTEN:
-            host = f"[{address.ip}]" if ":" in address.ip else address.ip
-            found.add(f"{'https' if has_tls else 'http'}://{host}:{address.port}{prefix}")
+            found.add(Address((), address.port, has_tls, prefix).url(address.ip))
     return tuple(sorted(found))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from llamafit.model.drafts import FILE_PREFIXES
-from llamafit.model.files import name_stem
+from llamafit.model.files import is_model_name, name_stem
 from llamafit.model.header import Header
 
 Kind = Literal["model", "projector", "draft", "adapter", "other"]
@@ -77,6 +77,16 @@ def likely_companions(model: str) -> list[str]:
     likely = [path for path in paths if path != model and _may_be_companion(path)]
     models = [model, *(path for path in paths if path != model and path not in likely)]
     return [path for path in likely if model in owners(path, models)]
+
+
+def other_quants(model: str) -> list[str]:
+    """The models beside this one whose names differ from its own only in the quant."""
+    folder, name = os.path.split(model)
+    with contextlib.suppress(OSError, ValueError):
+        names = filter(is_model_name, sorted(os.listdir(folder or ".")))
+        alike = (other for other in names if other != name and _family(other) == _family(name))
+        return [os.path.join(folder, other) for other in alike]
+    return []
 
 
 def _may_be_companion(path: str) -> bool:

@@ -85,6 +85,12 @@ def choose(wanted: HubModel, paths: Collection[str]) -> ChosenFiles | None:
     )
 
 
+def is_named_by_tag(path: str, paths: Collection[str]) -> bool:
+    """Its tag alone may select another file, as with Q4_K_M beside UD-Q4_K_M."""
+    by_tag = choose(HubModel("", tag_of(path)), paths)
+    return by_tag is not None and by_tag.model == path
+
+
 def projector_for(model: str, paths: Collection[str]) -> str | None:
     return _best_sibling(model, "mmproj", "", paths)
 
@@ -154,6 +160,12 @@ def cache_folder(environment: Mapping[str, str]) -> Path:
         if base := environment.get(variable):
             return Path(os.path.expanduser(base), below)
     return Path(os.path.expanduser("~"), ".cache/huggingface/hub")
+
+
+def repository_of(path: str) -> str:
+    """The repository of a file in the hub's cache, or "" for a file elsewhere."""
+    match = re.search(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]", path)
+    return f"{match[1]}/{match[2]}" if match else ""
 
 
 def cached_files(repo: str, cache: Path) -> dict[str, str]:

@@ -32,17 +32,29 @@ class Repository:
     def sizes(self) -> dict[str, int]:
         """The size of every available GGUF."""
         if self.settings.offline:
-            return {path: os.path.getsize(local) for path, local in self.cached.items()}
+            return self._cached_sizes()
         from llamafit.model import hub
 
         sizes = hub.list_files(self.name, self.settings)
-        storage.write_cache(json.dumps(list(sizes)), "listing", self.name)
+        storage.write_cache(json.dumps(sizes), "sizes", self.name)
         return sizes
 
-    def _cached_listing(self) -> list[str] | None:
-        """The paths that the hub listed last time, or None if it was never asked."""
-        text = storage.read_cache("listing", self.name)
+    def _cached_listing(self) -> dict[str, int] | None:
+        """The sizes that the hub listed last time, or None if it was never asked."""
+        text = storage.read_cache("sizes", self.name)
         return json.loads(text) if text else None
+
+    def known_sizes(self, may_connect: bool) -> dict[str, int]:
+        """Like `sizes`, but asks the hub only if it may and has never been asked."""
+        if (listing := self._cached_listing()) is not None:
+            return listing
+        if may_connect:
+            with contextlib.suppress(UnreachableError):
+                return self.sizes
+        return self._cached_sizes()
+
+    def _cached_sizes(self) -> dict[str, int]:
+        return {path: os.path.getsize(local) for path, local in self.cached.items()}
 
     def choose(self, wanted: HubModel) -> ChosenFiles:
         # The cached listing shows whether the hub has a better match, or a projector, to download.

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Machine
+from llamafit.launch.flags import NO_PIPELINE, NO_PIPELINE_NOTE
 from llamafit.launch.job import Job
 from llamafit.llamacpp.command import Command, build_command
 from llamafit.llamacpp.presets import shorten_tag
@@ -92,7 +93,7 @@ def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Writ
     if unplanned := sorted(cached - sections.keys()):
         warnings.append(Advice(Warn.CACHED_WITHOUT_PLAN, names=unplanned))
         comments.append("Set LLAMA_CACHE to an empty folder, or it lists models that have no plan.")
-    text, name_warnings = preset_text(job, sections, {}, comments)
+    text, name_warnings = preset_text(job, sections, {}, [*comments, *_notes(several)])
     return WrittenConfig(text, several, [*several.warnings(), *warnings, *name_warnings])
 
 
@@ -128,8 +129,14 @@ def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> 
         groups = list(_word_groups(planned.command))
         commands[ids[name]] = ModelCommand(groups, {**variables, **planned.command.variables})
     id_sets = [[ids[name] for name in group] for group in sets]
-    text = llama_swap.render_config(commands, id_sets, [_WRITTEN_BY, _WRITE_AGAIN])
+    comments = [_WRITTEN_BY, _WRITE_AGAIN, *_notes(several)]
+    text = llama_swap.render_config(commands, id_sets, comments)
     return WrittenConfig(text, several, [*several.warnings(), *warnings], sets)
+
+
+def _notes(several: SeveralPlans) -> list[str]:
+    commands = (planned.command.argv() for planned in several.launches.values())
+    return [NO_PIPELINE_NOTE] if any(NO_PIPELINE in argv for argv in commands) else []
 
 
 def _device_variables(job: Job) -> dict[str, str]:

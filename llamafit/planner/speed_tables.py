@@ -13,6 +13,8 @@ from llamafit.turn import Turn
 _FIRST_DEPTH = 8192
 _DEPTH_FACTOR = 4
 _GRID_ROWS = 6
+_OTHER_CONTEXTS = 4
+_APART = 1.2  # a context that is nearer to the plan's would say nothing new
 
 
 class DepthSpeeds(NamedTuple):
@@ -76,13 +78,7 @@ def grid(plan: Plan) -> ContextGrid:
     """The plan for each context and cache type, with the user's other settings unchanged."""
     inputs = plan.inputs
     top = choices.largest_context(inputs)
-    streams = plan.config.cache.streams
-    shortest = 4096 if streams == 1 else 1024 * streams  # round numbers for each conversation
-    usual = [context for context in (shortest << step for step in range(19)) if context < top]
-    nearest = sorted(
-        usual, key=lambda c: max(c / plan.candidate.context, plan.candidate.context / c)
-    )
-    contexts = sorted({*nearest[: _GRID_ROWS - 1], top, plan.candidate.context})
+    contexts = sorted({*_round_contexts(plan)[: _GRID_ROWS - 1], top, plan.context})
     types = ("f16", "q8_0", "q4_0") if choices.can_quantize(inputs) else ("f16",)
     chosen = plan.candidate.context, plan.candidate.type_k, plan.candidate.type_v
 
@@ -104,3 +100,20 @@ def grid(plan: Plan) -> ContextGrid:
         return GridCell(other, speed_at(other, longest_conversation(other))) if other else None
 
     return {context: {kind: cell(context, kind) for kind in types} for context in contexts}
+
+
+def other_contexts(plan: Plan) -> list[Plan]:
+    """The plans for the round contexts that are nearest to this plan's, and for the longest."""
+    top = choices.largest_context(plan.inputs)
+    nearest = [c for c in _round_contexts(plan) if max(c / plan.context, plan.context / c) > _APART]
+    contexts = sorted({*nearest[: _OTHER_CONTEXTS - (top != plan.context)], top} - {plan.context})
+    plans = (best_plan_with(plan.inputs, {Settings.ctx_size: context}) for context in contexts)
+    return [other for other in plans if other]
+
+
+def _round_contexts(plan: Plan) -> list[int]:
+    """Those below the longest, the nearest to the plan's first."""
+    top, streams = choices.largest_context(plan.inputs), plan.config.cache.streams
+    shortest = 4096 if streams == 1 else 1024 * streams  # round numbers for each conversation
+    usual = [context for context in (shortest << step for step in range(19)) if context < top]
+    return sorted(usual, key=lambda c: max(c / plan.context, plan.context / c))

@@ -49,7 +49,7 @@ def _memory(plan: Plan, other: Plan) -> Iterator[str]:
     if other.placement.busy_device_count != plan.placement.busy_device_count:
         yield plural(other.placement.busy_device_count, "GPU")
     elif plan.placement.pipelined and not other.placement.pipelined:
-        yield "no pipelining"
+        yield "no pipeline parallelism"
     if (kv_bytes := other.host.bytes_of("kv")) > plan.host.bytes_of("kv"):
         yield f"{format_size(kv_bytes)} of KV cache in RAM"
     if other.snapshot.checkpoint_bytes and other.limits.checkpoints < plan.limits.checkpoints:

@@ -1,86 +1,93 @@
-"""What `explain` adds to the table: the layers, the reasons, the alternatives and the speed."""
+"""The screen of `explain`: the answer, the table, the reasons, the alternatives and the command.
+
+Without --details it fits on one screen: parts are left out, the least useful first, until it does.
+"""
 
 import sys
-from dataclasses import replace
-from math import ceil
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from llamafit.hardware.machine import place_name
-from llamafit.launch.alternatives import Explanation
+from llamafit.launch.explanation import Explanation
 from llamafit.launch.job import Job
-from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan
-from llamafit.report.offers import show_offers, show_refusal
-from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled
-from llamafit.report.reasons import explained_flags
-from llamafit.report.speeds import show_grid, show_speed
+from llamafit.report.details import show_details
+from llamafit.report.flags import FlagLine, changed_flags, show_flags
+from llamafit.report.headline import show_headline
+from llamafit.report.offers import show_faster, show_shortfall, show_ways_to_fit
+from llamafit.report.page import QUIET, Page, fits_on_a_screen
+from llamafit.report.speeds import estimate_note, show_other_contexts
 from llamafit.report.table import show_table
 
-_WHOLE, _ATTENTION, _TENSORS, _NOTHING = "█▄▀·"
-_REASON_COLUMN = 24
+
+@dataclass(frozen=True)
+class _Parts:
+    """What is shown of the parts that can be left out."""
+
+    flags: list[FlagLine]
+    contexts: list[Plan]
+    alternatives: int  # how many offers, or suggestions
+    has_command: bool = True
 
 
 def show_explanation(page: Page, job: Job, explanation: Explanation) -> None:
-    (plan, command, warnings), grid, depth_speeds, suggested, offered = explanation
-    show_table(page, plan)
+    plan, found = explanation.planned.plan, explanation.alternatives
+    count = max(len(found.offers), len(found.suggestions))
+    if job.options.details:
+        _show(job, explanation, _Parts([], [], count), page)
+        return
+    flags = [] if plan.is_refused else changed_flags(plan)
+    for parts in _ever_shorter(_Parts(flags, explanation.other_contexts, count)):
+        if fits_on_a_screen(show := partial(_show, job, explanation, parts)):
+            break
+    show(page)
+
+
+def _ever_shorter(parts: _Parts) -> Iterator[_Parts]:
+    yield parts
+    yield (parts := replace(parts, contexts=parts.contexts[-3:]))
+    yield (parts := replace(parts, flags=[f for f in parts.flags if f.gave_something_up]))
+    yield (parts := replace(parts, contexts=[]))
+    while parts.alternatives > 1:
+        yield (parts := replace(parts, alternatives=parts.alternatives - 1))
+    while parts.flags:
+        yield (parts := replace(parts, flags=parts.flags[:-1]))
+    yield (parts := replace(parts, has_command=False))
+    yield replace(parts, alternatives=0)
+
+
+def _show(job: Job, explanation: Explanation, parts: _Parts, page: Page) -> None:
+    (plan, _, warnings), found = explanation.planned, explanation.alternatives
+    count, details = parts.alternatives, job.options.details
+    found = found._replace(suggestions=found.suggestions[:count], offers=found.offers[:count])
+    show_headline(page, plan)
+    if plan.is_refused:
+        show_shortfall(page, plan)
+    show_table(page, plan, details)
     if warnings:
         page.line()
         page.warnings(warnings)
+    if details:
+        show_details(page, explanation)
     if plan.is_refused:
-        show_grid(page, plan, grid)
-        show_refusal(page, plan, suggested)
+        show_ways_to_fit(page, found)
         return
-    if plan.placement.devices:
-        show_layers(page, plan)
-    show_decisions(page, plan)
-    show_grid(page, plan, grid)
-    show_speed(page, plan, depth_speeds)
-    show_offers(page, plan, offered)
-    page.heading("Command, confirmed by the probe" if plan.measured else "Command")
+    show_flags(page, parts.flags)
+    show_other_contexts(page, parts.contexts)
+    show_faster(page, plan, found)
+    if parts.has_command:
+        _show_command(page, job, explanation)
+    if not details:
+        page.line()
+        note = estimate_note(plan, explanation.depth_speeds)
+        page.prose(f"{note} --details has the rest.", 0, QUIET)
+
+
+def _show_command(page: Page, job: Job, explanation: Explanation) -> None:
+    plan, command, _ = explanation.planned
+    page.heading("Command, whose sizes llama-server has confirmed" if plan.measured else "Command")
     # On Windows a bare name may find another server in the current folder, or none.
     if not job.options.server and sys.platform != "win32":
         command = replace(command, program=(Path(command.program[0]).stem, *command.program[1:]))
     page.command(command.for_shell())
-
-
-def show_layers(page: Page, plan: Plan) -> None:
-    config, placement = plan.config, plan.placement
-    cut = {tensor.layer for tensor in placement.moved} | config.layout.overridden_layers
-    rows = {d.name: [_NOTHING] * config.layer_count for d in placement.devices}
-    rows[HOST] = [_WHOLE] * config.layer_count
-    for device, start, end in placement.ranges():
-        offloaded = range(placement.first, placement.end)
-        for layer in offloaded if placement.shares else range(start, end):
-            on_device, on_host = (_ATTENTION, _TENSORS) if layer in cut else (_WHOLE, _NOTHING)
-            rows[device.name][layer], rows[HOST][layer] = on_device, on_host
-
-    page.heading(f"Layers: 0 to {config.layer_count - 2}, then the output")
-    per_line = ceil(config.layer_count / ceil(config.layer_count / max(page.width - 12, 8)))
-    for start in range(0, config.layer_count, per_line):
-        table: list[list[Cell]] = []
-        for name, marks in rows.items():
-            picture = styled(
-                "".join(marks[start : start + per_line]), CAUTION if name == HOST else GOOD
-            )
-            picture.highlight_words([_NOTHING], f"default {QUIET}")
-            table.append([place_name(name), picture])
-        if start:
-            page.line()
-        page.table(table, "<")
-    if len(placement.shares) > 1:
-        page.line(f"  With -sm {config.split_mode}, each card has slices of these layers.", QUIET)
-    if _TENSORS in rows[HOST]:
-        legend = (
-            f"{_WHOLE} all of it   {_ATTENTION} attention and the rest   {_TENSORS} moved tensors"
-        )
-        page.line(f"  {legend}", QUIET)
-
-
-def show_decisions(page: Page, plan: Plan) -> None:
-    page.heading("Chosen flags")
-    for flag, value, reason in explained_flags(plan):
-        label = f"{flag} {value or ''}".strip()
-        if len(label) + 4 > _REASON_COLUMN:
-            page.line(f"  {label}", HEADING)
-            label = ""
-        page.prose(reason, label=styled(label.ljust(_REASON_COLUMN - 2), HEADING))

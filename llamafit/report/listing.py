@@ -1,4 +1,4 @@
-"""`llamafit list`: a row for each model, and the cells that the router's table has too."""
+"""`llamafit list`: a row for each model."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -6,15 +6,13 @@ from rich.text import Text
 
 from llamafit.model.library import StoredModel
 from llamafit.multi.library import ListedPlan, Listing
-from llamafit.planner.plan import Plan
 from llamafit.report.as_json import JsonObject, speed_object
-from llamafit.report.page import BAD, CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
-from llamafit.report.speeds import context_label, rate
+from llamafit.report.cells import SPEED_TITLES, context_cell, speed_cells, speed_note, where_cell
+from llamafit.report.page import BAD, HEADING, QUIET, Cell, Page, styled, titles
 from llamafit.report.warnings import shortfall, warning_texts
 from llamafit.text import plural
 from llamafit.units import format_size
 
-SPEED_TITLES = ("Prompt", "Reply")
 _GAP = "  "
 
 
@@ -25,7 +23,7 @@ def show_by_name(page: Page, rows: Sequence[Sequence[Cell]], align: str) -> None
     texts = [[styled(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
     widths = [max(cell.cell_len for cell in column) for column in zip(*texts, strict=True)]
     room = page.width - sum(widths[1:]) - len(_GAP) * len(widths)
-    if page.console.is_terminal:  # a log or a pipe keeps each model on one line
+    if page.wraps:  # a log or a pipe keeps each model on one line
         widths[0] = max((row[0].cell_len for row in texts if row[0].cell_len <= room), default=0)
     for name, *figures in texts:
         if name.cell_len > widths[0]:
@@ -36,41 +34,6 @@ def show_by_name(page: Page, rows: Sequence[Sequence[Cell]], align: str) -> None
             padding = " " * (width - cell.cell_len)
             line += Text.assemble(_GAP, *((padding, cell) if side == ">" else (cell, padding)))
         page.line(line)
-
-
-def where_cell(plan: Plan) -> Cell:
-    if plan.is_refused:
-        return styled("does not fit", BAD)
-    if plan.paged_bytes:
-        return styled("part on disk", CAUTION)
-    if not plan.gpu_layers:
-        return styled("CPU", CAUTION if plan.inputs.machine.devices else "")
-    if plan.ram_weight_bytes:
-        return styled(f"{format_size(plan.ram_weight_bytes)} in RAM", CAUTION)
-    used = plan.placement.busy_device_count
-    return styled("GPU" if used == 1 else f"{used} GPUs", GOOD)
-
-
-def context_cell(plan: Plan) -> str:
-    return "" if plan.is_refused else context_label(plan, plan.candidate.context)
-
-
-def speed_cells(plan: Plan) -> list[str]:
-    if plan.is_refused:
-        return ["", ""]
-    mark = "" if plan.speed.is_absolute else "~"
-    rates = [plan.speed.prompt_tps]
-    if plan.config.generates:
-        rates.append(plan.speed.generation_tps)
-    cells = [f"{mark}{rate(tps)}" for tps in rates]
-    return [*cells, ""][:2]
-
-
-def speed_note(plans: Iterable[Plan]) -> str:
-    note = "Speeds are estimates, in tokens a second"
-    if any(plan.fits and not plan.speed.is_absolute for plan in plans):
-        return f"{note}; ~ marks a rough one, for hardware whose speed is not known."
-    return f"{note}."
 
 
 def show_listing(page: Page, listing: Listing) -> None:

@@ -24,7 +24,7 @@ _FIGURES = {
 
 
 def show_machine(page: Page, machine: Machine) -> None:
-    rows = [titles("Pool", "", "Total", "Available", "Bandwidth")]
+    rows = [titles("Memory", "", "Total", "Available", "Bandwidth")]
     for device in machine.devices:
         name = short_name(device.description)[:24]
         if device.integrated:
@@ -62,17 +62,6 @@ def _evidence(device: Device) -> Iterator[str]:
 
 def _evidence_text(evidence: Evidence) -> str:
     return f"{_SOURCES.get(evidence.source, evidence.source)}: {evidence.detail}"
-
-
-def show_first_steps(page: Page, machine: Machine) -> None:
-    show_machine(page, machine)
-    page.heading("No server has been started yet. Next:")
-    steps = [
-        ["llamafit explain MODEL.gguf", "see a plan and its reasons"],
-        ["llamafit explain -hf OWNER/REPO", "see which quant fits"],
-        ["llamafit serve MODEL.gguf", "start the server"],
-    ]
-    page.table(steps, "<")
 
 
 def show_measurements(page: Page, measurements: Sequence[Measurement]) -> None:

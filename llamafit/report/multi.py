@@ -10,14 +10,8 @@ from llamafit.multi.joint_plan import LeftOut
 from llamafit.multi.models import SeveralPlans
 from llamafit.multi.router import PlannedRouter
 from llamafit.report.as_json import JsonObject, plan_object, planless
-from llamafit.report.listing import (
-    SPEED_TITLES,
-    context_cell,
-    show_by_name,
-    speed_cells,
-    speed_note,
-    where_cell,
-)
+from llamafit.report.cells import SPEED_TITLES, context_cell, speed_cells, speed_note, where_cell
+from llamafit.report.listing import show_by_name
 from llamafit.report.page import BAD, HEADING, QUIET, Cell, Page, styled, titles
 from llamafit.report.table import gib
 from llamafit.report.warnings import shortfall, warning_texts
@@ -39,7 +33,7 @@ def show_router(page: Page, planned: PlannedRouter) -> None:
         at_once = "one at a time" if total > 1 else "loaded on demand"
     else:
         at_once = "all at once" if count >= total else f"any {count} at once"
-    page.prose(f"Router · {plural(total, 'model')} · {at_once}", 0, HEADING)
+    page.prose(f"A router with {plural(total, 'model')}, {at_once}", 0, HEADING)
     page.line()
     _show_table(page, several)
     if cost := cost_of_one_more(several):
@@ -69,16 +63,19 @@ def show_left_out(page: Page, left_out: Mapping[str, LeftOut]) -> None:
         page.prose(f"{name}: {why_left_out(why)}", label=styled("Left out: ", BAD))
 
 
-def show_details(page: Page, planned: PlannedRouter) -> None:
+def show_flags_and_command(page: Page, planned: PlannedRouter, has_flags: bool) -> None:
     """What `explain` adds to the table."""
-    if planned.several.launches:
+    if has_flags and planned.several.launches:
         page.heading("Chosen flags")
-    for name, launch in planned.several.launches.items():
-        page.prose(name)
-        page.command(ShellCommand(list(words_of(launch.command.chosen))), 4)
+        for name, launch in planned.several.launches.items():
+            page.prose(name)
+            page.command(ShellCommand(list(words_of(launch.command.chosen))), 4)
     if planned.may_start:
         page.heading("Command")
         page.command(typed_command(planned, secrets=False))
+    if not has_flags:
+        page.line()
+        page.prose("--details has each model's flags.", 0, QUIET)
 
 
 def typed_command(planned: PlannedRouter, secrets: bool) -> ShellCommand:

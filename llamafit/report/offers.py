@@ -1,11 +1,12 @@
 """Other commands on screen: offers that may be faster, and suggestions that would fit."""
 
-from collections.abc import Iterator, Sequence
-
 from llamafit.advice import Advice, Offer, Suggest
-from llamafit.launch.alternatives import AdvisedCommand
+from llamafit.launch.alternatives import Alternatives
+from llamafit.launch.smaller_quants import LOW_BITS
 from llamafit.planner.plan import Plan, where
 from llamafit.report.differences import differences
+from llamafit.report.headline import context_and_speed
+from llamafit.report.largest_models import smaller_model_text
 from llamafit.report.page import BAD, Page
 from llamafit.report.warnings import LOST_LOGPROBS, shortfall
 from llamafit.report.words import speed_change
@@ -43,42 +44,76 @@ OFFERS = {
 }
 
 
-def show_refusal(page: Page, plan: Plan, found: Sequence[AdvisedCommand]) -> None:
-    page.line()
+def show_shortfall(page: Page, plan: Plan) -> None:
     page.prose(f"Does not fit. {shortfall(plan)}", 0, BAD)
-    if found:
+
+
+def show_ways_to_fit(page: Page, found: Alternatives) -> None:
+    has_any = bool(found.suggestions or found.smaller.quant)
+    if has_any:
         page.heading("These would fit")
-    for suggestion, command in found:
+    for suggestion, command in found.suggestions:
         page.prose(f"{suggestion_text(suggestion)}:")
         page.command(command, 4)
+    _show_smaller_quant(page, found)
     page.line()
-    start = "Or take" if found else "Take"
-    page.prose(f"{start} a smaller quant, free some memory, or start it anyway with --force.")
+    sentences = ["Or free some memory, or" if has_any else "Free some memory, or"]
+    sentences.append("start it anyway with --force.")
+    if found.smaller.largest:
+        sentences.append(smaller_model_text(found.smaller.largest))
+    page.prose(" ".join(sentences))
 
 
-def show_offers(page: Page, plan: Plan, offered: Sequence[AdvisedCommand]) -> None:
-    if offered:
+def show_faster(page: Page, plan: Plan, found: Alternatives) -> None:
+    other_model = smaller_model_text(found.smaller.largest) if found.smaller.largest else ""
+    if found.offers or found.smaller.quant or other_model:
         page.heading("These may be faster")
-    for offer, command in offered:
-        page.prose(f"{offer_text(plan, offer)}:")
+    _show_smaller_quant(page, found)
+    if other_model:
+        page.prose(other_model)
+    for offer, command in found.offers:
+        page.prose(f"{offer_text(plan, offer, with_logprobs=False)}:")
         page.command(command, 4)
+    if any(_loses_logprobs(plan, offer) for offer, _ in found.offers):
+        page.prose(f"{LOST_LOGPROBS}.")
 
 
-def offer_text(plan: Plan, offer: Advice) -> str:
+def _show_smaller_quant(page: Page, found: Alternatives) -> None:
+    quant, plan, _ = found.smaller
+    if not quant or not plan:
+        return
+    model = quant.model
+    size = format_size(quant.download_bytes or model.size_bytes)
+    if not quant.changes:
+        name = f"Download {model.quant} (about {size})"
+    elif quant.download_bytes:
+        name = f"Download {model.quant} ({size})"
+    else:
+        name = f"Use your {model.quant} ({size})"
+    place = " on the GPU" if plan.gpu_layers and plan.fully_offloaded else ""
+    text = f"{name}, the largest quant that fits{place}: {context_and_speed(plan)}"
+    if model.bits_per_weight < LOW_BITS:
+        text += ". So small a quant gives worse answers"
+    page.prose(text + (":" if found.smaller_command else "."))
+    if found.smaller_command:
+        page.command(found.smaller_command, 4)
+
+
+def offer_text(plan: Plan, offer: Advice, with_logprobs: bool = True) -> str:
+    sentences, draft = [OFFERS[Offer(offer.kind)]], offer.facts["draft"]
+    if draft and not draft.path:
+        sentences.append(f"That downloads {format_size(draft.model.size_bytes)}")
+    if with_logprobs and _loses_logprobs(plan, offer):
+        sentences.append(LOST_LOGPROBS)
     effects = differences(plan, offer.facts["plan"])
     details = f" ({', '.join(effects)})" if effects else ""
     gain = speed_change(offer.facts["gain"])
-    sentences = [OFFERS[Offer(offer.kind)], *_costs(plan, offer)]
-    return f"{'. '.join(sentences)}. A turn would be about {gain}{details}"
+    return f"{'. '.join(sentences)}. A request would be about {gain}{details}"
 
 
-def _costs(plan: Plan, offer: Advice) -> Iterator[str]:
-    draft, other = offer.facts["draft"], offer.facts["plan"]
-    if draft and not draft.path:
-        yield f"That downloads {format_size(draft.model.size_bytes)}"
-    starts_drafting = other.config.speculation and not plan.config.speculation
-    if starts_drafting and plan.inputs.build.drafts_lose_logprobs:
-        yield LOST_LOGPROBS
+def _loses_logprobs(plan: Plan, offer: Advice) -> bool:
+    starts_drafting = offer.facts["plan"].config.speculation and not plan.config.speculation
+    return bool(starts_drafting and plan.inputs.build.drafts_lose_logprobs)
 
 
 def suggestion_text(suggestion: Advice) -> str:

@@ -1,18 +1,22 @@
 """Lines, paragraphs and tables for a person to read. No text is ever taken as markup."""
 
 import contextlib
+import io
 import os
 import re
 import shutil
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from math import ceil
 from typing import TextIO
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from llamafit.advice import Advice
+from llamafit.launch.flags import NO_PIPELINE, NO_PIPELINE_NOTE
 from llamafit.report.warnings import warning_text
 from llamafit.shell import ShellCommand
 from llamafit.text import is_ascii, printable
@@ -23,6 +27,7 @@ GOOD, CAUTION, BAD, HEADING, QUIET = "green", "yellow", "bold red", "bold", "dim
 _ASCII = str.maketrans("·×█▉▊▋▌▍▎▏░▄▀", "-x#####....ae")
 _EIGHTHS = ["", *"▏▎▍▌▋▊▉"]
 _NARROWEST, _USUAL_WIDTH, _WIDEST = 20, 80, 100
+_SCREEN_LINES = 48
 _GAP = 2  # before each column of a table
 _UNBOUNDED = 10_000
 
@@ -69,7 +74,8 @@ class Page:
 
     def __init__(self, stream: TextIO) -> None:
         self.console = console_for(stream)
-        self.width = self.console.width if self.console.is_terminal else _USUAL_WIDTH
+        self.wraps = self.console.is_terminal
+        self.width = self.console.width if self.wraps else _USUAL_WIDTH
         self._ascii = is_ascii(stream)
 
     def line(self, text: Cell = "", style: str = "") -> None:
@@ -83,7 +89,7 @@ class Page:
         """Lines after the first hang under the end of the label."""
         label = styled(label) if isinstance(label, str) else label
         lines, hang = [printable(text)], indent + label.cell_len
-        if self.console.is_terminal:
+        if self.wraps:
             lines = _wrapped(lines[0], max(self.width - hang, 20))
         for index, line in enumerate(lines):
             start = (" " * hang,) if index else (" " * indent, label)
@@ -100,15 +106,20 @@ class Page:
     def command(self, command: ShellCommand, indent: int = 2) -> None:
         """Never wrapped, so that it can be copied."""
         self.line(Text(" " * indent + command.line(self._ascii)))
+        self.explain_odd_flags(command.words, indent)
 
-    def table(self, rows: Sequence[Sequence[Cell]], align: str) -> None:
+    def explain_odd_flags(self, words: Sequence[str], indent: int = 2) -> None:
+        if NO_PIPELINE in words:
+            self.prose(NO_PIPELINE_NOTE, indent, QUIET)
+
+    def table(self, rows: Sequence[Sequence[Cell]], align: str, indent: int = _GAP) -> None:
         """`align` has < or > for each column, and its last stands for the rest. Columns that
         do not fit go to a further table, under the same first column."""
         texts = [[styled(c) if isinstance(c, str) else c for c in row] for row in rows]
         for index, columns in enumerate(self._column_groups(texts)):
             if index:
                 self.line()
-            table = Table.grid(padding=(0, 0, 0, _GAP), pad_edge=True)
+            table = Table.grid(padding=(0, 0, 0, _GAP))
             for column in columns:
                 is_right = align[min(column, len(align) - 1)] == ">"
                 table.add_column(justify="right" if is_right else "left", no_wrap=True)
@@ -118,7 +129,8 @@ class Page:
             # Line by line, so that each loses its trailing spaces and is never cut short.
             options = self.console.options.update_width(_UNBOUNDED)
             for segments in self.console.render_lines(table, options, pad=False):
-                self.line(Text.assemble(*((part.text, part.style or "") for part in segments)))
+                parts = ((part.text, part.style or "") for part in segments)
+                self.line(Text.assemble(" " * indent, *parts))
 
     def _column_groups(self, rows: list[list[Text]]) -> list[list[int]]:
         widths = [_GAP + max(cell.cell_len for cell in cells) for cells in zip(*rows, strict=True)]
@@ -129,3 +141,12 @@ class Page:
                 groups.append([0])
             groups[-1].append(column)
         return groups
+
+
+def fits_on_a_screen(show: Callable[[Page], None]) -> bool:
+    """Always at 80 columns, so that a pipe and every terminal get the same parts."""
+    page = Page(text := io.StringIO())
+    page.wraps, page.width = True, _USUAL_WIDTH
+    show(page)
+    lines = Text.from_ansi(text.getvalue()).plain.splitlines()
+    return sum(max(ceil(cell_len(line) / _USUAL_WIDTH), 1) for line in lines) <= _SCREEN_LINES

@@ -1,7 +1,7 @@
 """The reason for each flag that llamafit chose.
 
-Every decision has a reason, which `explain` lists. One that rejected another value also has a
-tradeoff: a sentence on what the plan gave up, which is shown under the table too.
+Every decision has a reason. If it rejected another value, that is its tradeoff: what the plan gave
+up. --details and the JSON add the arithmetic behind its size.
 """
 
 from collections.abc import Callable
@@ -18,6 +18,13 @@ from llamafit.text import plural
 from llamafit.units import MIB, format_size
 
 TUNED = "`llamafit tune` measured this to be fastest here."
+_MTP_IS_ON = "MTP is on: the model drafts its own tokens."
+_NOTED_WHEN_OFF = (
+    Settings.flash_attn,
+    Settings.mmproj_offload,
+    Settings.ctx_checkpoints,
+    Settings.cache_ram,
+)
 _NO_CONVERSATIONS = "A server that only embeds or reranks has no conversation to keep."
 
 
@@ -31,24 +38,44 @@ def explained_flags(plan: Plan) -> list[ExplainedFlag]:
     found = []
     for decision, argument in spelled_decisions(plan):
         flag, *values = argument.words
-        reason = TUNED if decision.reason.kind is Reason.TUNED else _REASONS[decision.setting]
-        if isinstance(reason, str):
-            text = tradeoff(plan, decision) or reason
-        else:
-            text = reason(plan, decision)
-        found.append(ExplainedFlag(flag, values[0] if values else None, text))
+        sentences = [_reason(plan, decision)]
+        if arithmetic := _ARITHMETIC.get(decision.setting):
+            sentences.append(arithmetic(plan, decision))
+        found.append(ExplainedFlag(flag, next(iter(values), None), " ".join(sentences).strip()))
     return found
 
 
-def tradeoffs(plan: Plan) -> list[str]:
-    by_setting = {decision.setting: decision for decision in plan.decisions}
-    sentences = (tradeoff(plan, by_setting[s]) for s in _TRADEOFFS if s in by_setting)
-    return [sentence for sentence in (*sentences, _tuned(plan)) if sentence]
+def short_reason(plan: Plan, decision: Decision) -> str:
+    """Leaves out what the headline and the table of other contexts say."""
+    if decision.setting is Settings.ctx_size and decision.reason.kind is Reason.SCORE:
+        return "The best balance of length and speed."
+    if decision.setting is Settings.override_tensor:
+        return "Moves weights to RAM, but keeps attention on the GPU."
+    return _reason(plan, decision)
+
+
+def _reason(plan: Plan, decision: Decision) -> str:
+    reason = TUNED if decision.reason.kind is Reason.TUNED else _REASONS[decision.setting]
+    if isinstance(reason, str):
+        return tradeoff(plan, decision) or reason
+    return reason(plan, decision)
+
+
+def notes(plan: Plan) -> list[str]:
+    """The tradeoffs that change how the server behaves, for a screen that lists no flags."""
+    found = []
+    for decision in plan.decisions:
+        is_off = decision.setting in _NOTED_WHEN_OFF and not decision.value
+        if decision.setting is Settings.spec_type and plan.chooses_mtp:
+            found.append(f"{_MTP_IS_ON} --spec-type none turns it off.")
+        elif is_off or decision.setting is Settings.devices:
+            found.append(tradeoff(plan, decision))
+    return [sentence for sentence in (*found, _tuned(plan)) if sentence]
 
 
 def tradeoff(plan: Plan, decision: Decision) -> str:
     """Empty where nothing was given up."""
-    if "rejected" not in decision.reason.facts:
+    if "rejected" not in decision.reason.facts or decision.setting not in _TRADEOFFS:
         return ""
     return _TRADEOFFS[decision.setting](plan, decision, decision.reason.facts["rejected"])
 
@@ -79,19 +106,24 @@ def _context(plan: Plan, decision: Decision) -> str:
         why = "Enough for the inputs of an embedder. Give -c for longer ones."
     if decision.reason.kind is Reason.FOLLOWS_USER:
         why = "The tokens that you gave each conversation, times their number."
+    return why
+
+
+def _context_arithmetic(plan: Plan, decision: Decision) -> str:
     cells, cell_bytes, window_bytes = plan.kv_parts
     if not cell_bytes:
-        return why
+        return ""
     more = f", and {format_size(window_bytes)} of sliding windows" if window_bytes > 0 else ""
     each, size = format_size(cell_bytes), format_size(cells * cell_bytes)
-    return f"{why} {cells:,} × {each} = {size} of KV cache{more}."
+    return f"{cells:,} × {each} = {size} of KV cache{more}."
 
 
 def _context_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
-    tokens = f"{decision.value:,} tokens"
+    if decision.reason.kind is Reason.LEAVES_ROOM and plan.is_tight:
+        return "Memory is short, so the context stays at its minimum."
     if decision.reason.kind is Reason.LEAVES_ROOM:
-        return f"{tokens} of {rejected:,}, to leave room for other models. Set it with -c."
-    return f"{tokens}. {_compare(plan, decision, f'-c {rejected}')}"
+        return f"Less than the model's {rejected:,} tokens, to leave room for other models."
+    return _compare(plan, decision, f"-c {rejected}")
 
 
 def _key_type(plan: Plan, decision: Decision) -> str:
@@ -103,7 +135,7 @@ def _key_type(plan: Plan, decision: Decision) -> str:
 
 
 def _cache_type_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
-    return f"{decision.value} cache. {_compare(plan, decision, f'-ctk {rejected}')}"
+    return f"A smaller KV cache. {_compare(plan, decision, f'-ctk {rejected}')}"
 
 
 def _value_type(plan: Plan, decision: Decision) -> str:
@@ -117,41 +149,35 @@ def _layers(plan: Plan, decision: Decision) -> str:
     if decision.reason.kind is Reason.NO_GPU:
         return "No GPU is in use."
     if decision.reason.kind is Reason.BEST:
-        return f"Every layer: {plural(layer_count - 1, 'block')} + the output layer."
-    return f"{decision.value} of {layer_count} layers: the most whose attention and cache fit."
-
-
-def _layers_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
-    layers = plural(rejected - decision.value, "whole layer")
-    return f"In RAM: {layers}. The GPUs have no room for more."
+        return f"Every layer: {plural(layer_count - 1, 'block')} and the output."
+    return f"Of {layer_count} layers, the most whose attention and cache fit."
 
 
 def _split(plan: Plan, decision: Decision) -> str:
-    pools = {pool.name: pool for pool in plan.device_pools}
     if plan.placement.shares:
-        sizes = (
-            f"{format_size(pools[device.name].planned_bytes)} on {device.name}"
-            for device in plan.placement.devices
-        )
-        return f"Each card's share of every layer, by its speed and its room: {', '.join(sizes)}."
-    shares = (
-        f"{count} in {format_size(pools[device.name].planned_bytes)} on {device.name}"
-        for device, count in zip(plan.placement.devices, decision.value, strict=True)
-    )
-    return f"The fastest split of the layers that fits: {', '.join(shares)}."
+        return "Each card's share of every layer, by its speed and its room."
+    return "The fastest split of the layers that fits."
 
 
-def _overrides(plan: Plan, decision: Decision) -> str:
-    why, moved = tradeoff(plan, decision), decision.value
-    if not moved:
-        return f"Matches no tensor, and so turns pipelining off. {why}"
+def _split_arithmetic(plan: Plan, decision: Decision) -> str:
+    pools = {pool.name: pool for pool in plan.device_pools}
+    shares = []
+    for device, count in zip(plan.placement.devices, decision.value, strict=True):
+        size = f"{format_size(pools[device.name].planned_bytes)} on {device.name}"
+        shares.append(size if plan.placement.shares else f"{count} in {size}")
+    return f"That is {', '.join(shares)}."
+
+
+def _overrides_arithmetic(plan: Plan, decision: Decision) -> str:
+    if not (moved := decision.value):
+        return ""
     read = format_size(sum(tensor.read_bytes for tensor in moved))
-    return f"{why} A token reads {read} of these {plural(len(moved), 'tensor')}."
+    return f"A token reads {read} of these {plural(len(moved), 'tensor')}."
 
 
 def _overrides_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
     if not decision.value:
-        return "No pipelining, to save its buffers: long prompts use one card at a time."
+        return "No pipeline parallelism, to save its buffers: long prompts use one card at a time."
     parts = []
     for expert, what in ((True, "experts"), (False, "FFN tensors")):
         if size := sum(tensor.size_bytes for tensor in decision.value if tensor.expert == expert):
@@ -167,17 +193,14 @@ def _slots(plan: Plan, decision: Decision) -> str:
 
 def _slots_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
     instead = _compare(plan, decision, f"-np {rejected} -kvu")
-    return f"{plural(decision.value, 'slot')}. {instead}"
+    return f"Fewer slots. {instead}"
 
 
 def _unified_kv(plan: Plan, decision: Decision) -> str:
     slots = plan.candidate.slots
     if slots == 1 or not plan.config.model.has_kv:
         return "One cache, as the server has by default."
-    return (
-        f"The {slots} slots share one context. Any of them may use all of it, but requests that "
-        "together need more all fail. --users gives each conversation its own."
-    )
+    return f"The {slots} slots share one context, and requests that together need more all fail."
 
 
 def _devices(plan: Plan, decision: Decision) -> str:
@@ -205,17 +228,18 @@ def _main_gpu(plan: Plan, decision: Decision) -> str:
 def _prompt_cache(plan: Plan, decision: Decision) -> str:
     if decision.reason.kind is Reason.UNUSED:
         return _NO_CONVERSATIONS
-    why = tradeoff(plan, decision) or "The server's default fits."
-    if decision.value > plan.inputs.build.default_cache_ram_mib:
-        full = format_size(
-            plan.snapshot.entry_bytes(plan.snapshot.slot_tokens, plan.limits.checkpoints)
-        )
-        why = f"More than the server's default, since a full conversation takes {full}."
+    if decision.value <= plan.inputs.build.default_cache_ram_mib:
+        return tradeoff(plan, decision) or "The server's default fits."
+    full_bytes = plan.snapshot.entry_bytes(plan.snapshot.slot_tokens, plan.limits.checkpoints)
+    return f"Room for one full conversation, of {format_size(full_bytes)}."
+
+
+def _prompt_cache_arithmetic(plan: Plan, decision: Decision) -> str:
     peak, limit = plan.snapshot.prompt_cache_bytes(plan.limits), decision.value * MIB
     if peak <= limit:
-        return why
+        return ""
     return (
-        f"{why} This build saves a conversation before it drops one: "
+        "This build saves a conversation before it drops one: "
         f"{format_size(limit)} + {format_size(peak - limit)} = {format_size(peak)} at the peak."
     )
 
@@ -227,33 +251,33 @@ def _prompt_cache_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str
             "No prompt cache, so a conversation that loses its slot starts over: "
             f"the smallest would take {least}, {_ram_left(plan)}."
         )
-    sizes = f"{format_size(decision.value * MIB)}, not {format_size(rejected * MIB)}"
-    peak_bytes = plan.host.bytes_of("prompt_cache")
-    if peak_bytes > decision.value * MIB:  # as the table has it
-        sizes += f" ({format_size(peak_bytes)} at its peak)"
     if decision.reason.kind is Reason.LEAVES_ROOM:
-        return f"Prompt cache of {sizes}, to leave RAM for other programs."
-    return f"Prompt cache of {sizes}: that is what RAM has room for."
+        return "A smaller prompt cache leaves RAM for other programs."
+    return "RAM has no room for a larger prompt cache."
 
 
 def _checkpoints(plan: Plan, decision: Decision) -> str:
-    snapshot = plan.snapshot
     if decision.reason.kind is Reason.UNUSED:
         return _NO_CONVERSATIONS
-    if not snapshot.checkpoint_bytes:
+    if not plan.snapshot.checkpoint_bytes:
         return "The server's default. This model makes none."
-    why = tradeoff(plan, decision) or "The server's default fits."
+    return tradeoff(plan, decision) or "The server's default fits."
+
+
+def _checkpoints_arithmetic(plan: Plan, decision: Decision) -> str:
+    snapshot = plan.snapshot
+    if decision.reason.kind is Reason.UNUSED or not snapshot.checkpoint_bytes:
+        return ""
     slots, count = plural(snapshot.slots, "slot"), decision.value + snapshot.spare_checkpoints
     each = format_size(snapshot.checkpoint_bytes)
-    return f"{why} {slots} × {count} × {each} = {_total(plan, 'checkpoints')}."
+    return f"{slots} × {count} × {each} = {_total(plan, 'checkpoints')}."
 
 
 def _checkpoints_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
     each = format_size(plan.snapshot.checkpoint_bytes)
     if not decision.value:
         return f"No checkpoints, so most turns start over: each takes {each}, {_ram_left(plan)}."
-    count = plural(decision.value, "checkpoint")
-    return f"{count} a slot, not {rejected}: each takes {each} of RAM."
+    return f"Fewer than {rejected}, since each takes {each} of RAM."
 
 
 def _threads(plan: Plan, decision: Decision) -> str:
@@ -283,7 +307,7 @@ def _lazy_table(plan: Plan, decision: Decision) -> str:
 def _draft_device(plan: Plan, decision: Decision) -> str:
     if decision.reason.kind == Reason.REQUIRED:
         return "The draft uses tensors of the model's last layers, so it runs where they are."
-    return "The draft stays whole on the device that has the most room."
+    return "The whole draft is on the device that has the most room."
 
 
 def _draft_layers(plan: Plan, decision: Decision) -> str:
@@ -291,23 +315,24 @@ def _draft_layers(plan: Plan, decision: Decision) -> str:
 
 
 def _ubatch_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
-    return f"Micro-batch of {decision.value}. {_compare(plan, decision, f'-ub {rejected}')}"
+    size = "larger" if decision.value > rejected else "smaller"
+    return f"A {size} micro-batch. {_compare(plan, decision, f'-ub {rejected}')}"
 
 
 def _pinning_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
     flags = "--mmap" if decision.setting == Settings.mmap else "--load-mode mmap"
     instead = _compare(plan, decision, flags)
-    return f"The weights in RAM are pinned, so the start is slower. {instead}"
+    return f"Pinned weights: a slower start. {instead}"
 
 
 def _draft_cache_type_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
     instead = _compare(plan, decision, f"-ctkd {rejected} -ctvd {rejected}")
-    return f"{decision.value} cache for the draft, which changes no answer. {instead}"
+    return f"A smaller cache for the draft changes no answer. {instead}"
 
 
 def _mtp_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
     instead = _compare(plan, decision, "--spec-type none")
-    return f"MTP is on: the model drafts its own tokens. {instead}"
+    return f"{_MTP_IS_ON} {instead}"
 
 
 def _flash_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
@@ -337,7 +362,7 @@ _REASONS: dict[AnySetting, str | Callable[[Plan, Decision], str]] = {
     Settings.devices: _devices,
     Settings.main_gpu: _main_gpu,
     Settings.tensor_split: _split,
-    Settings.override_tensor: _overrides,
+    Settings.override_tensor: "",  # it always has a tradeoff
     Settings.ctx_size: _context,
     Settings.cache_type_k: _key_type,
     Settings.cache_type_v: _value_type,
@@ -364,20 +389,26 @@ _REASONS: dict[AnySetting, str | Callable[[Plan, Decision], str]] = {
     Settings.mmproj_offload: "The plan uses no GPU.",
     Settings.lazy_mode: _lazy_table,
     Settings.spec_type: "The kind of draft that the file's header describes.",
-    Settings.draft_max: "The number of drafted tokens that gives the best score here.",
+    Settings.draft_max: "The fastest number of tokens to draft here.",
     Settings.ubatch_size_draft: "MTP runs only the NextN block, which needs no large micro-batch.",
     Settings.devices_draft: _draft_device,
     Settings.gpu_layers_draft: _draft_layers,
 }
 
 
-# In the order in which the table lists them.
+_ARITHMETIC: dict[AnySetting, Callable[[Plan, Decision], str]] = {
+    Settings.ctx_size: _context_arithmetic,
+    Settings.tensor_split: _split_arithmetic,
+    Settings.override_tensor: _overrides_arithmetic,
+    Settings.cache_ram: _prompt_cache_arithmetic,
+    Settings.ctx_checkpoints: _checkpoints_arithmetic,
+}
+
 _TRADEOFFS: dict[AnySetting, Callable[[Plan, Decision, Any], str]] = {
     Settings.spec_type: _mtp_tradeoff,
     Settings.ctx_size: _context_tradeoff,
     Settings.cache_type_k: _cache_type_tradeoff,
     Settings.override_tensor: _overrides_tradeoff,
-    Settings.gpu_layers: _layers_tradeoff,
     Settings.devices: _devices_tradeoff,
     Settings.parallel: _slots_tradeoff,
     Settings.ubatch_size: _ubatch_tradeoff,

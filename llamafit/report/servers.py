@@ -1,4 +1,4 @@
-"""The servers that llamafit started: each one's plan beside what it uses now."""
+"""The servers that llamafit started: where one will listen, and what each uses now."""
 
 import time
 from collections.abc import Sequence
@@ -6,10 +6,27 @@ from collections.abc import Sequence
 from llamafit.hardware.exit_cause import ExitCause
 from llamafit.hardware.machine import place_name
 from llamafit.launch.record import ServerStatus
+from llamafit.llamacpp.address import Address
 from llamafit.report.as_json import JsonObject
 from llamafit.report.page import BAD, GOOD, HEADING, Page, bar, titles
 from llamafit.shell import ShellCommand
+from llamafit.text import and_list
 from llamafit.units import format_size
+
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # a browser cannot open "every address"
+
+
+def starting_text(address: Address) -> str:
+    """The last line before the server's own log."""
+    sockets = [host for host in address.hosts if host.endswith(".sock")]
+    hosts = [host for host in address.hosts if host not in sockets]
+    if hosts and not address.port:
+        return "Starting llama-server on a free port, which its log names"
+    urls = [address.url(_LOOPBACK_FOR.get(host, host)) for host in hosts]
+    if not _LOOPBACK_FOR.keys().isdisjoint(hosts):
+        urls.append("this machine's other addresses")
+    api = f"{address.prefix}/v1"
+    return f"Starting llama-server on {and_list([*sockets, *urls])} (OpenAI API at {api})"
 
 
 def show_servers(page: Page, statuses: Sequence[ServerStatus]) -> None:
@@ -29,7 +46,7 @@ def _show_server(page: Page, status: ServerStatus) -> None:
     page.prose(f"{state}; started {started} with")
     page.command(ShellCommand(launch.flags), 4)
     page.line()
-    rows = [titles("Pool", "Planned peak", *(() if used is None else ("In use now", "")))]
+    rows = [titles("Memory", "Planned peak", *(() if used is None else ("In use now", "")))]
     for reservation in launch.reservations:
         rows.append([place_name(reservation.name), format_size(reservation.planned_bytes)])
         if used is not None and (size := used[reservation.name]) is None:

@@ -1,23 +1,14 @@
 """Speeds on screen: as the context fills, and for other contexts and cache types."""
 
+from collections.abc import Sequence
+
 from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan
 from llamafit.planner.speed_tables import ContextGrid, DepthSpeeds, GridCell
+from llamafit.report.cells import speed_cells, where_cell
 from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
+from llamafit.report.words import cache_type, context_label, has_rates, rate
 from llamafit.units import format_size, format_tokens
-
-
-def rate(tps: float) -> str:
-    """An estimate deserves two digits."""
-    return f"{float(f'{tps:.2g}'):,.0f}" if tps >= 9.95 else f"{tps:.1f}"
-
-
-def context_label(plan: Plan, context: int) -> str:
-    """Where each slot has a context of its own, that one is what a conversation can use."""
-    streams = plan.config.cache.streams
-    if streams == 1:
-        return format_tokens(context)
-    return f"{streams} × {format_tokens(context // streams)}"
 
 
 def duration(seconds: float) -> str:
@@ -26,11 +17,6 @@ def duration(seconds: float) -> str:
     if seconds >= 120:
         return f"{seconds / 60:.0f} minutes"
     return f"{rate(max(seconds, 0.1))} s"
-
-
-def has_rates(plan: Plan) -> bool:
-    """Whether speeds can be shown in tokens a second: on a CPU or on known GPUs."""
-    return plan.speed.is_absolute or not plan.placement.devices
 
 
 def show_speed(page: Page, plan: Plan, depth_speeds: DepthSpeeds) -> None:
@@ -52,7 +38,7 @@ def show_speed(page: Page, plan: Plan, depth_speeds: DepthSpeeds) -> None:
         )
     else:
         page.prose(f"It reads about {rate(plan.speed.prompt_tps)} tokens a second.")
-    page.prose(_basis(plan, depth_speeds), style=QUIET)
+    page.prose(estimate_note(plan, depth_speeds), style=QUIET)
 
 
 def _show_depths(page: Page, plan: Plan, depth_speeds: DepthSpeeds) -> None:
@@ -77,10 +63,13 @@ def _to_know(plan: Plan) -> str:
     return "`llamafit tune` measures it."
 
 
-def _basis(plan: Plan, depth_speeds: DepthSpeeds) -> str:
+def estimate_note(plan: Plan, depth_speeds: DepthSpeeds) -> str:
+    """What the speeds rest on."""
     machine = plan.inputs.machine
+    if not has_rates(plan):
+        return f"The GPU's speed is not known. {_to_know(plan)}"
     if plan.speed.source == "measured":
-        return "These are estimates from what `llamafit tune` measured on this machine."
+        return "Speeds are estimates from what `llamafit tune` measured on this machine."
     conditions = []
     if plan.ram_weight_bytes and not machine.has_unified_memory:
         if not machine.measured(HOST, "ram_gbps"):
@@ -89,7 +78,33 @@ def _basis(plan: Plan, depth_speeds: DepthSpeeds) -> str:
             conditions.append(f"a link of {depth_speeds.link_gbps:.0f} GB/s (--pcie)")
     if plan.config.speculation:
         conditions.append("text that is no harder to draft than usual")
-    return f"These are estimates{', for ' if conditions else ''}{' and '.join(conditions)}."
+    return f"Speeds are estimates{', for ' if conditions else ''}{' and '.join(conditions)}."
+
+
+def show_other_contexts(page: Page, plans: Sequence[Plan]) -> None:
+    """Each row is the plan that its flag gives."""
+    if not plans:
+        return
+    rows = [["  " + _context_flag(plan), *_context_cells(plan)] for plan in plans]
+    page.line()
+    heads = titles("Other contexts", "Where", "KV cache", "Prompt t/s", "Reply t/s")
+    page.table([heads, *rows], "<<>", indent=0)
+
+
+def _context_flag(plan: Plan) -> str:
+    if users := plan.inputs.users:
+        return f"--users {users.conversations}:{_as_typed(plan.context // users.conversations)}"
+    return f"-c {_as_typed(plan.context)}"
+
+
+def _as_typed(tokens: int) -> str:
+    return format_tokens(tokens).replace(",", "")
+
+
+def _context_cells(plan: Plan) -> list[Cell]:
+    cache_bytes = sum(pool.bytes_of("kv", "recurrent") for pool in plan.pools)
+    kind = "" if cache_type(plan) == "f16" else f"{cache_type(plan)}, "
+    return [where_cell(plan), kind + format_size(cache_bytes), *speed_cells(plan)]
 
 
 def show_grid(page: Page, plan: Plan, grid: ContextGrid) -> None:

@@ -3,6 +3,7 @@
 from llamafit.hardware.chips import short_name
 from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan, Pool
+from llamafit.units import format_tokens
 
 LABELS = {
     "weights": "Weights",
@@ -56,3 +57,21 @@ def speed_change(ratio: float) -> str:
 
 def speed_legend(absolute: bool) -> str:
     return "speeds are estimates" if absolute else "%: estimated speed against the best"
+
+
+def rate(tps: float) -> str:
+    """An estimate deserves two digits."""
+    return f"{float(f'{tps:.2g}'):,.0f}" if tps >= 9.95 else f"{tps:.1f}"
+
+
+def context_label(plan: Plan, context: int) -> str:
+    """Where each slot has a context of its own, that one is what a conversation can use."""
+    streams = plan.config.cache.streams
+    if streams == 1:
+        return format_tokens(context)
+    return f"{streams} × {format_tokens(context // streams)}"
+
+
+def has_rates(plan: Plan) -> bool:
+    """Whether speeds can be shown in tokens a second: on a CPU or on known GPUs."""
+    return plan.speed.is_absolute or not plan.placement.devices

@@ -1,0 +1,41 @@
+"""What `llamafit explain` works out beyond the plan, for a model or for the machine alone."""
+
+from typing import NamedTuple
+
+from llamafit.hardware.machine import Machine
+from llamafit.launch.alternatives import Alternatives, alternatives_for
+from llamafit.launch.job import Job
+from llamafit.launch.planning import PlannedLaunch
+from llamafit.planner.largest_models import LargestModels, largest_models
+from llamafit.planner.plan import Plan
+from llamafit.planner.speed_tables import (
+    ContextGrid,
+    DepthSpeeds,
+    grid,
+    other_contexts,
+    speeds_by_depth,
+)
+
+
+class Explanation(NamedTuple):
+    planned: PlannedLaunch
+    alternatives: Alternatives
+    depth_speeds: DepthSpeeds
+    other_contexts: list[Plan]  # without --details
+    grid: ContextGrid  # with --details
+
+
+def explanation_of(job: Job, planned: PlannedLaunch) -> Explanation:
+    plan, details = planned.plan, job.options.details
+    return Explanation(
+        planned,
+        alternatives_for(job, plan, "explain"),
+        speeds_by_depth(plan),
+        other_contexts=[] if details or plan.is_refused else other_contexts(plan),
+        grid=grid(plan) if details else {},
+    )
+
+
+def what_machine_can_run(job: Job) -> tuple[Machine, LargestModels]:
+    machine = job.machine()
+    return machine, largest_models(machine, job.build)

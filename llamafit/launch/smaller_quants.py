@@ -1,0 +1,178 @@
+"""What to download instead of a model that is slow, is not fully offloaded, or does not fit.
+
+That is the largest quant that would be fully offloaded: of the files beside the model and in its
+repository, or else of the usual quants, by an estimate from the model's size. Where that takes a
+very small quant, or none is small enough, it is a smaller model.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from llamafit.errors import LlamafitError
+from llamafit.launch.job import Job
+from llamafit.llamacpp.settings import AnySetting, Changes, Settings
+from llamafit.model import hub_files
+from llamafit.model.companions import other_quants
+from llamafit.model.files import File, read_local, shard_names
+from llamafit.model.quants import USUAL_QUANTS, kind_of_file, requantized
+from llamafit.model.repository import Repository
+from llamafit.model.shape import Model, read_model
+from llamafit.model.sources import wanted_model
+from llamafit.planner.largest_models import (
+    LargestModels,
+    is_slow,
+    is_usable,
+    largest_accepted,
+    largest_models,
+)
+from llamafit.planner.plan import Plan
+from llamafit.planner.search import best_plan
+
+LOW_BITS = 3.2  # below IQ3_XXS, answers get clearly worse
+_MOST_OF_SIZE = 0.97  # a file that is hardly smaller is not worth its download
+_LEAST_SPEEDUP = 1.15  # for a model that runs well as it is
+_SAME_PARAMETERS = 0.02  # a quant may add an output layer, or leave out NextN blocks
+
+
+class OtherQuant(NamedTuple):
+    model: Model  # from its header, or estimated from its size
+    changes: Changes | None = None  # that name its file; None if no file is known
+    download_bytes: int = 0
+    open_file: Callable[[], File] | None = None  # to replace the estimate by its header
+
+
+class SmallerModel(NamedTuple):
+    quant: OtherQuant | None = None
+    plan: Plan | None = None  # for that quant
+    largest: LargestModels | None = None  # if another model would be the better way out
+
+
+def smaller_model(job: Job, plan: Plan, may_connect: bool) -> SmallerModel:
+    """`may_connect`: ask the hub. Otherwise only what it has said before counts."""
+    lacks_memory = plan.is_refused or bool(plan.paged_bytes)
+    crawls = lacks_memory or is_slow(plan)
+    if plan.fully_offloaded and not crawls:
+        return SmallerModel()
+    found = None
+    if lacks_memory or not plan.fully_offloaded:
+        found = _largest_quant(job, plan, may_connect, lacks_memory, 0 if crawls else LOW_BITS)
+    if not crawls:
+        return SmallerModel(*found) if found and _gains(plan, found[1]) else SmallerModel()
+    quant, other = found or (None, None)
+    if other and other.inputs.model.bits_per_weight >= LOW_BITS and not is_slow(other):
+        return SmallerModel(quant, other)
+    return SmallerModel(quant, other, _smaller_models(plan))
+
+
+def _gains(plan: Plan, other: Plan) -> bool:
+    return plan.scored_speed.turn_seconds >= other.scored_speed.turn_seconds * _LEAST_SPEEDUP
+
+
+def _smaller_models(plan: Plan) -> LargestModels | None:
+    """None if the model is no larger than these, so that its size is not what is wrong."""
+    largest, model = largest_models(plan.inputs.machine, plan.inputs.build), plan.inputs.model
+    alike = largest.mixture if model.experts else largest.dense
+    return None if alike and alike.plan.inputs.model.parameters >= model.parameters else largest
+
+
+def _largest_quant(
+    job: Job, plan: Plan, may_connect: bool, lacks_memory: bool, least_bits: float
+) -> tuple[OtherQuant, Plan] | None:
+    model = plan.inputs.model
+    files = [*_beside(job, model), *_in_repository(job, model, may_connect)]
+    usual = [
+        OtherQuant(requantized(model, kind))
+        for kind in USUAL_QUANTS
+        if kind.bits < model.bits_per_weight and kind.name != model.quant
+    ]
+    goals: list[Callable[[Plan], bool]] = [lambda other: is_usable(other) and other.fully_offloaded]
+    if lacks_memory:
+        goals.append(is_usable)
+    for goal in goals:
+        for quants in (files, usual):
+            smaller = [
+                quant
+                for quant in quants
+                if quant.model.size_bytes <= model.size_bytes * _MOST_OF_SIZE
+                and quant.model.bits_per_weight >= least_bits
+            ]
+            if found := _largest_that_meets(goal, smaller, plan):
+                return found
+    return None
+
+
+def _largest_that_meets(
+    goal: Callable[[Plan], bool], quants: Sequence[OtherQuant], plan: Plan
+) -> tuple[OtherQuant, Plan] | None:
+    def plan_for(quant: OtherQuant) -> Plan | None:
+        return best_plan(replace(plan.inputs, model=quant.model))
+
+    by_size = sorted(quants, key=lambda quant: quant.model.size_bytes)
+    while found := largest_accepted(by_size, plan_for, goal):
+        quant = found[0]
+        if not quant.open_file:
+            return found
+        # Headers are megabytes long, so only the winner's is read from the hub.
+        index = by_size.index(quant)
+        by_size[index : index + 1] = _with_header(quant, plan.inputs.model)
+    return None
+
+
+def _with_header(quant: OtherQuant, model: Model) -> list[OtherQuant]:
+    """Empty if the file cannot be read, or is of another model."""
+    with contextlib.suppress(LlamafitError):  # an unrelated broken file must not fail this plan
+        if file := quant.open_file and quant.open_file():
+            other = replace(read_model(file.name, file.header), quant=quant.model.quant)
+            difference = abs(other.parameters - model.parameters) / model.parameters
+            if other.architecture == model.architecture and difference <= _SAME_PARAMETERS:
+                return [quant._replace(model=other, open_file=None)]
+    return []
+
+
+def _estimated(model: Model, path: str, size_bytes: int) -> Model:
+    return requantized(model, kind_of_file(hub_files.tag_of(path), size_bytes, model))
+
+
+def _beside(job: Job, model: Model) -> Iterator[OtherQuant]:
+    if job.settings.hf_repo or job.settings.model_url:
+        return
+    for path in other_quants(os.path.expanduser(job.settings.model or "")):
+        with contextlib.suppress(OSError):
+            size_bytes = sum(map(os.path.getsize, shard_names(path)))
+            estimate = _estimated(model, os.path.basename(path), size_bytes)
+            yield OtherQuant(estimate, {Settings.model: path}, 0, partial(read_local, path))
+
+
+def _in_repository(job: Job, model: Model, may_connect: bool) -> Iterator[OtherQuant]:
+    if job.settings.hf_repo:
+        name = wanted_model(job.settings).repo
+    elif not (name := hub_files.repository_of(job.settings.model or "")):
+        return
+    with contextlib.suppress(LlamafitError):  # nor must a hub that does not answer
+        repository = Repository(name, hub_files.hub_settings(job.settings, job.environment))
+        sizes = repository.known_sizes(may_connect)
+        may_read = may_connect and not repository.settings.offline
+        for path in hub_files.models(sizes):
+            size_bytes = sum(sizes.get(shard, 0) for shard in shard_names(path))
+            is_cached = path in repository.cached
+            yield OtherQuant(
+                _estimated(model, path, size_bytes),
+                _naming(job, name, path, list(sizes)),
+                download_bytes=0 if is_cached else size_bytes,
+                open_file=partial(repository.open, path) if may_read or is_cached else None,
+            )
+
+
+def _naming(job: Job, repo: str, path: str, paths: Sequence[str]) -> Changes:
+    changes: dict[AnySetting, str | None] = {Settings.model: None, Settings.hf_file: None}
+    if hub_files.is_named_by_tag(path, paths):
+        changes[Settings.hf_repo] = f"{repo}:{hub_files.tag_of(path)}"
+    else:
+        changes = {Settings.model: None, Settings.hf_repo: repo, Settings.hf_file: path}
+    if any(a.setting is Settings.alias and repo in a.words[-1] for a in job.arguments):
+        changes[Settings.alias] = None  # the name that `list` shows has the old quant in it
+    return changes

@@ -1,0 +1,76 @@
+"""The list of the flags that llamafit chose, each beside its reason."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from llamafit.advice import Reason
+from llamafit.launch.flags import spelled_decisions
+from llamafit.llamacpp.settings import Settings
+from llamafit.planner.plan import Decision, Plan
+from llamafit.report.page import HEADING, Page, styled
+from llamafit.report.reasons import explained_flags, short_reason
+
+_LABEL_WIDTH = 21
+_LISTS = (Settings.override_tensor, Settings.tensor_split, Settings.devices)
+# Each of these is set because of another flag, and shares that one's line.
+_FOLLOWS = {
+    Settings.cache_type_v: Settings.cache_type_k,
+    Settings.cache_type_v_draft: Settings.cache_type_k_draft,
+    Settings.batch_size: Settings.ubatch_size,
+    Settings.kv_unified: Settings.parallel,
+}
+
+
+class FlagLine(NamedTuple):
+    label: str
+    reason: str
+    gave_something_up: bool = True
+
+
+def show_every_flag(page: Page, plan: Plan) -> None:
+    flags = explained_flags(plan)
+    show_flags(page, [FlagLine(f"{f} {value or ''}".strip(), why) for f, value, why in flags])
+
+
+def changed_flags(plan: Plan) -> list[FlagLine]:
+    """Those that differ from the server's default. A long value is left to the command."""
+    spelled = spelled_decisions(plan)
+    words = {decision.setting: list(argument.words) for decision, argument in spelled}
+    for follower, leader in _FOLLOWS.items():
+        if follower in words and leader in words:
+            words[leader] += words.pop(follower)
+    lines = []
+    for decision, _ in spelled:
+        if decision.setting in words and not _needs_no_line(plan, decision):
+            label = " ".join(words[decision.setting])
+            if len(label) > _LABEL_WIDTH and decision.setting in _LISTS:
+                label = f"{words[decision.setting][0]} ..."
+            gave_up = "rejected" in decision.reason.facts or decision.reason.kind is Reason.TUNED
+            lines.append(FlagLine(label, short_reason(plan, decision), gave_up))
+    return lines
+
+
+def _needs_no_line(plan: Plan, decision: Decision) -> bool:
+    build = plan.inputs.build
+    defaults = {
+        Settings.cache_type_k: "f16",
+        Settings.cache_type_v: "f16",
+        Settings.parallel: build.default_slots,
+        Settings.kv_unified: True,
+        Settings.cache_ram: build.default_cache_ram_mib,
+        Settings.ctx_checkpoints: build.default_checkpoints,
+        Settings.override_tensor: (),  # ^no-pipeline$ has its reason under the command
+    }
+    if decision.setting is Settings.parallel and plan.inputs.users:
+        return False
+    return decision.setting in defaults and decision.value == defaults[decision.setting]
+
+
+def show_flags(page: Page, lines: Iterable[FlagLine]) -> None:
+    for index, (label, reason, _) in enumerate(lines):
+        if not index:
+            page.heading("Chosen flags")
+        if len(label) > _LABEL_WIDTH:
+            page.line(f"  {label}", HEADING)
+            label = ""
+        page.prose(reason, label=styled(label.ljust(_LABEL_WIDTH + 1), HEADING))
