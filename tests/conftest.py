@@ -15,6 +15,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
+from huggingface_hub import close_session
 from hypothesis import HealthCheck, settings
 
 from llamafit import cli as command_line
@@ -25,6 +26,8 @@ from llamafit.launch import job
 from llamafit.launch import record as running
 from llamafit.units import GIB
 from tests import stored_builds, support
+from tests.stand_in_hub import Hub
+from tests.support import zoo
 
 settings.register_profile(
     "short",
@@ -241,3 +244,36 @@ def script(lab, tmp_path):
         return path
 
     return write
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A stand-in for Hugging Face, with a few repositories."""
+    hub = Hub()
+    shard = "llama-3.3-70b-split-0000{}-of-00002"
+    hub.repos = {
+        "lab/tiny": {
+            "tiny-Q4_K_M.gguf": zoo("tiny-swa"),
+            "mmproj-F16.gguf": zoo("tiny-swa-mmproj"),
+        },
+        "lab/draft": {"draft-Q8_0.gguf": zoo("tiny-dense")},
+        "lab/hybrid": {
+            "m-Q4_K_M.gguf": zoo("tiny-hybrid"),
+            "mtp-m-Q8_0.gguf": zoo("tiny-hybrid-mtp-file"),
+            "dflash-m-Q8_0.gguf": zoo("tiny-hybrid-dflash"),
+        },
+        "lab/large": {
+            "m-Q2_K.gguf": zoo("llama-3.1-8b"),
+            "m-Q3_K_M.gguf": zoo("qwen3-32b"),
+            **{f"Q4_K_M/m-Q4_K_M-0000{n}-of-00002.gguf": zoo(shard.format(n)) for n in (1, 2)},
+            "README.md": __file__,
+        },
+    }
+    for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "MODEL_ENDPOINT"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    yield hub
+    hub.stop()
+    close_session()

@@ -65,7 +65,7 @@ def test_a_wrong_argument_is_an_input_error_and_still_a_type_error(cli, argument
 
 def test_every_option_that_shapes_a_plan_is_a_keyword():
     others = {option.field for option in OPTIONS} - PlanOptions.__annotations__.keys()
-    assert others == {"debug", "dry_run", "json", "quiet"}
+    assert others == {"debug", "details", "dry_run", "json", "quiet"}
 
 
 def test_the_hubs_logging_is_left_as_it_was():

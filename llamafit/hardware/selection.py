@@ -6,7 +6,7 @@ The kind (integrated or discrete) can be overridden by the user's options or by 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from llamafit.errors import OptionError
+from llamafit.errors import InputError, OptionError
 from llamafit.hardware import chips
 from llamafit.hardware.chips import short_name
 from llamafit.hardware.machine import Device, Evidence, devices_named
@@ -60,8 +60,11 @@ def _difference(one: Device, other: Device) -> tuple[bool, int]:
 
 def given_kinds(devices: Sequence[Device], options: Options) -> dict[str, bool]:
     """Whether each device that --discrete or --integrated names is integrated."""
-    discrete = devices_named(devices, options.discrete, "--discrete")
-    integrated = devices_named(devices, options.integrated, "--integrated")
+    try:
+        discrete = devices_named(devices, options.discrete, "--discrete")
+        integrated = devices_named(devices, options.integrated, "--integrated")
+    except InputError as error:
+        raise OptionError(str(error)) from None
     for device in integrated:
         if device in discrete:
             raise OptionError(f"--discrete and --integrated both name {device.name}. Give one.")

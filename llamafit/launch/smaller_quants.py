@@ -27,6 +27,7 @@ from llamafit.planner.largest_models import (
     is_slow,
     is_usable,
     largest_accepted,
+    largest_fast,
     largest_models,
 )
 from llamafit.planner.plan import Plan
@@ -75,7 +76,7 @@ def _gains(plan: Plan, other: Plan) -> bool:
 def _smaller_models(plan: Plan) -> LargestModels | None:
     """None if the model is no larger than these, so that its size is not what is wrong."""
     largest, model = largest_models(plan.inputs.machine, plan.inputs.build), plan.inputs.model
-    alike = largest.mixture if model.experts else largest.dense
+    alike = largest_fast(largest.mixtures if model.experts else largest.dense)
     return None if alike and alike.plan.inputs.model.parameters >= model.parameters else largest
 
 

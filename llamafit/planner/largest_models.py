@@ -1,7 +1,8 @@
-"""What a machine can run: the largest dense model and mixture of experts that are fast enough."""
+"""What a machine can run: the largest dense model and mixture of experts, fast or at all."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple, TypeVar
 
 from llamafit.hardware.machine import Machine
@@ -24,9 +25,16 @@ class LargestModel(NamedTuple):
 
 
 class LargestModels(NamedTuple):
-    dense: LargestModel | None  # fully offloaded, if there is a GPU
-    mixture_on_gpu: LargestModel | None  # None also if it is the same as the next
-    mixture: LargestModel | None  # its experts may be in RAM
+    """From the largest that runs well on the GPU alone, to the largest that fits at all."""
+
+    dense: list[LargestModel]
+    mixtures: list[LargestModel]
+
+
+def largest_fast(models: Sequence[LargestModel]) -> LargestModel | None:
+    """A dense model with weights in RAM loses too much speed to count."""
+    fast = (m for m in reversed(models) if not is_slow(m.plan))
+    return next((m for m in fast if m.size.active_billions or m.plan.fully_offloaded), None)
 
 
 def is_usable(plan: Plan) -> bool:
@@ -58,19 +66,21 @@ def largest_accepted(
 
 
 def largest_models(machine: Machine, build: Capabilities) -> LargestModels:
+    @cache
     def plan_for(size: TypicalSize) -> Plan | None:
         return best_plan(PlanInputs(typical_model(size), Settings(), machine, build))
 
-    def largest(sizes: Sequence[TypicalSize], on_gpu: bool) -> LargestModel | None:
-        def accepts(plan: Plan) -> bool:
-            return is_usable(plan) and not is_slow(plan) and (plan.fully_offloaded or not on_gpu)
+    def runs_well(plan: Plan) -> bool:
+        return is_usable(plan) and not is_slow(plan)
 
-        found = largest_accepted(sizes, plan_for, accepts)
-        return LargestModel(*found) if found else None
+    def runs_well_on_gpu(plan: Plan) -> bool:
+        return runs_well(plan) and plan.fully_offloaded
 
-    # Beside a full or tiny card, a dense model has to run from RAM.
-    dense = largest(DENSE, on_gpu=True) or largest(DENSE, on_gpu=False)
-    on_gpu, mixture = largest(MIXTURES, on_gpu=True), largest(MIXTURES, on_gpu=False)
-    if on_gpu and mixture and on_gpu.size == mixture.size:
-        on_gpu = None
-    return LargestModels(dense, on_gpu, mixture)
+    def largest(sizes: Sequence[TypicalSize], *goals: Callable[[Plan], bool]) -> list[LargestModel]:
+        found = dict(filter(None, (largest_accepted(sizes, plan_for, goal) for goal in goals)))
+        return [LargestModel(size, found[size]) for size in sorted(found)]
+
+    return LargestModels(
+        largest(DENSE, runs_well_on_gpu, is_usable),
+        largest(MIXTURES, runs_well_on_gpu, runs_well, is_usable),
+    )

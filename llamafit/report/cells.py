@@ -18,7 +18,8 @@ def where_cell(plan: Plan) -> Cell:
     if not plan.gpu_layers:
         return styled("CPU", CAUTION if plan.inputs.machine.devices else "")
     if plan.ram_weight_bytes:
-        return styled(f"{format_size(plan.ram_weight_bytes)} in RAM", CAUTION)
+        place = "on CPU" if plan.inputs.machine.has_unified_memory else "in RAM"
+        return styled(f"{format_size(plan.ram_weight_bytes)} {place}", CAUTION)
     used = plan.placement.busy_device_count
     return styled("GPU" if used == 1 else f"{used} GPUs", GOOD)
 

@@ -48,7 +48,7 @@ def _memory(plan: Plan, other: Plan) -> Iterator[str]:
         yield f"{format_size(other.paged_bytes)} of experts read from disk"
     if other.placement.busy_device_count != plan.placement.busy_device_count:
         yield plural(other.placement.busy_device_count, "GPU")
-    elif plan.placement.pipelined and not other.placement.pipelined:
+    elif plan.placement.pipelined and not (other.placement.pipelined or other.placement.shares):
         yield "no pipeline parallelism"
     if (kv_bytes := other.host.bytes_of("kv")) > plan.host.bytes_of("kv"):
         yield f"{format_size(kv_bytes)} of KV cache in RAM"

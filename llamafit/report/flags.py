@@ -39,14 +39,17 @@ def changed_flags(plan: Plan) -> list[FlagLine]:
     for follower, leader in _FOLLOWS.items():
         if follower in words and leader in words:
             words[leader] += words.pop(follower)
-    lines = []
+    lines: list[FlagLine] = []
     for decision, _ in spelled:
         if decision.setting in words and not _needs_no_line(plan, decision):
             label = " ".join(words[decision.setting])
             if len(label) > _LABEL_WIDTH and decision.setting in _LISTS:
                 label = f"{words[decision.setting][0]} ..."
             gave_up = "rejected" in decision.reason.facts or decision.reason.kind is Reason.TUNED
-            lines.append(FlagLine(label, short_reason(plan, decision), gave_up))
+            reason = short_reason(plan, decision)
+            if lines and lines[-1].reason == reason:
+                label = f"{lines.pop().label} {label}"
+            lines.append(FlagLine(label, reason, gave_up))
     return lines
 
 

@@ -107,7 +107,7 @@ def through_link(debian, tmp_path, monkeypatch):
 
 
 def test_the_link_refuses_a_mistake_in_llamafits_own_options(through_link):
-    for options in (["--vram", "2G,2G"], ["--users", "2", "-np", "4"]):
+    for options in (["--vram", "2G,2G"], ["--users", "2", "-np", "4"], ["--discrete", "X"]):
         line = [*through_link, "-m", TINY, "--dry-run", *options]
         result = subprocess.run(line, capture_output=True, text=True)
         assert result.returncode == 2 and options[0] in result.stderr

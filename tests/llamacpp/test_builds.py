@@ -159,7 +159,7 @@ def test_a_broken_server(cli, script, monkeypatch, code, phrase):
 
 
 def test_no_server(cli, tmp_path):
-    assert cli("serve", zoo("tiny-dense")).is_error(4, "brew install")
+    assert cli("serve", zoo("tiny-dense")).is_error(4, "Install llama.cpp with `")
     assert cli("serve", zoo("tiny-dense"), "--server", tmp_path / "no").is_error(
         4, "does not exist"
     )

@@ -137,7 +137,7 @@ def test_other_kinds_of_gguf(cli, tmp_path):
 def test_a_name_stays_text(cli, tmp_path):
     path = tmp_path / "named.gguf"
     path.write_bytes(Path(TINY).read_bytes().replace(b"Tiny Dense", b"[/b]\x1b[2J\xff\n"))
-    assert cli("explain", path).out.startswith("[/b]\\x1b[2J\ufffd\\n · ")
+    assert cli("explain", path).out.startswith("[/b]\\x1b[2J\ufffd\\n (Q4_K_M): ")
 
 
 def test_parts_that_shard_names_in_another_folder(cli, tmp_path):

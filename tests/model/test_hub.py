@@ -9,7 +9,6 @@ from huggingface_hub import close_session, scan_cache_dir
 from llamafit.model import hub_files
 from llamafit.model.hub_files import HubModel
 from tests import support
-from tests.stand_in_hub import Hub
 from tests.support import zoo
 
 PATHS = [
@@ -51,38 +50,6 @@ DRAFTS += ["other/mtp-m-Q8_0.gguf", "dflash-m-Q8_0.gguf", "dspark-m-Q8_0.gguf"]
 )
 def test_the_draft_file_that_llama_server_would_pick(tag, kinds, expected):
     assert hub_files.choose_draft(HubModel("a/b", tag), kinds.split(), DRAFTS) == expected
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    hub = Hub()
-    shard = "llama-3.3-70b-split-0000{}-of-00002"
-    hub.repos = {
-        "lab/tiny": {
-            "tiny-Q4_K_M.gguf": zoo("tiny-swa"),
-            "mmproj-F16.gguf": zoo("tiny-swa-mmproj"),
-        },
-        "lab/draft": {"draft-Q8_0.gguf": zoo("tiny-dense")},
-        "lab/hybrid": {
-            "m-Q4_K_M.gguf": zoo("tiny-hybrid"),
-            "mtp-m-Q8_0.gguf": zoo("tiny-hybrid-mtp-file"),
-            "dflash-m-Q8_0.gguf": zoo("tiny-hybrid-dflash"),
-        },
-        "lab/large": {
-            "m-Q2_K.gguf": zoo("llama-3.1-8b"),
-            "m-Q3_K_M.gguf": zoo("qwen3-32b"),
-            **{f"Q4_K_M/m-Q4_K_M-0000{n}-of-00002.gguf": zoo(shard.format(n)) for n in (1, 2)},
-            "README.md": __file__,
-        },
-    }
-    for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "MODEL_ENDPOINT"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HF_ENDPOINT", hub.url)
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-    yield hub
-    hub.stop()
-    close_session()
 
 
 @pytest.mark.parametrize("ignores_ranges", [False, True])

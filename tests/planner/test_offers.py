@@ -148,7 +148,7 @@ def test_an_offer_shows_no_secret(explain):
 
 
 def test_both_speeds_fall_as_the_context_fills(explain):
-    shown = explain("llama-3.1-8b", "--gpu 4090 -c 128k").out.replace(",", "")
+    shown = explain("llama-3.1-8b", "--gpu 4090 -c 128k --details").out.replace(",", "")
     in_grid = re.findall(r"^ +\d+k [ *]+(\d+)/(\d+) GPU", shown, re.MULTILINE)
     rows = [re.search(rf"^  {row} +(\d.*)", shown, re.MULTILINE)[1] for row in ("Prompt", "Reply")]
     for column, row in zip(zip(*in_grid, strict=True), rows, strict=True):

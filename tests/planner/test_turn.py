@@ -38,7 +38,7 @@ def test_experts_in_ram_get_a_large_micro_batch_and_are_pinned(stored_server, pl
     assert (result.value("-ub"), result.value("-b")) == ("4096", "4096")
     assert re.search(r"With -ub 512: .* prompts \d+% slower", reason(result, "-ub"))
     assert result.value("--load-mode") == "none"
-    assert "start is slower" in reason(result, "--load-mode")
+    assert "a slower start" in reason(result, "--load-mode")
 
 
 def test_nothing_is_pinned_without_a_server_that_says_how(plan):
@@ -203,7 +203,7 @@ def test_an_automatic_context_never_fills_a_mac(plan):
 
 def test_no_ram_is_said_to_be_left_when_it_is_full(plan):
     flags = "-c 64k -np 1 --turn 16k:1k@32k --gpu 3060:12.4G --system-ram 32G"
-    assert "has room for" in reason(plan("qwen3-30b-a3b", flags), "--cache-ram")
+    assert "has no room for" in reason(plan("qwen3-30b-a3b", flags), "--cache-ram")
 
 
 def test_slots_that_cost_little_speed_are_not_said_to_lose_for_it(plan):

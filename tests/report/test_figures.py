@@ -126,10 +126,10 @@ def grid_of(screen):
 def test_the_grid(cli, stored_server, monkeypatch, seed):
     monkeypatch.setenv("COLUMNS", "200")
     line = random_words(seed, stored_server)
-    cells = grid_of(cli("explain", *line).out)
+    cells = grid_of(cli("explain", *line, "--details").out)
     marked = [key for key, (is_marked, _) in cells.items() if is_marked]
     for context, kind in {*marked, *random.Random(seed).sample(sorted(cells), 2)}:
-        again = cli("explain", *line, "-c", context, "-ctk", kind, "-ctv", kind)
+        again = cli("explain", *line, "-c", context, "-ctk", kind, "-ctv", kind, "--details")
         cell = cells[context, kind][1]
         assert (again.status == 3) == (cell == "does not fit")
         if again.status == 0:

@@ -28,6 +28,8 @@ SCREENS = {
     "unified": "explain gemma-3-12b.gguf --unified metal:32G --mmproj gemma-3-12b-mmproj.gguf",
     "eight-cards": "explain deepseek-v3.gguf -c 16k --gpu 96G,80G,48G,48G,32G,24G,24G,16G",
     "refusal": "explain llama-3.3-70b.gguf -c 64k --gpu 24G --ram 24G",
+    "slow": "explain qwen3-32b.gguf --device CUDA1",
+    "details": "explain qwen3-30b-a3b.gguf --vram 6G,9G --details",
     "devices": "devices",
     "nothing-started": "explain",
     "help": "serve --help",
@@ -63,7 +65,7 @@ def test_at_80_columns(screen, name):
 
 
 def test_at_120_columns(screen):
-    text = plain(screen(SCREENS["eight-cards"], 120))
+    text = plain(screen(SCREENS["eight-cards"] + " --details", 120))
     assert text == support.expected_screen("eight-cards-wide", text)
 
 

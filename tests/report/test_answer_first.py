@@ -1,0 +1,141 @@
+"""Every screen opens with the answer, and `explain` fits on one."""
+
+import os
+import random
+import re
+import shlex
+from collections import Counter
+from math import ceil
+
+import pytest
+
+from llamafit.llamacpp.address import Address
+from llamafit.report.servers import starting_text
+from tests import support
+from tests.planner.random_cases import random_line
+from tests.support import zoo
+
+SEEDS = 3 * int(os.environ.get("FIGURE_SEEDS", "10"))
+MACHINES = [
+    *("--gpu 4060", "--gpu 3060", "--gpu 2x3090", "--gpu 4090,P40,3060", "--gpu 8x5060Ti:16G"),
+    *("--gpu 'vulkan:7900 XTX'", "--gpu 6G", "--unified M2:16G", "--unified 'DGX Spark'", ""),
+]
+NO_PIPELINE = (zoo("llama-3.3-70b"), "--gpu", "2x3090", "-c", "17k")
+
+
+@pytest.fixture
+def screen(cli, monkeypatch):
+    for name, value in {"COLUMNS": "80", "NO_COLOR": "1", "TERM": "xterm"}.items():
+        monkeypatch.setenv(name, value)
+    return lambda *words: re.sub(r"\x1b\[[\d;]*m", "", cli(*words, terminal=True).out)
+
+
+def height(text):
+    return sum(max(ceil(len(line) / 80), 1) for line in text.splitlines())
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_explain_takes_48_lines_and_says_nothing_twice(cli, screen, stored_server, seed):
+    rng = random.Random(seed)
+    name, flags = random_line(rng, most_settings=1)
+    machine = rng.choice(MACHINES)
+    machine += "" if "--unified" in machine else f" --system-ram {rng.choice([8, 32, 128])}G"
+    server = stored_server(rng.choice(["debian", "cpu-9222"]))
+    line = ["explain", zoo(name), *shlex.split(f"{machine} {flags}"), "--server", server]
+    assert height(screen(*line)) <= 48
+    sentences = re.findall(r"[A-Z][^.\n]*? [^.\n]* [^.\n]{12,}\.(?= |$)", cli(*line).out, re.M)
+    assert [text for text, count in Counter(sentences).items() if count > 1] == []
+
+
+def test_a_command_that_fills_the_screen_is_left_to_details(screen):
+    line = "explain", zoo("qwen3-30b-a3b"), "--gpu", "3060", "--chat-template", "x" * 4000
+    assert height(shown := screen(*line)) <= 48 and "--details has the rest" in shown
+    assert "x" * 4000 in screen(*line, "--details")
+
+
+def test_a_router_with_many_models(screen, tmp_path):
+    for index in range(16):
+        support.link(tmp_path / f"m/model-{index}.gguf", zoo("tiny-dense"))
+    line = "explain", "--models-dir", tmp_path / "m", "--gpu", "3090"
+    assert height(screen(*line)) <= 48
+    assert screen(*line, "--details").count("--fit off") == 16
+
+
+def test_details_change_no_json(cli):
+    line = "explain", zoo("qwen3-30b-a3b"), "--gpu", "3060", "--json"
+    assert cli(*line).json == cli(*line, "--details").json
+
+
+@pytest.mark.parametrize("flags", ["", "-np 2", "--users 3:8k"])
+def test_each_other_context_is_what_its_flag_gives(cli, flags):
+    line = "explain", zoo("qwen3-30b-a3b"), "--gpu", "3060", *flags.split()
+    rows = re.findall(r"^  (-c|--users) (\S+) .* ([\d,.]+) +([\d.]+)$", cli(*line).out, re.M)
+    assert 3 <= len(rows) <= 4
+    for flag, value, prompt, reply in rows:
+        opening = cli(*line, flag, value).out.partition("\n")[0]
+        assert f"about {reply} tokens/s" in opening and opening.endswith(f"(prompts {prompt})")
+
+
+@pytest.mark.parametrize(
+    ("flags", "each"),
+    [
+        ("-c 32k", "8,192"),
+        ("-c 32k -np 8 -kvu", "4,096"),
+        ("-c 32k -np 1", None),
+        ("-c 32k -np 4", None),  # a context each
+        ("--users 4:8k", None),
+        ("-c 8k --embeddings", None),
+    ],
+)
+def test_slots_that_share_a_context_say_what_each_user_gets(cli, flags, each):
+    shown = cli("explain", zoo("llama-3.1-8b"), "--gpu", "3090", *flags.split()).out
+    said = re.search(r"can count on only ([\d,]+) tokens each. --users", shown)
+    assert (said and said[1]) == each
+
+
+def test_no_pipeline_has_its_reason_beside_it(cli, tmp_path):
+    model, *machine = NO_PIPELINE
+    support.link(tmp_path / "m/large.gguf", model)
+    for line in (
+        ["explain", model],
+        ["explain", model, "--details"],
+        ["explain", model, "--dry-run"],
+        ["explain", "--models-dir", tmp_path / "m"],
+        ["flags", model],
+        ["config", "router", tmp_path / "m"],
+        ["config", "llama-swap", tmp_path / "m"],
+    ):
+        _, out, err = cli(*line, *machine, terminal=True)
+        assert "^no-pipeline$=CPU" in out and "matches no tensor on purpose" in out + err, line
+    assert "on purpose" not in cli("flags", *NO_PIPELINE).err
+
+
+@pytest.mark.parametrize(
+    ("address", "said"),
+    [
+        (Address(["::1"], 80, True, "/a"), "on https://[::1]:80/a (OpenAI API at /a/v1)"),
+        (Address(["0.0.0.0"], 80), "on http://127.0.0.1:80 and this machine's other addresses"),
+        (Address(["/run/a.sock"], 80), "on /run/a.sock ("),
+        (Address(["127.0.0.1"], 0), "on a free port"),
+    ],
+)
+def test_the_address(address, said):
+    assert said in starting_text(address)
+
+
+@pytest.mark.parametrize("kind", ["model", "router", "no model"])
+def test_serve_opens_with_the_answer_and_ends_with_the_address(debian, tmp_path, kind):
+    model = support.link(tmp_path / "m/tiny.gguf", zoo("tiny-dense"))
+    words, opening = {
+        "model": ([model, "-c", "4k"], r".*\(Q4_K_M\): 4,096 tokens, about [\d,.]+ tokens/s "),
+        "router": (["--models-dir", model.parent], "A router with 1 model"),
+        "no model": ([], "What this machine can run"),
+    }[kind]
+    port = support.free_port()
+    variables = os.environ | {"LLAMA_ARG_PORT": str(port), "HF_HUB_CACHE": str(tmp_path / "hub")}
+    argv = [*support.LLAMAFIT, "serve", *words, "--server", debian, "--log-disable"]
+    with support.serving(argv, tmp_path, port, env=variables) as served:
+        assert served.started()
+        lines = served.log.read_text("utf-8").splitlines()
+    assert re.match(opening, lines[0])
+    assert lines[-1] == f"Starting llama-server on http://127.0.0.1:{port} (OpenAI API at /v1)"
