@@ -47,6 +47,9 @@ def show_explanation(page: Page, job: Job, explanation: Explanation) -> None:
 def _ever_shorter(parts: _Parts) -> Iterator[_Parts]:
     yield parts
     yield (parts := replace(parts, contexts=parts.contexts[-3:]))
+    for index in reversed(range(len(parts.flags))):
+        flags = [*parts.flags[:index], *(f.without_comparison() for f in parts.flags[index:])]
+        yield (parts := replace(parts, flags=flags))
     yield (parts := replace(parts, flags=[f for f in parts.flags if f.gave_something_up]))
     yield (parts := replace(parts, contexts=[]))
     while parts.alternatives > 1:

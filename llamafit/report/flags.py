@@ -26,6 +26,9 @@ class FlagLine(NamedTuple):
     reason: str
     gave_something_up: bool = True
 
+    def without_comparison(self) -> "FlagLine":
+        return self._replace(reason=self.reason.partition(" With -")[0])
+
 
 def show_every_flag(page: Page, plan: Plan) -> None:
     flags = explained_flags(plan)

@@ -135,7 +135,7 @@ def _key_type(plan: Plan, decision: Decision) -> str:
 
 
 def _cache_type_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
-    return f"A smaller KV cache. {_compare(plan, decision, f'-ctk {rejected}')}"
+    return f"A KV cache of about half the size. {_compare(plan, decision, f'-ctk {rejected}')}"
 
 
 def _value_type(plan: Plan, decision: Decision) -> str:
@@ -193,7 +193,7 @@ def _slots(plan: Plan, decision: Decision) -> str:
 
 def _slots_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
     instead = _compare(plan, decision, f"-np {rejected} -kvu")
-    return f"Fewer slots. {instead}"
+    return f"Fewer slots save memory. {instead}"
 
 
 def _unified_kv(plan: Plan, decision: Decision) -> str:
@@ -315,14 +315,15 @@ def _draft_layers(plan: Plan, decision: Decision) -> str:
 
 
 def _ubatch_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
-    size = "larger" if decision.value > rejected else "smaller"
-    return f"A {size} micro-batch. {_compare(plan, decision, f'-ub {rejected}')}"
+    is_larger = decision.value > rejected
+    why = "Larger, to read prompts faster." if is_larger else "Smaller, to save memory."
+    return f"{why} {_compare(plan, decision, f'-ub {rejected}')}"
 
 
 def _pinning_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
     flags = "--mmap" if decision.setting == Settings.mmap else "--load-mode mmap"
     instead = _compare(plan, decision, flags)
-    return f"Pinned weights: a slower start. {instead}"
+    return f"Faster uploads, but a slower start. {instead}"
 
 
 def _draft_cache_type_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:

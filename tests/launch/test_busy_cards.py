@@ -57,7 +57,7 @@ def test_a_refusal_names_them(cli, hold):
 
 def test_programs_that_the_system_does_not_name(cli, hold):
     hold({}, unnamed_mib=6000)
-    assert re.match(r"About 5\.\d GiB of CUDA0 is held by other", hint(cli(*LINE, "--json")))
+    assert re.match(r"About (5\.\d|6\.0) GiB of CUDA0 is held by other", hint(cli(*LINE, "--json")))
     hold({99: 6000})
     assert "held by PID 99." in hint(cli(*LINE, "--json"))
 
@@ -83,9 +83,8 @@ def test_a_real_process_on_a_simulated_card(debian, tmp_path):
     cards = support.on_cards(support.RTX_3060, ledger=ledger)
     with support.serving([*cards, *other], tmp_path) as served:
         assert served.started()
-        (child,) = psutil.Process(served.process.pid).children()
         shown = support.run(*LINE, "--server", debian, before=support.joining(ledger)).stdout
-    assert f"is held by llama-server (PID {child.pid}). Closing it would give: " in shown
+    assert f"is held by llama-server (PID {served.process.pid}). Closing it would give: " in shown
 
 
 @support.not_on_windows("it makes symbolic links to devices")

@@ -20,7 +20,7 @@ MACHINES = [
     *("--gpu 4060", "--gpu 3060", "--gpu 2x3090", "--gpu 4090,P40,3060", "--gpu 8x5060Ti:16G"),
     *("--gpu 'vulkan:7900 XTX'", "--gpu 6G", "--unified M2:16G", "--unified 'DGX Spark'", ""),
 ]
-NO_PIPELINE = (zoo("llama-3.3-70b"), "--gpu", "2x3090", "-c", "17k")
+NO_PIPELINE = (zoo("llama-3.3-70b"), "--gpu", "2x3090", "-c", "18k", "-ub", "512", "-ctk", "f16")
 
 
 @pytest.fixture
@@ -43,7 +43,8 @@ def test_explain_takes_48_lines_and_says_nothing_twice(cli, screen, stored_serve
     server = stored_server(rng.choice(["debian", "cpu-9222"]))
     line = ["explain", zoo(name), *shlex.split(f"{machine} {flags}"), "--server", server]
     assert height(screen(*line)) <= 48
-    sentences = re.findall(r"[A-Z][^.\n]*? [^.\n]* [^.\n]{12,}\.(?= |$)", cli(*line).out, re.M)
+    parts = re.split(r"(?<=[.:]) (?=[A-Z])|\n|  ", cli(*line).out)
+    sentences = [part.strip() for part in parts if len(part.split()) > 4]
     assert [text for text, count in Counter(sentences).items() if count > 1] == []
 
 
