@@ -6,7 +6,7 @@ from llamafit.advice import Advice, Warn
 from llamafit.hardware.machine import OtherServer, place_name
 from llamafit.hardware.programs import Program
 from llamafit.launch.busy_cards import BusyCard
-from llamafit.llamacpp.install import GpuBuild
+from llamafit.llamacpp.install import GpuBuild, how_to_get
 from llamafit.planner.plan import Plan, Pool
 from llamafit.report.differences import differences
 from llamafit.report.words import cache_type
@@ -181,6 +181,10 @@ def _program(program: Program) -> str:
     return f"{program.name} ({which})" if program.name else which
 
 
+def _no_server() -> str:
+    return f"No llama-server was found, so this is only an estimate. {how_to_get()}"
+
+
 def _cpu_only_build(gpu: str, build: GpuBuild) -> str:
     text = (
         f"This llama-server sees no GPU, though the machine has one ({gpu}), so it is likely a "
@@ -196,7 +200,9 @@ def _unconfirmed(parts: Sequence[Advice]) -> str:
 
 
 def _unknown_architecture(architecture: str, probed: bool) -> str:
-    then = "The plan rests on the probe." if probed else "With no probe, it errs on the large side."
+    then = (
+        "The plan rests on what llama-server reports." if probed else "It errs on the large side."
+    )
     return f"llamafit has no rules for the caches of the architecture {architecture}. {then}"
 
 
@@ -281,7 +287,7 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
     Warn.MAY_FAIL_LATER: _may_fail_later,
     Warn.WOULD_FAIL_LATER: _would_fail_later,
     # The machine
-    Warn.NO_SERVER: "No llama-server was found, so its devices are a guess and there is no probe.",
+    Warn.NO_SERVER: _no_server,
     Warn.CPU_ONLY_BUILD: _cpu_only_build,
     Warn.RESERVED_BY_OTHERS: "Other llamafit servers may still take {size_bytes} of {name}.",
     Warn.SLOW_IGPU: (
@@ -325,14 +331,14 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
     ),
     # The probe
     Warn.UNCONFIRMED: _unconfirmed,
-    Warn.BUILD_CANNOT_PROBE: "This llama-server is too old for a probe; update it if you can.",
-    Warn.NOT_DOWNLOADED: "The model is not downloaded, so there is no probe.",
+    Warn.BUILD_CANNOT_PROBE: "This llama-server is too old to confirm the sizes. Update it.",
+    Warn.NOT_DOWNLOADED: "llama-server can confirm the sizes only after the download.",
     Warn.PROBE_FAILED: "The probe {error}.",
     Warn.PROBE_REFUSED: "Starting though {error}",
     Warn.PROBES_DID_NOT_SETTLE: "{count} probes did not settle on a plan.",
     Warn.UNKNOWN_ARCHITECTURE: _unknown_architecture,
     Warn.WIDER_MARGIN: "The margin is widened to up to {margin_bytes}.",
-    Warn.GPU_TOO_FULL_TO_PROBE: "There is no probe while {name} is full.",
+    Warn.GPU_TOO_FULL_TO_PROBE: "llama-server cannot confirm the sizes while {name} is full.",
     Warn.MISPLACED_WEIGHTS: (
         "llama-server puts {size_bytes} of weights elsewhere than planned, so the plan counts "
         "them in both places and may be much slower than estimated. Add -lv 4 to see where they go."

@@ -32,7 +32,7 @@ def test_a_tiny_model_is_served_on_each_build(tmp_path, name, flags):
         props, log = served.call("/props"), served.log.read_text()
     assert props["default_generation_settings"]["n_ctx"] == 2048
     assert props["total_slots"] == (1 if flags or name == "cpu-6441" else 4)
-    assert ("too old for a probe" in log and "margin is widened" in log) == (name == "cpu-6441")
+    assert ("too old to confirm" in log and "margin is widened" in log) == (name == "cpu-6441")
     assert log.count("Warning:") == (name == "cpu-6441")
 
 
@@ -44,7 +44,7 @@ def test_two_vulkan_cards(tmp_path, name):
     with support.serving([*cards, *serve("tiny-dense", name, *flags)], tmp_path) as served:
         assert served.answers()
         log = served.log.read_text()
-    assert "all 9 layers on 2 GPUs" in log
+    assert "fully offloaded to 2 × Radeon RX 7600" in log
     assert set(re.findall(r"(Vulkan\d) KV buffer", log)) == {"Vulkan0", "Vulkan1"}
 
 

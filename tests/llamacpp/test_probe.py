@@ -89,7 +89,10 @@ def test_an_unknown_architecture_rests_on_the_probe(cli, monkeypatch, name, arch
     cache, checkpoints, _ = sizes()
     monkeypatch.delitem(ARCHITECTURES, architecture)
     measured_cache, bounded_checkpoints, (warning,) = sizes()
-    assert measured_cache == pytest.approx(cache, abs=1.5) and "rests on the probe" in warning
+    assert (
+        measured_cache == pytest.approx(cache, abs=1.5)
+        and "rests on what llama-server reports" in warning
+    )
     # The bound is all that does not grow: a window's whole cache, and the probes' rounding.
     assert checkpoints <= bounded_checkpoints < 2 * checkpoints + 24
     guessed_cache, _, (warning,) = sizes("--no-probe")
@@ -118,7 +121,7 @@ def test_an_unknown_architecture_fits_on_a_tight_card(tmp_path):
         assert served.answers()
         context = served.call("/props")["default_generation_settings"]["n_ctx"]
         served.call("/completion", {"prompt": [50] * (context - 16), "n_predict": 1})
-        assert "rests on the probe" in served.log.read_text()
+        assert "rests on what llama-server reports" in served.log.read_text()
     (card,) = json.loads(ledger.read_text())["cards"]
     assert card["failures"] == 0 and card["min_free"] < 640 * MIB and context > 16384
 
