@@ -1,4 +1,4 @@
-"""Plans llama-server's memory for its whole life, then starts it."""
+"""Starts llama-server with flags that fit your model and your hardware."""
 
 import importlib
 from typing import TYPE_CHECKING

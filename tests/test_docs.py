@@ -1,15 +1,20 @@
 """The docs against the code."""
 
+import os
 import re
 
 import pytest
 
 from llamafit import __version__
 from llamafit.cli.app import COMMANDS
+from llamafit.hardware import detect
 from llamafit.hardware.machine import Measurement
+from llamafit.hardware.ram import Ram
 from llamafit.hardware.reservations import LaunchRecord, Reservation
+from llamafit.launch import serve
 from llamafit.launch.quants import Quant
 from llamafit.launch.record import ServerStatus
+from llamafit.llamacpp import process
 from llamafit.measure.check import CheckResult
 from llamafit.measure.stopwatch import Timing
 from llamafit.measure.tune import TunedRow, Tuning
@@ -22,6 +27,7 @@ from llamafit.report.quants import quant_object
 from llamafit.report.servers import server_object
 from llamafit.report.tune import tuning_object
 from llamafit.turn import Turn
+from llamafit.units import GIB
 from tests import support
 from tests.support import ROOT
 
@@ -41,9 +47,9 @@ def test_the_reference_has_every_command_option_and_limit():
     assert {n for n in first_column(text) if n.startswith("--")} == {o.name for o in OPTIONS}
     for option in OPTIONS:
         assert f"| `{f'{option.name} {option.metavar}'.strip()}` | {option.help}" in text
-    assert re.findall(r"^## `(\w+)`", text, re.MULTILINE) == list(COMMANDS)
+    assert re.findall(r"^\| `llamafit (\w+)", text, re.MULTILINE) == list(COMMANDS)
     for limit in (header.MAX_KEYS, header.MAX_TENSORS, header.MAX_ARRAY_ITEMS):
-        assert f"{limit:,}" in text
+        assert f"{limit:,}" in page("docs/refusals.md")
 
 
 def keys_in(value):
@@ -79,7 +85,7 @@ def test_the_json_page_has_exactly_the_fields(cli, tmp_path):
 
 
 def test_the_memory_page_has_every_kind():
-    assert first_column(page("docs/memory.md")) >= {*AT_START, *LATER}
+    assert set(re.findall(r"`(\w+)`", page("docs/memory.md"))) >= {*AT_START, *LATER}
 
 
 def test_the_version(cli):
@@ -87,9 +93,46 @@ def test_the_version(cli):
     assert f"## {__version__}" in page("CHANGELOG.md")
 
 
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize(
-    "path", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+    "path", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "tests/lab/README.md"], ids=lambda p: p.name
 )
 def test_links_lead_somewhere(path):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", path.read_text("utf-8"))
-    assert [target for target in targets if not (path.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text("utf-8")):
+        target = path.parent / name if name else path
+        assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
+
+
+def screens():
+    for path in PAGES:
+        blocks = re.findall(r"^```console\n\$ llamafit (.*?)\n(.*?)^```", page(path), re.M | re.S)
+        yield from (pytest.param(path, *block, id=f"{path.stem}: {block[0]}") for block in blocks)
+
+
+@support.not_on_windows("rich may leave the last column free")
+@pytest.mark.parametrize(("path", "line", "expected"), list(screens()))
+def test_a_screen_is_what_llamafit_prints(cli, stored_server, monkeypatch, path, line, expected):
+    """On an RTX 3060 with 32 GB of RAM. A line of three dots stands for any lines."""
+    card = "CUDA0: NVIDIA GeForce RTX 3060 (11909 MiB, 11790 MiB free)"
+    variables = {"COLUMNS": "80", "TERM": "xterm", "LLAMAFIT_NO_PROBE": "1"}
+    variables["PATH"] = os.path.dirname(stored_server(devices=[card]))
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(support.ZOO)
+    monkeypatch.setattr(detect, "detect_ram", lambda: Ram(32 * GIB, 29 * GIB))
+    monkeypatch.setattr(serve, "require_free", lambda hosts, port: None)
+    monkeypatch.setattr(process, "become", lambda argv, environment: None)
+    result = cli(*line.split(), terminal=True)
+    shown = re.sub(r"\x1b\[[\d;]*m", "", result.err + result.out)
+    if os.environ.get("UPDATE_SCREENS") and "...\n" not in expected.splitlines(keepends=True):
+        path.write_text(page(path).replace(f"{line}\n{expected}", f"{line}\n{shown}"), "utf-8")
+        expected = shown
+    parts = map(re.escape, re.split(r"(?m)^\.\.\.\n", expected))
+    assert re.fullmatch(r"(?:.*\n)*".join(parts), shown), shown

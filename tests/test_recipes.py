@@ -36,6 +36,7 @@ STARTERS = ["llama-server", "llama-bench", "llama-cli", "llama-swap"]
 def recipes():
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
         blocks = re.findall(r"^ *```(?:sh|bash)\n(.*?)^ *```", page.read_text("utf-8"), re.M | re.S)
+        blocks += re.findall(r"^\| [^|`]+ \| `(llamafit [^`]+)` \|$", page.read_text("utf-8"), re.M)
         for index, block in enumerate(blocks, 1):
             runs_llamafit = re.search(r"^(?:[^#\n]*[ (/])?llamafit[ )]", block, re.M)
             if runs_llamafit and not block.startswith("docker"):
@@ -75,7 +76,7 @@ class Shell:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists():
                 path.symlink_to(model)
-        for repo in re.findall(r"-hf ([\w.-]+/[\w.-]+)", recipe):
+        for repo in re.findall(r"(?:-hf |hf\.co/)([\w.-]+/[\w.-]+)", recipe):
             self.hub.repos[repo] = {"tiny-Q4_K_M.gguf": model}
         for name, tag in re.findall(r"llamafit \w+ ([\w.-]+):([\w.-]+)", recipe):
             self._store_in_ollama(name, tag)
@@ -143,7 +144,7 @@ def test_a_recipe_works_and_starts_nothing_when_llamafit_fails(shell, recipe):
     assert "Traceback" not in failed.stderr
     if "ln -s" in recipe:  # through the link, the server has the last word
         assert "model.gguf does not exist" in failed.stderr
-    elif re.search(r"\.gguf|-hf ", recipe):
+    elif re.search(r"\.gguf|-hf |hf\.co/", recipe):
         assert failed.returncode != 0 and shell.starts.read_text() == "", failed.stderr
 
     shell.provide_models(recipe)

@@ -95,7 +95,7 @@ def test_the_worked_example_in_the_docs(cli):
     assert len(rows) >= 3
     for context, seconds, total in rows:
         assert re.search(rf"score {total} = \({seconds} s .* {context} tokens", result.err)
-    reason = re.search(r"^    (.* With -c .*)$", text, re.M)[1]
+    reason = re.search(r"^    (With -c .*)$", text, re.M)[1]
     assert reason in " ".join(result.out.split())
 
 
@@ -103,7 +103,7 @@ def test_the_docs_have_the_prices():
     table = (
         (ROOT / "docs/planning.md")
         .read_text("utf-8")
-        .partition("## The prices")[2]
+        .partition("## The penalties")[2]
         .split("\n\n")[2]
     )
     documented = {float(price) for price in re.findall(r"× ([\d.]*\d)", table)}
