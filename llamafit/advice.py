@@ -92,6 +92,8 @@ class Warn(Enum):
     SERVER_IN_THE_WAY = auto()
     SERVERS_IN_THE_WAY = auto()
     BUSY_CARDS = auto()
+    BUSY_CARDS_LIMIT_SIZE = auto()
+    BUSY_CARDS_LIMIT_ROUTER = auto()
     COMMIT_LIMIT = auto()
     METAL_LIMIT = auto()
 

@@ -36,6 +36,8 @@ _NONE_NAMED = (
     "no model is named, so this is a router, and it has no models yet. To serve one, give a GGUF "
     "file, -hf REPO, or a name that `llamafit list` shows"
 )
+# Whether `explain` has each model's flags, and why each was left out.
+_EVER_SHORTER = ((True, True), (False, True), (False, False))
 
 
 def run_router(command_name: str, job: Job) -> int | None:
@@ -92,8 +94,10 @@ def _show(command_name: str, job: Job, planned: PlannedRouter) -> None:
     options = job.options
     is_brief = options.quiet or options.json
     if command_name == "explain" and not (is_brief or options.dry_run):
-        has_flags = options.details or fits_on_a_screen(partial(_explain, planned, True))
-        _explain(planned, has_flags, Page(sys.stdout))
+        for show in (partial(_explain, planned, *parts) for parts in _EVER_SHORTER):
+            if options.details or fits_on_a_screen(show):
+                break
+        show(Page(sys.stdout))
         return
     with contextlib.suppress(OSError):  # start even if stderr is gone
         page, has_table = Page(sys.stderr), command_name == "serve" and not is_brief
@@ -105,19 +109,21 @@ def _show(command_name: str, job: Job, planned: PlannedRouter) -> None:
             page.prose('A request picks a model by its name above, in its "model" field.', 0)
 
 
-def _explain(planned: PlannedRouter, has_flags: bool, page: Page) -> None:
+def _explain(planned: PlannedRouter, has_flags: bool, has_causes: bool, page: Page) -> None:
     show_router(page, planned)
-    _show_faults(page, planned, after_table=True)
+    _show_faults(page, planned, after_table=True, has_causes=has_causes)
     show_flags_and_command(page, planned, has_flags)
 
 
-def _show_faults(page: Page, planned: PlannedRouter, after_table: bool) -> None:
+def _show_faults(
+    page: Page, planned: PlannedRouter, after_table: bool, has_causes: bool = True
+) -> None:
     left_out = {
         n: why for n, why in planned.several.left_out.items() if n not in planned.without_plan
     }
     if after_table and planned.several.launches and (left_out or planned.warnings):
         page.line()
-    show_left_out(page, left_out)
+    show_left_out(page, left_out, has_causes)
     page.warnings(planned.warnings)
     if not planned.may_start:
         page.prose(NOTHING_TO_SERVE, 0, BAD)

@@ -11,7 +11,7 @@ from llamafit.llamacpp.command import words_of, words_of_changes
 from llamafit.llamacpp.settings import Changes, Settings
 from llamafit.planner.offers import offers
 from llamafit.planner.plan import Plan
-from llamafit.planner.suggestions import suggestions
+from llamafit.planner.suggestions import faster_placement, suggestions
 from llamafit.shell import ShellCommand, without_variables
 
 
@@ -27,6 +27,7 @@ class Alternatives(NamedTuple):
     offers: Sequence[AdvisedCommand] = ()
     smaller: SmallerModel = SmallerModel()
     smaller_command: ShellCommand | None = None  # None if the quant's file is not known
+    placement: AdvisedCommand | None = None  # without the user's -ngl, -ot and -ts
 
 
 def alternatives_for(job: Job, plan: Plan, command: str) -> Alternatives:
@@ -38,7 +39,15 @@ def alternatives_for(job: Job, plan: Plan, command: str) -> Alternatives:
         offered_commands(job, plan, command),
         smaller,
         _changed_command(job, command, changes) if changes else None,
+        _placement_command(job, plan, command),
     )
+
+
+def _placement_command(job: Job, plan: Plan, command: str) -> AdvisedCommand | None:
+    advice = faster_placement(plan)
+    if not advice or not _is_possible(job, advice.changes):
+        return None
+    return AdvisedCommand(advice, _changed_command(job, command, advice.changes))
 
 
 def suggested_commands(job: Job, plan: Plan, command: str) -> list[AdvisedCommand]:

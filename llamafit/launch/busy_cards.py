@@ -31,14 +31,17 @@ class BusyCard(NamedTuple):
 
 def busy_card_hint(plan: Plan) -> Iterator[Advice]:
     machine = plan.inputs.machine
-    if not machine.parts or _has_nothing_to_gain(plan):  # only a detected machine has parts
+    if _has_nothing_to_gain(plan) or not (cards := busy_cards(machine)):
         return
-    cards = [card for device in machine.devices if (card := _as_busy_card(device, machine))]
-    if not cards:
-        return
-    better = best_plan(replace(plan.inputs, machine=_after_closing(machine, cards)))
+    better = best_plan(replace(plan.inputs, machine=after_closing(machine, cards)))
     if better and _is_worth_it(plan, better):
         yield Advice(Warn.BUSY_CARDS, cards=cards, plan=plan, better=better)
+
+
+def busy_cards(machine: Machine) -> list[BusyCard]:
+    if not machine.parts:  # it was described, and not detected
+        return []
+    return [card for device in machine.devices if (card := _as_busy_card(device, machine))]
 
 
 def _has_nothing_to_gain(plan: Plan) -> bool:
@@ -51,14 +54,15 @@ def _as_busy_card(device: Device, machine: Machine) -> BusyCard | None:
         return None
     # Other llamafit servers get a hint of their own.
     claimed = sum(server.claimed_bytes.get(device.name, 0) for server in machine.other_servers)
-    used_bytes = device.total_bytes - device.free_bytes - device.context_bytes - claimed
+    taken_bytes = device.total_bytes - device.free_bytes - claimed
+    used_bytes = taken_bytes - device.context_bytes
     if used_bytes < _LEAST_BUSY_BYTES:
         return None
     programs = programs_on(device, machine.all_devices, _llamafit_pids())
     if programs is None:
-        used_bytes += device.context_bytes - idle_use_bytes(device, device.total_bytes)
-        used_bytes -= _DESKTOP_BYTES if machine.is_windows else 0
-        return BusyCard(device.name, used_bytes, []) if used_bytes >= _LEAST_BUSY_BYTES else None
+        desktop_bytes = _DESKTOP_BYTES if machine.is_windows else 0
+        size_bytes = taken_bytes - idle_use_bytes(device, device.total_bytes) - desktop_bytes
+        return BusyCard(device.name, size_bytes, []) if size_bytes >= _LEAST_BUSY_BYTES else None
     largest = programs[:_MOST_PROGRAMS]
     size_bytes = min(sum(program.size_bytes for program in largest), used_bytes)
     return BusyCard(device.name, size_bytes, largest) if largest else None
@@ -73,7 +77,7 @@ def _llamafit_pids() -> set[int]:
     return pids
 
 
-def _after_closing(machine: Machine, cards: list[BusyCard]) -> Machine:
+def after_closing(machine: Machine, cards: list[BusyCard]) -> Machine:
     freed = {card.name: card.size_bytes for card in cards}
     devices = []
     for device in machine.devices:

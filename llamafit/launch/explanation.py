@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+from llamafit.advice import Advice, Warn
 from llamafit.hardware.machine import Machine
 from llamafit.launch.alternatives import Alternatives, alternatives_for
+from llamafit.launch.busy_cards import after_closing, busy_cards
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
-from llamafit.planner.largest_models import LargestModels, largest_models
+from llamafit.planner.largest_models import LargestModels, largest_fast, largest_models
 from llamafit.planner.plan import Plan
 from llamafit.planner.speed_tables import (
     ContextGrid,
@@ -38,4 +40,11 @@ def explanation_of(job: Job, planned: PlannedLaunch) -> Explanation:
 
 def what_machine_can_run(job: Job) -> tuple[Machine, LargestModels]:
     machine = job.machine()
-    return machine, largest_models(machine, job.build)
+    largest = largest_models(machine, job.build, job.options)
+    if cards := busy_cards(machine):
+        idle = largest_models(after_closing(machine, cards), job.build, job.options)
+        now, then = largest_fast(largest.dense), largest_fast(idle.dense)
+        if then and (not now or then.size > now.size):
+            warning = Advice(Warn.BUSY_CARDS_LIMIT_SIZE, cards=cards, billions=then.size.billions)
+            largest = largest._replace(warnings=(warning,))
+    return machine, largest

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from llamafit.advice import Warn
 from llamafit.errors import LlamafitError
 from llamafit.launch.job import Job
 from llamafit.llamacpp.settings import AnySetting, Changes, Settings
@@ -22,12 +23,13 @@ from llamafit.model.quants import USUAL_QUANTS, kind_of_file, requantized
 from llamafit.model.repository import Repository
 from llamafit.model.shape import Model, read_model
 from llamafit.model.sources import wanted_model
+from llamafit.options import Options
+from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.largest_models import (
     LargestModels,
     is_slow,
     is_usable,
     largest_accepted,
-    largest_fast,
     largest_models,
 )
 from llamafit.planner.plan import Plan
@@ -35,7 +37,8 @@ from llamafit.planner.search import best_plan
 
 LOW_BITS = 3.2  # below IQ3_XXS, answers get clearly worse
 _MOST_OF_SIZE = 0.97  # a file that is hardly smaller is not worth its download
-_LEAST_SPEEDUP = 1.15  # for a model that runs well as it is
+_LEAST_SPEEDUP = 1.15
+_OTHER_CAUSES = {Warn.CPU_ONLY_BUILD, Warn.SERVER_IN_THE_WAY, Warn.SERVERS_IN_THE_WAY}
 _SAME_PARAMETERS = 0.02  # a quant may add an output layer, or leave out NextN blocks
 
 
@@ -54,34 +57,51 @@ class SmallerModel(NamedTuple):
 
 def smaller_model(job: Job, plan: Plan, may_connect: bool) -> SmallerModel:
     """`may_connect`: ask the hub. Otherwise only what it has said before counts."""
-    lacks_memory = plan.is_refused or bool(plan.paged_bytes)
-    crawls = lacks_memory or is_slow(plan)
-    if plan.fully_offloaded and not crawls:
-        return SmallerModel()
+    is_too_large = _crawls(plan) and not _has_another_cause(plan)
     found = None
-    if lacks_memory or not plan.fully_offloaded:
-        found = _largest_quant(job, plan, may_connect, lacks_memory, 0 if crawls else LOW_BITS)
-    if not crawls:
-        return SmallerModel(*found) if found and _gains(plan, found[1]) else SmallerModel()
-    quant, other = found or (None, None)
-    if other and other.inputs.model.bits_per_weight >= LOW_BITS and not is_slow(other):
+    if _lacks_memory(plan) or not plan.fully_offloaded:
+        found = _largest_quant(job, plan, may_connect, least_bits=0 if is_too_large else LOW_BITS)
+    quant, other = found if found and _gains(plan, found[1]) else (None, None)
+    is_way_out = other and other.inputs.model.bits_per_weight >= LOW_BITS and not is_slow(other)
+    if is_way_out or not is_too_large:
         return SmallerModel(quant, other)
-    return SmallerModel(quant, other, _smaller_models(plan))
+    return SmallerModel(
+        quant, other, largest_models(plan.inputs.machine, plan.inputs.build, Options())
+    )
+
+
+def _lacks_memory(plan: Plan) -> bool:
+    return plan.is_refused or bool(plan.paged_bytes)
+
+
+def _crawls(plan: Plan) -> bool:
+    return _lacks_memory(plan) or is_slow(plan)
+
+
+def _has_another_cause(plan: Plan) -> bool:
+    """Whether the build, another program or the user's flags are at fault, and not the model."""
+    told = {advice.kind for advice in (*plan.inputs.machine.warnings, *plan.hints)}
+    if told & _OTHER_CAUSES:
+        return True
+    for hint in plan.hints:
+        if hint.kind is Warn.BUSY_CARDS and not _crawls(hint.facts["better"]):
+            return True
+    plain = best_plan(_plain_inputs(plan))
+    return plain is not None and not _crawls(plain)
+
+
+def _plain_inputs(plan: Plan) -> PlanInputs:
+    """The model on this machine, with none of the user's flags."""
+    return PlanInputs(plan.inputs.model, Settings(), plan.inputs.machine, plan.inputs.build)
 
 
 def _gains(plan: Plan, other: Plan) -> bool:
-    return plan.scored_speed.turn_seconds >= other.scored_speed.turn_seconds * _LEAST_SPEEDUP
-
-
-def _smaller_models(plan: Plan) -> LargestModels | None:
-    """None if the model is no larger than these, so that its size is not what is wrong."""
-    largest, model = largest_models(plan.inputs.machine, plan.inputs.build), plan.inputs.model
-    alike = largest_fast(largest.mixtures if model.experts else largest.dense)
-    return None if alike and alike.plan.inputs.model.parameters >= model.parameters else largest
+    speedup = plan.scored_speed.turn_seconds / other.scored_speed.turn_seconds
+    return _lacks_memory(plan) or speedup >= _LEAST_SPEEDUP
 
 
 def _largest_quant(
-    job: Job, plan: Plan, may_connect: bool, lacks_memory: bool, least_bits: float
+    job: Job, plan: Plan, may_connect: bool, least_bits: float
 ) -> tuple[OtherQuant, Plan] | None:
     model = plan.inputs.model
     files = [*_beside(job, model), *_in_repository(job, model, may_connect)]
@@ -91,7 +111,7 @@ def _largest_quant(
         if kind.bits < model.bits_per_weight and kind.name != model.quant
     ]
     goals: list[Callable[[Plan], bool]] = [lambda other: is_usable(other) and other.fully_offloaded]
-    if lacks_memory:
+    if _lacks_memory(plan):
         goals.append(is_usable)
     for goal in goals:
         for quants in (files, usual):

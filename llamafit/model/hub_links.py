@@ -22,7 +22,10 @@ class HubLink(NamedTuple):
 def is_download(url: str) -> bool:
     """Whether this is the URL of a file itself, and not of a page."""
     path = re.split("[?#]", url)[0]
-    return "/resolve/" in path or (path.endswith(".gguf") and "/blob/" not in path)
+    if "/resolve/" in path:
+        return True
+    is_own_hub = not re.match(_HUB, url, re.IGNORECASE)  # it may serve plain files too
+    return is_own_hub and path.endswith(".gguf") and "/blob/" not in path
 
 
 def read_link(text: str, endpoints: Iterable[str] = ()) -> HubLink | None:
@@ -38,11 +41,11 @@ def read_link(text: str, endpoints: Iterable[str] = ()) -> HubLink | None:
             "hf.co/OWNER/REPO:QUANT."
         )
     repo, below = "/".join(parts[:2]), parts[2:]
-    if len(below) < 2 or below[0] not in ("tree", "blob", "resolve"):
-        # On the model's page, a click on a quant adds its file to the URL.
-        return HubLink(repo, parse_qs(match[2]).get("show_file_info", [""])[0])
-    revision, *folders = below[1:]
-    path = "/".join(folders)
+    revision = MAIN
+    if len(below) >= 2 and below[0] in ("tree", "blob", "resolve", "raw"):
+        revision, *below = below[1:]
+    # On the model's page, a click on a quant adds its file to the URL.
+    path = parse_qs(match[2]).get("show_file_info", ["/".join(below)])[0]
     if path.endswith(".gguf"):
         return HubLink(repo, path, revision)
     quant = quant_in(path)  # large quants have a folder each

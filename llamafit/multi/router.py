@@ -15,6 +15,7 @@ from llamafit import storage
 from llamafit.advice import Advice, Warn
 from llamafit.errors import CannotPlanError, InputError, ServerError
 from llamafit.hardware.machine import Machine
+from llamafit.launch.busy_cards import busy_cards
 from llamafit.launch.job import Job
 from llamafit.launch.planning import fetch
 from llamafit.launch.record import record_launch, reserve_device, reserve_ram
@@ -142,7 +143,16 @@ def plan_router(
             planned = _build_router(job, replace(models, listed=own), only_own)
             planned.warnings.append(Advice(Warn.NESTED_MODELS_LEFT_OUT, names=nested))
             return planned
-    return _build_router(job, models, several)
+    planned = _build_router(job, models, several)
+    planned.warnings.extend(_busy_card_warning(several, machine))
+    return planned
+
+
+def _busy_card_warning(several: SeveralPlans, machine: Machine) -> Iterator[Advice]:
+    is_too_large = any(why.nearest or why.beside for why in several.left_out.values())
+    is_cramped = is_too_large or not all(p.plan.fully_offloaded for p in several.launches.values())
+    if is_cramped and (cards := busy_cards(machine)):
+        yield Advice(Warn.BUSY_CARDS_LIMIT_ROUTER, cards=cards)
 
 
 def _counts(job: Job, model_count: int, at_start: int) -> ModelsAtOnce:

@@ -5,14 +5,17 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple, TypeVar
 
+from llamafit.advice import Advice
 from llamafit.hardware.machine import Machine
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.settings import Settings
 from llamafit.model.typical import DENSE, MIXTURES, TypicalSize, typical_model
+from llamafit.options import Options
 from llamafit.planner import choices
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 from llamafit.planner.search import best_plan
+from llamafit.turn import Turn
 
 READING_TPS = 7  # tokens a second; a slower reply keeps its reader waiting
 
@@ -29,6 +32,7 @@ class LargestModels(NamedTuple):
 
     dense: list[LargestModel]
     mixtures: list[LargestModel]
+    warnings: tuple[Advice, ...] = ()  # of what keeps them smaller than the hardware would
 
 
 def largest_fast(models: Sequence[LargestModel]) -> LargestModel | None:
@@ -65,10 +69,21 @@ def largest_accepted(
     return (small_to_large[last], plans[last]) if last in plans else None
 
 
-def largest_models(machine: Machine, build: Capabilities) -> LargestModels:
+def largest_models(machine: Machine, build: Capabilities, options: Options) -> LargestModels:
+    """Of the options, --gpu-only, --turn and --users count."""
+
     @cache
     def plan_for(size: TypicalSize) -> Plan | None:
-        return best_plan(PlanInputs(typical_model(size), Settings(), machine, build))
+        inputs = PlanInputs(
+            typical_model(size),
+            Settings().changed({Settings.gpu_only: options.gpu_only}),
+            machine,
+            build,
+            turn=options.turn or Turn(),
+            turn_is_given=options.turn is not None,
+            users=options.users,
+        )
+        return best_plan(inputs)
 
     def runs_well(plan: Plan) -> bool:
         return is_usable(plan) and not is_slow(plan)

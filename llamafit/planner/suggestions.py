@@ -1,4 +1,4 @@
-"""When nothing fits: the smallest changes to the user's settings that would fit."""
+"""Changes to the user's own settings: the smallest that would fit, or that would be faster."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -14,6 +14,8 @@ from llamafit.planner.search import best_plan
 from llamafit.units import GIB, round_up
 
 _MOST_SUGGESTIONS = 4
+_PLACING = (Settings.gpu_layers, Settings.override_tensor, Settings.tensor_split)
+_LEAST_SPEEDUP = 1.15
 
 # The user's settings that may keep a model from fitting, each with the suggestion to drop them.
 _DROPPABLE: dict[tuple[AnySetting, ...], Suggest] = {
@@ -115,3 +117,16 @@ def _more_ram(plan: Plan) -> Iterator[Advice]:
         kind = Suggest.MORE_RAM if ram_bytes <= machine.ram_total_bytes else Suggest.LARGER_MACHINE
         if fitting := best_plan(larger):
             yield Advice(kind, options=[("--ram", f"{ram_bytes // GIB}G")], plan=fitting)
+
+
+def faster_placement(plan: Plan) -> Advice | None:
+    """For a plan that fits: the suggestion to drop the user's own layers, if those slow it."""
+    settings = plan.inputs.settings
+    given = [setting for setting in _PLACING if settings.is_given(setting)]
+    if not given or not plan.fits or not plan.ram_weight_bytes or settings.gpu_layers == 0:
+        return None
+    changes: Changes = dict.fromkeys(given)
+    other = best_plan_with(plan.inputs, changes)
+    if other and plan.scored_speed.turn_seconds >= other.scored_speed.turn_seconds * _LEAST_SPEEDUP:
+        return Advice(Suggest.AUTO_LAYERS, changes=changes, plan=other)
+    return None

@@ -10,6 +10,7 @@ from llamafit.units import MIB, format_size
 
 _LEAST_SPEED_CHANGE = 0.01
 _LEAST_CACHE_CHANGE = 0.1
+_LEAST_CHECKPOINT_CHANGE = 0.25
 
 
 def differences(plan: Plan, other: Plan, apart_from: AnySetting | None = None) -> list[str]:
@@ -19,6 +20,16 @@ def differences(plan: Plan, other: Plan, apart_from: AnySetting | None = None) -
     if other.passes_vulkan_limit and not plan.passes_vulkan_limit:  # the estimates leave that out
         return [*phrases, "attention on the CPU, past Vulkan's 4 GiB for one tensor"]
     return [*phrases, *_speeds(plan, other)]
+
+
+def gains(plan: Plan, better: Plan) -> list[str]:
+    """Only the speeds, the context and the weights: what a user would close a program for."""
+    phrases = list(_speeds(plan, better))
+    if better.context != plan.context:
+        phrases.append(f"a context of {better.context:,}")
+    if plan.ram_weight_bytes and not better.ram_weight_bytes:
+        phrases.append("no weights in RAM")
+    return phrases
 
 
 def _settings(plan: Plan, other: Plan) -> Iterator[tuple[AnySetting, str]]:
@@ -52,7 +63,8 @@ def _memory(plan: Plan, other: Plan) -> Iterator[str]:
         yield "no pipeline parallelism"
     if (kv_bytes := other.host.bytes_of("kv")) > plan.host.bytes_of("kv"):
         yield f"{format_size(kv_bytes)} of KV cache in RAM"
-    if other.snapshot.checkpoint_bytes and other.limits.checkpoints < plan.limits.checkpoints:
+    fewer = plan.limits.checkpoints * (1 - _LEAST_CHECKPOINT_CHANGE)
+    if other.snapshot.checkpoint_bytes and other.limits.checkpoints < fewer:
         yield plural(other.limits.checkpoints, "checkpoint")
     mib = other.limits.cache_ram_mib
     if mib < plan.limits.cache_ram_mib * (1 - _LEAST_CACHE_CHANGE):

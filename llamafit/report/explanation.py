@@ -17,6 +17,7 @@ from llamafit.report.flags import FlagLine, changed_flags, show_flags
 from llamafit.report.headline import show_headline
 from llamafit.report.offers import show_faster, show_shortfall, show_ways_to_fit
 from llamafit.report.page import QUIET, Page, fits_on_a_screen
+from llamafit.report.reasons import without_comparison
 from llamafit.report.speeds import estimate_note, show_other_contexts
 from llamafit.report.table import show_table
 
@@ -28,6 +29,7 @@ class _Parts:
     flags: list[FlagLine]
     contexts: list[Plan]
     alternatives: int  # how many offers, or suggestions
+    has_all_flags: bool = True
     has_command: bool = True
 
 
@@ -48,9 +50,14 @@ def _ever_shorter(parts: _Parts) -> Iterator[_Parts]:
     yield parts
     yield (parts := replace(parts, contexts=parts.contexts[-3:]))
     for index in reversed(range(len(parts.flags))):
-        flags = [*parts.flags[:index], *(f.without_comparison() for f in parts.flags[index:])]
+        flags = parts.flags.copy()
+        flags[index] = flags[index]._replace(reason=without_comparison(flags[index].reason))
         yield (parts := replace(parts, flags=flags))
-    yield (parts := replace(parts, flags=[f for f in parts.flags if f.gave_something_up]))
+    yield (
+        parts := replace(
+            parts, flags=[f for f in parts.flags if f.gave_something_up], has_all_flags=False
+        )
+    )
     yield (parts := replace(parts, contexts=[]))
     while parts.alternatives > 1:
         yield (parts := replace(parts, alternatives=parts.alternatives - 1))
@@ -76,7 +83,7 @@ def _show(job: Job, explanation: Explanation, parts: _Parts, page: Page) -> None
     if plan.is_refused:
         show_ways_to_fit(page, found)
         return
-    show_flags(page, parts.flags)
+    show_flags(page, parts.flags, parts.has_all_flags)
     show_other_contexts(page, parts.contexts)
     show_faster(page, plan, found)
     if parts.has_command:

@@ -26,9 +26,6 @@ class FlagLine(NamedTuple):
     reason: str
     gave_something_up: bool = True
 
-    def without_comparison(self) -> "FlagLine":
-        return self._replace(reason=self.reason.partition(" With -")[0])
-
 
 def show_every_flag(page: Page, plan: Plan) -> None:
     flags = explained_flags(plan)
@@ -72,10 +69,10 @@ def _needs_no_line(plan: Plan, decision: Decision) -> bool:
     return decision.setting in defaults and decision.value == defaults[decision.setting]
 
 
-def show_flags(page: Page, lines: Iterable[FlagLine]) -> None:
+def show_flags(page: Page, lines: Iterable[FlagLine], is_all: bool = True) -> None:
     for index, (label, reason, _) in enumerate(lines):
         if not index:
-            page.heading("Chosen flags")
+            page.heading("Chosen flags" if is_all else "Some of the chosen flags")
         if len(label) > _LABEL_WIDTH:
             page.line(f"  {label}", HEADING)
             label = ""

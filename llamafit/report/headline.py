@@ -45,13 +45,17 @@ def _where(plan: Plan) -> str:
         return "It runs on the CPU."
     if not plan.ram_weight_bytes:
         return f"It is fully offloaded to {_gpus(plan)}."
-    size, moved = format_size(plan.ram_weight_bytes), plan.placement.moved
+    moved, gpus = plan.placement.moved, _gpus(plan)
     has_all_layers = plan.gpu_layers == plan.config.layer_count
-    if has_all_layers and moved and all(tensor.expert for tensor in moved):
-        return f"{size} of experts are in RAM, and the rest is on {_gpus(plan)}."
+    only_experts = has_all_layers and moved and all(tensor.expert for tensor in moved)
+    part = f"{format_size(plan.ram_weight_bytes)} of {'experts' if only_experts else 'weights'}"
+    if plan.paged_bytes:  # a warning says how much
+        return f"{part} are in RAM or on disk, and the rest is on {gpus}."
     if plan.inputs.machine.has_unified_memory:
-        return f"{size} of weights run on the CPU, and the rest on {_gpus(plan)}."
-    return f"{size} of weights are in RAM, which slows it. The rest is on {_gpus(plan)}."
+        return f"{part} run on the CPU, and the rest on {gpus}."
+    if only_experts:
+        return f"{part} are in RAM, and the rest is on {gpus}."
+    return f"{part} are in RAM, which slows it. The rest is on {gpus}."
 
 
 def _gpus(plan: Plan) -> str:
@@ -70,5 +74,5 @@ def _shared_context(plan: Plan) -> str:
         return ""
     return (
         f"{cache.slots} slots share the context: one user can have all of it, but {cache.slots} at "
-        f"once can count on only {each:,} tokens each. --users N gives each their own."
+        f"once can count on only {each:,} tokens each. --users N:CONTEXT gives each their own."
     )

@@ -12,7 +12,12 @@ def show_largest_models(page: Page, largest: LargestModels, beside_servers: bool
     page.prose(f"What this machine can run{' beside that' if beside_servers else ''}", 0, HEADING)
     if not found:
         page.prose("Not even a model of 1B parameters fits in the memory that is free now.")
-        return
+    else:
+        _show_table(page, found)
+    page.warnings(largest.warnings)
+
+
+def _show_table(page: Page, found: list[LargestModel]) -> None:
     rows = [titles("Up to", "File", "Where", "Context", *SPEED_TITLES, "")]
     page.table([*rows, *map(_row, found)], "<><>>><")
     page.prose(

@@ -58,7 +58,10 @@ def _show_table(page: Page, several: SeveralPlans) -> None:
     page.prose(f"Memory is in GiB. {speed_note(plans)}", style=QUIET)
 
 
-def show_left_out(page: Page, left_out: Mapping[str, LeftOut]) -> None:
+def show_left_out(page: Page, left_out: Mapping[str, LeftOut], has_causes: bool = True) -> None:
+    if left_out and not has_causes:
+        page.prose(f"{', '.join(sorted(left_out))}.", label=styled("Left out: ", BAD))
+        return
     for name, why in sorted(left_out.items()):
         page.prose(f"{name}: {why_left_out(why)}", label=styled("Left out: ", BAD))
 
@@ -75,7 +78,7 @@ def show_flags_and_command(page: Page, planned: PlannedRouter, has_flags: bool) 
         page.command(typed_command(planned, secrets=False))
     if not has_flags:
         page.line()
-        page.prose("--details has each model's flags.", 0, QUIET)
+        page.prose("--details has the rest.", 0, QUIET)
 
 
 def typed_command(planned: PlannedRouter, secrets: bool) -> ShellCommand:

@@ -66,8 +66,14 @@ def show_ways_to_fit(page: Page, found: Alternatives) -> None:
 
 def show_faster(page: Page, plan: Plan, found: Alternatives) -> None:
     other_model = smaller_model_text(found.smaller.largest) if found.smaller.largest else ""
-    if found.offers or found.smaller.quant or other_model:
+    if found.offers or found.smaller.quant or found.placement or other_model:
         page.heading("These may be faster")
+    if found.placement:
+        advice, command = found.placement
+        page.prose(
+            f"{SUGGESTIONS[Suggest.AUTO_LAYERS]}, for {context_and_speed(advice.facts['plan'])}:"
+        )
+        page.command(command, 4)
     _show_smaller_quant(page, found)
     if other_model:
         page.prose(other_model)
@@ -117,4 +123,5 @@ def _loses_logprobs(plan: Plan, offer: Advice) -> bool:
 
 
 def suggestion_text(suggestion: Advice) -> str:
-    return f"{SUGGESTIONS[Suggest(suggestion.kind)]} ({where(suggestion.facts['plan'])})"
+    text, place = SUGGESTIONS[Suggest(suggestion.kind)], where(suggestion.facts["plan"])
+    return text if place in text else f"{text} ({place})"

@@ -47,8 +47,8 @@ def explained_flags(plan: Plan) -> list[ExplainedFlag]:
 
 def short_reason(plan: Plan, decision: Decision) -> str:
     """Leaves out what the headline and the table of other contexts say."""
-    if decision.setting is Settings.ctx_size and decision.reason.kind is Reason.SCORE:
-        return "The best balance of length and speed."
+    if decision.setting is Settings.ctx_size:
+        return without_comparison(_reason(plan, decision))
     if decision.setting is Settings.override_tensor:
         return "Moves weights to RAM, but keeps attention on the GPU."
     return _reason(plan, decision)
@@ -95,6 +95,11 @@ def _compare(plan: Plan, decision: Decision, flags: str) -> str:
     return f"{start}: {', '.join(phrases)}." if phrases else f"{start}, it is about as fast."
 
 
+def without_comparison(reason: str) -> str:
+    """Drops the sentence of `_compare`, which always comes last."""
+    return reason.partition(" With -")[0]
+
+
 def _total(plan: Plan, kind: str) -> str:
     return format_size(sum(pool.bytes_of(kind) for pool in plan.pools))
 
@@ -123,7 +128,7 @@ def _context_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
         return "Memory is short, so the context stays at its minimum."
     if decision.reason.kind is Reason.LEAVES_ROOM:
         return f"Less than the model's {rejected:,} tokens, to leave room for other models."
-    return _compare(plan, decision, f"-c {rejected}")
+    return f"The best balance of length and speed. {_compare(plan, decision, f'-c {rejected}')}"
 
 
 def _key_type(plan: Plan, decision: Decision) -> str:

@@ -8,7 +8,7 @@ from llamafit.hardware.programs import Program
 from llamafit.launch.busy_cards import BusyCard
 from llamafit.llamacpp.install import GpuBuild, how_to_get
 from llamafit.planner.plan import Plan, Pool
-from llamafit.report.differences import differences
+from llamafit.report.differences import gains
 from llamafit.report.words import cache_type
 from llamafit.text import and_list, plural
 from llamafit.units import GIB, format_size, round_up
@@ -163,16 +163,28 @@ def _memory_of(server: OtherServer) -> str:
 
 
 def _busy_cards(cards: Sequence[BusyCard], plan: Plan, better: Plan) -> str:
+    if not plan.fits:
+        return f"{_closing(cards)} let the model fit."
+    return f"{_closing(cards)} give: {', '.join(gains(plan, better))}."
+
+
+def _busy_cards_limit_size(cards: Sequence[BusyCard], billions: int) -> str:
+    return f"{_closing(cards)} make room for a dense model of {billions}B."
+
+
+def _busy_cards_limit_router(cards: Sequence[BusyCard]) -> str:
+    return f"{_closing(cards)} make that much more room for the models' weights."
+
+
+def _closing(cards: Sequence[BusyCard]) -> str:
+    """Who holds each card, and the start of a sentence on what closing them would do."""
     sentences = []
     for card in cards:
         who = and_list(map(_program, card.programs)) or "other programs"
         about = "" if card.programs else "About "
         sentences.append(f"{about}{format_size(card.size_bytes)} of {card.name} is held by {who}.")
-    is_one = len({program.name for card in cards for program in card.programs}) == 1
-    closing = f"Closing {'it' if is_one else 'them'} would"
-    if not plan.fits:
-        return " ".join([*sentences, f"{closing} let the model fit."])
-    return " ".join([*sentences, f"{closing} give: {', '.join(differences(plan, better))}."])
+    is_one = len({program.pids for card in cards for program in card.programs}) == 1
+    return " ".join([*sentences, f"Closing {'it' if is_one else 'them'} would"])
 
 
 def _program(program: Program) -> str:
@@ -321,6 +333,8 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
     Warn.SERVER_IN_THE_WAY: _server_in_the_way,
     Warn.SERVERS_IN_THE_WAY: _servers_in_the_way,
     Warn.BUSY_CARDS: _busy_cards,
+    Warn.BUSY_CARDS_LIMIT_SIZE: _busy_cards_limit_size,
+    Warn.BUSY_CARDS_LIMIT_ROUTER: _busy_cards_limit_router,
     Warn.COMMIT_LIMIT: (
         "Windows' commit limit leaves {size_bytes} for VRAM and RAM together, and that bounds "
         "this plan. Enlarge the page file, or let Windows manage it."

@@ -48,6 +48,8 @@ def speed(plan: Plan, best_turn_seconds: float, absolute: bool) -> str:
 
 
 def speed_change(ratio: float) -> str:
+    if ratio >= 10:
+        return f"{ratio:.0f} times as fast"
     if ratio >= 1.5:
         return f"{ratio:.1f} times as fast"
     if round(ratio, 2) == 1:
@@ -74,4 +76,4 @@ def context_label(plan: Plan, context: int) -> str:
 
 def has_rates(plan: Plan) -> bool:
     """Whether speeds can be shown in tokens a second: on a CPU or on known GPUs."""
-    return plan.speed.is_absolute or not plan.placement.devices
+    return plan.speed.is_absolute or not plan.gpu_layers

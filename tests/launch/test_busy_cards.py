@@ -45,7 +45,7 @@ def test_the_gain_is_that_of_the_plan_after_closing_them(cli, hold):
     hold({30: 300})
     idle = cli(*LINE, "--json")
     gain = idle.json["speed"]["generation_tps"] / busy.json["speed"]["generation_tps"]
-    assert f"no weights in RAM, replies {gain:.1f} times as fast" in hint(busy)
+    assert f"would give: replies {gain:.1f} times as fast" in hint(busy)
     assert not hint(idle)
 
 
@@ -113,3 +113,11 @@ def test_windows_reports_them_for_the_only_card(monkeypatch):
     expected = (psutil.Process().name(), (os.getpid(),), 3 * GIB)
     assert programs.programs_on(card, [card, replace(second, integrated=True)], ()) == [expected]
     assert programs.programs_on(card, [card, second], ()) is None
+
+
+def test_the_other_screens_name_them_too_and_blame_no_model(cli, hold, stored_server, tmp_path):
+    hold({20: 8000})
+    assert "Closing it would make room for a dense model of 14B." in cli("explain").out
+    support.link(tmp_path / "m/a.gguf", zoo("llama-3.1-8b"))
+    assert "held by python (PID 20)" in cli("explain", "--models-dir", tmp_path / "m").out
+    assert "smaller model" not in (shown := cli(*LINE).out) and "IQ2" not in shown

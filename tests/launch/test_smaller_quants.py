@@ -95,7 +95,8 @@ def test_with_no_other_file_it_goes_by_the_size(cli, model, machine, said):
         "llama-3.1-8b --gpu 3060",
         "qwen3-30b-a3b --gpu 3060",  # fast as it is, and only 2 bits would fit
         "gpt-oss-20b --gpu 3060",
-        "llama-3.1-8b --gpu 3060 -ngl 2",  # the user's choice
+        "qwen3-32b --gpu 3090 -ngl 20",  # the user's flags are the cause
+        "qwen3-32b --gpu 3090 -c 100k",
     ],
 )
 def test_a_model_that_needs_no_other_gets_no_advice(cli, line):
@@ -112,3 +113,10 @@ def test_the_estimated_sizes_against_llama_quantize(lab, name):
         log = subprocess.check_output(argv, stderr=subprocess.STDOUT, text=True, errors="replace")
         real_bytes = float(re.search(r"quant size\s*=\s*([\d.]+) MiB", log)[1]) * MIB
         assert 0.95 < requantized(support.model(name), kind).size_bytes / real_bytes < 1.12, kind
+
+
+def test_the_users_own_layers_are_named_where_they_are_the_cause(cli):
+    line = "explain", zoo("qwen3-32b"), "--gpu", "3090"
+    said = re.search(r"choose the layers, for (.*):\n +llamafit (.*)", cli(*line, "-ngl", "20").out)
+    assert "-ngl" not in said[2] and said[1] in cli(*shlex.split(said[2])).out.splitlines()[0]
+    assert "choose the layers" not in cli(*line, "-ngl", "99").out

@@ -22,6 +22,8 @@ MACHINE = ("--gpu", "24G,24G", "--json")
         ("https://huggingface.co/lab/large/blob/main/README.md", "lab/large"),
         ("https://huggingface.co/lab/large/tree/main/Q4_K_M", "lab/large:Q4_K_M"),
         ("https://huggingface.co/lab/large/blob/main/m-Q2_K.gguf", "lab/large -hff m-Q2_K.gguf"),
+        ("https://huggingface.co/lab/large/raw/main/m-Q2_K.gguf", "lab/large -hff m-Q2_K.gguf"),
+        ("hf.co/lab/large/m-Q2_K.gguf", "lab/large -hff m-Q2_K.gguf"),
         ("hf.co/lab/large/resolve/main/m-Q2_K.gguf?download=true", "lab/large -hff m-Q2_K.gguf"),
         (
             f"https://huggingface.co/lab/large?show_file_info={SHARD.replace('/', '%2F')}",

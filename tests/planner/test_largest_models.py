@@ -42,3 +42,9 @@ def test_a_typical_model_has_its_parameters(size):
 def test_a_machine_with_no_gpu_and_one_with_no_memory(cli):
     assert {place for place, _ in rows(cli("explain")).values()} == {"CPU"}
     assert "Not even a model of 1B" in cli("explain", "--ram", "300M").out
+
+
+def test_the_options_count(cli):
+    line = "explain", "--gpu", "3060", "--system-ram", "32G"
+    assert {place for place, _ in rows(cli(*line, "--gpu-only")).values()} == {"GPU"}
+    assert "8 × 16k" in cli(*line, "--users", "8:16k").out

@@ -57,6 +57,7 @@ def test_a_command_that_fills_the_screen_is_left_to_details(screen):
 def test_a_router_with_many_models(screen, tmp_path):
     for index in range(16):
         support.link(tmp_path / f"m/model-{index}.gguf", zoo("tiny-dense"))
+        (tmp_path / f"m/broken-{index}.gguf").write_text("<html>")
     line = "explain", "--models-dir", tmp_path / "m", "--gpu", "3090"
     assert height(screen(*line)) <= 48
     assert screen(*line, "--details").count("--fit off") == 16
@@ -140,3 +141,16 @@ def test_serve_opens_with_the_answer_and_ends_with_the_address(debian, tmp_path,
         lines = served.log.read_text("utf-8").splitlines()
     assert re.match(opening, lines[0])
     assert lines[-1] == f"Starting llama-server on http://127.0.0.1:{port} (OpenAI API at /v1)"
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--gpu 3060 --system-ram 32G", "of experts are in RAM or on disk, and"),
+        ("--gpu 3060 --system-ram 128G", "of experts are in RAM, and"),
+        ("--unified M4Max:64G", "of experts run on the CPU, and"),
+        ("--gpu 2x5090 --gpu 3090", "fully offloaded to 2 × RTX 5090 and the RTX 3090."),
+    ],
+)
+def test_the_second_line_says_where_the_model_is(cli, flags, said):
+    assert said in cli("explain", zoo("gpt-oss-120b"), *flags.split()).out.splitlines()[1]

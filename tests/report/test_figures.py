@@ -45,7 +45,7 @@ def assert_ratio(words, ratio):
     if words == "as fast":
         assert ratio == pytest.approx(1, abs=0.015)
     elif times := re.fullmatch(r"([\d.]+) times as fast", words):
-        assert ratio == pytest.approx(float(times[1]), abs=0.06, rel=0.02)
+        assert ratio == pytest.approx(float(times[1]), abs=0.06 if ratio < 9.9 else 0.6, rel=0.02)
     else:
         percent, direction = re.fullmatch(r"(\d+)% (faster|slower)", words).groups()
         change = int(percent) / 100 * (1 if direction == "faster" else -1)
