@@ -39,7 +39,8 @@ BY_NAME = {option.name: option for option in OPTIONS}
 ARITIES = {o.name: 1 if o.metavar else 0 for o in OPTIONS} | {"--help": 0, "-h": 0}
 _MODEL_EPILOG = (
     "MODEL is a GGUF file, hf.co/OWNER/REPO[:QUANT], a URL, or a name that `llamafit list` shows; "
-    "-m and -hf work too. For several models, give serve, explain or flags --models-dir DIR. "
+    "-m and -hf work too. For several models, give serve, explain or flags --models-dir or "
+    "--models-preset. "
     "Every flag that is not listed here goes to llama-server, and the plan is solved around it. "
     "Each option has a variable, such as LLAMAFIT_RAM for --ram."
 )
