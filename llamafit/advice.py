@@ -120,6 +120,7 @@ class Warn(Enum):
     FITS_ONLY_ALONE = auto()
     NESTED_MODELS_LEFT_OUT = auto()
     MODELS_EVICT_EACH_OTHER = auto()
+    SLOWED_BY_MODELS_MAX = auto()
     MEMORY_MARGIN_TOO_SMALL = auto()
     CACHED_WITHOUT_PLAN = auto()
     CONFIG_LEAVES_OUT = auto()

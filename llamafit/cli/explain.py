@@ -6,7 +6,7 @@ import sys
 from llamafit.cli.options import JobCommand
 from llamafit.cli.output import PlanPrinter, refusals_as_json, show_what_machine_can_run
 from llamafit.errors import DoesNotFitError, LlamafitError
-from llamafit.launch.explanation import explanation_of, what_machine_can_run
+from llamafit.launch.explanation import explanation_of, models_that_run_well, what_machine_can_run
 from llamafit.launch.job import Job
 from llamafit.launch.planning import plan_job
 from llamafit.launch.quants import compare_quants, names_no_quant
@@ -55,7 +55,7 @@ def _explain_quants(job: Job) -> bool:
     elif job.options.quiet or job.options.dry_run:
         printer.conclude(table=False)
     else:
-        show_quants(Page(sys.stdout), comparison)
+        show_quants(Page(sys.stdout), comparison, models_that_run_well(comparison))
     return comparison.best is not None
 
 

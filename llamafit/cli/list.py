@@ -12,7 +12,7 @@ from llamafit.report.progress import progress_when_slow
 
 
 def list_models(job: Job, paths: list[str]) -> int:
-    """Show every model on this machine, and how it would run.
+    """Show the models in a folder, and how each would run.
 
     With no PATH it reads the Hugging Face cache, LM Studio's folder and Ollama's store."""
     with progress_when_slow(job.options.quiet) as on_progress:
@@ -20,7 +20,7 @@ def list_models(job: Job, paths: list[str]) -> int:
     if job.options.json:
         print_json(listing_object(listing))
     else:
-        show_listing(Page(sys.stdout), listing)
+        show_listing(Page(sys.stdout), listing, bool(paths))
     return 0
 
 

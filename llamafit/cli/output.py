@@ -113,7 +113,7 @@ def show_what_machine_can_run(page: Page, job: Job) -> None:
     machine, largest = what_machine_can_run(job)
     show_largest_models(page, largest)
     page.line()
-    show_machine(page, machine)
+    show_machine(page, machine, only_doubts=True)
     show_next_steps(page)
 
 

@@ -8,6 +8,9 @@ from llamafit.launch.alternatives import Alternatives, alternatives_for
 from llamafit.launch.busy_cards import after_closing, busy_cards
 from llamafit.launch.job import Job
 from llamafit.launch.planning import PlannedLaunch
+from llamafit.launch.quants import QuantComparison
+from llamafit.launch.smaller_quants import is_too_large
+from llamafit.options import Options
 from llamafit.planner.largest_models import LargestModels, largest_fast, largest_models
 from llamafit.planner.plan import Plan
 from llamafit.planner.speed_tables import (
@@ -48,3 +51,11 @@ def what_machine_can_run(job: Job) -> tuple[Machine, LargestModels]:
             warning = Advice(Warn.BUSY_CARDS_LIMIT_SIZE, cards=cards, billions=then.size.billions)
             largest = largest._replace(warnings=(warning,))
     return machine, largest
+
+
+def models_that_run_well(comparison: QuantComparison) -> LargestModels | None:
+    """None unless the repository's best quant is slow, or none fits."""
+    plan = comparison.planned.plan
+    if not is_too_large(plan):
+        return None
+    return largest_models(plan.inputs.machine, plan.inputs.build, Options())

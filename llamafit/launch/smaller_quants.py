@@ -57,17 +57,21 @@ class SmallerModel(NamedTuple):
 
 def smaller_model(job: Job, plan: Plan, may_connect: bool) -> SmallerModel:
     """`may_connect`: ask the hub. Otherwise only what it has said before counts."""
-    is_too_large = _crawls(plan) and not _has_another_cause(plan)
+    too_large = is_too_large(plan)
     found = None
     if _lacks_memory(plan) or not plan.fully_offloaded:
-        found = _largest_quant(job, plan, may_connect, least_bits=0 if is_too_large else LOW_BITS)
+        found = _largest_quant(job, plan, may_connect, least_bits=0 if too_large else LOW_BITS)
     quant, other = found if found and _gains(plan, found[1]) else (None, None)
     is_way_out = other and other.inputs.model.bits_per_weight >= LOW_BITS and not is_slow(other)
-    if is_way_out or not is_too_large:
+    if is_way_out or not too_large:
         return SmallerModel(quant, other)
     return SmallerModel(
         quant, other, largest_models(plan.inputs.machine, plan.inputs.build, Options())
     )
+
+
+def is_too_large(plan: Plan) -> bool:
+    return _crawls(plan) and not _has_another_cause(plan)
 
 
 def _lacks_memory(plan: Plan) -> bool:
@@ -86,13 +90,9 @@ def _has_another_cause(plan: Plan) -> bool:
     for hint in plan.hints:
         if hint.kind is Warn.BUSY_CARDS and not _crawls(hint.facts["better"]):
             return True
-    plain = best_plan(_plain_inputs(plan))
-    return plain is not None and not _crawls(plain)
-
-
-def _plain_inputs(plan: Plan) -> PlanInputs:
-    """The model on this machine, with none of the user's flags."""
-    return PlanInputs(plan.inputs.model, Settings(), plan.inputs.machine, plan.inputs.build)
+    inputs = plan.inputs
+    without_flags = best_plan(PlanInputs(inputs.model, Settings(), inputs.machine, inputs.build))
+    return without_flags is not None and not _crawls(without_flags)
 
 
 def _gains(plan: Plan, other: Plan) -> bool:

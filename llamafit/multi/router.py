@@ -44,6 +44,7 @@ from llamafit.multi.presets import empty_cache, model_section, preset_text, save
 from llamafit.multi.router_models import check_settings, list_models
 from llamafit.multi.router_plans import count_warnings, is_slower, plan_models
 from llamafit.planner.plan import AT_START
+from llamafit.planner.search import best_plan
 from llamafit.text import plural
 
 _HEADING = "Written by llamafit, which writes it again at each start. Edit your own preset."
@@ -58,6 +59,7 @@ class PlannedRouter:
     variables: Mapping[str, str] = field(repr=False)  # to be added to the router's environment
     warnings: list[Advice]
     without_plan: list[str]  # the models that are served all the same
+    from_cache: list[str]  # served beside the user's folder or preset
 
     @property
     def may_start(self) -> bool:
@@ -209,14 +211,35 @@ def _build_router(job: Job, models: RouterModels, several: SeveralPlans) -> Plan
     variables = several.variables | dict(_download_token(commands, line))
     if any(model.in_cache and model.name not in commands for model in models.listed):
         variables["LLAMA_CACHE"] = empty_cache()
-    warnings = [*several.warnings(), *count_warnings(job, several), *warnings]
+    warnings = [
+        *several.warnings(),
+        *count_warnings(job, several),
+        *_slowed_by_count(job, several),
+        *warnings,
+    ]
     if unplanned and job.options.force:
         warnings.append(Advice(Warn.FORCED_MODELS, names=list(unplanned)))
     else:
         for name in unplanned:
             why = several.left_out[name].why_no_plan
             warnings.append(Advice(Warn.MODEL_WITHOUT_PLAN, name=name, why=why))
-    return PlannedRouter(several, models_max, command, path, variables, warnings, list(unplanned))
+    cached = [model.name for model in kept if model.in_cache and job.names_router]
+    return PlannedRouter(
+        several, models_max, command, path, variables, warnings, list(unplanned), cached
+    )
+
+
+def _slowed_by_count(job: Job, several: SeveralPlans) -> Iterator[Advice]:
+    """For the models that the user's --models-max pushes off the GPU."""
+    if not last_argument(job, Settings.models_max) or several.joint.count == 1:
+        return
+    names = []
+    for name, (plan, *_) in several.launches.items():
+        if not plan.fully_offloaded:
+            alone = best_plan(replace(plan.inputs, machine=several.joint.pools.machine))
+            names += [name] if alone and alone.fully_offloaded else []
+    if names:
+        yield Advice(Warn.SLOWED_BY_MODELS_MAX, names=names, count=several.joint.count)
 
 
 def _commands_without_plan(

@@ -47,24 +47,28 @@ def show_explanation(page: Page, job: Job, explanation: Explanation) -> None:
 
 
 def _ever_shorter(parts: _Parts) -> Iterator[_Parts]:
+    """Each step takes more away from the last."""
     yield parts
-    yield (parts := replace(parts, contexts=parts.contexts[-3:]))
+    parts = replace(parts, contexts=parts.contexts[-3:])
+    yield parts
     for index in reversed(range(len(parts.flags))):
         flags = parts.flags.copy()
         flags[index] = flags[index]._replace(reason=without_comparison(flags[index].reason))
-        yield (parts := replace(parts, flags=flags))
-    yield (
-        parts := replace(
-            parts, flags=[f for f in parts.flags if f.gave_something_up], has_all_flags=False
-        )
-    )
-    yield (parts := replace(parts, contexts=[]))
+        parts = replace(parts, flags=flags)
+        yield parts
+    tradeoffs = [flag for flag in parts.flags if flag.gave_something_up]
+    parts = replace(parts, flags=tradeoffs, has_all_flags=tradeoffs == parts.flags)
+    yield parts
+    parts = replace(parts, contexts=[])
+    yield parts
     while parts.alternatives > 1:
-        yield (parts := replace(parts, alternatives=parts.alternatives - 1))
+        parts = replace(parts, alternatives=parts.alternatives - 1)
+        yield parts
     while parts.flags:
-        yield (parts := replace(parts, flags=parts.flags[:-1]))
-    yield (parts := replace(parts, has_command=False))
-    yield replace(parts, alternatives=0)
+        parts = replace(parts, flags=parts.flags[:-1], has_all_flags=False)
+        yield parts
+    yield replace(parts, has_command=False)
+    yield replace(parts, has_command=False, alternatives=0)
 
 
 def _show(job: Job, explanation: Explanation, parts: _Parts, page: Page) -> None:
@@ -96,7 +100,7 @@ def _show(job: Job, explanation: Explanation, parts: _Parts, page: Page) -> None
 
 def _show_command(page: Page, job: Job, explanation: Explanation) -> None:
     plan, command, _ = explanation.planned
-    page.heading("Command, whose sizes llama-server has confirmed" if plan.measured else "Command")
+    page.heading("Command (llama-server has checked its memory)" if plan.measured else "Command")
     # On Windows a bare name may find another server in the current folder, or none.
     if not job.options.server and sys.platform != "win32":
         command = replace(command, program=(Path(command.program[0]).stem, *command.program[1:]))

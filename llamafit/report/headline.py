@@ -19,7 +19,8 @@ def show_headline(page: Page, plan: Plan) -> None:
         page.prose(f"{name}: {_context(plan)}", 0, HEADING)
         return
     page.prose(f"{name}: {context_and_speed(plan)}", 0, HEADING)
-    page.prose(_where(plan), 0)
+    prompts = f" Prompts are read at {rate(plan.speed.prompt_tps)} tokens/s."
+    page.prose(_where(plan) + (prompts if plan.config.generates else ""), 0)
     if sharing := _shared_context(plan):
         page.prose(sharing, 0)
 
@@ -29,15 +30,14 @@ def context_and_speed(plan: Plan) -> str:
     if not plan.config.generates:
         return f"{_context(plan)}, reads {about} {rate(speed.prompt_tps)} tokens/s"
     each = " each" if plan.turn.users > 1 else ""
-    replies = f"{about} {rate(speed.generation_tps)} tokens/s{each}"
-    return f"{_context(plan)}, {replies} (prompts {rate(speed.prompt_tps)})"
+    return f"{_context(plan)}, {about} {rate(speed.generation_tps)} tokens/s{each}"
 
 
 def _context(plan: Plan) -> str:
     cache = plan.config.cache
     if cache.streams > 1:
-        return f"{cache.streams} × {cache.cells:,} tokens"
-    return f"{cache.context:,} tokens"
+        return f"{cache.streams} × {cache.cells:,} tokens of context"
+    return f"{cache.context:,} tokens of context"
 
 
 def _where(plan: Plan) -> str:

@@ -57,7 +57,7 @@ def smaller_model_text(largest: LargestModels) -> str:
 def show_next_steps(page: Page) -> None:
     page.heading("Next")
     steps = [
-        ["llamafit list", "how each of your models would run"],
+        ["llamafit list [FOLDER]", "how each of your models would run"],
         ["llamafit explain hf.co/OWNER/REPO", "which quant of a model to download"],
         ["llamafit serve MODEL", "start the server"],
     ]

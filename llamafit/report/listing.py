@@ -36,7 +36,7 @@ def show_by_name(page: Page, rows: Sequence[Sequence[Cell]], align: str) -> None
         page.line(line)
 
 
-def show_listing(page: Page, listing: Listing) -> None:
+def show_listing(page: Page, listing: Listing, has_paths: bool) -> None:
     if not listing.rows:
         where = ", ".join(listing.searched) or "the Hugging Face cache, LM Studio or Ollama"
         page.prose(f"No GGUF model was found in {where}.", 0, HEADING)
@@ -48,6 +48,8 @@ def show_listing(page: Page, listing: Listing) -> None:
     page.line()
     page.prose(speed_note(row.plan for row in listing.rows if row.plan), style=QUIET)
     page.prose("Each model is planned by itself. Start one with: llamafit serve MODEL", style=QUIET)
+    if not has_paths:
+        page.prose("For the models in a folder of your own: llamafit list FOLDER", style=QUIET)
     _show_notes(page, "Files that go with a model", _companion_notes(listing))
     problems = ((row.model.name, row.problem) for row in listing.rows if row.problem)
     _show_notes(page, "Cannot be used", problems)

@@ -23,7 +23,8 @@ _FIGURES = {
 }
 
 
-def show_machine(page: Page, machine: Machine) -> None:
+def show_machine(page: Page, machine: Machine, only_doubts: bool = False) -> None:
+    """`only_doubts`: say why a GPU is taken for a card or an iGPU only where that is a guess."""
     rows = [titles("Memory", "", "Total", "Available", "Bandwidth")]
     for device in machine.devices:
         name = short_name(device.description)[:24]
@@ -40,7 +41,8 @@ def show_machine(page: Page, machine: Machine) -> None:
         page.line()
         show_measurements(page, machine.measurements)
     for device in machine.as_listed:
-        for sentence in _evidence(device):
+        is_plain = device.can_open and not device.kind_is_guessed
+        for sentence in () if only_doubts and is_plain else _evidence(device):
             page.prose(sentence)
     page.warnings(machine.warnings)
 

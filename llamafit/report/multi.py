@@ -39,6 +39,12 @@ def show_router(page: Page, planned: PlannedRouter) -> None:
     if cost := cost_of_one_more(several):
         page.line()
         page.prose(f"{cost} Choose the number with --models-max.")
+    if planned.from_cache:
+        page.line()
+        page.prose(
+            f"The router also serves your downloads: {and_list(planned.from_cache)}. To leave them "
+            "out, set LLAMA_CACHE to an empty folder."
+        )
 
 
 def _show_table(page: Page, several: SeveralPlans) -> None:

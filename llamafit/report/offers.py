@@ -100,9 +100,11 @@ def _show_smaller_quant(page: Page, found: Alternatives) -> None:
     text = f"{name}, the largest quant that fits{place}: {context_and_speed(plan)}"
     if model.bits_per_weight < LOW_BITS:
         text += ". So small a quant gives worse answers"
-    page.prose(text + (":" if found.smaller_command else "."))
     if found.smaller_command:
+        page.prose(f"{text}:")
         page.command(found.smaller_command, 4)
+    else:
+        page.prose(f"{text}. `llamafit explain hf.co/OWNER/REPO` shows which quants exist.")
 
 
 def offer_text(plan: Plan, offer: Advice, with_logprobs: bool = True) -> str:

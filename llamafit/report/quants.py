@@ -3,25 +3,33 @@
 from collections.abc import Sequence
 
 from llamafit.launch.quants import Quant, QuantComparison
+from llamafit.planner.largest_models import LargestModels
 from llamafit.planner.plan import where
 from llamafit.report import words
 from llamafit.report.as_json import JsonObject
+from llamafit.report.largest_models import smaller_model_text
 from llamafit.report.page import BAD, CAUTION, GOOD, HEADING, QUIET, Page, styled, titles
 from llamafit.report.warnings import shortfall
 from llamafit.shell import ShellCommand
 from llamafit.units import format_size, format_tokens
 
 
-def show_quants(page: Page, comparison: QuantComparison) -> None:
+def show_quants(page: Page, comparison: QuantComparison, smaller: LargestModels | None) -> None:
     _show_table(page, comparison.repo, comparison.quants, comparison.best)
     page.warnings(comparison.planned.warnings)
-    if comparison.best:
-        page.heading("Command")
-        page.command(ShellCommand(comparison.serve_command))
-    else:
+    other_model = smaller_model_text(smaller) if smaller else ""
+    if not comparison.best:
         tag, _, plan = comparison.quants[0]
         page.line()
         page.prose(f"No quant fits. With {tag}: {shortfall(plan)}", 0, BAD)
+        if other_model:
+            page.prose(other_model, 0)
+        return
+    if other_model:
+        page.line()
+        page.prose(f"{comparison.best.tag} would be slow. {other_model}", 0, CAUTION)
+    page.heading("Command")
+    page.command(ShellCommand(comparison.serve_command))
 
 
 def _show_table(page: Page, repo: str, quants: Sequence[Quant], best: Quant | None) -> None:
@@ -48,7 +56,9 @@ def _show_table(page: Page, repo: str, quants: Sequence[Quant], best: Quant | No
         rows.append([styled(cell, style) for cell in cells])
     page.table(rows, "<><>")
     if best:
-        page.prose(f"* the best that fits; {words.speed_legend(absolute)}", style=QUIET)
+        page.prose(
+            f"* the best balance of quality and speed; {words.speed_legend(absolute)}", style=QUIET
+        )
 
 
 def quant_object(quant: Quant, best: Quant | None) -> JsonObject:

@@ -12,7 +12,6 @@ from llamafit.launch.flags import spelled_decisions
 from llamafit.llamacpp.command import words_of
 from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.planner.plan import Decision, Plan
-from llamafit.report import words
 from llamafit.report.differences import differences
 from llamafit.text import plural
 from llamafit.units import MIB, format_size
@@ -146,7 +145,7 @@ def _cache_type_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
 def _value_type(plan: Plan, decision: Decision) -> str:
     if not plan.config.model.has_kv:
         return "The same."
-    return f"The cache is {words.cache_type(plan)}: V follows K where it can."
+    return "The type of -ctk, where the model and the build allow that."
 
 
 def _layers(plan: Plan, decision: Decision) -> str:
@@ -154,7 +153,8 @@ def _layers(plan: Plan, decision: Decision) -> str:
     if decision.reason.kind is Reason.NO_GPU:
         return "No GPU is in use."
     if decision.reason.kind is Reason.BEST:
-        return f"Every layer: {plural(layer_count - 1, 'block')} and the output."
+        but = ", but not all of their weights" if plan.ram_weight_bytes else ""
+        return f"All {layer_count} layers{but}."
     return f"Of {layer_count} layers, the most whose attention and cache fit."
 
 
@@ -381,7 +381,7 @@ _REASONS: dict[AnySetting, str | Callable[[Plan, Decision], str]] = {
     Settings.batch_size: "The server would lower -ub to this.",
     Settings.load_mode: "The weights in RAM are pinned.",
     Settings.cache_type_k_draft: "A smaller cache for the draft changes no answer.",
-    Settings.cache_type_v_draft: "V follows K.",
+    Settings.cache_type_v_draft: "The type of -ctkd.",
     Settings.cache_ram: _prompt_cache,
     Settings.ctx_checkpoints: _checkpoints,
     Settings.repack: _no_repack,

@@ -375,8 +375,13 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
         "folders would slow the others down here. To serve one all the same, name it in a preset."
     ),
     Warn.MODELS_EVICT_EACH_OTHER: (
-        "With --models-max {count}, requests for {names} will unload a chat model. The router "
-        "only counts its models, but llama-swap can keep the small ones loaded: {command}"
+        "With --models-max {count}, requests for {names} will unload a chat model. To keep both "
+        "loaded, serve a folder or a preset with only the models that you need. Or, if you use "
+        "llama-swap: {command}"
+    ),
+    Warn.SLOWED_BY_MODELS_MAX: (
+        "So that any {count} models fit at once, {names} must run partly from RAM, which is slow. "
+        "Lower --models-max, or serve a folder or a preset with only the models that you need."
     ),
     Warn.MEMORY_MARGIN_TOO_SMALL: (
         "The router may load {names} together, which could outgrow {pool} by {size_bytes}: "

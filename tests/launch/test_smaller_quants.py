@@ -120,3 +120,9 @@ def test_the_users_own_layers_are_named_where_they_are_the_cause(cli):
     said = re.search(r"choose the layers, for (.*):\n +llamafit (.*)", cli(*line, "-ngl", "20").out)
     assert "-ngl" not in said[2] and said[1] in cli(*shlex.split(said[2])).out.splitlines()[0]
     assert "choose the layers" not in cli(*line, "-ngl", "99").out
+
+
+def test_a_repository_whose_best_quant_is_slow_says_so(cli, repository):
+    line = "explain", "hf.co/lab/32b", "--system-ram", "64G", "--gpu"
+    assert "would be slow. A smaller model runs well here" in cli(*line, "4060").out
+    assert "slow" not in cli(*line, "3090").out

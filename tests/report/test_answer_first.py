@@ -74,8 +74,8 @@ def test_each_other_context_is_what_its_flag_gives(cli, flags):
     rows = re.findall(r"^  (-c|--users) (\S+) .* ([\d,.]+) +([\d.]+)$", cli(*line).out, re.M)
     assert 3 <= len(rows) <= 4
     for flag, value, prompt, reply in rows:
-        opening = cli(*line, flag, value).out.partition("\n")[0]
-        assert f"about {reply} tokens/s" in opening and opening.endswith(f"(prompts {prompt})")
+        first, second = cli(*line, flag, value).out.splitlines()[:2]
+        assert f"about {reply} tokens/s" in first and f"read at {prompt} tokens/s" in second
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,10 @@ def test_the_address(address, said):
 def test_serve_opens_with_the_answer_and_ends_with_the_address(debian, tmp_path, kind):
     model = support.link(tmp_path / "m/tiny.gguf", zoo("tiny-dense"))
     words, opening = {
-        "model": ([model, "-c", "4k"], r".*\(Q4_K_M\): 4,096 tokens, about [\d,.]+ tokens/s "),
+        "model": (
+            [model, "-c", "4k"],
+            r".*\(Q4_K_M\): 4,096 tokens of context, about [\d,.]+ tokens/s",
+        ),
         "router": (["--models-dir", model.parent], "A router with 1 model"),
         "no model": ([], "What this machine can run"),
     }[kind]
