@@ -2,6 +2,10 @@
 
 import pytest
 
+from llamafit.hardware.measurements import LoadedProfile
+from llamafit.launch.job import read_job
+from llamafit.llamacpp.command import words_of
+from llamafit.options import Options
 from tests import support
 from tests.support import zoo
 
@@ -31,10 +35,11 @@ MACHINE = ("--gpu", "24G,24G", "--json")
         ),
     ],
 )
-def test_a_link_is_the_same_as_hf(cli, hub, link, flags):
-    expected = cli("explain", "-hf", *flags.replace("-hff", "--hf-file").split(), *MACHINE).json
+def test_a_link_is_the_same_as_hf(link, flags):
+    expected = ["-hf", *flags.replace("-hff", "--hf-file").split()]
     for before in ([], ["-hf"]):
-        assert cli("explain", *before, link, *MACHINE).json == expected
+        job = read_job([*before, link], Options(), {"PATH": ""}, LoadedProfile())
+        assert list(words_of(job.arguments)) == expected
 
 
 def test_a_link_in_a_variable_for_a_draft_or_to_another_hub(cli, hub, monkeypatch):
