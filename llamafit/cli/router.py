@@ -25,7 +25,7 @@ from llamafit.report.multi import (
     show_router,
     typed_command,
 )
-from llamafit.report.page import BAD, Page, fits_on_a_screen
+from llamafit.report.page import BAD, Page, first_that_fits
 from llamafit.report.progress import progress_when_slow
 
 _NO_MODELS = (
@@ -94,9 +94,8 @@ def _show(command_name: str, job: Job, planned: PlannedRouter) -> None:
     options = job.options
     is_brief = options.quiet or options.json
     if command_name == "explain" and not (is_brief or options.dry_run):
-        for show in (partial(_explain, planned, *parts) for parts in _EVER_SHORTER):
-            if options.details or fits_on_a_screen(show):
-                break
+        screens = [partial(_explain, planned, *parts) for parts in _EVER_SHORTER]
+        show = screens[0] if options.details else first_that_fits(screens)
         show(Page(sys.stdout))
         return
     with contextlib.suppress(OSError):  # start even if stderr is gone

@@ -51,6 +51,14 @@ class LaunchRecord:
                 return process
         return None
 
+    def pids(self) -> set[int]:
+        """Of the server and its children."""
+        children = []
+        with contextlib.suppress(psutil.Error):
+            if process := self.process():
+                children = process.children(recursive=True)
+        return {self.pid, *(child.pid for child in children)}
+
 
 def process_start(process: psutil.Process) -> float:
     """The process's start time.
@@ -62,9 +70,7 @@ def process_start(process: psutil.Process) -> float:
 
 def in_use_bytes(launch: LaunchRecord, cards: Sequence[NvmlCard]) -> dict[str, int | None]:
     """How much of each reservation a running server uses; None if the driver does not report it."""
-    process, pids = launch.process(), {launch.pid}
-    with contextlib.suppress(psutil.Error):
-        pids |= {child.pid for child in process.children(recursive=True)} if process else set()
+    process, pids = launch.process(), launch.pids()
     used: dict[str, int | None] = {HOST: private_bytes(process) if process else 0}
     for reservation in launch.reservations:
         if launch.is_router and len(pids) == 1:

@@ -1,11 +1,8 @@
 """The hint for a busy card: which programs hold its memory, and what closing them would gain."""
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
-
-import psutil
 
 from llamafit.advice import Advice, Warn
 from llamafit.hardware.idle_cards import idle_use_bytes
@@ -58,7 +55,8 @@ def _as_busy_card(device: Device, machine: Machine) -> BusyCard | None:
     used_bytes = taken_bytes - device.context_bytes
     if used_bytes < _LEAST_BUSY_BYTES:
         return None
-    programs = programs_on(device, machine.all_devices, _llamafit_pids())
+    own_pids = {pid for launch in launches() if launch.process() for pid in launch.pids()}
+    programs = programs_on(device, machine.all_devices, own_pids)
     if programs is None:
         desktop_bytes = _DESKTOP_BYTES if machine.is_windows else 0
         size_bytes = taken_bytes - idle_use_bytes(device, device.total_bytes) - desktop_bytes
@@ -66,15 +64,6 @@ def _as_busy_card(device: Device, machine: Machine) -> BusyCard | None:
     largest = programs[:_MOST_PROGRAMS]
     size_bytes = min(sum(program.size_bytes for program in largest), used_bytes)
     return BusyCard(device.name, size_bytes, largest) if largest else None
-
-
-def _llamafit_pids() -> set[int]:
-    pids = set()
-    for launch in launches():
-        with contextlib.suppress(psutil.Error):
-            if process := launch.process():
-                pids |= {each.pid for each in (process, *process.children(recursive=True))}
-    return pids
 
 
 def after_closing(machine: Machine, cards: list[BusyCard]) -> Machine:
@@ -88,5 +77,5 @@ def after_closing(machine: Machine, cards: list[BusyCard]) -> Machine:
 
 
 def _is_worth_it(plan: Plan, better: Plan) -> bool:
-    is_faster = plan.scored_speed.turn_seconds >= better.scored_speed.turn_seconds * _LEAST_SPEEDUP
+    is_faster = better.speedup_over(plan) >= _LEAST_SPEEDUP
     return not plan.fits or is_faster or better.context >= plan.context * _LEAST_CONTEXT_GAIN

@@ -213,7 +213,8 @@ def job_for_line(
         from llamafit.launch.names import resolve_model_name  # slow to import
 
         arguments = resolve_model_name(arguments, settings.model, found.build, environment)
-    arguments = list(resolve_links(arguments, found.build, environment))  # Ollama has such names
+    # Names come first, since Ollama's hf.co/USER/REPO also reads as a link.
+    arguments = list(resolve_links(arguments, found.build, environment))
     settings = to_settings(arguments, options.gpu_only, found.build)
     return Job(options, arguments, settings, found, environment, profile, needs_server)
 

@@ -29,11 +29,10 @@ from llamafit.planner.largest_models import (
     LargestModels,
     is_slow,
     is_usable,
-    largest_accepted,
     largest_models,
 )
 from llamafit.planner.plan import Plan
-from llamafit.planner.search import best_plan
+from llamafit.planner.search import best_plan, largest_accepted
 
 LOW_BITS = 3.2  # below IQ3_XXS, answers get clearly worse
 _MOST_OF_SIZE = 0.97  # a file that is hardly smaller is not worth its download
@@ -58,16 +57,18 @@ class SmallerModel(NamedTuple):
 def smaller_model(job: Job, plan: Plan, may_connect: bool) -> SmallerModel:
     """`may_connect`: ask the hub. Otherwise only what it has said before counts."""
     too_large = is_too_large(plan)
-    found = None
+    quant, quant_plan, largest = None, None, None
     if _lacks_memory(plan) or not plan.fully_offloaded:
         found = _largest_quant(job, plan, may_connect, least_bits=0 if too_large else LOW_BITS)
-    quant, other = found if found and _gains(plan, found[1]) else (None, None)
-    is_way_out = other and other.inputs.model.bits_per_weight >= LOW_BITS and not is_slow(other)
-    if is_way_out or not too_large:
-        return SmallerModel(quant, other)
-    return SmallerModel(
-        quant, other, largest_models(plan.inputs.machine, plan.inputs.build, Options())
-    )
+        if found and _gains(plan, found[1]):
+            quant, quant_plan = found
+    if too_large and not (quant_plan and _is_good_enough(quant_plan)):
+        largest = largest_models(plan.inputs.machine, plan.inputs.build, Options())
+    return SmallerModel(quant, quant_plan, largest)
+
+
+def _is_good_enough(plan: Plan) -> bool:
+    return plan.inputs.model.bits_per_weight >= LOW_BITS and not is_slow(plan)
 
 
 def is_too_large(plan: Plan) -> bool:
@@ -96,8 +97,7 @@ def _has_another_cause(plan: Plan) -> bool:
 
 
 def _gains(plan: Plan, other: Plan) -> bool:
-    speedup = plan.scored_speed.turn_seconds / other.scored_speed.turn_seconds
-    return _lacks_memory(plan) or speedup >= _LEAST_SPEEDUP
+    return _lacks_memory(plan) or other.speedup_over(plan) >= _LEAST_SPEEDUP
 
 
 def _largest_quant(
@@ -189,11 +189,11 @@ def _in_repository(job: Job, model: Model, may_connect: bool) -> Iterator[OtherQ
 
 
 def _naming(job: Job, repo: str, path: str, paths: Sequence[str]) -> Changes:
-    changes: dict[AnySetting, str | None] = {Settings.model: None, Settings.hf_file: None}
+    changes: dict[AnySetting, str | None] = {Settings.model: None}
     if hub_files.is_named_by_tag(path, paths):
-        changes[Settings.hf_repo] = f"{repo}:{hub_files.tag_of(path)}"
+        changes |= {Settings.hf_repo: f"{repo}:{hub_files.tag_of(path)}", Settings.hf_file: None}
     else:
-        changes = {Settings.model: None, Settings.hf_repo: repo, Settings.hf_file: path}
+        changes |= {Settings.hf_repo: repo, Settings.hf_file: path}
     if any(a.setting is Settings.alias and repo in a.words[-1] for a in job.arguments):
         changes[Settings.alias] = None  # the name that `list` shows has the old quant in it
     return changes

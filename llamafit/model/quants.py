@@ -12,7 +12,7 @@ class QuantKind(NamedTuple):
     name: str
     bits: float  # for each weight of the whole file
     tensor_type: str  # of most of its tensors
-    odd_row_bits: float = 4.5  # llama-quantize takes a larger type for rows of broken blocks
+    odd_row_bits: float = 4.5  # of llama-quantize's fallback for rows that are not whole blocks
 
 
 # The bits are those of Llama 3.1 8B, from llama.cpp's tools/quantize/README.md. Larger models have

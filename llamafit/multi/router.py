@@ -15,7 +15,6 @@ from llamafit import storage
 from llamafit.advice import Advice, Warn
 from llamafit.errors import CannotPlanError, InputError, ServerError
 from llamafit.hardware.machine import Machine
-from llamafit.launch.busy_cards import busy_cards
 from llamafit.launch.job import Job
 from llamafit.launch.planning import fetch
 from llamafit.launch.record import record_launch, reserve_device, reserve_ram
@@ -42,9 +41,14 @@ from llamafit.multi.models import (
 )
 from llamafit.multi.presets import empty_cache, model_section, preset_text, save_preset, section_of
 from llamafit.multi.router_models import check_settings, list_models
-from llamafit.multi.router_plans import count_warnings, is_slower, plan_models
+from llamafit.multi.router_plans import (
+    busy_card_warning,
+    count_warnings,
+    is_slower,
+    plan_models,
+    slowed_by_count,
+)
 from llamafit.planner.plan import AT_START
-from llamafit.planner.search import best_plan
 from llamafit.text import plural
 
 _HEADING = "Written by llamafit, which writes it again at each start. Edit your own preset."
@@ -146,15 +150,8 @@ def plan_router(
             planned.warnings.append(Advice(Warn.NESTED_MODELS_LEFT_OUT, names=nested))
             return planned
     planned = _build_router(job, models, several)
-    planned.warnings.extend(_busy_card_warning(several, machine))
+    planned.warnings.extend(busy_card_warning(several, machine))
     return planned
-
-
-def _busy_card_warning(several: SeveralPlans, machine: Machine) -> Iterator[Advice]:
-    is_too_large = any(why.nearest or why.beside for why in several.left_out.values())
-    is_cramped = is_too_large or not all(p.plan.fully_offloaded for p in several.launches.values())
-    if is_cramped and (cards := busy_cards(machine)):
-        yield Advice(Warn.BUSY_CARDS_LIMIT_ROUTER, cards=cards)
 
 
 def _counts(job: Job, model_count: int, at_start: int) -> ModelsAtOnce:
@@ -214,7 +211,7 @@ def _build_router(job: Job, models: RouterModels, several: SeveralPlans) -> Plan
     warnings = [
         *several.warnings(),
         *count_warnings(job, several),
-        *_slowed_by_count(job, several),
+        *slowed_by_count(job, several),
         *warnings,
     ]
     if unplanned and job.options.force:
@@ -227,19 +224,6 @@ def _build_router(job: Job, models: RouterModels, several: SeveralPlans) -> Plan
     return PlannedRouter(
         several, models_max, command, path, variables, warnings, list(unplanned), cached
     )
-
-
-def _slowed_by_count(job: Job, several: SeveralPlans) -> Iterator[Advice]:
-    """For the models that the user's --models-max pushes off the GPU."""
-    if not last_argument(job, Settings.models_max) or several.joint.count == 1:
-        return
-    names = []
-    for name, (plan, *_) in several.launches.items():
-        if not plan.fully_offloaded:
-            alone = best_plan(replace(plan.inputs, machine=several.joint.pools.machine))
-            names += [name] if alone and alone.fully_offloaded else []
-    if names:
-        yield Advice(Warn.SLOWED_BY_MODELS_MAX, names=names, count=several.joint.count)
 
 
 def _commands_without_plan(

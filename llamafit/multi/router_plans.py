@@ -11,6 +11,7 @@ from itertools import islice
 from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Machine, place_name
+from llamafit.launch.busy_cards import busy_cards
 from llamafit.launch.hidden_cards import log_opens_cards
 from llamafit.launch.job import Job
 from llamafit.launch.planning import untuned_plan
@@ -30,6 +31,7 @@ from llamafit.multi.pools import RAM_POOLS, SharedPools
 from llamafit.multi.shares import PoolSizes
 from llamafit.multi.sharing import count_with_embedders
 from llamafit.planner.plan import AT_START, Plan
+from llamafit.planner.search import best_plan
 from llamafit.planner.tight_lines import slows_line
 from llamafit.shell import ShellCommand
 from llamafit.units import MIB
@@ -143,6 +145,27 @@ def count_warnings(job: Job, several: SeveralPlans) -> Iterator[Advice]:
         names = [name for name, embeds in only_embeds.items() if embeds]
         command = ShellCommand(["llamafit", "config", "llama-swap", *_paths(job, several)]).line()
         yield Advice(Warn.MODELS_EVICT_EACH_OTHER, count=joint.count, names=names, command=command)
+
+
+def slowed_by_count(job: Job, several: SeveralPlans) -> Iterator[Advice]:
+    """For the models that the user's --models-max pushes off the GPU."""
+    if not last_argument(job, Settings.models_max) or several.joint.count == 1:
+        return
+    names = []
+    for name, (plan, *_) in several.launches.items():
+        if not plan.fully_offloaded:
+            alone = best_plan(replace(plan.inputs, machine=several.joint.pools.machine))
+            if alone and alone.fully_offloaded:
+                names.append(name)
+    if names:
+        yield Advice(Warn.SLOWED_BY_MODELS_MAX, names=names, count=several.joint.count)
+
+
+def busy_card_warning(several: SeveralPlans, machine: Machine) -> Iterator[Advice]:
+    is_too_large = any(why.nearest or why.beside for why in several.left_out.values())
+    is_cramped = is_too_large or not all(p.plan.fully_offloaded for p in several.launches.values())
+    if is_cramped and (cards := busy_cards(machine)):
+        yield Advice(Warn.BUSY_CARDS_LIMIT_ROUTER, cards=cards)
 
 
 def _paths(job: Job, several: SeveralPlans) -> list[str]:

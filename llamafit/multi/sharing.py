@@ -117,8 +117,7 @@ def _keep_embedders_loaded(
 
 def _loses_little(model: SharedModel, plan: Plan) -> bool:
     alone = model.minimal_plan
-    slowdown = plan.scored_speed.turn_seconds / alone.scored_speed.turn_seconds
-    return slowdown <= _LITTLE_SLOWDOWN and plan.context >= alone.context
+    return alone.speedup_over(plan) <= _LITTLE_SLOWDOWN and plan.context >= alone.context
 
 
 def _count_limit(sharing: Sharing, pool: str) -> CountLimit:

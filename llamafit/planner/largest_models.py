@@ -1,9 +1,8 @@
 """What a machine can run: the largest dense model and mixture of experts, fast or at all."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from llamafit.advice import Advice
 from llamafit.hardware.machine import Machine
@@ -14,12 +13,10 @@ from llamafit.options import Options
 from llamafit.planner import choices
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
-from llamafit.planner.search import best_plan
+from llamafit.planner.search import best_plan, largest_accepted
 from llamafit.turn import Turn
 
 READING_TPS = 7  # tokens a second; a slower reply keeps its reader waiting
-
-T = TypeVar("T")
 
 
 class LargestModel(NamedTuple):
@@ -51,24 +48,6 @@ def is_slow(plan: Plan) -> bool:
     return plan.config.generates and plan.speed.generation_tps * plan.turn.users < READING_TPS
 
 
-def largest_accepted(
-    small_to_large: Sequence[T],
-    plan_for: Callable[[T], Plan | None],
-    accepts: Callable[[Plan], bool],
-) -> tuple[T, Plan] | None:
-    """A binary search, so whatever is smaller than an accepted one is taken to be accepted too."""
-    plans: dict[int, Plan] = {}
-
-    def is_rejected(index: int) -> bool:
-        plan = plan_for(small_to_large[index])
-        if plan and accepts(plan):
-            plans[index] = plan
-        return index not in plans
-
-    last = bisect_left(range(len(small_to_large)), True, key=is_rejected) - 1
-    return (small_to_large[last], plans[last]) if last in plans else None
-
-
 def largest_models(machine: Machine, build: Capabilities, options: Options) -> LargestModels:
     """Of the options, --gpu-only, --turn and --users count."""
 
@@ -92,8 +71,12 @@ def largest_models(machine: Machine, build: Capabilities, options: Options) -> L
         return runs_well(plan) and plan.fully_offloaded
 
     def largest(sizes: Sequence[TypicalSize], *goals: Callable[[Plan], bool]) -> list[LargestModel]:
-        found = dict(filter(None, (largest_accepted(sizes, plan_for, goal) for goal in goals)))
-        return [LargestModel(size, found[size]) for size in sorted(found)]
+        plans = {}  # by size, since one model may be the largest for several goals
+        for goal in goals:
+            if found := largest_accepted(sizes, plan_for, goal):
+                size, plan = found
+                plans[size] = plan
+        return [LargestModel(size, plans[size]) for size in sorted(plans)]
 
     return LargestModels(
         largest(DENSE, runs_well_on_gpu, is_usable),

@@ -130,6 +130,9 @@ class Plan:
             return "assumed"
         return "measured" if self.measured and kind in PROBED_KINDS else "computed"
 
+    def speedup_over(self, other: "Plan") -> float:
+        return other.scored_speed.turn_seconds / self.scored_speed.turn_seconds
+
     @cached_property
     def device_pools(self) -> list[Pool]:
         """A pool for each device. That of an integrated GPU is its limit within the host's pool."""

@@ -11,10 +11,12 @@ therefore beat the seconds of its smallest one at the prices of its largest one.
 
 import heapq
 import logging
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import count
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from llamafit.planner import choices
 from llamafit.planner.candidates import CandidateRange, candidate_ranges
@@ -27,6 +29,8 @@ _ROUNDING = 1e-9
 _RANKED = 5
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class _QueueEntry(NamedTuple):
@@ -127,3 +131,21 @@ def log_ranking(inputs: PlanInputs) -> None:
             chosen.ubatch,
             f" --spec-draft-n-max {chosen.mtp_tokens}" if chosen.mtp_tokens else "",
         )
+
+
+def largest_accepted(
+    small_to_large: Sequence[T],
+    plan_for: Callable[[T], Plan | None],
+    accepts: Callable[[Plan], bool],
+) -> tuple[T, Plan] | None:
+    """A binary search, so whatever is smaller than an accepted one is taken to be accepted too."""
+    plans: dict[int, Plan] = {}
+
+    def is_rejected(index: int) -> bool:
+        plan = plan_for(small_to_large[index])
+        if plan and accepts(plan):
+            plans[index] = plan
+        return index not in plans
+
+    last = bisect_left(range(len(small_to_large)), True, key=is_rejected) - 1
+    return (small_to_large[last], plans[last]) if last in plans else None

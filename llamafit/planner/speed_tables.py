@@ -106,7 +106,10 @@ def other_contexts(plan: Plan) -> list[Plan]:
     """The plans for the round contexts that are nearest to this plan's, and for the longest."""
     top = choices.largest_context(plan.inputs)
     nearest = [c for c in _round_contexts(plan) if max(c / plan.context, plan.context / c) > _APART]
-    contexts = sorted({*nearest[: _OTHER_CONTEXTS - (top != plan.context)], top} - {plan.context})
+    if top == plan.context:
+        contexts = sorted(set(nearest[:_OTHER_CONTEXTS]))
+    else:
+        contexts = sorted({*nearest[: _OTHER_CONTEXTS - 1], top})
     plans = (best_plan_with(plan.inputs, {Settings.ctx_size: context}) for context in contexts)
     return [other for other in plans if other]
 

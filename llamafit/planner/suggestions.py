@@ -1,6 +1,5 @@
 """Changes to the user's own settings: the smallest that would fit, or that would be faster."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,7 @@ from llamafit.llamacpp.settings import AnySetting, Changes, Settings
 from llamafit.planner import choices
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
-from llamafit.planner.search import best_plan
+from llamafit.planner.search import best_plan, largest_accepted
 from llamafit.units import GIB, round_up
 
 _MOST_SUGGESTIONS = 4
@@ -41,10 +40,10 @@ def best_plan_with(inputs: PlanInputs, changes: Changes) -> Plan | None:
 
 def _largest_that_fits(values: range, plan_for: Callable[[int], Plan | None]) -> Plan | None:
     """The plan for the largest of these values that fits."""
-    if not values or not plan_for(values[0]):
+    if not values or not (smallest := plan_for(values[0])):
         return None
-    first_without = bisect_left(values, True, lo=1, key=lambda value: plan_for(value) is None)
-    return plan_for(values[first_without - 1])
+    larger = largest_accepted(values[1:], plan_for, lambda plan: True)
+    return larger[1] if larger else smallest
 
 
 def suggestions(plan: Plan) -> list[Advice]:
@@ -127,6 +126,6 @@ def faster_placement(plan: Plan) -> Advice | None:
         return None
     changes: Changes = dict.fromkeys(given)
     other = best_plan_with(plan.inputs, changes)
-    if other and plan.scored_speed.turn_seconds >= other.scored_speed.turn_seconds * _LEAST_SPEEDUP:
+    if other and other.speedup_over(plan) >= _LEAST_SPEEDUP:
         return Advice(Suggest.AUTO_LAYERS, changes=changes, plan=other)
     return None

@@ -16,7 +16,7 @@ from llamafit.report.details import show_details
 from llamafit.report.flags import FlagLine, changed_flags, show_flags
 from llamafit.report.headline import show_headline
 from llamafit.report.offers import show_faster, show_shortfall, show_ways_to_fit
-from llamafit.report.page import QUIET, Page, fits_on_a_screen
+from llamafit.report.page import QUIET, Page, first_that_fits
 from llamafit.report.reasons import without_comparison
 from llamafit.report.speeds import estimate_note, show_other_contexts
 from llamafit.report.table import show_table
@@ -40,9 +40,8 @@ def show_explanation(page: Page, job: Job, explanation: Explanation) -> None:
         _show(job, explanation, _Parts([], [], count), page)
         return
     flags = [] if plan.is_refused else changed_flags(plan)
-    for parts in _ever_shorter(_Parts(flags, explanation.other_contexts, count)):
-        if fits_on_a_screen(show := partial(_show, job, explanation, parts)):
-            break
+    everything = _Parts(flags, explanation.other_contexts, count)
+    show = first_that_fits(partial(_show, job, explanation, p) for p in _ever_shorter(everything))
     show(page)
 
 

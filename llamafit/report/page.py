@@ -143,10 +143,18 @@ class Page:
         return groups
 
 
-def fits_on_a_screen(show: Callable[[Page], None]) -> bool:
+def _fits_on_a_screen(show: Callable[[Page], None]) -> bool:
     """Always at 80 columns, so that a pipe and every terminal get the same parts."""
     page = Page(text := io.StringIO())
     page.wraps, page.width = True, _USUAL_WIDTH
     show(page)
     lines = Text.from_ansi(text.getvalue()).plain.splitlines()
     return sum(max(ceil(cell_len(line) / _USUAL_WIDTH), 1) for line in lines) <= _SCREEN_LINES
+
+
+def first_that_fits(long_to_short: Iterable[Callable[[Page], None]]) -> Callable[[Page], None]:
+    """Of several ways to show the same thing. The last, if none fits on a screen."""
+    for show in long_to_short:
+        if _fits_on_a_screen(show):
+            break
+    return show

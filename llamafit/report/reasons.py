@@ -12,9 +12,11 @@ from llamafit.launch.flags import spelled_decisions
 from llamafit.llamacpp.command import words_of
 from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.planner.plan import Decision, Plan
+from llamafit.report.arithmetic import arithmetic
 from llamafit.report.differences import differences
+from llamafit.report.words import planned_size
 from llamafit.text import plural
-from llamafit.units import MIB, format_size
+from llamafit.units import format_size
 
 TUNED = "`llamafit tune` measured this to be fastest here."
 _MTP_IS_ON = "MTP is on: the model drafts its own tokens."
@@ -37,10 +39,8 @@ def explained_flags(plan: Plan) -> list[ExplainedFlag]:
     found = []
     for decision, argument in spelled_decisions(plan):
         flag, *values = argument.words
-        sentences = [_reason(plan, decision)]
-        if arithmetic := _ARITHMETIC.get(decision.setting):
-            sentences.append(arithmetic(plan, decision))
-        found.append(ExplainedFlag(flag, next(iter(values), None), " ".join(sentences).strip()))
+        reason = f"{_reason(plan, decision)} {arithmetic(plan, decision)}".strip()
+        found.append(ExplainedFlag(flag, next(iter(values), None), reason))
     return found
 
 
@@ -99,10 +99,6 @@ def without_comparison(reason: str) -> str:
     return reason.partition(" With -")[0]
 
 
-def _total(plan: Plan, kind: str) -> str:
-    return format_size(sum(pool.bytes_of(kind) for pool in plan.pools))
-
-
 def _context(plan: Plan, decision: Decision) -> str:
     why = tradeoff(plan, decision) or "All that the model was trained on."
     is_cut = plan.config.cache.cells < plan.config.model.trained_context
@@ -111,15 +107,6 @@ def _context(plan: Plan, decision: Decision) -> str:
     if decision.reason.kind is Reason.FOLLOWS_USER:
         why = "The tokens that you gave each conversation, times their number."
     return why
-
-
-def _context_arithmetic(plan: Plan, decision: Decision) -> str:
-    cells, cell_bytes, window_bytes = plan.kv_parts
-    if not cell_bytes:
-        return ""
-    more = f", and {format_size(window_bytes)} of sliding windows" if window_bytes > 0 else ""
-    each, size = format_size(cell_bytes), format_size(cells * cell_bytes)
-    return f"{cells:,} × {each} = {size} of KV cache{more}."
 
 
 def _context_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
@@ -135,7 +122,7 @@ def _key_type(plan: Plan, decision: Decision) -> str:
         return "Follows the type that you gave, as far as it can: most builds need a matching pair."
     if not plan.config.model.has_kv:
         return "The server's default. This model has no KV cache."
-    return tradeoff(plan, decision) or f"Full quality, in {_total(plan, 'kv')}."
+    return tradeoff(plan, decision) or f"Full quality, in {planned_size(plan, 'kv')}."
 
 
 def _cache_type_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
@@ -162,22 +149,6 @@ def _split(plan: Plan, decision: Decision) -> str:
     if plan.placement.shares:
         return "Each card's share of every layer, by its speed and its room."
     return "The fastest split of the layers that fits."
-
-
-def _split_arithmetic(plan: Plan, decision: Decision) -> str:
-    pools = {pool.name: pool for pool in plan.device_pools}
-    shares = []
-    for device, count in zip(plan.placement.devices, decision.value, strict=True):
-        size = f"{format_size(pools[device.name].planned_bytes)} on {device.name}"
-        shares.append(size if plan.placement.shares else f"{count} in {size}")
-    return f"That is {', '.join(shares)}."
-
-
-def _overrides_arithmetic(plan: Plan, decision: Decision) -> str:
-    if not (moved := decision.value):
-        return ""
-    read = format_size(sum(tensor.read_bytes for tensor in moved))
-    return f"A token reads {read} of these {plural(len(moved), 'tensor')}."
 
 
 def _overrides_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
@@ -239,16 +210,6 @@ def _prompt_cache(plan: Plan, decision: Decision) -> str:
     return f"Room for one full conversation, of {format_size(full_bytes)}."
 
 
-def _prompt_cache_arithmetic(plan: Plan, decision: Decision) -> str:
-    peak, limit = plan.snapshot.prompt_cache_bytes(plan.limits), decision.value * MIB
-    if peak <= limit:
-        return ""
-    return (
-        "This build saves a conversation before it drops one: "
-        f"{format_size(limit)} + {format_size(peak - limit)} = {format_size(peak)} at the peak."
-    )
-
-
 def _prompt_cache_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
     if not decision.value:
         least = format_size(plan.snapshot.min_prompt_cache_bytes(plan.limits.checkpoints))
@@ -267,15 +228,6 @@ def _checkpoints(plan: Plan, decision: Decision) -> str:
     if not plan.snapshot.checkpoint_bytes:
         return "The server's default. This model makes none."
     return tradeoff(plan, decision) or "The server's default fits."
-
-
-def _checkpoints_arithmetic(plan: Plan, decision: Decision) -> str:
-    snapshot = plan.snapshot
-    if decision.reason.kind is Reason.UNUSED or not snapshot.checkpoint_bytes:
-        return ""
-    slots, count = plural(snapshot.slots, "slot"), decision.value + snapshot.spare_checkpoints
-    each = format_size(snapshot.checkpoint_bytes)
-    return f"{slots} × {count} × {each} = {_total(plan, 'checkpoints')}."
 
 
 def _checkpoints_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
@@ -316,7 +268,7 @@ def _draft_device(plan: Plan, decision: Decision) -> str:
 
 
 def _draft_layers(plan: Plan, decision: Decision) -> str:
-    return f"All of the draft: {_total(plan, 'draft')} with its cache."
+    return f"All of the draft: {planned_size(plan, 'draft')} with its cache."
 
 
 def _ubatch_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
@@ -401,14 +353,6 @@ _REASONS: dict[AnySetting, str | Callable[[Plan, Decision], str]] = {
     Settings.gpu_layers_draft: _draft_layers,
 }
 
-
-_ARITHMETIC: dict[AnySetting, Callable[[Plan, Decision], str]] = {
-    Settings.ctx_size: _context_arithmetic,
-    Settings.tensor_split: _split_arithmetic,
-    Settings.override_tensor: _overrides_arithmetic,
-    Settings.cache_ram: _prompt_cache_arithmetic,
-    Settings.ctx_checkpoints: _checkpoints_arithmetic,
-}
 
 _TRADEOFFS: dict[AnySetting, Callable[[Plan, Decision, Any], str]] = {
     Settings.spec_type: _mtp_tradeoff,

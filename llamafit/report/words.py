@@ -3,7 +3,7 @@
 from llamafit.hardware.chips import short_name
 from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan, Pool
-from llamafit.units import format_tokens
+from llamafit.units import format_size, format_tokens
 
 LABELS = {
     "weights": "Weights",
@@ -77,3 +77,7 @@ def context_label(plan: Plan, context: int) -> str:
 def has_rates(plan: Plan) -> bool:
     """Whether speeds can be shown in tokens a second: on a CPU or on known GPUs."""
     return plan.speed.is_absolute or not plan.gpu_layers
+
+
+def planned_size(plan: Plan, kind: str) -> str:
+    return format_size(sum(pool.bytes_of(kind) for pool in plan.pools))
