@@ -99,7 +99,7 @@ def _no_such_command(words: list[str]) -> InputError:
         return InputError(f"{masked(first)} is no command. Did you mean `llamafit {meant}`?")
     return InputError(
         "start with a command: `llamafit explain` says what this machine can run, and "
-        "`llamafit serve MODEL` runs it. `llamafit --help` lists the others."
+        "`llamafit serve MODEL` runs a model. `llamafit --help` lists the others."
     )
 
 

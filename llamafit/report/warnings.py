@@ -140,7 +140,7 @@ def _cpu_only_build(gpu: str, build: GpuBuild) -> str:
     )
     if build.replaces_server:
         return text
-    return f"{text} and remove the old one, or add --server {build.path or 'with the new path'}."
+    return f"{text}. Then either remove the old build or add --server {build.path or 'NEW_PATH'}."
 
 
 def _unconfirmed(parts: Sequence[Advice]) -> str:
