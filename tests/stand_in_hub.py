@@ -1,4 +1,7 @@
-"""A loopback stand-in for the Hugging Face hub, and for the storage that it redirects to."""
+"""A loopback stand-in for the Hugging Face hub, and for the storage that it redirects to.
+
+Like the hub, it signs a link for the range of the request, if that has one.
+"""
 
 import contextlib
 import hashlib
@@ -6,6 +9,7 @@ import json
 import os
 import re
 import threading
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
@@ -13,13 +17,21 @@ COMMIT = "c0ffee" + "0" * 34
 PAGE = 3
 
 
+@dataclass
+class Link:
+    range: str | None
+    uses: int = 0
+
+
 class Hub:
     def __init__(self):
         self.repos = {}  # name: {path in the repository: local file}
         self.gated = set()
         self.rate_limited = self.ignores_ranges = self.drops_downloads = False
+        self.link_uses = None  # after so many requests a link has expired; None: never
         self.requests = []  # ("hub" or "storage", method, path, Authorization)
         self.sent_bytes = 0
+        self.links = []  # by the number in its signature
         self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), _Handler) for _ in "12"]
         for server, role in zip(self._servers, ("hub", "storage"), strict=True):
             server.hub, server.role = self, role
@@ -58,13 +70,17 @@ class _Handler(BaseHTTPRequestHandler):
             self.list_page(files, int(parse_qs(url.query).get("cursor", ["0"])[0]), url.path)
         elif path not in files:
             self.reply(404, {"X-Error-Code": "EntryNotFound"})
+        elif kind == "blob" and not self.may_use(parse_qs(url.query).get("link")):
+            self.reply(403)
         elif kind == "blob":
             self.send_file(files[path])
         elif repo in hub.gated and not token:
             self.reply(401, {"X-Error-Code": "GatedRepo"})
         else:
+            hub.links.append(Link(self.headers.get("Range")))
+            query = f"signature=s3cret&link={len(hub.links) - 1}"
             headers = {
-                "Location": f"{hub.storage_url}/{repo}/blob/x/{quote(path)}?signature=s3cret",
+                "Location": f"{hub.storage_url}/{repo}/blob/x/{quote(path)}?{query}",
                 "X-Repo-Commit": COMMIT,
                 "X-Linked-Etag": f'"{hashlib.sha256(path.encode()).hexdigest()}"',
                 "X-Linked-Size": os.path.getsize(files[path]),
@@ -72,6 +88,15 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(302, headers)
 
     do_HEAD = do_GET
+
+    def may_use(self, numbers):
+        if not numbers:  # a plain URL, which the hub did not sign
+            return True
+        hub = self.server.hub
+        link = hub.links[int(numbers[0])]
+        link.uses += 1
+        has_expired = hub.link_uses is not None and link.uses > hub.link_uses
+        return link.range in (None, self.headers.get("Range")) and not has_expired
 
     def reply(self, status, headers=None, body=b""):
         self.send_response(status)

@@ -108,24 +108,41 @@ class RemoteFile:
         self._buffer, self._buffer_offset, self._reply_end = b"", 0, 0
         self.size_bytes = _UNKNOWN_SIZE
         with explained(name):
+            self._link = self._find_link()
             self._request(0, 1)
 
     def close(self) -> None:
         if self._reply:
             self._reply.close()
 
+    def _find_link(self) -> str:
+        """Return the URL that the file's own redirects to, so that ranges can skip the redirect.
+
+        The hub limits the rate of redirects. If it is asked with a Range header, it signs the link
+        for that range alone, so this request has none."""
+        reply = session().head(
+            self.url, headers=self._headers, timeout=TIMEOUT_S, follow_redirects=False
+        )
+        return str(reply.next_request.url) if reply.next_request else self.url
+
+    def _get(self, offset: int, count: int) -> httpx.Response:
+        headers = {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
+        if same_origin(self.url, self._link):  # the token is for the hub, not for its storage
+            headers = self._headers | headers
+        request = session().build_request("GET", self._link, headers=headers, timeout=TIMEOUT_S)
+        return session().send(request, stream=True)
+
     def _request(self, offset: int, count: int) -> None:
         self.close()
-        span = {"Range": f"bytes={offset}-{offset + count - 1}", "Accept-Encoding": "identity"}
-        request = session().build_request(
-            "GET", self.url, headers=self._headers | span, timeout=TIMEOUT_S
-        )
-        self._reply = reply = session().send(request, stream=True)
+        reply = self._get(offset, count)
+        if reply.status_code == 403 and self._link != self.url:
+            # The link has expired or does not cover this range. Ask for a new one for each range.
+            reply.close()
+            self._link = self.url
+            reply = self._get(offset, count)
+        self._reply = reply
         if reply.status_code != 416:  # an empty file gives 416
             hf_raise_for_status(reply)
-        if not same_origin(self.url, str(reply.url)):
-            self._headers = {}  # the token is for the hub, not for its storage
-        self.url = str(reply.url)  # later ranges skip the redirect, which is rate-limited
         ranged = reply.status_code != 200
         total = reply.headers.get("Content-Range" if ranged else "Content-Length", "")
         total = total.rpartition("/")[2]

@@ -62,6 +62,23 @@ def test_explaining_a_40_gb_model_reads_only_headers(cli, hub, ignores_ranges):
     assert hub.sent_bytes < (40e6 if ignores_ranges else 10e6)  # sockets buffer what is not read
 
 
+def test_one_link_serves_every_range_of_a_header(cli, hub):
+    assert cli("explain", "-hf", "lab/large:Q2_K").status == 0
+    (link,) = hub.links
+    assert link.uses > 1
+
+
+def test_a_link_that_is_refused_is_asked_for_again(cli, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_s3cret")
+    hub.gated.add("lab/large")
+    hub.link_uses = 1
+    assert "Llama 3.1 8B" in cli("explain", "-hf", "lab/large:Q2_K").out
+    tokens = {(role, token) for role, *_, token in hub.requests}
+    assert tokens == {("hub", "Bearer hf_s3cret"), ("storage", None)}
+    hub.link_uses = 0
+    assert cli("explain", "-hf", "lab/large:Q3_K_M").is_error(2, "refused (HTTP 403)")
+
+
 def test_a_plain_url(cli, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_s3cret")
     result = cli("explain", f"{hub.storage_url}/lab/large/blob/x/m-Q2_K.gguf?signature=s3cret")
