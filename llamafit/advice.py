@@ -69,6 +69,9 @@ class Warn(Enum):
     MLOCK_LIMIT = auto()
     CACHE_RAM_TOO_LARGE = auto()
     TOO_MANY_CHECKPOINTS = auto()
+    CACHE_RAM_TOO_SMALL = auto()
+    CHECKPOINTS_CROWD_PROMPT_CACHE = auto()
+    TOO_FEW_CHECKPOINTS = auto()
     DRAFT_LOSES_LOGPROBS = auto()
     NO_MARGIN = auto()
     MAY_FAIL_LATER = auto()
@@ -84,6 +87,8 @@ class Warn(Enum):
     LOG_OPENS_FULL_CARD = auto()
     LIMIT_ABOVE_FREE = auto()
     EXPERTS_ON_DISK = auto()
+    NO_RAM_FOR_CONVERSATION = auto()
+    NO_RAM_FOR_CHECKPOINTS = auto()
     NUMA = auto()
 
     # Hints: what, other than the hardware, keeps the model off the GPU

@@ -72,6 +72,11 @@ class Plan:
         return self._planned.plan.candidate.context
 
     @property
+    def conversation_context(self) -> int:
+        """The tokens that one request can have, with its reply."""
+        return self._planned.plan.conversation_tokens
+
+    @property
     def warnings(self) -> list[str]:
         return warning_texts(self._planned.warnings)
 

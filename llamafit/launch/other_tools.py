@@ -40,6 +40,7 @@ _NOT_FOR_CLI = (
     Settings.parallel,
     Settings.kv_unified,
     Settings.kv_unified_per_slot,
+    Settings.cache_idle_slots,
     *EXPOSING,
     Settings.api_key,
     Settings.alias,
@@ -67,6 +68,9 @@ def for_tool(name: str, job: Job, planned: PlannedLaunch) -> PlannedLaunch:
     tool = find_tool(f"llama-{name}", job.found.server)
     line = [*command.passed, *command.chosen]
     if name == "cli":
+        if plan.context_of_one_slot < plan.context:
+            one_slot = argument_for("-c", str(plan.context_of_one_slot))
+            line = [one_slot if a.setting is Settings.ctx_size else a for a in line]
         arguments, left_out = for_cli(line, tool)
         # Unset the variable for -np, which llama-cli would read too.
         slots = [a.variable for a in job.arguments if a.variable and a.setting is Settings.parallel]

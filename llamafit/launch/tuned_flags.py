@@ -23,7 +23,7 @@ from llamafit.model.files import read_local
 from llamafit.model.shape import Model, read_model
 from llamafit.model.sources import ModelFiles
 from llamafit.planner.plan import Decision, Plan, decide
-from llamafit.planner.score import reread_share
+from llamafit.planner.score import priced_reread_tokens
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ _FOR_ONE_USER = (*DRAFT_FLAGS, "-sm")
 _PINNED_RAM_FLAGS = (("--load-mode", "none"), ("--no-mmap", ""))
 _MIN_CONTEXT_SHARE = 0.5
 _RAM_WEIGHTS_TOLERANCE = 1.1  # free memory differs a little from one start to the next
-_REREAD_TOLERANCE = 0.05  # of the history; tuned flags may shrink the prompt cache a little
+_REREAD_TOLERANCE = 0.04  # of a conversation; tuned flags may shrink the caches in RAM a little
 _MAX_SLOWDOWN = 1.15  # estimated, when tuned flags now move more weights to RAM
 
 
@@ -186,7 +186,7 @@ def _kept_settings(choices: Choices, with_context: bool) -> list[AnySetting]:
     kept: list[AnySetting] = [*_KEPT_SETTINGS]
     if with_context:
         kept.append(Settings.ctx_size)
-    if not _needs_memory(choices):
+    if with_context or not _needs_memory(choices):  # a given -c would be divided in another way
         kept += _SLOTS
     if "--spec-type" not in choices:
         kept += MTP_SETTINGS
@@ -206,15 +206,16 @@ def _read_draft(choices: Choices) -> Model:
 
 def _is_as_good(plan: Plan, base: Plan, choices: Choices) -> bool:
     """Whether the plan fits, and keeps enough of the base plan's context and caches."""
-    min_context = base.context * _MIN_CONTEXT_SHARE if _needs_memory(choices) else base.context
+    min_tokens = base.conversation_tokens * (_MIN_CONTEXT_SHARE if _needs_memory(choices) else 1)
     if "-ub" in choices and int(choices["-ub"]) != plan.config.ubatch:
         return False  # the user's -b or -c is smaller
     if plan.config.paging and not base.config.paging:
         return False
     if "--moe-cache-mib" in choices and not plan.fully_offloaded:
         return False  # the cache was sized for more free VRAM, or a shorter context
-    keeps_caches = reread_share(plan) <= reread_share(base) + _REREAD_TOLERANCE
-    return plan.fits and plan.context >= min_context and keeps_caches
+    more_reread = priced_reread_tokens(plan) - priced_reread_tokens(base)
+    keeps_caches = more_reread <= _REREAD_TOLERANCE * base.conversation_tokens
+    return plan.fits and plan.conversation_tokens >= min_tokens and keeps_caches
 
 
 def _merge_decisions(

@@ -143,6 +143,13 @@ class Settings:
     fit_ctx = OptionalNumber("--fit-ctx -fitc", "FIT_CTX", values.minimum_tokens, since=7423)
     ctx_checkpoints = OptionalNumber("--ctx-checkpoints -ctxcp --swa-checkpoints",
         "CTX_CHECKPOINTS SWA_CHECKPOINTS", values.count)
+    checkpoint_min_step = OptionalNumber("--checkpoint-min-step -cms",
+        "CHECKPOINT_MIN_SPACING_NT", values.count, since=9450)
+    checkpoint_every = OptionalNumber("--checkpoint-every-n-tokens -cpent",
+        "CHECKPOINT_EVERY_NT", values.integer, since=8646)
+    slot_save_path = Text("--slot-save-path", "", str)
+    cache_idle_slots = OptionalSwitch("--cache-idle-slots", "CACHE_IDLE_SLOTS",
+        off="--no-cache-idle-slots", since=9100)
     cache_ram = OptionalNumber("--cache-ram -cram", "CACHE_RAM", values.mebibytes, since=7423)
 
     # How the weights are loaded
@@ -246,6 +253,11 @@ class Settings:
     def has_rope_scaling(self) -> bool:
         """It lifts the limit of the trained context."""
         return self.rope_scale is not None or self.rope_freq_scale is not None
+
+    @property
+    def checkpoint_step(self) -> int | None:
+        """The spacing of checkpoints, by either build's flag. None if the user set no spacing."""
+        return max(self.checkpoint_min_step or 0, self.checkpoint_every or 0) or None
 
     @property
     def locks_weights(self) -> bool:

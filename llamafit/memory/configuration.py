@@ -43,8 +43,14 @@ class CacheSettings(NamedTuple):
 
     @property
     def slot_tokens(self) -> int:
-        """The longest conversation that one slot can hold."""
+        """The cells that one slot can fill."""
         return min(self.cells, self.slot_context or self.cells)
+
+    def conversation_tokens(self, model: Model, settings: Settings) -> int:
+        """The longest request that the server takes. It cuts a slot to the trained context."""
+        if settings.has_rope_scaling:
+            return self.slot_tokens
+        return min(self.slot_tokens, model.trained_context)
 
 
 class Speculation(NamedTuple):
@@ -150,6 +156,10 @@ class Configuration:
     def generates(self) -> bool:
         """False for a server that only embeds or reranks."""
         return self.model.traits.cache and not self.settings.embeddings
+
+    @property
+    def conversation_tokens(self) -> int:
+        return self.cache.conversation_tokens(self.model, self.settings)
 
     @property
     def uses_own_nextn(self) -> bool:

@@ -20,6 +20,7 @@ class SlotSnapshot(NamedTuple):
 
     slots: int
     slot_tokens: int
+    conversation_tokens: int  # the same, but at most what the server accepts
     total_tokens: int
     token_bytes: int
     state_bytes: int  # windows and recurrent state, which do not grow with the conversation
@@ -78,6 +79,7 @@ def size_snapshot(
     return SlotSnapshot(
         slots=cache.slots,
         slot_tokens=cache.slot_tokens,
+        conversation_tokens=config.conversation_tokens,
         total_tokens=cache.cells * streams(config),
         token_bytes=caches.full_cell_bytes + header_bytes + draft_token_bytes,
         state_bytes=state_bytes,

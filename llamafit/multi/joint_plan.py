@@ -109,7 +109,11 @@ class _JointPlanner:
         # Reset the restrictions that an earlier round of sharing put on these inputs.
         may_move_weights = self.inputs_by_model[name].may_move_weights
         inputs = replace(
-            inputs, longest_context=None, host_cache_bytes=None, may_move_weights=may_move_weights
+            inputs,
+            longest_context=None,
+            has_smallest_caches=False,
+            may_use_spare_memory=True,
+            may_move_weights=may_move_weights,
         )
         inputs = self.pools.within(inputs, self.pools.capacity)
         model = None

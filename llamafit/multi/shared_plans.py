@@ -12,7 +12,6 @@ from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 from llamafit.planner.ram_caches import needed_bytes
 from llamafit.planner.search import best_plan
-from llamafit.units import MIB
 
 _OTHER_PROGRAMS_SHARE = 0.25  # of RAM, with unified memory or no GPU
 
@@ -33,7 +32,7 @@ class SharedModel:
 
     @property
     def minimal_plan(self) -> Plan:
-        """The plan with the minimum context, no caches in RAM and no MTP unless asked for."""
+        """The plan with the minimum context, the smallest caches in RAM and nothing optional."""
         return self.minimal_plan_within(self.pools.capacity) or self.plan_alone
 
     def minimal_plan_within(self, limits: PoolSizes) -> Plan | None:
@@ -50,9 +49,7 @@ class SharedModel:
         full = self.pools.pool_sizes(self.plan_alone)[HOST]
         minimal = self.pools.pool_sizes(self.minimal_plan)[HOST]
         # A long context can leave no room for the caches, so a short one may need more RAM.
-        default_bytes = self.inputs.build.default_cache_ram_mib * MIB * self.inputs.generates
-        cache_bytes = needed_bytes(self.inputs, self.minimal_plan.snapshot) + default_bytes
-        return max(full - minimal, cache_bytes)
+        return max(full - minimal, needed_bytes(self.inputs, self.minimal_plan.snapshot))
 
     @property
     def only_embeds(self) -> bool:
@@ -61,8 +58,8 @@ class SharedModel:
     def is_degraded_by(self, plan: Plan) -> bool:
         """Whether this plan is worse than the model's plan alone in a way that matters.
 
-        That is: more is moved to RAM or paged from disk, the context is below the minimum, or a
-        cache limit that the user gave no longer fits."""
+        That is: more is moved to RAM or paged from disk, the context is below the minimum, a
+        conversation would be read again, or a cache limit that the user gave no longer fits."""
         best = self.plan_alone
         minimum = min(minimum_context(self.inputs), best.candidate.context)
         return (
@@ -70,6 +67,8 @@ class SharedModel:
             or plan.paged_bytes > best.paged_bytes
             or (plan.candidate.projector_on_host and not best.candidate.projector_on_host)
             or plan.candidate.context < minimum
+            or (plan.loses_conversations and not best.loses_conversations)
+            or (plan.lacks_checkpoints and not best.lacks_checkpoints)
             or len(plan.unreserved_limits) > len(best.unreserved_limits)
         )
 
@@ -126,8 +125,13 @@ def plan_model_alone(inputs: PlanInputs, pools: SharedPools) -> SharedModel | No
 
 
 def minimal_inputs(inputs: PlanInputs) -> PlanInputs:
-    shortest = minimum_context(inputs)
-    return replace(inputs, longest_context=shortest, host_cache_bytes=0, may_choose_mtp=False)
+    return replace(
+        inputs,
+        longest_context=minimum_context(inputs),
+        has_smallest_caches=True,
+        may_use_spare_memory=False,
+        may_choose_mtp=False,
+    )
 
 
 def plan_within(inputs: PlanInputs, pools: SharedPools, limits: PoolSizes) -> Plan | None:

@@ -4,8 +4,8 @@ The goal is the largest count at which no model is degraded (see `is_degraded_by
 programs still have RAM. Each model gets the plan with the best score within its share.
 
 1. Try each count above the minimum in turn. Start from every model's minimal plan (the minimum
-   context, and no caches in RAM), and shrink plans only in ways that degrade no model. Stop at the
-   first count that does not fit.
+   context, and the smallest caches in RAM), and shrink plans only in ways that degrade no model.
+   Stop at the first count that does not fit.
 2. If that count has no place for the embedders and rerankers beside a chat model, try the count
    that has. Take it if the chat models lose little, or else if small embedders can move to RAM.
 3. If none fits, use the minimum count and accept degraded models: shrink the largest plans to a

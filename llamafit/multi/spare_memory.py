@@ -93,7 +93,7 @@ def _improve_plan(sharing: Sharing, name: str, limits: PoolSizes) -> None:
     # The best plan may move weights to RAM for a longer context. If that degrades the model, try
     # again with the current context, so that only the caches grow.
     longer = replace(model.inputs, may_move_weights=not current.fully_offloaded)
-    for inputs in (longer, replace(longer, longest_context=current.context)):
+    for inputs in (longer, replace(longer, longest_context=current.context_of_one_slot)):
         plan = plan_within(inputs, pools, limits)
         if not plan or score(plan).total > score(current).total:
             continue

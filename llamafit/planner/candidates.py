@@ -4,6 +4,7 @@ They depend on the model, the build and the user's settings, but not on the free
 memory can only make more of them fit.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby, product
@@ -25,21 +26,26 @@ class CandidateRange(NamedTuple):
 
     base: Candidate
     contexts: Sequence[int]
-    slots: Sequence[int]
+    multiples: Sequence[int] = (1,)  # of the context and the base's slots together
+
+    def candidate(self, context: int, multiple: int) -> Candidate:
+        return self.base._replace(context=context * multiple, slots=self.base.slots * multiple)
 
     @property
     def smallest(self) -> Candidate:
-        return self.base._replace(context=self.contexts[0], slots=self.slots[0])
+        return self.candidate(self.contexts[0], self.multiples[0])
 
     @property
     def largest(self) -> Candidate:
-        return self.base._replace(context=self.contexts[-1], slots=self.slots[-1])
+        return self.candidate(self.contexts[-1], self.multiples[-1])
 
 
 def candidate_ranges(inputs: PlanInputs) -> Iterator[CandidateRange]:
-    slots = choices.slot_counts(inputs)
     common = Candidate(
-        context=0, kv_unified=choices.uses_unified_kv(inputs), flash=choices.uses_flash(inputs)
+        context=0,
+        slots=choices.slot_count(inputs),
+        kv_unified=choices.uses_unified_kv(inputs),
+        flash=choices.uses_flash(inputs),
     )
     for leaves_room, (type_k, type_v), draft_type, on_host, mtp_tokens in product(
         [True, False] if inputs.machine.devices else [False],
@@ -58,7 +64,55 @@ def candidate_ranges(inputs: PlanInputs) -> Iterator[CandidateRange]:
         )
         for contexts in _contexts(inputs, base):
             for ubatch in _ubatches(inputs, contexts[0]):
-                yield CandidateRange(base._replace(ubatch=ubatch), contexts, slots)
+                candidates = CandidateRange(base._replace(ubatch=ubatch), contexts)
+                yield from _with_slots_and_swa_full(inputs, candidates)
+
+
+def _with_slots_and_swa_full(
+    inputs: PlanInputs, candidates: CandidateRange
+) -> Iterator[CandidateRange]:
+    """Yield these candidates, then those with further slots, and the largest with --swa-full."""
+    yield candidates
+    may_grow = _gives_nothing_up(inputs, candidates.smallest)
+    with_slots = None
+    if choices.may_add_slots(inputs) and choices.given_context(inputs):
+        with_slots = _divided_into_slots(inputs, candidates)
+    elif choices.may_add_slots(inputs) and may_grow:
+        with_slots = _with_further_slots(inputs, candidates)
+    if with_slots:
+        yield with_slots
+    wanted = choices.given_context(inputs) or choices.trained_context(inputs)
+    if may_grow and candidates.contexts[-1] == wanted and choices.may_choose_swa_full(inputs):
+        largest = (with_slots or candidates).largest
+        yield CandidateRange(largest._replace(swa_full=True), [largest.context])
+
+
+def _gives_nothing_up(inputs: PlanInputs, candidate: Candidate) -> bool:
+    """Whether the candidate saves memory in no way, so that what it leaves is really spare."""
+    if not inputs.may_use_spare_memory or trades_quality(inputs, candidate):
+        return False
+    if inputs.machine.devices and not candidate.leaves_room:
+        return False
+    return candidate.ubatch >= choices.default_ubatch(inputs, candidate.context)
+
+
+def _divided_into_slots(inputs: PlanInputs, candidates: CandidateRange) -> CandidateRange | None:
+    """The user's -c with a slot for each longest conversation that it holds, if it holds two."""
+    (context,) = candidates.contexts
+    slots = min(context // choices.announced_context(inputs, context), choices.MOST_SLOTS)
+    if slots < 2:
+        return None
+    return candidates._replace(base=candidates.base._replace(slots=slots, kv_unified=False))
+
+
+def _with_further_slots(inputs: PlanInputs, candidates: CandidateRange) -> CandidateRange | None:
+    """Two or more slots, each with the model's whole context or at least an ample one."""
+    shortest = min(choices.trained_context(inputs), choices.AMPLE_CONTEXT)
+    contexts = candidates.contexts[bisect_left(candidates.contexts, shortest) :]
+    if not contexts:
+        return None
+    base = candidates.base._replace(kv_unified=False)
+    return CandidateRange(base, contexts, range(2, choices.MOST_SLOTS + 1))
 
 
 def _contexts(inputs: PlanInputs, base: Candidate) -> list[Sequence[int]]:

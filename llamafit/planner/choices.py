@@ -7,7 +7,7 @@ from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.memory.configuration import CELL_PADDING, CacheSettings
 from llamafit.model import architectures
 from llamafit.model.drafts import MTP, can_run_mtp
-from llamafit.planner.inputs import PlanInputs
+from llamafit.planner.inputs import Candidate, PlanInputs
 from llamafit.turn import Turn
 from llamafit.units import round_up
 
@@ -16,6 +16,8 @@ _MINIMUM_SLOT_CONTEXT = 4096  # the minimum per slot of the server's own --fit
 SHORTEST_USER_CONTEXT = 4096  # --users is refused if its conversations would get less
 _TRADED_CONTEXT = 16384  # below this, a short context hurts more than a q8_0 cache
 CONTEXT_STEP = 1024
+AMPLE_CONTEXT = 131072  # from here on, another slot is worth more than a longer conversation
+MOST_SLOTS = 4  # as many as the server has by default
 ALL_DRAFT_LAYERS = 999  # the word `all` is too new for some builds
 DRAFT_TOKENS = (3, 2)  # the usual best in published runs; more gain on code, and lose on prose
 _LEAST_MTP_PARAMETERS = 3e9  # a smaller model is slower with MTP
@@ -71,9 +73,9 @@ def longest_traded_context(inputs: PlanInputs) -> int:
     return min(_TRADED_CONTEXT * stream_count(inputs), largest_context(inputs))
 
 
-def conversation_tokens(inputs: PlanInputs, context: int) -> int:
-    """What one conversation can use of this context."""
-    return max(context // stream_count(inputs), 1)
+def context_of_one_slot(inputs: PlanInputs, candidate: Candidate) -> int:
+    """The candidate's context without the further slots that llamafit has added."""
+    return candidate.context // candidate.slots if chooses_slots(inputs) else candidate.context
 
 
 @_cached
@@ -84,15 +86,59 @@ def scored_turn(inputs: PlanInputs) -> Turn:
 
 
 @_cached
+def chooses_slots(inputs: PlanInputs) -> bool:
+    """Whether the slots are left to llamafit, which gives each a context of its own.
+
+    When a cache that slots share is full, the server fails every running request."""
+    settings = inputs.settings
+    if inputs.users or settings.parallel or settings.kv_unified or settings.kv_unified_per_slot:
+        return False
+    return inputs.holds_conversations
+
+
+@_cached
+def slot_count(inputs: PlanInputs) -> int:
+    """The value of -np, before llamafit adds further slots."""
+    settings, default = inputs.settings, inputs.build.default_slots
+    if inputs.users:
+        return inputs.users.conversations
+    if settings.parallel:
+        return settings.parallel
+    if per_slot := settings.kv_unified_per_slot:  # as many as can all be full
+        return min(max((given_context(inputs) or 0) // per_slot, 1), default)
+    return 1 if chooses_slots(inputs) or not uses_unified_kv(inputs) else default
+
+
+def may_add_slots(inputs: PlanInputs) -> bool:
+    """Not with --slot-save-path, whose files load only into a server with as many caches."""
+    return chooses_slots(inputs) and not inputs.settings.slot_save_path
+
+
+def may_choose_swa_full(inputs: PlanInputs) -> bool:
+    """Not if the user has set the checkpoints, which it turns off, or saves slots to files."""
+    settings = inputs.settings
+    if settings.swa_full or settings.slot_save_path or not inputs.holds_conversations:
+        return False
+    if settings.ctx_checkpoints is not None or settings.checkpoint_step:
+        return False
+    model = inputs.model
+    if model.largest_state_bytes or model.traits.needs_probe or inputs.correction.state_bytes:
+        return False  # a state cannot go back, whatever the windows keep
+    return bool(model.window) and inputs.build.has("--swa-full")
+
+
+@_cached
 def stream_count(inputs: PlanInputs) -> int:
-    """How many separate caches share the context."""
-    return 1 if uses_unified_kv(inputs) else slot_counts(inputs)[-1]
+    """How many separate caches share the context, before llamafit adds further slots."""
+    return 1 if uses_unified_kv(inputs) else slot_count(inputs)
 
 
 def uses_unified_kv(inputs: PlanInputs) -> bool:
     settings, build = inputs.settings, inputs.build
     if inputs.users:
         return inputs.users.conversations == 1 and build.one_slot_needs_kvu
+    if chooses_slots(inputs):
+        return build.one_slot_needs_kvu
     if settings.parallel is None:
         return build.has("--kv-unified") and settings.kv_unified is not False
     return bool(settings.kv_unified) or (settings.parallel == 1 and build.one_slot_needs_kvu)
@@ -183,20 +229,6 @@ def needs_f16(inputs: PlanInputs) -> bool:
     return traits.needs_f16 or (traits.needs_rotation and not inputs.build.rotates_quantized_cache)
 
 
-@_cached
-def slot_counts(inputs: PlanInputs) -> tuple[int, ...]:
-    """The values of -np to try, in ascending order."""
-    model, settings, most = inputs.model, inputs.settings, inputs.build.default_slots
-    if inputs.users:
-        return (inputs.users.conversations,)
-    if settings.parallel or settings.kv_unified_per_slot:
-        return (settings.parallel or most,)
-    if not uses_unified_kv(inputs):
-        return (1,)  # more would each get only a part of the context
-    has_state = model.window or model.largest_state_bytes or inputs.correction.state_bytes
-    return tuple(sorted({1, min(2, most), most})) if has_state or inputs.draft else (most,)
-
-
 def usual_ubatch(inputs: PlanInputs) -> int:
     """What the server would take with no -ub."""
     return min(
@@ -228,10 +260,7 @@ def ubatch_follows_context(inputs: PlanInputs) -> bool:
 
 def announced_context(inputs: PlanInputs, context: int) -> int:
     """The longest input that the server says it takes."""
-    slot_tokens = _cache_settings(inputs, context).slot_tokens
-    if inputs.settings.has_rope_scaling:
-        return slot_tokens
-    return min(slot_tokens, inputs.model.trained_context)
+    return _cache_settings(inputs, context).conversation_tokens(inputs.model, inputs.settings)
 
 
 def _cache_settings(inputs: PlanInputs, context: int) -> CacheSettings:

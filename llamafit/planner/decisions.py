@@ -22,7 +22,7 @@ from llamafit.planner.inputs import PlanInputs, draft_kinds, mtp_ubatch, project
 from llamafit.planner.pipeline import can_pipeline
 from llamafit.planner.placement import has_room_for_a_layer
 from llamafit.planner.plan import Decision, Plan, UnusedDevice, decide
-from llamafit.planner.ram_caches import choose_limits
+from llamafit.planner.rereading import PROMPT_CHECKPOINTS, checkpoint_step
 from llamafit.planner.search import best_plan, log_ranking, nearest_plan
 
 
@@ -34,7 +34,8 @@ def solve(inputs: PlanInputs) -> Plan:
 
 def add_decisions(plan: Plan) -> Plan:
     """Adds the plan's decisions, in the order of the command line."""
-    found = [*_cache(plan), *_batch(plan), *_flash(plan), *_threads(plan), *_ram(plan)]
+    found = [*_cache(plan), *_batch(plan), *_flash(plan), *_threads(plan)]
+    found += [*_ram_caches(plan), *_loading(plan)]
     if plan.inputs.machine.listed:  # a build that lists no GPU may not know the flags for one
         found = [*_placement(plan), *found, *_addon_places(plan)]
     found += [*_addon_sizes(plan), *_mtp(plan)]
@@ -43,9 +44,9 @@ def add_decisions(plan: Plan) -> Plan:
 
 def _by_score(plan: Plan, setting: AnySetting, value: Any, rejected: Any) -> Decision:
     """A decision for `value` over `rejected`, with a search for the plan that the latter gives."""
-    changes = {setting: rejected}
-    if setting == Settings.parallel:
-        changes[Settings.kv_unified] = True  # -np alone would divide the context
+    changes: dict[AnySetting, Any] = {setting: rejected}
+    if setting == Settings.swa_full:  # it has no negative form, but a count of checkpoints declines
+        changes = {Settings.ctx_checkpoints: plan.inputs.build.default_checkpoints}
     elif setting == Settings.cache_type_k_draft:
         changes[Settings.cache_type_v_draft] = rejected
     inputs = replace(plan.inputs.change_settings(changes), may_move_weights=True)
@@ -116,28 +117,28 @@ def _cache(plan: Plan) -> Iterator[Decision]:
             Reason.FOLLOWS_USER if settings.cache_type_k else Reason.REQUIRED,
         )
     if settings.parallel is None:
-        default = plan.inputs.build.default_slots
-        if plan.inputs.users:
-            yield decide(Settings.parallel, chosen.slots, Reason.FOLLOWS_USER)
-        elif chosen.slots >= default:
-            yield decide(Settings.parallel, chosen.slots, Reason.BEST)
-        elif chosen.kv_unified:
-            yield _by_score(plan, Settings.parallel, chosen.slots, default)
-        else:
-            yield decide(Settings.parallel, chosen.slots, Reason.FOLLOWS_USER)
+        yield decide(Settings.parallel, chosen.slots, _why_slots(plan))
     if chosen.kv_unified and not settings.kv_unified:
         yield decide(Settings.kv_unified, True, Reason.BEST)
+    if chosen.swa_full:
+        yield _by_score(plan, Settings.swa_full, True, False)
+
+
+def _why_slots(plan: Plan) -> Reason:
+    if choices.may_add_slots(plan.inputs) or not plan.inputs.holds_conversations:
+        return Reason.BEST
+    return Reason.FOLLOWS_USER
 
 
 def _context(plan: Plan) -> Decision:
-    inputs, tokens = plan.inputs, plan.context
+    inputs, total, each = plan.inputs, plan.context, plan.context_of_one_slot
     if choices.given_context(inputs):
-        return decide(Settings.ctx_size, tokens, Reason.FOLLOWS_USER)
-    if tokens >= (trained := choices.trained_context(inputs)):
-        return decide(Settings.ctx_size, tokens, Reason.BEST)
-    if tokens == inputs.longest_context:
-        return decide(Settings.ctx_size, tokens, Reason.LEAVES_ROOM, rejected=trained)
-    return _by_score(plan, Settings.ctx_size, tokens, min(2 * tokens, trained))
+        return decide(Settings.ctx_size, total, Reason.FOLLOWS_USER)
+    if each >= (trained := choices.trained_context(inputs)):
+        return decide(Settings.ctx_size, total, Reason.BEST)
+    if each == inputs.longest_context:
+        return decide(Settings.ctx_size, total, Reason.LEAVES_ROOM, rejected=trained)
+    return _by_score(plan, Settings.ctx_size, total, min(2 * each, trained))
 
 
 def _key_type(plan: Plan) -> Decision:
@@ -182,21 +183,28 @@ def _threads(plan: Plan) -> Iterator[Decision]:
         yield decide(Settings.threads, machine.threads, Reason.REQUIRED)
 
 
-def _ram(plan: Plan) -> Iterator[Decision]:
-    settings, build, limits = plan.inputs.settings, plan.inputs.build, plan.limits
-    is_decision_model = plan.inputs.model.is_decision_model
-    for setting, value, default in (
-        (Settings.cache_ram, limits.cache_ram_mib, build.default_cache_ram_mib),
-        (Settings.ctx_checkpoints, limits.checkpoints, build.default_checkpoints),
-    ):
-        if settings.is_given(setting):
-            continue
-        if value >= default:
-            yield decide(setting, value, Reason.BEST)
-        elif not plan.config.generates or (is_decision_model and setting is Settings.cache_ram):
-            yield decide(setting, value, Reason.UNUSED)
-        else:
-            yield decide(setting, value, _why_ram_cache_is_small(plan), rejected=default)
+def _ram_caches(plan: Plan) -> Iterator[Decision]:
+    inputs, settings, limits = plan.inputs, plan.inputs.settings, plan.limits
+    if settings.cache_ram is None:
+        reason = Reason.BEST if inputs.holds_conversations else Reason.UNUSED
+        yield decide(Settings.cache_ram, limits.cache_ram_mib, reason)
+    if settings.ctx_checkpoints is None:
+        reason = Reason.BEST if inputs.generates else Reason.UNUSED
+        yield decide(Settings.ctx_checkpoints, limits.checkpoints, reason)
+    can_spread = plan.snapshot.checkpoint_bytes and limits.checkpoints > PROMPT_CHECKPOINTS
+    if can_spread and settings.checkpoint_min_step is None and settings.checkpoint_every is None:
+        step = checkpoint_step(plan.snapshot, limits.checkpoints)
+        if inputs.build.has("--checkpoint-min-step"):
+            yield decide(Settings.checkpoint_min_step, step, Reason.BEST)
+        elif inputs.build.has("--checkpoint-every-n-tokens"):
+            yield decide(Settings.checkpoint_every, step, Reason.BEST)
+    has_own_caches = choices.chooses_slots(inputs) and plan.config.cache.streams > 1
+    if has_own_caches and limits.cache_ram_mib and settings.cache_idle_slots is None:
+        yield decide(Settings.cache_idle_slots, False, Reason.BEST)
+
+
+def _loading(plan: Plan) -> Iterator[Decision]:
+    settings = plan.inputs.settings
     if plan.candidate.pinned_weights:
         yield _pinned_loading(plan)
     config = plan.config
@@ -207,18 +215,6 @@ def _ram(plan: Plan) -> Iterator[Decision]:
     yield from _avoid_pinned_ram(plan)
     yield from _from_headers(plan)
     yield decide(Settings.fit, "off", Reason.REQUIRED)
-
-
-def _why_ram_cache_is_small(plan: Plan) -> Reason:
-    inputs = plan.inputs
-    if plan.host.is_nearly_full:
-        return Reason.NO_ROOM
-    unbounded = replace(
-        inputs, machine=replace(inputs.machine, ram_given=True), host_cache_bytes=None
-    )
-    room_bytes = plan.host.spare_bytes + plan.host.bytes_of("checkpoints", "prompt_cache")
-    would_be_larger = choose_limits(unbounded, plan.snapshot, room_bytes) != plan.limits
-    return Reason.LEAVES_ROOM if would_be_larger else Reason.NO_ROOM
 
 
 def _pinned_loading(plan: Plan) -> Decision:

@@ -18,11 +18,12 @@ from llamafit.planner.layer_split import Evaluation
 from llamafit.planner.moved_tensors import tensor_chooser
 from llamafit.planner.placement import overfull, placements
 from llamafit.planner.plan import Plan
-from llamafit.planner.ram_caches import choose_limits
+from llamafit.planner.ram_caches import choose_limits, needed_bytes
 from llamafit.planner.score import loading_prices, score, total_price
 from llamafit.speed.timer import Speed, TurnTimer
 
 _PAGING_CACHE_SHARE = 0.1  # of RAM, for the caches while experts are read from disk
+_MOST_PAGING_CACHE_SHARE = 0.25  # the same, if one conversation needs more
 _LEAST_RESIDENT_SHARE = 0.1  # of the experts in RAM; with less, each token waits for the disk
 _UNPINNED_SHARE = 0.25  # of the available RAM stays unpinned: the system cannot reclaim it
 # Shares of the RAM that the weights leave, for an automatic context that lives in RAM.
@@ -115,10 +116,14 @@ def may_pin(inputs: PlanInputs, config: Configuration, placement: Placement) -> 
 
 
 def _takes_too_much_ram(plan: Plan) -> bool:
-    """Whether a longer context or pinned weights leave other programs too little RAM."""
+    """Whether what the plan could do without leaves other programs too little RAM."""
     host = plan.host
     if plan.candidate.pinned_weights and host.room_bytes < host.available_bytes * _UNPINNED_SHARE:
         return True
+    if plan.uses_spare_memory and host.bytes_of("kv", "recurrent"):
+        taken_bytes = host.bytes_of("kv", "recurrent", "compute", "scratch")
+        taken_bytes += needed_bytes(plan.inputs, plan.snapshot)
+        return taken_bytes > (host.available_bytes - host.bytes_of("weights")) * _CONTEXT_SHARE
     left_bytes = _ram_for_longer_context(plan)
     return 0 < left_bytes * _CONTEXT_SHARE < host.bytes_of("kv", "compute", "scratch")
 
@@ -150,9 +155,9 @@ def complete(evaluation: Evaluation, placement: Placement) -> Plan:
     room = bare.host.spare_bytes
     pageable = pageable_bytes(config, placement) if config.paging else 0
     spare = room + int(pageable * (1 - _LEAST_RESIDENT_SHARE))
-    cache_room = max(room, min(spare, int(bare.host.available_bytes * _PAGING_CACHE_SHARE)))
+    cache_room = max(room, min(spare, _cache_bytes_while_paging(bare))) if pageable else room
     free_bytes = int(_ram_for_longer_context(bare) * _FREE_SHARE)
-    limits = choose_limits(inputs, snapshot, cache_room if pageable else room, free_bytes)
+    limits = choose_limits(inputs, snapshot, cache_room, free_bytes)
 
     caches = Usage()
     caches[HOST, "checkpoints"] = snapshot.checkpoints_bytes(limits)
@@ -172,16 +177,24 @@ def complete(evaluation: Evaluation, placement: Placement) -> Plan:
     return plan
 
 
+def _cache_bytes_while_paging(plan: Plan) -> int:
+    """The RAM that the caches may take from the experts, which are then read from disk."""
+    ram_bytes = plan.host.available_bytes
+    wanted_bytes = max(needed_bytes(plan.inputs, plan.snapshot), ram_bytes * _PAGING_CACHE_SHARE)
+    return int(min(wanted_bytes, ram_bytes * _MOST_PAGING_CACHE_SHARE))
+
+
 def timer_for(inputs: PlanInputs, candidate: Candidate) -> TurnTimer:
     """The turn is the same at any context, so many candidates share a timer."""
     timed = Candidate(
         context=choices.given_context(inputs) or choices.trained_context(inputs),
         type_k=candidate.type_k,
         type_v=candidate.type_v,
-        slots=choices.slot_counts(inputs)[-1],
+        slots=choices.slot_count(inputs),
         kv_unified=choices.uses_unified_kv(inputs),
         ubatch=candidate.ubatch,
         flash=choices.uses_flash(inputs),
+        swa_full=candidate.swa_full,
         mtp_tokens=candidate.mtp_tokens,
         pinned_weights=candidate.pinned_weights,
     )

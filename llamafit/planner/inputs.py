@@ -44,8 +44,9 @@ class PlanInputs:
     turn_is_given: bool = False  # so an automatic context holds all of it
     users: Users | None = None
     # Limits for a model that shares its machine. Unlike user settings, they leave the choice open.
-    longest_context: int | None = None  # of an automatic context
-    host_cache_bytes: int | None = None  # for the checkpoints and the prompt cache together
+    longest_context: int | None = None  # of an automatic context, before further slots
+    has_smallest_caches: bool = False  # in RAM: for one conversation, with few checkpoints
+    may_use_spare_memory: bool = True  # False: no further slots, and no --swa-full
     may_move_weights: bool = True  # False: no more weights go to RAM than the user put there
     may_choose_mtp: bool = True
     # Limits for a line that places its own layers (`tight_lines.py`).
@@ -56,6 +57,15 @@ class PlanInputs:
     def generates(self) -> bool:
         """False for a server that only embeds or reranks."""
         return self.model.traits.cache and not self.settings.embeddings
+
+    @property
+    def holds_conversations(self) -> bool:
+        return self.generates and not self.model.is_decision_model
+
+    @property
+    def has_prompt_cache(self) -> bool:
+        """Whether the server would save conversations, given a --cache-ram."""
+        return self.holds_conversations and self.build.default_cache_ram_mib > 0
 
     def turn_within(self, tokens: int) -> Turn:
         """As much of the turn as a conversation of so many tokens holds, for all users."""
@@ -79,6 +89,7 @@ class Candidate(NamedTuple):
     kv_unified: bool = True
     ubatch: int = 512
     flash: bool = True
+    swa_full: bool = False  # llamafit turns it on, although nobody asked for it
     projector_on_host: bool = False
     draft_type: str = "f16"  # of the draft's cache, where the user gave none
     mtp_tokens: int = 0  # drafted at a time, if llamafit turns on MTP that nobody asked for
@@ -109,7 +120,7 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
         slots=candidate.slots,
         unified=candidate.kv_unified,
         flash=candidate.flash,
-        swa_full=settings.swa_full,
+        swa_full=settings.swa_full or candidate.swa_full,
         offload=settings.kv_offload,
         slot_context=settings.kv_unified_per_slot,
         shifts=_shifts(inputs),

@@ -15,7 +15,9 @@ from llamafit.memory.loading import mapped_bytes
 from llamafit.memory.placement import Placement, Usage, ram_weight_bytes
 from llamafit.memory.snapshots import RamCacheLimits, SlotSnapshot
 from llamafit.memory.vulkan import attention_falls_to_cpu
+from llamafit.planner import choices
 from llamafit.planner.inputs import Candidate, PlanInputs
+from llamafit.planner.rereading import PROMPT_CHECKPOINTS, saved_tokens
 from llamafit.speed.timer import Speed, TurnTimer
 from llamafit.text import plural
 from llamafit.turn import Turn
@@ -211,6 +213,39 @@ class Plan:
         return self.candidate.context
 
     @property
+    def context_of_one_slot(self) -> int:
+        """The context without the further slots that llamafit has added."""
+        return choices.context_of_one_slot(self.inputs, self.candidate)
+
+    @property
+    def conversation_tokens(self) -> int:
+        """The longest that one request can be, with its reply."""
+        return self.config.conversation_tokens
+
+    @property
+    def uses_spare_memory(self) -> bool:
+        """Whether llamafit has added further slots to the context, or --swa-full."""
+        is_automatic = not choices.given_context(self.inputs)
+        has_further_slots = is_automatic and self.context_of_one_slot < self.context
+        return has_further_slots or self.candidate.swa_full
+
+    @property
+    def saved_tokens(self) -> int:
+        """The longest conversation that is not read again after another request took its slot."""
+        return saved_tokens(self.snapshot, self.limits)
+
+    @property
+    def loses_conversations(self) -> bool:
+        return self.inputs.has_prompt_cache and self.saved_tokens < self.conversation_tokens
+
+    @property
+    def lacks_checkpoints(self) -> bool:
+        """Whether the model needs checkpoints, and has none to spare for older messages."""
+        if not (self.inputs.holds_conversations and self.inputs.build.default_checkpoints):
+            return False
+        return self.snapshot.checkpoint_bytes > 0 and self.limits.checkpoints <= PROMPT_CHECKPOINTS
+
+    @property
     def turn(self) -> Turn:
         """The user's turn, cut to this plan's context."""
         return self.inputs.turn_within(self.config.cache.slot_tokens)
@@ -218,7 +253,34 @@ class Plan:
     @cached_property
     def speed(self) -> Speed:
         """The estimate for that turn."""
-        return TurnTimer(self.config, self.turn).estimate(self.placement, self.paged_share)
+        return self._timed(self.turn)
+
+    @cached_property
+    def empty_speed(self) -> Speed:
+        return self.speed_at(0)
+
+    @cached_property
+    def full_speed(self) -> Speed:
+        return self.speed_at(self.conversation_tokens)
+
+    def speed_at(self, depth: int) -> Speed:
+        """The speed of the plan's turn, with every token at this depth of the conversation."""
+        turn = self.turn
+        # The timer starts a turn at its depth, and takes each phase at its middle.
+        prompt = self._timed(turn._replace(depth=max(depth - turn.prompt // 2, 0)))
+        reply = self._timed(turn._replace(prompt=0, depth=max(depth - turn.reply // 2, 0)))
+        seconds = turn.users * turn.prompt / prompt.prompt_tps
+        if reply.generation_tps:
+            seconds += turn.reply / reply.generation_tps
+        return reply._replace(prompt_tps=prompt.prompt_tps, turn_seconds=seconds)
+
+    @cached_property
+    def fill_seconds(self) -> float:
+        """The time to read one prompt that is as long as a conversation can be."""
+        return self._timed(Turn(prompt=self.conversation_tokens, reply=0, depth=0)).turn_seconds
+
+    def _timed(self, turn: Turn) -> Speed:
+        return TurnTimer(self.config, turn).estimate(self.placement, self.paged_share)
 
     @property
     def unreserved_limits(self) -> dict[AnySetting, int]:

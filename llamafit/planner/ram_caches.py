@@ -1,21 +1,30 @@
-"""Divides the remaining RAM between context checkpoints and the prompt cache.
+"""Divides the RAM that a plan leaves between context checkpoints and the prompt cache.
 
-They get it in this order: two checkpoints, a prompt cache for two conversations, the server's
-default count of checkpoints, and a prompt cache of the server's default size or for one full
-conversation, whichever is larger.
+1. One full conversation and up to 16 checkpoints come first, and may take all of that RAM. If they
+   do not fit, it is divided so that the fewest tokens are read again.
+2. Within half of it follow a checkpoint every 4,096 tokens,
+3. then room for four conversations,
+4. and then a checkpoint every 1,024 tokens. The rest stays free.
 """
 
-from bisect import bisect_right
-from collections.abc import Callable
+from bisect import bisect_left
 from typing import NamedTuple
 
 from llamafit.memory.snapshots import RamCacheLimits, SlotSnapshot
-from llamafit.planner import choices
 from llamafit.planner.inputs import PlanInputs
-from llamafit.units import MIB, round_up
+from llamafit.planner.rereading import (
+    FINEST_STEP,
+    PROMPT_CHECKPOINTS,
+    cache_ram_mib_for,
+    checkpoints_to_cover,
+    reread_tokens,
+)
+from llamafit.units import MIB
 
-NEEDED_CHECKPOINTS = 2  # the server makes two near the end of each prompt
-_ORDINARY_TOKENS = 8192
+MOST_CONVERSATIONS = 4  # an agent and three of its tasks
+_FIRST_CHECKPOINTS = 16
+_MOST_CHECKPOINTS = 64
+_COARSE_STEP = 4096
 
 
 class _Given(NamedTuple):
@@ -47,8 +56,9 @@ def choose_limits(
 
 
 def needed_bytes(inputs: PlanInputs, snapshot: SlotSnapshot) -> int:
-    """The RAM for two checkpoints and two conversations."""
-    return _Sizer(inputs, snapshot, _Given()).needed_bytes()
+    """Return the RAM for step 1: one full conversation and its first checkpoints."""
+    sizer = _Sizer(inputs, snapshot, _Given())
+    return sizer.peak_bytes(sizer.first_checkpoints(), conversations=1)
 
 
 class _Sizer:
@@ -59,67 +69,85 @@ class _Sizer:
         if not inputs.generates:  # so it has no conversation to keep
             reserved = _Given(reserved.checkpoints or 0, reserved.cache_ram_mib or 0)
         self.checkpoints, self.cache_ram_mib = reserved
-        if self.checkpoints is None and not snapshot.checkpoint_bytes:
+        makes_checkpoints = snapshot.checkpoint_bytes and inputs.build.default_checkpoints
+        if self.checkpoints is None and not makes_checkpoints:
             self.checkpoints = inputs.build.default_checkpoints
-        has_prompt_cache = inputs.build.default_cache_ram_mib and not inputs.model.is_decision_model
-        if self.cache_ram_mib is None and not has_prompt_cache:
+        if self.cache_ram_mib is None and not inputs.has_prompt_cache:
             self.cache_ram_mib = 0
 
     def limits(self, room_bytes: int, free_bytes: int) -> RamCacheLimits:
-        if self.inputs.host_cache_bytes is not None:
-            usual_bytes = most_bytes = min(room_bytes, self.inputs.host_cache_bytes)
+        if self.inputs.has_smallest_caches:
+            usual_bytes = 0
         elif self.inputs.machine.ram_given:
-            usual_bytes = most_bytes = room_bytes
+            usual_bytes = room_bytes
         else:
             usual_bytes = room_bytes // 2
-            most_bytes = max(usual_bytes, min(self.needed_bytes(), room_bytes - free_bytes))
+        most_bytes = max(usual_bytes, room_bytes - free_bytes)
         checkpoints = self.checkpoints
         if checkpoints is None:
-            checkpoints = self._checkpoints_within(usual_bytes, most_bytes)
-        return RamCacheLimits(checkpoints, self._cache_ram_mib(checkpoints, most_bytes))
+            checkpoints = self._choose_checkpoints(usual_bytes, most_bytes)
+        first_bytes = min(self.peak_bytes(checkpoints, conversations=1), most_bytes)
+        return self._limits_within(checkpoints, max(usual_bytes, first_bytes))
 
-    def needed_bytes(self) -> int:
-        checkpoints = self.checkpoints
-        if checkpoints is None:
-            checkpoints = min(NEEDED_CHECKPOINTS, self.inputs.build.default_checkpoints)
-        return self._two_conversations_bytes(checkpoints)
+    def first_checkpoints(self) -> int:
+        if self.checkpoints is not None:
+            return self.checkpoints
+        if self.inputs.has_smallest_caches:
+            return PROMPT_CHECKPOINTS + 1
+        return min(self._to_cover(FINEST_STEP), _FIRST_CHECKPOINTS)
 
-    def _checkpoints_within(self, usual_bytes: int, most_bytes: int) -> int:
-        def most_that_fit(size_of: Callable[[int], int], room_bytes: int) -> int:
-            counts = range(1, self.inputs.build.default_checkpoints + 1)
-            return bisect_right(counts, room_bytes, key=size_of)
-
-        def alone_bytes(count: int) -> int:
-            return self.snapshot.total_bytes(RamCacheLimits(count, self.cache_ram_mib or 0))
-
-        needed = min(most_that_fit(alone_bytes, most_bytes), NEEDED_CHECKPOINTS)
-        if not self._cache_ram_mib(needed, most_bytes):
-            return max(most_that_fit(alone_bytes, usual_bytes), needed)
-        return max(most_that_fit(self._two_conversations_bytes, usual_bytes), needed)
-
-    def _two_conversations_bytes(self, checkpoints: int) -> int:
-        """The server saves one conversation before it restores another, so both must fit."""
-        mib, snapshot = self.cache_ram_mib, self.snapshot
+    def peak_bytes(self, checkpoints: int, conversations: int) -> int:
+        mib = self.cache_ram_mib
         if mib is None:
-            turn_bytes = snapshot.entry_bytes(choices.scored_turn(self.inputs).tokens, checkpoints)
-            size_bytes = max(2 * snapshot.entry_bytes(_ORDINARY_TOKENS, checkpoints), turn_bytes)
-            mib = min(round_up(size_bytes, MIB) // MIB, self._most_mib(checkpoints))
-        return snapshot.total_bytes(RamCacheLimits(checkpoints, mib))
+            mib = cache_ram_mib_for(self.snapshot, checkpoints, conversations)
+        return self.snapshot.total_bytes(RamCacheLimits(checkpoints, mib))
 
-    def _cache_ram_mib(self, checkpoints: int, room_bytes: int) -> int:
-        if self.cache_ram_mib is not None:
-            return self.cache_ram_mib
+    def _choose_checkpoints(self, usual_bytes: int, most_bytes: int) -> int:
+        first = self.first_checkpoints()
+        if not self._has_room(first, 1, most_bytes):
+            return self._least_reread_checkpoints(first, most_bytes)
+        return max(
+            first,
+            self._most_checkpoints(self._to_cover(_COARSE_STEP), 1, usual_bytes),
+            self._most_checkpoints(self._to_cover(FINEST_STEP), MOST_CONVERSATIONS, usual_bytes),
+        )
+
+    def _least_reread_checkpoints(self, most: int, room_bytes: int) -> int:
+        """For too little RAM: each checkpoint then shortens the conversation that can be saved."""
         snapshot = self.snapshot
-        room_bytes -= snapshot.checkpoints_bytes(RamCacheLimits(checkpoints, 0))
-        if room_bytes < snapshot.min_prompt_cache_bytes(checkpoints):
+        options = [self._limits_within(count, room_bytes) for count in range(most, -1, -1)]
+        fitting = [limits for limits in options if snapshot.total_bytes(limits) <= room_bytes]
+        if not fitting:
             return 0
+        return min(fitting, key=lambda limits: sum(reread_tokens(snapshot, limits))).checkpoints
+
+    def _to_cover(self, step: int) -> int:
+        """The checkpoints for a full conversation at this step, or at the user's."""
+        step = self.inputs.settings.checkpoint_step or step
+        return min(checkpoints_to_cover(self.snapshot, step), _MOST_CHECKPOINTS)
+
+    def _most_checkpoints(self, wanted: int, conversations: int, room_bytes: int) -> int:
+        def is_too_many(count: int) -> bool:
+            return not self._has_room(count, conversations, room_bytes)
+
+        return bisect_left(range(1, wanted + 1), True, key=is_too_many)
+
+    def _has_room(self, checkpoints: int, conversations: int, room_bytes: int) -> bool:
+        """Whether these fit in RAM, and in the user's --cache-ram where that is a true limit."""
+        needed_mib = cache_ram_mib_for(self.snapshot, checkpoints, conversations)
+        if self.cache_ram_mib and self.snapshot.strict and needed_mib > self.cache_ram_mib:
+            return False
+        return self.peak_bytes(checkpoints, conversations) <= room_bytes
+
+    def _limits_within(self, checkpoints: int, room_bytes: int) -> RamCacheLimits:
+        """These checkpoints, and the prompt cache that the rest of `room_bytes` allows."""
+        if self.cache_ram_mib is not None:
+            return RamCacheLimits(checkpoints, self.cache_ram_mib)
+        snapshot, no_prompt_cache = self.snapshot, RamCacheLimits(checkpoints, 0)
+        room_bytes -= snapshot.checkpoints_bytes(no_prompt_cache)
+        if room_bytes < snapshot.min_prompt_cache_bytes(checkpoints):
+            return no_prompt_cache
         if not snapshot.strict:  # one more entry comes on top of the limit
             room_bytes -= snapshot.entry_bytes(snapshot.slot_tokens, checkpoints)
-        return min(room_bytes // MIB, self._most_mib(checkpoints))
-
-    def _most_mib(self, checkpoints: int) -> int:
-        snapshot, default_mib = self.snapshot, self.inputs.build.default_cache_ram_mib
-        if not snapshot.strict:  # such builds keep one conversation of any size
-            return default_mib
-        full_bytes = snapshot.entry_bytes(snapshot.slot_tokens, checkpoints)
-        return max(default_mib, round_up(full_bytes, MIB) // MIB)
+        most_mib = cache_ram_mib_for(snapshot, checkpoints, MOST_CONVERSATIONS)
+        return RamCacheLimits(checkpoints, min(room_bytes // MIB, most_mib))

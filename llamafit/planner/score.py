@@ -4,14 +4,14 @@ The lowest score wins. A price says how much faster a turn must be to make up fo
 gives up: 1.10 is worth 10%. docs/planning.md has a worked example.
 """
 
+from dataclasses import replace
 from math import log2, prod
 from typing import NamedTuple
 
 from llamafit.planner import choices
 from llamafit.planner.inputs import Candidate, PlanInputs
 from llamafit.planner.plan import Plan
-from llamafit.planner.ram_caches import NEEDED_CHECKPOINTS
-from llamafit.units import MIB
+from llamafit.planner.rereading import reread_tokens
 
 ENOUGH_CONTEXT = 32768  # for a long conversation, or a coding agent's prompt and a few files
 
@@ -21,6 +21,12 @@ ENOUGH_CONTEXT = 32768  # for a long conversation, or a coding agent's prompt an
 SHORT_CONTEXT = 1.18
 # For each doubling above it, as a gain. Few conversations get so long.
 LONG_CONTEXT = 1 / 1.04
+# The same above 128k, where llamafit chooses the slots: another slot comes first.
+VERY_LONG_CONTEXT = 1 / 1.01
+# For each doubling of the slots that llamafit chooses, as a gain.
+FURTHER_SLOTS = 1 / 1.02
+# --swa-full, as a gain: the server can go back to any token, even into a long system prompt.
+SWA_FULL = 1 / 1.20
 # Once, for a mixture of experts below ENOUGH_CONTEXT. Its experts run well in RAM, but each tensor
 # that moves costs several percent at once, which would stop the context just short.
 SHORT_CONTEXT_WITH_EXPERTS = 1.10
@@ -43,8 +49,6 @@ SMALLER_UBATCH_FOR_CONTEXT = 1.06
 FURTHER_UBATCH = 1.005
 # For each halving of an embedder's -ub below its context, since it refuses longer inputs.
 SHORTER_INPUTS = 1.08
-# One slot in place of the server's four is priced as this share of the context.
-ONE_SLOT_CONTEXT_SHARE = 0.9
 # A projector on the CPU takes many times as long for an image.
 PROJECTOR_ON_CPU = 1.15
 # No other program can open a card that is full, not even llama-server --list-devices.
@@ -61,12 +65,6 @@ LAST_RESORT = 100.0
 # For each halving below the minimum context, so that the longest that fits is taken.
 TOO_SHORT_CONTEXT = 4.0
 
-# The share of a conversation's history that a turn reads again. A model with sliding windows or a
-# recurrent state can only go back to a checkpoint, and chat templates rewrite the last reply.
-REREAD_BY_CHECKPOINTS = {0: 1.0, 1: 0.5}
-# A conversation loses its slot about every fifth turn, and then needs the prompt cache.
-REREAD_WITHOUT_PROMPT_CACHE = 0.2
-
 
 class Score(NamedTuple):
     turn_seconds: float
@@ -80,13 +78,15 @@ class Score(NamedTuple):
 
 def score(plan: Plan) -> Score:
     turn, speed = choices.scored_turn(plan.inputs), plan.scored_speed
-    reread_tokens = reread_share(plan) * turn.depth * turn.users
+    reread_seconds = priced_reread_tokens(plan) * turn.users / speed.prompt_tps
     prices = candidate_prices(plan.inputs, plan.candidate) | loading_prices(plan.candidate)
     if plan.unreserved_limits:
         prices["unreserved limit"] = UNRESERVED_LIMIT
+    if plan.candidate.swa_full:
+        prices["--swa-full at depth"] = _swa_full_depth_price(plan)
     if plan.passes_vulkan_limit:
         prices["attention on the CPU"] = LAST_RESORT
-    return Score(speed.turn_seconds, reread_tokens / speed.prompt_tps, prices)
+    return Score(speed.turn_seconds, reread_seconds, prices)
 
 
 def candidate_prices(inputs: PlanInputs, candidate: Candidate) -> dict[str, float]:
@@ -98,6 +98,7 @@ def candidate_prices(inputs: PlanInputs, candidate: Candidate) -> dict[str, floa
         "draft's cache type": 1 if candidate.draft_type == "f16" else Q8_DRAFT_CACHE,
         "MTP": MTP if candidate.mtp_tokens else 1,
         "slots": _slots_price(inputs, candidate),
+        "--swa-full": SWA_FULL if candidate.swa_full else 1,
         "micro-batch": _ubatch_price(inputs, candidate, is_automatic),
         "projector": PROJECTOR_ON_CPU if candidate.projector_on_host else 1,
         "full cards": 1 if candidate.leaves_room else FULL_CARDS,
@@ -115,33 +116,41 @@ def loading_prices(candidate: Candidate) -> dict[str, float]:
     return {"paging": PAGING} if candidate.paging else {}
 
 
-def reread_share(plan: Plan) -> float:
-    if not plan.config.generates:
+def priced_reread_tokens(plan: Plan) -> float:
+    """The tokens that a turn reads again, where llamafit's own choices are the cause.
+
+    A limit that the user gave, or a cache that the build lacks, must not shorten the context."""
+    inputs, settings = plan.inputs, plan.inputs.settings
+    if not inputs.holds_conversations:
         return 0
-    share = 0.0
-    if plan.snapshot.checkpoint_bytes:
-        share = REREAD_BY_CHECKPOINTS.get(plan.limits.checkpoints, 0)
-    return share + (1 - share) * REREAD_WITHOUT_PROMPT_CACHE * _prompt_cache_misses(plan)
+    reread, tokens = reread_tokens(plan.snapshot, plan.limits), 0.0
+    if settings.ctx_checkpoints is None and inputs.build.default_checkpoints:
+        tokens += reread.rewritten_reply
+        if not settings.cache_ram:  # or else the checkpoints had to fit in the user's
+            tokens += reread.edit
+    if settings.cache_ram is None and inputs.has_prompt_cache:
+        tokens += reread.lost_slot
+    return tokens
 
 
-def _prompt_cache_misses(plan: Plan) -> float:
-    """The share of the conversation that does not fit in the prompt cache, from 0 to 1."""
-    inputs, snapshot, limits = plan.inputs, plan.snapshot, plan.limits
-    if snapshot.strict:
-        checkpoints = min(limits.checkpoints, NEEDED_CHECKPOINTS)
-        entry_bytes = snapshot.entry_bytes(choices.scored_turn(inputs).tokens, checkpoints)
-        return max(1 - limits.cache_ram_mib * MIB / max(entry_bytes, 1), 0)
-    # Older builds keep one conversation of any size, so their smallest cache grows with the
-    # context. Do not cut the context on a card for that.
-    has_cards = inputs.machine.devices and not inputs.machine.has_unified_memory
-    if has_cards and not choices.given_context(inputs):
-        return 0
-    return 0 if limits.cache_ram_mib else 1
+def _swa_full_depth_price(plan: Plan) -> float:
+    """--swa-full slows a turn more the deeper it is. This charges for the middle of the context.
+
+    If it slows that turn by 30% and the scored one by 10%, the price is 1.30 / 1.10."""
+    cache = plan.config.cache._replace(swa_full=False)
+    without = replace(plan, config=replace(plan.config, cache=cache))
+    middle = plan.conversation_tokens // 2
+    deep_slowdown = plan.speed_at(middle).turn_seconds / without.speed_at(middle).turn_seconds
+    scored_slowdown = plan.speed.turn_seconds / without.speed.turn_seconds
+    return max(deep_slowdown / scored_slowdown, 1)
 
 
 def _context_price(inputs: PlanInputs, candidate: Candidate) -> float:
-    tokens = choices.conversation_tokens(inputs, candidate.context)
+    tokens = choices.context_of_one_slot(inputs, candidate) / choices.stream_count(inputs)
     price = _price_of_tokens(tokens)
+    if choices.chooses_slots(inputs) and tokens > choices.AMPLE_CONTEXT:
+        doublings = log2(tokens / choices.AMPLE_CONTEXT)
+        price = _price_of_tokens(choices.AMPLE_CONTEXT) * VERY_LONG_CONTEXT**doublings
     if inputs.model.experts and tokens < ENOUGH_CONTEXT:
         price *= SHORT_CONTEXT_WITH_EXPERTS
     if (halvings := log2(choices.minimum_context(inputs) / candidate.context)) > 0:
@@ -169,12 +178,7 @@ def _cache_type_price(inputs: PlanInputs, candidate: Candidate, is_automatic: bo
 
 
 def _slots_price(inputs: PlanInputs, candidate: Candidate) -> float:
-    most = choices.slot_counts(inputs)[-1]
-    if candidate.slots == most:
-        return 1
-    lost_share = (1 - ONE_SLOT_CONTEXT_SHARE) * (most - candidate.slots) / (most - 1)
-    tokens = candidate.context
-    return _price_of_tokens(tokens * (1 - lost_share)) / _price_of_tokens(tokens)
+    return float(FURTHER_SLOTS ** log2(candidate.slots)) if choices.chooses_slots(inputs) else 1
 
 
 def _ubatch_price(inputs: PlanInputs, candidate: Candidate, is_automatic: bool) -> float:

@@ -88,11 +88,12 @@ def _halves(
     inputs: PlanInputs, candidates: CandidateRange
 ) -> tuple[CandidateRange, CandidateRange]:
     """Splits a range by its slots or its contexts, whichever changes the price more."""
-    contexts, slots = candidates.contexts, candidates.slots
-    price_of_shortest = total_price(inputs, candidates.largest._replace(context=contexts[0]))
-    price_of_fewest = total_price(inputs, candidates.largest._replace(slots=slots[0]))
-    if len(contexts) == 1 or (len(slots) > 1 and price_of_fewest > price_of_shortest):
-        return candidates._replace(slots=slots[:-1]), candidates._replace(slots=slots[-1:])
+    contexts, multiples = candidates.contexts, candidates.multiples
+    price_of_shortest = total_price(inputs, candidates.candidate(contexts[0], multiples[-1]))
+    price_of_fewest = total_price(inputs, candidates.candidate(contexts[-1], multiples[0]))
+    if len(contexts) == 1 or (len(multiples) > 1 and price_of_fewest > price_of_shortest):
+        fewer, most = multiples[:-1], multiples[-1:]
+        return candidates._replace(multiples=fewer), candidates._replace(multiples=most)
     # The longest context often fits, so it is tried before the others.
     is_uncut = contexts[-1] == choices.largest_context(inputs) and candidates.base.leaves_room
     middle = -1 if is_uncut else len(contexts) // 2
@@ -120,7 +121,7 @@ def log_ranking(inputs: PlanInputs) -> None:
     for plan in ranked_plans(inputs):
         its, chosen = score(plan), plan.candidate
         log.debug(
-            "score %.2f = (%.2f s + %.2f s read again)%s: %s, -ctk %s -np %d -ub %d%s",
+            "score %.2f = (%.2f s + %.2f s read again)%s: %s, -ctk %s -np %d -ub %d%s%s",
             its.total,
             its.turn_seconds,
             its.reread_seconds,
@@ -129,6 +130,7 @@ def log_ranking(inputs: PlanInputs) -> None:
             chosen.type_k,
             chosen.slots,
             chosen.ubatch,
+            " --swa-full" if chosen.swa_full else "",
             f" --spec-draft-n-max {chosen.mtp_tokens}" if chosen.mtp_tokens else "",
         )
 

@@ -93,7 +93,13 @@ def _as_written(inputs: PlanInputs) -> PlanInputs:
 def _without_margins(inputs: PlanInputs) -> PlanInputs:
     """The margin goes to the user's line, and not to anything that llamafit would add."""
     machine = inputs.machine.without_margins()
-    return replace(inputs, machine=machine, may_choose_mtp=False, may_raise_ubatch=False)
+    return replace(
+        inputs,
+        machine=machine,
+        may_choose_mtp=False,
+        may_raise_ubatch=False,
+        may_use_spare_memory=False,
+    )
 
 
 def _unrestricted(plan: Plan) -> Plan:

@@ -1,6 +1,7 @@
 """Finds what the user should know about a plan before relying on it."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from llamafit.advice import Advice, Reason, Warn
 from llamafit.hardware.machine import place_name
@@ -10,6 +11,8 @@ from llamafit.llamacpp.settings import Settings
 from llamafit.memory.vulkan import max_cells_without_flash
 from llamafit.planner.choices import announced_context, given_context, needs_f16, needs_whole_input
 from llamafit.planner.plan import Plan
+from llamafit.planner.ram_caches import choose_limits
+from llamafit.planner.rereading import cache_ram_mib_for, saved_tokens
 from llamafit.speed.pass_times import FLASH_TYPES, cuda_lacks_kernel
 from llamafit.units import MIB
 
@@ -20,6 +23,8 @@ def warnings(plan: Plan) -> list[Advice]:
     found = [*plan.inputs.machine.warnings, *plan.warnings]
     for check in (_memory, _kv_cache, _batch, _drafting, _threads, _weights_in_ram, _ram_caches):
         found += check(plan)
+    if not plan.is_refused:
+        found += [*_lost_conversations(plan), *_missing_checkpoints(plan)]
     return found if plan.is_refused else [*found, *plan.hints]  # a refusal shows the hints itself
 
 
@@ -109,3 +114,35 @@ def _ram_caches(plan: Plan) -> Iterator[Advice]:
         yield Advice(
             Warn.TOO_MANY_CHECKPOINTS, count=count, size_bytes=size, planned=planned.checkpoints
         )
+
+
+def _lost_conversations(plan: Plan) -> Iterator[Advice]:
+    """A warning if a full conversation is lost to the next request, which names the cause."""
+    settings, snapshot, limits = plan.inputs.settings, plan.snapshot, plan.limits
+    if not plan.loses_conversations or Settings.cache_ram in plan.unreserved_limits:
+        return
+    cost: dict[str, Any] = {"saved_tokens": plan.saved_tokens, "seconds": plan.fill_seconds}
+    if settings.cache_ram is not None:
+        needed_mib = cache_ram_mib_for(snapshot, limits.checkpoints, conversations=1)
+        yield Advice(
+            Warn.CACHE_RAM_TOO_SMALL, mib=settings.cache_ram, needed_mib=needed_mib, **cost
+        )
+    elif settings.ctx_checkpoints and _would_save_without_given_checkpoints(plan):
+        yield Advice(Warn.CHECKPOINTS_CROWD_PROMPT_CACHE, count=settings.ctx_checkpoints, **cost)
+    else:
+        yield Advice(Warn.NO_RAM_FOR_CONVERSATION, **cost)
+
+
+def _would_save_without_given_checkpoints(plan: Plan) -> bool:
+    inputs = plan.inputs.change_settings({Settings.ctx_checkpoints: None})
+    room_bytes = plan.host.spare_bytes + plan.host.bytes_of("checkpoints", "prompt_cache")
+    limits = choose_limits(inputs, plan.snapshot, room_bytes)
+    return saved_tokens(plan.snapshot, limits) == plan.conversation_tokens
+
+
+def _missing_checkpoints(plan: Plan) -> Iterator[Advice]:
+    if not plan.lacks_checkpoints or Settings.ctx_checkpoints in plan.unreserved_limits:
+        return
+    is_given = plan.inputs.settings.ctx_checkpoints is not None
+    kind = Warn.TOO_FEW_CHECKPOINTS if is_given else Warn.NO_RAM_FOR_CHECKPOINTS
+    yield Advice(kind, count=plan.limits.checkpoints, seconds=plan.fill_seconds)

@@ -44,6 +44,8 @@ def plan_object(
         "set": dict(command.variables),
         "model": {"name": model.name, "quant": model.quant, "bytes": model.size_bytes},
         "context": plan.candidate.context,
+        "conversation_context": plan.conversation_tokens,
+        "slots": plan.candidate.slots,
         "spilled": plan.ram_weight_bytes,
         "tokens_per_second": words.tokens_per_second(plan),
         "speed": speed_object(plan),
@@ -64,10 +66,19 @@ def speed_object(plan: Plan) -> JsonObject | None:
         return None
     speed = plan.speed
     return {
-        "prompt_tps": _four_digits(speed.prompt_tps),
-        "generation_tps": _four_digits(speed.generation_tps) if plan.config.generates else None,
+        **_rates(plan, speed.prompt_tps, speed.generation_tps),
         "turn_seconds": _four_digits(speed.turn_seconds),
+        "empty": _rates(plan, plan.empty_speed.prompt_tps, plan.empty_speed.generation_tps),
+        "full": _rates(plan, plan.full_speed.prompt_tps, plan.full_speed.generation_tps),
+        "fill_seconds": _four_digits(plan.fill_seconds),
         "source": speed.source,
+    }
+
+
+def _rates(plan: Plan, prompt_tps: float, generation_tps: float) -> JsonObject:
+    return {
+        "prompt_tps": _four_digits(prompt_tps),
+        "generation_tps": _four_digits(generation_tps) if plan.config.generates else None,
     }
 
 
@@ -83,6 +94,7 @@ def _offer(plan: Plan, offered: AdvisedCommand) -> JsonObject:
         "argv": command.argv,
         "gain": round(offer.facts["gain"], 2),
         "context": other.context,
+        "conversation_context": other.conversation_tokens,
         "speed": speed_object(other),
     }
 
@@ -92,7 +104,8 @@ def planless(**fields: object) -> JsonObject:
     empty: JsonObject = {
         key: [] for key in ("argv", "pools", "decisions", "warnings", "suggestions", "offers")
     }
-    return {"fits": False, "starts": False, "set": {}, "context": 0, **empty, **fields}
+    zeros = dict.fromkeys(("context", "conversation_context", "slots"), 0)
+    return {"fits": False, "starts": False, "set": {}, **zeros, **empty, **fields}
 
 
 def _pool(pool: Pool) -> JsonObject:

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 from llamafit.planner.plan import Plan
 from llamafit.report.page import BAD, CAUTION, GOOD, Cell, styled
-from llamafit.report.words import context_label, has_rates, rate
+from llamafit.report.words import context_label, has_rates, prompt_rates, reply_rates
 from llamafit.units import format_size
 
 SPEED_TITLES = ("Prompt", "Reply")
+FROM_EMPTY_TO_FULL = "Speeds are for an empty → full context."
 
 
 def where_cell(plan: Plan) -> Cell:
@@ -25,22 +26,18 @@ def where_cell(plan: Plan) -> Cell:
 
 
 def context_cell(plan: Plan) -> str:
-    return "" if plan.is_refused else context_label(plan, plan.candidate.context)
+    return "" if plan.is_refused else context_label(plan.context, plan.config.cache.streams)
 
 
 def speed_cells(plan: Plan) -> list[str]:
     if plan.is_refused:
         return ["", ""]
     mark = "" if has_rates(plan) else "~"
-    rates = [plan.speed.prompt_tps]
-    if plan.config.generates:
-        rates.append(plan.speed.generation_tps)
-    cells = [f"{mark}{rate(tps)}" for tps in rates]
-    return [*cells, ""][:2]
+    return [rates and mark + rates for rates in (prompt_rates(plan), reply_rates(plan))]
 
 
 def speed_note(plans: Iterable[Plan]) -> str:
-    note = "Speeds are estimates, in tokens a second"
+    note = "Speeds are estimates, in tokens a second, for an empty → full context"
     if any(plan.fits and not has_rates(plan) for plan in plans):
         return f"{note}; ~ marks a rough one, for hardware whose speed is not known."
     return f"{note}."

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 
 from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.planner.plan import Plan
-from llamafit.report.words import cache_type, speed_change
+from llamafit.report.words import cache_type, context_in_full, speed_change
 from llamafit.text import plural
-from llamafit.units import MIB, format_size
+from llamafit.units import format_size
 
 _LEAST_SPEED_CHANGE = 0.01
-_LEAST_CACHE_CHANGE = 0.1
-_LEAST_CHECKPOINT_CHANGE = 0.25
 
 
 def differences(plan: Plan, other: Plan, apart_from: AnySetting | None = None) -> list[str]:
@@ -26,7 +24,7 @@ def gains(plan: Plan, better: Plan) -> list[str]:
     """Only the speeds, the context and the weights: what a user would close a program for."""
     phrases = list(_speeds(plan, better))
     if better.context != plan.context:
-        phrases.append(f"a context of {better.context:,}")
+        phrases.append(f"a context of {context_in_full(better)}")
     if plan.ram_weight_bytes and not better.ram_weight_bytes:
         phrases.append("no weights in RAM")
     return phrases
@@ -34,8 +32,8 @@ def gains(plan: Plan, better: Plan) -> list[str]:
 
 def _settings(plan: Plan, other: Plan) -> Iterator[tuple[AnySetting, str]]:
     ours, theirs = plan.candidate, other.candidate
-    if theirs.context != ours.context:
-        yield Settings.ctx_size, f"a context of {theirs.context:,}"
+    if other.context_of_one_slot != plan.context_of_one_slot:
+        yield Settings.ctx_size, f"a context of {other.context_of_one_slot:,}"
     if cache_type(other) != cache_type(plan):
         yield Settings.cache_type_k, f"the cache in {cache_type(other)}"
     if theirs.slots != ours.slots:
@@ -44,6 +42,8 @@ def _settings(plan: Plan, other: Plan) -> Iterator[tuple[AnySetting, str]]:
         yield Settings.spec_type, "MTP" if other.chooses_mtp else "no MTP"
     if theirs.ubatch != ours.ubatch:
         yield Settings.ubatch_size, f"a micro-batch of {theirs.ubatch}"
+    if theirs.swa_full != ours.swa_full:
+        yield Settings.swa_full, "--swa-full" if theirs.swa_full else "no --swa-full"
     if theirs.projector_on_host != ours.projector_on_host:
         place = "CPU" if theirs.projector_on_host else "GPU"
         yield Settings.mmproj_offload, f"the projector on the {place}"
@@ -63,12 +63,10 @@ def _memory(plan: Plan, other: Plan) -> Iterator[str]:
         yield "no pipeline parallelism"
     if (kv_bytes := other.host.bytes_of("kv")) > plan.host.bytes_of("kv"):
         yield f"{format_size(kv_bytes)} of KV cache in RAM"
-    fewer = plan.limits.checkpoints * (1 - _LEAST_CHECKPOINT_CHANGE)
-    if other.snapshot.checkpoint_bytes and other.limits.checkpoints < fewer:
-        yield plural(other.limits.checkpoints, "checkpoint")
-    mib = other.limits.cache_ram_mib
-    if mib < plan.limits.cache_ram_mib * (1 - _LEAST_CACHE_CHANGE):
-        yield f"a prompt cache of {format_size(mib * MIB)}" if mib else "no prompt cache"
+    if other.loses_conversations and not plan.loses_conversations:
+        yield "no room to save a full conversation"
+    if other.lacks_checkpoints and not plan.lacks_checkpoints:
+        yield f"room for only {plural(other.limits.checkpoints, 'checkpoint')}"
 
 
 def _speeds(plan: Plan, other: Plan) -> Iterator[str]:

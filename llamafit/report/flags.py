@@ -18,6 +18,8 @@ _FOLLOWS = {
     Settings.cache_type_v_draft: Settings.cache_type_k_draft,
     Settings.batch_size: Settings.ubatch_size,
     Settings.kv_unified: Settings.parallel,
+    Settings.checkpoint_min_step: Settings.ctx_checkpoints,
+    Settings.checkpoint_every: Settings.ctx_checkpoints,
 }
 
 
@@ -58,14 +60,14 @@ def _needs_no_line(plan: Plan, decision: Decision) -> bool:
     defaults = {
         Settings.cache_type_k: "f16",
         Settings.cache_type_v: "f16",
-        Settings.parallel: build.default_slots,
         Settings.kv_unified: True,
         Settings.cache_ram: build.default_cache_ram_mib,
-        Settings.ctx_checkpoints: build.default_checkpoints,
         Settings.override_tensor: (),  # ^no-pipeline$ has its reason under the command
     }
-    if decision.setting is Settings.parallel and plan.inputs.users:
-        return False
+    if decision.setting is Settings.parallel:
+        return plan.candidate.kv_unified and plan.candidate.slots == build.default_slots
+    if decision.setting is Settings.ctx_checkpoints and not plan.snapshot.checkpoint_bytes:
+        return plan.limits.checkpoints == build.default_checkpoints
     return decision.setting in defaults and decision.value == defaults[decision.setting]
 
 

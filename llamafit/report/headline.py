@@ -5,7 +5,7 @@ from collections import Counter
 from llamafit.hardware.chips import short_name
 from llamafit.planner.plan import Plan
 from llamafit.report.page import HEADING, Page
-from llamafit.report.words import has_rates, rate
+from llamafit.report.words import context_in_full, duration, has_rates, rate
 from llamafit.text import and_list
 from llamafit.units import format_size
 
@@ -15,29 +15,51 @@ _MOST_NAMED_GPUS = 2
 def show_headline(page: Page, plan: Plan) -> None:
     model = plan.inputs.model
     name = f"{model.name} ({model.quant})" if model.quant else model.name
+    context = f"{context_in_full(plan)} tokens of context"
     if plan.is_refused:
-        page.prose(f"{name}: {_context(plan)}", 0, HEADING)
+        page.prose(f"{name}: {context}", 0, HEADING)
         return
-    page.prose(f"{name}: {context_and_speed(plan)}", 0, HEADING)
-    prompts = f" Prompts are read at {rate(plan.speed.prompt_tps)} tokens/s."
-    page.prose(_where(plan) + (prompts if plan.config.generates else ""), 0)
-    if sharing := _shared_context(plan):
-        page.prose(sharing, 0)
+    page.prose(f"{name}: {context}, {_first_speed(plan)}", 0, HEADING)
+    if plan.config.generates:
+        page.prose(f"{_where(plan)} {_later_speeds(plan)}", 0)
+        page.prose(_requests_at_once(plan), 0)
+    else:
+        page.prose(_where(plan), 0)
 
 
 def context_and_speed(plan: Plan) -> str:
-    speed, about = plan.speed, "about" if has_rates(plan) else "at a guess"
+    """For a plan that is not the one on screen."""
+    text = f"{context_in_full(plan)} tokens of context, {_first_speed(plan)}"
+    if plan.config.generates:
+        text += f" and {rate(plan.full_speed.generation_tps)} when it is full"
+    return text
+
+
+def _first_speed(plan: Plan) -> str:
+    about = "about" if has_rates(plan) else "at a guess"
     if not plan.config.generates:
-        return f"{_context(plan)}, reads {about} {rate(speed.prompt_tps)} tokens/s"
+        return f"reads {about} {rate(plan.speed.prompt_tps)} tokens/s"
     each = " each" if plan.turn.users > 1 else ""
-    return f"{_context(plan)}, {about} {rate(speed.generation_tps)} tokens/s{each}"
+    return f"{about} {rate(plan.empty_speed.generation_tps)} tokens/s{each} at first"
 
 
-def _context(plan: Plan) -> str:
-    cache = plan.config.cache
-    if cache.streams > 1:
-        return f"{cache.streams} × {cache.cells:,} tokens of context"
-    return f"{cache.context:,} tokens of context"
+def _later_speeds(plan: Plan) -> str:
+    return (
+        f"With the context full, replies run at {rate(plan.full_speed.generation_tps)} tokens/s. "
+        f"Prompts are read at {rate(plan.empty_speed.prompt_tps)} tokens/s at first, and a full "
+        f"context takes {duration(plan.fill_seconds)}."
+    )
+
+
+def _requests_at_once(plan: Plan) -> str:
+    cache, tokens = plan.config.cache, plan.conversation_tokens
+    if cache.slots == 1:
+        return f"One request runs at a time, of up to {tokens:,} tokens, and others wait."
+    start = f"{cache.slots} requests run at once"
+    has_room_for_all = not cache.unified or cache.slots * tokens <= cache.cells
+    if has_room_for_all or not plan.config.model.has_kv:
+        return f"{start}, of up to {tokens:,} tokens each."
+    return f"{start}, and all of them fail if together they pass {cache.cells:,} tokens."
 
 
 def _where(plan: Plan) -> str:
@@ -64,15 +86,3 @@ def _gpus(plan: Plan) -> str:
     if not names or "" in names or len(names) > _MOST_NAMED_GPUS:
         return f"{len(used)} GPUs" if len(used) > 1 else "the GPU"
     return and_list(f"{n} × {name}" if n > 1 else f"the {name}" for name, n in names.items())
-
-
-def _shared_context(plan: Plan) -> str:
-    cache = plan.config.cache
-    each = cache.cells // cache.slots
-    has_conversations = plan.config.generates and plan.config.model.has_kv
-    if cache.streams > 1 or each >= cache.slot_tokens or not has_conversations:
-        return ""
-    return (
-        f"{cache.slots} slots share the context: one user can have all of it, but {cache.slots} at "
-        f"once can count on only {each:,} tokens each. --users N:CONTEXT gives each their own."
-    )

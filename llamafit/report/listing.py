@@ -108,6 +108,8 @@ def _model_object(row: ListedPlan) -> JsonObject:
         "bytes": plan.inputs.model.size_bytes if plan else None,
         "fits": fitting is not None,
         "context": fitting.candidate.context if fitting else 0,
+        "conversation_context": fitting.conversation_tokens if fitting else 0,
+        "slots": fitting.candidate.slots if fitting else 0,
         "spilled": fitting.ram_weight_bytes if fitting else 0,
         "speed": speed_object(fitting) if fitting else None,
         "refusal": shortfall(plan) if plan and not fitting else problem,

@@ -24,7 +24,7 @@ from llamafit.text import is_ascii, printable
 # Only the terminal's own colours, which its theme keeps readable on light and dark.
 GOOD, CAUTION, BAD, HEADING, QUIET = "green", "yellow", "bold red", "bold", "dim"
 
-_ASCII = str.maketrans("·×█▉▊▋▌▍▎▏░▄▀", "-x#####....ae")
+_ASCII = str.maketrans("·×→█▉▊▋▌▍▎▏░▄▀", "-x>#####....ae")
 _EIGHTHS = ["", *"▏▎▍▌▋▊▉"]
 _NARROWEST, _USUAL_WIDTH, _WIDEST = 20, 80, 100
 _SCREEN_LINES = 48

@@ -7,11 +7,12 @@ from llamafit.planner.largest_models import LargestModels
 from llamafit.planner.plan import where
 from llamafit.report import words
 from llamafit.report.as_json import JsonObject
+from llamafit.report.cells import context_cell
 from llamafit.report.largest_models import smaller_model_text
 from llamafit.report.page import BAD, CAUTION, GOOD, HEADING, QUIET, Page, styled, titles
 from llamafit.report.warnings import shortfall
 from llamafit.shell import ShellCommand
-from llamafit.units import format_size, format_tokens
+from llamafit.units import format_size
 
 
 def show_quants(page: Page, comparison: QuantComparison, smaller: LargestModels | None) -> None:
@@ -47,7 +48,7 @@ def _show_table(page: Page, repo: str, quants: Sequence[Quant], best: Quant | No
         ]
         cells.append(f"{where(plan)}, paging" if plan.paged_bytes else where(plan))
         if plan.fits:
-            cells += [format_tokens(plan.candidate.context), words.speed(plan, best_s, absolute)]
+            cells += [context_cell(plan), words.speed(plan, best_s, absolute)]
             style = GOOD if plan.fully_offloaded and not plan.paged_bytes else CAUTION
         else:
             cells, style = [*cells, "", ""], QUIET
@@ -70,6 +71,7 @@ def quant_object(quant: Quant, best: Quant | None) -> JsonObject:
         "fits": plan.fits,
         "best": quant is best,
         "spilled": plan.ram_weight_bytes,
-        "context": plan.candidate.context,
+        "context": plan.context,
+        "conversation_context": plan.conversation_tokens,
         "tokens_per_second": words.tokens_per_second(plan),
     }

@@ -16,16 +16,12 @@ from llamafit.report.arithmetic import arithmetic
 from llamafit.report.differences import differences
 from llamafit.report.words import planned_size
 from llamafit.text import plural
-from llamafit.units import format_size
+from llamafit.units import MIB, format_size
 
 TUNED = "`llamafit tune` measured this to be fastest here."
 _MTP_IS_ON = "MTP is on: the model drafts its own tokens."
-_NOTED_WHEN_OFF = (
-    Settings.flash_attn,
-    Settings.mmproj_offload,
-    Settings.ctx_checkpoints,
-    Settings.cache_ram,
-)
+_NOTED_WHEN_OFF = (Settings.flash_attn, Settings.mmproj_offload)
+_SPACING = "With this spacing, the checkpoints cover a full conversation."
 _NO_CONVERSATIONS = "A server that only embeds or reranks has no conversation to keep."
 
 
@@ -100,7 +96,8 @@ def without_comparison(reason: str) -> str:
 
 
 def _context(plan: Plan, decision: Decision) -> str:
-    why = tradeoff(plan, decision) or "All that the model was trained on."
+    each = ", for each slot" if plan.context_of_one_slot < plan.context else ""
+    why = tradeoff(plan, decision) or f"All that the model was trained on{each}."
     is_cut = plan.config.cache.cells < plan.config.model.trained_context
     if decision.reason.kind is Reason.BEST and is_cut and not plan.config.generates:
         why = "Enough for the inputs of an embedder. Give -c for longer ones."
@@ -164,12 +161,28 @@ def _overrides_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
 def _slots(plan: Plan, decision: Decision) -> str:
     if plan.inputs.users:
         return "A slot for each user, with a context that the others cannot take."
-    return tradeoff(plan, decision) or f"{plural(decision.value, 'request')} at a time."
+    if not plan.inputs.holds_conversations:
+        return f"{plural(decision.value, 'request')} at a time."
+    if decision.reason.kind is Reason.FOLLOWS_USER:
+        return _slots_for_users_flag(plan)
+    if decision.value > 1:
+        return "There is room for so many long conversations, each in a cache of its own."
+    return "Requests take turns, so none fails because another has filled the context."
 
 
-def _slots_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
-    instead = _compare(plan, decision, f"-np {rejected} -kvu")
-    return f"Fewer slots save memory. {instead}"
+def _slots_for_users_flag(plan: Plan) -> str:
+    settings = plan.inputs.settings
+    if settings.kv_unified_per_slot:
+        return "As many as the context holds with your --kv-unified-per-slot."
+    if settings.kv_unified:
+        return "The server's default, for the shared context of your -kvu."
+    return "The files of --slot-save-path load only with the slots that saved them."
+
+
+def _swa_full_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
+    checkpoints = plan.inputs.build.default_checkpoints
+    instead = _compare(plan, decision, f"--ctx-checkpoints {checkpoints}")
+    return f"Spare memory lets the model go back to any token, with no checkpoints. {instead}"
 
 
 def _unified_kv(plan: Plan, decision: Decision) -> str:
@@ -204,37 +217,25 @@ def _main_gpu(plan: Plan, decision: Decision) -> str:
 def _prompt_cache(plan: Plan, decision: Decision) -> str:
     if decision.reason.kind is Reason.UNUSED:
         return _NO_CONVERSATIONS
-    if decision.value <= plan.inputs.build.default_cache_ram_mib:
-        return tradeoff(plan, decision) or "The server's default fits."
-    full_bytes = plan.snapshot.entry_bytes(plan.snapshot.slot_tokens, plan.limits.checkpoints)
-    return f"Room for one full conversation, of {format_size(full_bytes)}."
-
-
-def _prompt_cache_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
-    if not decision.value:
-        least = format_size(plan.snapshot.min_prompt_cache_bytes(plan.limits.checkpoints))
-        return (
-            "No prompt cache, so a conversation that loses its slot starts over: "
-            f"the smallest would take {least}, {_ram_left(plan)}."
-        )
-    if decision.reason.kind is Reason.LEAVES_ROOM:
-        return "A smaller prompt cache leaves RAM for other programs."
-    return "RAM has no room for a larger prompt cache."
+    if not plan.saved_tokens:
+        return "RAM has no room to save a conversation."
+    if plan.loses_conversations:
+        return f"RAM has room to save only {plan.saved_tokens:,} tokens of a conversation."
+    each_bytes = plan.snapshot.entry_bytes(plan.conversation_tokens, plan.limits.checkpoints)
+    count = max(decision.value * MIB // max(each_bytes, 1), 1)
+    return f"Room to save {plural(count, 'full conversation')}, of {format_size(each_bytes)}."
 
 
 def _checkpoints(plan: Plan, decision: Decision) -> str:
     if decision.reason.kind is Reason.UNUSED:
         return _NO_CONVERSATIONS
     if not plan.snapshot.checkpoint_bytes:
-        return "The server's default. This model makes none."
-    return tradeoff(plan, decision) or "The server's default fits."
-
-
-def _checkpoints_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
-    each = format_size(plan.snapshot.checkpoint_bytes)
-    if not decision.value:
-        return f"No checkpoints, so most turns start over: each takes {each}, {_ram_left(plan)}."
-    return f"Fewer than {rejected}, since each takes {each} of RAM."
+        return "The server's default. This plan makes none."
+    if plan.lacks_checkpoints:
+        return (
+            f"RAM has no room for more: each takes {format_size(plan.snapshot.checkpoint_bytes)}."
+        )
+    return "Places to go back to, so that an edit does not cost the whole history."
 
 
 def _threads(plan: Plan, decision: Decision) -> str:
@@ -306,14 +307,6 @@ def _projector_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
     return f"Projector on the CPU, which slows images. {instead}"
 
 
-def _ram_left(plan: Plan) -> str:
-    if plan.inputs.host_cache_bytes is not None:
-        return (
-            f"and this model's share of RAM for it is {format_size(plan.inputs.host_cache_bytes)}"
-        )
-    return f"and RAM has {format_size(max(plan.host.spare_bytes, 0))} to spare"
-
-
 # A plain text stands where the decision gave nothing up.
 _REASONS: dict[AnySetting, str | Callable[[Plan, Decision], str]] = {
     Settings.gpu_layers: _layers,
@@ -336,6 +329,12 @@ _REASONS: dict[AnySetting, str | Callable[[Plan, Decision], str]] = {
     Settings.cache_type_v_draft: "The type of -ctkd.",
     Settings.cache_ram: _prompt_cache,
     Settings.ctx_checkpoints: _checkpoints,
+    Settings.checkpoint_min_step: _SPACING,
+    Settings.checkpoint_every: _SPACING,
+    Settings.cache_idle_slots: (
+        "An idle slot keeps its conversation, so a copy would only crowd the prompt cache."
+    ),
+    Settings.swa_full: "",  # it always has a tradeoff
     Settings.repack: _no_repack,
     Settings.no_host: "Weights in pinned RAM would count against the GPU driver's limit.",
     Settings.mmap: "With the file mapped, this build gives Metal the CPU's tensors too.",
@@ -360,13 +359,11 @@ _TRADEOFFS: dict[AnySetting, Callable[[Plan, Decision, Any], str]] = {
     Settings.cache_type_k: _cache_type_tradeoff,
     Settings.override_tensor: _overrides_tradeoff,
     Settings.devices: _devices_tradeoff,
-    Settings.parallel: _slots_tradeoff,
+    Settings.swa_full: _swa_full_tradeoff,
     Settings.ubatch_size: _ubatch_tradeoff,
     Settings.load_mode: _pinning_tradeoff,
     Settings.mmap: _pinning_tradeoff,
     Settings.cache_type_k_draft: _draft_cache_type_tradeoff,
     Settings.flash_attn: _flash_tradeoff,
     Settings.mmproj_offload: _projector_tradeoff,
-    Settings.ctx_checkpoints: _checkpoints_tradeoff,
-    Settings.cache_ram: _prompt_cache_tradeoff,
 }

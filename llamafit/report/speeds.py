@@ -4,19 +4,11 @@ from collections.abc import Sequence
 
 from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan
-from llamafit.planner.speed_tables import ContextGrid, DepthSpeeds, GridCell
-from llamafit.report.cells import speed_cells, where_cell
+from llamafit.planner.speed_tables import ContextGrid, DepthSpeeds
+from llamafit.report.cells import FROM_EMPTY_TO_FULL, speed_cells, where_cell
 from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
-from llamafit.report.words import cache_type, context_label, has_rates, rate
+from llamafit.report.words import cache_type, context_label, duration, has_rates, rate
 from llamafit.units import format_size, format_tokens
-
-
-def duration(seconds: float) -> str:
-    if seconds >= 2 * 3600:
-        return f"{seconds / 3600:,.0f} hours"
-    if seconds >= 120:
-        return f"{seconds / 60:.0f} minutes"
-    return f"{rate(max(seconds, 0.1))} s"
 
 
 def show_speed(page: Page, plan: Plan, depth_speeds: DepthSpeeds) -> None:
@@ -30,11 +22,9 @@ def show_speed(page: Page, plan: Plan, depth_speeds: DepthSpeeds) -> None:
     if plan.config.generates:
         users = f" for {turn.users} users at once" if turn.users > 1 else ""
         depth = f"after {turn.depth:,} earlier ones" if turn.depth else "in an empty context"
-        full = max(depth_speeds.by_depth)
         page.prose(
             f"A prompt of {turn.prompt:,} tokens and a reply of {turn.reply:,}, "
-            f"{depth}, take about {duration(plan.speed.turn_seconds)}{users}. "
-            f"Reading a full context of {full:,} takes about {duration(depth_speeds.fill_seconds)}."
+            f"{depth}, take about {duration(plan.speed.turn_seconds)}{users}."
         )
     else:
         page.prose(f"It reads about {rate(plan.speed.prompt_tps)} tokens a second.")
@@ -89,6 +79,8 @@ def show_other_contexts(page: Page, plans: Sequence[Plan]) -> None:
     page.line()
     heads = titles("Other contexts", "Where", "KV cache", "Prompt t/s", "Reply t/s")
     page.table([heads, *rows], "<<>", indent=0)
+    if plans[0].config.generates:
+        page.prose(FROM_EMPTY_TO_FULL, style=QUIET)
 
 
 def _context_flag(plan: Plan) -> str:
@@ -108,37 +100,42 @@ def _context_cells(plan: Plan) -> list[Cell]:
 
 
 def show_grid(page: Page, plan: Plan, grid: ContextGrid) -> None:
-    cells = [cell for row in grid.values() for cell in row.values() if cell]
-    if not cells:
+    plans = [other for row in grid.values() for other in row.values() if other]
+    if not plans:
         return
-    absolute = all(has_rates(cell.plan) for cell in cells)
-    least_seconds = min(cell.token_seconds for cell in cells)
+    absolute = all(map(has_rates, plans))
+    least_seconds = min(map(_token_seconds, plans))
 
-    def speed(cell: GridCell) -> str:
+    def speed(other: Plan) -> str:
         if not absolute:
-            return f"{least_seconds / cell.token_seconds:.0%}"
+            return f"{least_seconds / _token_seconds(other):.0%}"
         if not plan.config.generates:
-            return rate(cell.full.prompt_tps)
-        return f"{rate(cell.full.prompt_tps)}/{rate(cell.full.generation_tps)}"
+            return rate(other.full_speed.prompt_tps)
+        return f"{rate(other.full_speed.prompt_tps)}/{rate(other.full_speed.generation_tps)}"
 
-    width = max(len(speed(cell)) for cell in cells)
+    width = max(len(speed(other)) for other in plans)
 
-    def text(cell: GridCell | None) -> Cell:
-        if not cell:
+    def text(other: Plan | None) -> Cell:
+        if not other:
             return styled("  does not fit", QUIET)
-        other, is_chosen = cell.plan, cell.plan is plan
+        is_chosen = other is plan
         style = GOOD if other.fully_offloaded and not other.paged_bytes else CAUTION
-        words = f"{'*' if is_chosen else ' '} {speed(cell).rjust(width)} {_place(other)}"
+        words = f"{'*' if is_chosen else ' '} {speed(other).rjust(width)} {_place(other)}"
         return styled(words, f"{style} {HEADING}" if is_chosen else style)
 
     page.heading("Other contexts and cache types")
     types = next(iter(grid.values()))
     rows: list[list[Cell]] = [["", *(styled(f"  {kind}", HEADING) for kind in types)]]
-    for context, row in grid.items():
-        rows.append([context_label(plan, context), *map(text, row.values())])
+    for (context, streams), row in grid.items():
+        rows.append([context_label(context, streams), *map(text, row.values())])
     page.table(rows, "><")
-    legend = ["* this plan"] if any(cell.plan is plan for cell in cells) else []
+    legend = ["* this plan"] if any(other is plan for other in plans) else []
     page.prose("; ".join([*legend, _grid_legend(plan, absolute)]), style=QUIET)
+
+
+def _token_seconds(plan: Plan) -> float:
+    """The seconds for each token of the turn, of which a short context holds only a part."""
+    return plan.full_speed.turn_seconds / (plan.turn.prompt + plan.turn.reply)
 
 
 def _place(plan: Plan) -> str:

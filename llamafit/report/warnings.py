@@ -7,6 +7,7 @@ from llamafit.hardware.machine import place_name
 from llamafit.llamacpp.install import GpuBuild, how_to_get
 from llamafit.planner.plan import Plan
 from llamafit.report.hints import HINTS
+from llamafit.report.rereading import REREADING
 from llamafit.report.words import cache_type
 from llamafit.text import plural
 from llamafit.units import GIB, format_size, round_up
@@ -261,6 +262,7 @@ SENTENCES: dict[Warn, str | Callable[..., str]] = {
         "Try --numa distribute, or keep to one node with numactl."
     ),
     **HINTS,
+    **REREADING,
     # The probe
     Warn.UNCONFIRMED: _unconfirmed,
     Warn.BUILD_CANNOT_PROBE: "This llama-server is too old to confirm the sizes. Update it.",

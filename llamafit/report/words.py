@@ -43,8 +43,28 @@ def speed(plan: Plan, best_turn_seconds: float, absolute: bool) -> str:
     """Tokens a second, or a share of the best one shown if a device's bandwidth is not known."""
     if not absolute:
         return f"{best_turn_seconds / plan.speed.turn_seconds:.0%}"
-    tps = plan.speed.generation_tps if plan.config.generates else plan.speed.prompt_tps
-    return f"{tps:.0f} t/s" if tps > 10 else f"{tps:.1f} t/s"
+    return f"{reply_rates(plan) or prompt_rates(plan)} t/s"
+
+
+def prompt_rates(plan: Plan) -> str:
+    """Tokens a second in an empty context and in a full one. An embedder has only one rate."""
+    if not plan.config.generates:
+        return rate(plan.speed.prompt_tps)
+    return f"{rate(plan.empty_speed.prompt_tps)} → {rate(plan.full_speed.prompt_tps)}"
+
+
+def reply_rates(plan: Plan) -> str:
+    if not plan.config.generates:
+        return ""
+    return f"{rate(plan.empty_speed.generation_tps)} → {rate(plan.full_speed.generation_tps)}"
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 2 * 3600:
+        return f"{seconds / 3600:,.0f} hours"
+    if seconds >= 120:
+        return f"{seconds / 60:.0f} minutes"
+    return f"{rate(max(seconds, 0.1))} s"
 
 
 def speed_change(ratio: float) -> str:
@@ -58,7 +78,11 @@ def speed_change(ratio: float) -> str:
 
 
 def speed_legend(absolute: bool) -> str:
-    return "speeds are estimates" if absolute else "%: estimated speed against the best"
+    return (
+        "speeds are estimates, empty → full context"
+        if absolute
+        else "%: estimated speed against the best"
+    )
 
 
 def rate(tps: float) -> str:
@@ -66,12 +90,17 @@ def rate(tps: float) -> str:
     return f"{float(f'{tps:.2g}'):,.0f}" if tps >= 9.95 else f"{tps:.1f}"
 
 
-def context_label(plan: Plan, context: int) -> str:
+def context_label(context: int, streams: int) -> str:
     """Where each slot has a context of its own, that one is what a conversation can use."""
-    streams = plan.config.cache.streams
     if streams == 1:
         return format_tokens(context)
     return f"{streams} × {format_tokens(context // streams)}"
+
+
+def context_in_full(plan: Plan) -> str:
+    """The context with all of its digits, such as 32,768 or 4 × 131,072."""
+    cache = plan.config.cache
+    return f"{cache.streams} × {cache.cells:,}" if cache.streams > 1 else f"{cache.context:,}"
 
 
 def has_rates(plan: Plan) -> bool:

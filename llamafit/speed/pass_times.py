@@ -53,6 +53,7 @@ def conditions_of(
             key_bytes=bytes_of_32(cache.type_k) / _BLOCK_VALUES,
             value_bytes=bytes_of_32(cache.type_v) / _BLOCK_VALUES,
             flash=cache.flash,
+            swa_full=cache.swa_full,
         ),
         cache_in_ram=not cache.offload,
         cuda_lacks_kernel=cuda_lacks_kernel(config),

@@ -29,6 +29,7 @@ class CacheFormat(NamedTuple):
     key_bytes: float  # per cached value
     value_bytes: float
     flash: bool
+    swa_full: bool = False  # a block with a sliding window then computes over the whole context
 
     @property
     def quantized(self) -> bool:
@@ -113,8 +114,8 @@ def _expert_seconds(work: Workload, tokens: float, processor: Processor) -> floa
     )
 
 
-def _cells(attention: Attention, batch: Pass) -> float:
-    if not attention.window:
+def _cells(attention: Attention, batch: Pass, cache: CacheFormat) -> float:
+    if not attention.window or cache.swa_full:
         return batch.depth
     # A micro-batch has one mask, so each token also computes over the other tokens' windows.
     return min(batch.depth, attention.window + batch.tokens / batch.sequences / 2)
@@ -122,13 +123,13 @@ def _cells(attention: Attention, batch: Pass) -> float:
 
 def _cached_bytes(attention: Attention, batch: Pass, cache: CacheFormat) -> float:
     cell_bytes = attention.keys * cache.key_bytes + attention.values * cache.value_bytes
-    return cell_bytes * _cells(attention, batch)
+    return cell_bytes * _cells(attention, batch, cache)
 
 
 def _attention_seconds(
     attention: Attention, batch: Pass, cache: CacheFormat, processor: Processor
 ) -> float:
-    cells = _cells(attention, batch)
+    cells = _cells(attention, batch, cache)
     flops = attention.flops * cells
     # The kernels unpack a quantized cache once per head, but MLA's only once for all heads.
     rates = processor.attention
