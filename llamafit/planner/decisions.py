@@ -24,6 +24,7 @@ from llamafit.planner.placement import has_room_for_a_layer
 from llamafit.planner.plan import Decision, Plan, UnusedDevice, decide
 from llamafit.planner.rereading import PROMPT_CHECKPOINTS, checkpoint_step
 from llamafit.planner.search import best_plan, log_ranking, nearest_plan
+from llamafit.planner.tight_lines import best_plan_for_line
 
 
 def solve(inputs: PlanInputs) -> Plan:
@@ -51,7 +52,7 @@ def _by_score(plan: Plan, setting: AnySetting, value: Any, rejected: Any) -> Dec
         changes[Settings.cache_type_v_draft] = rejected
     inputs = replace(plan.inputs.change_settings(changes), may_move_weights=True)
     return decide(
-        setting, value, Reason.SCORE, rejected=rejected, search=partial(best_plan, inputs)
+        setting, value, Reason.SCORE, rejected=rejected, search=partial(best_plan_for_line, inputs)
     )
 
 

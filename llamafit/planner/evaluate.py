@@ -51,6 +51,8 @@ def variants_for(inputs: PlanInputs, candidate: Candidate) -> list[Variant]:
     for placement in placements(evaluation):
         if candidate.mtp_tokens and placement.first >= inputs.model.layer_count - 1:
             continue  # its NextN block is not on a GPU
+        if candidate.swa_full and placement.busy_device_count > 1:
+            continue  # it is not worth another card
         for loading in _loadings(evaluation, placement):
             seconds = scored_speed(inputs, loading, placement).turn_seconds
             seconds *= prod(loading_prices(loading).values())
@@ -120,12 +122,24 @@ def _takes_too_much_ram(plan: Plan) -> bool:
     host = plan.host
     if plan.candidate.pinned_weights and host.room_bytes < host.available_bytes * _UNPINNED_SHARE:
         return True
-    if plan.uses_spare_memory and host.bytes_of("kv", "recurrent"):
-        taken_bytes = host.bytes_of("kv", "recurrent", "compute", "scratch")
-        taken_bytes += needed_bytes(plan.inputs, plan.snapshot)
-        return taken_bytes > (host.available_bytes - host.bytes_of("weights")) * _CONTEXT_SHARE
+    if plan.uses_spare_memory:
+        return not _has_spare_ram(plan)
     left_bytes = _ram_for_longer_context(plan)
     return 0 < left_bytes * _CONTEXT_SHARE < host.bytes_of("kv", "compute", "scratch")
+
+
+def _has_spare_ram(plan: Plan) -> bool:
+    """Whether further slots or --swa-full leave RAM for a conversation and for other programs."""
+    settings, host = plan.inputs.settings, plan.host
+    if plan.loses_conversations and settings.cache_ram is None:
+        return False
+    if plan.lacks_checkpoints and settings.ctx_checkpoints is None:
+        return False
+    if not host.bytes_of("kv", "recurrent"):
+        return True
+    taken_bytes = host.bytes_of("kv", "recurrent", "compute", "scratch")
+    taken_bytes += needed_bytes(plan.inputs, plan.snapshot)
+    return taken_bytes <= (host.available_bytes - host.bytes_of("weights")) * _CONTEXT_SHARE
 
 
 def _ram_for_longer_context(plan: Plan) -> int:

@@ -1,10 +1,11 @@
 """Divides the RAM that a plan leaves between context checkpoints and the prompt cache.
 
-1. One full conversation and up to 16 checkpoints come first, and may take all of that RAM. If they
+1. One full conversation and up to 10 checkpoints come first, and may take all of that RAM. If they
    do not fit, it is divided so that the fewest tokens are read again.
-2. Within half of it follow a checkpoint every 4,096 tokens,
-3. then room for four conversations,
-4. and then a checkpoint every 1,024 tokens. The rest stays free.
+2. Up to 16 checkpoints may take three quarters of it.
+3. Within half of it follow a checkpoint every 4,096 tokens,
+4. then room for four conversations,
+5. and then a checkpoint every 1,024 tokens. The rest stays free.
 """
 
 from bisect import bisect_left
@@ -22,7 +23,8 @@ from llamafit.planner.rereading import (
 from llamafit.units import MIB
 
 MOST_CONVERSATIONS = 4  # an agent and three of its tasks
-_FIRST_CHECKPOINTS = 16
+_FIRST_CHECKPOINTS = 10
+_USUAL_CHECKPOINTS = 16
 _MOST_CHECKPOINTS = 64
 _COARSE_STEP = 4096
 
@@ -106,8 +108,12 @@ class _Sizer:
         first = self.first_checkpoints()
         if not self._has_room(first, 1, most_bytes):
             return self._least_reread_checkpoints(first, most_bytes)
+        if self.inputs.has_smallest_caches:
+            return first
+        usual = min(self._to_cover(FINEST_STEP), _USUAL_CHECKPOINTS)
         return max(
             first,
+            self._most_checkpoints(usual, 1, (usual_bytes + most_bytes) // 2),
             self._most_checkpoints(self._to_cover(_COARSE_STEP), 1, usual_bytes),
             self._most_checkpoints(self._to_cover(FINEST_STEP), MOST_CONVERSATIONS, usual_bytes),
         )

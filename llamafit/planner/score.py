@@ -25,8 +25,10 @@ LONG_CONTEXT = 1 / 1.04
 VERY_LONG_CONTEXT = 1 / 1.01
 # For each doubling of the slots that llamafit chooses, as a gain.
 FURTHER_SLOTS = 1 / 1.02
-# --swa-full, as a gain: the server can go back to any token, even into a long system prompt.
-SWA_FULL = 1 / 1.20
+# --swa-full, as a gain: the server can go back to any token, even into a long system prompt. Below
+# ENOUGH_CONTEXT there is less to read again, so the gain shrinks with the context.
+# gpt-oss is 10 to 25% slower with it in the middle of 32k, and takes it. Gemma 3 is 50% slower.
+SWA_FULL = 1 / 1.30
 # Once, for a mixture of experts below ENOUGH_CONTEXT. Its experts run well in RAM, but each tensor
 # that moves costs several percent at once, which would stop the context just short.
 SHORT_CONTEXT_WITH_EXPERTS = 1.10
@@ -98,7 +100,7 @@ def candidate_prices(inputs: PlanInputs, candidate: Candidate) -> dict[str, floa
         "draft's cache type": 1 if candidate.draft_type == "f16" else Q8_DRAFT_CACHE,
         "MTP": MTP if candidate.mtp_tokens else 1,
         "slots": _slots_price(inputs, candidate),
-        "--swa-full": SWA_FULL if candidate.swa_full else 1,
+        "--swa-full": _swa_full_price(inputs, candidate),
         "micro-batch": _ubatch_price(inputs, candidate, is_automatic),
         "projector": PROJECTOR_ON_CPU if candidate.projector_on_host else 1,
         "full cards": 1 if candidate.leaves_room else FULL_CARDS,
@@ -133,6 +135,17 @@ def priced_reread_tokens(plan: Plan) -> float:
     return tokens
 
 
+def _swa_full_price(inputs: PlanInputs, candidate: Candidate) -> float:
+    if not candidate.swa_full:
+        return 1
+    return float(SWA_FULL ** min(_tokens_of_each(inputs, candidate) / ENOUGH_CONTEXT, 1))
+
+
+def _tokens_of_each(inputs: PlanInputs, candidate: Candidate) -> float:
+    """What one conversation can use of the candidate's context."""
+    return choices.context_of_one_slot(inputs, candidate) / choices.stream_count(inputs)
+
+
 def _swa_full_depth_price(plan: Plan) -> float:
     """--swa-full slows a turn more the deeper it is. This charges for the middle of the context.
 
@@ -146,7 +159,7 @@ def _swa_full_depth_price(plan: Plan) -> float:
 
 
 def _context_price(inputs: PlanInputs, candidate: Candidate) -> float:
-    tokens = choices.context_of_one_slot(inputs, candidate) / choices.stream_count(inputs)
+    tokens = _tokens_of_each(inputs, candidate)
     price = _price_of_tokens(tokens)
     if choices.chooses_slots(inputs) and tokens > choices.AMPLE_CONTEXT:
         doublings = log2(tokens / choices.AMPLE_CONTEXT)

@@ -10,6 +10,7 @@ from llamafit.planner import choices
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
 from llamafit.planner.search import best_plan, largest_accepted
+from llamafit.planner.tight_lines import best_plan_for_line
 from llamafit.units import GIB, round_up
 
 _MOST_SUGGESTIONS = 4
@@ -35,7 +36,7 @@ _DROPPABLE: dict[tuple[AnySetting, ...], Suggest] = {
 
 
 def best_plan_with(inputs: PlanInputs, changes: Changes) -> Plan | None:
-    return best_plan(inputs.change_settings(changes))
+    return best_plan_for_line(inputs.change_settings(changes))
 
 
 def _largest_that_fits(values: range, plan_for: Callable[[int], Plan | None]) -> Plan | None:

@@ -32,6 +32,14 @@ def plan_line(inputs: PlanInputs, solve: Solve, keeps_margin: bool, is_link: boo
     return _instead_of_refusing(inputs, solve, is_link) or usual
 
 
+def best_plan_for_line(inputs: PlanInputs) -> Plan | None:
+    """The best plan, or the line as written if that fits too. It keeps the margin."""
+    usual = best_plan(inputs)
+    if usual and slows_line(usual) and not inputs.settings.gpu_only:
+        return best_plan(_as_written(inputs)) or usual
+    return usual
+
+
 def _instead_of_slowing(inputs: PlanInputs, usual: Plan, solve: Solve, keeps_margin: bool) -> Plan:
     """The line as written if it may fit. Otherwise the usual plan, which says why not."""
     # The usual plan's inputs have what its probe found, which spares probes that cannot help.

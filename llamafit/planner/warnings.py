@@ -1,7 +1,7 @@
 """Finds what the user should know about a plan before relying on it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 from llamafit.advice import Advice, Reason, Warn
 from llamafit.hardware.machine import place_name
@@ -17,6 +17,11 @@ from llamafit.speed.pass_times import FLASH_TYPES, cuda_lacks_kernel
 from llamafit.units import MIB
 
 _SHORT_CONTEXT = 4096
+
+
+class RereadCost(NamedTuple):
+    saved_tokens: int  # a longer conversation is read again
+    seconds: float  # to read a full one
 
 
 def warnings(plan: Plan) -> list[Advice]:
@@ -121,16 +126,16 @@ def _lost_conversations(plan: Plan) -> Iterator[Advice]:
     settings, snapshot, limits = plan.inputs.settings, plan.snapshot, plan.limits
     if not plan.loses_conversations or Settings.cache_ram in plan.unreserved_limits:
         return
-    cost: dict[str, Any] = {"saved_tokens": plan.saved_tokens, "seconds": plan.fill_seconds}
+    cost = RereadCost(plan.saved_tokens, plan.fill_seconds)
     if settings.cache_ram is not None:
         needed_mib = cache_ram_mib_for(snapshot, limits.checkpoints, conversations=1)
         yield Advice(
-            Warn.CACHE_RAM_TOO_SMALL, mib=settings.cache_ram, needed_mib=needed_mib, **cost
+            Warn.CACHE_RAM_TOO_SMALL, mib=settings.cache_ram, needed_mib=needed_mib, cost=cost
         )
     elif settings.ctx_checkpoints and _would_save_without_given_checkpoints(plan):
-        yield Advice(Warn.CHECKPOINTS_CROWD_PROMPT_CACHE, count=settings.ctx_checkpoints, **cost)
+        yield Advice(Warn.CHECKPOINTS_CROWD_PROMPT_CACHE, count=settings.ctx_checkpoints, cost=cost)
     else:
-        yield Advice(Warn.NO_RAM_FOR_CONVERSATION, **cost)
+        yield Advice(Warn.NO_RAM_FOR_CONVERSATION, cost=cost)
 
 
 def _would_save_without_given_checkpoints(plan: Plan) -> bool:

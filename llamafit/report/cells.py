@@ -8,7 +8,7 @@ from llamafit.report.words import context_label, has_rates, prompt_rates, reply_
 from llamafit.units import format_size
 
 SPEED_TITLES = ("Prompt", "Reply")
-FROM_EMPTY_TO_FULL = "Speeds are for an empty → full context."
+FROM_EMPTY_TO_FULL = "Speeds are for an empty→full context."
 
 
 def where_cell(plan: Plan) -> Cell:
@@ -37,7 +37,7 @@ def speed_cells(plan: Plan) -> list[str]:
 
 
 def speed_note(plans: Iterable[Plan]) -> str:
-    note = "Speeds are estimates, in tokens a second, for an empty → full context"
+    note = "Speeds are estimates, in tokens a second, for an empty→full context"
     if any(plan.fits and not has_rates(plan) for plan in plans):
         return f"{note}; ~ marks a rough one, for hardware whose speed is not known."
     return f"{note}."

@@ -66,7 +66,7 @@ def _memory(plan: Plan, other: Plan) -> Iterator[str]:
     if other.loses_conversations and not plan.loses_conversations:
         yield "no room to save a full conversation"
     if other.lacks_checkpoints and not plan.lacks_checkpoints:
-        yield f"room for only {plural(other.limits.checkpoints, 'checkpoint')}"
+        yield f"only {plural(other.limits.checkpoints, 'checkpoint')}"
 
 
 def _speeds(plan: Plan, other: Plan) -> Iterator[str]:

@@ -3,36 +3,37 @@
 from collections.abc import Callable
 
 from llamafit.advice import Warn
+from llamafit.planner.warnings import RereadCost
 from llamafit.report.words import duration
 from llamafit.text import plural
 
 
-def _cache_ram_too_small(mib: int, needed_mib: int, saved_tokens: int, seconds: float) -> str:
+def _cache_ram_too_small(mib: int, needed_mib: int, cost: RereadCost) -> str:
     return (
-        f"With --cache-ram {mib}, {_lost_conversation(saved_tokens, seconds)} "
+        f"With --cache-ram {mib}, {_lost_conversation(cost)} "
         f"A full one needs --cache-ram {needed_mib}."
     )
 
 
-def _checkpoints_crowd_prompt_cache(count: int, saved_tokens: int, seconds: float) -> str:
+def _checkpoints_crowd_prompt_cache(count: int, cost: RereadCost) -> str:
     return (
         f"--ctx-checkpoints {count} leaves too little RAM for the prompt cache, so "
-        f"{_lost_conversation(saved_tokens, seconds)} Leave the flag out."
+        f"{_lost_conversation(cost)} Leave the flag out."
     )
 
 
-def _no_ram_for_conversation(saved_tokens: int, seconds: float) -> str:
+def _no_ram_for_conversation(cost: RereadCost) -> str:
     return (
         f"RAM has too little room for the prompt cache, so "
-        f"{_lost_conversation(saved_tokens, seconds)} A shorter context needs less."
+        f"{_lost_conversation(cost)} A shorter context needs less."
     )
 
 
-def _lost_conversation(saved_tokens: int, seconds: float) -> str:
-    length = f" of over {saved_tokens:,} tokens" if saved_tokens else ""
+def _lost_conversation(cost: RereadCost) -> str:
+    length = f" of over {cost.saved_tokens:,} tokens" if cost.saved_tokens else ""
     return (
         f"a conversation{length} is read again after another request has used its slot. "
-        f"That takes up to {duration(seconds)}."
+        f"That takes up to {duration(cost.seconds)}."
     )
 
 

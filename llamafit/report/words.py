@@ -50,13 +50,13 @@ def prompt_rates(plan: Plan) -> str:
     """Tokens a second in an empty context and in a full one. An embedder has only one rate."""
     if not plan.config.generates:
         return rate(plan.speed.prompt_tps)
-    return f"{rate(plan.empty_speed.prompt_tps)} → {rate(plan.full_speed.prompt_tps)}"
+    return f"{rate(plan.empty_speed.prompt_tps)}→{rate(plan.full_speed.prompt_tps)}"
 
 
 def reply_rates(plan: Plan) -> str:
     if not plan.config.generates:
         return ""
-    return f"{rate(plan.empty_speed.generation_tps)} → {rate(plan.full_speed.generation_tps)}"
+    return f"{rate(plan.empty_speed.generation_tps)}→{rate(plan.full_speed.generation_tps)}"
 
 
 def duration(seconds: float) -> str:
@@ -79,7 +79,7 @@ def speed_change(ratio: float) -> str:
 
 def speed_legend(absolute: bool) -> str:
     return (
-        "speeds are estimates, empty → full context"
+        "speeds are estimates, empty→full context"
         if absolute
         else "%: estimated speed against the best"
     )

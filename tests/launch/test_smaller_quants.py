@@ -117,8 +117,12 @@ def test_the_estimated_sizes_against_llama_quantize(lab, name):
 
 def test_the_users_own_layers_are_named_where_they_are_the_cause(cli):
     line = "explain", zoo("qwen3-32b"), "--gpu", "3090"
-    said = re.search(r"choose the layers, for (.*):\n +llamafit (.*)", cli(*line, "-ngl", "20").out)
-    assert "-ngl" not in said[2] and said[1] in cli(*shlex.split(said[2])).out.splitlines()[0]
+    shown = cli(*line, "-ngl", "20").out
+    said = re.search(
+        r"choose the layers, for (.*) and (\S+) when it is full:\n +llamafit (.*)", shown
+    )
+    first, second = cli(*shlex.split(said[3])).out.splitlines()[:2]
+    assert "-ngl" not in said[3] and said[1] in first and f"replies run at {said[2]} " in second
     assert "choose the layers" not in cli(*line, "-ngl", "99").out
 
 

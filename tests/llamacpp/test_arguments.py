@@ -87,7 +87,7 @@ def test_the_line_beats_variables_which_beat_the_config_file(line, monkeypatch, 
     monkeypatch.setenv("LLAMA_ARG_MODEL", MODEL)
     result = line("--json")
     assert result.json["context"] == 2048 and not {"-c", "--host"} & set(result.json["argv"])
-    assert (result.value("-ctv"), result.value("-np")) == ("q8_0", "4")
+    assert (result.value("-ctv"), result.value("-np")) == ("q8_0", "1")
     assert line("-c 3072 --json").json["context"] == 3072
 
 

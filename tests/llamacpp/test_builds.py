@@ -31,7 +31,7 @@ def test_a_tiny_model_is_served_on_each_build(tmp_path, name, flags):
         assert served.answers()
         props, log = served.call("/props"), served.log.read_text()
     assert props["default_generation_settings"]["n_ctx"] == 2048
-    assert props["total_slots"] == (1 if flags or name == "cpu-6441" else 4)
+    assert props["total_slots"] == 1
     assert ("too old to confirm" in log and "margin is widened" in log) == (name == "cpu-6441")
     assert log.count("Warning:") == (name == "cpu-6441")
 

@@ -121,7 +121,8 @@ def test_every_set_that_may_be_loaded_fits(seed):
     if counts == AUTOMATIC:
         for plan in joint.plans.values():
             whole_machine = replace(plan.inputs, machine=machine)
-            alone = solve(replace(whole_machine, longest_context=None, host_cache_bytes=None))
+            alone = solve(replace(whole_machine, longest_context=None, has_smallest_caches=False))
+            assert alone.loses_conversations or not plan.loses_conversations
             assert plan.ram_weight_bytes <= alone.ram_weight_bytes
             assert plan.candidate.context >= min(8192, alone.candidate.context)
         assert all(why.nearest for why in joint.left_out.values())
@@ -150,14 +151,16 @@ def test_the_count_stops_before_a_model_would_leave_the_gpu():
 
 
 def test_an_embedders_context_shrinks_first():
-    joint = planned(cards(24), ["llama-3.1-8b", "qwen3-0.6b --embeddings"])
+    joint = planned(cards(24, ram_gib=64), ["llama-3.1-8b", "qwen3-0.6b --embeddings"])
     assert joint.plans["qwen3-0.6b"].candidate.context == 8192
     assert joint.plans["llama-3.1-8b"].candidate.context > 65536
 
 
-def test_each_chat_model_gets_a_prompt_cache():
-    joint = planned(cards(24), ["gemma-3-12b", "llama-3.1-8b"])
-    assert all(plan.limits.cache_ram_mib > 0 for plan in joint.plans.values())
+@pytest.mark.parametrize("planner", [plan_together, plan_for_sets])
+@pytest.mark.parametrize("ram_gib", [8, 16, 32])
+def test_each_chat_model_can_save_a_full_conversation(planner, ram_gib):
+    joint = planned(cards(24, ram_gib=ram_gib), ["gemma-3-12b", "llama-3.1-8b"], planner=planner)
+    assert [plan.loses_conversations for plan in joint.plans.values()] == [False, False]
 
 
 def test_experts_move_to_ram_before_a_dense_model():

@@ -27,7 +27,7 @@ def items(result, pool, kind):
 @pytest.mark.parametrize(
     ("name", "flags", "expected"),
     [
-        ("llama-3.1-8b", "--gpu 24G", "-c 131072 -ctk f16 -ngl 33 -np 4 --cache-ram 8192"),
+        ("llama-3.1-8b", "--gpu 24G", "-c 131072 -ctk f16 -ngl 33 -np 1"),
         ("llama-3.1-8b", "--gpu 8G -c 32k", "-ctk q8_0 -ctv q8_0 -ngl 33"),
         ("llama-3.1-8b", "--gpu 24G -ctk q4_0", "-ctv q4_0"),
         ("llama-3.1-8b", "--gpu 24G -ctv q8_0", "-ctk q8_0 -fa on"),
@@ -67,13 +67,6 @@ def test_an_automatic_context_in_shared_ram_takes_half_of_what_is_left(plan):
     left = 20 * GIB - items(result, "host", "weights")
     assert [pool["name"] for pool in result.json["pools"]] == ["host"]
     assert 0.4 * left < items(result, "host", "kv") <= 0.5 * left
-
-
-def test_the_context_on_a_card_is_not_cut_for_the_caches_in_ram(plan):
-    contexts = {
-        plan("llama-3.1-8b", f"--gpu 12G --ram {ram}").json["context"] for ram in ("1G", "64G")
-    }
-    assert len(contexts) == 1
 
 
 def test_experts_leave_first_then_ffn_tensors_then_layers():

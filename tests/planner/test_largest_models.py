@@ -9,8 +9,8 @@ from tests.support import zoo
 
 
 def rows(result):
-    """The place and the reply's speed, by the row's name."""
-    pattern = r"^  (\S+ (?:dense|MoE)) +\S+ .iB +(.+?)  +\S+ +\S+ +([\d.]+)(?: +slow)?$"
+    """The place and the reply's first speed, by the row's name."""
+    pattern = r"^  (\S+ (?:dense|MoE)) +\S+ .iB +(.+?)  .* ([\d.]+)→[\d.]+(?: +slow)?$"
     found = re.findall(pattern, result.out + result.err, re.M)
     return {name: (place, float(tps)) for name, place, tps in found}
 
@@ -31,7 +31,7 @@ def test_a_real_model_of_the_size_runs_as_the_row_says(cli, machine, name, model
     place, tps = rows(cli("explain", *machine.split()))[name]
     real = cli("explain", zoo(model), *machine.split(), "--json").json
     assert real["fits"] and bool(real["spilled"]) == ("RAM" in place)
-    assert tps == pytest.approx(real["tokens_per_second"], rel=0.3)
+    assert tps == pytest.approx(real["speed"]["empty"]["generation_tps"], rel=0.3)
 
 
 @pytest.mark.parametrize("size", [*DENSE, *MIXTURES])

@@ -155,7 +155,7 @@ def test_both_speeds_fall_as_the_context_fills(explain):
         assert column[-1] == row.split()[-1]
         for rates in (list(map(int, column)), list(map(int, row.split()))):
             assert rates == sorted(rates, reverse=True) and rates[0] > 2 * rates[-1]
-    assert "Reading a full context of 131072 takes about" in shown
+    assert f"With the context full replies run at {rows[1].split()[-1]} tokens/s" in shown
 
 
 def test_an_embedder_has_no_reply(explain):

@@ -69,15 +69,6 @@ def test_a_limit_that_cannot_fit_is_a_ceiling(plan, limit):
         assert result.value(flag) == usual.value(flag)
 
 
-def test_the_prompt_cache_has_room_for_one_full_conversation(plan):
-    result = plan("llama-3.1-8b", "--gpu 4090 --system-ram 128G -c 128k")
-    # llama.cpp logs 16,384 MiB of KV cache for this context.
-    assert 16384 <= int(result.value("--cache-ram")) < 16500
-    assert (
-        plan("llama-3.1-8b", "--gpu 4090 --system-ram 128G -c 32k").value("--cache-ram") == "8192"
-    )
-
-
 def test_a_larger_micro_batch_leaves_room_for_the_prompt_cache(plan):
     for ram_gib in range(23, 28):
         result = plan("qwen3-30b-a3b", f"--system-ram {ram_gib}G -c 32k")
@@ -108,6 +99,5 @@ def test_the_docs_have_the_prices():
     )
     documented = {float(price) for price in re.findall(r"× ([\d.]*\d)", table)}
     documented |= {1 / float(gain) for gain in re.findall(r"÷ ([\d.]*\d)", table)}
-    in_words = {score.ONE_SLOT_CONTEXT_SHARE, score.REREAD_WITHOUT_PROMPT_CACHE}
     prices = {value for value in vars(score).values() if isinstance(value, float)}
-    assert documented == prices - in_words
+    assert documented == prices

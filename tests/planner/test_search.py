@@ -69,11 +69,12 @@ def other_plans(inputs, chosen):
     """Every combination of settings that fits. Where the contexts are many, the ends, those around
     the chosen one and a few at random stand for all."""
     rng = random.Random(0)
-    for base, contexts, slot_counts in candidate_ranges(inputs):
-        near = sorted(contexts, key=lambda context: abs(context - chosen.context))[:3]
+    for candidates in candidate_ranges(inputs):
+        contexts = candidates.contexts
+        near = sorted(contexts, key=lambda context: abs(context - chosen.context_of_one_slot))[:3]
         some = {contexts[0], contexts[-1], *near, *rng.choices(contexts, k=2)}
-        for context, slots in product(some, slot_counts):
-            variants = variants_for(inputs, base._replace(context=context, slots=slots))
+        for context, multiple in product(some, candidates.multiples):
+            variants = variants_for(inputs, candidates.candidate(context, multiple))
             if plan := best_of(inputs, variants):
                 yield plan
 

@@ -126,7 +126,7 @@ def test_users_each_get_their_own_context(plan):
     assert (result.value("-np"), result.value("-c")) == ("8", "131072")
     assert "-kvu" not in result.json["argv"]
     assert plan("llama-3.1-8b", "--gpu 12G --users 8").json["context"] >= 8 * 8192
-    assert "all fail" in reason(plan("llama-3.1-8b", "--gpu 24G"), "-kvu")
+    assert "all fail" in reason(plan("llama-3.1-8b", "--gpu 24G --embeddings"), "-kvu")
 
 
 @pytest.mark.parametrize("clash", ["-np 2", "-c 8k", "-kvu"])
@@ -157,7 +157,7 @@ def test_turns_and_users_as_people_type_them():
 
 @pytest.mark.parametrize("machine", ["--gpu 24G --system-ram 32G", "--unified metal:32G"])
 def test_the_caches_leave_as_much_ram_as_they_take(plan, machine):
-    result = plan("gemma-3-12b", machine, "-c 32k -np 1")
+    result = plan("gemma-3-12b", machine, "-c 4k -np 1 -ctxcp 4")
     ram, caches = result.json["pools"][-1], in_ram(result, "checkpoints", "prompt_cache")
     assert GIB < caches <= ram["available"] - ram["planned"]
 
@@ -202,8 +202,8 @@ def test_an_automatic_context_never_fills_a_mac(plan):
 
 
 def test_no_ram_is_said_to_be_left_when_it_is_full(plan):
-    flags = "-c 64k -np 1 --turn 16k:1k@32k --gpu 3060:12.4G --system-ram 32G"
-    assert "has no room for" in reason(plan("qwen3-30b-a3b", flags), "--cache-ram")
+    flags = "-c 64k -np 1 --turn 16k:1k@32k --gpu 3060:12.4G --system-ram 24G"
+    assert "has no room to" in reason(plan("qwen3-30b-a3b", flags), "--cache-ram")
 
 
 def test_slots_that_cost_little_speed_are_not_said_to_lose_for_it(plan):

@@ -71,28 +71,32 @@ def test_details_change_no_json(cli):
 @pytest.mark.parametrize("flags", ["", "-np 2", "--users 3:8k"])
 def test_each_other_context_is_what_its_flag_gives(cli, flags):
     line = "explain", zoo("qwen3-30b-a3b"), "--gpu", "3060", *flags.split()
-    rows = re.findall(r"^  (-c|--users) (\S+) .* ([\d,.]+) +([\d.]+)$", cli(*line).out, re.M)
+    row = r"^  (-c|--users) (\S+) .* ([\d,.]+)→\S+ +([\d.]+)→([\d.]+)$"
+    rows = re.findall(row, cli(*line).out, re.M)
     assert 3 <= len(rows) <= 4
-    for flag, value, prompt, reply in rows:
+    for flag, value, prompt, first_reply, last_reply in rows:
         first, second = cli(*line, flag, value).out.splitlines()[:2]
-        assert f"about {reply} tokens/s" in first and f"read at {prompt} tokens/s" in second
+        assert f"about {first_reply} tokens/s" in first and f"read at {prompt} tokens/s" in second
+        assert f"With the context full, replies run at {last_reply} tokens/s" in second
 
 
 @pytest.mark.parametrize(
-    ("flags", "each"),
+    ("flags", "sentence"),
     [
-        ("-c 32k", "8,192"),
-        ("-c 32k -np 8 -kvu", "4,096"),
-        ("-c 32k -np 1", None),
-        ("-c 32k -np 4", None),  # a context each
-        ("--users 4:8k", None),
-        ("-c 8k --embeddings", None),
+        ("-c 32k", "One request runs at a time, of up to 32,768 tokens, and others wait."),
+        ("-c 140k", "One request runs at a time, of up to 131,072 tokens, and others wait."),
+        ("-c 32k -np 4", "4 requests run at once, of up to 8,192 tokens each."),
+        ("--users 4:8k", "4 requests run at once, of up to 8,192 tokens each."),
+        (
+            "-c 32k -np 8 -kvu",
+            "8 requests run at once, and all of them fail if together they pass 32,768 tokens.",
+        ),
+        ("-c 8k --embeddings", ""),
     ],
 )
-def test_slots_that_share_a_context_say_what_each_user_gets(cli, flags, each):
+def test_how_many_requests_run_at_once_and_how_long(cli, flags, sentence):
     shown = cli("explain", zoo("llama-3.1-8b"), "--gpu", "3090", *flags.split()).out
-    said = re.search(r"can count on only ([\d,]+) tokens each. --users", shown)
-    assert (said and said[1]) == each
+    assert shown.splitlines()[2] == sentence
 
 
 def test_no_pipeline_has_its_reason_beside_it(cli, tmp_path):

@@ -19,7 +19,7 @@ SETTINGS = {
     r"the cache in (\w+)": ("-ctk", None),
     r"(\d+) slots?": ("-np", None),
     r"a micro-batch of (\d+)": ("-ub", "512"),
-    r"(\d+) checkpoints?": ("--ctx-checkpoints", None),
+    r"only (\d+) checkpoints?": ("--ctx-checkpoints", None),
 }
 
 
@@ -34,6 +34,11 @@ def random_words(seed, stored_server):
 def value(plan, flag, default=None):
     argv = plan["argv"]
     return argv[argv.index(flag) + 1] if flag in argv else default
+
+
+def context_of_one_slot(plan):
+    chooses_slots = any(decision["flag"] == "-np" for decision in plan["decisions"])
+    return plan["context"] // plan["slots"] if chooses_slots else plan["context"]
 
 
 def in_ram(plan, kind):
@@ -56,7 +61,7 @@ def assert_phrase(phrase, plan, other):
     """A phrase with a figure that no branch knows fails the test."""
     for pattern, (flag, default) in SETTINGS.items():
         if said := re.fullmatch(pattern, phrase):
-            found = other["context"] if flag == "-c" else value(other, flag, default)
+            found = context_of_one_slot(other) if flag == "-c" else value(other, flag, default)
             assert said[1].replace(",", "") == str(found)
             return
     if said := re.fullmatch(r"(replies|prompts) (.+)", phrase):
@@ -68,10 +73,8 @@ def assert_phrase(phrase, plan, other):
         assert other["spilled"] == 0
     elif said := re.fullmatch(r"(.+) of KV cache in RAM", phrase):
         assert said[1] == format_size(in_ram(other, "kv"))
-    elif said := re.fullmatch(r"a prompt cache of (.+)", phrase):
-        assert said[1] == format_size(int(value(other, "--cache-ram")) << 20)
-    elif phrase == "no prompt cache":
-        assert value(other, "--cache-ram") == "0"
+    elif phrase == "no room to save a full conversation":
+        assert any("is read again" in warning for warning in other["warnings"])
     elif said := re.fullmatch(r"(.+) of experts read from disk", phrase):
         assert any(said[1] in warning for warning in other["warnings"])
     elif said := re.fullmatch(r"(\d+) GPUs?", phrase):
@@ -109,7 +112,7 @@ def test_reasons_and_offers(cli, stored_server, seed):
 
 
 def grid_of(screen):
-    """The cells by context and cache type, each with whether it is marked as this plan."""
+    """The cells by context, slots and cache type, each with whether it is marked as this plan."""
     text = screen.partition("Other contexts and cache types\n")[2].partition("\n\n")[0]
     types, *rows, _legend = text.splitlines()
     cells = {}
@@ -118,7 +121,7 @@ def grid_of(screen):
         streams = int(row.split()[0]) if "×" in row else 1
         found = re.findall(r"(\*?) *(does not fit|\S+ (?:GPU|CPU|\S+ .iB in RAM))", rest)
         for kind, (mark, cell) in zip(types.split(), found, strict=True):
-            cells[streams * parse_tokens(label), kind] = bool(mark), cell
+            cells[streams * parse_tokens(label), streams, kind] = bool(mark), cell
     return cells
 
 
@@ -128,9 +131,11 @@ def test_the_grid(cli, stored_server, monkeypatch, seed):
     line = random_words(seed, stored_server)
     cells = grid_of(cli("explain", *line, "--details").out)
     marked = [key for key, (is_marked, _) in cells.items() if is_marked]
-    for context, kind in {*marked, *random.Random(seed).sample(sorted(cells), 2)}:
-        again = cli("explain", *line, "-c", context, "-ctk", kind, "-ctv", kind, "--details")
-        cell = cells[context, kind][1]
+    for key in {*marked, *random.Random(seed).sample(sorted(cells), 2)}:
+        context, streams, kind = key
+        flags = ["-c", context, "-ctk", kind, "-ctv", kind, *(["-np", streams] * (streams > 1))]
+        again = cli("explain", *line, *flags, "--details")
+        cell = cells[key][1]
         assert (again.status == 3) == (cell == "does not fit")
         if again.status == 0:
-            assert grid_of(again.out)[context, kind] == (True, cell)
+            assert grid_of(again.out)[key] == (True, cell)

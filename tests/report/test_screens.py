@@ -92,7 +92,9 @@ def test_a_running_server(screen, monkeypatch):
 
 
 def test_a_verdict(capsys):
-    card, host = solve(support.inputs("llama-3.1-8b", support.machine(12), "-c 8k")).pools
+    card, host = solve(
+        support.inputs("llama-3.1-8b", support.machine(12), "-c 8k -cram 8192")
+    ).pools
     readings = [PoolReading(card, card.planned_bytes + 300 * MIB), PoolReading(host, 9 * GIB)]
     show_check(Page(sys.stdout), CheckResult(readings, []))
     text = capsys.readouterr().out
