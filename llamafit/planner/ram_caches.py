@@ -2,10 +2,10 @@
 
 1. One full conversation and up to 10 checkpoints come first, and may take all of that RAM. If they
    do not fit, it is divided so that the fewest tokens are read again.
-2. Up to 16 checkpoints may take three quarters of it.
-3. Within half of it follow a checkpoint every 4,096 tokens,
-4. then room for four conversations,
-5. and then a checkpoint every 1,024 tokens. The rest stays free.
+2. Within three quarters of it follow 16 checkpoints, and then room for three conversations, if
+   only their checkpoints keep those from fitting in half.
+3. Within half of it follow a checkpoint every 4,096 tokens, room for four conversations, and a
+   checkpoint every 1,024 tokens. The rest stays free.
 """
 
 from bisect import bisect_left
@@ -22,7 +22,9 @@ from llamafit.planner.rereading import (
 )
 from llamafit.units import MIB
 
-MOST_CONVERSATIONS = 4  # an agent and three of its tasks
+# The server saves one conversation before it restores another, so all that take turns must fit.
+_FEW_CONVERSATIONS = 3
+_MOST_CONVERSATIONS = 4  # an agent and three of its tasks
 _FIRST_CHECKPOINTS = 10
 _USUAL_CHECKPOINTS = 16
 _MOST_CHECKPOINTS = 64
@@ -34,6 +36,14 @@ class _Given(NamedTuple):
 
     checkpoints: int | None = None
     cache_ram_mib: int | None = None
+
+
+class _Room(NamedTuple):
+    """The RAM that the steps above may take. The names are for a machine with no --ram."""
+
+    all_bytes: int
+    three_quarters_bytes: int
+    half_bytes: int
 
 
 def choose_limits(
@@ -85,11 +95,13 @@ class _Sizer:
         else:
             usual_bytes = room_bytes // 2
         most_bytes = max(usual_bytes, room_bytes - free_bytes)
+        room = _Room(most_bytes, (usual_bytes + most_bytes) // 2, usual_bytes)
         checkpoints = self.checkpoints
         if checkpoints is None:
-            checkpoints = self._choose_checkpoints(usual_bytes, most_bytes)
-        first_bytes = min(self.peak_bytes(checkpoints, conversations=1), most_bytes)
-        return self._limits_within(checkpoints, max(usual_bytes, first_bytes))
+            checkpoints = self._choose_checkpoints(room)
+        conversations = _FEW_CONVERSATIONS if self._keeps_a_few(checkpoints, room) else 1
+        wanted_bytes = min(self.peak_bytes(checkpoints, conversations), room.all_bytes)
+        return self._limits_within(checkpoints, max(room.half_bytes, wanted_bytes))
 
     def first_checkpoints(self) -> int:
         if self.checkpoints is not None:
@@ -104,19 +116,26 @@ class _Sizer:
             mib = cache_ram_mib_for(self.snapshot, checkpoints, conversations)
         return self.snapshot.total_bytes(RamCacheLimits(checkpoints, mib))
 
-    def _choose_checkpoints(self, usual_bytes: int, most_bytes: int) -> int:
+    def _choose_checkpoints(self, room: _Room) -> int:
         first = self.first_checkpoints()
-        if not self._has_room(first, 1, most_bytes):
-            return self._least_reread_checkpoints(first, most_bytes)
+        if not self._has_room(first, 1, room.all_bytes):
+            return self._least_reread_checkpoints(first, room.all_bytes)
         if self.inputs.has_smallest_caches:
             return first
-        usual = min(self._to_cover(FINEST_STEP), _USUAL_CHECKPOINTS)
-        return max(
-            first,
-            self._most_checkpoints(usual, 1, (usual_bytes + most_bytes) // 2),
-            self._most_checkpoints(self._to_cover(_COARSE_STEP), 1, usual_bytes),
-            self._most_checkpoints(self._to_cover(FINEST_STEP), MOST_CONVERSATIONS, usual_bytes),
-        )
+        for_fine_step = self._to_cover(FINEST_STEP)
+        usual = min(for_fine_step, _USUAL_CHECKPOINTS)
+        usual = max(first, self._most_checkpoints(usual, 1, room.three_quarters_bytes))
+        coarse = self._most_checkpoints(self._to_cover(_COARSE_STEP), 1, room.half_bytes)
+        if self._keeps_a_few(usual, room):  # further checkpoints must not undo that
+            coarse = self._most_checkpoints(coarse, _FEW_CONVERSATIONS, room.three_quarters_bytes)
+        fine = self._most_checkpoints(for_fine_step, _MOST_CONVERSATIONS, room.half_bytes)
+        return max(usual, coarse, fine)
+
+    def _keeps_a_few(self, checkpoints: int, room: _Room) -> bool:
+        """Whether step 2 finds room for three conversations with so many checkpoints each."""
+        if not self._has_room(0, _FEW_CONVERSATIONS, room.half_bytes):
+            return False
+        return self._has_room(checkpoints, _FEW_CONVERSATIONS, room.three_quarters_bytes)
 
     def _least_reread_checkpoints(self, most: int, room_bytes: int) -> int:
         """For too little RAM: each checkpoint then shortens the conversation that can be saved."""
@@ -155,5 +174,5 @@ class _Sizer:
             return no_prompt_cache
         if not snapshot.strict:  # one more entry comes on top of the limit
             room_bytes -= snapshot.entry_bytes(snapshot.slot_tokens, checkpoints)
-        most_mib = cache_ram_mib_for(snapshot, checkpoints, MOST_CONVERSATIONS)
+        most_mib = cache_ram_mib_for(snapshot, checkpoints, _MOST_CONVERSATIONS)
         return RamCacheLimits(checkpoints, min(room_bytes // MIB, most_mib))
