@@ -41,6 +41,8 @@ _NOT_FOR_CLI = (
     Settings.kv_unified,
     Settings.kv_unified_per_slot,
     Settings.cache_idle_slots,
+    Settings.checkpoint_min_step,
+    Settings.checkpoint_every,
     *EXPOSING,
     Settings.api_key,
     Settings.alias,
@@ -68,8 +70,8 @@ def for_tool(name: str, job: Job, planned: PlannedLaunch) -> PlannedLaunch:
     tool = find_tool(f"llama-{name}", job.found.server)
     line = [*command.passed, *command.chosen]
     if name == "cli":
-        if plan.context_of_one_slot < plan.context:
-            one_slot = argument_for("-c", str(plan.context_of_one_slot))
+        if plan.base_context < plan.context:
+            one_slot = argument_for("-c", str(plan.base_context))
             line = [one_slot if a.setting is Settings.ctx_size else a for a in line]
         arguments, left_out = for_cli(line, tool)
         # Unset the variable for -np, which llama-cli would read too.

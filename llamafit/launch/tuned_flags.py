@@ -60,8 +60,9 @@ _KEPT_SETTINGS = (
     Settings.cache_type_v_draft,
     Settings.mmproj_offload,
 )
-_SLOTS = (Settings.parallel, Settings.kv_unified)
-# These need extra memory, so an automatic context and automatic slots may shrink for them.
+# These are kept together, since a -c alone would be divided into other slots.
+_CONTEXT = (Settings.ctx_size, Settings.parallel, Settings.kv_unified, Settings.cache_idle_slots)
+# These need extra memory, so an automatic context may shrink for them.
 _NEED_MEMORY = ("--spec-type", "-sm")
 # One conversation is timed, and several gain less.
 _FOR_ONE_USER = (*DRAFT_FLAGS, "-sm")
@@ -159,7 +160,7 @@ def replan_with_flags(
         settings=settings.changed({decision.setting: decision.value for decision, _ in kept}),
         machine=machine or base.inputs.machine,
         draft=draft,
-        longest_context=base.context,
+        longest_context=base.base_context,
         may_choose_mtp=False,
     )
     arguments = [*job.arguments, *(argument for _, argument in kept), *chosen]
@@ -177,7 +178,8 @@ def replan_with_flags(
         longest_context=base.inputs.longest_context,
         may_choose_mtp=base.inputs.may_choose_mtp,
     )
-    same = _kept_settings(choices, with_context=plan.context == base.context)
+    has_same_context = (plan.context, plan.base_context) == (base.context, base.base_context)
+    same = _kept_settings(choices, with_context=has_same_context)
     return replace(plan, inputs=inputs, decisions=_merge_decisions(plan, base, tuned, same))
 
 
@@ -185,9 +187,7 @@ def _kept_settings(choices: Choices, with_context: bool) -> list[AnySetting]:
     """The settings that keep the values of the base plan."""
     kept: list[AnySetting] = [*_KEPT_SETTINGS]
     if with_context:
-        kept.append(Settings.ctx_size)
-    if with_context or not _needs_memory(choices):  # a given -c would be divided in another way
-        kept += _SLOTS
+        kept += _CONTEXT
     if "--spec-type" not in choices:
         kept += MTP_SETTINGS
     return kept
@@ -207,6 +207,8 @@ def _read_draft(choices: Choices) -> Model:
 def _is_as_good(plan: Plan, base: Plan, choices: Choices) -> bool:
     """Whether the plan fits, and keeps enough of the base plan's context and caches."""
     min_tokens = base.conversation_tokens * (_MIN_CONTEXT_SHARE if _needs_memory(choices) else 1)
+    if plan.base_context < plan.context:  # it has further slots, so each is long enough
+        min_tokens = 0
     if "-ub" in choices and int(choices["-ub"]) != plan.config.ubatch:
         return False  # the user's -b or -c is smaller
     if plan.config.paging and not base.config.paging:

@@ -14,6 +14,7 @@ from llamafit.planner.ram_caches import needed_bytes
 from llamafit.planner.search import best_plan
 
 _OTHER_PROGRAMS_SHARE = 0.25  # of RAM, with unified memory or no GPU
+_USEFUL_CONTEXT = 16384  # one more model at once must leave the RAM to save this much for each
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,15 @@ class SharedModel:
         minimal = self.pools.pool_sizes(self.minimal_plan)[HOST]
         # A long context can leave no room for the caches, so a short one may need more RAM.
         return max(full - minimal, needed_bytes(self.inputs, self.minimal_plan.snapshot))
+
+    @property
+    def longer_conversation_bytes(self) -> int:
+        """The RAM on top of its minimal plan with which it could save a useful conversation."""
+        plan = self.minimal_plan
+        if not plan.limits.cache_ram_mib or self.inputs.settings.cache_ram is not None:
+            return 0
+        wanted_tokens = min(self.plan_alone.conversation_tokens, _USEFUL_CONTEXT)
+        return max(wanted_tokens - plan.conversation_tokens, 0) * plan.snapshot.token_bytes
 
     @property
     def only_embeds(self) -> bool:

@@ -1,7 +1,8 @@
 """Divides a machine's memory among several models, so that any `count` of them fit at once.
 
-The goal is the largest count at which no model is degraded (see `is_degraded_by`) and other
-programs still have RAM. Each model gets the plan with the best score within its share.
+The goal is the largest count at which no model is degraded (see `is_degraded_by`), and RAM is left
+for their conversations and for other programs.
+Each model gets the plan with the best score within its share.
 
 1. Try each count above the minimum in turn. Start from every model's minimal plan (the minimum
    context, and the smallest caches in RAM), and shrink plans only in ways that degrade no model.
@@ -47,7 +48,7 @@ class CountLimit(NamedTuple):
 
     pool: str  # the pool that would overflow
     names: list[str]  # the models that use the most of it
-    ram_bytes: int | None = None  # set if they fit, but leave other programs too little RAM
+    ram_bytes: int | None = None  # set if they fit, but not with a saved conversation each
 
 
 def share_memory(
@@ -63,8 +64,8 @@ def share_memory(
             log.debug("sharing: %d at once would overflow %s or degrade a model", count, pool)
             limit = _count_limit(sharing, pool)
             break
-        if (ram_bytes := sharing.peak_bytes(HOST)) > max_ram_bytes:
-            log.debug("sharing: %d at once would leave other programs too little RAM", count)
+        if (ram_bytes := _ram_with_saved_conversations(sharing)) > max_ram_bytes:
+            log.debug("sharing: %d at once would leave too little RAM", count)
             limit = _count_limit(sharing, HOST)._replace(ram_bytes=ram_bytes)
             break
         log.debug("sharing: %d at once fit, with no model degraded", count)
@@ -80,6 +81,15 @@ def share_memory(
         log.debug("sharing: using the minimum of %d at once", min_count)
     distribute_spare_memory(best)  # step 4
     return best, limit
+
+
+def _ram_with_saved_conversations(sharing: Sharing) -> int:
+    """The peak in RAM if each model could save a conversation of a useful length."""
+    sizes = (
+        size + sharing.models[name].longer_conversation_bytes
+        for name, size in sharing.sizes[HOST].items()
+    )
+    return shares.peak_bytes(sizes, sharing.count)
 
 
 def _fit_without_degrading(sharing: Sharing) -> bool:

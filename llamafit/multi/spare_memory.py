@@ -11,9 +11,12 @@ from llamafit.multi import shares
 from llamafit.multi.pools import COMMIT, RAM_POOLS, SharedPools
 from llamafit.multi.shared_plans import SharedModel, Sharing, other_programs_bytes, plan_within
 from llamafit.multi.shares import PoolSizes
+from llamafit.planner.plan import Plan
 from llamafit.planner.score import score
+from llamafit.planner.search import largest_accepted
 
 _REPLAN_FACTOR = 1.02  # plan again only if a share has grown by this factor
+_CONTEXT_STEP = 4096
 
 
 def distribute_spare_memory(sharing: Sharing) -> None:
@@ -90,16 +93,26 @@ def _improve_plan(sharing: Sharing, name: str, limits: PoolSizes) -> None:
     ):
         sharing.put(name, model.plan_alone)
         return
-    # The best plan may move weights to RAM for a longer context. If that degrades the model, try
-    # again with the current context, so that only the caches grow.
+    # The best plan may degrade the model for a longer context, by moving weights to RAM or by
+    # outgrowing the prompt cache. If so, take the longest context that does not.
     longer = replace(model.inputs, may_move_weights=not current.fully_offloaded)
-    for inputs in (longer, replace(longer, longest_context=current.context_of_one_slot)):
-        plan = plan_within(inputs, pools, limits)
-        if not plan or score(plan).total > score(current).total:
-            continue
-        if model.is_degraded_by(current) or not model.is_degraded_by(plan):
-            sharing.put(name, plan)
-            return
+
+    def plan_up_to(context: int | None) -> Plan | None:
+        return plan_within(replace(longer, longest_context=context), pools, limits)
+
+    def is_better(plan: Plan) -> bool:
+        if score(plan).total > score(current).total:
+            return False
+        return model.is_degraded_by(current) or not model.is_degraded_by(plan)
+
+    if not (best := plan_up_to(None)):
+        return
+    if is_better(best):
+        sharing.put(name, best)
+        return
+    shorter = range(current.base_context, best.base_context + 1, _CONTEXT_STEP)
+    if found := largest_accepted(shorter, plan_up_to, is_better):
+        sharing.put(name, found[1])
 
 
 def _leaves_half_of_ram(sharing: Sharing, model: SharedModel, ram_bytes: int) -> bool:

@@ -73,7 +73,7 @@ def longest_traded_context(inputs: PlanInputs) -> int:
     return min(_TRADED_CONTEXT * stream_count(inputs), largest_context(inputs))
 
 
-def context_of_one_slot(inputs: PlanInputs, candidate: Candidate) -> int:
+def base_context(inputs: PlanInputs, candidate: Candidate) -> int:
     """The candidate's context without the further slots that llamafit has added."""
     return candidate.context // candidate.slots if chooses_slots(inputs) else candidate.context
 

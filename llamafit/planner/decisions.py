@@ -22,7 +22,7 @@ from llamafit.planner.inputs import PlanInputs, draft_kinds, mtp_ubatch, project
 from llamafit.planner.pipeline import can_pipeline
 from llamafit.planner.placement import has_room_for_a_layer
 from llamafit.planner.plan import Decision, Plan, UnusedDevice, decide
-from llamafit.planner.rereading import PROMPT_CHECKPOINTS, checkpoint_step
+from llamafit.planner.rereading import checkpoint_step
 from llamafit.planner.search import best_plan, log_ranking, nearest_plan
 from llamafit.planner.tight_lines import best_plan_for_line
 
@@ -46,7 +46,8 @@ def add_decisions(plan: Plan) -> Plan:
 def _by_score(plan: Plan, setting: AnySetting, value: Any, rejected: Any) -> Decision:
     """A decision for `value` over `rejected`, with a search for the plan that the latter gives."""
     changes: dict[AnySetting, Any] = {setting: rejected}
-    if setting == Settings.swa_full:  # it has no negative form, but a count of checkpoints declines
+    if setting == Settings.swa_full:
+        # No flag turns it off, but llamafit leaves it out where the user asks for checkpoints.
         changes = {Settings.ctx_checkpoints: plan.inputs.build.default_checkpoints}
     elif setting == Settings.cache_type_k_draft:
         changes[Settings.cache_type_v_draft] = rejected
@@ -132,7 +133,7 @@ def _why_slots(plan: Plan) -> Reason:
 
 
 def _context(plan: Plan) -> Decision:
-    inputs, total, each = plan.inputs, plan.context, plan.context_of_one_slot
+    inputs, total, each = plan.inputs, plan.context, plan.base_context
     if choices.given_context(inputs):
         return decide(Settings.ctx_size, total, Reason.FOLLOWS_USER)
     if each >= (trained := choices.trained_context(inputs)):
@@ -192,7 +193,9 @@ def _ram_caches(plan: Plan) -> Iterator[Decision]:
     if settings.ctx_checkpoints is None:
         reason = Reason.BEST if inputs.generates else Reason.UNUSED
         yield decide(Settings.ctx_checkpoints, limits.checkpoints, reason)
-    can_spread = plan.snapshot.checkpoint_bytes and limits.checkpoints > PROMPT_CHECKPOINTS
+    can_spread = (
+        plan.snapshot.checkpoint_bytes and inputs.holds_conversations and not plan.lacks_checkpoints
+    )
     if can_spread and settings.checkpoint_min_step is None and settings.checkpoint_every is None:
         step = checkpoint_step(plan.snapshot, limits.checkpoints)
         if inputs.build.has("--checkpoint-min-step"):

@@ -17,7 +17,12 @@ from llamafit.memory.snapshots import RamCacheLimits, SlotSnapshot
 from llamafit.memory.vulkan import attention_falls_to_cpu
 from llamafit.planner import choices
 from llamafit.planner.inputs import Candidate, PlanInputs
-from llamafit.planner.rereading import PROMPT_CHECKPOINTS, saved_tokens
+from llamafit.planner.rereading import (
+    FINEST_STEP,
+    LEAST_CHECKPOINTS,
+    checkpoints_to_cover,
+    saved_tokens,
+)
 from llamafit.speed.timer import Speed, TurnTimer
 from llamafit.text import plural
 from llamafit.turn import Turn
@@ -213,9 +218,9 @@ class Plan:
         return self.candidate.context
 
     @property
-    def context_of_one_slot(self) -> int:
+    def base_context(self) -> int:
         """The context without the further slots that llamafit has added."""
-        return choices.context_of_one_slot(self.inputs, self.candidate)
+        return choices.base_context(self.inputs, self.candidate)
 
     @property
     def conversation_tokens(self) -> int:
@@ -226,7 +231,7 @@ class Plan:
     def uses_spare_memory(self) -> bool:
         """Whether llamafit has added further slots to the context, or --swa-full."""
         is_automatic = not choices.given_context(self.inputs)
-        has_further_slots = is_automatic and self.context_of_one_slot < self.context
+        has_further_slots = is_automatic and self.base_context < self.context
         return has_further_slots or self.candidate.swa_full
 
     @property
@@ -243,7 +248,8 @@ class Plan:
         """Whether the model needs checkpoints, and has none to spare for older messages."""
         if not (self.inputs.holds_conversations and self.inputs.build.default_checkpoints):
             return False
-        return self.snapshot.checkpoint_bytes > 0 and self.limits.checkpoints <= PROMPT_CHECKPOINTS
+        least = min(LEAST_CHECKPOINTS, checkpoints_to_cover(self.snapshot, FINEST_STEP))
+        return self.snapshot.checkpoint_bytes > 0 and self.limits.checkpoints < least
 
     @property
     def turn(self) -> Turn:

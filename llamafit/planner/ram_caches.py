@@ -6,6 +6,11 @@
    only their checkpoints keep those from fitting in half.
 3. Within half of it follow a checkpoint every 4,096 tokens, room for four conversations, and a
    checkpoint every 1,024 tokens. The rest stays free.
+
+Take a 27B hybrid at 32,768 tokens, with 2.15 GiB of cache and state and checkpoints of 0.15 GiB, in
+26 GiB. With 16 checkpoints a saved conversation is 4.5 GiB, and the slot's own are 2.3. Three such
+conversations and a short request then need 2.3 + 13.5 + 0.6 = 16.4 GiB. That is over half, but
+without checkpoints it would be about 7, so step 2 grants it. Step 3 finds no room.
 """
 
 from bisect import bisect_left
@@ -15,7 +20,7 @@ from llamafit.memory.snapshots import RamCacheLimits, SlotSnapshot
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.rereading import (
     FINEST_STEP,
-    PROMPT_CHECKPOINTS,
+    LEAST_CHECKPOINTS,
     cache_ram_mib_for,
     checkpoints_to_cover,
     reread_tokens,
@@ -39,7 +44,7 @@ class _Given(NamedTuple):
 
 
 class _Room(NamedTuple):
-    """The RAM that the steps above may take. The names are for a machine with no --ram."""
+    """The RAM that each step above may take. With --ram, every step may take all of it."""
 
     all_bytes: int
     three_quarters_bytes: int
@@ -65,6 +70,12 @@ def choose_limits(
     # The server still keeps to the user's limits.
     pairs = zip(limits, given, strict=True)
     return RamCacheLimits(*(ours if most is None else min(ours, most) for ours, most in pairs))
+
+
+def needed_cache_ram_mib(inputs: PlanInputs, snapshot: SlotSnapshot) -> int:
+    """Return the smallest --cache-ram of the user's that would keep a full conversation."""
+    sizer = _Sizer(inputs, snapshot, _Given(inputs.settings.ctx_checkpoints))
+    return cache_ram_mib_for(snapshot, sizer.first_checkpoints(), conversations=1)
 
 
 def needed_bytes(inputs: PlanInputs, snapshot: SlotSnapshot) -> int:
@@ -107,7 +118,7 @@ class _Sizer:
         if self.checkpoints is not None:
             return self.checkpoints
         if self.inputs.has_smallest_caches:
-            return PROMPT_CHECKPOINTS + 1
+            return LEAST_CHECKPOINTS
         return min(self._to_cover(FINEST_STEP), _FIRST_CHECKPOINTS)
 
     def peak_bytes(self, checkpoints: int, conversations: int) -> int:
@@ -118,7 +129,7 @@ class _Sizer:
 
     def _choose_checkpoints(self, room: _Room) -> int:
         first = self.first_checkpoints()
-        if not self._has_room(first, 1, room.all_bytes):
+        if self.peak_bytes(first, conversations=1) > room.all_bytes:
             return self._least_reread_checkpoints(first, room.all_bytes)
         if self.inputs.has_smallest_caches:
             return first

@@ -14,6 +14,7 @@ from llamafit.units import MIB, round_up
 
 # The server makes these for every prompt: one at its last message, and two near its end.
 PROMPT_CHECKPOINTS = 3
+LEAST_CHECKPOINTS = PROMPT_CHECKPOINTS + 2  # with fewer, none lies inside the history
 FINEST_STEP = 1024  # an agent's edits then cost no more than its new tokens (docs/figures.md)
 _SHORT_REQUEST_TOKENS = 1024  # such as a chat client's request for a title
 

@@ -143,7 +143,7 @@ def _swa_full_price(inputs: PlanInputs, candidate: Candidate) -> float:
 
 def _tokens_of_each(inputs: PlanInputs, candidate: Candidate) -> float:
     """What one conversation can use of the candidate's context."""
-    return choices.context_of_one_slot(inputs, candidate) / choices.stream_count(inputs)
+    return choices.base_context(inputs, candidate) / choices.stream_count(inputs)
 
 
 def _swa_full_depth_price(plan: Plan) -> float:

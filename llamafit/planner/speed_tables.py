@@ -95,4 +95,4 @@ def _round_contexts(plan: Plan) -> list[int]:
 
 def _distance(plan: Plan, context: int) -> float:
     """The factor by which this context is longer or shorter than the plan's."""
-    return max(context / plan.context_of_one_slot, plan.context_of_one_slot / context)
+    return max(context / plan.base_context, plan.base_context / context)

@@ -11,8 +11,8 @@ from llamafit.llamacpp.settings import Settings
 from llamafit.memory.vulkan import max_cells_without_flash
 from llamafit.planner.choices import announced_context, given_context, needs_f16, needs_whole_input
 from llamafit.planner.plan import Plan
-from llamafit.planner.ram_caches import choose_limits
-from llamafit.planner.rereading import cache_ram_mib_for, saved_tokens
+from llamafit.planner.ram_caches import choose_limits, needed_cache_ram_mib
+from llamafit.planner.rereading import saved_tokens
 from llamafit.speed.pass_times import FLASH_TYPES, cuda_lacks_kernel
 from llamafit.units import MIB
 
@@ -123,12 +123,12 @@ def _ram_caches(plan: Plan) -> Iterator[Advice]:
 
 def _lost_conversations(plan: Plan) -> Iterator[Advice]:
     """A warning if a full conversation is lost to the next request, which names the cause."""
-    settings, snapshot, limits = plan.inputs.settings, plan.snapshot, plan.limits
+    settings = plan.inputs.settings
     if not plan.loses_conversations or Settings.cache_ram in plan.unreserved_limits:
         return
     cost = RereadCost(plan.saved_tokens, plan.fill_seconds)
     if settings.cache_ram is not None:
-        needed_mib = cache_ram_mib_for(snapshot, limits.checkpoints, conversations=1)
+        needed_mib = needed_cache_ram_mib(plan.inputs, plan.snapshot)
         yield Advice(
             Warn.CACHE_RAM_TOO_SMALL, mib=settings.cache_ram, needed_mib=needed_mib, cost=cost
         )

@@ -32,8 +32,8 @@ def gains(plan: Plan, better: Plan) -> list[str]:
 
 def _settings(plan: Plan, other: Plan) -> Iterator[tuple[AnySetting, str]]:
     ours, theirs = plan.candidate, other.candidate
-    if other.context_of_one_slot != plan.context_of_one_slot:
-        yield Settings.ctx_size, f"a context of {other.context_of_one_slot:,}"
+    if other.base_context != plan.base_context:
+        yield Settings.ctx_size, f"a context of {other.base_context:,}"
     if cache_type(other) != cache_type(plan):
         yield Settings.cache_type_k, f"the cache in {cache_type(other)}"
     if theirs.slots != ours.slots:

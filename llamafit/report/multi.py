@@ -110,8 +110,8 @@ def cost_of_one_more(several: SeveralPlans) -> str | None:
     start = f"With {several.joint.count + 1} at once, {and_list(names)}"
     if ram_bytes:
         return (
-            f"{start} would take {format_size(ram_bytes)} of RAM before any cache, which leaves "
-            "too little for other programs."
+            f"{start} would take {format_size(ram_bytes)} of RAM with a saved conversation each, "
+            "which leaves too little for other programs."
         )
     if pool == HOST:
         return f"{start} would not fit in RAM together."

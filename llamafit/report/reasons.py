@@ -12,15 +12,17 @@ from llamafit.launch.flags import spelled_decisions
 from llamafit.llamacpp.command import words_of
 from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.planner.plan import Decision, Plan
+from llamafit.planner.rereading import cache_ram_mib_for
 from llamafit.report.arithmetic import arithmetic
 from llamafit.report.differences import differences
-from llamafit.report.words import planned_size
+from llamafit.report.words import planned_size, speed_change
 from llamafit.text import plural
 from llamafit.units import MIB, format_size
 
 TUNED = "`llamafit tune` measured this to be fastest here."
 _MTP_IS_ON = "MTP is on: the model drafts its own tokens."
 _NOTED_WHEN_OFF = (Settings.flash_attn, Settings.mmproj_offload)
+_ONLY_JUST = 1.05
 _SPACING = "With this spacing, the checkpoints cover a full conversation."
 _NO_CONVERSATIONS = "A server that only embeds or reranks has no conversation to keep."
 
@@ -96,7 +98,7 @@ def without_comparison(reason: str) -> str:
 
 
 def _context(plan: Plan, decision: Decision) -> str:
-    each = ", for each slot" if plan.context_of_one_slot < plan.context else ""
+    each = ", for each slot" if plan.base_context < plan.context else ""
     why = tradeoff(plan, decision) or f"All that the model was trained on{each}."
     is_cut = plan.config.cache.cells < plan.config.model.trained_context
     if decision.reason.kind is Reason.BEST and is_cut and not plan.config.generates:
@@ -111,7 +113,18 @@ def _context_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
         return "Memory is short, so the context stays at its minimum."
     if decision.reason.kind is Reason.LEAVES_ROOM:
         return f"Less than the model's {rejected:,} tokens, to leave room for other models."
-    return f"The best balance of length and speed. {_compare(plan, decision, f'-c {rejected}')}"
+    why = "The best balance of length and speed."
+    if _has_no_room_to_save_more(plan):
+        why = "RAM has no room to save a longer conversation."
+    return f"{why} {_compare(plan, decision, f'-c {rejected}')}"
+
+
+def _has_no_room_to_save_more(plan: Plan) -> bool:
+    """Whether RAM is full, and the prompt cache only just holds one conversation."""
+    if plan.inputs.settings.cache_ram is not None or not plan.host.is_nearly_full:
+        return False
+    needed_mib = cache_ram_mib_for(plan.snapshot, plan.limits.checkpoints, conversations=1)
+    return needed_mib <= plan.limits.cache_ram_mib <= needed_mib * _ONLY_JUST
 
 
 def _key_type(plan: Plan, decision: Decision) -> str:
@@ -165,6 +178,8 @@ def _slots(plan: Plan, decision: Decision) -> str:
         return f"{plural(decision.value, 'request')} at a time."
     if decision.reason.kind is Reason.FOLLOWS_USER:
         return _slots_for_users_flag(plan)
+    if decision.value > 1 and plan.inputs.settings.ctx_size:
+        return "Your -c holds the model's whole context so many times."
     if decision.value > 1:
         return "There is room for so many long conversations, each in a cache of its own."
     return "Requests take turns, so none fails because another has filled the context."
@@ -182,7 +197,11 @@ def _slots_for_users_flag(plan: Plan) -> str:
 def _swa_full_tradeoff(plan: Plan, decision: Decision, rejected: Any) -> str:
     checkpoints = plan.inputs.build.default_checkpoints
     instead = _compare(plan, decision, f"--ctx-checkpoints {checkpoints}")
-    return f"Spare memory lets the model go back to any token, with no checkpoints. {instead}"
+    why = "Spare memory lets the model go back to any token"
+    if other := decision.reason.facts["search"]():
+        ratio = plan.full_speed.generation_tps / other.full_speed.generation_tps
+        why += f". In a full context, replies are {speed_change(ratio)} for it"
+    return f"{why}. {instead}"
 
 
 def _unified_kv(plan: Plan, decision: Decision) -> str:
@@ -217,10 +236,10 @@ def _main_gpu(plan: Plan, decision: Decision) -> str:
 def _prompt_cache(plan: Plan, decision: Decision) -> str:
     if decision.reason.kind is Reason.UNUSED:
         return _NO_CONVERSATIONS
-    if not plan.saved_tokens:
+    if not decision.value:
         return "RAM has no room to save a conversation."
     if plan.loses_conversations:
-        return f"RAM has room to save only {plan.saved_tokens:,} tokens of a conversation."
+        return "All that RAM has room for, which saves only shorter conversations."
     each_bytes = plan.snapshot.entry_bytes(plan.conversation_tokens, plan.limits.checkpoints)
     count = max(decision.value * MIB // max(each_bytes, 1), 1)
     return f"Room to save {plural(count, 'full conversation')}, of {format_size(each_bytes)}."

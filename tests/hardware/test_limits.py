@@ -15,7 +15,7 @@ from llamafit.multi.joint_plan import ModelsAtOnce, plan_together
 from llamafit.multi.pools import SharedPools
 from llamafit.planner.decisions import solve
 from llamafit.units import GIB, MIB
-from tests import support
+from tests import stored_builds, support
 from tests.support import zoo
 
 V2, V1 = {"proc/self/cgroup": "0::/a/b"}, {"proc/self/cgroup": "3:cpu,cpuacct:/a"}
@@ -165,7 +165,8 @@ def test_a_refusal_names_the_commit_limit(cli, monkeypatch):
 def test_a_router_on_a_mac_leaves_a_quarter_of_the_ram():
     def joint(machine):
         names = "llama-3.1-8b", "gemma-3-12b", "gpt-oss-20b", "qwen3-30b-a3b", "qwen3.5-27b"
-        models = {name: support.inputs(name, machine) for name in names}
+        build = stored_builds.capabilities("debian")
+        models = {name: support.inputs(name, machine, "", build) for name in names}
         return plan_together(
             models, SharedPools(machine), ModelsAtOnce(1, 4), lambda _, i: solve(i)
         )

@@ -77,7 +77,7 @@ def test_an_unknown_architecture_rests_on_the_probe(cli, monkeypatch, name, arch
     """DeepSeek V4 logs an empty cache first, and those that grow after its window."""
 
     def sizes(*more):
-        flags = "-c", "16k", "-np", "2", "--ctx-checkpoints", "4", "--no-mmproj", "--json", *more
+        flags = "-c", "16k", "-np", "2", "--ctx-checkpoints", "5", "--no-mmproj", "--json", *more
         result = cli("flags", zoo(name), "--server", support.server("debian"), *flags)
         mib = {item["kind"]: item["bytes"] / MIB for item in result.json["pools"][0]["items"]}
         return (
@@ -94,7 +94,7 @@ def test_an_unknown_architecture_rests_on_the_probe(cli, monkeypatch, name, arch
         and "rests on what llama-server reports" in warning
     )
     # The bound is all that does not grow: a window's whole cache, and the probes' rounding.
-    assert checkpoints <= bounded_checkpoints < 2 * checkpoints + 48
+    assert checkpoints <= bounded_checkpoints < 2 * checkpoints + 60
     guessed_cache, _, (warning,) = sizes("--no-probe")
     assert guessed_cache > cache and "errs on the large side" in warning
 

@@ -163,6 +163,12 @@ def test_each_chat_model_can_save_a_full_conversation(planner, ram_gib):
     assert [plan.loses_conversations for plan in joint.plans.values()] == [False, False]
 
 
+@pytest.mark.parametrize("ram_gib", [7, 14])
+def test_little_ram_lowers_the_count_before_every_context_is_short(ram_gib):
+    joint = planned(cards(24, ram_gib=ram_gib), ["qwen3-0.6b", "llama-3.2-1b", "llama-3.1-8b"])
+    assert all(plan.conversation_tokens >= 16384 for plan in joint.plans.values())
+
+
 def test_experts_move_to_ram_before_a_dense_model():
     joint = planned(cards(24), ["qwen3-30b-a3b", "qwen3.5-27b"], ModelsAtOnce(2, 2))
     assert (
@@ -186,7 +192,7 @@ def test_a_probe_that_finds_more_has_the_memory_shared_again():
             inputs = replace(inputs, correction=replace(inputs.correction, kv_scale=12))
         return solve(inputs)
 
-    machine = cards(24)
+    machine = cards(24, ram_gib=64)
     joint = planned(machine, ["llama-3.1-8b", "gemma-3-12b", "qwen3-0.6b"], confirm=confirm)
     assert joint.left_out["qwen3-0.6b"].problem == "cannot load it"
     assert joint.count == 2 and all(plan.fully_offloaded for plan in joint.plans.values())

@@ -76,7 +76,7 @@ def test_chosen_slots_never_share_less_than_they_are_promised(seed):
         ("qwen3-30b-a3b", "--gpu 96G", 4, 40960),
         ("qwen3-30b-a3b", "--gpu 3060", 1, 32768),  # no expert leaves the card for a slot
         ("qwen3.5-27b", "--gpu 96G -c 256k", 1, 262144),
-        ("qwen3.5-27b", "--gpu 96G", 4, 262144),
+        ("qwen3.5-35b-a3b", "--gpu 96G", 4, 262144),
         # The user's own slots, and an embedder's.
         ("llama-3.1-8b", "--gpu 96G -np 1", 1, 131072),
         ("llama-3.1-8b", "--gpu 3060 -c 32k -np 2", 2, 16384),
@@ -120,6 +120,7 @@ def test_the_size_of_the_prompt_cache(plan, flags, least_mib, most_mib):
 def test_an_automatic_context_is_shortened_to_what_ram_can_save(plan):
     result = plan("llama-3.1-8b", "--gpu 4090 --system-ram 12G")
     assert 65536 < result.json["context"] < 131072 and not said(result)
+    assert any("RAM has no room to save a longer" in d["reason"] for d in result.json["decisions"])
     assert int(result.value("--cache-ram")) > result.json["context"] / 8  # 128 KiB a token
 
 
@@ -146,6 +147,15 @@ def test_a_limit_that_loses_a_conversation_is_kept_and_told_its_cost(plan, name,
     (warning,) = result.json["warnings"]
     assert limit in warning and phrase in warning and re.search(r"up to \d+ s", warning)
     assert limit in " ".join(result.json["argv"])
+
+
+@pytest.mark.parametrize("mib", [0, 500, 8500])
+def test_a_users_cache_ram_is_the_one_cause_that_is_named(plan, mib):
+    flags = "--gpu 4090 --system-ram 32G -c 112k"
+    (warning,) = plan("qwen3.5-27b", f"{flags} --cache-ram {mib}").json["warnings"]
+    needed = int(re.search(r"needs --cache-ram (\d+)", warning)[1])
+    assert not said(plan("qwen3.5-27b", f"{flags} --cache-ram {needed}"))
+    assert said(plan("qwen3.5-27b", f"{flags} --cache-ram {needed - 1}"))
 
 
 def test_a_small_cache_ram_is_told_the_size_that_would_do(plan):
@@ -208,6 +218,6 @@ def test_a_small_model_reserves_little_ram(plan):
     assert plan("tiny-dense", "-c 512 --system-ram 64G").json["pools"][-1]["planned"] < GIB / 2
 
 
-def test_llama_cli_gets_the_context_of_one_slot(cli):
+def test_llama_cli_gets_the_base_context(cli):
     words = cli("flags", zoo("llama-3.1-8b"), "--gpu", "96G", "--for", "cli").out.split()
     assert words[words.index("-c") + 1] == "131072" and "-np" not in words

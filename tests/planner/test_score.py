@@ -82,7 +82,9 @@ def test_the_worked_example_in_the_docs(cli):
     text = (ROOT / "docs/planning.md").read_text("utf-8")
     model, flags = re.search(r"llamafit explain (\S+)\.gguf (.+ --debug)", text).groups()
     result = cli("explain", zoo(model), *flags.split())
-    rows = re.findall(r"^\| ([\d,]+) tokens.* \| ([\d.]+) s \|.* \| \**([\d.]+)\** \|$", text, re.M)
+    rows = re.findall(
+        r"^\| ([\d,]+) tokens.*? \| ([\d.]+) s \|.* \| \**([\d.]+)\** \|$", text, re.M
+    )
     assert len(rows) >= 3
     for context, seconds, total in rows:
         assert re.search(rf"score {total} = \({seconds} s .* {context} tokens", result.err)

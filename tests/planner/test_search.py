@@ -71,7 +71,7 @@ def other_plans(inputs, chosen):
     rng = random.Random(0)
     for candidates in candidate_ranges(inputs):
         contexts = candidates.contexts
-        near = sorted(contexts, key=lambda context: abs(context - chosen.context_of_one_slot))[:3]
+        near = sorted(contexts, key=lambda context: abs(context - chosen.base_context))[:3]
         some = {contexts[0], contexts[-1], *near, *rng.choices(contexts, k=2)}
         for context, multiple in product(some, candidates.multiples):
             variants = variants_for(inputs, candidates.candidate(context, multiple))

@@ -157,7 +157,7 @@ def test_turns_and_users_as_people_type_them():
 
 @pytest.mark.parametrize("machine", ["--gpu 24G --system-ram 32G", "--unified metal:32G"])
 def test_the_caches_leave_as_much_ram_as_they_take(plan, machine):
-    result = plan("gemma-3-12b", machine, "-c 4k -np 1 -ctxcp 4")
+    result = plan("llama-3.1-8b", machine, "-c 32k -np 1")
     ram, caches = result.json["pools"][-1], in_ram(result, "checkpoints", "prompt_cache")
     assert GIB < caches <= ram["available"] - ram["planned"]
 
