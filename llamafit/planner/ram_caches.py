@@ -3,7 +3,7 @@
 1. One full conversation and up to 10 checkpoints come first, and may take all of that RAM. If they
    do not fit, it is divided so that the fewest tokens are read again.
 2. Within three quarters of it follow 16 checkpoints, and then room for three conversations, if
-   only their checkpoints keep those from fitting in half.
+   the slots are fewer and only their checkpoints keep them from fitting in half.
 3. Within half of it follow a checkpoint every 4,096 tokens, room for four conversations, and a
    checkpoint every 1,024 tokens. The rest stays free.
 
@@ -72,10 +72,9 @@ def choose_limits(
     return RamCacheLimits(*(ours if most is None else min(ours, most) for ours, most in pairs))
 
 
-def needed_cache_ram_mib(inputs: PlanInputs, snapshot: SlotSnapshot) -> int:
-    """Return the smallest --cache-ram of the user's that would keep a full conversation."""
-    sizer = _Sizer(inputs, snapshot, _Given(inputs.settings.ctx_checkpoints))
-    return cache_ram_mib_for(snapshot, sizer.first_checkpoints(), conversations=1)
+def needed_checkpoints(inputs: PlanInputs, snapshot: SlotSnapshot) -> int:
+    """Return the checkpoints of step 1, or the user's count."""
+    return _Sizer(inputs, snapshot, _Given(inputs.settings.ctx_checkpoints)).first_checkpoints()
 
 
 def needed_bytes(inputs: PlanInputs, snapshot: SlotSnapshot) -> int:
@@ -110,7 +109,7 @@ class _Sizer:
         checkpoints = self.checkpoints
         if checkpoints is None:
             checkpoints = self._choose_checkpoints(room)
-        conversations = _FEW_CONVERSATIONS if self._keeps_a_few(checkpoints, room) else 1
+        conversations = self._conversations_to_keep(checkpoints, room)
         wanted_bytes = min(self.peak_bytes(checkpoints, conversations), room.all_bytes)
         return self._limits_within(checkpoints, max(room.half_bytes, wanted_bytes))
 
@@ -136,17 +135,17 @@ class _Sizer:
         for_fine_step = self._to_cover(FINEST_STEP)
         usual = min(for_fine_step, _USUAL_CHECKPOINTS)
         usual = max(first, self._most_checkpoints(usual, 1, room.three_quarters_bytes))
-        coarse = self._most_checkpoints(self._to_cover(_COARSE_STEP), 1, room.half_bytes)
-        if self._keeps_a_few(usual, room):  # further checkpoints must not undo that
-            coarse = self._most_checkpoints(coarse, _FEW_CONVERSATIONS, room.three_quarters_bytes)
+        kept = self._conversations_to_keep(usual, room)
+        coarse = self._most_checkpoints(self._to_cover(_COARSE_STEP), kept, room.half_bytes)
         fine = self._most_checkpoints(for_fine_step, _MOST_CONVERSATIONS, room.half_bytes)
         return max(usual, coarse, fine)
 
-    def _keeps_a_few(self, checkpoints: int, room: _Room) -> bool:
-        """Whether step 2 finds room for three conversations with so many checkpoints each."""
-        if not self._has_room(0, _FEW_CONVERSATIONS, room.half_bytes):
-            return False
-        return self._has_room(checkpoints, _FEW_CONVERSATIONS, room.three_quarters_bytes)
+    def _conversations_to_keep(self, checkpoints: int, room: _Room) -> int:
+        """Three if step 2 has room for them with so many checkpoints each, and otherwise one."""
+        few = _FEW_CONVERSATIONS
+        if self.snapshot.slots >= few or not self._has_room(0, few, room.half_bytes):
+            return 1
+        return few if self._has_room(checkpoints, few, room.three_quarters_bytes) else 1
 
     def _least_reread_checkpoints(self, most: int, room_bytes: int) -> int:
         """For too little RAM: each checkpoint then shortens the conversation that can be saved."""

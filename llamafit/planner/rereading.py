@@ -23,7 +23,7 @@ _DEPTHS = (0.25, 0.5, 0.75, 1.0)
 # The shares of the turns that read the history again. All are assumed.
 # Chat templates rewrite the last reply. These are the turns that find no checkpoint before it.
 _REWRITE_SHARE_BY_CHECKPOINTS = {0: 1.0, 1: 0.5}
-_EDIT_SHARE = 0.05  # an older message has changed
+_EDIT_SHARE = 0.02  # an older message has changed
 _LOST_SLOT_SHARE = 0.2  # another request has used the slot
 
 
@@ -38,7 +38,7 @@ class RereadTokens(NamedTuple):
 def reread_tokens(snapshot: SlotSnapshot, limits: RamCacheLimits) -> RereadTokens:
     """For example, with 32,768 tokens, 11 checkpoints and a prompt cache that holds 20,000:
 
-    edit      = 0.05 × half a step of 4,096    =   102
+    edit      = 0.02 × half a step of 4,096    =    41
     lost_slot = 0.2 × (24,576 + 32,768) / 4    = 2,867
     """
     depths = [share * snapshot.conversation_tokens for share in _DEPTHS]

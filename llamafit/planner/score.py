@@ -11,6 +11,7 @@ from typing import NamedTuple
 from llamafit.planner import choices
 from llamafit.planner.inputs import Candidate, PlanInputs
 from llamafit.planner.plan import Plan
+from llamafit.planner.ram_caches import needed_checkpoints
 from llamafit.planner.rereading import reread_tokens
 
 ENOUGH_CONTEXT = 32768  # for a long conversation, or a coding agent's prompt and a few files
@@ -51,6 +52,8 @@ SMALLER_UBATCH_FOR_CONTEXT = 1.06
 FURTHER_UBATCH = 1.005
 # For each halving of an embedder's -ub below its context, since it refuses longer inputs.
 SHORTER_INPUTS = 1.08
+# RAM cannot hold the first ten checkpoints. That outweighs a doubling of a long context.
+FEW_CHECKPOINTS = 1.05
 # A projector on the CPU takes many times as long for an image.
 PROJECTOR_ON_CPU = 1.15
 # No other program can open a card that is full, not even llama-server --list-devices.
@@ -84,6 +87,8 @@ def score(plan: Plan) -> Score:
     prices = candidate_prices(plan.inputs, plan.candidate) | loading_prices(plan.candidate)
     if plan.unreserved_limits:
         prices["unreserved limit"] = UNRESERVED_LIMIT
+    if plan.limits.checkpoints < needed_checkpoints(plan.inputs, plan.snapshot):
+        prices["few checkpoints"] = FEW_CHECKPOINTS
     if plan.candidate.swa_full:
         prices["--swa-full at depth"] = _swa_full_depth_price(plan)
     if plan.passes_vulkan_limit:

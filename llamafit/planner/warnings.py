@@ -11,8 +11,8 @@ from llamafit.llamacpp.settings import Settings
 from llamafit.memory.vulkan import max_cells_without_flash
 from llamafit.planner.choices import announced_context, given_context, needs_f16, needs_whole_input
 from llamafit.planner.plan import Plan
-from llamafit.planner.ram_caches import choose_limits, needed_cache_ram_mib
-from llamafit.planner.rereading import saved_tokens
+from llamafit.planner.ram_caches import choose_limits, needed_checkpoints
+from llamafit.planner.rereading import cache_ram_mib_for, saved_tokens
 from llamafit.speed.pass_times import FLASH_TYPES, cuda_lacks_kernel
 from llamafit.units import MIB
 
@@ -128,7 +128,8 @@ def _lost_conversations(plan: Plan) -> Iterator[Advice]:
         return
     cost = RereadCost(plan.saved_tokens, plan.fill_seconds)
     if settings.cache_ram is not None:
-        needed_mib = needed_cache_ram_mib(plan.inputs, plan.snapshot)
+        checkpoints = needed_checkpoints(plan.inputs, plan.snapshot)
+        needed_mib = cache_ram_mib_for(plan.snapshot, checkpoints, conversations=1)
         yield Advice(
             Warn.CACHE_RAM_TOO_SMALL, mib=settings.cache_ram, needed_mib=needed_mib, cost=cost
         )

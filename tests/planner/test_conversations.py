@@ -179,6 +179,18 @@ def test_the_checkpoints_cover_the_context(plan, name, flags, build, spacing):
     assert (count - 3) * int(result.value(spacing)) >= result.json["conversation_context"]
 
 
+def test_an_automatic_context_leaves_ram_for_ten_checkpoints(plan):
+    result = plan("gemma-3-12b", "--gpu 4090 --system-ram 16G")
+    assert result.value("--ctx-checkpoints") == "10" and result.json["context"] > 65536
+
+
+def test_three_people_keep_their_conversations_on_a_hybrid_model(plan):
+    result = plan("qwen3.5-27b", "--gpu 3090 --system-ram 32G -c 32k")
+    # llama.cpp logs 2,048 MiB of KV cache, and 149.6 MiB for the state and for each checkpoint.
+    each_mib = 2048 + 149.6 * (1 + int(result.value("--ctx-checkpoints")))
+    assert 3 * each_mib < int(result.value("--cache-ram")) < 16 * 1024
+
+
 def test_the_count_follows_a_given_spacing(plan):
     result = plan("qwen3.5-27b", "--gpu 4090 --system-ram 64G -c 64k -cms 8192")
     assert result.value("--ctx-checkpoints") == "11"
