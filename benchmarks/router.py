@@ -43,6 +43,7 @@ SIX = (
     "llama-3.2-1b",
     "qwen3-0.6b",
 )
+ORDERS_RAM = "18G"  # a context can depend on the free RAM, which moves between two runs
 SWAPS, SEED, RAM_MIB = 30, 1, 8192
 CHATS, CHAT_TOKENS = 7, 2000  # at each swap; enough to overflow the prompt caches that are planned
 
@@ -120,8 +121,7 @@ def planned_arguments(build, line):
 
 def settings_of(argv, capabilities):
     """What the planner is told by a command, apart from its address and its name."""
-    # RAM that is free moves between two runs, and the last two with it.
-    ignored = {*EXPOSING, Settings.alias, Settings.ctx_checkpoints, Settings.cache_ram}
+    ignored = {*EXPOSING, Settings.alias}
     arguments = support.arguments(argv[1:], capabilities)
     return {a.setting: a.value for a in arguments if a.setting and a.setting not in ignored}
 
@@ -142,7 +142,10 @@ def orders(side, build, folder):
     sections = (f"[{name}]\nmodel = {support.zoo(m)}\n{role}\n" for name, (m, role) in TRIO.items())
     preset.write_text("".join(sections))
     line, all_held = ["--models-preset", str(preset)], True
-    planned = planned_arguments(build, line) if side == "llamafit" else None
+    planned = None
+    if side == "llamafit":
+        line += ["--ram", ORDERS_RAM]
+        planned = planned_arguments(build, line)
     capabilities = parse_help(support.help_text(build))
     for order in permutations(TRIO):
         with router(side, build, CARD_24, line, folder) as running:
