@@ -87,7 +87,7 @@ def score(plan: Plan) -> Score:
     prices = candidate_prices(plan.inputs, plan.candidate) | loading_prices(plan.candidate)
     if plan.unreserved_limits:
         prices["unreserved limit"] = UNRESERVED_LIMIT
-    if plan.limits.checkpoints < needed_checkpoints(plan.inputs, plan.snapshot):
+    if _has_few_checkpoints(plan):
         prices["few checkpoints"] = FEW_CHECKPOINTS
     if plan.candidate.swa_full:
         prices["--swa-full at depth"] = _swa_full_depth_price(plan)
@@ -133,11 +133,16 @@ def priced_reread_tokens(plan: Plan) -> float:
     reread, tokens = reread_tokens(plan.snapshot, plan.limits), 0.0
     if settings.ctx_checkpoints is None and inputs.build.default_checkpoints:
         tokens += reread.rewritten_reply
-        if not settings.cache_ram:  # or else the checkpoints had to fit in the user's
+        # Up to an ample context, a wider spacing is no reason to stop, given ten checkpoints.
+        if _has_few_checkpoints(plan) or plan.conversation_tokens > choices.AMPLE_CONTEXT:
             tokens += reread.edit
     if settings.cache_ram is None and inputs.has_prompt_cache:
         tokens += reread.lost_slot
     return tokens
+
+
+def _has_few_checkpoints(plan: Plan) -> bool:
+    return plan.limits.checkpoints < needed_checkpoints(plan.inputs, plan.snapshot)
 
 
 def _swa_full_price(inputs: PlanInputs, candidate: Candidate) -> float:

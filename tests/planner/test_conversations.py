@@ -184,6 +184,12 @@ def test_an_automatic_context_leaves_ram_for_ten_checkpoints(plan):
     assert result.value("--ctx-checkpoints") == "10" and result.json["context"] > 65536
 
 
+@pytest.mark.parametrize("ram_gib", [18, 20, 22, 24, 32])
+def test_wider_spacing_does_not_stop_a_context_short_of_128k(plan, ram_gib):
+    result = plan("qwen3.5-27b", f"--gpu 5090 --system-ram {ram_gib}G")
+    assert result.json["conversation_context"] >= 131072
+
+
 def test_three_people_keep_their_conversations_on_a_hybrid_model(plan):
     result = plan("qwen3.5-27b", "--gpu 3090 --system-ram 32G -c 32k")
     # llama.cpp logs 2,048 MiB of KV cache, and 149.6 MiB for the state and for each checkpoint.
