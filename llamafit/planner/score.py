@@ -52,7 +52,8 @@ SMALLER_UBATCH_FOR_CONTEXT = 1.06
 FURTHER_UBATCH = 1.005
 # For each halving of an embedder's -ub below its context, since it refuses longer inputs.
 SHORTER_INPUTS = 1.08
-# RAM cannot hold the first ten checkpoints. That outweighs a doubling of a long context.
+# RAM cannot hold the first ten checkpoints, and again for each halving of them. That outweighs a
+# doubling of a long context.
 FEW_CHECKPOINTS = 1.05
 # A projector on the CPU takes many times as long for an image.
 PROJECTOR_ON_CPU = 1.15
@@ -88,7 +89,9 @@ def score(plan: Plan) -> Score:
     if plan.unreserved_limits:
         prices["unreserved limit"] = UNRESERVED_LIMIT
     if _has_few_checkpoints(plan):
-        prices["few checkpoints"] = FEW_CHECKPOINTS
+        needed = needed_checkpoints(plan.inputs, plan.snapshot)
+        halvings = log2(needed / max(plan.limits.checkpoints, 1))
+        prices["few checkpoints"] = FEW_CHECKPOINTS ** (1 + halvings)
     if plan.candidate.swa_full:
         prices["--swa-full at depth"] = _swa_full_depth_price(plan)
     if plan.passes_vulkan_limit:
@@ -142,6 +145,8 @@ def priced_reread_tokens(plan: Plan) -> float:
 
 
 def _has_few_checkpoints(plan: Plan) -> bool:
+    if plan.inputs.settings.ctx_checkpoints is not None:
+        return False
     return plan.limits.checkpoints < needed_checkpoints(plan.inputs, plan.snapshot)
 
 
