@@ -90,7 +90,7 @@ def score(plan: Plan) -> Score:
         prices["unreserved limit"] = UNRESERVED_LIMIT
     if _has_few_checkpoints(plan):
         needed = needed_checkpoints(plan.inputs, plan.snapshot)
-        halvings = log2(needed / max(plan.limits.checkpoints, 1))
+        halvings = log2(needed / max(_counted_checkpoints(plan), 1))
         prices["few checkpoints"] = FEW_CHECKPOINTS ** (1 + halvings)
     if plan.candidate.swa_full:
         prices["--swa-full at depth"] = _swa_full_depth_price(plan)
@@ -147,7 +147,15 @@ def priced_reread_tokens(plan: Plan) -> float:
 def _has_few_checkpoints(plan: Plan) -> bool:
     if plan.inputs.settings.ctx_checkpoints is not None:
         return False
-    return plan.limits.checkpoints < needed_checkpoints(plan.inputs, plan.snapshot)
+    return _counted_checkpoints(plan) < needed_checkpoints(plan.inputs, plan.snapshot)
+
+
+def _counted_checkpoints(plan: Plan) -> int:
+    """The plan's checkpoints, but at most two if they have the RAM that a conversation lacks."""
+    is_lost = plan.loses_conversations and plan.inputs.settings.cache_ram is None
+    if is_lost and plan.snapshot.checkpoint_bytes:
+        return min(plan.limits.checkpoints, 2)
+    return plan.limits.checkpoints
 
 
 def _swa_full_price(inputs: PlanInputs, candidate: Candidate) -> float:
