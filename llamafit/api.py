@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
-from llamafit.errors import ArgumentTypeError, InputError
+from llamafit.errors import InputError
 from llamafit.launch.alternatives import offered_commands, suggested_commands
 from llamafit.launch.job import Job, read_job
 from llamafit.launch.planning import PlannedLaunch, plan_job
@@ -107,11 +107,11 @@ def plan(
     broken llama-server `ServerError`; both are a `LlamafitError`.
     """
     if isinstance(args, str | bytes | Mapping) or not isinstance(args, Iterable):
-        raise ArgumentTypeError('args takes a list of words, such as ["-c", "32k"]')
+        raise InputError('args takes a list of words, such as ["-c", "32k"]')
     words = [_word(word, "each of args") for word in args]
     if model is not None:
         if not isinstance(model, str | os.PathLike):
-            raise ArgumentTypeError(f"model takes a path, not {type(model).__name__}")
+            raise InputError(f"model takes a path, not {type(model).__name__}")
         path = os.fsdecode(model)
         words.insert(0, os.path.join(".", path) if path.startswith("-") else path)
     if any("\0" in word for word in words):
@@ -126,13 +126,13 @@ def _word(value: object, name: str) -> str:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if value is None or isinstance(value, bytes | Mapping | list | tuple | set):
-        raise ArgumentTypeError(f"{name} takes text or a number, not {type(value).__name__}")
+        raise InputError(f"{name} takes text or a number, not {type(value).__name__}")
     return str(value)
 
 
 def _read_options(keywords: dict[str, Any], environment: dict[str, str]) -> Options:
     if unknown := sorted(keywords.keys() - PlanOptions.__annotations__.keys()):
-        raise ArgumentTypeError(f"plan() got an unexpected keyword argument '{unknown[0]}'")
+        raise InputError(f"plan() got an unexpected keyword argument '{unknown[0]}'")
     given: dict[Option, list[str]] = {}
     typed: list[tuple[str, ...]] = []
     for option in OPTIONS:

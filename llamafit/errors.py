@@ -19,10 +19,6 @@ class AccessError(InputError):
     """The hub wants a token that was not given, or refuses the one that was."""
 
 
-class ArgumentTypeError(InputError, TypeError):
-    """A wrong argument of `llamafit.plan`. Programs for 0.2.0 catch it as a TypeError."""
-
-
 class CannotPlanError(InputError):
     """llamafit does not understand the line or its model, but the server may well run it."""
 

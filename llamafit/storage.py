@@ -3,22 +3,19 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal
 
+import filelock
 import platformdirs
 
 from llamafit.errors import LlamafitError
 from llamafit.version import __version__
-
-if TYPE_CHECKING:
-    from filelock import BaseFileLock
-
-T = TypeVar("T")
 
 _CACHE_FILES = 4096  # a model takes one for its header, and a few for its probes
 _LOCK_SILENCE_S = 1.0
@@ -45,29 +42,6 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
-
-
-def convert(stored: object, kind: type[T]) -> T:
-    """Checks what was read from a file against its dataclass. A ValueError names the field."""
-    import msgspec  # only a start that finds a stored file pays for the import
-
-    try:
-        return msgspec.convert(stored, kind)
-    except msgspec.ValidationError as error:
-        raise ValueError(str(error)) from None
-
-
-def to_stored_names(value: Any, names: Mapping[str, str]) -> Any:
-    """Renames, at any depth, the fields that a released file format knows by another name."""
-    if isinstance(value, dict):
-        return {names.get(key, key): to_stored_names(item, names) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [to_stored_names(item, names) for item in value]
-    return value
-
-
-def from_stored_names(value: Any, names: Mapping[str, str]) -> Any:
-    return to_stored_names(value, {stored: name for name, stored in names.items()})
 
 
 def write_json(path: Path, value: object) -> None:
@@ -135,8 +109,6 @@ def _cache_file(key: object) -> Path | None:
 @contextlib.contextmanager
 def launch_lock() -> Iterator[None]:
     """Make launches plan one at a time, so that two cannot reserve the same memory."""
-    import filelock  # only a real start pays for the import
-
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, NotImplementedError):
             if state := folder("state"):
@@ -149,9 +121,7 @@ def launch_lock() -> Iterator[None]:
         yield
 
 
-def _wait_for(lock: "BaseFileLock", holder: Path) -> None:
-    import logging
-
+def _wait_for(lock: filelock.BaseFileLock, holder: Path) -> None:
     with contextlib.suppress(TimeoutError):
         lock.acquire(timeout=_LOCK_SILENCE_S)
         return

@@ -4,6 +4,7 @@ import locale
 import re
 import sys
 from collections.abc import Iterable
+from difflib import SequenceMatcher
 from typing import TextIO
 
 SECRET = "<secret>"
@@ -42,8 +43,6 @@ def and_list(words: Iterable[str]) -> str:
 
 def nearest(typed: str, known: Iterable[str]) -> str | None:
     """None if nothing is near. Among equals the first of `known` wins."""
-    from difflib import SequenceMatcher  # only a mistake pays for the import
-
     wanted = _letters(typed)
     spellings = {name: _letters(name) for name in known}
     likeness = {

@@ -57,10 +57,9 @@ def test_bad_input(cli):
         ([7], {}, "takes a path"),
     ],
 )
-def test_a_wrong_argument_is_an_input_error_and_still_a_type_error(cli, arguments, keywords, cause):
-    with pytest.raises(llamafit.InputError, match=cause) as raised:
+def test_a_wrong_argument_is_an_input_error(cli, arguments, keywords, cause):
+    with pytest.raises(llamafit.InputError, match=cause):
         llamafit.plan(*arguments, **keywords)
-    assert isinstance(raised.value, TypeError)
 
 
 def test_every_option_that_shapes_a_plan_is_a_keyword():

@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import structs
+
 from benchmarks.speeds.models import published_model
 from llamafit.hardware import catalogue
 from llamafit.hardware.machine import CORE_TFLOPS, Assumptions, Device, Machine
@@ -124,7 +126,9 @@ def machine_of(run, ram_gib=128):
         backend = run.get("backend", hardware.backend)
         size = catalogue.size_in_name(name) or max(hardware.memory_gib) * GIB
         device = Device(device_name(backend, index), name, size, size, backend)
-        devices.append(replace(add_catalogue_speeds(device, hardware), integrated=hardware.unified))
+        devices.append(
+            structs.replace(add_catalogue_speeds(device, hardware), integrated=hardware.unified)
+        )
     assumptions = Assumptions()
     if run.get("ram") in RAM_SPEEDS:
         speed = parse_ram_speed(RAM_SPEEDS[run["ram"]])

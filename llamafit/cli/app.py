@@ -61,8 +61,6 @@ def completion(
 
 def _complete() -> int:
     """Has Typer do what the variable asks: print a shell's script, or complete a word."""
-    if os.environ[COMPLETE_VARIABLE].endswith("_complete"):  # from a script of release 0.1.0
-        return 0
     # Typer sets up its shells only for an app with --install-completion, which ours lacks.
     typer.main.get_command(typer.Typer(callback=_llamafit))
     try:

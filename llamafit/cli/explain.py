@@ -5,6 +5,7 @@ import sys
 
 from llamafit.cli.options import JobCommand
 from llamafit.cli.output import PlanPrinter, refusals_as_json, show_what_machine_can_run
+from llamafit.cli.router import run_router
 from llamafit.errors import DoesNotFitError, LlamafitError
 from llamafit.launch.explanation import explanation_of, models_that_run_well, what_machine_can_run
 from llamafit.launch.job import Job
@@ -24,11 +25,8 @@ def explain(job: Job) -> int:
     if not (job.names_model or job.names_router or job.line_arguments):
         _explain_servers(job)
         return 0
-    if not job.names_model:
-        from llamafit.cli.router import run_router  # a single model does not pay for its imports
-
-        if (status := run_router("explain", job)) is not None:
-            return status
+    if not job.names_model and (status := run_router("explain", job)) is not None:
+        return status
     with refusals_as_json(job):
         fits = _explain_quants(job) if names_no_quant(job) else _explain_plan(job)
     return 0 if fits else DoesNotFitError.status

@@ -7,6 +7,7 @@ import typer
 
 from llamafit.cli.options import JobCommand
 from llamafit.cli.output import PlanPrinter, print_arguments, print_unplanned, refusals_as_json
+from llamafit.cli.router import run_router
 from llamafit.errors import CannotPlanError
 from llamafit.launch.job import Job
 from llamafit.launch.line_warnings import environment_warnings
@@ -38,11 +39,8 @@ def flags(
 
 
 def _print_planned(job: Job, tool: Literal["server", "bench", "cli"]) -> int:
-    if tool == "server" and not job.names_model:
-        from llamafit.cli.router import run_router  # a single model does not pay for its imports
-
-        if (status := run_router("flags", job)) is not None:
-            return status
+    if tool == "server" and (status := run_router("flags", job)) is not None:
+        return status
     with refusals_as_json(job):
         planned = plan_job(job)
     if tool != "server":

@@ -2,6 +2,7 @@
 
 from llamafit.cli.options import JobCommand
 from llamafit.cli.output import PlanPrinter, announce_address, print_unplanned, refusals_as_json
+from llamafit.cli.router import run_router
 from llamafit.errors import CannotPlanError, DoesNotFitError, InputError, LlamafitError, OptionError
 from llamafit.launch.job import Job
 from llamafit.launch.serve import become_server, plan_and_reserve, require_free_port
@@ -28,11 +29,8 @@ def serve(job: Job) -> int:
 
 
 def _serve_with_plan(job: Job) -> int:
-    if not job.names_model:
-        from llamafit.cli.router import run_router  # a single model does not pay for its imports
-
-        if (status := run_router("serve", job)) is not None:
-            return status
+    if not job.names_model and (status := run_router("serve", job)) is not None:
+        return status
     with refusals_as_json(job):
         planned = plan_and_reserve(job)
     status = PlanPrinter("serve", job, planned).conclude()

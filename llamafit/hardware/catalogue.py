@@ -1,8 +1,10 @@
 """Finds a device in hardware.toml, by a name that the user typed or that the server listed."""
 
 import re
-from collections.abc import Iterable, Sequence
+import tomllib
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,6 @@ from typing import Any
 from llamafit.units import GIB
 
 FILE = Path(__file__).with_name("hardware.toml")
-_DEVICE_LINE = "  {"
 
 # Words that do not distinguish one device from another.
 _IGNORED_WORDS = frozenset((
@@ -74,8 +75,19 @@ class UnclearNameError(ValueError):
         self.choices, self.is_known = list(choices), is_known
 
 
+@cache
 def everything() -> tuple[Hardware, ...]:
-    return _rows_containing("")
+    rows = []
+    for family in tomllib.loads(FILE.read_text(encoding="utf-8"))["family"]:
+        devices = family.pop("devices")
+        rows += [_parse_row(family | device) for device in devices]
+    return tuple(rows)
+
+
+@cache
+def _spellings() -> list[tuple[Hardware, Set[str]]]:
+    """Return each row once for each of its names, with the words of that name."""
+    return [(row, _words(name)) for row in everything() for name in (row.name, *row.also)]
 
 
 def recognise(description: str, memory_bytes: int | None = None) -> Hardware | None:
@@ -132,15 +144,7 @@ def _matching_rows(name: str) -> list[Hardware]:
     wanted = _words(name)
     if not wanted:
         return []
-    # Parse only rows with the model number (the longest number), or else a required word.
-    keyword = max(
-        wanted - _OPTIONAL_WORDS - {"laptop"}, key=lambda w: (w.isdigit(), len(w)), default=""
-    )
-    named = [
-        (row, _words(spelling))
-        for row in _rows_containing(keyword)
-        for spelling in (row.name, *row.also)
-    ]
+    named = _spellings()
     rows = [row for row, words in named if words == wanted]
     if not rows and wanted - _OPTIONAL_WORDS:
         rows = [
@@ -174,8 +178,6 @@ def _unambiguous_names(rows: Iterable[Hardware]) -> list[str]:
 
 
 def _similar_names(name: str) -> list[str]:
-    from difflib import SequenceMatcher  # slow to import, and only needed for a typo
-
     def significant_text(text: str) -> str:
         words = _words(text) - _OPTIONAL_WORDS
         return "".join(w for w in re.findall(r"[a-z]+|[0-9]+", text.lower()) if w in words)
@@ -189,27 +191,6 @@ def _similar_names(name: str) -> list[str]:
     scores = {row.name: max(map(similarity, (row.name, *row.also))) for row in everything()}
     near = [name for name, score in scores.items() if score >= _MIN_SIMILARITY]
     return sorted(near, key=scores.__getitem__, reverse=True)[:_MAX_SUGGESTIONS]
-
-
-@cache
-def _rows_containing(keyword: str) -> tuple[Hardware, ...]:
-    """The rows that mention `keyword`. Parsing only their lines is several times faster."""
-    import tomllib
-
-    lines = [
-        line
-        for line in FILE.read_text(encoding="utf-8").splitlines()
-        if not line.startswith(_DEVICE_LINE) or keyword in _quoted_text(line)
-    ]
-    rows = []
-    for family in tomllib.loads("\n".join(lines))["family"]:
-        devices = family.pop("devices")
-        rows += [_parse_row(family | device) for device in devices]
-    return tuple(rows)
-
-
-def _quoted_text(line: str) -> str:
-    return " ".join(line.lower().split('"')[1::2])
 
 
 def _parse_row(fields: dict[str, Any]) -> Hardware:

@@ -4,6 +4,7 @@ The `by_*` functions return True for integrated, False for discrete, and None fo
 """
 
 import re
+import tomllib
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
@@ -16,8 +17,6 @@ _KINDS = {"integrated": True, "discrete": False}
 
 @cache
 def _table() -> dict[str, Any]:
-    import tomllib
-
     return tomllib.loads(Path(__file__).with_name("chips.toml").read_text(encoding="utf-8"))
 
 

@@ -3,7 +3,8 @@
 import platform
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+
+from msgspec import structs
 
 from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
@@ -101,11 +102,13 @@ def _real_machine(
     )
     # With a GPU, the CPU is mostly limited by RAM speed, so a typical desktop is assumed for both.
     if not devices:
-        machine = replace(machine, assumptions=Assumptions(cpu_tflops=cpu.cores * CORE_TFLOPS))
+        machine = structs.replace(
+            machine, assumptions=Assumptions(cpu_tflops=cpu.cores * CORE_TFLOPS)
+        )
     if not lister:
-        machine = replace(machine, warnings=(Advice(Warn.NO_SERVER),))
+        machine = structs.replace(machine, warnings=(Advice(Warn.NO_SERVER),))
     elif not devices:
-        machine = replace(machine, warnings=_unused_gpu_warnings(lister, visible, readings))
+        machine = structs.replace(machine, warnings=_unused_gpu_warnings(lister, visible, readings))
     machine = apply_profile(machine, profile, cpu, cards)
     return _subtract_reservations(machine, other_servers, options.alone)
 
@@ -125,7 +128,6 @@ def _subtract_reservations(machine: Machine, other_servers: RunningServers, alon
 
     With `alone`, returns the machine as it would be if those servers were stopped.
     """
-    other_servers.recognise(machine.devices)
     devices = []
     for device in machine.devices:
         if device.integrated and device.traits.has_nvml:
@@ -134,7 +136,7 @@ def _subtract_reservations(machine: Machine, other_servers: RunningServers, alon
             outstanding = other_servers.outstanding_bytes(device.identity, device.free_bytes)
         devices.append(device.reserve(outstanding))
     outstanding = other_servers.outstanding_bytes(HOST, machine.ram_bytes)
-    machine = replace(
+    machine = structs.replace(
         machine,
         devices=tuple(devices),
         ram_bytes=machine.ram_bytes - outstanding,

@@ -4,8 +4,9 @@ It sets each GPU's kind, corrects its free memory, and detects the carve-out of 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec import structs
 
 from llamafit.hardware import chips
 from llamafit.hardware.kinds import DeviceFacts, Kind, kind_of
@@ -86,7 +87,7 @@ def describe(
 
 def _add_card_details(device: Device, card: NvmlCard | None, system: str) -> Device:
     shows_desktop = system in ("windows", "wsl") or (card is not None and card.drives_display)
-    return replace(
+    return structs.replace(
         device,
         context_bytes=Assumptions().cuda_context_bytes if device.traits.has_nvml else 0,
         margin_bytes=WIDE_MARGIN_BYTES if shows_desktop else device.margin_bytes,
@@ -105,22 +106,22 @@ def _size_from_nvml(device: Device, card: NvmlCard, system: str) -> Device:
         return device
     free_once_open = card.free_bytes - device.context_bytes
     if not device.can_open:  # a negative size is the memory that a process lacks to open it
-        return replace(device, total_bytes=card.total_bytes, free_bytes=free_once_open)
+        return structs.replace(device, total_bytes=card.total_bytes, free_bytes=free_once_open)
     difference = card.free_bytes - device.free_bytes
     if device.traits.has_nvml and system == "linux" and difference in _CONTEXT_SIZES:
-        return replace(device, context_bytes=difference)
-    return replace(device, free_bytes=max(min(device.free_bytes, free_once_open), 0))
+        return structs.replace(device, context_bytes=difference)
+    return structs.replace(device, free_bytes=max(min(device.free_bytes, free_once_open), 0))
 
 
 def _size_from_amdgpu(device: Device, drm: DrmGpu, gpus: Sequence[DrmGpu]) -> Device:
     """Corrects free memory with amdgpu's reading: ROCm ignores the desktop and Vulkan programs."""
-    device = replace(device, gtt_bytes=drm.gtt_bytes or None)
+    device = structs.replace(device, gtt_bytes=drm.gtt_bytes or None)
     if len([gpu for gpu in gpus if gpu.vram_bytes == drm.vram_bytes]) > 1:
         return device  # the reading may belong to another card of the same size
     if abs(drm.vram_bytes - device.total_bytes) > _SAME_TOTAL_BYTES:
         return device
     free_bytes = max(drm.vram_bytes - drm.vram_used_bytes, 0)
-    return replace(device, free_bytes=min(device.free_bytes, free_bytes))
+    return structs.replace(device, free_bytes=min(device.free_bytes, free_bytes))
 
 
 def _size_integrated(device: Device, drm: DrmGpu | None, readings: SystemReadings) -> Device:
@@ -131,11 +132,11 @@ def _size_integrated(device: Device, drm: DrmGpu | None, readings: SystemReading
     # all.
     if device.traits.has_nvml or not total:
         total = total or ram.total_bytes
-        return replace(device, total_bytes=total, free_bytes=total, can_open=True)
+        return structs.replace(device, total_bytes=total, free_bytes=total, can_open=True)
     # Managed memory comes from RAM, whatever the firmware has set aside.
     is_managed = "GGML_CUDA_ENABLE_UNIFIED_MEMORY" in readings.environment
     if is_managed and device.traits.has_cuda_kernels:
-        return replace(device, total_bytes=ram.total_bytes, free_bytes=ram.total_bytes)
+        return structs.replace(device, total_bytes=ram.total_bytes, free_bytes=ram.total_bytes)
     if chips.vendor_of(device.description) == chips.AMD:
         return detect_carve_out(device, ram, drm)
     return device
@@ -157,7 +158,7 @@ def detect_carve_out(device: Device, ram: Ram, drm: DrmGpu | None) -> Device:
     if not found or found.total_bytes < _MIN_CARVE_OUT_BYTES:
         return device
     limit_bytes = device.free_bytes if _borrows_ram(device, found, ram) else found.free_bytes
-    return replace(device, carve_out=found, free_bytes=max(limit_bytes, found.free_bytes))
+    return structs.replace(device, carve_out=found, free_bytes=max(limit_bytes, found.free_bytes))
 
 
 def _carve_out_from_driver(device: Device, drm: DrmGpu) -> CarveOut | None:

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from msgspec import structs
+
 from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError, OptionError
 from llamafit.hardware import chips
@@ -29,7 +31,7 @@ def apply_given_kinds(machine: Machine, options: Options) -> Machine:
         if (integrated := kinds.get(device.name)) is not None:
             device = set_kind(device, integrated, given_evidence(integrated))
         devices.append(device)
-    return replace(machine, devices=tuple(devices), others=())
+    return structs.replace(machine, devices=tuple(devices), others=())
 
 
 def apply_limits(machine: Machine, options: Options, settings: Settings) -> Machine:
@@ -38,13 +40,13 @@ def apply_limits(machine: Machine, options: Options, settings: Settings) -> Mach
     if options.system_ram:
         machine = set_installed_ram(machine, options.system_ram)
     if options.margin:
-        machine = replace(machine, margin_bytes=options.margin.of(machine.ram_total_bytes))
+        machine = structs.replace(machine, margin_bytes=options.margin.of(machine.ram_total_bytes))
     if options.ram:
         machine = _apply_ram_limit(machine, options.ram.of(machine.ram_total_bytes))
     machine = apply_given_speeds(machine, options)
     notes = [*_reservation_warnings(machine), *_slow_igpu_warnings(machine, settings)]
     commas = comma_warnings(options, len(machine.devices))
-    return replace(machine, warnings=(*machine.warnings, *ignored, *commas, *notes))
+    return structs.replace(machine, warnings=(*machine.warnings, *ignored, *commas, *notes))
 
 
 def apply_device_limits(machine: Machine, options: Options, settings: Settings) -> Machine:
@@ -59,15 +61,15 @@ def apply_device_limits(machine: Machine, options: Options, settings: Settings) 
         if limit := _value_for_device(options.vram, index):
             device = _apply_vram_limit(device, limit, machine.ram_total_bytes)
         if options.margin:
-            device = replace(device, margin_bytes=options.margin.of(device.total_bytes))
+            device = structs.replace(device, margin_bytes=options.margin.of(device.total_bytes))
         elif (target_mib := _value_for_device(settings.fit_target or (), index)) is not None:
-            device = replace(device, margin_bytes=int(target_mib * MIB))
+            device = structs.replace(device, margin_bytes=int(target_mib * MIB))
         devices[index] = device
     if settings.split_mode == "none" and devices:
         devices = _select_main_gpu(devices, settings.main_gpu)
 
     used = {device.name for device in devices}
-    return replace(
+    return structs.replace(
         machine,
         devices=tuple(devices),
         others=tuple(device for device in machine.devices if device.name not in used),
@@ -88,8 +90,8 @@ def _apply_vram_limit(device: Device, limit: Size, ram_bytes: int) -> Device:
     if device.reserved_bytes:  # a limit cannot override another server's reservation
         free = min(free, detected)
     elif device.integrated:
-        device = replace(device, carve_out=_carve_out_for(device, free, ram_bytes))
-    return replace(device, free_bytes=free, limited=True, detected_bytes=detected)
+        device = structs.replace(device, carve_out=_carve_out_for(device, free, ram_bytes))
+    return structs.replace(device, free_bytes=free, limited=True, detected_bytes=detected)
 
 
 def _carve_out_for(device: Device, limit_bytes: int, ram_bytes: int) -> CarveOut | None:
@@ -110,7 +112,7 @@ def _select_main_gpu(devices: list[Device], index: int) -> list[Device]:
 
 def _apply_ram_limit(machine: Machine, ram_bytes: int) -> Machine:
     total_bytes = machine.ram_total_bytes
-    return replace(
+    return structs.replace(
         machine,
         ram_bytes=ram_bytes,
         ram_total_bytes=max(total_bytes, ram_bytes) if machine.pretend else total_bytes,

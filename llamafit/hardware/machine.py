@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import msgspec
+from msgspec import Struct, structs
+
 from llamafit.advice import Advice
 from llamafit.errors import InputError
 from llamafit.llamacpp.backends import DEFAULT_BACKEND, HOST, Backend, traits_of
@@ -87,8 +90,7 @@ class OtherServer:
     claimed_bytes: Mapping[str, int]  # by place: what it uses or has reserved
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(Struct, frozen=True):
     name: str
     description: str
     total_bytes: int
@@ -110,7 +112,8 @@ class Device:
     context_bytes: int = 0  # memory that a process uses just by opening the device
     limited: bool = False  # free_bytes is the user's limit, which must also cover the context
     detected_bytes: int | None = None  # the free memory before that limit was applied
-    reserved_bytes: int = 0  # for other llamafit servers; already subtracted from free_bytes
+    # For other llamafit servers; already subtracted from free_bytes.
+    reserved_bytes: int = msgspec.field(default=0, name="promised_bytes")
     evidence: Evidence | None = None  # for `integrated`; a pretend device has none
     carve_out: CarveOut | None = None
     can_open: bool = True  # False: it is too full for one more process
@@ -154,7 +157,7 @@ class Device:
         if carve_out:
             free_bytes = min(max(carve_out.free_bytes - size_bytes, 0), carve_out.total_bytes)
             carve_out = replace(carve_out, free_bytes=free_bytes)
-        return replace(
+        return structs.replace(
             self,
             free_bytes=min(self.free_bytes - size_bytes, self.total_bytes),
             reserved_bytes=max(self.reserved_bytes + size_bytes, 0),
@@ -171,8 +174,7 @@ def devices_named(devices: Sequence[Device], names: Sequence[str], flag: str) ->
     return [by_name[name.lower()] for name in names]
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(Struct, frozen=True):
     devices: tuple[Device, ...]  # the devices that the server may use, in its order
     ram_bytes: int  # the RAM that this server may use
     ram_total_bytes: int
@@ -192,12 +194,12 @@ class Machine:
     lockable_bytes: int | None = None  # the MEMLOCK limit, if there is one
     # Windows' commit limit that is left for this server. VRAM and RAM count; mapped files do not.
     commit_bytes: int | None = None
-    reserved_bytes: int = 0
+    reserved_bytes: int = msgspec.field(default=0, name="promised_bytes")
     pretend: bool = False
-    assumptions: Assumptions = field(default_factory=Assumptions)
+    assumptions: Assumptions = msgspec.field(default_factory=Assumptions)
     warnings: tuple[Advice, ...] = ()
     system: str = "linux"  # or macos, windows, wsl
-    other_servers: tuple[OtherServer, ...] = ()
+    other_servers: tuple[OtherServer, ...] = msgspec.field(default=(), name="neighbours")
     parts: tuple[HardwarePart, ...] = ()  # empty unless the machine was detected
     measurements: tuple[Measurement, ...] = ()
 
@@ -250,13 +252,13 @@ class Machine:
         def release(device: Device) -> Device:
             if not device.limited:
                 device = device.reserve(-claimed_bytes(device.name))
-            return replace(device, free_bytes=max(device.free_bytes, 0))
+            return structs.replace(device, free_bytes=max(device.free_bytes, 0))
 
         ram_bytes = self.ram_bytes
         if not self.ram_given:
             ram_bytes = max(min(ram_bytes + claimed_bytes(HOST), self.ram_total_bytes), 0)
         released_bytes = sum(sum(server.claimed_bytes.values()) for server in stopped)
-        return replace(
+        return structs.replace(
             self.add_commit(released_bytes),
             devices=tuple(map(release, self.devices)),
             others=tuple(map(release, self.others)),
@@ -268,7 +270,7 @@ class Machine:
     def add_commit(self, size_bytes: int) -> "Machine":
         if self.commit_bytes is None:
             return self
-        return replace(self, commit_bytes=max(self.commit_bytes + size_bytes, 0))
+        return structs.replace(self, commit_bytes=max(self.commit_bytes + size_bytes, 0))
 
     def measured(self, place: str, figure: str) -> float | None:
         for measurement in self.measurements:
@@ -290,16 +292,18 @@ class Machine:
     def widen_margins(self, min_bytes: int) -> "Machine":
         """Raises each margin to `min_bytes`, capped at 1/4 of a GPU's memory or 1/20 of RAM."""
         devices = tuple(
-            replace(d, margin_bytes=max(d.margin_bytes, min(min_bytes, d.total_bytes // 4)))
+            structs.replace(d, margin_bytes=max(d.margin_bytes, min(min_bytes, d.total_bytes // 4)))
             for d in self.devices
         )
-        return replace(self, devices=devices, margin_bytes=min(min_bytes, self.ram_bytes // 20))
+        return structs.replace(
+            self, devices=devices, margin_bytes=min(min_bytes, self.ram_bytes // 20)
+        )
 
     def without_margins(self) -> "Machine":
-        return replace(
+        return structs.replace(
             self,
-            devices=tuple(replace(device, margin_bytes=0) for device in self.devices),
-            others=tuple(replace(device, margin_bytes=0) for device in self.others),
+            devices=tuple(structs.replace(device, margin_bytes=0) for device in self.devices),
+            others=tuple(structs.replace(device, margin_bytes=0) for device in self.others),
             margin_bytes=0,
             margin_given=True,  # so that nothing widens them again
         )

@@ -2,7 +2,7 @@
 
 The file has every field of `Machine` and `Capabilities` under its own name. A missing field takes
 its default, and an unknown one is ignored. So adding a field with a default keeps the format. A
-renamed field needs an entry in `_STORED_NAMES`, and a removed one needs a new `FORMAT`.
+renamed field keeps its stored name with `msgspec.field`, and a removed one needs a new `FORMAT`.
 """
 
 import json
@@ -14,7 +14,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llamafit import storage
+import msgspec
+from msgspec import structs
+
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Device, Machine
 from llamafit.hardware.measurements import figures_of, is_possible
@@ -25,7 +27,6 @@ from llamafit.units import MIB
 FORMAT = 1
 KEY = "machine_file"  # the rest of the JSON is for people and scripts, and is not read back
 
-_STORED_NAMES = {"reserved_bytes": "promised_bytes", "other_servers": "neighbours"}
 _MAX_FILE_BYTES = 4 * MIB
 _MAX_DEVICES = 64
 _LARGEST_NUMBER = 1 << 56
@@ -46,12 +47,8 @@ class MachineFile:
 
 
 def to_json(described: MachineFile) -> dict[str, Any]:
-    import msgspec
-
     anonymous = replace(described, machine=anonymise_machine(described.machine))
-    fields = storage.to_stored_names(
-        msgspec.to_builtins(anonymous, order="deterministic"), _STORED_NAMES
-    )
+    fields = msgspec.to_builtins(anonymous, order="deterministic")
     return {KEY: {"format": FORMAT, **fields}}
 
 
@@ -62,14 +59,14 @@ def anonymise_machine(machine: Machine) -> Machine:
 
     def anonymous(device: Device) -> Device:
         if device.traits.is_remote:
-            return replace(device, name=names[device.name], description="")
-        return replace(device, uuid=None)
+            return structs.replace(device, name=names[device.name], description="")
+        return structs.replace(device, uuid=None)
 
     other_servers = []
     for server in machine.other_servers:
         claimed = {names.get(place, place): size for place, size in server.claimed_bytes.items()}
         other_servers.append(replace(server, pid=0, summary="", claimed_bytes=claimed))
-    return replace(
+    return structs.replace(
         machine,
         devices=tuple(map(anonymous, machine.devices)),
         others=tuple(map(anonymous, machine.others)),
@@ -85,17 +82,15 @@ def anonymise_machine(machine: Machine) -> Machine:
 
 
 def read_machine_file(path: str) -> MachineFile:
-    import msgspec
-
     fields = _read_fields(path)
     try:
-        described = storage.convert(storage.from_stored_names(fields, _STORED_NAMES), MachineFile)
+        described = msgspec.convert(fields, MachineFile)
         _check_devices(described.machine)
         for key, number in _numbers(msgspec.to_builtins(described), ""):
             _check_number(key, number)
     except (ValueError, RecursionError) as error:
         raise InputError(f"--machine: {path} is damaged: {error}. {_HOW_TO_MAKE}") from None
-    machine = replace(described.machine, pretend=True, parts=())
+    machine = structs.replace(described.machine, pretend=True, parts=())
     return replace(described, machine=machine)
 
 

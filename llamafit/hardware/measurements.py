@@ -10,6 +10,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from msgspec import Struct, field, structs
+
 from llamafit.advice import Advice
 from llamafit.hardware.cpu import Cpu
 from llamafit.hardware.machine import Device, HardwarePart, Machine, Measurement
@@ -34,13 +36,12 @@ class Figure:
     measured_at: float  # seconds since 1970
 
 
-@dataclass(frozen=True)
-class Winner:
+class Winner(Struct, frozen=True):
     """The flags that were fastest for one model, build and hardware."""
 
     model: str  # only for people who read the file
     choices: dict[str, str]  # flags of llama-server with their values
-    ram_weight_bytes: int  # of the plan that was timed
+    ram_weight_bytes: int = field(name="spilled_bytes")  # of the plan that was timed
     measured_at: float
     turn: Turn = Turn()  # the turn that the user tuned for
 
@@ -68,9 +69,9 @@ def is_possible(value: float, measured_at: float) -> bool:
 def apply_measurements(machine: Machine, measurements: Iterable[Measurement]) -> Machine:
     """Adds measurements to the machine. A later measurement of a figure replaces an earlier one."""
     latest = {(m.place, m.figure): m for m in (*machine.measurements, *measurements)}
-    machine = replace(machine, measurements=tuple(latest.values()))
+    machine = structs.replace(machine, measurements=tuple(latest.values()))
     assumed = machine.assumptions
-    return replace(
+    return structs.replace(
         machine,
         devices=tuple(_apply_to_device(machine, device) for device in machine.devices),
         others=tuple(_apply_to_device(machine, device) for device in machine.others),
@@ -85,13 +86,13 @@ def apply_measurements(machine: Machine, measurements: Iterable[Measurement]) ->
 def drop_measurements(machine: Machine, place: str, figures: Collection[str]) -> Machine:
     """Removes measurements that the user has overridden."""
     rest = (m for m in machine.measurements if m.place != place or m.figure not in figures)
-    return replace(machine, measurements=tuple(rest))
+    return structs.replace(machine, measurements=tuple(rest))
 
 
 def _apply_to_device(machine: Machine, device: Device) -> Device:
     if bandwidth_gbps := machine.measured(device.name, "bandwidth_gbps"):
-        device = replace(device, bandwidth_gbps=bandwidth_gbps, speed_source="measured")
-    return replace(
+        device = structs.replace(device, bandwidth_gbps=bandwidth_gbps, speed_source="measured")
+    return structs.replace(
         device,
         tflops=machine.measured(device.name, "tflops") or device.tflops,
         link_gbps=machine.measured(device.name, "upload_gbps") or device.link_gbps,
@@ -110,7 +111,7 @@ def apply_profile(
         for name in figures_of(part.place)
         if (figure := profile.figures.get(_key(part, name), {}).get(name))
     ]
-    machine = replace(machine, parts=parts, warnings=(*machine.warnings, *warnings))
+    machine = structs.replace(machine, parts=parts, warnings=(*machine.warnings, *warnings))
     return apply_measurements(machine, found) if found else machine
 
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pynvml as nvml
+
 from llamafit.hardware.machine import Device
 from llamafit.hardware_options import Link
 
@@ -42,10 +44,6 @@ def match_by_name(names: Iterable[str], cards: Sequence[NvmlCard]) -> list[NvmlC
 
 def read_cards() -> list[NvmlCard]:
     """Every NVIDIA card in PCI order, regardless of CUDA_VISIBLE_DEVICES."""
-    try:
-        import pynvml as nvml
-    except ImportError:
-        return []
 
     def try_call(function: Callable[..., Any], *arguments: object) -> Any:
         try:

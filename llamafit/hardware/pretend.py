@@ -1,6 +1,6 @@
 """Builds a pretend machine from --gpu, --unified and --system-ram, for "what if" plans."""
 
-from dataclasses import replace
+from msgspec import structs
 
 from llamafit.errors import InputError
 from llamafit.hardware import catalogue
@@ -45,7 +45,7 @@ def set_installed_ram(machine: Machine, size_bytes: int) -> Machine:
             "this machine's GPU shares its RAM, so --system-ram would change the GPU too. "
             'Describe the whole machine with --unified, as in --unified "M4 Max:64G".'
         )
-    return replace(
+    return structs.replace(
         machine,
         ram_bytes=max(size_bytes - ram_headroom_bytes(size_bytes), 0),
         ram_total_bytes=size_bytes,
@@ -68,9 +68,9 @@ def _unified_machine(pretend: PretendDevice, installed_bytes: int | None) -> Mac
     if installed_bytes not in (None, size_bytes):
         raise InputError("--unified and --system-ram both give the size of the RAM. Give it once.")
     backend = _choose_backend(pretend, hardware)
-    device = replace(_make_device(backend, 0, size_bytes, hardware), integrated=True)
+    device = structs.replace(_make_device(backend, 0, size_bytes, hardware), integrated=True)
     if device.traits.has_working_set_limit:
-        device = replace(device, free_bytes=default_metal_limit_bytes(size_bytes))
+        device = structs.replace(device, free_bytes=default_metal_limit_bytes(size_bytes))
     # Apple's and NVIDIA's machines with unified memory all have Arm processors.
     arm = device.traits.has_working_set_limit or bool(hardware and hardware.capability)
     machine = Machine((device,), size_bytes, size_bytes, listed=(device.name,), arm=arm)
@@ -93,7 +93,7 @@ def _subtract_idle_use(device: Device, hardware: Hardware | None) -> Device:
     free_bytes = device.total_bytes - idle_use_bytes(device, device.total_bytes)
     if hardware and hardware.ecc:
         free_bytes -= device.total_bytes // _ECC_DIVISOR
-    return replace(device, free_bytes=max(free_bytes, 0))
+    return structs.replace(device, free_bytes=max(free_bytes, 0))
 
 
 def _look_up(pretend: PretendDevice, option: str) -> tuple[Hardware | None, int]:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from llamafit.errors import OptionError
 from llamafit.hardware import catalogue
 from llamafit.hardware.catalogue import Hardware
@@ -54,13 +56,13 @@ def add_speeds(
             slots = read_pcie_slots() if slots is None else slots
             if slot := _slot_of(device, slots):
                 slots.remove(slot)
-                device = replace(device, link_gbps=slot.link.gbps)
+                device = structs.replace(device, link_gbps=slot.link.gbps)
         rated.append(device)
     return rated
 
 
 def add_catalogue_speeds(device: Device, hardware: Hardware) -> Device:
-    return replace(
+    return structs.replace(
         device,
         bandwidth_gbps=hardware.bandwidth_gbps,
         tflops=hardware.tflops,
@@ -75,14 +77,14 @@ def _add_nvml_speeds(device: Device, card: NvmlCard) -> Device:
 
     The catalogue's TFLOPS win: a busy card does not sustain its top clock.
     """
-    device = replace(
+    device = structs.replace(
         device,
         bandwidth_gbps=card.bandwidth_gbps or device.bandwidth_gbps,
         tflops=device.tflops or card.tflops,
         architecture=device.architecture or _nvidia_architecture(card.capability),
     )
     if card.link and not device.integrated:
-        device = replace(device, link_gbps=card.link.gbps)
+        device = structs.replace(device, link_gbps=card.link.gbps)
     return device
 
 
@@ -113,7 +115,7 @@ def apply_given_speeds(machine: Machine, options: Options) -> Machine:
         machine = drop_measurements(machine, HOST, ["ram_gbps"])
         machine = _apply_ram_speed(machine, options.ram_speed)
     elif shared_gbps and not machine.measured(HOST, "ram_gbps"):  # the CPU reads the same memory
-        machine = replace(
+        machine = structs.replace(
             machine, assumptions=replace(machine.assumptions, ram_gbps=shared_gbps[0])
         )
     return _apply_link_speed(machine, options.pcie) if options.pcie else machine
@@ -133,10 +135,10 @@ def _apply_ram_speed(machine: Machine, speed: RamSpeed) -> Machine:
     if machine.pretend and speed.channels and speed.channels > _DESKTOP_CHANNELS:
         assumptions = replace(assumptions, cpu_tflops=_CPU_TFLOPS_PER_CHANNEL * speed.channels)
     devices = tuple(
-        replace(device, bandwidth_gbps=speed.peak_gbps) if device.integrated else device
+        structs.replace(device, bandwidth_gbps=speed.peak_gbps) if device.integrated else device
         for device in machine.devices
     )
-    return replace(machine, assumptions=assumptions, devices=devices)
+    return structs.replace(machine, assumptions=assumptions, devices=devices)
 
 
 def _apply_link_speed(machine: Machine, link: Link) -> Machine:
@@ -146,7 +148,7 @@ def _apply_link_speed(machine: Machine, link: Link) -> Machine:
     if cards:
         machine = drop_measurements(machine, cards[0].name, UPLOAD_FIGURES)
     devices = tuple(
-        replace(device, link_gbps=link.gbps) if cards and device is cards[0] else device
+        structs.replace(device, link_gbps=link.gbps) if cards and device is cards[0] else device
         for device in machine.devices
     )
-    return replace(machine, devices=devices)
+    return structs.replace(machine, devices=devices)

@@ -5,10 +5,11 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import product
 
 import psutil
+from msgspec import Struct, field
 
 from llamafit.hardware.exit_cause import KillCounts
 from llamafit.hardware.machine import Device, OtherServer
@@ -32,14 +33,13 @@ class Reservation:
     carved_bytes: int = 0  # the part that is in an iGPU's carve-out, and so not in RAM
 
 
-@dataclass(frozen=True)
-class LaunchRecord:
+class LaunchRecord(Struct, frozen=True):
     pid: int
     process_start: float  # together with the PID, this identifies the process uniquely
     started_at: float
     summary: str
     flags: list[str]  # only llamafit's choices: the user's flags may contain secrets
-    reservations: list[Reservation]
+    reservations: list[Reservation] = field(name="promises")
     kill_counts: KillCounts = field(default_factory=KillCounts)
     is_router: bool = False  # a router loads no model itself; its child processes do
 
@@ -117,15 +117,6 @@ class RunningServers:
             for launch, used in self.servers
             for reservation in launch.reservations
         ]
-
-    def recognise(self, devices: Sequence[Device]) -> None:
-        """Adds the UUID to reservations that identify a card by name, as 0.2.0 did for Vulkan."""
-        identities = {replace(device, uuid=None).identity: device.identity for device in devices}
-        for launch, _ in self.servers:
-            launch.reservations[:] = (
-                replace(r, identity=identities.get(r.identity, r.identity))
-                for r in launch.reservations
-            )
 
     def outstanding_bytes(self, identity: str, free_bytes: int) -> int:
         """The memory that is reserved on this device, or on the host, but not allocated yet."""

@@ -4,7 +4,8 @@ The kind (integrated or discrete) can be overridden by the user's options or by 
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+
+from msgspec import structs
 
 from llamafit.errors import InputError, OptionError
 from llamafit.hardware import chips
@@ -79,7 +80,7 @@ def given_evidence(integrated: bool) -> Evidence:
 
 def set_kind(device: Device, integrated: bool, evidence: Evidence) -> Device:
     carve_out = device.carve_out if integrated else None
-    return replace(device, integrated=integrated, evidence=evidence, carve_out=carve_out)
+    return structs.replace(device, integrated=integrated, evidence=evidence, carve_out=carve_out)
 
 
 def kinds_from_probe(devices: Sequence[Device], used: Collection[str]) -> list[Device]:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from msgspec import structs
+
 from llamafit.advice import Advice, Warn
 from llamafit.hardware.idle_cards import idle_use_bytes
 from llamafit.hardware.machine import Device, Machine
@@ -71,9 +73,11 @@ def after_closing(machine: Machine, cards: list[BusyCard]) -> Machine:
     devices = []
     for device in machine.devices:
         if size_bytes := freed.get(device.name):
-            device = replace(device, free_bytes=device.free_bytes + size_bytes, can_open=True)
+            device = structs.replace(
+                device, free_bytes=device.free_bytes + size_bytes, can_open=True
+            )
         devices.append(device)
-    return replace(machine.add_commit(sum(freed.values())), devices=tuple(devices))
+    return structs.replace(machine.add_commit(sum(freed.values())), devices=tuple(devices))
 
 
 def _is_worth_it(plan: Plan, better: Plan) -> bool:

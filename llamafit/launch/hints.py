@@ -6,6 +6,8 @@ Each possible cause is removed in turn, and is reported only if the plan then im
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from llamafit.advice import Advice, Warn
 from llamafit.hardware.machine import Device, Machine
 from llamafit.hardware.selection import given_evidence, set_kind
@@ -91,7 +93,7 @@ def _commit_limit(plan: Plan) -> Iterator[Advice]:
     if machine.commit_bytes is None or not plan.host.is_nearly_full:
         return
     unlimited = replace(
-        plan, inputs=replace(plan.inputs, machine=replace(machine, commit_bytes=None))
+        plan, inputs=replace(plan.inputs, machine=structs.replace(machine, commit_bytes=None))
     )
     if unlimited.host.available_bytes > plan.host.available_bytes:
         yield Advice(Warn.COMMIT_LIMIT, size_bytes=machine.commit_bytes)
@@ -102,9 +104,9 @@ def _metal_limit(plan: Plan) -> Iterator[Advice]:
     device = _apple_gpu(machine.devices)
     if not device or device.free_bytes >= machine.ram_bytes:
         return
-    raised = replace(device, free_bytes=machine.ram_bytes)
+    raised = structs.replace(device, free_bytes=machine.ram_bytes)
     devices = tuple(raised if other is device else other for other in machine.devices)
-    better = _better_plan_on(plan, replace(machine, devices=devices))
+    better = _better_plan_on(plan, structs.replace(machine, devices=devices))
     if better and better.fully_offloaded:
         pool = next(pool for pool in better.device_pools if pool.name == device.name)
         needed_bytes = pool.planned_bytes + pool.margin_bytes + device.reserved_bytes

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from msgspec import structs
+
 from llamafit.advice import Advice, Warn
 from llamafit.errors import CannotPlanError, InputError, ServerError
 from llamafit.hardware.detect import apply_options_to_described, detect
@@ -13,6 +15,7 @@ from llamafit.hardware.machine import Machine
 from llamafit.hardware.machine_file import MachineFile, read_machine_file
 from llamafit.hardware.measurements import LoadedProfile
 from llamafit.launch.links import resolve_links
+from llamafit.launch.names import resolve_model_name
 from llamafit.launch.record import launches
 from llamafit.launch.typos import require_known_flags
 from llamafit.llamacpp.argument_sources import read_arguments, unread_arguments
@@ -130,7 +133,9 @@ class Job:
         machine = self._find_machine()
         _log_detected(self.found, machine)
         if self.found.described and any(words[0] == "--server" for words in self.options.typed):
-            return replace(machine, warnings=(*machine.warnings, Advice(Warn.SERVER_IGNORED)))
+            return structs.replace(
+                machine, warnings=(*machine.warnings, Advice(Warn.SERVER_IGNORED))
+            )
         return machine
 
     def _find_machine(self) -> Machine:
@@ -210,8 +215,6 @@ def job_for_line(
     settings = to_settings(arguments, options.gpu_only, found.build)
     is_remote = settings.hf_repo or settings.model_url
     if settings.model and not is_remote and _may_be_name(settings.model):
-        from llamafit.launch.names import resolve_model_name  # slow to import
-
         arguments = resolve_model_name(arguments, settings.model, found.build, environment)
     # Names come first, since Ollama's hf.co/USER/REPO also reads as a link.
     arguments = list(resolve_links(arguments, found.build, environment))

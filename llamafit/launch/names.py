@@ -5,6 +5,8 @@ import difflib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
+import msgspec
+
 from llamafit import storage
 from llamafit.errors import InputError
 from llamafit.llamacpp.arguments import Argument, parse_flags
@@ -77,5 +79,5 @@ def _remembered() -> dict[str, str]:
     """The saved names, each with the model's file or the store that contains it."""
     with contextlib.suppress(ValueError):  # `list` rewrites a damaged file
         if state := storage.folder("state"):
-            return storage.convert(storage.read_json(state / "names.json"), dict[str, str])
+            return msgspec.convert(storage.read_json(state / "names.json"), dict[str, str])
     return {}

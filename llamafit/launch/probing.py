@@ -7,6 +7,8 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.hardware.limits import apply_device_limits
@@ -111,16 +113,16 @@ def adopt_server_devices(job: Job, machine: Machine, used: Collection[str]) -> M
 
 def relist_devices(job: Job, machine: Machine, devices: Sequence[Device]) -> Machine:
     """The machine with this list of devices, after selecting among them again."""
-    relisted = replace(machine, devices=tuple(devices), others=())
+    relisted = structs.replace(machine, devices=tuple(devices), others=())
     chosen = apply_device_limits(relisted, job.options, job.settings)
     # One of several models has only a share of --vram. Do not reset that to the full amount.
     shares = {device.name: device.free_bytes for device in devices if device.limited}
     kept = []
     for device in chosen.devices:
         if device.name in shares:
-            device = replace(device, free_bytes=min(device.free_bytes, shares[device.name]))
+            device = structs.replace(device, free_bytes=min(device.free_bytes, shares[device.name]))
         kept.append(device)
-    return replace(chosen, devices=tuple(kept))
+    return structs.replace(chosen, devices=tuple(kept))
 
 
 def probe_plan(job: Job, model_path: str, plan: Plan) -> ProbeResult:

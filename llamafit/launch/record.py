@@ -5,10 +5,10 @@ The next launch reads the records to see how much memory is already reserved.
 
 import contextlib
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import psutil
 
 from llamafit import storage
@@ -24,7 +24,6 @@ from llamafit.memory.loading import is_mapped
 from llamafit.planner.plan import AT_START, Plan, summary
 
 RECORD_VERSION = 1
-_STORED_NAMES = {"reservations": "promises"}
 _MAX_BYTES = 1 << 56
 _MAX_TIMESTAMP = 1 << 34  # later dates cannot be printed everywhere
 
@@ -118,10 +117,7 @@ def record_launch(
             with contextlib.suppress(OSError):
                 path.unlink()
     if state := storage.folder("state"):
-        stored = {
-            "version": RECORD_VERSION,
-            **storage.to_stored_names(asdict(launch), _STORED_NAMES),
-        }
+        stored = {"version": RECORD_VERSION, **msgspec.to_builtins(launch)}
         storage.write_json(state / f"launch-{pid}-{launch.process_start:.0f}.json", stored)
     return launch
 
@@ -161,7 +157,7 @@ def _read_all() -> list[tuple[Path, LaunchRecord]]:
 
 def _read(path: Path) -> LaunchRecord:
     stored = storage.read_json(path)
-    launch = storage.convert(storage.from_stored_names(stored, _STORED_NAMES), LaunchRecord)
+    launch = msgspec.convert(stored, LaunchRecord)
     if stored.get("version") != RECORD_VERSION or not 0 <= launch.started_at < _MAX_TIMESTAMP:
         raise ValueError("not a record that this release can read")
     for part in (*launch.reservations, launch.kill_counts):

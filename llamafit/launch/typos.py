@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
+from importlib import resources
 
 from llamafit.errors import InputError
 from llamafit.llamacpp import process
@@ -71,8 +72,6 @@ def _likeliest_first(server: Server | None) -> Iterator[str]:
 @cache
 def usual_names() -> frozenset[str]:
     """The flags of the known builds, from flag_names.txt."""
-    from importlib import resources  # slow to import, and rarely needed
-
     text = resources.files("llamafit.llamacpp").joinpath("flag_names.txt").read_text("utf-8")
     return frozenset(" ".join(text.splitlines()[1:]).split())  # the first line is a comment
 

@@ -4,6 +4,8 @@ import contextlib
 import json
 from collections.abc import Iterator
 
+import msgspec
+
 from llamafit import storage
 from llamafit.errors import LlamafitError
 from llamafit.launch.job import Job
@@ -72,11 +74,9 @@ def _read_draft(repository: Repository, path: str, may_connect: bool) -> Model |
     key = "draft", repository.name, path
     if text := storage.read_cache(*key):
         with contextlib.suppress(ValueError):
-            return storage.convert(json.loads(text), Model)
+            return msgspec.convert(json.loads(text), Model)
     if not may_connect or repository.settings.offline:
         return None
-    import msgspec
-
     file = repository.open(path)
     model = read_model(file.name, file.header)
     storage.write_cache(json.dumps(msgspec.to_builtins(model)), *key)

@@ -7,9 +7,12 @@ import json
 import os
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
+
+import filelock
+import msgspec
 
 from llamafit import storage
 from llamafit.advice import Advice, Warn
@@ -19,7 +22,6 @@ FORMAT = 1
 _MAX_WINNERS = 200
 
 _LOCK_WAIT_S = 30
-_STORED_NAMES = {"ram_weight_bytes": "spilled_bytes"}
 
 
 @dataclass
@@ -61,8 +63,6 @@ def load() -> LoadedProfile:
 
 def update(change: Callable[[Profile], None]) -> SaveResult:
     """Reads, changes and writes the profile under a lock, so that no concurrent update is lost."""
-    import filelock  # slow to import, and only needed for writing
-
     path, warnings = location(), list[Advice]()
     if not path:
         return SaveResult(False, [Advice(Warn.NOT_SAVED_NO_HOME)])
@@ -100,10 +100,10 @@ def forget() -> Path | None:
 def _read(path: Path) -> Profile:
     try:
         stored = json.loads(path.read_bytes())
-        version = storage.convert(stored, _Header).format
+        version = msgspec.convert(stored, _Header).format
         if version > FORMAT:
             raise _NewerError
-        profile = storage.convert(storage.from_stored_names(stored, _STORED_NAMES), Profile)
+        profile = msgspec.convert(stored, Profile)
     except (FileNotFoundError, NotADirectoryError):
         return Profile({}, {})
     except (ValueError, RecursionError):
@@ -116,6 +116,6 @@ def _read(path: Path) -> Profile:
 
 def _write(path: Path, profile: Profile) -> None:
     newest = sorted(profile.winners.items(), key=lambda item: item[1].measured_at)[-_MAX_WINNERS:]
-    fields = asdict(replace(profile, winners=dict(newest)))
-    stored = {"format": FORMAT, **storage.to_stored_names(fields, _STORED_NAMES)}
+    fields = msgspec.to_builtins(replace(profile, winners=dict(newest)))
+    stored = {"format": FORMAT, **fields}
     storage.replace_file(path, json.dumps(stored, indent=1).encode(), durable=True)

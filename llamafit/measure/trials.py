@@ -14,8 +14,9 @@ The most useful results come first, because the time may run out at any step.
 """
 
 import logging
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec import structs
 
 from llamafit.hardware.machine import Machine
 from llamafit.hardware.measurements import apply_measurements
@@ -225,7 +226,9 @@ def _find_calibration_runs(job: Job, files: ModelFiles, base: Plan) -> list[Cali
     if len(kinds) > 1 and not _user_chose_devices(job):
         for device in kinds.values():
             others = tuple(other for other in machine.all_devices if other.name != device.name)
-            wanted.append(CalibrationRun(plain, replace(machine, devices=(device,), others=others)))
+            wanted.append(
+                CalibrationRun(plain, structs.replace(machine, devices=(device,), others=others))
+            )
     return wanted
 
 
@@ -247,8 +250,8 @@ def _reduce_vram(base: Plan) -> Machine:
         pool = pools[device.name]
         less_bytes = min(pool.bytes_of("weights") // 3, _MAX_MOVED_BYTES // len(machine.devices))
         free_bytes = pool.planned_bytes + pool.margin_bytes - less_bytes
-        devices.append(replace(device, free_bytes=free_bytes))
-    return replace(machine, devices=tuple(devices))
+        devices.append(structs.replace(device, free_bytes=free_bytes))
+    return structs.replace(machine, devices=tuple(devices))
 
 
 def _stock_command(job: Job, files: ModelFiles, base: Plan) -> Command | None:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
+import filelock
+
 from llamafit import storage
 from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
@@ -102,8 +104,6 @@ def run_tune(
 @contextlib.contextmanager
 def _tune_lock(waiting: Callable[[], None]) -> Iterator[None]:
     """Lets only one `tune` run at a time, since two would disturb each other's timings."""
-    import filelock
-
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError, NotImplementedError):  # no folder, or no locks there
             if state := storage.folder("state"):

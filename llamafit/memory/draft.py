@@ -5,6 +5,8 @@ Drafting runs in a second context, for either a draft file or the model's own Ne
 
 from dataclasses import replace
 
+from msgspec import structs
+
 from llamafit.hardware.machine import Device
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import bytes_of_32
@@ -36,7 +38,7 @@ def draft_configuration(main: Configuration) -> Configuration | None:
     return replace(
         main,
         model=_draft_model(main),
-        machine=replace(main.machine, blas=False),  # the main model's scratch serves both
+        machine=structs.replace(main.machine, blas=False),  # the main model's scratch serves both
         cache=cache,
         ubatch=min(speculation.ubatch or main.ubatch, main.batch),
         settings=main.settings.changed(dict.fromkeys(MAIN_ONLY)),

@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
+from msgspec import structs
+
 from llamafit.advice import Advice, Warn
 from llamafit.errors import CannotPlanError, InputError, UnreachableError
 from llamafit.hardware.limits import apply_device_limits
@@ -191,7 +193,7 @@ def _machine_for(job: Job, parent: Job, machine: Machine) -> Machine:
         return machine
     if job.settings.rpc != parent.settings.rpc:
         raise CannotPlanError("it has `rpc` to itself. Give --rpc on the line, for all models.")
-    everything = replace(machine, devices=tuple(machine.as_listed), others=())
+    everything = structs.replace(machine, devices=tuple(machine.as_listed), others=())
     return apply_device_limits(everything, Options(margin=job.options.margin), job.settings)
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from msgspec import structs
+
 from llamafit.hardware.machine import Device, Machine
 from llamafit.launch.hidden_cards import cards_only_opened
 from llamafit.llamacpp.backends import HOST
@@ -91,11 +93,11 @@ class SharedPools:
         def reduce_device(device: Device) -> Device:
             if carve_out := device.carve_out:
                 carved = max(limit_plus_margin(HOST) - ram_bytes, 0)
-                device = replace(device, carve_out=replace(carve_out, free_bytes=carved))
+                device = structs.replace(device, carve_out=replace(carve_out, free_bytes=carved))
             free = limit_plus_margin(device.name) - self.opening_bytes(device)
-            return replace(device, free_bytes=max(free, 0))
+            return structs.replace(device, free_bytes=max(free, 0))
 
-        machine = replace(
+        machine = structs.replace(
             machine,
             devices=tuple(map(reduce_device, machine.devices)),
             others=tuple(map(reduce_device, machine.others)),

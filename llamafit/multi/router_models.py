@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import platformdirs
+
 from llamafit import storage
 from llamafit.errors import InputError
 from llamafit.launch.job import Job
@@ -122,8 +124,6 @@ def _cached_paths(job: Job, name: str) -> Iterator[tuple[str, str | None]]:
 
 
 def _older_cache(job: Job) -> Path:
-    import platformdirs
-
     given = job.environment.get("LLAMA_CACHE")
     return Path(given or platformdirs.user_cache_dir("llama.cpp", appauthor=False, opinion=False))
 

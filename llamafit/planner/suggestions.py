@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
 from llamafit.advice import Advice, Suggest
 from llamafit.llamacpp.settings import AnySetting, Changes, Settings
 from llamafit.planner import choices
@@ -113,7 +115,7 @@ def _more_ram(plan: Plan) -> Iterator[Advice]:
     machine = plan.inputs.machine
     if machine.ram_given and plan.shortfalls == [plan.host]:
         ram_bytes = round_up(machine.ram_bytes + plan.host.short_bytes, GIB)
-        larger = replace(plan.inputs, machine=replace(machine, ram_bytes=ram_bytes))
+        larger = replace(plan.inputs, machine=structs.replace(machine, ram_bytes=ram_bytes))
         kind = Suggest.MORE_RAM if ram_bytes <= machine.ram_total_bytes else Suggest.LARGER_MACHINE
         if fitting := best_plan(larger):
             yield Advice(kind, options=[("--ram", f"{ram_bytes // GIB}G")], plan=fitting)

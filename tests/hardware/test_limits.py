@@ -2,10 +2,10 @@
 
 import json
 import os
-from dataclasses import replace
 
 import psutil
 import pytest
+from msgspec import structs
 
 from llamafit.hardware import detect
 from llamafit.hardware import ram as host
@@ -172,10 +172,12 @@ def test_a_router_on_a_mac_leaves_a_quarter_of_the_ram():
         )
 
     mac = support.machine(52, ram_gib=58)
-    mac = replace(mac, devices=(replace(mac.devices[0], backend="Metal", integrated=True),))
+    mac = structs.replace(
+        mac, devices=(structs.replace(mac.devices[0], backend="Metal", integrated=True),)
+    )
     shared = joint(mac)
     assert shared.count == 2 and shared.peak_bytes("host") < 0.8 * 58 * GIB
-    assert joint(replace(mac, ram_given=True)).count == 3
+    assert joint(structs.replace(mac, ram_given=True)).count == 3
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import psutil
 import pytest
+from msgspec import structs
 
 from llamafit.hardware import detect, linux, programs, windows
 from llamafit.hardware.machine import Device
@@ -111,7 +112,9 @@ def test_windows_reports_them_for_the_only_card(monkeypatch):
     monkeypatch.setattr(programs.sys, "platform", "win32")
     card, second = (Device(f"Vulkan{index}", "", 8 * GIB, 4 * GIB) for index in (0, 1))
     expected = (psutil.Process().name(), (os.getpid(),), 3 * GIB)
-    assert programs.programs_on(card, [card, replace(second, integrated=True)], ()) == [expected]
+    assert programs.programs_on(card, [card, structs.replace(second, integrated=True)], ()) == [
+        expected
+    ]
     assert programs.programs_on(card, [card, second], ()) is None
 
 

@@ -1,8 +1,8 @@
 import contextlib
 import json
 import os
-from dataclasses import asdict
 
+import msgspec
 import psutil
 import pytest
 
@@ -86,7 +86,7 @@ def test_a_record_that_release_0_1_0_wrote_opens_whole(cli):
     expected = written | {
         "promises": [reservation | since_added for reservation in written["promises"]]
     }
-    read = asdict(opened) | {"promises": [asdict(each) for each in opened.reservations]}
+    read = msgspec.to_builtins(opened)
     assert {key: read[key] for key in written} == expected
     (shown,) = cli("explain", "--json").json["servers"]
     assert [p["planned"] for p in shown["pools"]] == [

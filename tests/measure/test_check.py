@@ -4,10 +4,10 @@ import signal
 import subprocess
 import sys
 import tracemalloc
-from dataclasses import replace
 
 import psutil
 import pytest
+from msgspec import structs
 
 from llamafit.hardware import macos, windows
 from llamafit.launch.record import launches, record_plan
@@ -192,9 +192,13 @@ def test_windows_own_count_of_shared_memory_shows_a_spill(monkeypatch):
 def test_mapped_weights_count_once(monkeypatch, platform):
     """The system's plain figure for a process has its mapped files, and these two have not."""
     machine = support.machine(*([48] if platform == "darwin" else []))
-    metal = (replace(device, backend="Metal", integrated=True) for device in machine.devices)
+    metal = (
+        structs.replace(device, backend="Metal", integrated=True) for device in machine.devices
+    )
     flags = "-c 8k --no-repack --cache-ram 0"
-    plan = solve(support.inputs("llama-3.1-8b", replace(machine, devices=tuple(metal)), flags))
+    plan = solve(
+        support.inputs("llama-3.1-8b", structs.replace(machine, devices=tuple(metal)), flags)
+    )
     own_bytes = 1000 * MIB
     monkeypatch.setattr(windows, "private_working_set_bytes", lambda pid: own_bytes)
     monkeypatch.setattr(macos, "footprint_bytes", lambda pid: own_bytes)

@@ -1,9 +1,9 @@
 """Telling times that can be trusted from those that cannot."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from msgspec import structs
 
 from llamafit.advice import Warn
 from llamafit.hardware.nvidia import NvmlCard
@@ -63,7 +63,11 @@ def test_only_a_card_in_use_counts_as_busy(monkeypatch):
     monkeypatch.setattr(steadiness, "read_cards", lambda: cards)
     monkeypatch.setattr(steadiness, "_GPU_SAMPLE_S", 0)
     machine = support.machine(8, 8)
-    idle, busy = (replace(d, uuid=uuid) for d, uuid in zip(machine.devices, "ab", strict=True))
-    assert not steadiness.doubt_about_gpus(replace(machine, devices=(idle,), others=(busy,)))
-    doubt = steadiness.doubt_about_gpus(replace(machine, devices=(idle, busy)))
+    idle, busy = (
+        structs.replace(d, uuid=uuid) for d, uuid in zip(machine.devices, "ab", strict=True)
+    )
+    assert not steadiness.doubt_about_gpus(
+        structs.replace(machine, devices=(idle,), others=(busy,))
+    )
+    doubt = steadiness.doubt_about_gpus(structs.replace(machine, devices=(idle, busy)))
     assert doubt.facts == {"percent": 95, "name": "CUDA1"}

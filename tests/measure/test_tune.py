@@ -4,12 +4,12 @@ import contextlib
 import json
 import signal
 import subprocess
-from dataclasses import replace
 from itertools import cycle, repeat
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from msgspec import structs
 
 from llamafit.advice import Advice, Warn
 from llamafit.hardware.machine import Machine
@@ -188,7 +188,9 @@ def test_a_winner_is_dropped_for_other_work_than_it_was_timed_for(made_up):
 
     def as_if_timed_for_replies(kept):
         for key, found in kept.winners.items():
-            kept.winners[key] = replace(found, choices={"-ub": "256"}, turn=Turn(64, 2048, 0))
+            kept.winners[key] = structs.replace(
+                found, choices={"-ub": "256"}, turn=Turn(64, 2048, 0)
+            )
 
     profile.update(as_if_timed_for_replies)
     assert ubatch(made_up.run("flags", model, f"{flags} --turn 64:2048@0")) == 256
@@ -202,7 +204,7 @@ def test_a_winner_takes_no_pinned_ram_where_the_planner_may_not(made_up, monkeyp
 
     def as_if_pinned_ram_had_won(kept):
         for key, found in kept.winners.items():
-            kept.winners[key] = replace(found, choices={"--load-mode": "none"})
+            kept.winners[key] = structs.replace(found, choices={"--load-mode": "none"})
 
     profile.update(as_if_pinned_ram_had_won)
     assert tuned_flags(made_up.run("flags", "qwen3-32b", flags)) == ["--load-mode"]

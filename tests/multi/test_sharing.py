@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import combinations
 
 import pytest
+from msgspec import structs
 
 from llamafit.errors import InputError
 from llamafit.hardware.machine import CarveOut, Device, Evidence
@@ -49,18 +50,18 @@ def cards(*sizes_gib, ram_gib=32):
     """As a server lists them: its own context is gone from what is free."""
     machine = support.machine(*sizes_gib, ram_gib=ram_gib)
     devices = tuple(
-        replace(d, free_bytes=d.total_bytes - CONTEXT_BYTES, context_bytes=CONTEXT_BYTES)
+        structs.replace(d, free_bytes=d.total_bytes - CONTEXT_BYTES, context_bytes=CONTEXT_BYTES)
         for d in machine.devices
     )
-    return replace(machine, devices=devices)
+    return structs.replace(machine, devices=devices)
 
 
 def unified(ceiling_gib, ram_gib, carved_gib=0):
     carve_out = CarveOut(carved_gib * GIB, carved_gib * GIB, Evidence("given", ""))
     size = ceiling_gib * GIB
     device = Device("Vulkan0", "", size, size, "Vulkan", integrated=True)
-    device = replace(device, carve_out=carve_out if carved_gib else None)
-    return replace(support.machine(ram_gib=ram_gib), devices=(device,), listed=("Vulkan0",))
+    device = structs.replace(device, carve_out=carve_out if carved_gib else None)
+    return structs.replace(support.machine(ram_gib=ram_gib), devices=(device,), listed=("Vulkan0",))
 
 
 def planned(machine, lines, counts=AUTOMATIC, planner=plan_together, confirm=None):
@@ -103,7 +104,7 @@ def random_case(seed):
             unified(24 + ram_gib // 2, ram_gib, carved_gib=24),
         )
     )
-    machine = replace(machine, ram_given=draw.random() < 0.5)
+    machine = structs.replace(machine, ram_given=draw.random() < 0.5)
     lines = [
         f"{draw.choice(MODELS)} {draw.choice(USER_SETTINGS)}" for _ in range(draw.randint(2, 5))
     ]
@@ -178,7 +179,7 @@ def test_experts_move_to_ram_before_a_dense_model():
 
 def test_a_model_that_cannot_fit_does_not_stop_the_rest():
     lines = ["deepseek-v3", "llama-3.3-70b", "llama-3.1-8b", "llama-3.2-1b"]
-    machine = replace(cards(ram_gib=46), ram_given=True)
+    machine = structs.replace(cards(ram_gib=46), ram_given=True)
     joint = planned(machine, lines, ModelsAtOnce(3, 3))
     assert sorted(joint.plans) == ["llama-3.1-8b", "llama-3.2-1b"]
     assert joint.left_out["deepseek-v3"].nearest and joint.left_out["llama-3.3-70b"].beside == 2

@@ -5,6 +5,8 @@ import random
 import shlex
 from dataclasses import replace
 
+from msgspec import structs
+
 from llamafit.hardware.measurements import LoadedProfile
 from llamafit.launch.job import read_job
 from llamafit.launch.planning import plan_job
@@ -35,8 +37,10 @@ USER_SETTINGS = [
 def random_machine(rng, cards, least_gib=1.5, most_gib=16):
     sizes = [rng.uniform(least_gib, most_gib) for _ in range(cards)]
     machine = support.machine(*sizes, ram_gib=rng.choice([8, 16, 64]), ram_given=True)
-    devices = (replace(d, bandwidth_gbps=rng.choice([270, 450, 1000])) for d in machine.devices)
-    return replace(machine, devices=tuple(devices))
+    devices = (
+        structs.replace(d, bandwidth_gbps=rng.choice([270, 450, 1000])) for d in machine.devices
+    )
+    return structs.replace(machine, devices=tuple(devices))
 
 
 def random_line(rng, most_settings=2):
@@ -59,7 +63,7 @@ def random_inputs(seed, cards=(0, 1, 1, 1, 2)):
     name, flags = random_line(rng)
     build = stored_builds.capabilities("debian") if rng.random() < 0.5 else Capabilities()
     machine = random_machine(rng, rng.choice(cards), most_gib=24)
-    machine = replace(machine, ram_given=rng.random() < 0.3)
+    machine = structs.replace(machine, ram_given=rng.random() < 0.3)
     inputs = support.inputs(name, machine, flags, build)
     if addon := next((words for _, words in ADDONS if flags.startswith(words)), None):
         files = _inputs_of_addon(name, addon)

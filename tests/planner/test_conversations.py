@@ -4,9 +4,9 @@ import os
 import random
 import re
 import shlex
-from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from llamafit.launch.flags import chosen_arguments
 from llamafit.llamacpp.arguments import to_settings
@@ -45,7 +45,7 @@ def test_chosen_slots_never_share_less_than_they_are_promised(seed):
     build = stored_builds.capabilities(rng.choice(BUILDS))
     flags = f"{rng.choice(CONTEXTS)} {rng.choice(OTHER_FLAGS)}"
     machine = random_machine(rng, rng.choice([0, 1, 1, 2]), most_gib=rng.choice([24, 96]))
-    machine = replace(machine, ram_given=rng.random() < 0.3)
+    machine = structs.replace(machine, ram_given=rng.random() < 0.3)
     plan = solve(support.inputs(rng.choice([*MODELS, "llama-3.2-1b"]), machine, flags, build))
     command = build_command([""], build, support.arguments(flags), chosen_arguments(plan))
     served = to_settings(support.arguments(command.argv()[1:]))

@@ -1,10 +1,10 @@
 """What `explain` says of speed, and what it offers."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 
 from llamafit.advice import Offer
 from llamafit.hardware import detect
@@ -109,8 +109,10 @@ def test_an_mtp_file_beside_the_model_is_offered_and_a_broken_one_is_not(cli, tm
 )
 def test_only_what_the_build_has_is_offered(build, kinds):
     machine = support.machine(24, 24)
-    cards = tuple(replace(card, bandwidth_gbps=936, link_gbps=25) for card in machine.devices)
-    machine, build = replace(machine, devices=cards), stored_builds.capabilities(build)
+    cards = tuple(
+        structs.replace(card, bandwidth_gbps=936, link_gbps=25) for card in machine.devices
+    )
+    machine, build = structs.replace(machine, devices=cards), stored_builds.capabilities(build)
     plan = solve(support.inputs("qwen3.6-27b-mtp", machine, "-c 32768", build))
     assert [offer.kind for offer in offers(plan)] == kinds
 

@@ -7,6 +7,7 @@ from itertools import product
 from math import inf
 
 import pytest
+from msgspec import structs
 
 from llamafit.hardware.machine import Device
 from llamafit.llamacpp.settings import Settings
@@ -37,7 +38,7 @@ def test_more_vram_or_ram_never_makes_the_score_worse(seed):
     inputs, rng = random_inputs(seed), random.Random(seed)
     machine, more = inputs.machine, int(rng.choice([0.05, 0.3, 1, 4]) * GIB)
     larger = [
-        replace(
+        structs.replace(
             machine,
             ram_bytes=machine.ram_bytes + 4 * more,
             ram_total_bytes=machine.ram_total_bytes + 4 * more,
@@ -45,10 +46,10 @@ def test_more_vram_or_ram_never_makes_the_score_worse(seed):
     ]
     for index, card in enumerate(machine.devices):
         devices = list(machine.devices)
-        devices[index] = replace(
+        devices[index] = structs.replace(
             card, free_bytes=card.free_bytes + more, total_bytes=card.total_bytes + more
         )
-        larger.append(replace(machine, devices=tuple(devices)))
+        larger.append(structs.replace(machine, devices=tuple(devices)))
     for other in larger:
         assert best_score(replace(inputs, machine=other)) <= best_score(inputs) * tolerance(other)
 
@@ -61,7 +62,9 @@ def test_another_card_never_makes_the_score_worse(seed):
         inputs = inputs.change_settings({Settings.gpu_layers: None, Settings.tensor_split: None})
     name = f"CUDA{len(machine.devices)}"
     card = Device(name, "", size, size, bandwidth_gbps=rng.choice([100, 350, 1000]))
-    larger = replace(machine, devices=(*machine.devices, card), listed=(*machine.listed, name))
+    larger = structs.replace(
+        machine, devices=(*machine.devices, card), listed=(*machine.listed, name)
+    )
     assert best_score(replace(inputs, machine=larger)) <= best_score(inputs) * tolerance(larger)
 
 

@@ -5,6 +5,7 @@ import shlex
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from llamafit.launch.flags import chosen_arguments
 from llamafit.llamacpp.settings import Settings
@@ -59,7 +60,7 @@ def test_what_keeps_the_weights_mapped(stored_server, plan, more):
 def test_nothing_is_pinned_on_windows():
     build = stored_builds.capabilities("debian")
     inputs = support.inputs("qwen3-30b-a3b", support.machine(8), "-c 8k", build)
-    windows = replace(inputs, machine=replace(inputs.machine, system="windows"))
+    windows = replace(inputs, machine=structs.replace(inputs.machine, system="windows"))
     assert solve(inputs).candidate.pinned_weights and not solve(windows).candidate.pinned_weights
 
 
@@ -83,9 +84,9 @@ def test_a_smaller_micro_batch_keeps_a_model_on_its_card(plan):
 def test_the_card_with_the_best_link_comes_first():
     machine = support.machine(8, 8)
     slow, fast = (
-        replace(d, link_gbps=gbps) for d, gbps in zip(machine.devices, (3, 25), strict=True)
+        structs.replace(d, link_gbps=gbps) for d, gbps in zip(machine.devices, (3, 25), strict=True)
     )
-    machine = replace(machine, devices=(slow, fast))
+    machine = structs.replace(machine, devices=(slow, fast))
 
     def devices(name):
         chosen = chosen_arguments(solve(support.inputs(name, machine, "-c 8k")))

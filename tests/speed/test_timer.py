@@ -1,8 +1,7 @@
 """What no published run shows. Where the work goes is as the scheduler of real builds logs it."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec import structs
 
 from llamafit.hardware.machine import Device
 from llamafit.llamacpp.capabilities import Capabilities
@@ -15,12 +14,12 @@ from tests import support
 
 RATES = {"bandwidth_gbps": 936, "tflops": 35.6, "architecture": "ampere", "link_gbps": 25}
 CARD = Device("CUDA0", "RTX 3090", 24 * GIB, 24 * GIB, **RATES)
-SECOND = replace(CARD, name="CUDA1")
+SECOND = structs.replace(CARD, name="CUDA1")
 TURN = Turn()
 
 
 def timer(name, flags="", cards=(CARD,), turn=TURN, build=None, **settings):
-    machine = replace(support.machine(), devices=cards)
+    machine = structs.replace(support.machine(), devices=cards)
     inputs = support.inputs(name, machine, flags, build)
     return TurnTimer(resolve(inputs, Candidate(131072, **settings)), turn)
 
@@ -35,7 +34,7 @@ def speed(*args, first=0, paged_share=0, **settings):
 
 @pytest.mark.parametrize("name", ["qwen3-30b-a3b", "gemma-3-12b", "granite-4.0-h-small"])
 def test_the_devices_add_up_to_the_estimate(name):
-    cards = CARD, replace(SECOND, bandwidth_gbps=300, link_gbps=3)
+    cards = CARD, structs.replace(SECOND, bandwidth_gbps=300, link_gbps=3)
     timed = timer(name, cards=cards)
     layout, end = timed.config.layout, timed.config.layer_count
     moved = tuple(tensor for tensor in layout.experts + layout.dense if 5 <= tensor.layer < 20)
@@ -76,7 +75,7 @@ def test_a_cache_in_ram_slows_replies_far_more_than_prompts(setting):
 
 def test_only_the_first_card_uploads_and_only_for_prompts():
     def with_links(first, second):
-        cards = replace(CARD, link_gbps=first), replace(SECOND, link_gbps=second)
+        cards = structs.replace(CARD, link_gbps=first), structs.replace(SECOND, link_gbps=second)
         return speed("qwen3-30b-a3b", "-cmoe", cards)
 
     fast, slow = with_links(25, 3), with_links(3, 25)
@@ -94,12 +93,12 @@ def test_pinned_ram_gains_what_was_published():
     "setting", [{"flags": "-cmoe --no-op-offload"}, {"flags": "-cmoe", "ubatch": 16}]
 )
 def test_the_cpu_keeps_its_work_where_nothing_is_uploaded(setting):
-    narrow = (replace(CARD, link_gbps=1),)
+    narrow = (structs.replace(CARD, link_gbps=1),)
     assert speed("qwen3-30b-a3b", **setting) == speed("qwen3-30b-a3b", cards=narrow, **setting)
 
 
 def test_the_slower_ways_are_slower():
-    name, remote = "qwen3-30b-a3b", replace(SECOND, name="RPC0", backend="RPC")
+    name, remote = "qwen3-30b-a3b", structs.replace(SECOND, name="RPC0", backend="RPC")
     from_fast_to_slow = [
         speed(name),
         speed(name, cards=(CARD, SECOND)),
@@ -135,7 +134,7 @@ def test_few_threads_slow_the_experts_in_ram():
 
 def test_a_tensor_split_heeds_the_slowest_link():
     def prompt_tps(link_gbps):
-        cards = CARD, replace(SECOND, link_gbps=link_gbps)
+        cards = CARD, structs.replace(SECOND, link_gbps=link_gbps)
         return speed("qwen3-32b", "-sm tensor", cards).prompt_tps
 
     assert prompt_tps(25) > 1.3 * prompt_tps(6) > 4 * prompt_tps(0.8)
