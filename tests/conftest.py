@@ -164,6 +164,11 @@ class Result(NamedTuple):
         assert self.out, f"status {self.status}: {self.err}"
         return json.loads(self.out)
 
+    @property
+    def warnings(self):
+        """Those of the JSON, except that there is no server."""
+        return [text for text in self.json["warnings"] if "No llama-server was found" not in text]
+
     def value(self, flag):
         argv = self.json["argv"]
         return argv[argv.index(flag) + 1]

@@ -5,32 +5,30 @@ tests/llamacpp/test_stored_builds.py compares the files with the builds, and can
 
 import functools
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
+from llamafit.llamacpp import newest_build
 from llamafit.llamacpp.build import Server
 from llamafit.llamacpp.capabilities import Capabilities
-from llamafit.llamacpp.help_text import dated_capabilities
 
 FOLDER = Path(__file__).with_name("data") / "builds"
-NAMES = sorted(path.stem for path in FOLDER.glob("*.json"))
-LATER_NUMBER = 12774
+FILES = {path.stem: path for path in sorted(FOLDER.glob("*.json"))} | {"debian": newest_build.FILE}
+NAMES = list(FILES)
 
 
 def read(build):
     """The fields of its `Capabilities`, and its build `number`."""
-    return json.loads((FOLDER / f"{build}.json").read_bytes())
+    return json.loads(FILES[build].read_bytes())
 
 
 @functools.cache
 def capabilities(build):
-    """`later` stands for a build that cannot be installed: `debian` with a new flag and number."""
+    """`later` is the newest build that llamafit knows, which cannot be installed here."""
     if build == "later":
-        debian = capabilities("debian")
-        arities = {**debian.arities, "--moe-cache-cpu-share": 1}
-        return replace(debian, arities=arities, **dated_capabilities(arities, LATER_NUMBER))
+        return newest_build.newest_build()
     return msgspec.convert(read(build), Capabilities)
 
 

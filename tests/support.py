@@ -25,8 +25,8 @@ from llamafit.hardware.machine import Device, Machine
 from llamafit.llamacpp.argument_sources import read_arguments
 from llamafit.llamacpp.arguments import to_settings
 from llamafit.llamacpp.build import read_server
-from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.command_line import split_line
+from llamafit.llamacpp.newest_build import newest_build
 from llamafit.llamacpp.presets import read_preset
 from llamafit.model.files import read_local, shard_names
 from llamafit.model.shape import read_model
@@ -213,7 +213,7 @@ def help_text(build):
 
 
 def arguments(line, build=None):
-    build = build or Capabilities()
+    build = build or newest_build()
     words = line.split() if isinstance(line, str) else line
     return read_arguments(split_line(words, {}, build), build, {})
 
@@ -221,7 +221,7 @@ def arguments(line, build=None):
 def inputs(name, on, flags="", build=None, gpu_only=False):
     settings = to_settings(arguments(flags, build), gpu_only)
     return PlanInputs(
-        model(name) if isinstance(name, str) else name, settings, on, build or Capabilities()
+        model(name) if isinstance(name, str) else name, settings, on, build or newest_build()
     )
 
 

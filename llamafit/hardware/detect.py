@@ -105,9 +105,7 @@ def _real_machine(
         machine = structs.replace(
             machine, assumptions=Assumptions(cpu_tflops=cpu.cores * CORE_TFLOPS)
         )
-    if not lister:
-        machine = structs.replace(machine, warnings=(Advice(Warn.NO_SERVER),))
-    elif not devices:
+    if lister and not devices:
         machine = structs.replace(machine, warnings=_unused_gpu_warnings(lister, visible, readings))
     machine = apply_profile(machine, profile, cpu, cards)
     return _subtract_reservations(machine, other_servers, options.alone)

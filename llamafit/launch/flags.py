@@ -30,9 +30,7 @@ def spelled_decisions(plan: Plan) -> list[tuple[Decision, Argument]]:
         name, *values = _words(plan, decision)
         flag = BY_FLAG[name]
         spellings = (name, *(flag.off_flags if name in flag.off_flags else flag.flags))
-        build = plan.inputs.build
-        # Without a build, assume that every flag exists.
-        if known := next(filter(build.has, spellings), None) if build.arities else name:
+        if known := next(filter(plan.inputs.build.has, spellings), None):
             found.append((decision, Argument((known, *values), flag)))
     return found
 
@@ -58,7 +56,7 @@ def _all_layers(plan: Plan) -> str:
 
     Too low a count would leave its weights in RAM."""
     build, model = plan.inputs.build, plan.inputs.model
-    if build.arities and build.counts_output_layer_first:  # these builds accept `all`
+    if build.counts_output_layer_first:  # these builds accept `all`
         return "all"
     return str(MANY_LAYERS if model.traits.needs_probe else model.layer_count)
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ from llamafit.llamacpp.build import (
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.command_line import PRINT_AND_EXIT_FLAGS, SplitLine, is_preset, split_line
 from llamafit.llamacpp.install import how_to_get
+from llamafit.llamacpp.newest_build import newest_build
 from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 from llamafit.units import format_size
@@ -48,7 +49,12 @@ class ServerSearch(NamedTuple):
     def build(self) -> Capabilities:
         if self.described and self.described.build:
             return self.described.build
-        return self.server.capabilities if self.server else Capabilities()
+        return self.server.capabilities if self.server else newest_build()
+
+    @property
+    def assumes_build(self) -> bool:
+        """True if there is no llama-server to ask, so that `build` is the newest known one."""
+        return not (self.server or (self.described and self.described.build))
 
     @property
     def program(self) -> tuple[str, ...]:
@@ -132,11 +138,14 @@ class Job:
     def machine(self) -> Machine:
         machine = self._find_machine()
         _log_detected(self.found, machine)
+        warnings = [*machine.warnings, *self._server_warnings()]
+        return structs.replace(machine, warnings=tuple(warnings))
+
+    def _server_warnings(self) -> Iterator[Advice]:
+        if self.found.assumes_build:
+            yield Advice(Warn.NO_SERVER, is_real=not self.options.pretend)
         if self.found.described and any(words[0] == "--server" for words in self.options.typed):
-            return structs.replace(
-                machine, warnings=(*machine.warnings, Advice(Warn.SERVER_IGNORED))
-            )
-        return machine
+            yield Advice(Warn.SERVER_IGNORED)
 
     def _find_machine(self) -> Machine:
         """Detects the machine, or reads it from --machine.
@@ -249,7 +258,7 @@ def search_machine_file(path: str) -> ServerSearch:
 
 
 def _log_detected(found: ServerSearch, machine: Machine) -> None:
-    log.debug("server: %s", " ".join(found.program) if found.build.arities else "none found")
+    log.debug("server: %s", "none found" if found.assumes_build else " ".join(found.program))
     behaviour = (name for name, value in vars(found.build).items() if value is True)
     log.debug("build: %s", ", ".join(behaviour))
     for device in machine.as_listed:

@@ -15,7 +15,7 @@ def line_warnings(job: Job) -> Iterator[Advice]:
     for argument in job.arguments:
         if argument.surprise:
             yield _how_it_was_read(argument, *argument.surprise)
-        is_listed = not job.build.arities or all(map(job.build.has, argument.words[:1]))
+        is_listed = job.found.assumes_build or all(map(job.build.has, argument.words[:1]))
         if argument.origin == "line" and not is_listed:
             yield Advice(Warn.UNLISTED_FLAG, flag=masked(argument.words[0]))
 

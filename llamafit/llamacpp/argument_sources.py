@@ -167,7 +167,7 @@ def _from_variable(
 
 def _from_config_files(build: Capabilities, environment: Mapping[str, str]) -> Iterator[Argument]:
     """The global settings of config.ini. Skips the router's named sections and unknown keys."""
-    is_ignored = bool(build.arities) and not build.reads_config_file
+    is_ignored = not build.reads_config_file
     for path in config_file.config_files(environment):
         for number, line in config_file.global_lines(path):
             if not (name := FLAG_BY_INI_KEY.get(line.key)):

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, eq=False)
 class Capabilities:
-    """A build's flags and behaviour. The defaults are used when there is no build.
+    """A build's flags and behaviour.
 
-    They assume the flags that all recent builds have and, where those builds differ, the behaviour
-    that needs more memory."""
+    The defaults describe no real build. They are for a field that a stored file lacks, and are the
+    behaviour that needs more memory. To plan without a server, use `newest_build()`."""
 
     # Flags
     arities: Mapping[str, int] = field(default_factory=dict)  # values taken by each listed flag
@@ -81,23 +81,16 @@ class Capabilities:
     router_opens_cards: bool = False  # the router then has a driver context of its own
 
     def has(self, flag: str) -> bool:
-        if self.arities:
-            return flag in self.arities
-        return flag != "--load-mode"  # too new to assume
+        return flag in self.arities
 
     def accepts(self, flag: str, value: str) -> bool:
-        """Whether the help lists this value for the flag. Always true without a build."""
-        return value in self.choices.get(flag, ()) if self.arities else True
+        """True if the help lists this value for the flag."""
+        return value in self.choices.get(flag, ())
 
     @property
     def joins_input_batches(self) -> bool:
         """Whether one batch takes tokens and embeddings. The builds with the f16 mask do."""
         return self.has_f16_mask
-
-    @property
-    def drafts_lose_logprobs(self) -> bool:
-        """False without a build: nothing is started then, and one installed today keeps them."""
-        return bool(self.arities) and not self.drafts_keep_logprobs
 
     @property
     def flash_is_switch(self) -> bool:

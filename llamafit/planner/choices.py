@@ -212,7 +212,7 @@ def mtp_token_counts(inputs: PlanInputs) -> tuple[int, ...]:
         return ()
     if not machine.devices or not all(device.gains_from_mtp for device in machine.devices):
         return ()
-    if inputs.build.drafts_lose_logprobs:
+    if not inputs.build.drafts_keep_logprobs:
         return ()
     if settings.draft_max is None:
         return DRAFT_TOKENS

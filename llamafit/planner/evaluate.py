@@ -101,8 +101,6 @@ def may_pin(inputs: PlanInputs, config: Configuration, placement: Placement) -> 
     settings, main_gpu = inputs.settings, placement.main_gpu
     if settings.load_mode not in (None, "auto") or settings.mmap is not None or settings.mlock:
         return False  # the user has chosen
-    if not inputs.build.arities:
-        return False  # builds have either --no-mmap or --load-mode, and refuse the other
     if (
         not main_gpu
         or main_gpu.integrated

@@ -38,7 +38,7 @@ def expert_cache_settings(plan: Plan) -> Iterator[Changes]:
 def _could_cache_experts(plan: Plan) -> bool:
     """The cache's gains came with the CPU's share, so earlier builds get no offer."""
     inputs, settings = plan.inputs, plan.inputs.settings
-    if "--moe-cache-cpu-share" not in inputs.build.arities or settings.moe_cache_mib:
+    if not inputs.build.has("--moe-cache-cpu-share") or settings.moe_cache_mib:
         return False
     if settings.split_mode == "tensor" or inputs.machine.has_unified_memory or plan.config.paging:
         return False

@@ -206,7 +206,7 @@ def mtp_ubatch(inputs: PlanInputs, ubatch: int) -> int | None:
     build = inputs.build
     if inputs.settings.ubatch_size_draft is not None or ubatch <= build.default_ubatch:
         return None
-    return build.default_ubatch if "--spec-draft-n-ubatch" in build.arities else None
+    return build.default_ubatch if build.has("--spec-draft-n-ubatch") else None
 
 
 def _speculation(inputs: PlanInputs, candidate: Candidate) -> Speculation | None:

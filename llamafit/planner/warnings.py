@@ -87,7 +87,7 @@ def _drafting(plan: Plan) -> Iterator[Advice]:
         decision.setting is Settings.spec_type and decision.reason.kind is Reason.TUNED
         for decision in plan.decisions
     )
-    if is_tuned and plan.config.speculation and plan.inputs.build.drafts_lose_logprobs:
+    if is_tuned and plan.config.speculation and not plan.inputs.build.drafts_keep_logprobs:
         yield Advice(Warn.DRAFT_LOSES_LOGPROBS)
 
 

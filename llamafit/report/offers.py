@@ -121,7 +121,7 @@ def offer_text(plan: Plan, offer: Advice, with_logprobs: bool = True) -> str:
 
 def _loses_logprobs(plan: Plan, offer: Advice) -> bool:
     starts_drafting = offer.facts["plan"].config.speculation and not plan.config.speculation
-    return bool(starts_drafting and plan.inputs.build.drafts_lose_logprobs)
+    return bool(starts_drafting and not plan.inputs.build.drafts_keep_logprobs)
 
 
 def suggestion_text(suggestion: Advice) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from llamafit.advice import Advice, Warn
 from llamafit.hardware.machine import place_name
 from llamafit.llamacpp.install import GpuBuild, how_to_get
+from llamafit.llamacpp.newest_build import NEWEST_NUMBER
 from llamafit.planner.plan import Plan
 from llamafit.report.hints import HINTS
 from llamafit.report.rereading import REREADING
@@ -130,8 +131,9 @@ def _cache_ram_too_large(mib: int, planned_bytes: int) -> str:
     )
 
 
-def _no_server() -> str:
-    return f"No llama-server was found, so this is only an estimate. {how_to_get()}"
+def _no_server(is_real: bool) -> str:
+    text = f"No llama-server was found, so this is for llama.cpp's build {NEWEST_NUMBER}."
+    return f"{text} {how_to_get()}" if is_real else text
 
 
 def _cpu_only_build(gpu: str, build: GpuBuild) -> str:

@@ -239,4 +239,4 @@ def test_the_manifests_of_ollama_0_40(cli, home):
     for name, model in {"plain": "tiny-dense", "both": "tiny-moe", "one": "tiny-dense"}.items():
         result = cli("flags", name, *PRETEND, "--json")
         assert Path(result.value("-m")).samefile(zoo(model))
-        assert "Modelfile do not carry over" in result.json["warnings"][0]
+        assert "Modelfile do not carry over" in result.warnings[0]

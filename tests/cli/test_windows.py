@@ -69,7 +69,8 @@ def test_output_replaces_no_model_and_no_input(cli, models, tmp_path):
     cli("devices", *PRETEND, "--output", machine)
     before = [path.read_bytes() for path in (blob, keys, machine)]
     config = "config", "router", models, *PRETEND
-    assert cli(*config, "--output", blob).is_error(2, "is a model")
+    refused = cli(*config, "--output", blob)
+    assert refused.status == 2 and "is a model" in refused.err
     assert cli(*config, "--api-key-file", keys, "--output", keys).status == 2
     assert cli("devices", "--machine", machine, "--output", machine).is_error(2, "is an input")
     assert [path.read_bytes() for path in (blob, keys, machine)] == before

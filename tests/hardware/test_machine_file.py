@@ -110,5 +110,5 @@ def test_what_is_no_machine_file(cli, tmp_path):
 def test_a_server_beside_a_machine_file_is_said_to_be_ignored(cli, tmp_path):
     (path := tmp_path / "machine.json").write_text(cli("devices", "--gpu", "8G", "--json").out)
     line = "explain", support.zoo("tiny-dense"), "--machine", path, "--json"
-    assert not cli(*line).json["warnings"]
-    assert "--server is ignored" in cli(*line, "--server", "other").json["warnings"][0]
+    assert not cli(*line).warnings
+    assert "--server is ignored" in cli(*line, "--server", "other").warnings[0]

@@ -153,7 +153,7 @@ def test_bad_hardware(cli, words, phrases):
     ],
 )
 def test_a_decimal_comma_that_could_be_a_list_is_pointed_out(cli, words, said):
-    warnings = cli("devices", *words, "--json").json["warnings"]
+    warnings = cli("devices", *words, "--json").warnings
     assert len(warnings) == bool(said) and all(phrase in warnings[0] for phrase in said)
 
 

@@ -82,12 +82,9 @@ def test_a_record_that_release_0_1_0_wrote_opens_whole(cli):
     storage.write_json(storage.folder("state") / "launch-1-0.json", written)
     (opened,) = launches()
     assert written.pop("version") == 1
-    since_added = {"carved_bytes": 0}
-    expected = written | {
-        "promises": [reservation | since_added for reservation in written["promises"]]
-    }
     read = msgspec.to_builtins(opened)
-    assert {key: read[key] for key in written} == expected
+    assert {key: read[key] for key in written} == written
+    assert [reservation.carved_bytes for reservation in opened.reservations] == [0, 0]
     (shown,) = cli("explain", "--json").json["servers"]
     assert [p["planned"] for p in shown["pools"]] == [
         p["planned_bytes"] for p in written["promises"]

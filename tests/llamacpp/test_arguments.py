@@ -14,9 +14,9 @@ from llamafit.cli.options import ARITIES, BY_NAME
 from llamafit.errors import InputError
 from llamafit.llamacpp.argument_sources import read_arguments
 from llamafit.llamacpp.arguments import to_settings
-from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.command_line import split_line, usual_arity
 from llamafit.llamacpp.help_text import parse_help
+from llamafit.llamacpp.newest_build import newest_build
 from llamafit.llamacpp.settings import BY_FLAG, MODEL_SOURCES, SETTINGS, Settings
 from tests import support
 
@@ -125,11 +125,11 @@ WORDS = st.sampled_from([*BY_FLAG, *ARITIES, "--", "-1", "0", "1,1", "32k", "a=C
 @given(st.lists(WORDS | st.text(max_size=6) | st.builds("{}={}".format, WORDS, WORDS), max_size=6))
 def test_any_line_is_read_or_refused(words):
     with contextlib.suppress(InputError):
-        line = split_line(words, ARITIES, Capabilities())
+        line = split_line(words, ARITIES, newest_build())
         for name, *texts in line.own:
             if texts and name in BY_NAME:
                 BY_NAME[name].read(texts, name)
-        read = to_settings(arguments := read_arguments(line, Capabilities(), {}))
+        read = to_settings(arguments := read_arguments(line, newest_build(), {}))
         # What the server is given means the same as what was typed.
         known = [word for argument in arguments if argument.row for word in argument.words]
         assert vars(to_settings(support.arguments(known))) == vars(read)

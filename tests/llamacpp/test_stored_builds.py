@@ -21,7 +21,7 @@ def test_they_are_those_of_the_real_build(build):
     real["number"] = printed if build == "debian" else support.number_of(build)
     if os.environ.get("UPDATE_BUILDS"):
         lines = ",\n".join(f' "{name}": {json.dumps(value)}' for name, value in real.items())
-        (stored_builds.FOLDER / f"{build}.json").write_text(f"{{\n{lines}\n}}\n")
+        stored_builds.FILES[build].write_text(f"{{\n{lines}\n}}\n")
 
     stored = stored_builds.read(build)
     if real["number"] != stored["number"]:  # Debian's build moves, and its flags come and go

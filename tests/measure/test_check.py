@@ -138,7 +138,7 @@ def test_what_the_probe_does_not_show(card, flags):
 
 def test_a_host_that_went_over_beside_a_card_is_told_its_ram():
     card, host = solve(
-        support.inputs("llama-3.1-8b", support.machine(12, ram_gib=4), "-c 8k --cache-ram 2048")
+        support.inputs("llama-3.1-8b", support.machine(12, ram_gib=4), "-c 8k --cache-ram 3072")
     ).pools
     verdict = CheckResult(
         [PoolReading(card, 0), PoolReading(host, host.planned_bytes + 1024 * MIB)], []

@@ -90,13 +90,15 @@ def test_an_input_as_long_as_the_context_is_embedded(tmp_path, name, flags, toke
     assert not plan["warnings"] and spare_mib(plan["pools"][0], card) >= -ALIGNMENT_MIB
 
 
-def test_an_embedder_that_has_no_room_for_its_context_is_still_served(cli):
+def test_an_embedder_that_has_no_room_for_its_context_is_still_served(cli, stored_server):
     def plan(flags):
-        return cli("flags", zoo("qwen3-0.6b"), "--gpu", "8G", "--json", *flags.split())
+        server = stored_server("cpu-9222")  # later builds split a reranker's input
+        words = "--gpu", "8G", "--server", server, "--json", *flags.split()
+        return cli("flags", zoo("qwen3-0.6b"), *words)
 
     assert plan("--reranking").value("-c") == plan("--reranking").value("-ub") == "8192"
     short = plan("--reranking -c 32k")
-    assert short.json["spilled"] == 0 and "will refuse more than" in short.json["warnings"][0]
+    assert short.json["spilled"] == 0 and "will refuse more than" in short.warnings[0]
     stretched = cli(
         "flags",
         zoo("nomic-embed-text-v1.5"),

@@ -49,7 +49,7 @@ def test_without_flash_attention_the_scores_stay_under_4_gib(cli):
     assert 60000 < automatic.json["context"] < 65536  # 4 bytes x 32 heads x 512 x 65,536 is 4 GiB
     assert "Vulkan's 4 GiB" in automatic.out
     assert plan("-c", "100k").value("-ub") == "256"
-    assert "on the CPU" in plan("-c", "100k", "-ub", "512").json["warnings"][0]
+    assert "on the CPU" in plan("-c", "100k", "-ub", "512").warnings[0]
 
 
 def test_weights_are_pinned_only_within_the_drivers_limit(cli, stored_server):

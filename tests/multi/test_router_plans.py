@@ -72,14 +72,14 @@ def test_a_model_a_card(debian, preset, tmp_path):
 def test_experts_make_room_for_the_companions_on_the_card(cli, preset):
     line = preset(COMPANIONS, chat="qwen3-30b-a3b")
     plan = cli("explain", *line, "--gpu", "12G", "--json").json
-    assert plan["models_max"] == 3 and not plan["warnings"]
+    assert plan["models_max"] == 3 and len(plan["warnings"]) == 1  # that there is no server
 
 
 def test_where_no_count_keeps_them_loaded_llama_swap_is_named(cli, preset):
     line = *preset(COMPANIONS, one="qwen3-32b", two="qwen3.5-27b"), "--gpu", "24G", "--json"
-    (warning,) = cli("explain", *line).json["warnings"]
+    (warning,) = cli("explain", *line).warnings
     assert "embed, rerank will unload" in warning and "llamafit config llama-swap" in warning
-    assert not cli("explain", *line, "--models-max", "1").json["warnings"]
+    assert not cli("explain", *line, "--models-max", "1").warnings
 
 
 @pytest.fixture
@@ -99,13 +99,13 @@ def test_with_a_memory_margin_the_router_keeps_its_count(cli, preset, later_buil
     assert all(not model["spilled"] for model in result.json["models"])
     assert all(pool["planned"] <= pool["available"] for pool in result.json["pools"])
     assert "models-memory-margin" not in read_preset(result.json["preset"])["one"]
-    assert not result.json["warnings"]
+    assert not result.warnings
 
 
 def test_a_memory_margin_does_not_cover_ram(cli, preset, later_build):
     line = *preset("[*]\nngl = 0\n", one="qwen3-32b", two="qwen3.5-27b"), "--ram", "26G"
     more = "--gpu", "24G", *later_build, "--models-memory-margin", "1024", "--json"
-    assert "could outgrow RAM" in " ".join(cli("explain", *line, *more).json["warnings"])
+    assert "could outgrow RAM" in " ".join(cli("explain", *line, *more).warnings)
 
 
 def test_a_tight_section_is_served_as_written(cli, preset):
@@ -127,7 +127,7 @@ def test_a_model_that_cannot_be_planned_is_served_with_a_warning(cli, preset, tm
     line = preset(f"[new]\nmodel = {path}\nc = 512\n", old="tiny-dense")
     plan = cli("explain", *line, "--gpu", "8G", "--json").json
     assert read_preset(plan["preset"])["new"] == {"model": str(path), "ctx-size": "512"}
-    assert "new is served with no plan" in plan["warnings"][0]
+    assert "new is served with no plan" in plan["warnings"][-1]
 
 
 def test_a_section_with_a_secret_leaves_the_preset_as_it_is(cli, debian, preset):

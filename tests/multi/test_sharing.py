@@ -153,8 +153,8 @@ def test_the_count_stops_before_a_model_would_leave_the_gpu():
 
 def test_an_embedders_context_shrinks_first():
     joint = planned(cards(24, ram_gib=64), ["llama-3.1-8b", "qwen3-0.6b --embeddings"])
-    assert joint.plans["qwen3-0.6b"].candidate.context == 8192
-    assert joint.plans["llama-3.1-8b"].candidate.context > 65536
+    assert 8192 <= joint.plans["qwen3-0.6b"].context < 16384
+    assert joint.plans["llama-3.1-8b"].context == 131072
 
 
 @pytest.mark.parametrize("planner", [plan_together, plan_for_sets])
@@ -179,7 +179,7 @@ def test_experts_move_to_ram_before_a_dense_model():
 
 def test_a_model_that_cannot_fit_does_not_stop_the_rest():
     lines = ["deepseek-v3", "llama-3.3-70b", "llama-3.1-8b", "llama-3.2-1b"]
-    machine = structs.replace(cards(ram_gib=46), ram_given=True)
+    machine = structs.replace(cards(ram_gib=44), ram_given=True)
     joint = planned(machine, lines, ModelsAtOnce(3, 3))
     assert sorted(joint.plans) == ["llama-3.1-8b", "llama-3.2-1b"]
     assert joint.left_out["deepseek-v3"].nearest and joint.left_out["llama-3.3-70b"].beside == 2

@@ -10,7 +10,7 @@ from msgspec import structs
 from llamafit.hardware.measurements import LoadedProfile
 from llamafit.launch.job import read_job
 from llamafit.launch.planning import plan_job
-from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.newest_build import newest_build
 from llamafit.options import OPTIONS, make_options
 from llamafit.turn import Turn, Users
 from tests import stored_builds, support
@@ -61,7 +61,7 @@ def _inputs_of_addon(name, flags):
 def random_inputs(seed, cards=(0, 1, 1, 1, 2)):
     rng = random.Random(seed)
     name, flags = random_line(rng)
-    build = stored_builds.capabilities("debian") if rng.random() < 0.5 else Capabilities()
+    build = stored_builds.capabilities("debian") if rng.random() < 0.5 else newest_build()
     machine = random_machine(rng, rng.choice(cards), most_gib=24)
     machine = structs.replace(machine, ram_given=rng.random() < 0.3)
     inputs = support.inputs(name, machine, flags, build)

@@ -27,8 +27,8 @@ def items(result, pool, kind):
 @pytest.mark.parametrize(
     ("name", "flags", "expected"),
     [
-        ("llama-3.1-8b", "--gpu 24G", "-c 131072 -ctk f16 -ngl 33 -np 1"),
-        ("llama-3.1-8b", "--gpu 8G -c 32k", "-ctk q8_0 -ctv q8_0 -ngl 33"),
+        ("llama-3.1-8b", "--gpu 24G", "-c 131072 -ctk f16 -ngl all -np 1"),
+        ("llama-3.1-8b", "--gpu 8G -c 32k", "-ctk q8_0 -ctv q8_0 -ngl all"),
         ("llama-3.1-8b", "--gpu 24G -ctk q4_0", "-ctv q4_0"),
         ("llama-3.1-8b", "--gpu 24G -ctv q8_0", "-ctk q8_0 -fa on"),
         ("llama-3.1-8b", "--gpu 24G -ctk q8_0 -fa off", "-ctv f16"),
@@ -38,7 +38,7 @@ def items(result, pool, kind):
         ("llama-3.1-8b", "--gpu 400M -c 8k", "--device none -ngl 0"),
         ("gemma-4-26b-a4b", "--gpu 18G -c 128k", "-ctk f16"),
         ("gemma-3-12b", "--gpu 24G -c 32k --ram 4G", "-np 1"),
-        ("llama-3.1-8b", "--gpu 24G -c 32k --ram 700M", "--cache-ram 0"),
+        ("llama-3.1-8b", "--gpu 24G -c 32k --ram 600M", "--cache-ram 0"),
     ],
 )
 def test_choices(plan, name, flags, expected):
@@ -136,8 +136,9 @@ def test_every_suggested_command_fits(cli, plan, flags):
         ("--cache-ram -1", "no limit in bytes"),
     ],
 )
-def test_user_settings_that_go_badly(plan, flags, warning):
-    assert warning in " ".join(plan("llama-3.1-8b", f"--gpu 48G {flags}").json["warnings"])
+def test_user_settings_that_go_badly(plan, stored_server, flags, warning):
+    result = plan("llama-3.1-8b", f"--gpu 48G {flags} --server {stored_server('cpu-9222')}")
+    assert warning in " ".join(result.warnings)
 
 
 def test_addons_are_counted_where_they_land(plan):
@@ -148,7 +149,7 @@ def test_addons_are_counted_where_they_land(plan):
     assert (
         936 < items(plan("gemma-3-12b", f"--gpu 24G {vision}"), "CUDA0", "projector") / MIB < 1050
     )
-    tight = plan("gemma-3-12b", f"--gpu 9.6G {vision}")
+    tight = plan("gemma-3-12b", f"--gpu 9.2G {vision}")
     assert "--no-mmproj-offload" in tight.json["argv"] and tight.json["spilled"] == 0
     assert items(tight, "host", "projector") > 936 * MIB
 
@@ -166,8 +167,8 @@ def test_each_slot_gets_a_useful_context_or_a_warning(cli, plan):
 
 
 @pytest.mark.parametrize("only_one", ["--device CUDA1", "-sm none -mg 1"])
-def test_addons_on_a_card_that_the_model_does_not_use(plan, only_one):
-    machine = f"--gpu 12G,12G -c 8k {only_one}"
+def test_addons_on_a_card_that_the_model_does_not_use(plan, stored_server, only_one):
+    machine = f"--gpu 12G,12G -c 8k {only_one} --server {stored_server('cpu-9222')}"
     draft = plan("llama-3.1-8b", f"{machine} -md {zoo('llama-3.2-1b')} -devd CUDA0")
     assert items(draft, "CUDA0", "draft") > 762 * MIB and not items(draft, "CUDA0", "weights")
     vision = f"{machine} --mmproj {zoo('gemma-3-12b-mmproj')}"

@@ -12,7 +12,7 @@ from llamafit.planner.decisions import solve
 from llamafit.planner.warnings import warnings
 from llamafit.report.warnings import warning_text, warning_texts
 from llamafit.units import GIB
-from tests import support
+from tests import stored_builds, support
 from tests.memory.test_against_server import BEFORE, family
 
 PLAN_EACH = """
@@ -46,7 +46,9 @@ def as_planned(plan, more_compute=0):
 
 
 def test_a_confirmed_plan_is_kept_when_no_later_one_fits():
-    inputs = support.inputs("llama-3.1-8b", support.machine(8), "-ctk f16")
+    inputs = support.inputs(
+        "llama-3.1-8b", support.machine(8), "-ctk f16", stored_builds.capabilities("cpu-9222")
+    )
     runs = count()
 
     def measure(plan):

@@ -151,6 +151,6 @@ def test_a_router_chooses_it_only_where_the_models_leave_room(cli, tmp_path):
         result = cli("explain", *words, "--json")
         return {model["name"]: model for model in result.json["models"]}
 
-    roomy, tight = config("48G"), config("24G")
-    assert "draft-mtp" in str(roomy[DENSE]) and "draft-mtp" not in str(tight[DENSE])
+    roomy, tight = config("48G"), config("23.5G")
+    assert "draft-mtp" in roomy[DENSE]["argv"] and "draft-mtp" not in tight[DENSE]["argv"]
     assert not tight[DENSE]["spilled"]

@@ -9,8 +9,8 @@ import pytest
 import llamafit
 from llamafit.launch.flags import chosen_arguments
 from llamafit.llamacpp.arguments import to_settings
-from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.command import build_command
+from llamafit.llamacpp.newest_build import newest_build
 from llamafit.llamacpp.settings import Settings
 from llamafit.memory.placement import Placement
 from llamafit.model.files import read_parts
@@ -30,7 +30,7 @@ SEEDS = int(os.environ.get("PLAN_SEEDS", "75"))  # set it higher for a longer se
 def test_a_plan_stays_within_its_pools_and_keeps_the_users_settings(seed):
     rng = random.Random(seed)
     flags = " ".join(rng.sample(USER_SETTINGS, rng.randint(0, 3)))
-    build = stored_builds.capabilities("debian") if rng.random() < 0.3 else Capabilities()
+    build = stored_builds.capabilities("debian") if rng.random() < 0.3 else newest_build()
     inputs = support.inputs(
         rng.choice(MODELS), random_machine(rng, rng.randint(0, 4)), flags, build
     )

@@ -69,7 +69,7 @@ def test_the_margin_goes_first(short_by, name, flags):
     within_margin, within_estimate = short_by(-16, name, flags), short_by(64, name, flags)
     for result in (within_margin, within_estimate):
         assert result.status == 0 and SAVERS.isdisjoint(result.json["argv"])
-        assert "llamafit check" in result.json["warnings"][0]
+        assert "llamafit check" in result.warnings[0]
     assert within_margin.json["fits"] and not within_estimate.json["fits"]
     assert within_estimate.json["starts"] and not within_estimate.json["refusal"]
 
@@ -78,7 +78,7 @@ def test_the_margin_goes_first(short_by, name, flags):
 def test_a_line_that_would_fail_later_is_changed_and_told_at_what(short_by, name, flags):
     changed = short_by(200, name, flags).json
     assert changed["fits"] and not SAVERS.isdisjoint(changed["argv"])
-    assert "short at " in changed["warnings"][0] and "--fit off" in changed["warnings"][0]
+    assert "short at " in changed["warnings"][-1] and "--fit off" in changed["warnings"][-1]
     kept = short_by(200, name, flags, "--fit", "off").json
     assert kept["starts"] and SAVERS.isdisjoint(kept["argv"])
 

@@ -42,8 +42,12 @@ def test_experts_in_ram_get_a_large_micro_batch_and_are_pinned(stored_server, pl
     assert "a slower start" in reason(result, "--load-mode")
 
 
-def test_nothing_is_pinned_without_a_server_that_says_how(plan):
-    assert not {"--load-mode", "--no-mmap"} & set(plan(*EXPERTS_IN_RAM).json["argv"])
+def test_with_no_server_the_plan_is_the_newest_builds_and_says_so(cli, plan, stored_server):
+    name, flags = EXPERTS_IN_RAM
+    assumed, newest = plan(name, flags), plan(name, f"{flags} --server {stored_server('later')}")
+    assert assumed.json["argv"][1:] == newest.json["argv"][1:]
+    assert assumed.value("--load-mode") == "none"
+    assert "llama.cpp's build 12833" in cli("flags", zoo(name), *flags.split()).err
 
 
 def test_an_older_build_gets_its_own_flag_for_pinned_ram(stored_server, plan):
@@ -202,8 +206,9 @@ def test_an_automatic_context_never_fills_a_mac(plan):
     assert ram["planned"] < 0.88 * ram["available"]
 
 
-def test_no_ram_is_said_to_be_left_when_it_is_full(plan):
+def test_no_ram_is_said_to_be_left_when_it_is_full(plan, stored_server):
     flags = "-c 64k -np 1 --turn 16k:1k@32k --gpu 3060:12.4G --system-ram 24G"
+    flags += f" --server {stored_server('cpu-9222')}"
     assert "has no room to" in reason(plan("qwen3-30b-a3b", flags), "--cache-ram")
 
 

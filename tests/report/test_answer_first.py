@@ -64,7 +64,7 @@ def test_a_router_with_many_models(screen, tmp_path):
 
 
 def test_details_change_no_json(cli):
-    line = "explain", zoo("qwen3-30b-a3b"), "--gpu", "3060", "--json"
+    line = "explain", zoo("gemma-3-12b"), "--gpu", "3060", "--json"
     assert cli(*line).json == cli(*line, "--details").json
 
 

@@ -4,13 +4,12 @@ import pytest
 from msgspec import structs
 
 from llamafit.hardware.machine import Device
-from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.memory.placement import Placement
 from llamafit.planner.inputs import Candidate, resolve
 from llamafit.speed.timer import TurnTimer
 from llamafit.turn import Turn
 from llamafit.units import GIB
-from tests import support
+from tests import stored_builds, support
 
 RATES = {"bandwidth_gbps": 936, "tflops": 35.6, "architecture": "ampere", "link_gbps": 25}
 CARD = Device("CUDA0", "RTX 3090", 24 * GIB, 24 * GIB, **RATES)
@@ -56,10 +55,11 @@ def test_experts_cost_the_same_whoever_moved_them():
 def test_cache_types_without_a_kernel_send_attention_to_the_cpu():
     # Published for an RTX 3090: 114 and 18 tokens a second, against 2,462 and 121.
     mixed = {"name": "qwen3-30b-a3b", "type_k": "q8_0", "type_v": "q4_0"}
-    slow, matched = speed(**mixed), speed(**mixed | {"type_k": "q4_0"})
+    slow = speed(**mixed, build=stored_builds.capabilities("cpu-9222"))
+    matched = speed(**mixed | {"type_k": "q4_0"})
     assert slow.prompt_tps < matched.prompt_tps / 10
     assert slow.generation_tps < matched.generation_tps / 4
-    late = speed(**mixed, build=Capabilities(mixes_cache_types=True))
+    late = speed(**mixed, build=stored_builds.capabilities("debian"))
     assert late.turn_seconds == pytest.approx(matched.turn_seconds, rel=0.1)
 
 
