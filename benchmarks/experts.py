@@ -9,8 +9,9 @@ import statistics
 from collections import defaultdict
 
 from benchmarks.speeds.comparisons import all_comparisons, inputs_of, points_of
+from llamafit.advice.faster import estimate_offers, is_worth_offering
+from llamafit.launch.unused_drafts import DraftFile
 from llamafit.planner.decisions import solve
-from llamafit.planner.offers import DraftFile, offers
 from llamafit.speed.constants import FITTED
 from llamafit.speed.timer import TurnTimer
 from tests import stored_builds
@@ -29,7 +30,10 @@ def our_speeds(comparison, point):
     drafts = [DraftFile(draft.model, "draft.gguf")] if draft else []
     for label, build in BUILDS.items():
         plan = solve(inputs_of(comparison, build=stored_builds.capabilities(build)))
-        offered = [offer.facts["plan"] for offer in offers(plan, drafts)]
+        estimates = estimate_offers(plan, drafts)
+        offered = [
+            outcome.after for offer, outcome in estimates if is_worth_offering(offer, outcome)
+        ]
         yield label, reply_tps(plan, point.turn) if plan.fits else 0
         yield f"{label}+offer", max(reply_tps(each, point.turn) for each in (plan, *offered))
 

@@ -4,16 +4,16 @@ import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypedDict, Unpack
 
+from llamafit.advice.advise import advise
 from llamafit.errors import InputError
-from llamafit.launch.alternatives import offered_commands, suggested_commands
-from llamafit.launch.job import Job, read_job
-from llamafit.launch.planning import PlannedLaunch, plan_job
+from llamafit.launch.job import read_job
+from llamafit.launch.steps import ModelLaunch, plan_launch
 from llamafit.measure import profile
 from llamafit.options import OPTIONS, Option, Options, from_variables, make_options
 from llamafit.report.as_json import SCHEMA, plan_object
-from llamafit.report.warnings import warning_texts
 
 
 class PlanOptions(TypedDict, total=False):
@@ -42,51 +42,52 @@ class PlanOptions(TypedDict, total=False):
 class Plan:
     """How llama-server should be started, and what it will take."""
 
-    def __init__(self, job: Job, planned: PlannedLaunch) -> None:
-        self._job, self._planned = job, planned
-        self._fields: dict[str, Any] | None = None
+    def __init__(self, launch: ModelLaunch) -> None:
+        self._launch = launch
+        self._warnings = advise(launch, "explain").warnings
 
     @property
     def fits(self) -> bool:
         """Whether the server's peak fits in memory."""
-        return self._planned.plan.fits
+        return self._launch.plan.fits
 
     @property
     def starts(self) -> bool:
         """Whether `serve` would start it. If not, `to_dict()` has `refusal` and `suggestions`."""
-        return not self._planned.plan.is_refused
+        return not self._launch.plan.is_refused
 
     @property
     def argv(self) -> list[str]:
         """The command, the program first. It is there to be run, so its secrets are real."""
-        return self._planned.command.argv(secrets=True)
+        return self._launch.command.argv(secrets=True)
 
     @property
     def unset(self) -> list[str]:
         """The variables to take out of the environment before running `argv`."""
-        return list(self._planned.command.unset)
+        return list(self._launch.command.unset)
 
     @property
     def context(self) -> int:
         """In tokens, for all slots together."""
-        return self._planned.plan.candidate.context
+        return self._launch.plan.candidate.context
 
     @property
     def conversation_context(self) -> int:
         """The tokens that one request can have, with its reply."""
-        return self._planned.plan.conversation_tokens
+        return self._launch.plan.conversation_tokens
 
     @property
     def warnings(self) -> list[str]:
-        return warning_texts(self._planned.warnings)
+        return list(self._warnings)
 
     def to_dict(self) -> dict[str, Any]:
         """What `llamafit explain --json` prints. Secrets are masked."""
-        if self._fields is None:
-            suggested = suggested_commands(self._job, self._planned.plan, "explain")
-            offered = offered_commands(self._job, self._planned.plan, "explain")
-            self._fields = {"schema": SCHEMA, **plan_object(self._planned, suggested, offered)}
         return copy.deepcopy(self._fields)
+
+    @cached_property
+    def _fields(self) -> dict[str, Any]:
+        advice = advise(self._launch, "explain", alternatives=True, comparisons=True)
+        return {"schema": SCHEMA, **plan_object(advice)}
 
     def __repr__(self) -> str:
         return f"<llamafit.Plan fits={self.fits} context={self.context}>"
@@ -119,7 +120,7 @@ def plan(
     environment = dict(os.environ)
     job = read_job(words, _read_options(dict(options), environment), environment, profile.load())
     job = replace(job, may_hide_cards=False)
-    return Plan(job, plan_job(job))
+    return Plan(plan_launch(job))
 
 
 def _word(value: object, name: str) -> str:

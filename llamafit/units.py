@@ -1,4 +1,4 @@
-"""Sizes and token counts as people type and read them."""
+"""Sizes, token counts and speeds as people type and read them."""
 
 import re
 from typing import NamedTuple
@@ -79,3 +79,29 @@ def format_size(size_bytes: float) -> str:
 
 def format_tokens(count: int) -> str:
     return f"{count // KIB}k" if count % KIB == 0 else f"{count:,}"
+
+
+def format_rate(value: float) -> str:
+    """Round an estimate to the two digits that it deserves."""
+    if value < 9.95:
+        return f"{value:.1f}"
+    return f"{float(f'{value:.2g}'):,.0f}"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds >= 2 * 3600:
+        return f"{seconds / 3600:,.0f} hours"
+    if seconds >= 120:
+        return f"{seconds / 60:.0f} minutes"
+    return f"{format_rate(max(seconds, 0.1))} s"
+
+
+def format_speedup(ratio: float) -> str:
+    """Word a ratio of two speeds: 0.8 is "20% slower", and 2 is "2.0 times as fast"."""
+    if ratio >= 10:
+        return f"{ratio:.0f} times as fast"
+    if ratio >= 1.5:
+        return f"{ratio:.1f} times as fast"
+    if round(ratio, 2) == 1:
+        return "as fast"
+    return f"{ratio - 1:.0%} faster" if ratio > 1 else f"{1 - ratio:.0%} slower"

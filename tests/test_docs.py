@@ -6,18 +6,17 @@ import re
 import pytest
 
 from llamafit import __version__
+from llamafit.advice.quants import Quant
 from llamafit.cli.app import COMMANDS
 from llamafit.hardware import detect
 from llamafit.hardware.machine import Measurement
 from llamafit.hardware.ram import Ram
 from llamafit.hardware.reservations import LaunchRecord, Reservation
-from llamafit.launch import serve
-from llamafit.launch.quants import Quant
+from llamafit.launch import port
 from llamafit.launch.record import ServerStatus
 from llamafit.llamacpp import process
 from llamafit.measure.check import CheckResult
-from llamafit.measure.stopwatch import Timing
-from llamafit.measure.tune import TunedRow, Tuning
+from llamafit.measure.tune import TunedRow, Tuning, TurnSpeeds
 from llamafit.model import header
 from llamafit.options import OPTIONS
 from llamafit.planner.decisions import solve
@@ -63,7 +62,7 @@ def test_the_json_page_has_exactly_the_fields(cli, tmp_path):
     support.link(tmp_path / "tiny.gguf", support.zoo("tiny-dense"))
     plan = solve(support.inputs("tiny-dense", support.machine()))
     unlisted = {"machine_file": None, "evidence": {"detail": ""}}
-    row = TunedRow("", {}, 0, 1, Timing(Turn(), 1, 1), None, 0, None)
+    row = TunedRow("", {}, 0, 1, TurnSpeeds(1, 1, 1), None, 0, None)
     objects = [
         cli("explain", support.zoo("qwen3.6-27b-mtp"), "--gpu", "32G", "-np", "2", "--json").json,
         cli("explain", model, "--gpu", "8G", "--gpu-only", "-c", "128k", "--json").json,
@@ -127,7 +126,7 @@ def test_a_screen_is_what_llamafit_prints(cli, stored_server, monkeypatch, path,
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(support.ZOO)
     monkeypatch.setattr(detect, "detect_ram", lambda: Ram(32 * GIB, 29 * GIB))
-    monkeypatch.setattr(serve, "require_free", lambda hosts, port: None)
+    monkeypatch.setattr(port, "require_free", lambda hosts, port: None)
     monkeypatch.setattr(process, "become", lambda argv, environment: None)
     result = cli(*line.split(), terminal=True)
     shown = re.sub(r"\x1b\[[\d;]*m", "", result.err + result.out)

@@ -10,8 +10,7 @@ from platformdirs import macos, unix, windows
 
 from llamafit import storage
 from llamafit.hardware.measurements import Winner
-from llamafit.launch.record import record_plan
-from llamafit.llamacpp.command import Command
+from llamafit.launch.record import reservations_for, write_record
 from llamafit.measure import profile
 from llamafit.planner.decisions import solve
 from tests import support
@@ -65,7 +64,7 @@ def test_the_profile_is_written_with_the_released_keys():
 def record_a_server():
     """The parent process stands in for the server."""
     plan = solve(support.inputs("tiny-dense", support.machine(8), "-c 1k"))
-    record_plan(plan, Command((), (), (), ()), psutil.Process().ppid())
+    write_record(psutil.Process().ppid(), "", [], reservations_for(plan), False)
 
 
 def test_a_launch_record_is_written_with_the_released_keys():

@@ -4,13 +4,14 @@ import contextlib
 import sys
 from collections.abc import Callable
 
+from llamafit.advice.advise import advise
 from llamafit.cli.options import JobCommand
-from llamafit.cli.output import PlanPrinter, refusals_as_json
+from llamafit.cli.output import announce_trial, print_launch, refusals_as_json
 from llamafit.errors import DoesNotFitError, LlamafitError
 from llamafit.launch.job import Job
-from llamafit.launch.planning import PlannedLaunch
+from llamafit.launch.steps import ModelLaunch
 from llamafit.measure.check import run_check
-from llamafit.report.as_json import print_json
+from llamafit.report.as_json import plan_object, print_json
 from llamafit.report.check import check_object, show_check
 from llamafit.report.page import Page
 from llamafit.report.progress import progress_bar
@@ -20,12 +21,11 @@ from llamafit.units import MIB
 def check(job: Job) -> int:
     """Drive the server to its peak memory, and check the plan."""
     with refusals_as_json(job):
-        planned, result = run_check(job, _Observer(job))
-    printer = PlanPrinter("check", job, planned)
+        launch, result = run_check(job, _Observer(job))
     if result is None:
-        return printer.conclude()
+        return print_launch("check", launch)
     if job.options.json:
-        print_json(printer.json_object() | check_object(result))
+        print_json(plan_object(advise(launch, "check", alternatives=True)) | check_object(result))
     else:
         show_check(Page(sys.stdout), result)
     if result.failure and not result.out_of_memory:
@@ -37,8 +37,8 @@ class _Observer:
     def __init__(self, job: Job) -> None:
         self.job = job
 
-    def started(self, planned: PlannedLaunch) -> None:
-        PlanPrinter("check", self.job, planned).announce()
+    def started(self, launch: ModelLaunch) -> None:
+        announce_trial(launch)
 
     def retrying(self, margin_bytes: int) -> None:
         if not self.job.options.quiet:

@@ -4,7 +4,6 @@ import sys
 
 from llamafit.cli.options import JobCommand
 from llamafit.cli.output_file import OutputFile, write_output
-from llamafit.cli.router import status_without_models
 from llamafit.errors import InputError
 from llamafit.launch.job import Job
 from llamafit.multi.config import llama_swap_config, router_config
@@ -38,7 +37,7 @@ def config(job: Job, paths: list[str], output: OutputFile = None) -> int:
     if several.launches:
         return 0
     page.prose(NOTHING_TO_SERVE, 0, BAD)
-    return status_without_models(several)
+    return several.refusal_status
 
 
 COMMAND = JobCommand(

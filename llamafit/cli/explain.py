@@ -3,17 +3,15 @@
 import contextlib
 import sys
 
+from llamafit.advice.largest_models import what_machine_can_run
+from llamafit.advice.quants import compare_quants, names_no_quant
+from llamafit.cli.launching import make_launch
 from llamafit.cli.options import JobCommand
-from llamafit.cli.output import PlanPrinter, refusals_as_json, show_what_machine_can_run
-from llamafit.cli.router import run_router
+from llamafit.cli.output import print_launch, refusals_as_json, show_what_machine_can_run
 from llamafit.errors import DoesNotFitError, LlamafitError
-from llamafit.launch.explanation import explanation_of, models_that_run_well, what_machine_can_run
 from llamafit.launch.job import Job
-from llamafit.launch.planning import plan_job
-from llamafit.launch.quants import compare_quants, names_no_quant
 from llamafit.launch.record import server_statuses
 from llamafit.report.as_json import machine_object, print_json
-from llamafit.report.explanation import show_explanation
 from llamafit.report.largest_models import show_largest_models
 from llamafit.report.page import Page
 from llamafit.report.quants import quant_object, show_quants
@@ -25,36 +23,19 @@ def explain(job: Job) -> int:
     if not (job.names_model or job.names_router or job.line_arguments):
         _explain_servers(job)
         return 0
-    if not job.names_model and (status := run_router("explain", job)) is not None:
-        return status
+    if names_no_quant(job):
+        return _explain_quants(job)
+    return print_launch("explain", make_launch("explain", job))
+
+
+def _explain_quants(job: Job) -> int:
     with refusals_as_json(job):
-        fits = _explain_quants(job) if names_no_quant(job) else _explain_plan(job)
-    return 0 if fits else DoesNotFitError.status
-
-
-def _explain_plan(job: Job) -> bool:
-    planned = plan_job(job)
-    printer = PlanPrinter("explain", job, planned)
-    if job.options.json:
-        print_json(printer.json_object())
-    elif job.options.quiet or job.options.dry_run:
-        printer.conclude(table=False)
-    else:
-        show_explanation(Page(sys.stdout), job, explanation_of(job, planned))
-    return not planned.plan.is_refused
-
-
-def _explain_quants(job: Job) -> bool:
-    comparison = compare_quants(job)
-    printer = PlanPrinter("explain", comparison.job, comparison.planned)
-    if job.options.json:
-        listed = [quant_object(quant, comparison.best) for quant in comparison.quants]
-        print_json(printer.json_object() | {"quants": listed})
-    elif job.options.quiet or job.options.dry_run:
-        printer.conclude(table=False)
-    else:
-        show_quants(Page(sys.stdout), comparison, models_that_run_well(comparison))
-    return comparison.best is not None
+        comparison = compare_quants(job)
+    if job.options.json or job.options.quiet or job.options.dry_run:
+        quants = [quant_object(quant, comparison.best) for quant in comparison.quants]
+        return print_launch("explain", comparison.launch, {"quants": quants})
+    show_quants(Page(sys.stdout), comparison)
+    return 0 if comparison.best else DoesNotFitError.status
 
 
 def _explain_servers(job: Job) -> None:
@@ -71,7 +52,9 @@ def _explain_servers(job: Job) -> None:
     page.line()
     with contextlib.suppress(LlamafitError):  # a broken server must not hide how the last one ended
         is_running = any(status.used_bytes is not None for status in statuses)
-        show_largest_models(page, what_machine_can_run(job)[1], beside_servers=is_running)
+        show_largest_models(
+            page, what_machine_can_run(job, job.machine()), beside_servers=is_running
+        )
 
 
 COMMAND = JobCommand(explain, usage="[MODEL] [LLAMA-SERVER FLAGS]")

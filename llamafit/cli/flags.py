@@ -5,15 +5,14 @@ from typing import Annotated, Literal
 
 import typer
 
+from llamafit.cli.launching import make_launch
 from llamafit.cli.options import JobCommand
-from llamafit.cli.output import PlanPrinter, print_arguments, print_unplanned, refusals_as_json
-from llamafit.cli.router import run_router
+from llamafit.cli.output import print_launch, refusals_as_json
 from llamafit.errors import CannotPlanError
 from llamafit.launch.job import Job
-from llamafit.launch.line_warnings import environment_warnings
-from llamafit.launch.other_tools import for_tool
-from llamafit.launch.planning import plan_job
-from llamafit.launch.unplanned import unplanned_launch
+from llamafit.launch.other_tools import translate_for_tool
+from llamafit.launch.start import Launch, environment_warnings, unplanned_launch
+from llamafit.launch.steps import plan_launch
 
 
 def flags(
@@ -24,32 +23,21 @@ def flags(
     ] = "server",
 ) -> int:
     """Print the server's arguments, one per line."""
-    job = replace(job, may_hide_cards=False)
-    try:
-        return _print_planned(job, tool)
-    except CannotPlanError as error:
-        if tool != "server" or not job.found.has_program:
-            raise
-        unplanned = unplanned_launch(job, error.why)
-    unplanned.warnings.extend(environment_warnings(unplanned.command, "the server"))
-    print_unplanned(job, unplanned, is_runnable=True)
-    if not (job.options.json or job.options.dry_run):
-        print_arguments(unplanned.command)
-    return 0
+    launch = _launch_for(tool, replace(job, may_hide_cards=False))
+    launch = launch.add_warnings(*environment_warnings(launch.command, f"llama-{tool}"))
+    return print_launch("flags", launch)
 
 
-def _print_planned(job: Job, tool: Literal["server", "bench", "cli"]) -> int:
-    if tool == "server" and (status := run_router("flags", job)) is not None:
-        return status
-    with refusals_as_json(job):
-        planned = plan_job(job)
+def _launch_for(tool: str, job: Job) -> Launch:
     if tool != "server":
-        planned = for_tool(tool, job, planned)
-    planned.warnings.extend(environment_warnings(planned.command, f"llama-{tool}"))
-    status = PlanPrinter("flags", job, planned).conclude(table=False)
-    if status == 0 and not (job.options.json or job.options.dry_run):
-        print_arguments(planned.command)
-    return status
+        with refusals_as_json(job):
+            return translate_for_tool(tool, plan_launch(job))
+    try:
+        return make_launch("flags", job)
+    except CannotPlanError as error:
+        if not job.found.has_program:
+            raise
+        return unplanned_launch(job, error.why)
 
 
 COMMAND = JobCommand(

@@ -7,14 +7,15 @@ from typing import Annotated
 
 import typer
 
+from llamafit.advice.advise import advise
 from llamafit.cli.options import JobCommand
-from llamafit.cli.output import PlanPrinter, refusals_as_json
+from llamafit.cli.output import announce_trial, print_launch, refusals_as_json
 from llamafit.errors import InputError, LlamafitError
 from llamafit.launch.job import Job
-from llamafit.launch.planning import PlannedLaunch
+from llamafit.launch.steps import ModelLaunch
 from llamafit.measure import profile
 from llamafit.measure.tune import run_tune
-from llamafit.report.as_json import print_json
+from llamafit.report.as_json import plan_object, print_json
 from llamafit.report.page import Page
 from llamafit.report.progress import progress_bar
 from llamafit.report.tune import show_tuning, tuning_object
@@ -38,13 +39,13 @@ def tune(
         raise InputError(f"--minutes takes a number above 0 and up to {_MOST_MINUTES}, such as 5.")
     job = job.without_force()  # only what fits is tried
     with refusals_as_json(job):
-        planned, tuning = run_tune(job, minutes * 60, _Observer(job))
+        launch, tuning = run_tune(job, minutes * 60, _Observer(job))
     if tuning is None:
-        return PlanPrinter("tune", job, planned).conclude()
+        return print_launch("tune", launch)
     Page(sys.stderr).warnings(tuning.warnings)
     if job.options.json:
-        planned = planned._replace(warnings=[*planned.warnings, *tuning.warnings])
-        print_json(PlanPrinter("tune", job, planned).json_object() | tuning_object(tuning))
+        advice = advise(launch.add_warnings(*tuning.warnings), "tune")
+        print_json(plan_object(advice) | tuning_object(tuning))
     else:
         show_tuning(Page(sys.stdout), tuning)
     if tuning.interrupted:
@@ -70,8 +71,8 @@ class _Observer:
     def waiting(self) -> None:
         Page(sys.stderr).prose("Waiting for another `llamafit tune` to finish.", 0)
 
-    def started(self, planned: PlannedLaunch) -> None:
-        PlanPrinter("tune", self.job, planned).announce()
+    def started(self, launch: ModelLaunch) -> None:
+        announce_trial(launch)
 
     def progress(self) -> contextlib.AbstractContextManager[Callable[[str, float], None]]:
         if self.job.options.quiet or sys.stderr.isatty():

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import structs
 
-from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.hardware import chips, windows
 from llamafit.hardware.card_order import cards_of_devices, cuda_cards, visible_cards_first
@@ -105,8 +104,8 @@ def _real_machine(
         machine = structs.replace(
             machine, assumptions=Assumptions(cpu_tflops=cpu.cores * CORE_TFLOPS)
         )
-    if lister and not devices:
-        machine = structs.replace(machine, warnings=_unused_gpu_warnings(lister, visible, readings))
+    if lister and not devices and (warning := _cpu_only_warning(lister, visible, readings)):
+        machine = structs.replace(machine, warnings=(warning,), has_cpu_only_build=True)
     machine = apply_profile(machine, profile, cpu, cards)
     return _subtract_reservations(machine, other_servers, options.alone)
 
@@ -162,10 +161,12 @@ def _guess_devices(cards: Sequence[NvmlCard], ram: Ram) -> list[Device]:
     return guess_listing(cards)
 
 
-def _unused_gpu_warnings(
+def _cpu_only_warning(
     lister: DeviceLister, cards: Sequence[NvmlCard], readings: SystemReadings
-) -> tuple[Advice, ...]:
-    """For a server that lists no GPU. A small Intel iGPU would gain nothing, so it is left out."""
+) -> str | None:
+    """For a server that lists no GPU, return a warning if the machine has one.
+
+    A small Intel iGPU would gain nothing, so it does not count."""
     names = [card.name for card in cards]
     if _is_apple_silicon():
         names.append("Apple silicon")
@@ -181,6 +182,12 @@ def _unused_gpu_warnings(
             if chips.vendor_of(name) and not chips.is_slower_than_cpu(name)
         ]
     if not names:
-        return ()
+        return None
     build = gpu_build(lister.server_path, is_nvidia=bool(cards))
-    return (Advice(Warn.CPU_ONLY_BUILD, gpu=names[0], build=build),)
+    text = (
+        f"This llama-server sees no GPU, though the machine has one ({names[0]}), so it is likely "
+        f"a CPU-only build. To get one for the GPU, run `{build.command}`"
+    )
+    if build.replaces_server:
+        return text
+    return f"{text}. Then either remove the old build or add --server {build.path or 'NEW_PATH'}."

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError, OptionError
 from llamafit.hardware import chips
 from llamafit.hardware.chips import short_name
@@ -18,7 +17,7 @@ from llamafit.hardware.selection import given_evidence, given_kinds, in_use, set
 from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 from llamafit.text import plural
-from llamafit.units import MIB, Size
+from llamafit.units import MIB, Size, format_size
 
 T = TypeVar("T")
 
@@ -123,7 +122,7 @@ def _apply_ram_limit(machine: Machine, ram_bytes: int) -> Machine:
     )
 
 
-def _extra_value_warnings(devices: Sequence[Device], settings: Settings) -> Iterator[Advice]:
+def _extra_value_warnings(devices: Sequence[Device], settings: Settings) -> Iterator[str]:
     """Warns of values for more GPUs than there are.
 
     llama-server ignores them, so it is no error.
@@ -131,7 +130,10 @@ def _extra_value_warnings(devices: Sequence[Device], settings: Settings) -> Iter
     max_values = max(len(devices), 1)  # one value is harmless even with no GPU
     for flag, values in (("--fit-target", settings.fit_target), ("-ts", settings.tensor_split)):
         if values and any(values[max_values:]):
-            yield Advice(Warn.EXTRA_VALUES, flag=flag, values=len(values), gpus=len(devices))
+            yield (
+                f"{flag} has {plural(len(values), 'value')} for {plural(len(devices), 'GPU')}. "
+                "Those that have no GPU are ignored."
+            )
 
 
 def _too_many_values_error(flag: str, count: int, devices: Sequence[Device]) -> OptionError:
@@ -144,22 +146,23 @@ def _too_many_values_error(flag: str, count: int, devices: Sequence[Device]) -> 
     )
 
 
-def _reservation_warnings(machine: Machine) -> Iterator[Advice]:
+def _reservation_warnings(machine: Machine) -> Iterator[str]:
     reserved = [(device.name, device.reserved_bytes) for device in machine.devices]
     for name, size in [*reserved, ("RAM", machine.reserved_bytes)]:
         if size:
-            yield Advice(Warn.RESERVED_BY_OTHERS, name=name, size_bytes=size)
+            yield f"Other llamafit servers may still take {format_size(size)} of {name}."
 
 
-def _slow_igpu_warnings(machine: Machine, settings: Settings) -> Iterator[Advice]:
+def _slow_igpu_warnings(machine: Machine, settings: Settings) -> Iterator[str]:
     for device in machine.devices if settings.gpu_layers != 0 else ():
         if device.integrated and chips.is_slower_than_cpu(device.description):
-            yield Advice(
-                Warn.SLOW_IGPU, name=device.name, description=short_name(device.description)
+            yield (
+                f"{device.name} ({short_name(device.description)}) is a small iGPU, and is often "
+                "slower than the CPU. Compare it with --device none."
             )
 
 
-def comma_warnings(options: Options, cards: int) -> Iterator[Advice]:
+def comma_warnings(options: Options, cards: int) -> Iterator[str]:
     """Warns that a size such as 20,6G was read as a decimal, if it could also be a list."""
     for option, size in options.decimal_commas:
         whole, _, rest = size.partition(",")
@@ -171,4 +174,7 @@ def comma_warnings(options: Options, cards: int) -> Iterator[Advice]:
             continue  # every card already has a value
         if option == "--gpu" and fraction == "5":
             continue  # ",5" more likely means half a GiB than a 5 GiB card
-        yield Advice(Warn.DECIMAL_COMMA, option=option, whole=whole, rest=rest, unit=unit)
+        yield (
+            f"{option} {whole},{rest} was read as one size, {whole}.{rest}. "
+            f"For two cards, give each its unit: {whole}{unit},{rest}."
+        )

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct, structs
 
-from llamafit.advice import Advice
 from llamafit.errors import InputError
 from llamafit.llamacpp.backends import DEFAULT_BACKEND, HOST, Backend, traits_of
 from llamafit.units import MIB
@@ -197,7 +196,8 @@ class Machine(Struct, frozen=True):
     reserved_bytes: int = msgspec.field(default=0, name="promised_bytes")
     pretend: bool = False
     assumptions: Assumptions = msgspec.field(default_factory=Assumptions)
-    warnings: tuple[Advice, ...] = ()
+    warnings: tuple[str, ...] = ()
+    has_cpu_only_build: bool = False  # the server lists no GPU, though there is one
     system: str = "linux"  # or macos, windows, wsl
     other_servers: tuple[OtherServer, ...] = msgspec.field(default=(), name="neighbours")
     parts: tuple[HardwarePart, ...] = ()  # empty unless the machine was detected

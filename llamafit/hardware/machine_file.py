@@ -78,6 +78,7 @@ def anonymise_machine(machine: Machine) -> Machine:
         ),
         parts=(),
         warnings=(),
+        has_cpu_only_build=False,
     )
 
 
@@ -90,7 +91,7 @@ def read_machine_file(path: str) -> MachineFile:
             _check_number(key, number)
     except (ValueError, RecursionError) as error:
         raise InputError(f"--machine: {path} is damaged: {error}. {_HOW_TO_MAKE}") from None
-    machine = structs.replace(described.machine, pretend=True, parts=())
+    machine = structs.replace(described.machine, pretend=True, parts=(), warnings=())
     return replace(described, machine=machine)
 
 

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from msgspec import Struct, field, structs
 
-from llamafit.advice import Advice
 from llamafit.hardware.cpu import Cpu
 from llamafit.hardware.machine import Device, HardwarePart, Machine, Measurement
 from llamafit.hardware.nvidia import NvmlCard, card_of
@@ -54,7 +53,7 @@ class Profile:
 
 class LoadedProfile(NamedTuple):
     profile: Profile = Profile({}, {})
-    warnings: tuple[Advice, ...] = ()  # why the file was ignored
+    warnings: tuple[str, ...] = ()  # why the file was ignored
 
 
 def figures_of(place: str) -> tuple[str, ...]:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from llamafit.advice import Advice, Warn
 from llamafit.errors import CannotPlanError, InputError, ServerError
 from llamafit.hardware.detect import apply_options_to_described, detect
 from llamafit.hardware.machine import Machine
@@ -19,7 +18,7 @@ from llamafit.launch.names import resolve_model_name
 from llamafit.launch.record import launches
 from llamafit.launch.typos import require_known_flags
 from llamafit.llamacpp.argument_sources import read_arguments, unread_arguments
-from llamafit.llamacpp.arguments import Argument, to_settings
+from llamafit.llamacpp.arguments import Argument, parse_flags, to_settings
 from llamafit.llamacpp.build import (
     Server,
     UnknownForkError,
@@ -28,10 +27,11 @@ from llamafit.llamacpp.build import (
     read_server,
 )
 from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.command import words_of_changes
 from llamafit.llamacpp.command_line import PRINT_AND_EXIT_FLAGS, SplitLine, is_preset, split_line
 from llamafit.llamacpp.install import how_to_get
-from llamafit.llamacpp.newest_build import newest_build
-from llamafit.llamacpp.settings import Settings
+from llamafit.llamacpp.newest_build import NEWEST_NUMBER, newest_build
+from llamafit.llamacpp.settings import Changes, Settings
 from llamafit.options import Options
 from llamafit.units import format_size
 
@@ -120,6 +120,12 @@ class Job:
     def without_probe(self) -> "Job":
         return replace(self, options=replace(self.options, no_probe=True))
 
+    def change_settings(self, changes: Changes) -> "Job":
+        """Return the job as if the user had given these settings too. None removes a setting."""
+        kept = [argument for argument in self.arguments if argument.setting not in changes]
+        added = parse_flags(words_of_changes(changes), self.build)
+        return replace(self, arguments=[*kept, *added], settings=self.settings.changed(changes))
+
     def server(self) -> Server:
         if not self.found.server:
             raise self.found.error or ServerError(f"no llama-server on PATH. {how_to_get()}")
@@ -141,11 +147,12 @@ class Job:
         warnings = [*machine.warnings, *self._server_warnings()]
         return structs.replace(machine, warnings=tuple(warnings))
 
-    def _server_warnings(self) -> Iterator[Advice]:
+    def _server_warnings(self) -> Iterator[str]:
         if self.found.assumes_build:
-            yield Advice(Warn.NO_SERVER, is_real=not self.options.pretend)
+            text = f"No llama-server was found, so this is for llama.cpp's build {NEWEST_NUMBER}."
+            yield text if self.options.pretend else f"{text} {how_to_get()}"
         if self.found.described and any(words[0] == "--server" for words in self.options.typed):
-            yield Advice(Warn.SERVER_IGNORED)
+            yield "--server is ignored, since the --machine file describes the build too."
 
     def _find_machine(self) -> Machine:
         """Detects the machine, or reads it from --machine.

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 
-from llamafit.advice import Advice, Warn
 from llamafit.launch.job import Job
 from llamafit.llamacpp.arguments import Argument, Reading
-from llamafit.llamacpp.command import Command
 from llamafit.llamacpp.secrets import masked, masked_words
 
 
-def line_warnings(job: Job) -> Iterator[Advice]:
+def line_warnings(job: Job) -> Iterator[str]:
     if job.why_unread:
         return
     for argument in job.arguments:
@@ -17,23 +15,17 @@ def line_warnings(job: Job) -> Iterator[Advice]:
             yield _how_it_was_read(argument, *argument.surprise)
         is_listed = job.found.assumes_build or all(map(job.build.has, argument.words[:1]))
         if argument.origin == "line" and not is_listed:
-            yield Advice(Warn.UNLISTED_FLAG, flag=masked(argument.words[0]))
+            yield f"This llama-server does not list {masked(argument.words[0])}, and may refuse it."
 
 
-def environment_warnings(command: Command, program: str) -> Iterator[Advice]:
-    """The variables to unset, for a user who runs only the command's printed flags."""
-    if command.unset:
-        yield Advice(Warn.UNSET_VARIABLES, program=program, names=command.unset)
-
-
-def _how_it_was_read(argument: Argument, reading: Reading, given: str) -> Advice:
+def _how_it_was_read(argument: Argument, reading: Reading, given: str) -> str:
     words = " ".join(masked_words(argument.words))
     match reading:
         case Reading.OTHER_VALUE:
-            return Advice(Warn.READ_AS, given=given, words=words)
+            return f"{given} is read as {words}."
         case Reading.OFF:
-            return Advice(Warn.VARIABLE_IS_OFF, given=given, variable=argument.variable)
+            return f"llama-server takes {given} for off. To turn it on, set {argument.variable}=1."
         case Reading.TRANSLATED:
-            return Advice(Warn.FLAGS_TRANSLATED, given=given, words=words)
+            return f"This llama-server no longer has {given}, so it gets {words}."
         case Reading.SUPERSEDED:
-            return Advice(Warn.FLAGS_SUPERSEDED, given=given)
+            return f"This llama-server no longer has {given}, so --load-mode decides."

@@ -6,9 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from llamafit.advice import Advice, Warn
-from llamafit.launch.job import Job
-from llamafit.launch.planning import PlannedLaunch
+from llamafit.launch.steps import ModelLaunch
 from llamafit.llamacpp import process
 from llamafit.llamacpp.arguments import Argument, to_settings
 from llamafit.llamacpp.build import ANSWER_LIMIT_S, Server, path_folders, programs_named
@@ -64,9 +62,9 @@ class Translation(NamedTuple):
     left_out: list[str]  # the dropped flags to warn about
 
 
-def for_tool(name: str, job: Job, planned: PlannedLaunch) -> PlannedLaunch:
-    """The planned launch with its command translated. `name` is `bench` or `cli`."""
-    plan, command, warnings = planned
+def translate_for_tool(name: str, launch: ModelLaunch) -> ModelLaunch:
+    """Return the launch with its command translated. `name` is `bench` or `cli`."""
+    job, plan, command = launch.job, launch.plan, launch.command
     tool = find_tool(f"llama-{name}", job.found.server)
     line = [*command.passed, *command.chosen]
     if name == "cli":
@@ -87,12 +85,12 @@ def for_tool(name: str, job: Job, planned: PlannedLaunch) -> PlannedLaunch:
             for flag, tokens in (("-p", turn.prompt), ("-n", turn.reply), ("-d", turn.depth)):
                 arguments.append(argument_for(flag, str(tokens)))
     if left_out:
-        flags = list(dict.fromkeys(left_out))
-        warnings = [*warnings, Advice(Warn.FLAGS_LEFT_OUT, program=f"llama-{name}", flags=flags)]
+        flags = ", ".join(dict.fromkeys(left_out))
+        launch = launch.add_warnings(f"Left out, since llama-{name} has no such flag: {flags}.")
     command = replace(
         command, program=(tool.program,), passed=tuple(arguments), chosen=(), unset=unset
     )
-    return PlannedLaunch(plan, command, warnings)
+    return replace(launch, command=command)
 
 
 def find_tool(name: str, server: Server | None) -> Tool:

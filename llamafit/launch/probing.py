@@ -1,16 +1,13 @@
-"""Decides whether a plan can be probed, and runs the probe on the right GPUs.
+"""Runs the probe for a plan, on the right GPUs.
 
 The probe also shows which GPUs the server uses by default, which corrects llamafit's guesses.
 """
 
-import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from msgspec import structs
 
-from llamafit.advice import Advice, Warn
-from llamafit.errors import InputError
 from llamafit.hardware.limits import apply_device_limits
 from llamafit.hardware.machine import Device, Machine
 from llamafit.hardware.selection import distinct_gpus, kinds_from_probe
@@ -22,16 +19,10 @@ from llamafit.llamacpp.arguments import Argument
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.command import argument_for
 from llamafit.llamacpp.probe_result import ProbeError, ProbeResult
-from llamafit.model import ollama
 from llamafit.model.files import shard_names
-from llamafit.model.sources import ModelFiles, split_paths
-from llamafit.planner.choices import mtp_token_counts
-from llamafit.planner.confirm import confirmed, unconfirmed
+from llamafit.model.sources import split_paths
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
-from llamafit.units import GIB
-
-log = logging.getLogger(__name__)
 
 
 class OtherDevicesError(Exception):
@@ -41,66 +32,15 @@ class OtherDevicesError(Exception):
         self.used = used
 
 
-def probed_plan(job: Job, files: ModelFiles, inputs: PlanInputs) -> Plan:
-    """The best plan, confirmed by the probe if possible, or else estimated from the header."""
-    path = files.model.path
-    is_ollama_blob = ollama.is_blob(path or "")
-    if is_ollama_blob and not job.options.force:
-        ollama.check_loadable("this model", files.model.header)
-    is_described = job.options.pretend or not job.found.server
-    if not job.build.can_probe and (job.found.described or not is_described):
-        return unconfirmed(inputs, Advice(Warn.BUILD_CANNOT_PROBE))
-    if is_described or job.options.no_probe:
-        return unconfirmed(inputs)
-    if not path:
-        return unconfirmed(inputs, Advice(Warn.NOT_DOWNLOADED))
-    if full := _full_gpu_in_plan(inputs):
-        warning = Advice(Warn.GPU_TOO_FULL_TO_PROBE, name=full)
-        return replace(unconfirmed(inputs), warnings=(warning,))
-    try:
-        return _confirm_plan(job, path, inputs)
-    except probe.RefusedError as error:
-        if mtp_token_counts(inputs):
-            log.debug("probe: refused; planning again without MTP")
-            return probed_plan(job, files, replace(inputs, may_choose_mtp=False))
-        if is_ollama_blob and not job.options.force:
-            raise InputError(f"{error} {ollama.MAY_BE_OWN_FORMAT}") from None
-        if not job.options.force:
-            raise
-        return unconfirmed(inputs, Advice(Warn.PROBE_REFUSED, error=str(error)))
-
-
-def _full_gpu_in_plan(inputs: PlanInputs) -> str | None:
-    """A GPU that is too full to open now, but that --alone or --vram lets the plan use."""
-    full = (device for device in inputs.machine.devices if not device.can_open)
-    return next((device.name for device in full if device.free_bytes > GIB), None)
-
-
-def _confirm_plan(job: Job, path: str, inputs: PlanInputs) -> Plan:
-    """Confirms a plan, and plans again if the server uses fewer GPUs than expected."""
-
-    def confirm_on(machine: Machine) -> Plan:
-        # Reuse the inputs if possible, so that the search is not repeated.
-        new_inputs = inputs if machine is inputs.machine else replace(inputs, machine=machine)
-        return confirmed(new_inputs, lambda plan: probe_plan(job, path, plan))
-
-    machine = probe_device_kinds(job, shard_names(path), inputs.machine)
-    try:
-        return confirm_on(machine)
-    except OtherDevicesError as error:
-        log.debug("devices: the server uses only %s; planning again", ", ".join(sorted(error.used)))
-        # The new plan names its devices, so this cannot happen twice.
-        return confirm_on(adopt_server_devices(job, machine, error.used))
-
-
-def probe_device_kinds(job: Job, shards: Sequence[str], machine: Machine) -> Machine:
+def probe_device_kinds(job: Job, inputs: PlanInputs) -> Machine:
     """If a GPU was guessed to be integrated or discrete, probes to see which the server picks."""
+    machine = inputs.machine
     gpus = distinct_gpus(machine.as_listed)
     is_uncertain = len(gpus) > 1 and any(gpu.kind_is_guessed for gpu in gpus)
     if not is_uncertain or not all(gpu.can_open for gpu in gpus) or job.settings.devices:
         return machine
     try:
-        result = run_probe(job, shards, [argument_for("-c", "256")], machine, ())
+        result = run_probe(job, inputs, [argument_for("-c", "256")], ())
     except (ProbeError, probe.RefusedError):
         return machine  # the plan's own probe will report the error
     used = result.rows.keys() - {HOST}
@@ -125,10 +65,10 @@ def relist_devices(job: Job, machine: Machine, devices: Sequence[Device]) -> Mac
     return structs.replace(chosen, devices=tuple(kept))
 
 
-def probe_plan(job: Job, model_path: str, plan: Plan) -> ProbeResult:
+def probe_plan(job: Job, plan: Plan) -> ProbeResult:
     machine, devices = plan.inputs.machine, plan.placement.devices
     arguments = [*job.arguments, *chosen_arguments(plan), *_layer_split_flags(plan)]
-    result = run_probe(job, shard_names(model_path), arguments, machine, devices)
+    result = run_probe(job, plan.inputs, arguments, devices)
     if job.settings.devices is None:
         check_devices(result, devices, machine)
     return result
@@ -158,15 +98,11 @@ def check_devices(result: ProbeResult, planned: Sequence[Device], machine: Machi
 
 
 def run_probe(
-    job: Job,
-    shards: Sequence[str],
-    arguments: Sequence[Argument],
-    machine: Machine,
-    planned: Sequence[Device],
+    job: Job, inputs: PlanInputs, arguments: Sequence[Argument], planned: Sequence[Device]
 ) -> ProbeResult:
     """Runs the probe, whose log is verbose, with full GPUs hidden."""
-    server = job.server()
-    shards = [*shards, *split_paths(job.settings.shards)]
+    server, machine = job.server(), inputs.machine
+    shards = [*shard_names(inputs.path or ""), *split_paths(job.settings.shards)]
     hardware = [(device.name, device.description) for device in machine.as_listed]
     full = [device.name for device in machine.as_listed if not device.can_open]
     if not full:

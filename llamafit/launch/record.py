@@ -5,6 +5,7 @@ The next launch reads the records to see how much memory is already reserved.
 
 import contextlib
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,9 +20,8 @@ from llamafit.hardware.reservations import LaunchRecord, Reservation, process_st
 from llamafit.launch.hidden_cards import cards_only_opened
 from llamafit.llamacpp.address import addresses_of
 from llamafit.llamacpp.backends import HOST
-from llamafit.llamacpp.command import Command, words_of
 from llamafit.memory.loading import is_mapped
-from llamafit.planner.plan import AT_START, Plan, summary
+from llamafit.planner.plan import AT_START, Plan
 
 RECORD_VERSION = 1
 _MAX_BYTES = 1 << 56
@@ -35,8 +35,8 @@ class ServerStatus(NamedTuple):
     exit_cause: ExitCause | None = None  # for a server that has ended
 
 
-def record_plan(plan: Plan, command: Command, pid: int) -> LaunchRecord:
-    """Records a server for one model, with a reservation for each GPU and for RAM."""
+def reservations_for(plan: Plan) -> tuple[Reservation, ...]:
+    """Return what a server for one model reserves on each GPU and in RAM."""
     reservations = []
     for pool in plan.device_pools:
         if (device := pool.device) and pool.items:
@@ -60,7 +60,7 @@ def record_plan(plan: Plan, command: Command, pid: int) -> LaunchRecord:
         start_bytes=sum(item.size_bytes for item in in_ram if item.when == "start"),
         mapped_bytes=plan.mapped_bytes,
     )
-    return record_launch(pid, summary(plan), command, [*reservations, ram])
+    return *reservations, ram
 
 
 def reserve_device(
@@ -98,17 +98,17 @@ def reserve_ram(
     )
 
 
-def record_launch(
-    pid: int, title: str, command: Command, reservations: list[Reservation], is_router: bool = False
+def write_record(
+    pid: int, summary: str, flags: list[str], reservations: Sequence[Reservation], is_router: bool
 ) -> LaunchRecord:
     """Writes the record, and removes those of servers that have ended."""
     launch = LaunchRecord(
         pid=pid,
         process_start=process_start(psutil.Process(pid)),
         started_at=time.time(),
-        summary=title,
-        flags=list(words_of(command.chosen)),
-        reservations=reservations,
+        summary=summary,
+        flags=flags,
+        reservations=list(reservations),
         kill_counts=read_kill_counts(),
         is_router=is_router,
     )

@@ -9,25 +9,25 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from llamafit import storage
-from llamafit.advice import Advice, Reason, Warn
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Machine
 from llamafit.hardware.measurements import Winner
+from llamafit.launch.confirm import confirm_plan
 from llamafit.launch.flags import spelled_decisions
 from llamafit.launch.job import Job
-from llamafit.launch.probing import probed_plan
 from llamafit.llamacpp.arguments import Argument
 from llamafit.llamacpp.settings import BY_FLAG, MTP_SETTINGS, AnySetting, Settings
 from llamafit.model.drafts import kind_of
 from llamafit.model.files import read_local
 from llamafit.model.shape import Model, read_model
-from llamafit.model.sources import ModelFiles
-from llamafit.planner.plan import Decision, Plan, decide
-from llamafit.planner.score import priced_reread_tokens
+from llamafit.planner.plan import Decision, Importance, Plan
+from llamafit.planner.score import penalized_reread_tokens
 
 log = logging.getLogger(__name__)
 
 Choices = Mapping[str, str]  # flags with their values; a switch has an empty one
+
+_TUNED = "`llamafit tune` measured this to be fastest here."
 
 NO_MTP: Choices = {"--spec-type": "none"}
 DRAFT_FLAGS = ("--spec-type", "-md", "--spec-draft-n-max", "--spec-draft-n-ubatch")
@@ -73,8 +73,8 @@ _REREAD_TOLERANCE = 0.04  # of a conversation; tuned flags may shrink the caches
 _MAX_SLOWDOWN = 1.15  # estimated, when tuned flags now move more weights to RAM
 
 
-def apply_tuned_flags(job: Job, files: ModelFiles, plan: Plan) -> Plan:
-    """The plan with its tuned flags, or with a warning if they no longer fit or would be slower."""
+def apply_tuned_flags(job: Job, plan: Plan) -> Plan:
+    """Return the plan with its tuned flags, or with a warning if they no longer fit or help."""
     if not (plan.fits and plan.config.generates and plan.inputs.machine.parts and job.found.server):
         return plan
     if plan.is_tight:  # they would take what is left of the margin
@@ -90,17 +90,18 @@ def apply_tuned_flags(job: Job, files: ModelFiles, plan: Plan) -> Plan:
     if not choices:
         return plan
     if plan.chooses_mtp and NO_MTP.items() <= choices.items():  # take back what MTP cost
-        plan = probed_plan(job, files, replace(plan.inputs, may_choose_mtp=False))
-    tuned = replan_with_flags(job, files, plan, choices)
+        plan = confirm_plan(job, plan.inputs, plan.search_limits._replace(may_choose_mtp=False))
+    tuned = replan_with_flags(job, plan, choices)
     flags = " ".join(words_of_choices(choices))
     if tuned and not _is_now_slower(tuned, plan, winner):
         log.debug("tuned flags: using %s", flags)
         return tuned
     log.debug("tuned flags: %s would %s", flags, "be slower" if tuned else "not fit")
-    is_other_turn = tuned and winner.turn != plan.inputs.turn
-    kind = Warn.TUNED_FOR_ANOTHER_TURN if is_other_turn else Warn.TUNED_FLAGS_DO_NOT_FIT
-    warning = Advice(kind, flags=flags)
-    return replace(plan, warnings=(*plan.warnings, warning))
+    if tuned and winner.turn != plan.inputs.turn:
+        why = " for another turn, and this one should be slower with it"
+    else:
+        why = ", for which this plan has no room"
+    return plan.add_warning(f"`llamafit tune` chose {flags}{why}. It is left out.")
 
 
 def winner_key(job: Job, plan: Plan) -> str:
@@ -138,7 +139,7 @@ def _is_now_slower(tuned: Plan, plan: Plan, winner: Winner) -> bool:
 
 
 def replan_with_flags(
-    job: Job, files: ModelFiles, base: Plan, choices: Choices, machine: Machine | None = None
+    job: Job, base: Plan, choices: Choices, machine: Machine | None = None
 ) -> Plan | None:
     """Plans again with these flags. None if that does not fit, or loses context or cache space.
 
@@ -153,31 +154,31 @@ def replan_with_flags(
         draft = _read_draft(choices) if "-md" in choices else base.inputs.draft
     except (ValueError, InputError):  # the profile was edited by hand, or the draft is gone
         return None
-    tuned = [decide(a.row, a.value, Reason.TUNED) for a in chosen if a.row]
+    tuned = [Decision(a.row, a.value, _TUNED, Importance.SURPRISING) for a in chosen if a.row]
     settings = base.inputs.settings.changed({d.setting: d.value for d in tuned})
     narrowed = replace(
         base.inputs,
         settings=settings.changed({decision.setting: decision.value for decision, _ in kept}),
         machine=machine or base.inputs.machine,
         draft=draft,
-        longest_context=base.base_context,
-        may_choose_mtp=False,
     )
+    limits = base.search_limits._replace(longest_context=base.base_context, may_choose_mtp=False)
     arguments = [*job.arguments, *(argument for _, argument in kept), *chosen]
     # Turn --force off: it would hide a refusal by the probe, and the server would fail to start.
     job = replace(job, arguments=arguments).without_force()
     try:
-        plan = probed_plan(job, files, narrowed)
+        plan = confirm_plan(job, narrowed, limits)
     except InputError:  # the probe refused these flags
         return None
     if not _is_as_good(plan, base, choices):
         return None
-    inputs = replace(
-        plan.inputs,
-        settings=settings,
-        longest_context=base.inputs.longest_context,
-        may_choose_mtp=base.inputs.may_choose_mtp,
-    )
+    has_tuned_draft = "--spec-type" in choices and plan.config.speculation
+    if has_tuned_draft and not plan.inputs.build.drafts_keep_logprobs:
+        plan = plan.add_warning(
+            "With a draft, this build reports false logprobs; builds from 11776 do not. "
+            "If you need them, give --spec-type none."
+        )
+    inputs = replace(plan.inputs, settings=settings)
     has_same_context = (plan.context, plan.base_context) == (base.context, base.base_context)
     same = _kept_settings(choices, with_context=has_same_context)
     return replace(plan, inputs=inputs, decisions=_merge_decisions(plan, base, tuned, same))
@@ -215,7 +216,7 @@ def _is_as_good(plan: Plan, base: Plan, choices: Choices) -> bool:
         return False
     if "--moe-cache-mib" in choices and not plan.fully_offloaded:
         return False  # the cache was sized for more free VRAM, or a shorter context
-    more_reread = priced_reread_tokens(plan) - priced_reread_tokens(base)
+    more_reread = penalized_reread_tokens(plan) - penalized_reread_tokens(base)
     keeps_caches = more_reread <= _REREAD_TOLERANCE * base.conversation_tokens
     return plan.fits and plan.conversation_tokens >= min_tokens and keeps_caches
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 
@@ -17,19 +18,21 @@ from llamafit.model.hub_files import hub_settings
 from llamafit.model.repository import Repository
 from llamafit.model.shape import Model, read_model
 from llamafit.model.sources import ModelFiles, wanted_model
-from llamafit.planner.offers import DraftFile, could_draft
-from llamafit.planner.plan import Plan
 
 
-def unused_drafts(job: Job, plan: Plan, may_connect: bool = False) -> list[DraftFile]:
-    """`may_connect`: ask the hub for the header of a draft that is not downloaded."""
-    if not plan.fits or not could_draft(plan):
-        return []
+class DraftFile(NamedTuple):
+    model: Model
+    path: str | None  # None: it is not downloaded
+    in_repository: bool = False  # of -hf, where --spec-type alone selects it
+
+
+def find_unused_drafts(job: Job, model: Model, may_connect: bool) -> list[DraftFile]:
+    """With `may_connect`, the hub is asked for the header of a draft that is not downloaded."""
     if job.settings.hf_repo:
         found = drafts_in_repository(job, may_connect)
     else:
         found = list(_drafts_beside(job.settings.model or ""))
-    return [draft for draft in found if _belongs_to(draft.model, plan.inputs.model)]
+    return [draft for draft in found if _belongs_to(draft.model, model)]
 
 
 def _belongs_to(draft: Model, model: Model) -> bool:

@@ -34,6 +34,7 @@ class Command:
     chosen: tuple[Argument, ...]  # by llamafit
     unset: tuple[str, ...]  # variables that the server would misread, or that the line replaces
     variables: Mapping[str, str] = field(default_factory=dict)  # to set; none of them is secret
+    hf_token: str | None = field(default=None, repr=False)  # to set as HF_TOKEN, and never to show
 
     def argv(self, secrets: bool = False) -> list[str]:
         return [*self.program, *words_of(self.passed + self.chosen, secrets)]
@@ -43,6 +44,8 @@ class Command:
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         kept = {name: value for name, value in inherited.items() if name not in self.unset}
+        if self.hf_token:
+            kept["HF_TOKEN"] = self.hf_token
         return {**kept, **self.variables}
 
 

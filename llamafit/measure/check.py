@@ -10,13 +10,12 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from llamafit import storage
-from llamafit.advice import Advice, Warn
 from llamafit.hardware.machine import Device, Measurement
 from llamafit.hardware.measurements import store_measurements
 from llamafit.hardware.nvidia import read_cards
 from llamafit.launch.job import Job
-from llamafit.launch.planning import PlannedLaunch, fetch, plan_launch
-from llamafit.launch.record import record_plan
+from llamafit.launch.start import reserve_memory
+from llamafit.launch.steps import ModelLaunch, fetch_files, plan_launch
 from llamafit.measure import profile, workload
 from llamafit.measure.meter import MemoryMeter, PoolReading, included_context_bytes, spill_found
 from llamafit.measure.server import ServerDiedError, TrialServer, start_private_server
@@ -39,12 +38,12 @@ _UNCERTAIN_SCRATCH_BYTES = 64 * MIB
 
 class CheckResult(NamedTuple):
     readings: list[PoolReading]
-    refused: list[Advice]  # the parts of the workload that the server refused
+    refused: list[str]  # the parts of the workload that the server refused
     failure: str | None = None  # how the server died, or that the driver spilled to RAM
     out_of_memory: bool = False
     tried_margin_bytes: int | None = None  # a wider margin with which a retry passed
     learnt: tuple[Measurement, ...] = ()  # the measurements saved in the profile
-    warnings: tuple[Advice, ...] = ()  # about the profile
+    warnings: tuple[str, ...] = ()  # about the profile
 
     @property
     def passed(self) -> bool:
@@ -74,7 +73,7 @@ class CheckResult(NamedTuple):
 class CheckObserver(Protocol):
     """Receives the check's progress, to display it."""
 
-    def started(self, planned: PlannedLaunch) -> None: ...
+    def started(self, launch: ModelLaunch) -> None: ...
 
     def retrying(self, margin_bytes: int) -> None: ...
 
@@ -82,57 +81,55 @@ class CheckObserver(Protocol):
         """Yields a function that takes the stage and the fraction done."""
 
 
-def run_check(job: Job, observer: CheckObserver) -> tuple[PlannedLaunch, CheckResult | None]:
+def run_check(job: Job, observer: CheckObserver) -> tuple[ModelLaunch, CheckResult | None]:
     """Runs the check and saves its measurements. The result is None if no server was started."""
-    files = fetch(job)
-    if isinstance(files, PlannedLaunch):
-        return files, None
-    planned, result = _run_once(job, files, observer)
+    files = fetch_files(job)
+    launch, result = _run_once(job, files, observer)
     if not result:
-        return planned, None
+        return launch, None
     completed = None if result.failure else result
-    if result.out_of_memory and (found := _find_passing_margin(job, files, planned, observer)):
+    if result.out_of_memory and (found := _find_passing_margin(job, files, launch, observer)):
         margin_bytes, completed = found
         result = result._replace(tried_margin_bytes=margin_bytes)
-    return planned, _save_driver_usage(planned.plan, result, completed)
+    return launch, _save_driver_usage(launch.plan, result, completed)
 
 
 def _run_once(
     job: Job, files: ModelFiles, observer: CheckObserver, is_retry: bool = False
-) -> tuple[PlannedLaunch, CheckResult | None]:
+) -> tuple[ModelLaunch, CheckResult | None]:
     """Plans, starts one server, and measures it under the workload."""
     with contextlib.ExitStack() as stack:
         with storage.launch_lock():
-            planned, cards = plan_launch(job, files), read_cards()
-            if job.options.dry_run or not planned.may_start(job):
-                return planned, None
-            plan = planned.plan
+            launch, cards = plan_launch(job, files), read_cards()
+            if job.options.dry_run or not launch.may_start:
+                return launch, None
+            plan = launch.plan
             more_flags: list[tuple[str, ...]] = list(workload.SERVER_FLAGS)
             if not plan.inputs.model.traits.cache:
                 more_flags.append(("--embeddings",))
             server = stack.enter_context(
-                start_private_server(planned.command, job.build, job.environment, more_flags)
+                start_private_server(launch.command, job.build, job.environment, more_flags)
             )
-            meter = MemoryMeter(record_plan(plan, planned.command, server.process.pid), cards)
+            meter = MemoryMeter(reserve_memory(launch, server.process.pid), cards)
         if not is_retry:
-            observer.started(planned)
+            observer.started(launch)
         try:
             with meter.running(), observer.progress() as advance:
                 server.wait_until_ready()
                 refused = _run_workload(server, plan, advance)
             meter.finish(plan, job.list_devices)
         except ServerDiedError as error:
-            return planned, CheckResult(meter.readings(plan), [], str(error), error.out_of_memory)
+            return launch, CheckResult(meter.readings(plan), [], str(error), error.out_of_memory)
         readings = meter.readings(plan)
         # CUDA's managed memory moves by design, and NVML does not count it for the process.
         is_managed = "GGML_CUDA_ENABLE_UNIFIED_MEMORY" in job.environment
         spill = None if is_managed else spill_found(plan, readings, server.process.pid)
-        return planned, CheckResult(readings, refused, spill, out_of_memory=bool(spill))
+        return launch, CheckResult(readings, refused, spill, out_of_memory=bool(spill))
 
 
 def _run_workload(
     server: TrialServer, plan: Plan, advance: Callable[[str, float], None]
-) -> list[Advice]:
+) -> list[str]:
     """Sends the workload's requests and reports progress. Returns what the server refused."""
     total, done, refused = sum(step.work for step in workload.steps(plan)), 0, {}
     for step in workload.steps(plan):
@@ -147,9 +144,7 @@ def _run_workload(
             why = f"{step.stage}: the server did not answer in {limit_s:.0f} s, and was stopped."
             raise ServerDiedError(why, out_of_memory=False) from None
         if status != 200:
-            refused[step.stage] = Advice(
-                Warn.REQUEST_REFUSED, stage=step.stage, status=status, reply=reply
-            )
+            refused[step.stage] = f"{step.stage} got HTTP {status}: {reply:.160}"
         done += step.work
     server.require_no_failed_allocation()
     return list(refused.values())
@@ -160,7 +155,7 @@ def _time_limit_s(plan: Plan, step: workload.Step) -> float:
 
 
 def _find_passing_margin(
-    job: Job, files: ModelFiles, failed: PlannedLaunch, observer: CheckObserver
+    job: Job, files: ModelFiles, failed: ModelLaunch, observer: CheckObserver
 ) -> tuple[int, CheckResult] | None:
     """Retries with wider margins until one passes. A crash does not show how much was missing."""
     widest = max(pool.margin_bytes for pool in failed.plan.pools)

@@ -15,7 +15,6 @@ import filelock
 import msgspec
 
 from llamafit import storage
-from llamafit.advice import Advice, Warn
 from llamafit.hardware.measurements import LoadedProfile, Profile, is_possible
 
 FORMAT = 1
@@ -39,7 +38,7 @@ class _NewerError(Exception):
 
 class SaveResult(NamedTuple):
     saved: bool
-    warnings: list[Advice]
+    warnings: list[str]
 
 
 def location() -> Path | None:
@@ -53,19 +52,21 @@ def load() -> LoadedProfile:
     try:
         return LoadedProfile(_read(path)) if path else LoadedProfile()
     except _CorruptError:
-        warning = Advice(Warn.PROFILE_CORRUPT, path=path)
+        warning = (
+            f"The profile {path} is corrupt, so it is ignored. `llamafit tune --forget` removes it."
+        )
     except _NewerError:
-        warning = Advice(Warn.PROFILE_NEWER, path=path)
+        warning = f"The profile {path} is from a newer llamafit, so it is ignored."
     except OSError as error:
-        warning = Advice(Warn.PROFILE_UNREADABLE, path=path, error=error.strerror)
+        warning = f"The profile {path} cannot be read ({error.strerror}), so it is ignored."
     return LoadedProfile(warnings=(warning,))
 
 
 def update(change: Callable[[Profile], None]) -> SaveResult:
     """Reads, changes and writes the profile under a lock, so that no concurrent update is lost."""
-    path, warnings = location(), list[Advice]()
+    path, warnings = location(), list[str]()
     if not path:
-        return SaveResult(False, [Advice(Warn.NOT_SAVED_NO_HOME)])
+        return SaveResult(False, ["Nothing was kept: there is no home folder. Set XDG_STATE_HOME."])
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with filelock.FileLock(path.with_suffix(".lock"), _LOCK_WAIT_S):
@@ -74,15 +75,18 @@ def update(change: Callable[[Profile], None]) -> SaveResult:
             except _CorruptError:
                 backup = path.with_name(f"profile.corrupt-{time.time_ns()}.json")
                 path.rename(backup)
-                warnings.append(Advice(Warn.PROFILE_REPLACED, path=backup))
+                warnings.append(f"The profile was corrupt. It is now {backup}, beside a new one.")
                 profile = Profile({}, {})
             change(profile)
             _write(path, profile)
     except _NewerError:
-        problem = Advice(Warn.NOT_SAVED_NEWER, path=path)
+        problem = (
+            f"Nothing was kept: the profile {path} is from a newer llamafit. Upgrade, or remove it "
+            "with `llamafit tune --forget`."
+        )
     except (OSError, NotImplementedError) as error:  # the latter: a file system without locks
         cause = getattr(error, "strerror", None) or str(error)
-        problem = Advice(Warn.NOT_SAVED_UNWRITABLE, path=path, error=cause)
+        problem = f"Nothing was kept: the profile {path} cannot be written ({cause})."
     else:
         return SaveResult(True, warnings)
     return SaveResult(False, [*warnings, problem])

@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from llamafit import storage
-from llamafit.advice import Advice
 from llamafit.errors import LlamafitError
 from llamafit.launch.job import Job
-from llamafit.launch.planning import PlannedLaunch
-from llamafit.launch.record import record_plan
+from llamafit.launch.start import reserve_memory
+from llamafit.launch.steps import ModelLaunch
 from llamafit.launch.tuned_flags import Choices
 from llamafit.measure import steadiness
 from llamafit.measure.comparison import TrialTimes
-from llamafit.measure.fitting import Observation
+from llamafit.measure.fitting import Observation, estimate
 from llamafit.measure.server import ServerDiedError, start_private_server
 from llamafit.measure.stopwatch import SHORTEST_PROMPT, Stopwatch, Timing, timed_turn
 from llamafit.planner.plan import AT_START, Plan
@@ -38,14 +37,14 @@ class Trial:
     """One set of flags that `tune` times, with its results."""
 
     name: str
-    launch: PlannedLaunch
+    launch: ModelLaunch
     choices: Choices = field(default_factory=dict)
     timings: list[Timing] = field(default_factory=list)
     record: TrialTimes = field(default_factory=lambda: TrialTimes(changes=0))
     start_s: float = 0  # the duration of its last start, from loading to exit
-    doubt: Advice | None = None  # why its times cannot be trusted
+    doubt: str | None = None  # why its times cannot be trusted
 
-    def add_start(self, timings: list[Timing], turn: Turn, doubt: Advice | None) -> None:
+    def add_start(self, timings: list[Timing], turn: Turn, doubt: str | None) -> None:
         """Adds the runs of one start. Doubtful ones count only until there are steady ones."""
         if doubt and self.timings and not self.doubt:
             return
@@ -78,15 +77,16 @@ class TimingSession:
         base: Plan,
         limit_s: float,
         advance: Callable[[str, float], None],
-        busy_gpu: Advice | None,
+        busy_gpu: str | None,
     ) -> None:
         self.job, self.limit_s, self._advance = job, limit_s, advance
         self.deadline = time.monotonic() + limit_s
         room = min(base.config.cache.slot_tokens, base.inputs.model.trained_context)
         self.turn = base.turn._replace(users=1).within(room - _SPARE_TOKENS)
         self.timed_turn: Turn | None = None  # chosen on the first server that responds
+        self.scaled_turn = self.turn  # at the timed speeds, it takes as long as the whole turn
         self.observations: list[Observation] = []  # from steady calibration runs only
-        self.doubts: list[Advice] = []  # about the other calibration runs
+        self.doubts: list[str] = []  # about the other calibration runs
         self._busy_gpu = busy_gpu  # found before the first start, so it holds for all of them
         self._start_budget_s, self._largest_ubatch = limit_s, 0
 
@@ -119,17 +119,16 @@ class TimingSession:
             stopwatch.time(self._warm_up_turn())
         else:
             self.timed_turn = self._choose_timed_turn(plan, stopwatch)
+            self.scaled_turn = _scale_turn(plan, self.turn, self.timed_turn)
         timings: list[Timing] = []
         watch = steadiness.CpuWatch()
         try:
             _repeat(stopwatch, self.timed_turn, plan, until, timings)
         finally:  # keep what was finished before a timeout or Ctrl-C
             if timings:
-                trial.add_start(timings, self.turn, self._doubt(plan, timings, watch))
+                trial.add_start(timings, self.scaled_turn, self._doubt(plan, timings, watch))
 
-    def _doubt(
-        self, plan: Plan, timings: list[Timing], watch: steadiness.CpuWatch
-    ) -> Advice | None:
+    def _doubt(self, plan: Plan, timings: list[Timing], watch: steadiness.CpuWatch) -> str | None:
         busy = self._busy_gpu or watch.doubt()
         return busy or steadiness.doubt_about_runs(timings, bool(plan.config.speculation))
 
@@ -150,7 +149,7 @@ class TimingSession:
         pilot = pilot._replace(generation_tps=reply_tps)
         return timed_turn(self.turn, pilot, self._largest_ubatch, run_s, most_s)
 
-    def run_calibration(self, launch: PlannedLaunch) -> None:
+    def run_calibration(self, launch: ModelLaunch) -> None:
         """Starts a plan once, only to add observations. A failure just means fewer of them."""
         plan, timed = launch.plan, self.timed_turn or self.turn
         prompt = min(_CALIBRATION_TURN.prompt, timed.prompt)
@@ -173,7 +172,7 @@ class TimingSession:
                     self.observations.append(Observation(plan, median_timing(timings)))
 
     @contextlib.contextmanager
-    def _running(self, name: str, launch: PlannedLaunch, seed: int) -> Iterator[Stopwatch]:
+    def _running(self, name: str, launch: ModelLaunch, seed: int) -> Iterator[Stopwatch]:
         if self.left_s <= 0:
             raise TimeoutError
         self._advance(f"Timing {name}", 1 - self.left_s / self.limit_s)
@@ -184,12 +183,24 @@ class TimingSession:
                 server = stack.enter_context(
                     start_private_server(launch.command, job.build, job.environment)
                 )
-                record_plan(launch.plan, launch.command, server.process.pid)
+                reserve_memory(launch, server.process.pid)
             server.wait_until_ready(self.deadline)
             deadline = self.deadline
             if self.timed_turn:  # the first plan has no such limit, since it is the baseline
                 deadline = min(deadline, time.monotonic() + self.limit_s * _MAX_START_SHARE)
             yield Stopwatch(server, seed, deadline)
+
+
+def _scale_turn(plan: Plan, turn: Turn, timed_turn: Turn) -> Turn:
+    """Return the tokens that, at the speeds of `timed_turn`, take as long as `turn` does.
+
+    A short prompt is read more slowly. If 64 tokens are estimated at 60 a second and 4,096 at 960,
+    the 4,096 take as long as 256 at the timed speed."""
+    whole = estimate(plan, turn, plan.inputs.machine)
+    timed = estimate(plan, timed_turn, plan.inputs.machine)
+    prompt = max(round(turn.prompt * timed.prompt_tps / whole.prompt_tps), 1)
+    reply = round(turn.reply * timed.generation_tps / whole.generation_tps) if turn.reply else 0
+    return turn._replace(prompt=prompt, reply=reply)
 
 
 def _repeat(

@@ -1,13 +1,13 @@
 """Finds out whether times can be trusted: the machine was idle, and a repeat gave the same."""
 
 import contextlib
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import combinations
 
 import psutil
 
-from llamafit.advice import Advice, Warn
 from llamafit.hardware.cpu import allowed_cpus
 from llamafit.hardware.machine import Machine
 from llamafit.hardware.nvidia import card_of, read_cards
@@ -31,13 +31,13 @@ class CpuWatch:
         self._cpus = allowed_cpus()
         self._began, self._used_s = time.monotonic(), self._others_seconds()
 
-    def doubt(self) -> Advice | None:
+    def doubt(self) -> str | None:
         elapsed_s = max(time.monotonic() - self._began, _SAMPLE_S)  # the clocks tick coarsely
         busy_cpus = (self._others_seconds() - self._used_s) / elapsed_s
         if busy_cpus < max(_LEAST_BUSY_CPUS, len(self._cpus) * _BUSY_CPU_SHARE):
             return None
         percent = min(100 * busy_cpus / len(self._cpus), 100)
-        return Advice(Warn.BUSY_MACHINE, percent=percent, name="the CPU")
+        return _busy_warning(percent, "the CPU")
 
     def _others_seconds(self) -> float:
         seconds = 0.0
@@ -54,13 +54,13 @@ class CpuWatch:
         return seconds
 
 
-def doubt_about_cpu() -> Advice | None:
+def doubt_about_cpu() -> str | None:
     watch = CpuWatch()
     time.sleep(_SAMPLE_S)
     return watch.doubt()
 
 
-def doubt_about_gpus(machine: Machine) -> Advice | None:
+def doubt_about_gpus(machine: Machine) -> str | None:
     """Ask before any server runs, since NVML does not tell whose work it is."""
     if not _busy_gpu(machine):
         return None
@@ -68,25 +68,40 @@ def doubt_about_gpus(machine: Machine) -> Advice | None:
     return _busy_gpu(machine)
 
 
-def _busy_gpu(machine: Machine) -> Advice | None:
+def _busy_gpu(machine: Machine) -> str | None:
     cards = read_cards()
     for device in machine.devices:
         card = card_of(device, cards)
         if card and card.busy_percent >= _BUSY_GPU_PERCENT:
-            return Advice(Warn.BUSY_MACHINE, percent=card.busy_percent, name=device.name)
+            return _busy_warning(card.busy_percent, device.name)
     return None
 
 
-def doubt_about_runs(timings: Sequence[Timing], drafts: bool) -> Advice | None:
+def _busy_warning(percent: float, name: str) -> str:
+    return (
+        f"Other programs are using {percent:.0f}% of {name}. What is timed meanwhile is not saved. "
+        "Tune again when the machine is idle."
+    )
+
+
+def distinct_doubts(doubts: Iterable[str]) -> list[str]:
+    """Return each doubt once. Of those that differ only in a percentage, the last is kept."""
+    return list({re.sub(r"\d+%", "", doubt): doubt for doubt in doubts}.values())
+
+
+def doubt_about_runs(timings: Sequence[Timing], drafts: bool) -> str | None:
     """None if two of these runs of one turn agree, in both their speeds."""
     if len(timings) < 2:
-        return Advice(Warn.SINGLE_RUN)
+        return "What was timed only once is not saved. Give it more --minutes."
     most_reply_spread = _MOST_DRAFTED_SPREAD if drafts else _MOST_SPREAD
     for one, other in combinations(timings, 2):
         prompts_agree = _spread(one.prompt_tps, other.prompt_tps) <= _MOST_SPREAD
         if prompts_agree and _spread(one.generation_tps, other.generation_tps) <= most_reply_spread:
             return None
-    return Advice(Warn.UNSTEADY_RUNS, percent=100 * (_MOST_SPREAD - 1))
+    return (
+        f"Runs of the same turn were over {_MOST_SPREAD - 1:.0%} apart, so their times are not "
+        "saved. Tune again when the machine is idle and cool."
+    )
 
 
 def _spread(one: float, other: float) -> float:

@@ -14,6 +14,7 @@ The most useful results come first, because the time may run out at any step.
 """
 
 import logging
+from dataclasses import replace
 from typing import NamedTuple
 
 from msgspec import structs
@@ -22,7 +23,7 @@ from llamafit.hardware.machine import Machine
 from llamafit.hardware.measurements import apply_measurements
 from llamafit.launch.flags import spelled_decisions
 from llamafit.launch.job import Job
-from llamafit.launch.planning import PlannedLaunch, build_launch
+from llamafit.launch.steps import ModelLaunch, build_launch
 from llamafit.launch.tuned_flags import (
     DRAFT_FLAGS,
     NO_MTP,
@@ -34,14 +35,13 @@ from llamafit.launch.tuned_flags import (
 from llamafit.llamacpp.command import Command, argument_for, build_command
 from llamafit.llamacpp.settings import Changes, Settings
 from llamafit.measure import comparison
-from llamafit.measure.alternatives import NO_ROOM, find_alternatives, load_mode_flag
+from llamafit.measure.changes import NO_ROOM, changes_to_time, load_mode_flag, switches_mtp
 from llamafit.measure.fitting import Observation, estimate, learn
 from llamafit.measure.session import TimingSession, Trial
-from llamafit.model.drafts import MTP
 from llamafit.model.sources import ModelFiles
 from llamafit.planner import choices as allowed
 from llamafit.planner.plan import Plan
-from llamafit.planner.search import best_plan
+from llamafit.planner.what_if import Change, what_if
 from llamafit.units import GIB, MIB
 
 log = logging.getLogger(__name__)
@@ -66,22 +66,22 @@ class TrialRunner:
     """Runs the steps above. `trials` starts with the planner's own plan. `stock` cannot win."""
 
     def __init__(
-        self, job: Job, files: ModelFiles, own: PlannedLaunch, session: TimingSession
+        self, job: Job, files: ModelFiles, own: ModelLaunch, session: TimingSession
     ) -> None:
         self.job, self.files, self.base, self.session = job, files, own.plan, session
         self.stock = Trial("stock llama-server", own)
         self.trials = [Trial("llamafit's plan", own)]
         if command := _stock_command(job, files, self.base):
-            self.stock.launch = own._replace(command=command)
+            self.stock.launch = replace(own, command=command)
         else:
             self.stock.record.failure = "Not started: its f16 cache would not fit in memory."
 
     def run(self) -> None:
-        job, files, session, own = self.job, self.files, self.session, self.trials[0]
-        for choices, plan, failure in find_alternatives(job, files, self.base):
+        job, session, own = self.job, self.session, self.trials[0]
+        for choices, plan, failure in changes_to_time(job, self.base):
             self._add_trial(choices, plan or self.base).record.failure = failure or None
         alternatives = [trial for trial in self.trials[1:] if not trial.record.failure]
-        calibrations = _find_calibration_runs(job, files, self.base)
+        calibrations = _find_calibration_runs(job, self.base)
         largest_ubatch = max(trial.launch.plan.config.ubatch for trial in self.trials)
         session.divide_time(len([self.stock, own, *alternatives, *calibrations]), largest_ubatch)
         log.debug(
@@ -91,7 +91,7 @@ class TrialRunner:
         if not own.record.is_timed or not session.timed_turn:
             log.debug("tune: the planner's own plan was not timed, so there is no baseline")
             return
-        if mtp := next((trial for trial in alternatives if _switches_mtp(trial.choices)), None):
+        if mtp := next((trial for trial in alternatives if switches_mtp(trial.choices)), None):
             alternatives.remove(mtp)
             self._time_alternative(mtp)  # step 2. The estimate knows least about this one
         self._time_promising(alternatives, limit=1)
@@ -168,7 +168,7 @@ class TrialRunner:
         if is_cut and ubatch > self.base.config.ubatch:
             log.debug("tune: skipping %s, since the timed prompt is too short", alternative.name)
             return
-        if plan := replan_with_flags(self.job, self.files, self.base, alternative.choices):
+        if plan := replan_with_flags(self.job, self.base, alternative.choices):
             alternative.launch = build_launch(self.job, self.files.paths, plan)
             self.session.time_trial(alternative)
         else:
@@ -177,7 +177,7 @@ class TrialRunner:
     def _calibrate(self, calibration: CalibrationRun) -> None:
         if self.session.left_s <= 0:
             return
-        plan = replan_with_flags(self.job, self.files, self.base, *calibration)
+        plan = replan_with_flags(self.job, self.base, *calibration)
         if plan and plan.placement.devices:
             self.session.run_calibration(build_launch(self.job, self.files.paths, plan))
 
@@ -195,15 +195,11 @@ class TrialRunner:
                 choices |= alternative.choices
         if not choices or any(alternative.choices == choices for alternative in alternatives):
             return None
-        plan = replan_with_flags(self.job, self.files, self.base, choices)
+        plan = replan_with_flags(self.job, self.base, choices)
         return self._add_trial(choices, plan) if plan else None
 
 
-def _switches_mtp(choices: Choices) -> bool:
-    return choices.get("--spec-type") in (MTP, "none") and "-sm" not in choices
-
-
-def _find_calibration_runs(job: Job, files: ModelFiles, base: Plan) -> list[CalibrationRun]:
+def _find_calibration_runs(job: Job, base: Plan) -> list[CalibrationRun]:
     """Runs with some weights in RAM, and a run on each kind of GPU if there are several kinds."""
     machine, usual = base.inputs.machine, allowed.usual_ubatch(base.inputs)
     if not base.placement.devices or machine.has_unified_memory or base.config.paging:
@@ -211,7 +207,7 @@ def _find_calibration_runs(job: Job, files: ModelFiles, base: Plan) -> list[Cali
     plain = {"-ub": str(usual)} if may_tune(job, "-ub") else {}
     if base.chooses_mtp:
         plain |= NO_MTP
-        base = replan_with_flags(job.without_probe(), files, base, NO_MTP, machine) or base
+        base = replan_with_flags(job.without_probe(), base, NO_MTP, machine) or base
     wanted = []
     for pinned in (False, True) if machine.can_pin_ram else (False,):
         mode = {
@@ -264,10 +260,9 @@ def _stock_command(job: Job, files: ModelFiles, base: Plan) -> Command | None:
         Settings.cache_type_k: settings.cache_type_k or "f16",
         Settings.cache_type_v: settings.cache_type_v or "f16",
     }
-    if base.candidate.type_k != as_stock[Settings.cache_type_k]:
-        plan = best_plan(base.inputs.change_settings(as_stock))
-        if not plan:
-            return None
+    has_other_type = base.candidate.type_k != as_stock[Settings.cache_type_k]
+    if has_other_type and not what_if(base, Change(as_stock)):
+        return None
     added = [a for decision, a in spelled_decisions(base) if decision.setting is Settings.ctx_size]
     # Stock llama-server would fill each GPU, ignoring --vram and other servers' reservations.
     withheld_mib = [

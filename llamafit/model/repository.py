@@ -7,7 +7,6 @@ from collections.abc import Collection
 from functools import cached_property
 
 from llamafit import storage
-from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError, UnreachableError
 from llamafit.model import hub_files
 from llamafit.model.files import Download, File, LocalFile, read_local, read_parts, shard_names
@@ -93,14 +92,14 @@ class Repository:
         found = (hub_files.choose_draft(wanted, [kind], paths) for kind in kinds)
         return [path for path in found if path]
 
-    def all_paths(self, wanted: HubModel) -> tuple[list[str], list[Advice]]:
+    def all_paths(self, wanted: HubModel) -> tuple[list[str], list[str]]:
         """Every GGUF, with a warning if the hub is unreachable and only cached files are listed."""
         try:
             paths, warnings = list(self.sizes), []
         except UnreachableError as error:
             if not hub_files.models(self.cached):
                 raise
-            paths, warnings = list(self.cached), [Advice(Warn.ONLY_CACHED_FILES, error=str(error))]
+            paths, warnings = list(self.cached), [f"Only cached files are listed: {error}"]
         if not hub_files.models(paths):
             raise InputError(self._not_found_message(wanted))
         return paths, warnings

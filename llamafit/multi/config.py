@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from llamafit.advice import Advice, Warn
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Machine
 from llamafit.launch.flags import NO_PIPELINE, NO_PIPELINE_NOTE
@@ -23,6 +22,7 @@ from llamafit.multi.models import (
     OpenModel,
     Progress,
     SeveralPlans,
+    build_launches,
     last_argument,
     models_at_once,
     open_models,
@@ -58,7 +58,7 @@ _FOR_DEVICES = (
 class WrittenConfig(NamedTuple):
     text: str
     several: SeveralPlans
-    warnings: list[Advice]
+    warnings: list[str]
     sets: list[tuple[str, ...]] | None = None  # for llama-swap; the router has only a count
 
 
@@ -68,19 +68,17 @@ def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Writ
     section_of(shared_line(job), job.build)
     stored, opened, unopened, machine = _open_all(job, paths, on_progress)
     counts = models_at_once(job, len(opened))
-    several = plan_several(opened, router_pools(job, machine), counts, on_progress, plan_together)
-    several.left_out.update(unopened)
+    joint = plan_several(opened, router_pools(job, machine), counts, on_progress)
+    several = build_launches(opened, joint, unopened)
 
     sections, cached = {}, set(cached_names(job))
     for model in stored:
-        if planned := several.launches.get(model.name):
+        if launch := several.launches.get(model.name):
             # Use the router's name for a cached model, so that it is not listed twice.
             short = shorten_tag(model.name)
             in_cache = model.source == "hub" and short not in sections
             name = short if in_cache else model.name
-            sections[name] = model_section(
-                job, ListedModel(name, {}, {}, in_cache), planned.command
-            )
+            sections[name] = model_section(job, ListedModel(name, {}, {}, in_cache), launch.command)
     count = several.joint.count
     start = ["llama-server", "--models-preset", "THIS_FILE", "--models-max", str(count)]
     variables = _device_variables(job) | several.variables
@@ -91,7 +89,10 @@ def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Writ
         f"  {ShellCommand(start, variables).line()}",
     ]
     if unplanned := sorted(cached - sections.keys()):
-        warnings.append(Advice(Warn.CACHED_WITHOUT_PLAN, names=unplanned))
+        warnings.append(
+            f"The router also lists its cache, and there is no plan for {', '.join(unplanned)}. "
+            "Start it with LLAMA_CACHE set to an empty folder."
+        )
         comments.append("Set LLAMA_CACHE to an empty folder, or it lists models that have no plan.")
     text, name_warnings = preset_text(job, sections, {}, [*comments, *_notes(several)])
     return WrittenConfig(text, several, [*several.warnings(), *warnings, *name_warnings])
@@ -113,8 +114,8 @@ def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> 
     given = last_argument(job, Settings.models_max)
     planner = plan_together if given else plan_for_sets
     counts = models_at_once(job, len(opened))
-    several = plan_several(opened, SharedPools(machine), counts, on_progress, planner)
-    several.left_out.update(unopened)
+    joint = plan_several(opened, SharedPools(machine), counts, on_progress, planner)
+    several = build_launches(opened, joint, unopened)
 
     max_models = several.joint.count if given else len(opened)
     sets = sets_that_fit(several.joint, max_models, llama_swap.MAX_SETS)
@@ -123,11 +124,11 @@ def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> 
         others = {*several.launches, *ids.values()} - {name}
         ids[name] = llama_swap.model_id(name, others)
         if ids[name] != name:
-            warnings.append(Advice(Warn.RENAMED_IN_LLAMA_SWAP, name=name, new_name=ids[name]))
+            warnings.append(f"llama-swap cannot hold the name {name}, so it is {ids[name]}.")
     commands = {}
-    for name, planned in several.launches.items():
-        groups = list(_word_groups(planned.command))
-        commands[ids[name]] = ModelCommand(groups, {**variables, **planned.command.variables})
+    for name, launch in several.launches.items():
+        groups = list(_word_groups(launch.command))
+        commands[ids[name]] = ModelCommand(groups, {**variables, **launch.command.variables})
     id_sets = [[ids[name] for name in group] for group in sets]
     comments = [_WRITTEN_BY, _WRITE_AGAIN, *_notes(several)]
     text = llama_swap.render_config(commands, id_sets, comments)
@@ -135,7 +136,7 @@ def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> 
 
 
 def _notes(several: SeveralPlans) -> list[str]:
-    commands = (planned.command.argv() for planned in several.launches.values())
+    commands = (launch.command.argv() for launch in several.launches.values())
     return [NO_PIPELINE_NOTE] if any(NO_PIPELINE in argv for argv in commands) else []
 
 
@@ -156,7 +157,7 @@ def _word_groups(command: Command) -> Iterator[Sequence[str]]:
             yield argument.words
 
 
-def _variables_to_flags(job: Job) -> tuple[Job, list[Advice]]:
+def _variables_to_flags(job: Job) -> tuple[Job, list[str]]:
     """Turns environment variables into flags, because the config runs in another environment.
 
     Secrets and addresses are left out. They belong on the command that starts the router or proxy.
@@ -175,7 +176,7 @@ def _variables_to_flags(job: Job) -> tuple[Job, list[Advice]]:
         argument.variable for argument in job.arguments if argument.setting is not Settings.hf_token
     }
     environment = {name: text for name, text in job.environment.items() if name not in converted}
-    warnings = [Advice(Warn.CONFIG_LEAVES_OUT, flags=left_out)] if left_out else []
+    warnings = [f"The config leaves out {', '.join(left_out)}."] if left_out else []
     return replace(job, arguments=arguments, environment=environment), warnings
 
 

@@ -9,7 +9,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from llamafit.errors import InputError
@@ -18,7 +18,7 @@ from llamafit.multi.pools import SharedPools
 from llamafit.multi.shared_plans import SharedModel, Sharing, plan_model_alone
 from llamafit.multi.sharing import CountLimit, share_memory
 from llamafit.planner.decisions import solve
-from llamafit.planner.inputs import PlanInputs
+from llamafit.planner.inputs import NO_LIMITS, PlanInputs, SearchLimits
 from llamafit.planner.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _MAX_ROUNDS = 3
 
 # Probes the named model and returns its final plan. Raises InputError if the server refuses it.
-Confirm = Callable[[str, PlanInputs], Plan]
+Confirm = Callable[[str, PlanInputs, SearchLimits], Plan]
 
 
 class ModelsAtOnce(NamedTuple):
@@ -74,16 +74,27 @@ class JointPlan:
 
 
 def plan_together(
-    models: Mapping[str, PlanInputs], pools: SharedPools, counts: ModelsAtOnce, confirm: Confirm
+    models: Mapping[str, PlanInputs],
+    pools: SharedPools,
+    counts: ModelsAtOnce,
+    confirm: Confirm,
+    search_limits: Mapping[str, SearchLimits] | None = None,
 ) -> JointPlan:
-    return _JointPlanner(pools, confirm, models).plan(counts)
+    """Run the steps above. `search_limits` has those that hold for each plan of a model."""
+    return _JointPlanner(pools, confirm, models, search_limits or {}).plan(counts)
 
 
 class _JointPlanner:
     """The state that is kept from one round of sharing and probing to the next."""
 
-    def __init__(self, pools: SharedPools, confirm: Confirm, models: Mapping[str, PlanInputs]):
-        self.pools, self.confirm, self.inputs_by_model = pools, confirm, models
+    def __init__(
+        self,
+        pools: SharedPools,
+        confirm: Confirm,
+        models: Mapping[str, PlanInputs],
+        search_limits: Mapping[str, SearchLimits],
+    ) -> None:
+        self.pools, self.confirm, self.search_limits = pools, confirm, search_limits
         self.fitting: dict[str, SharedModel] = {}
         self.left_out: dict[str, LeftOut] = {}
         for name, inputs in models.items():
@@ -106,28 +117,20 @@ class _JointPlanner:
 
     def _add_model(self, name: str, inputs: PlanInputs) -> None:
         """Step 1: adds the model to those that share the memory, or leaves it out."""
-        # Reset the restrictions that an earlier round of sharing put on these inputs.
-        may_move_weights = self.inputs_by_model[name].may_move_weights
-        inputs = replace(
-            inputs,
-            longest_context=None,
-            has_smallest_caches=False,
-            may_use_spare_memory=True,
-            may_move_weights=may_move_weights,
-        )
+        search_limits = self.search_limits.get(name, NO_LIMITS)
         inputs = self.pools.within(inputs, self.pools.capacity)
         model = None
         if not inputs.model.traits.needs_probe:
-            model = plan_model_alone(inputs, self.pools)
+            model = plan_model_alone(inputs, self.pools, search_limits)
             all_bytes = sum(self.pools.capacity[pool] for pool in self.pools.shown)
             # No probe is needed if the file alone is larger than all the memory.
             if not model and inputs.model.size_bytes > all_bytes:
-                self._leave_out(name, LeftOut(nearest=solve(inputs)))
+                self._leave_out(name, LeftOut(nearest=solve(inputs, search_limits)))
                 return
         if not model:  # an estimate from the header may be too large, so probe
-            if not (plan := self._probe(name, inputs)):
+            if not (plan := self._probe(name, inputs, search_limits)):
                 return
-            if not (model := plan_model_alone(plan.inputs, self.pools)):
+            if not (model := plan_model_alone(plan.inputs, self.pools, search_limits)):
                 self._leave_out(name, LeftOut(nearest=plan))
                 return
         self.fitting[name] = model
@@ -137,10 +140,10 @@ class _JointPlanner:
         self.fitting.pop(name, None)
         self.left_out[name] = why
 
-    def _probe(self, name: str, inputs: PlanInputs) -> Plan | None:
+    def _probe(self, name: str, inputs: PlanInputs, search_limits: SearchLimits) -> Plan | None:
         """The probed plan. If the server refuses the model, leaves it out and returns None."""
         try:
-            return self.confirm(name, inputs)
+            return self.confirm(name, inputs, search_limits)
         except InputError as error:
             self._leave_out(name, LeftOut(problem=str(error)))
             return None
@@ -148,9 +151,9 @@ class _JointPlanner:
     def _confirm_share(self, sharing: Sharing, name: str, may_retry: bool) -> bool:
         """Step 3: replaces the estimated plan with a probed one. False if step 2 must run again."""
         model, estimated, room = sharing.models[name], sharing.plans[name], sharing.room(name)
-        plan = self._probe(name, estimated.inputs)
+        plan = self._probe(name, estimated.inputs, estimated.search_limits)
         if plan and not self.pools.fits_within(plan, room):
-            plan = self._probe(name, self.pools.within(plan.inputs, room))
+            plan = self._probe(name, self.pools.within(plan.inputs, room), plan.search_limits)
         if not plan:
             sharing.remove(name)
             return False

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Machine
 from llamafit.launch import names
+from llamafit.launch.confirm import estimate_plan
 from llamafit.launch.job import Job
 from llamafit.model import library
 from llamafit.model.library import Library, StoredModel
 from llamafit.model.sources import ModelFiles, open_addons
 from llamafit.multi.models import OpenModel, Progress, job_for_model, prepare_model
-from llamafit.planner.confirm import unconfirmed
 from llamafit.planner.plan import Plan
 
 
@@ -45,7 +45,7 @@ def list_plans(job: Job, paths: Sequence[str], on_progress: Progress) -> Listing
         on_progress(f"Planning {model.name}", index / len(models))
         try:
             opened = open_stored(job, model, machine, with_projector=model.owns_companions)
-            rows.append(ListedPlan(model, unconfirmed(opened.inputs)))
+            rows.append(ListedPlan(model, estimate_plan(opened.inputs)))
         except InputError as error:
             rows.append(ListedPlan(model, None, str(error)))
     names.remember(models)

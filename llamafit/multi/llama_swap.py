@@ -55,18 +55,20 @@ def plan_for_sets(
     reserved = {pool: sum(sizes[pool] for sizes in sizes_by_model) for pool in pools.capacity}
     remaining = replace(pools, reserved=reserved)
 
+    search_limits = {name: model.keeping_offload for name, model in fitting.items()}
     sharing = {}
     for name, model in fitting.items():
-        inputs = model.inputs_keeping_offload
-        beside = None if name in embedders else plan_model_alone(inputs, remaining)
+        if name in embedders:
+            continue
+        beside = plan_model_alone(model.inputs, remaining, search_limits[name])
         # A model with weights in RAM fills the GPUs whatever its share, and leaves no room.
         if beside and not model.is_degraded_by(beside.plan_alone):
-            sharing[name] = replace(models[name], may_move_weights=inputs.may_move_weights)
+            sharing[name] = model.inputs
     exclusive = {name: models[name] for name in models if name not in (*sharing, *embedders)}
     log.debug("llama-swap: always loaded: %s", ", ".join(embedders) or "none")
     log.debug("llama-swap: given the whole machine: %s", ", ".join(exclusive) or "none")
 
-    shared = plan_together(sharing, remaining, counts, confirm)
+    shared = plan_together(sharing, remaining, counts, confirm, search_limits)
     peaks = {pool: shared.peak_bytes(pool) for pool in pools.capacity}
     all_at_once = ModelsAtOnce(len(embedders), len(embedders))
     always_loaded = plan_together(embedders, replace(pools, reserved=peaks), all_at_once, confirm)

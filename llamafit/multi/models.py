@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from llamafit.advice import Advice, Warn
-from llamafit.errors import CannotPlanError, InputError, UnreachableError
+from llamafit.errors import CannotPlanError, DoesNotFitError, InputError, UnreachableError
 from llamafit.hardware.limits import apply_device_limits
 from llamafit.hardware.machine import Machine
+from llamafit.launch.confirm import confirm_plan
 from llamafit.launch.hidden_cards import cards_to_hide
 from llamafit.launch.job import Job
-from llamafit.launch.planning import PlannedLaunch, build_launch, plan_inputs
-from llamafit.launch.probing import probed_plan
+from llamafit.launch.steps import ModelLaunch, build_launch, read_inputs
 from llamafit.launch.tuned_flags import apply_tuned_flags
 from llamafit.llamacpp.argument_sources import read_arguments
 from llamafit.llamacpp.arguments import Argument, parse_flags, to_settings
@@ -27,7 +26,7 @@ from llamafit.model.sources import ModelFiles, open_files
 from llamafit.multi.joint_plan import Confirm, JointPlan, LeftOut, ModelsAtOnce, plan_together
 from llamafit.multi.pools import SharedPools
 from llamafit.options import Options
-from llamafit.planner.inputs import PlanInputs
+from llamafit.planner.inputs import PlanInputs, SearchLimits
 from llamafit.planner.plan import Plan
 
 Progress = Callable[[str, float], None]  # takes the stage, and the fraction of the work done
@@ -56,7 +55,7 @@ class OpenModel(NamedTuple):
 
 class SeveralPlans(NamedTuple):
     joint: JointPlan
-    launches: dict[str, PlannedLaunch]  # their plans refer to the whole machine, not to a share
+    launches: dict[str, ModelLaunch]  # their plans refer to the whole machine, not to a share
     left_out: dict[str, LeftOut]
 
     def pool_sizes(self, name: str) -> dict[str, int]:
@@ -66,24 +65,30 @@ class SeveralPlans(NamedTuple):
         return self.joint.peak_bytes(pool)
 
     @property
+    def refusal_status(self) -> int:
+        """The exit status if every model is left out: for bad input, or else for want of memory."""
+        is_bad_input = all(why.problem for why in self.left_out.values())
+        return InputError.status if is_bad_input else DoesNotFitError.status
+
+    @property
     def variables(self) -> dict[str, str]:
         """For a router, whose children all get its environment."""
-        commands = (planned.command for planned in self.launches.values())
+        commands = (launch.command for launch in self.launches.values())
         return {name: value for each in commands for name, value in each.variables.items()}
 
-    def warnings(self) -> list[Advice]:
+    def warnings(self) -> list[str]:
         """Each distinct warning once, with the models' names unless it applies to all."""
         for_all, distinct = self.joint.pools.machine.warnings, []
-        for warning in chain(*(planned.warnings for planned in self.launches.values()), for_all):
+        for warning in chain(*(launch.warnings for launch in self.launches.values()), for_all):
             if warning not in distinct:
                 distinct.append(warning)
         found = []
         for warning in distinct:
-            names = [name for name, planned in self.launches.items() if warning in planned.warnings]
+            names = [name for name, launch in self.launches.items() if warning in launch.warnings]
             if warning in for_all or len(names) == len(self.launches):
                 found.append(warning)
             else:
-                found.append(Advice(Warn.FOR_SOME_MODELS, names=names, warning=warning))
+                found.append(f"{', '.join(names)}: {warning}")
         return found
 
 
@@ -93,40 +98,42 @@ def plan_several(
     counts: ModelsAtOnce,
     on_progress: Progress,
     planner: Planner = plan_together,
-) -> SeveralPlans:
-    """Plans the models together, and builds the command for each that fits."""
+) -> JointPlan:
+    """Plan the models together, and confirm each plan with a probe."""
     confirmed: set[str] = set()
 
-    def confirm(name: str, inputs: PlanInputs) -> Plan:
+    def confirm(name: str, inputs: PlanInputs, search_limits: SearchLimits) -> Plan:
         on_progress(f"Planning {name}", len(confirmed) / len(models))
         confirmed.add(name)
-        job, files, _ = models[name]
         # Turn --force off: it would hide a refusal by the probe, and the model would fail to load.
-        return probed_plan(job.without_force(), files, inputs)
+        return confirm_plan(models[name].job.without_force(), inputs, search_limits)
 
     joint = planner({name: model.inputs for name, model in models.items()}, pools, counts, confirm)
     for name in joint.plans:
         joint.plans[name] = _apply_tuned_flags_if_room(models[name], name, joint)
-    return build_launches(models, joint)
+    return joint
 
 
-def build_launches(models: Mapping[str, OpenModel], joint: JointPlan) -> SeveralPlans:
+def build_launches(
+    models: Mapping[str, OpenModel], joint: JointPlan, unopened: Mapping[str, LeftOut]
+) -> SeveralPlans:
+    """Build the command of each model that has a plan."""
     plans = {}
     for name, model in models.items():
         if plan := joint.plans.get(name):
             plans[name] = replace(plan, inputs=replace(plan.inputs, machine=model.inputs.machine))
     no_room = sorted({card for plan in plans.values() for card in cards_to_hide(plan)})
     launches = {
-        name: build_launch(models[name].job, models[name].files.paths, plan, no_room)
+        name: build_launch(models[name].job, models[name].files.paths, plan, no_room=no_room)
         for name, plan in plans.items()
     }
-    return SeveralPlans(joint, launches, dict(joint.left_out))
+    return SeveralPlans(joint, launches, {**joint.left_out, **unopened})
 
 
 def _apply_tuned_flags_if_room(model: OpenModel, name: str, joint: JointPlan) -> Plan:
     """The plan with the tuned flags, if the other models leave enough room for it."""
     plan, pools = joint.plans[name], joint.pools
-    tuned = apply_tuned_flags(model.job, model.files, plan)
+    tuned = apply_tuned_flags(model.job, plan)
     if tuned is plan:
         return plan
     return tuned if pools.fits_within(tuned, joint.room_for(name)) else plan
@@ -176,7 +183,7 @@ def prepare_model(
     role = _role_flag(files.model.header)
     if role and may_set_role and not job.settings.embeddings:
         job = _replace_arguments(job, [*job.arguments, *parse_flags([(role,)], job.build)])
-    return OpenModel(job, files, plan_inputs(job, files, _machine_for(job, parent, machine)))
+    return OpenModel(job, files, read_inputs(job, files, _machine_for(job, parent, machine)))
 
 
 def _role_flag(header: Header) -> str | None:

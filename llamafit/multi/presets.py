@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from llamafit import storage
-from llamafit.advice import Advice, Warn
 from llamafit.errors import CannotPlanError, InputError
 from llamafit.launch.job import Job
 from llamafit.llamacpp import presets
@@ -30,7 +29,7 @@ _KEPT_PRESETS = 256
 
 def preset_text(
     job: Job, sections: dict[str, Section], for_all: Section, comments: Sequence[str]
-) -> tuple[str, list[Advice]]:
+) -> tuple[str, list[str]]:
     """The preset's text, and a warning for each model that had to be renamed."""
     build = job.build
     written = {ALL_MODELS: for_all} if for_all else {}
@@ -45,7 +44,7 @@ def preset_text(
 
 def _named_sections(
     sections: dict[str, Section], shortens_tags: bool, takes_aliases: bool
-) -> Iterator[tuple[str, Section, Advice | None]]:
+) -> Iterator[tuple[str, Section, str | None]]:
     """Yields each section with a valid header name, and a warning if the model was renamed."""
     valid = [name for name in sections if _is_valid_header(name, shortens_tags)]
     taken = set(valid)
@@ -59,7 +58,9 @@ def _named_sections(
         has_alias = takes_aliases and presets.can_hold(name) and "," not in name
         if has_alias:
             section = section | {"alias": ",".join(filter(None, [section.get("alias"), name]))}
-        warning = Advice(Warn.RENAMED_IN_PRESET, name=name, new_name=listed, has_alias=has_alias)
+        warning = f"A preset cannot hold the name {name}, so the router lists it as {listed}."
+        if has_alias:
+            warning += " Requests may use either."
         yield header, section, warning
 
 

@@ -7,18 +7,18 @@ of it cannot be loaded.
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NoReturn
 
 from llamafit import storage
-from llamafit.advice import Advice, Warn
 from llamafit.errors import CannotPlanError, InputError, ServerError
 from llamafit.hardware.machine import Machine
+from llamafit.hardware.reservations import Reservation
 from llamafit.launch.job import Job
-from llamafit.launch.planning import fetch
-from llamafit.launch.record import record_launch, reserve_device, reserve_ram
-from llamafit.llamacpp import process, router
+from llamafit.launch.record import reserve_device, reserve_ram
+from llamafit.launch.start import Launch, reserve_memory
+from llamafit.launch.steps import fetch_files
+from llamafit.llamacpp import router
 from llamafit.llamacpp.arguments import Argument
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.command import Command, argument_for, build_command
@@ -26,11 +26,12 @@ from llamafit.llamacpp.presets import Section
 from llamafit.llamacpp.router import ListedModel
 from llamafit.llamacpp.settings import Settings
 from llamafit.multi import shares
-from llamafit.multi.joint_plan import LeftOut, ModelsAtOnce
+from llamafit.multi.joint_plan import JointPlan, LeftOut, ModelsAtOnce
 from llamafit.multi.models import (
     OpenModel,
     Progress,
     SeveralPlans,
+    build_launches,
     job_for_model,
     last_argument,
     models_at_once,
@@ -54,24 +55,13 @@ from llamafit.text import plural
 _HEADING = "Written by llamafit, which writes it again at each start. Edit your own preset."
 
 
-@dataclass(frozen=True)
-class PlannedRouter:
+@dataclass(frozen=True, kw_only=True)
+class RouterLaunch(Launch):
     several: SeveralPlans
     models_max: int
-    command: Command
     preset_path: str
-    variables: Mapping[str, str] = field(repr=False)  # to be added to the router's environment
-    warnings: list[Advice]
     without_plan: list[str]  # the models that are served all the same
     from_cache: list[str]  # served beside the user's folder or preset
-
-    @property
-    def may_start(self) -> bool:
-        return bool(self.several.launches or self.without_plan)
-
-    @property
-    def public_variables(self) -> dict[str, str]:
-        return {name: value for name, value in self.variables.items() if name != "HF_TOKEN"}
 
 
 @dataclass(frozen=True)
@@ -91,67 +81,68 @@ def router_models(job: Job) -> RouterModels | None:
     return RouterModels(*list_models(job))
 
 
-def plan_and_reserve_router(job: Job, models: RouterModels, on_progress: Progress) -> PlannedRouter:
-    """Plans the router, and reserves its memory under this PID, which it keeps after exec."""
+def plan_and_reserve_router(job: Job, models: RouterModels, on_progress: Progress) -> RouterLaunch:
+    """For `serve`: plan, and reserve the memory under this PID, which the router keeps."""
     if job.options.dry_run:
         return plan_router(job, models, on_progress)
     with storage.launch_lock():
-        planned = plan_router(job, models, on_progress)
-        to_fetch = _models_to_download(planned)
-        if planned.may_start and not to_fetch:
-            record_router(planned.several, planned.command, os.getpid())
+        launch = plan_router(job, models, on_progress)
+        to_fetch = _models_to_download(launch)
+        if launch.may_start and not to_fetch:
+            reserve_memory(launch, os.getpid())
     if not to_fetch:
-        return planned
+        return launch
     for model in models.listed:
         if model.name in to_fetch:
-            fetch(job_for_model(job, model.settings.values()))
+            fetch_files(job_for_model(job, model.settings.values()))
     with storage.launch_lock():
-        planned = plan_router(job, models, on_progress)
-        record_router(planned.several, planned.command, os.getpid())
-    return planned
+        launch = plan_router(job, models, on_progress)
+        reserve_memory(launch, os.getpid())
+    return launch
 
 
-def _models_to_download(planned: PlannedRouter) -> list[str]:
-    """The models that llamafit must download first, because the router gets an empty cache."""
-    if "LLAMA_CACHE" not in planned.variables:
+def _models_to_download(launch: RouterLaunch) -> list[str]:
+    """Name the models that llamafit must download first, because the router gets an empty cache."""
+    if "LLAMA_CACHE" not in launch.command.variables:
         return []
-    return [
-        name
-        for name, launch in planned.several.launches.items()
+    names = []
+    for name, model in launch.several.launches.items():
         if any(
-            argument.setting in (Settings.hf_repo, Settings.hf_repo_draft)
-            for argument in launch.command.passed
-        )
-    ]
+            a.setting in (Settings.hf_repo, Settings.hf_repo_draft) for a in model.command.passed
+        ):
+            names.append(name)
+    return names
 
 
 def plan_router(
     job: Job, models: RouterModels, on_progress: Progress = no_progress
-) -> PlannedRouter:
+) -> RouterLaunch:
     machine = job.machine()
     openers = {m.name: partial(_open, job, m, machine) for m in models.listed}
     opened, unopened = open_models(openers, on_progress)
 
-    def plan(listed: Sequence[ListedModel]) -> SeveralPlans:
+    def plan(listed: Sequence[ListedModel]) -> JointPlan:
         usable = [model for model in listed if model.name in opened]
         counts = _counts(job, len(usable), sum(_loads_at_start(m, models) for m in usable))
         to_plan = {model.name: opened[model.name] for model in usable}
-        several = plan_models(job, machine, to_plan, counts, on_progress)
-        several.left_out.update({m.name: unopened[m.name] for m in listed if m.name in unopened})
-        return several
+        return plan_models(job, machine, to_plan, counts, on_progress)
 
-    several = plan(models.listed)
+    joint, warnings = plan(models.listed), []
     own = [model for model in models.listed if not model.is_nested]
     nested = [model.name for model in models.listed if model.is_nested]
     if own and nested:  # those in nested folders are served only if the others do not lose by it
         only_own = plan(own)
-        if is_slower(several.joint, than=only_own.joint):
-            planned = _build_router(job, replace(models, listed=own), only_own)
-            planned.warnings.append(Advice(Warn.NESTED_MODELS_LEFT_OUT, names=nested))
-            return planned
-    planned = _build_router(job, models, several)
-    planned.warnings.extend(busy_card_warning(several, machine))
-    return planned
+        if is_slower(joint, than=only_own):
+            joint, models = only_own, replace(models, listed=own)
+            unopened = {name: why for name, why in unopened.items() if name not in nested}
+            warnings.append(
+                f"Not served: {', '.join(nested)}. The router looks only one folder deep, and "
+                "models from deeper folders would slow the others down here. To serve one all the "
+                "same, name it in a preset."
+            )
+    several = build_launches(opened, joint, unopened)
+    launch = _build_router(job, models, several)
+    return launch.add_warnings(*warnings, *busy_card_warning(several, machine))
 
 
 def _counts(job: Job, model_count: int, at_start: int) -> ModelsAtOnce:
@@ -182,19 +173,19 @@ def _check_section(job: Job, model: ListedModel, command: Command) -> None:
     check_settings(job, section_of(own, job.build) | model.other_settings)
 
 
-def _build_router(job: Job, models: RouterModels, several: SeveralPlans) -> PlannedRouter:
+def _build_router(job: Job, models: RouterModels, several: SeveralPlans) -> RouterLaunch:
     """Saves the plans as a preset, and builds the router's command and environment."""
     # Always set a limit. Without one the router refuses load-on-startup, and a model that is added
     # later could overfill the memory.
     given = last_argument(job, Settings.models_max)
     models_max = given.value if given and given.value else several.joint.count
-    commands = {name: planned.command for name, planned in several.launches.items()}
+    commands = {name: launch.command for name, launch in several.launches.items()}
     unplanned = _commands_without_plan(job, models, several.left_out)
     commands |= unplanned
     line = _router_line(job, list(commands.values()))
     kept = [model for model in models.listed if model.name in commands]
     sections = {model.name: model_section(job, model, commands[model.name], line) for model in kept}
-    text, warnings = preset_text(job, sections, models.for_all, [_HEADING])
+    text, name_warnings = preset_text(job, sections, models.for_all, [_HEADING])
     path = save_preset(text)
 
     chosen = [argument_for("--models-preset", path), argument_for("--models-max", str(models_max))]
@@ -202,28 +193,51 @@ def _build_router(job: Job, models: RouterModels, several: SeveralPlans) -> Plan
         chosen.append(argument_for("--models-dir", ""))
     unset = [name for command in commands.values() for name in command.unset]
     unset += [a.variable for a in job.arguments if a.variable and a.setting is Settings.models_dir]
-    program = job.found.program
-    command = Command(program, tuple(line), tuple(chosen), tuple(dict.fromkeys(unset)))
-
-    variables = several.variables | dict(_download_token(commands, line))
+    variables = several.variables
     if any(model.in_cache and model.name not in commands for model in models.listed):
         variables["LLAMA_CACHE"] = empty_cache()
-    warnings = [
-        *several.warnings(),
-        *count_warnings(job, several),
-        *slowed_by_count(job, several),
-        *warnings,
-    ]
-    if unplanned and job.options.force:
-        warnings.append(Advice(Warn.FORCED_MODELS, names=list(unplanned)))
-    else:
-        for name in unplanned:
-            why = several.left_out[name].why_no_plan
-            warnings.append(Advice(Warn.MODEL_WITHOUT_PLAN, name=name, why=why))
-    cached = [model.name for model in kept if model.in_cache and job.names_router]
-    return PlannedRouter(
-        several, models_max, command, path, variables, warnings, list(unplanned), cached
+    command = Command(
+        job.found.program,
+        passed=tuple(line),
+        chosen=tuple(chosen),
+        unset=tuple(dict.fromkeys(unset)),
+        variables=variables,
+        hf_token=_download_token(commands, line),
     )
+    model_count = plural(len(several.launches), "model")
+    return RouterLaunch(
+        job=job,
+        command=command,
+        warnings=[
+            *several.warnings(),
+            *count_warnings(job, several),
+            *slowed_by_count(job, several),
+            *name_warnings,
+            *_no_plan_warnings(job, several, list(unplanned)),
+        ],
+        may_start=bool(commands),
+        refusal_status=several.refusal_status,
+        summary=f"Router · {model_count} · at most {several.joint.count} at once",
+        reservations=_reservations(several),
+        is_router=True,
+        several=several,
+        models_max=models_max,
+        preset_path=path,
+        without_plan=list(unplanned),
+        from_cache=[model.name for model in kept if model.in_cache and job.names_router],
+    )
+
+
+def _no_plan_warnings(job: Job, several: SeveralPlans, names: list[str]) -> Iterator[str]:
+    if names and job.options.force:
+        yield (
+            f"By --force, {', '.join(names)} may be loaded with no plan. "
+            "The router can then run out of memory, or hang."
+        )
+        return
+    for name in names:
+        why = several.left_out[name].why_no_plan
+        yield f"{name} is served with no plan, and no memory is kept for it: {why}."
 
 
 def _commands_without_plan(
@@ -262,10 +276,8 @@ def _router_line(job: Job, commands: Sequence[Command]) -> list[Argument]:
     return [*filter(stays, shared_line(job)), *own]
 
 
-def _download_token(
-    commands: Mapping[str, Command], line: Sequence[Argument]
-) -> Iterator[tuple[str, str]]:
-    """HF_TOKEN, if a section has a token. It goes in the environment, never in the preset."""
+def _download_token(commands: Mapping[str, Command], line: Sequence[Argument]) -> str | None:
+    """Return the token of a section, if one has it. It goes in the environment, not the preset."""
     tokens = {
         argument.words[1]
         for command in commands.values()
@@ -277,12 +289,11 @@ def _download_token(
             "the preset has several values of hf-token for models that are not downloaded, and "
             "llamafit can pass on only one. Download those models first."
         )
-    for token in tokens:
-        yield "HF_TOKEN", token
+    return next(iter(tokens), None)
 
 
-def record_router(several: SeveralPlans, command: Command, pid: int) -> None:
-    """Reserves the maximum that the router's child servers can use together.
+def _reservations(several: SeveralPlans) -> tuple[Reservation, ...]:
+    """Return the maximum that the router's child servers can use together.
 
     The planned bytes include each child's driver context, as NVML's figures do."""
     pools = several.joint.pools
@@ -293,10 +304,7 @@ def record_router(several: SeveralPlans, command: Command, pid: int) -> None:
     ]
     integrated_bytes = sum(each.planned_bytes for each in on_devices if each.pool == HOST)
     ram_bytes = max(several.peak_bytes(HOST) - integrated_bytes, 0) + pools.reserved.get(HOST, 0)
-    models = plural(len(several.launches), "model")
-    title = f"Router · {models} · at most {several.joint.count} at once"
-    reservations = [*on_devices, reserve_ram(pools.machine, ram_bytes)]
-    record_launch(pid, title, command, reservations, is_router=True)
+    return *on_devices, reserve_ram(pools.machine, ram_bytes)
 
 
 def _start_bytes(several: SeveralPlans, device_name: str) -> int:
@@ -308,21 +316,3 @@ def _start_bytes(several: SeveralPlans, device_name: str) -> int:
         if pool.name == device_name
     )
     return shares.peak_bytes(sizes, several.joint.count)
-
-
-def environment_warnings(planned: PlannedRouter) -> list[Advice]:
-    """The variables to set or unset, for a user who starts the router from the printed flags."""
-    warnings = []
-    if unset := planned.command.unset:
-        warnings.append(Advice(Warn.UNSET_VARIABLES, program="the server", names=unset))
-    for name in planned.variables:
-        if name in planned.public_variables:
-            warnings.append(Advice(Warn.SET_VARIABLE, name=name, value=planned.variables[name]))
-        else:
-            warnings.append(Advice(Warn.SET_TOKEN, name=name))
-    return warnings
-
-
-def become_router(job: Job, planned: PlannedRouter) -> NoReturn:
-    environment = planned.command.environment(job.environment) | dict(planned.variables)
-    process.become(planned.command.argv(secrets=True), environment)

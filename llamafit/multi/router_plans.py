@@ -8,13 +8,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 
-from llamafit.advice import Advice, Warn
+from llamafit.advice.busy_cards import busy_cards, closing_would
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Machine, place_name
-from llamafit.launch.busy_cards import busy_cards
 from llamafit.launch.hidden_cards import log_opens_cards
 from llamafit.launch.job import Job
-from llamafit.launch.planning import untuned_plan
+from llamafit.launch.steps import choose_plan
 from llamafit.llamacpp.settings import Settings
 from llamafit.multi import shares
 from llamafit.multi.joint_plan import JointPlan, ModelsAtOnce
@@ -23,7 +22,6 @@ from llamafit.multi.models import (
     OpenModel,
     Progress,
     SeveralPlans,
-    build_launches,
     last_argument,
     plan_several,
 )
@@ -31,10 +29,10 @@ from llamafit.multi.pools import RAM_POOLS, SharedPools
 from llamafit.multi.shares import PoolSizes
 from llamafit.multi.sharing import count_with_embedders
 from llamafit.planner.plan import AT_START, Plan
-from llamafit.planner.search import best_plan
 from llamafit.planner.tight_lines import slows_line
+from llamafit.planner.what_if import Change, what_if
 from llamafit.shell import ShellCommand
-from llamafit.units import MIB
+from llamafit.units import MIB, format_size
 
 _ROUTER_RAM_BYTES = 64 * MIB  # 12 MiB when idle in build 11669; the rest is for request bodies
 
@@ -53,28 +51,28 @@ def plan_models(
     models: Mapping[str, OpenModel],
     counts: ModelsAtOnce,
     on_progress: Progress,
-) -> SeveralPlans:
+) -> JointPlan:
     pools, margin_bytes = router_pools(job, machine), job.settings.models_memory_margin * MIB
     if margin_bytes:
         on_cards = _with_margin(pools, margin_bytes)
         any_count = ModelsAtOnce(1, counts.maximum)
-        joint = plan_several(models, on_cards, any_count, on_progress, plan_for_sets).joint
+        joint = plan_several(models, on_cards, any_count, on_progress, plan_for_sets)
         joint = _add_tight_plans(replace(joint, pools=pools), _tight_plans(models, joint, pools))
         joint = replace(joint, count=counts.maximum)
-        return build_launches(models, replace(joint, sets=_loadable_sets(joint, margin_bytes)))
-    joint = plan_several(models, pools, counts, on_progress).joint
+        return replace(joint, sets=_loadable_sets(joint, margin_bytes))
+    joint = plan_several(models, pools, counts, on_progress)
     tight = _tight_plans(models, joint, pools)
     if tight and joint.count > counts.minimum:  # they need the machine to themselves
         fewest = ModelsAtOnce(counts.minimum, counts.minimum)
-        joint = plan_several(models, pools, fewest, on_progress).joint
-    return build_launches(models, _add_tight_plans(_keep_lines_as_written(models, joint), tight))
+        joint = plan_several(models, pools, fewest, on_progress)
+    return _add_tight_plans(_keep_lines_as_written(models, joint), tight)
 
 
 def _plan_as_serve(model: OpenModel, pools: SharedPools, room: PoolSizes) -> Plan | None:
     """The plan with which `serve` would start this model in that much memory, if it would."""
     inputs = pools.within(model.inputs, room)
     try:
-        plan = untuned_plan(model.job.without_force(), model.files, inputs)
+        plan = choose_plan(model.job.without_force(), inputs, use_tuned_flags=False)
     except InputError:
         return None
     return None if plan.is_refused else plan
@@ -131,41 +129,52 @@ def _loadable_sets(joint: JointPlan, margin_bytes: int) -> list[tuple[str, ...]]
     return [*((name,) for name in joint.plans), *together]
 
 
-def count_warnings(job: Job, several: SeveralPlans) -> Iterator[Advice]:
+def count_warnings(job: Job, several: SeveralPlans) -> Iterator[str]:
     """What may go wrong with the models that the router loads together, or does not."""
     joint = several.joint
     if joint.sets:
         yield from _overfull_sets(several)
         return
     if joint.only_alone and min(joint.count, len(joint.plans)) > 1:
-        yield Advice(Warn.FITS_ONLY_ALONE, names=joint.only_alone)
+        yield (
+            f"{', '.join(joint.only_alone)} may run out of memory beside another model. "
+            "--models-max 1 rules that out."
+        )
     only_embeds = {name: not plan.config.generates for name, plan in joint.plans.items()}
     is_too_few = joint.count < count_with_embedders(only_embeds.values())
     if is_too_few and not last_argument(job, Settings.models_max):
         names = [name for name, embeds in only_embeds.items() if embeds]
         command = ShellCommand(["llamafit", "config", "llama-swap", *_paths(job, several)]).line()
-        yield Advice(Warn.MODELS_EVICT_EACH_OTHER, count=joint.count, names=names, command=command)
+        yield (
+            f"With --models-max {joint.count}, requests for {', '.join(names)} will unload a chat "
+            "model. To keep both loaded, serve a folder or a preset with only the models that you "
+            f"need. Or, if you use llama-swap: {command}"
+        )
 
 
-def slowed_by_count(job: Job, several: SeveralPlans) -> Iterator[Advice]:
+def slowed_by_count(job: Job, several: SeveralPlans) -> Iterator[str]:
     """For the models that the user's --models-max pushes off the GPU."""
     if not last_argument(job, Settings.models_max) or several.joint.count == 1:
         return
     names = []
-    for name, (plan, *_) in several.launches.items():
-        if not plan.fully_offloaded:
-            alone = best_plan(replace(plan.inputs, machine=several.joint.pools.machine))
-            if alone and alone.fully_offloaded:
+    for name, launch in several.launches.items():
+        if not launch.plan.fully_offloaded:
+            alone = what_if(launch.plan, Change(machine=several.joint.pools.machine))
+            if alone and alone.after.fully_offloaded:
                 names.append(name)
     if names:
-        yield Advice(Warn.SLOWED_BY_MODELS_MAX, names=names, count=several.joint.count)
+        yield (
+            f"So that any {several.joint.count} models fit at once, {', '.join(names)} must run "
+            "partly from RAM, which is slow. Lower --models-max, or serve a folder or a preset "
+            "with only the models that you need."
+        )
 
 
-def busy_card_warning(several: SeveralPlans, machine: Machine) -> Iterator[Advice]:
+def busy_card_warning(several: SeveralPlans, machine: Machine) -> Iterator[str]:
     is_too_large = any(why.nearest or why.beside for why in several.left_out.values())
     is_cramped = is_too_large or not all(p.plan.fully_offloaded for p in several.launches.values())
     if is_cramped and (cards := busy_cards(machine)):
-        yield Advice(Warn.BUSY_CARDS_LIMIT_ROUTER, cards=cards)
+        yield closing_would(cards, "make that much more room for the models' weights")
 
 
 def _paths(job: Job, several: SeveralPlans) -> list[str]:
@@ -175,18 +184,17 @@ def _paths(job: Job, several: SeveralPlans) -> list[str]:
     return list(dict.fromkeys(a.words[1] for a in arguments if a.setting is Settings.model))
 
 
-def _overfull_sets(several: SeveralPlans) -> Iterator[Advice]:
+def _overfull_sets(several: SeveralPlans) -> Iterator[str]:
     pools = several.joint.pools
     sizes = {name: several.pool_sizes(name) for name in several.launches}
     for pool in pools.shown:
         names = max(several.joint.sets, key=lambda names: sum(sizes[n][pool] for n in names))
         short_bytes = sum(sizes[name][pool] for name in names) - pools.capacity[pool]
         if short_bytes > 0 and len(names) > 1:
-            yield Advice(
-                Warn.MEMORY_MARGIN_TOO_SMALL,
-                names=names,
-                pool=place_name(pool),
-                size_bytes=short_bytes,
+            yield (
+                f"The router may load {', '.join(names)} together, which could outgrow "
+                f"{place_name(pool)} by {format_size(short_bytes)}: --models-memory-margin counts "
+                "only what they take of a card at the start. Raise it, or lower --models-max."
             )
 
 

@@ -1,14 +1,14 @@
 """The models that share a machine's memory, and the plan that each has so far."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from llamafit.llamacpp.backends import HOST
 from llamafit.multi import shares
 from llamafit.multi.pools import SharedPools
 from llamafit.multi.shares import PoolSizes
 from llamafit.planner.choices import minimum_context
-from llamafit.planner.inputs import PlanInputs
+from llamafit.planner.inputs import NO_LIMITS, PlanInputs, SearchLimits
 from llamafit.planner.plan import Plan
 from llamafit.planner.ram_caches import needed_bytes
 from llamafit.planner.search import best_plan
@@ -22,14 +22,27 @@ class SharedModel:
     """A model that fits when it is the only one loaded."""
 
     inputs: PlanInputs
+    search_limits: SearchLimits  # that hold for each of its plans
     pools: SharedPools
     plan_alone: Plan  # its plan when it has all the memory
     _minimal_plans: dict[frozenset[tuple[str, int]], Plan | None] = field(default_factory=dict)
 
     @property
-    def inputs_keeping_offload(self) -> PlanInputs:
-        """Its inputs, which may move no weights to RAM if it is fully offloaded when alone."""
-        return replace(self.inputs, may_move_weights=not self.plan_alone.fully_offloaded)
+    def keeping_offload(self) -> SearchLimits:
+        """Its limits, which move no weights to RAM if it is fully offloaded when alone."""
+        return self.search_limits._replace(may_move_weights=not self.plan_alone.fully_offloaded)
+
+    def minimal(self, search_limits: SearchLimits) -> SearchLimits:
+        """Narrow these limits to the minimum context, the smallest caches and nothing optional."""
+        return search_limits._replace(
+            longest_context=minimum_context(self.inputs),
+            has_smallest_caches=True,
+            may_use_spare_memory=False,
+            may_choose_mtp=False,
+        )
+
+    def plan_within(self, limits: PoolSizes, search_limits: SearchLimits) -> Plan | None:
+        return _plan_within(self.inputs, search_limits, self.pools, limits)
 
     @property
     def minimal_plan(self) -> Plan:
@@ -40,8 +53,7 @@ class SharedModel:
         """The minimal plan within these limits. Cached, because the search repeats many limits."""
         key = frozenset(limits.items())
         if key not in self._minimal_plans:
-            inputs = minimal_inputs(self.inputs)
-            self._minimal_plans[key] = plan_within(inputs, self.pools, limits)
+            self._minimal_plans[key] = self.plan_within(limits, self.minimal(self.search_limits))
         return self._minimal_plans[key]
 
     @property
@@ -50,7 +62,7 @@ class SharedModel:
         full = self.pools.pool_sizes(self.plan_alone)[HOST]
         minimal = self.pools.pool_sizes(self.minimal_plan)[HOST]
         # A long context can leave no room for the caches, so a short one may need more RAM.
-        return max(full - minimal, needed_bytes(self.inputs, self.minimal_plan.snapshot))
+        return max(full - minimal, needed_bytes(self.inputs, NO_LIMITS, self.minimal_plan.snapshot))
 
     @property
     def longer_conversation_bytes(self) -> int:
@@ -128,24 +140,18 @@ class Sharing:
         ]
 
 
-def plan_model_alone(inputs: PlanInputs, pools: SharedPools) -> SharedModel | None:
-    """None if the model does not fit even alone."""
-    plan_alone = plan_within(inputs, pools, pools.capacity)
-    return SharedModel(inputs, pools, plan_alone) if plan_alone else None
+def plan_model_alone(
+    inputs: PlanInputs, pools: SharedPools, search_limits: SearchLimits = NO_LIMITS
+) -> SharedModel | None:
+    """Return None if the model does not fit even alone."""
+    plan_alone = _plan_within(inputs, search_limits, pools, pools.capacity)
+    return SharedModel(inputs, search_limits, pools, plan_alone) if plan_alone else None
 
 
-def minimal_inputs(inputs: PlanInputs) -> PlanInputs:
-    return replace(
-        inputs,
-        longest_context=minimum_context(inputs),
-        has_smallest_caches=True,
-        may_use_spare_memory=False,
-        may_choose_mtp=False,
-    )
-
-
-def plan_within(inputs: PlanInputs, pools: SharedPools, limits: PoolSizes) -> Plan | None:
-    plan = best_plan(pools.within(inputs, limits))
+def _plan_within(
+    inputs: PlanInputs, search_limits: SearchLimits, pools: SharedPools, limits: PoolSizes
+) -> Plan | None:
+    plan = best_plan(pools.within(inputs, limits), search_limits)
     return plan if plan and pools.fits_within(plan, limits) else None
 
 

@@ -26,9 +26,7 @@ from llamafit.multi.pools import COMMIT, RAM_POOLS, SharedPools
 from llamafit.multi.shared_plans import (
     SharedModel,
     Sharing,
-    minimal_inputs,
     other_programs_bytes,
-    plan_within,
 )
 from llamafit.multi.shares import PoolSizes
 from llamafit.multi.spare_memory import distribute_spare_memory
@@ -250,7 +248,7 @@ def _shrink(sharing: Sharing, name: str, limits: PoolSizes) -> bool:
 def _shrink_without_degrading(sharing: Sharing, name: str, limits: PoolSizes) -> bool:
     """Shrinks a model to the limits, unless that degrades it. Returns whether it did."""
     model = sharing.models[name]
-    plan = plan_within(minimal_inputs(model.inputs_keeping_offload), sharing.pools, limits)
+    plan = model.plan_within(limits, model.minimal(model.keeping_offload))
     if not plan or model.is_degraded_by(plan):
         return False
     sharing.put(name, plan)

@@ -4,12 +4,11 @@ The models that generate text share it equally. Those that only embed or rerank 
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from llamafit.llamacpp.backends import HOST
 from llamafit.multi import shares
 from llamafit.multi.pools import COMMIT, RAM_POOLS, SharedPools
-from llamafit.multi.shared_plans import SharedModel, Sharing, other_programs_bytes, plan_within
+from llamafit.multi.shared_plans import SharedModel, Sharing, other_programs_bytes
 from llamafit.multi.shares import PoolSizes
 from llamafit.planner.plan import Plan
 from llamafit.planner.score import score
@@ -37,7 +36,7 @@ def _leave_ram_to_other_programs(sharing: Sharing, name: str) -> None:
         return
     capacity = _capacity_to_grow_into(pools, pools.pool_sizes(model.minimal_plan)[HOST])
     if sharing.sizes[HOST][name] > capacity[HOST]:
-        plan = plan_within(model.inputs_keeping_offload, pools, capacity)
+        plan = model.plan_within(capacity, model.keeping_offload)
         if plan and not model.is_degraded_by(plan):
             sharing.put(name, plan)
 
@@ -95,10 +94,10 @@ def _improve_plan(sharing: Sharing, name: str, limits: PoolSizes) -> None:
         return
     # The best plan may degrade the model for a longer context, by moving weights to RAM or by
     # outgrowing the prompt cache. If so, take the longest context that does not.
-    longer = replace(model.inputs, may_move_weights=not current.fully_offloaded)
+    longer = model.search_limits._replace(may_move_weights=not current.fully_offloaded)
 
     def plan_up_to(context: int | None) -> Plan | None:
-        return plan_within(replace(longer, longest_context=context), pools, limits)
+        return model.plan_within(limits, longer._replace(longest_context=context))
 
     def is_better(plan: Plan) -> bool:
         if score(plan).total > score(current).total:

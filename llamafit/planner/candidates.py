@@ -14,7 +14,7 @@ from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.memory.configuration import CELL_PADDING
 from llamafit.planner import choices
-from llamafit.planner.inputs import Candidate, PlanInputs, projector_place
+from llamafit.planner.inputs import NO_LIMITS, Candidate, PlanInputs, SearchLimits, projector_place
 from llamafit.planner.score import ENOUGH_CONTEXT
 
 _UBATCHES = (128, 256, 512, 1024, 2048, 4096, 8192)
@@ -40,19 +40,23 @@ class CandidateRange(NamedTuple):
         return self.candidate(self.contexts[-1], self.multiples[-1])
 
 
-def candidate_ranges(inputs: PlanInputs) -> Iterator[CandidateRange]:
+def candidate_ranges(
+    inputs: PlanInputs, limits: SearchLimits = NO_LIMITS
+) -> Iterator[CandidateRange]:
     common = Candidate(
         context=0,
         slots=choices.slot_count(inputs),
         kv_unified=choices.uses_unified_kv(inputs),
         flash=choices.uses_flash(inputs),
+        search_limits=limits,
     )
+    mtp_token_counts = choices.mtp_token_counts(inputs) if limits.may_choose_mtp else ()
     for leaves_room, (type_k, type_v), draft_type, on_host, mtp_tokens in product(
         [True, False] if inputs.machine.devices else [False],
-        _cache_types(inputs),
+        _cache_types(inputs, limits),
         ["f16", "q8_0"] if choices.can_quantize_draft(inputs) else ["f16"],
-        _projector_on_host(inputs),
-        [0, *choices.mtp_token_counts(inputs)],
+        _projector_on_host(inputs, limits),
+        [0, *mtp_token_counts],
     ):
         base = common._replace(
             leaves_room=leaves_room,
@@ -63,7 +67,7 @@ def candidate_ranges(inputs: PlanInputs) -> Iterator[CandidateRange]:
             mtp_tokens=mtp_tokens,
         )
         for contexts in _contexts(inputs, base):
-            for ubatch in _ubatches(inputs, contexts[0]):
+            for ubatch in _ubatches(inputs, limits, contexts[0]):
                 candidates = CandidateRange(base._replace(ubatch=ubatch), contexts)
                 yield from _with_slots_and_swa_full(inputs, candidates)
 
@@ -89,7 +93,7 @@ def _with_slots_and_swa_full(
 
 def _gives_nothing_up(inputs: PlanInputs, candidate: Candidate) -> bool:
     """Whether the candidate saves memory in no way, so that what it leaves is really spare."""
-    if not inputs.may_use_spare_memory or trades_quality(inputs, candidate):
+    if not candidate.search_limits.may_use_spare_memory or trades_quality(inputs, candidate):
         return False
     if inputs.machine.devices and not candidate.leaves_room:
         return False
@@ -121,9 +125,10 @@ def _contexts(inputs: PlanInputs, base: Candidate) -> list[Sequence[int]]:
         return [[context]]
     streams = choices.stream_count(inputs)
     step = choices.CONTEXT_STEP if streams == 1 else CELL_PADDING * streams
-    minimum, longest = choices.minimum_context(inputs), choices.largest_context(inputs)
+    minimum = choices.minimum_context(inputs, base.search_limits)
+    longest = choices.largest_context(inputs, base.search_limits)
     if trades_quality(inputs, base):
-        traded = choices.longest_traded_context(inputs)
+        traded = choices.longest_traded_context(inputs, base.search_limits)
         longest = max(traded, minimum) if inputs.generates else minimum
     between: Sequence[int] = range(minimum - minimum % step + step, longest, step)
     if not base.leaves_room or choices.ubatch_follows_context(inputs):
@@ -142,7 +147,7 @@ def trades_quality(inputs: PlanInputs, base: Candidate) -> bool:
     """Whether it saves memory with a q8_0 cache or a projector on the CPU, unasked."""
     if base.type_k != "f16" and not choices.has_given_cache_type(inputs):
         return True
-    return base.projector_on_host and False in _projector_on_host(inputs)
+    return base.projector_on_host and False in _projector_on_host(inputs, NO_LIMITS)
 
 
 def _group_by_ubatch(inputs: PlanInputs, contexts: Sequence[int]) -> list[Sequence[int]]:
@@ -159,7 +164,7 @@ def _is_round(tokens: int) -> bool:
     return tokens % (power_of_two // (4 if tokens < ENOUGH_CONTEXT else 2)) == 0
 
 
-def _cache_types(inputs: PlanInputs) -> list[tuple[str, str]]:
+def _cache_types(inputs: PlanInputs, limits: SearchLimits) -> list[tuple[str, str]]:
     """The pairs of K and V to try. If one is given the other follows: most builds need a match."""
     type_k, type_v = inputs.settings.cache_type_k, inputs.settings.cache_type_v
     if type_v:
@@ -167,12 +172,12 @@ def _cache_types(inputs: PlanInputs) -> list[tuple[str, str]]:
     if type_k:
         v_can_follow = choices.uses_flash(inputs) or not is_quantized(type_k)
         return [(type_k, type_k if v_can_follow else "f16")]
-    if choices.can_quantize(inputs) and inputs.may_save_memory:
+    if choices.can_quantize(inputs) and limits.may_save_memory:
         return [("f16", "f16"), ("q8_0", "q8_0")]
     return [("f16", "f16")]
 
 
-def _projector_on_host(inputs: PlanInputs) -> list[bool]:
+def _projector_on_host(inputs: PlanInputs, limits: SearchLimits) -> list[bool]:
     settings = inputs.settings
     if not inputs.projector:
         return [False]
@@ -180,10 +185,10 @@ def _projector_on_host(inputs: PlanInputs) -> list[bool]:
         return [True]
     if settings.mmproj_offload or settings.mmproj_device or inputs.settings.gpu_only:
         return [False]
-    return [False, True] if inputs.may_save_memory else [False]
+    return [False, True] if limits.may_save_memory else [False]
 
 
-def _ubatches(inputs: PlanInputs, context: int) -> list[int]:
+def _ubatches(inputs: PlanInputs, limits: SearchLimits, context: int) -> list[int]:
     """The values of -ub to try for this context and longer ones, the default first."""
     settings, default = inputs.settings, choices.default_ubatch(inputs, context)
     if settings.ubatch_size:
@@ -197,9 +202,9 @@ def _ubatches(inputs: PlanInputs, context: int) -> list[int]:
         smaller += [size for size in _TINY_UBATCHES if size < default]
     elif inputs.projector or choices.needs_whole_input(inputs):
         smaller = []  # an image, too, has to fit in one micro-batch
-    if not inputs.may_save_memory:
+    if not limits.may_save_memory:
         smaller = []
-    if settings.embeddings or choices.needs_whole_input(inputs) or not inputs.may_raise_ubatch:
+    if settings.embeddings or choices.needs_whole_input(inputs) or not limits.may_raise_ubatch:
         return [default, *smaller]
     # Stop at the first size that takes the whole prompt.
     most = min(settings.batch_size or context, context, 2 * choices.scored_turn(inputs).prompt - 1)

@@ -7,7 +7,7 @@ from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.memory.configuration import CELL_PADDING, CacheSettings
 from llamafit.model import architectures
 from llamafit.model.drafts import MTP, can_run_mtp
-from llamafit.planner.inputs import Candidate, PlanInputs
+from llamafit.planner.inputs import NO_LIMITS, Candidate, PlanInputs, SearchLimits
 from llamafit.turn import Turn
 from llamafit.units import round_up
 
@@ -48,12 +48,12 @@ def trained_context(inputs: PlanInputs) -> int:
     return min(each * stream_count(inputs), _LARGEST_CONTEXT)
 
 
-def largest_context(inputs: PlanInputs) -> int:
-    return min(trained_context(inputs), inputs.longest_context or _LARGEST_CONTEXT)
+def largest_context(inputs: PlanInputs, limits: SearchLimits = NO_LIMITS) -> int:
+    return min(trained_context(inputs), limits.longest_context or _LARGEST_CONTEXT)
 
 
 @_cached
-def minimum_context(inputs: PlanInputs) -> int:
+def minimum_context(inputs: PlanInputs, limits: SearchLimits = NO_LIMITS) -> int:
     """An automatic context goes below this only if nothing else fits."""
     each = MINIMUM_CONTEXT
     if inputs.turn_is_given:
@@ -62,15 +62,15 @@ def minimum_context(inputs: PlanInputs) -> int:
         wanted = each * stream_count(inputs)
     else:
         wanted = max(each, _MINIMUM_SLOT_CONTEXT * stream_count(inputs))
-    return min(inputs.settings.fit_ctx or wanted, largest_context(inputs))
+    return min(inputs.settings.fit_ctx or wanted, largest_context(inputs, limits))
 
 
 @_cached
-def longest_traded_context(inputs: PlanInputs) -> int:
+def longest_traded_context(inputs: PlanInputs, limits: SearchLimits = NO_LIMITS) -> int:
     """The longest automatic context for which a q8_0 cache or a projector on the CPU is accepted.
 
     With a higher limit, a larger card would switch back to f16 and get half the context."""
-    return min(_TRADED_CONTEXT * stream_count(inputs), largest_context(inputs))
+    return min(_TRADED_CONTEXT * stream_count(inputs), largest_context(inputs, limits))
 
 
 def base_context(inputs: PlanInputs, candidate: Candidate) -> int:
@@ -203,7 +203,7 @@ def runs_own_mtp(inputs: PlanInputs) -> bool:
 def mtp_token_counts(inputs: PlanInputs) -> tuple[int, ...]:
     """The values of --spec-draft-n-max with which to try MTP unasked. Empty if it must stay off."""
     settings, model, machine = inputs.settings, inputs.model, inputs.machine
-    if not inputs.may_choose_mtp or settings.spec_type or settings.has_draft_file:
+    if not inputs.allows_mtp or settings.spec_type or settings.has_draft_file:
         return ()
     conversations = inputs.users.conversations if inputs.users else settings.parallel or 1
     if not inputs.generates or conversations > 1 or model.parameters < _LEAST_MTP_PARAMETERS:

@@ -1,10 +1,9 @@
 """Corrects a plan's sizes, and what is assumed about the build, from the result of a probe."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from llamafit.advice import Reason
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.probe_result import ProbeResult
 from llamafit.llamacpp.settings import Settings
@@ -15,11 +14,9 @@ from llamafit.memory.compute import f16_cache_copy_bytes, probed_graph
 from llamafit.memory.configuration import Configuration, ProbeCorrection
 from llamafit.memory.placement import Placement
 from llamafit.planner.decisions import add_decisions
-from llamafit.planner.evaluate import complete, evaluation_of
-from llamafit.planner.plan import Plan, decide
+from llamafit.planner.evaluate import evaluation_of, plan_placement
+from llamafit.planner.plan import Decision, Plan
 from llamafit.units import MIB
-
-Measure = Callable[[Plan], ProbeResult]
 
 _TOLERANCE = 0.02  # a computed cache size within this share of the probe's is taken as right
 _PAST_ANY_WINDOW = 65536  # cells; a window grows with the context until it is full
@@ -27,20 +24,35 @@ _PAST_ANY_WINDOW = 65536  # cells; a window grows with the context until it is f
 _MIN_DIFFERENCE_BYTES = 64 * MIB  # a smaller difference may be the allocator's doing
 
 
-def corrected(plan: Plan, result: ProbeResult, measure: Measure) -> Plan:
-    """The same flags with the measured sizes, and with the caches in RAM sized again."""
-    plan = apply_probed_capabilities(plan, result)
+def growth_probes(plan: Plan, result: ProbeResult) -> list[Plan]:
+    """Return the further plans to probe: none if the formulas have the cache's size right.
+
+    Otherwise they are a context and its double, which tell the growing cache from a fixed state."""
+    plan = _apply_probed_capabilities(plan, result)
+    correction = replace(plan.config.correction, residuals={}, graphs=())
+    is_unknown = plan.config.model.traits.needs_probe and correction.state_bytes is None
+    if not is_unknown and _cache_agrees(plan, correction, result):
+        return []
+    context = _growth_context(plan)
+    return [_resized_for_probe(plan, context), _resized_for_probe(plan, 2 * context)]
+
+
+def correct_sizes(plan: Plan, result: ProbeResult, growth: Sequence[ProbeResult]) -> Plan:
+    """Return the same flags with the measured sizes, and with the caches in RAM sized again.
+
+    `growth` has the result for each of `growth_probes`."""
+    plan = _apply_probed_capabilities(plan, result)
     earlier = plan.config.correction
-    cache_correction = replace(earlier, residuals={}, graphs=())
-    is_unknown = plan.config.model.traits.needs_probe and cache_correction.state_bytes is None
-    if is_unknown or not _cache_agrees(plan, cache_correction, result):
-        cache_correction = _probe_cache_growth(plan, measure)
+    if growth:
+        cache_correction = _measure_cache_growth(plan, *growth)
+    else:
+        cache_correction = replace(earlier, residuals={}, graphs=())
     misplaced = _misplaced_bytes(plan, result)
     is_exact = plan.config.split_mode != "tensor" and not misplaced
     correction = _measure_residuals(plan, cache_correction, result, is_exact)
     correction = replace(correction, graphs=earlier.graphs + correction.graphs)
     inputs = replace(plan.inputs, correction=correction)
-    checked = complete(evaluation_of(inputs, plan.candidate), plan.placement)
+    checked = plan_placement(evaluation_of(inputs, plan.candidate), plan.placement)
     return add_decisions(replace(checked, measured=is_exact, misplaced_bytes=misplaced))
 
 
@@ -120,13 +132,12 @@ def _cache_agrees(plan: Plan, correction: ProbeCorrection, result: ProbeResult) 
     return abs(theirs - ours) <= ours * _TOLERANCE + 2 * len(result.rows) * MIB
 
 
-def _probe_cache_growth(plan: Plan, measure: Measure) -> ProbeCorrection:
-    """Probes a context and its double, to separate the growing cache from the fixed state."""
-    config, context = plan.config, _PAST_ANY_WINDOW * plan.config.cache.streams
-    short, long = (
-        measure(_resized_for_probe(plan, context)),
-        measure(_resized_for_probe(plan, 2 * context)),
-    )
+def _growth_context(plan: Plan) -> int:
+    return _PAST_ANY_WINDOW * plan.config.cache.streams
+
+
+def _measure_cache_growth(plan: Plan, short: ProbeResult, long: ProbeResult) -> ProbeCorrection:
+    config, context = plan.config, _growth_context(plan)
     growing = max(_probed_cache_bytes(plan, long) - _probed_cache_bytes(plan, short), 0)
     # Whatever does not grow may be in a checkpoint, so that bounds one from above.
     rounding = 2 * MIB * sum(1 for row in short.rows.values() if row.context_bytes)
@@ -141,10 +152,10 @@ def _probe_cache_growth(plan: Plan, measure: Measure) -> ProbeCorrection:
 def _resized_for_probe(plan: Plan, context: int) -> Plan:
     """The plan with another -c in its flags. Nothing else changes, so it is only for a probe."""
     others = (decision for decision in plan.decisions if decision.setting != Settings.ctx_size)
-    return replace(plan, decisions=(*others, decide(Settings.ctx_size, context, Reason.REQUIRED)))
+    return replace(plan, decisions=(*others, Decision(Settings.ctx_size, context, reason="")))
 
 
-def apply_probed_capabilities(plan: Plan, result: ProbeResult) -> Plan:
+def _apply_probed_capabilities(plan: Plan, result: ProbeResult) -> Plan:
     """Applies what the probe shows about the build, which outranks its number and its help.
 
     Only the inputs and the configuration change, so the caller must add up the sizes again."""

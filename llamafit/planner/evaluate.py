@@ -19,7 +19,7 @@ from llamafit.planner.moved_tensors import tensor_chooser
 from llamafit.planner.placement import overfull, placements
 from llamafit.planner.plan import Plan
 from llamafit.planner.ram_caches import choose_limits, needed_bytes
-from llamafit.planner.score import loading_prices, score, total_price
+from llamafit.planner.score import loading_penalties, score, total_penalty
 from llamafit.speed.timer import Speed, TurnTimer
 
 _PAGING_CACHE_SHARE = 0.1  # of RAM, for the caches while experts are read from disk
@@ -34,7 +34,7 @@ _FREE_SHARE = 0.2  # kept for other programs, also from the caches
 class Variant(NamedTuple):
     """One way to run a candidate: where its layers go, and how the weights in RAM are loaded."""
 
-    seconds: float  # of a turn, times the loading's price. A lower bound: caches may add
+    seconds: float  # of a turn, times the loading's penalty. A lower bound: caches may add
     candidate: Candidate
     placement: Placement
 
@@ -55,7 +55,7 @@ def variants_for(inputs: PlanInputs, candidate: Candidate) -> list[Variant]:
             continue  # it is not worth another card
         for loading in _loadings(evaluation, placement):
             seconds = scored_speed(inputs, loading, placement).turn_seconds
-            seconds *= prod(loading_prices(loading).values())
+            seconds *= prod(loading_penalties(loading).values())
             variants.append(Variant(seconds, loading, placement))
     return sorted(variants, key=lambda variant: variant.seconds)
 
@@ -64,9 +64,9 @@ def best_of(inputs: PlanInputs, variants: list[Variant]) -> Plan | None:
     """The plan with the lowest score, of the variants that also fit in RAM."""
     best, best_score = None, inf
     for seconds, candidate, placement in variants:
-        if best and seconds * total_price(inputs, candidate) >= best_score:
+        if best and seconds * total_penalty(inputs, candidate) >= best_score:
             break
-        plan = complete(evaluation_of(inputs, candidate), placement)
+        plan = plan_placement(evaluation_of(inputs, candidate), placement)
         if (
             plan.fits
             and not _takes_too_much_ram(plan)
@@ -80,7 +80,7 @@ def overfull_plan(inputs: PlanInputs, candidate: Candidate) -> Plan:
     """For a candidate that does not fit: the plan that shows by how much."""
     evaluation = evaluation_of(inputs, candidate)
     variants = variants_for(inputs, candidate)
-    return complete(evaluation, variants[0].placement if variants else overfull(evaluation))
+    return plan_placement(evaluation, variants[0].placement if variants else overfull(evaluation))
 
 
 def _loadings(evaluation: Evaluation, placement: Placement) -> Iterator[Candidate]:
@@ -129,29 +129,31 @@ def _takes_too_much_ram(plan: Plan) -> bool:
 def _has_spare_ram(plan: Plan) -> bool:
     """Whether further slots or --swa-full leave RAM for a conversation and for other programs."""
     settings, host = plan.inputs.settings, plan.host
-    if plan.loses_conversations and settings.cache_ram is None:
+    if plan.lacks_ram_for_conversation:
         return False
     if plan.lacks_checkpoints and settings.ctx_checkpoints is None:
         return False
     if not host.bytes_of("kv", "recurrent"):
         return True
     taken_bytes = host.bytes_of("kv", "recurrent", "compute", "scratch")
-    taken_bytes += needed_bytes(plan.inputs, plan.snapshot)
+    taken_bytes += needed_bytes(plan.inputs, plan.search_limits, plan.snapshot)
     return taken_bytes <= (host.available_bytes - host.bytes_of("weights")) * _CONTEXT_SHARE
 
 
 def _ram_for_longer_context(plan: Plan) -> int:
     """The RAM that the weights leave, if an automatic context above the minimum is there, or 0."""
     inputs, host = plan.inputs, plan.host
-    if choices.given_context(inputs) or plan.context <= choices.minimum_context(inputs):
+    if choices.given_context(inputs) or plan.context <= choices.minimum_context(
+        inputs, plan.search_limits
+    ):
         return 0
     if plan.config.paging or not host.bytes_of("kv"):  # with paging, the score covers this
         return 0
     return host.available_bytes - host.bytes_of("weights")
 
 
-def complete(evaluation: Evaluation, placement: Placement) -> Plan:
-    """Adds the caches in RAM and the speed to a placement."""
+def plan_placement(evaluation: Evaluation, placement: Placement) -> Plan:
+    """Make a plan of a placement: size its caches in RAM, and time it."""
     inputs, candidate, account, _ = evaluation
     config, snapshot = account.config, account.snapshot
     bare = Plan(
@@ -169,7 +171,7 @@ def complete(evaluation: Evaluation, placement: Placement) -> Plan:
     spare = room + int(pageable * (1 - _LEAST_RESIDENT_SHARE))
     cache_room = max(room, min(spare, _cache_bytes_while_paging(bare))) if pageable else room
     free_bytes = int(_ram_for_longer_context(bare) * _FREE_SHARE)
-    limits = choose_limits(inputs, snapshot, cache_room, free_bytes)
+    limits = choose_limits(inputs, snapshot, cache_room, free_bytes, candidate.search_limits)
 
     caches = Usage()
     caches[HOST, "checkpoints"] = snapshot.checkpoints_bytes(limits)
@@ -192,7 +194,10 @@ def complete(evaluation: Evaluation, placement: Placement) -> Plan:
 def _cache_bytes_while_paging(plan: Plan) -> int:
     """The RAM that the caches may take from the experts, which are then read from disk."""
     ram_bytes = plan.host.available_bytes
-    wanted_bytes = max(needed_bytes(plan.inputs, plan.snapshot), ram_bytes * _PAGING_CACHE_SHARE)
+    wanted_bytes = max(
+        needed_bytes(plan.inputs, plan.search_limits, plan.snapshot),
+        ram_bytes * _PAGING_CACHE_SHARE,
+    )
     return int(min(wanted_bytes, ram_bytes * _MOST_PAGING_CACHE_SHARE))
 
 

@@ -43,15 +43,8 @@ class PlanInputs:
     turn: Turn = Turn()
     turn_is_given: bool = False  # so an automatic context holds all of it
     users: Users | None = None
-    # Limits for a model that shares its machine. Unlike user settings, they leave the choice open.
-    longest_context: int | None = None  # of an automatic context, before further slots
-    has_smallest_caches: bool = False  # in RAM: for one conversation, with few checkpoints
-    may_use_spare_memory: bool = True  # False: no further slots, and no --swa-full
-    may_move_weights: bool = True  # False: no more weights go to RAM than the user put there
-    may_choose_mtp: bool = True
-    # Limits for a line that places its own layers (`tight_lines.py`).
-    may_save_memory: bool = True  # False: no q8_0 cache, smaller -ub or projector on the CPU
-    may_raise_ubatch: bool = True
+    path: str | None = None  # the model's file, which a probe needs. None: it is not downloaded
+    allows_mtp: bool = True  # False: MTP would fetch another file, or the probe has refused it
 
     @property
     def generates(self) -> bool:
@@ -79,6 +72,21 @@ class PlanInputs:
         return replace(self, settings=settings, draft=self.draft if settings.drafts else None)
 
 
+class SearchLimits(NamedTuple):
+    """What one search may not choose. Unlike the user's settings, these leave a choice open."""
+
+    longest_context: int | None = None  # of an automatic context, before further slots
+    has_smallest_caches: bool = False  # in RAM: for one conversation, with few checkpoints
+    may_use_spare_memory: bool = True  # False: no further slots, and no --swa-full
+    may_move_weights: bool = True  # False: no more weights go to RAM than the user put there
+    may_choose_mtp: bool = True
+    may_save_memory: bool = True  # False: no q8_0 cache, smaller -ub or projector on the CPU
+    may_raise_ubatch: bool = True
+
+
+NO_LIMITS = SearchLimits()
+
+
 class Candidate(NamedTuple):
     """One value for every setting that the planner decides, or the user's where it was given."""
 
@@ -98,6 +106,7 @@ class Candidate(NamedTuple):
     # How the weights in RAM are loaded. `evaluate` chooses this once the layers are placed.
     paging: bool = False  # experts may be dropped and read from disk again
     pinned_weights: bool = False  # they are a copy that a card can upload directly
+    search_limits: SearchLimits = NO_LIMITS  # of the search that it belongs to
 
 
 def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:

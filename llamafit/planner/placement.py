@@ -41,7 +41,8 @@ def placements(evaluation: Evaluation) -> Iterator[Placement]:
     A slow card can cost more than weights in RAM, so the slowest are left out in turn."""
     inputs, candidate, account, timer = evaluation
     settings = inputs.settings
-    full_offload = candidate.leaves_room or settings.gpu_only or not inputs.may_move_weights
+    may_move_weights = candidate.search_limits.may_move_weights
+    full_offload = candidate.leaves_room or settings.gpu_only or not may_move_weights
     devices: Sequence[Device] = inputs.machine.devices
     kept = kept_devices(evaluation, devices)
     last_seconds, is_on_gpus = inf, False
@@ -163,7 +164,7 @@ def overfull(evaluation: Evaluation) -> Placement:
     if not devices:
         return without_gpus(config)
     gpu_layers = settings.gpu_layers
-    full_offload = settings.gpu_only or not evaluation.inputs.may_move_weights
+    full_offload = settings.gpu_only or not evaluation.candidate.search_limits.may_move_weights
     if gpu_layers is None and not full_offload:
         gpu_layers = 0
     first, end = offloaded_range(config, gpu_layers)

@@ -1,10 +1,10 @@
 """A plan: its memory pool by pool, and the decisions behind its flags."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from llamafit.advice import Advice, Reason
 from llamafit.hardware.idle_cards import nominal_size_bytes
 from llamafit.hardware.machine import Device
 from llamafit.llamacpp.backends import HOST
@@ -16,7 +16,8 @@ from llamafit.memory.placement import Placement, Usage, ram_weight_bytes
 from llamafit.memory.snapshots import RamCacheLimits, SlotSnapshot
 from llamafit.memory.vulkan import attention_falls_to_cpu
 from llamafit.planner import choices
-from llamafit.planner.inputs import Candidate, PlanInputs
+from llamafit.planner.inputs import Candidate, PlanInputs, SearchLimits
+from llamafit.planner.ram_caches import needed_checkpoints
 from llamafit.planner.rereading import (
     FINEST_STEP,
     LEAST_CHECKPOINTS,
@@ -24,9 +25,7 @@ from llamafit.planner.rereading import (
     saved_tokens,
 )
 from llamafit.speed.timer import Speed, TurnTimer
-from llamafit.text import plural
 from llamafit.turn import Turn
-from llamafit.units import format_size
 
 AT_START = (
     "weights", "expert_cache", "kv", "recurrent", "compute", "output", "projector", "lora", "draft",
@@ -36,23 +35,23 @@ PROBED_KINDS = ("weights", "kv", "recurrent", "compute")
 _ASSUMED = ("driver", "process")
 
 
-class UnusedDevice(NamedTuple):
-    """A device that gets no layers. What a decision on --device rejects is a tuple of these."""
+class Importance(IntEnum):
+    """Which screens show a decision. Each shows the more important ones too."""
 
-    name: str
-    reason: Reason
+    ROUTINE = 0  # only --details: it is the server's default, or every plan has it
+    USUAL = 1  # `explain`, if the screen has room
+    TRADEOFF = 2  # `explain`: the plan gave something up
+    SURPRISING = 3  # `serve` too: it changes how the server behaves
 
 
 class Decision(NamedTuple):
-    """The value that llamafit chose for one setting. Its flag and its sentence come from this."""
+    """The value that llamafit chose for one setting, and why."""
 
     setting: AnySetting
     value: Any
-    reason: Advice
-
-
-def decide(setting: AnySetting, value: Any, reason: Reason, **facts: Any) -> Decision:
-    return Decision(setting, value, Advice(reason, **facts))
+    reason: str
+    importance: Importance = Importance.USUAL
+    instead: Changes | None = None  # with these, the user would get the value that lost
 
 
 class Item(NamedTuple):
@@ -117,8 +116,7 @@ class Plan:
     measured: bool = False  # a probe confirmed these very flags
     is_tight: bool = False  # it has no margin, and is started even if it may not fit later
     misplaced_bytes: int = 0  # weights that the probe had in another place than the plan
-    warnings: tuple[Advice, ...] = ()  # from making it; `planner/warnings.py` finds the others
-    hints: tuple[Advice, ...] = ()  # what, other than the hardware, keeps the model off the GPU
+    warnings: tuple[str, ...] = ()  # from making it; `planner/warnings.py` finds the others
     decisions: tuple[Decision, ...] = ()  # only a finished plan has them
 
     def _items(self, places: list[str]) -> tuple[Item, ...]:
@@ -136,6 +134,9 @@ class Plan:
         if kind in _ASSUMED:
             return "assumed"
         return "measured" if self.measured and kind in PROBED_KINDS else "computed"
+
+    def add_warning(self, warning: str) -> "Plan":
+        return replace(self, warnings=(*self.warnings, warning))
 
     def speedup_over(self, other: "Plan") -> float:
         return other.scored_speed.turn_seconds / self.scored_speed.turn_seconds
@@ -218,6 +219,10 @@ class Plan:
         return self.candidate.context
 
     @property
+    def search_limits(self) -> SearchLimits:
+        return self.candidate.search_limits
+
+    @property
     def base_context(self) -> int:
         """The context without the further slots that llamafit has added."""
         return choices.base_context(self.inputs, self.candidate)
@@ -242,6 +247,15 @@ class Plan:
     @property
     def loses_conversations(self) -> bool:
         return self.inputs.has_prompt_cache and self.saved_tokens < self.conversation_tokens
+
+    @property
+    def lacks_ram_for_conversation(self) -> bool:
+        """True if a full conversation is lost, and the user's --cache-ram is not the cause."""
+        return self.loses_conversations and self.inputs.settings.cache_ram is None
+
+    @cached_property
+    def needed_checkpoints(self) -> int:
+        return needed_checkpoints(self.inputs, self.search_limits, self.snapshot)
 
     @property
     def lacks_checkpoints(self) -> bool:
@@ -337,27 +351,9 @@ class Plan:
 
     @cached_property
     def ram_weight_bytes(self) -> int:
+        """The weights that no GPU has. Of these, `paged_bytes` are on disk."""
         return ram_weight_bytes(self.config, self.placement)
 
 
 def _is_remote(pool: Pool) -> bool:
     return pool.device is not None and pool.device.traits.is_remote
-
-
-def summary(plan: Plan) -> str:
-    model, cache = plan.inputs.model, plan.config.cache
-    tokens = f"{cache.streams} × {cache.cells:,}" if cache.streams > 1 else f"{cache.context:,}"
-    parts = [model.name, model.quant, f"{tokens} tokens", where(plan)]
-    return " · ".join(filter(None, parts))
-
-
-def where(plan: Plan) -> str:
-    if plan.is_refused:
-        return "does not fit"
-    if not plan.gpu_layers:
-        return "on the CPU"
-    if plan.ram_weight_bytes:
-        return f"{format_size(plan.ram_weight_bytes)} in RAM"
-    used = plan.placement.busy_device_count
-    gpus = "the GPU" if used == 1 else f"{used} GPUs"
-    return f"all {plural(plan.gpu_layers, 'layer')} on {gpus}"

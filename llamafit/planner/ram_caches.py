@@ -17,7 +17,7 @@ from bisect import bisect_left
 from typing import NamedTuple
 
 from llamafit.memory.snapshots import RamCacheLimits, SlotSnapshot
-from llamafit.planner.inputs import PlanInputs
+from llamafit.planner.inputs import NO_LIMITS, PlanInputs, SearchLimits
 from llamafit.planner.rereading import (
     FINEST_STEP,
     LEAST_CHECKPOINTS,
@@ -52,7 +52,11 @@ class _Room(NamedTuple):
 
 
 def choose_limits(
-    inputs: PlanInputs, snapshot: SlotSnapshot, room_bytes: int, free_bytes: int = 0
+    inputs: PlanInputs,
+    snapshot: SlotSnapshot,
+    room_bytes: int,
+    free_bytes: int = 0,
+    search_limits: SearchLimits = NO_LIMITS,
 ) -> RamCacheLimits:
     """Chooses --ctx-checkpoints and --cache-ram for the RAM that the plan leaves, `room_bytes`.
 
@@ -62,32 +66,43 @@ def choose_limits(
     asked = _Given(inputs.settings.ctx_checkpoints, inputs.settings.cache_ram)
     given = asked._replace(cache_ram_mib=None) if (asked.cache_ram_mib or 0) < 0 else asked
     for reserved in (given, given._replace(cache_ram_mib=None), given._replace(checkpoints=None)):
-        limits = _Sizer(inputs, snapshot, reserved).limits(room_bytes, free_bytes)
+        limits = _Sizer(inputs, search_limits, snapshot, reserved).limits(room_bytes, free_bytes)
         if snapshot.total_bytes(limits) <= room_bytes or reserved == _Given():
             break
     else:
-        limits = _Sizer(inputs, snapshot, _Given()).limits(room_bytes, free_bytes)
+        limits = _Sizer(inputs, search_limits, snapshot, _Given()).limits(room_bytes, free_bytes)
     # The server still keeps to the user's limits.
     pairs = zip(limits, given, strict=True)
     return RamCacheLimits(*(ours if most is None else min(ours, most) for ours, most in pairs))
 
 
-def needed_checkpoints(inputs: PlanInputs, snapshot: SlotSnapshot) -> int:
+def needed_checkpoints(
+    inputs: PlanInputs, search_limits: SearchLimits, snapshot: SlotSnapshot
+) -> int:
     """Return the checkpoints of step 1, or the user's count."""
-    return _Sizer(inputs, snapshot, _Given(inputs.settings.ctx_checkpoints)).first_checkpoints()
+    return _Sizer(
+        inputs, search_limits, snapshot, _Given(inputs.settings.ctx_checkpoints)
+    ).first_checkpoints()
 
 
-def needed_bytes(inputs: PlanInputs, snapshot: SlotSnapshot) -> int:
+def needed_bytes(inputs: PlanInputs, search_limits: SearchLimits, snapshot: SlotSnapshot) -> int:
     """Return the RAM for step 1: one full conversation and its first checkpoints."""
-    sizer = _Sizer(inputs, snapshot, _Given())
+    sizer = _Sizer(inputs, search_limits, snapshot, _Given())
     return sizer.peak_bytes(sizer.first_checkpoints(), conversations=1)
 
 
 class _Sizer:
     """Chooses the limits that are not `reserved`."""
 
-    def __init__(self, inputs: PlanInputs, snapshot: SlotSnapshot, reserved: _Given) -> None:
+    def __init__(
+        self,
+        inputs: PlanInputs,
+        search_limits: SearchLimits,
+        snapshot: SlotSnapshot,
+        reserved: _Given,
+    ) -> None:
         self.inputs, self.snapshot = inputs, snapshot
+        self.has_smallest_caches = search_limits.has_smallest_caches
         if not inputs.generates:  # so it has no conversation to keep
             reserved = _Given(reserved.checkpoints or 0, reserved.cache_ram_mib or 0)
         self.checkpoints, self.cache_ram_mib = reserved
@@ -98,7 +113,7 @@ class _Sizer:
             self.cache_ram_mib = 0
 
     def limits(self, room_bytes: int, free_bytes: int) -> RamCacheLimits:
-        if self.inputs.has_smallest_caches:
+        if self.has_smallest_caches:
             usual_bytes = 0
         elif self.inputs.machine.ram_given:
             usual_bytes = room_bytes
@@ -116,7 +131,7 @@ class _Sizer:
     def first_checkpoints(self) -> int:
         if self.checkpoints is not None:
             return self.checkpoints
-        if self.inputs.has_smallest_caches:
+        if self.has_smallest_caches:
             return LEAST_CHECKPOINTS
         return min(self._to_cover(FINEST_STEP), _FIRST_CHECKPOINTS)
 
@@ -130,7 +145,7 @@ class _Sizer:
         first = self.first_checkpoints()
         if self.peak_bytes(first, conversations=1) > room.all_bytes:
             return self._least_reread_checkpoints(first, room.all_bytes)
-        if self.inputs.has_smallest_caches:
+        if self.has_smallest_caches:
             return first
         for_fine_step = self._to_cover(FINEST_STEP)
         usual = min(for_fine_step, _USUAL_CHECKPOINTS)

@@ -1,6 +1,6 @@
-"""The score of a plan: the seconds of one turn in a conversation, multiplied by its prices.
+"""The score of a plan: the seconds of one turn in a conversation, multiplied by its penalties.
 
-The lowest score wins. A price says how much faster a turn must be to make up for what the plan
+The lowest score wins. A penalty says how much faster a turn must be to make up for what the plan
 gives up: 1.10 is worth 10%. docs/planning.md has a worked example.
 """
 
@@ -11,12 +11,11 @@ from typing import NamedTuple
 from llamafit.planner import choices
 from llamafit.planner.inputs import Candidate, PlanInputs
 from llamafit.planner.plan import Plan
-from llamafit.planner.ram_caches import needed_checkpoints
 from llamafit.planner.rereading import reread_tokens
 
 ENOUGH_CONTEXT = 32768  # for a long conversation, or a coding agent's prompt and a few files
 
-# The prices.
+# The penalties.
 
 # For each halving below ENOUGH_CONTEXT. At 1.25, dense models would leave the GPU for context.
 SHORT_CONTEXT = 1.18
@@ -52,8 +51,8 @@ SMALLER_UBATCH_FOR_CONTEXT = 1.06
 FURTHER_UBATCH = 1.005
 # For each halving of an embedder's -ub below its context, since it refuses longer inputs.
 SHORTER_INPUTS = 1.08
-# RAM cannot hold the first ten checkpoints, and again for each halving of them. That outweighs a
-# doubling of a long context.
+# Once if RAM cannot hold the first ten checkpoints, and once more for each halving of their number.
+# That outweighs a doubling of a long context.
 FEW_CHECKPOINTS = 1.05
 # A projector on the CPU takes many times as long for an image.
 PROJECTOR_ON_CPU = 1.15
@@ -75,58 +74,58 @@ TOO_SHORT_CONTEXT = 4.0
 class Score(NamedTuple):
     turn_seconds: float
     reread_seconds: float
-    prices: dict[str, float]
+    penalties: dict[str, float]
 
     @property
     def total(self) -> float:
-        return (self.turn_seconds + self.reread_seconds) * prod(self.prices.values())
+        return (self.turn_seconds + self.reread_seconds) * prod(self.penalties.values())
 
 
 def score(plan: Plan) -> Score:
     turn, speed = choices.scored_turn(plan.inputs), plan.scored_speed
-    reread_seconds = priced_reread_tokens(plan) * turn.users / speed.prompt_tps
-    prices = candidate_prices(plan.inputs, plan.candidate) | loading_prices(plan.candidate)
+    reread_seconds = penalized_reread_tokens(plan) * turn.users / speed.prompt_tps
+    penalties = candidate_penalties(plan.inputs, plan.candidate) | loading_penalties(plan.candidate)
     if plan.unreserved_limits:
-        prices["unreserved limit"] = UNRESERVED_LIMIT
+        penalties["unreserved limit"] = UNRESERVED_LIMIT
     if _has_few_checkpoints(plan):
-        needed = needed_checkpoints(plan.inputs, plan.snapshot)
+        needed = plan.needed_checkpoints
         halvings = log2(needed / max(_counted_checkpoints(plan), 1))
-        prices["few checkpoints"] = FEW_CHECKPOINTS ** (1 + halvings)
+        penalties["few checkpoints"] = FEW_CHECKPOINTS ** (1 + halvings)
     if plan.candidate.swa_full:
-        prices["--swa-full at depth"] = _swa_full_depth_price(plan)
+        penalties["--swa-full at depth"] = _swa_full_depth_penalty(plan)
     if plan.passes_vulkan_limit:
-        prices["attention on the CPU"] = LAST_RESORT
-    return Score(speed.turn_seconds, reread_seconds, prices)
+        penalties["attention on the CPU"] = LAST_RESORT
+    return Score(speed.turn_seconds, reread_seconds, penalties)
 
 
-def candidate_prices(inputs: PlanInputs, candidate: Candidate) -> dict[str, float]:
-    """The prices that are known before any layer is placed."""
+def candidate_penalties(inputs: PlanInputs, candidate: Candidate) -> dict[str, float]:
+    """The penalties that are known before any layer is placed."""
     is_automatic = not choices.given_context(inputs)
-    prices = {
-        "context": _context_price(inputs, candidate) if is_automatic else 1,
-        "cache type": _cache_type_price(inputs, candidate, is_automatic),
+    penalties = {
+        "context": _context_penalty(inputs, candidate) if is_automatic else 1,
+        "cache type": _cache_type_penalty(inputs, candidate, is_automatic),
         "draft's cache type": 1 if candidate.draft_type == "f16" else Q8_DRAFT_CACHE,
         "MTP": MTP if candidate.mtp_tokens else 1,
-        "slots": _slots_price(inputs, candidate),
-        "--swa-full": _swa_full_price(inputs, candidate),
-        "micro-batch": _ubatch_price(inputs, candidate, is_automatic),
+        "slots": _slots_penalty(inputs, candidate),
+        "--swa-full": _swa_full_penalty(inputs, candidate),
+        "micro-batch": _ubatch_penalty(inputs, candidate, is_automatic),
         "projector": PROJECTOR_ON_CPU if candidate.projector_on_host else 1,
         "full cards": 1 if candidate.leaves_room else FULL_CARDS,
     }
-    return {name: price for name, price in prices.items() if price != 1}
+    return {name: penalty for name, penalty in penalties.items() if penalty != 1}
 
 
-def total_price(inputs: PlanInputs, candidate: Candidate) -> float:
-    return prod(candidate_prices(inputs, candidate).values())
+def total_penalty(inputs: PlanInputs, candidate: Candidate) -> float:
+    return prod(candidate_penalties(inputs, candidate).values())
 
 
-def loading_prices(candidate: Candidate) -> dict[str, float]:
+def loading_penalties(candidate: Candidate) -> dict[str, float]:
     if candidate.pinned_weights:
         return {"pinned weights": PINNED_WEIGHTS}
     return {"paging": PAGING} if candidate.paging else {}
 
 
-def priced_reread_tokens(plan: Plan) -> float:
+def penalized_reread_tokens(plan: Plan) -> float:
     """The tokens that a turn reads again, where llamafit's own choices are the cause.
 
     A limit that the user gave, or a cache that the build lacks, must not shorten the context."""
@@ -147,18 +146,17 @@ def priced_reread_tokens(plan: Plan) -> float:
 def _has_few_checkpoints(plan: Plan) -> bool:
     if plan.inputs.settings.ctx_checkpoints is not None:
         return False
-    return _counted_checkpoints(plan) < needed_checkpoints(plan.inputs, plan.snapshot)
+    return _counted_checkpoints(plan) < plan.needed_checkpoints
 
 
 def _counted_checkpoints(plan: Plan) -> int:
     """The plan's checkpoints, but at most two if they have the RAM that a conversation lacks."""
-    is_lost = plan.loses_conversations and plan.inputs.settings.cache_ram is None
-    if is_lost and plan.snapshot.checkpoint_bytes:
+    if plan.lacks_ram_for_conversation and plan.snapshot.checkpoint_bytes:
         return min(plan.limits.checkpoints, 2)
     return plan.limits.checkpoints
 
 
-def _swa_full_price(inputs: PlanInputs, candidate: Candidate) -> float:
+def _swa_full_penalty(inputs: PlanInputs, candidate: Candidate) -> float:
     if not candidate.swa_full:
         return 1
     return float(SWA_FULL ** min(_tokens_of_each(inputs, candidate) / ENOUGH_CONTEXT, 1))
@@ -169,10 +167,10 @@ def _tokens_of_each(inputs: PlanInputs, candidate: Candidate) -> float:
     return choices.base_context(inputs, candidate) / choices.stream_count(inputs)
 
 
-def _swa_full_depth_price(plan: Plan) -> float:
+def _swa_full_depth_penalty(plan: Plan) -> float:
     """--swa-full slows a turn more the deeper it is. This charges for the middle of the context.
 
-    If it slows that turn by 30% and the scored one by 10%, the price is 1.30 / 1.10."""
+    If it slows that turn by 30% and the scored one by 10%, the penalty is 1.30 / 1.10."""
     cache = plan.config.cache._replace(swa_full=False)
     without = replace(plan, config=replace(plan.config, cache=cache))
     middle = plan.conversation_tokens // 2
@@ -181,31 +179,32 @@ def _swa_full_depth_price(plan: Plan) -> float:
     return max(deep_slowdown / scored_slowdown, 1)
 
 
-def _context_price(inputs: PlanInputs, candidate: Candidate) -> float:
+def _context_penalty(inputs: PlanInputs, candidate: Candidate) -> float:
     tokens = _tokens_of_each(inputs, candidate)
-    price = _price_of_tokens(tokens)
+    penalty = _penalty_of_tokens(tokens)
     if choices.chooses_slots(inputs) and tokens > choices.AMPLE_CONTEXT:
         doublings = log2(tokens / choices.AMPLE_CONTEXT)
-        price = _price_of_tokens(choices.AMPLE_CONTEXT) * VERY_LONG_CONTEXT**doublings
+        penalty = _penalty_of_tokens(choices.AMPLE_CONTEXT) * VERY_LONG_CONTEXT**doublings
     if inputs.model.experts and tokens < ENOUGH_CONTEXT:
-        price *= SHORT_CONTEXT_WITH_EXPERTS
-    if (halvings := log2(choices.minimum_context(inputs) / candidate.context)) > 0:
-        price *= LAST_RESORT * TOO_SHORT_CONTEXT**halvings
-    return price
+        penalty *= SHORT_CONTEXT_WITH_EXPERTS
+    minimum = choices.minimum_context(inputs, candidate.search_limits)
+    if (halvings := log2(minimum / candidate.context)) > 0:
+        penalty *= LAST_RESORT * TOO_SHORT_CONTEXT**halvings
+    return penalty
 
 
-def _price_of_tokens(tokens: float) -> float:
+def _penalty_of_tokens(tokens: float) -> float:
     doublings = log2(tokens / ENOUGH_CONTEXT)
     return float(LONG_CONTEXT**doublings if doublings > 0 else SHORT_CONTEXT**-doublings)
 
 
-def _cache_type_price(inputs: PlanInputs, candidate: Candidate, is_automatic: bool) -> float:
+def _cache_type_penalty(inputs: PlanInputs, candidate: Candidate, is_automatic: bool) -> float:
     if choices.has_given_cache_type(inputs) or not choices.can_quantize(inputs):
         return 1
     is_q8 = candidate.type_k != "f16"
     if choices.needs_f16(inputs):
         return LAST_RESORT if is_q8 else 1
-    longest = choices.longest_traded_context(inputs)
+    longest = choices.longest_traded_context(inputs, candidate.search_limits)
     if not is_automatic or not inputs.generates or candidate.context > longest:
         return Q8_CACHE if is_q8 else 1
     if is_q8:
@@ -213,15 +212,15 @@ def _cache_type_price(inputs: PlanInputs, candidate: Candidate, is_automatic: bo
     return float(SHORT_F16_CONTEXT ** log2(longest / candidate.context))
 
 
-def _slots_price(inputs: PlanInputs, candidate: Candidate) -> float:
+def _slots_penalty(inputs: PlanInputs, candidate: Candidate) -> float:
     return float(FURTHER_SLOTS ** log2(candidate.slots)) if choices.chooses_slots(inputs) else 1
 
 
-def _ubatch_price(inputs: PlanInputs, candidate: Candidate, is_automatic: bool) -> float:
+def _ubatch_penalty(inputs: PlanInputs, candidate: Candidate, is_automatic: bool) -> float:
     doublings = log2(candidate.ubatch / choices.default_ubatch(inputs, candidate.context))
     if not doublings:
         return 1
     if choices.ubatch_follows_context(inputs):
         return float(SHORTER_INPUTS**-doublings)
-    price = SMALLER_UBATCH_FOR_CONTEXT if is_automatic and doublings < 0 else OTHER_UBATCH
-    return float(price * FURTHER_UBATCH ** max(abs(doublings) - 1, 0))
+    penalty = SMALLER_UBATCH_FOR_CONTEXT if is_automatic and doublings < 0 else OTHER_UBATCH
+    return float(penalty * FURTHER_UBATCH ** max(abs(doublings) - 1, 0))

@@ -1,8 +1,8 @@
 """Finds the candidate with the lowest score, without evaluating most of them.
 
 It is a branch and bound, and rests on one fact: a longer context or a further slot takes more
-memory, so it never makes a turn faster, but it lowers the prices. No candidate in a range can
-therefore beat the seconds of its smallest one at the prices of its largest one.
+memory, so it never makes a turn faster, but it lowers the penalties. No candidate in a range can
+therefore beat the seconds of its smallest one at the penalties of its largest one.
 
 1. Put every range in a queue, by the lowest score that it could have.
 2. Take the first. If it cannot beat the best plan so far, no other can: stop.
@@ -21,9 +21,10 @@ from typing import NamedTuple, TypeVar
 from llamafit.planner import choices
 from llamafit.planner.candidates import CandidateRange, candidate_ranges
 from llamafit.planner.evaluate import best_of, lower_bound_seconds, overfull_plan, variants_for
-from llamafit.planner.inputs import PlanInputs
-from llamafit.planner.plan import Plan, summary
-from llamafit.planner.score import score, total_price
+from llamafit.planner.inputs import NO_LIMITS, PlanInputs, SearchLimits
+from llamafit.planner.plan import Plan
+from llamafit.planner.score import score, total_penalty
+from llamafit.units import format_size
 
 _ROUNDING = 1e-9
 _RANKED = 5
@@ -37,28 +38,30 @@ class _QueueEntry(NamedTuple):
     lowest_score: float
     order: int  # of equal scores, the earlier entry wins
     candidates: CandidateRange
-    seconds: float  # no candidate of the range scores less, before its `candidate_prices`
+    seconds: float  # no candidate of the range scores less, before its `candidate_penalties`
     is_evaluated: bool  # its smallest candidate
 
 
-def best_plan(inputs: PlanInputs) -> Plan | None:
-    """None if nothing fits. The plan has no decisions yet: `decisions.solve` adds them."""
-    return next(iter(ranked_plans(inputs)), None)
+def best_plan(inputs: PlanInputs, limits: SearchLimits = NO_LIMITS) -> Plan | None:
+    """Return the plan with the lowest score, or None if nothing fits.
+
+    The plan has no decisions yet: `decisions.solve` adds them."""
+    return next(iter(ranked_plans(inputs, limits)), None)
 
 
 @lru_cache(maxsize=256)
-def ranked_plans(inputs: PlanInputs) -> tuple[Plan, ...]:
+def ranked_plans(inputs: PlanInputs, limits: SearchLimits) -> tuple[Plan, ...]:
     """The best few of the plans that the search had to evaluate, in order."""
     queue: list[_QueueEntry] = []
     order = count()
 
     def put(candidates: CandidateRange, seconds: float, is_evaluated: bool) -> None:
-        lowest_score = seconds * total_price(inputs, candidates.largest)
+        lowest_score = seconds * total_penalty(inputs, candidates.largest)
         heapq.heappush(
             queue, _QueueEntry(lowest_score, next(order), candidates, seconds, is_evaluated)
         )
 
-    for candidates in candidate_ranges(inputs):
+    for candidates in candidate_ranges(inputs, limits):
         put(candidates, lower_bound_seconds(inputs, candidates.base), False)
 
     found: list[tuple[float, Plan]] = []
@@ -73,13 +76,16 @@ def ranked_plans(inputs: PlanInputs) -> tuple[Plan, ...]:
         # If the smallest candidate does not fit, no larger one does.
         if not (variants := variants_for(inputs, candidates.smallest)):
             continue
-        seconds, price = max(seconds, variants[0].seconds), total_price(inputs, candidates.smallest)
-        if seconds * price < best_score:  # otherwise skip sizing its caches in RAM
+        seconds, penalty = (
+            max(seconds, variants[0].seconds),
+            total_penalty(inputs, candidates.smallest),
+        )
+        if seconds * penalty < best_score:  # otherwise skip sizing its caches in RAM
             if not (plan := best_of(inputs, variants)):
                 continue
             total = score(plan).total
             found.append((total, plan))
-            seconds, best_score = total / price, min(best_score, total)
+            seconds, best_score = total / penalty, min(best_score, total)
         put(candidates, seconds, True)
     return tuple(plan for _, plan in heapq.nsmallest(_RANKED, found, key=lambda pair: pair[0]))
 
@@ -87,46 +93,49 @@ def ranked_plans(inputs: PlanInputs) -> tuple[Plan, ...]:
 def _halves(
     inputs: PlanInputs, candidates: CandidateRange
 ) -> tuple[CandidateRange, CandidateRange]:
-    """Splits a range by its slots or its contexts, whichever changes the price more."""
+    """Splits a range by its slots or its contexts, whichever changes the penalty more."""
     contexts, multiples = candidates.contexts, candidates.multiples
-    price_of_shortest = total_price(inputs, candidates.candidate(contexts[0], multiples[-1]))
-    price_of_fewest = total_price(inputs, candidates.candidate(contexts[-1], multiples[0]))
-    if len(contexts) == 1 or (len(multiples) > 1 and price_of_fewest > price_of_shortest):
+    penalty_of_shortest = total_penalty(inputs, candidates.candidate(contexts[0], multiples[-1]))
+    penalty_of_fewest = total_penalty(inputs, candidates.candidate(contexts[-1], multiples[0]))
+    if len(contexts) == 1 or (len(multiples) > 1 and penalty_of_fewest > penalty_of_shortest):
         fewer, most = multiples[:-1], multiples[-1:]
         return candidates._replace(multiples=fewer), candidates._replace(multiples=most)
     # The longest context often fits, so it is tried before the others.
-    is_uncut = contexts[-1] == choices.largest_context(inputs) and candidates.base.leaves_room
+    longest = choices.largest_context(inputs, candidates.base.search_limits)
+    is_uncut = contexts[-1] == longest and candidates.base.leaves_room
     middle = -1 if is_uncut else len(contexts) // 2
     return candidates._replace(contexts=contexts[:middle]), candidates._replace(
         contexts=contexts[middle:]
     )
 
 
-def nearest_plan(inputs: PlanInputs) -> Plan:
+def nearest_plan(inputs: PlanInputs, limits: SearchLimits = NO_LIMITS) -> Plan:
     """The plan that lacks the least memory, for when nothing fits."""
-    context = choices.given_context(inputs) or choices.minimum_context(inputs)
+    context = choices.given_context(inputs) or choices.minimum_context(inputs, limits)
     ubatch = choices.default_ubatch(inputs, context)
     plans = (
         overfull_plan(inputs, smallest)
-        for smallest in (candidates.smallest for candidates in candidate_ranges(inputs))
+        for smallest in (candidates.smallest for candidates in candidate_ranges(inputs, limits))
         if (smallest.context, smallest.ubatch, smallest.leaves_room) == (context, ubatch, False)
     )
     return min(plans, key=lambda plan: sum(pool.short_bytes for pool in plan.shortfalls))
 
 
-def log_ranking(inputs: PlanInputs) -> None:
+def log_ranking(inputs: PlanInputs, limits: SearchLimits) -> None:
     if not log.isEnabledFor(logging.DEBUG):
         return
-    log.debug("search: %s", "the best candidates" if best_plan(inputs) else "no candidate fits")
-    for plan in ranked_plans(inputs):
+    log.debug(
+        "search: %s", "the best candidates" if best_plan(inputs, limits) else "no candidate fits"
+    )
+    for plan in ranked_plans(inputs, limits):
         its, chosen = score(plan), plan.candidate
         log.debug(
             "score %.2f = (%.2f s + %.2f s read again)%s: %s, -ctk %s -np %d -ub %d%s%s",
             its.total,
             its.turn_seconds,
             its.reread_seconds,
-            "".join(f" × {price:.3f} {name}" for name, price in its.prices.items()),
-            summary(plan),
+            "".join(f" × {penalty:.3f} {name}" for name, penalty in its.penalties.items()),
+            f"{plan.context:,} tokens, {format_size(plan.ram_weight_bytes)} off the GPU",
             chosen.type_k,
             chosen.slots,
             chosen.ubatch,

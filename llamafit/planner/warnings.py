@@ -1,9 +1,7 @@
-"""Finds what the user should know about a plan before relying on it."""
+"""Finds and words what the user should know about a plan before relying on it."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from llamafit.advice import Advice, Reason, Warn
 from llamafit.hardware.machine import place_name
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import is_quantized
@@ -11,132 +9,175 @@ from llamafit.llamacpp.settings import Settings
 from llamafit.memory.vulkan import max_cells_without_flash
 from llamafit.planner.choices import announced_context, given_context, needs_f16, needs_whole_input
 from llamafit.planner.plan import Plan
-from llamafit.planner.ram_caches import choose_limits, needed_checkpoints
+from llamafit.planner.ram_caches import choose_limits
 from llamafit.planner.rereading import cache_ram_mib_for, saved_tokens
 from llamafit.speed.pass_times import FLASH_TYPES, cuda_lacks_kernel
-from llamafit.units import MIB
+from llamafit.text import plural
+from llamafit.units import MIB, format_duration, format_size
 
 _SHORT_CONTEXT = 4096
 
 
-class RereadCost(NamedTuple):
-    saved_tokens: int  # a longer conversation is read again
-    seconds: float  # to read a full one
-
-
-def warnings(plan: Plan) -> list[Advice]:
-    found = [*plan.inputs.machine.warnings, *plan.warnings]
-    for check in (_memory, _kv_cache, _batch, _drafting, _threads, _weights_in_ram, _ram_caches):
-        found += check(plan)
+def find_warnings(plan: Plan) -> list[str]:
+    warnings = [*plan.inputs.machine.warnings, *plan.warnings]
+    for check in (_memory, _kv_cache, _batch, _threads, _weights_in_ram):
+        warnings += check(plan)
     if not plan.is_refused:
-        found += [*_lost_conversations(plan), *_missing_checkpoints(plan)]
-    return found if plan.is_refused else [*found, *plan.hints]  # a refusal shows the hints itself
+        for check in (_ram_caches, _lost_conversations, _missing_checkpoints):
+            warnings += check(plan)
+    return warnings
 
 
-def _memory(plan: Plan) -> Iterator[Advice]:
+def _memory(plan: Plan) -> Iterator[str]:
     for pool in plan.device_pools:
         device = pool.device
         if not device or pool.items or device.limited:
             continue
         if device.free_bytes < device.total_bytes // 4:
-            yield Advice(Warn.GPU_LEFT_OUT, name=device.name, free_bytes=device.free_bytes)
+            yield f"{device.name} is left out: only {format_size(device.free_bytes)} of it is free."
     machine = plan.inputs.machine
-    for pool in plan.pools if plan.fits and not machine.pretend else ():
-        free = pool.device.detected_bytes if pool.device else machine.detected_ram_bytes
-        if free is not None and pool.planned_bytes > free:
-            option, name = "--vram" if pool.device else "--ram", place_name(pool.name)
-            yield Advice(Warn.LIMIT_ABOVE_FREE, option=option, name=name, free_bytes=free)
+    if plan.fits and not machine.pretend:
+        for pool in plan.pools:
+            free_bytes = pool.device.detected_bytes if pool.device else machine.detected_ram_bytes
+            if free_bytes is not None and pool.planned_bytes > free_bytes:
+                yield (
+                    f"{'--vram' if pool.device else '--ram'} allows more than is free: "
+                    f"{place_name(pool.name)} has {format_size(free_bytes)} now."
+                )
     if plan.misplaced_bytes:
-        yield Advice(Warn.MISPLACED_WEIGHTS, size_bytes=plan.misplaced_bytes)
+        yield (
+            f"llama-server puts {format_size(plan.misplaced_bytes)} of weights elsewhere than "
+            "planned, so the plan counts them in both places and may be much slower than "
+            "estimated. Add -lv 4 to see where they go."
+        )
     if plan.paged_bytes:
-        yield Advice(Warn.EXPERTS_ON_DISK, size_bytes=plan.paged_bytes)
+        yield (
+            f"{format_size(plan.paged_bytes)} of experts do not fit in RAM and will be read from "
+            "disk as they are needed. Expect it to be slow."
+        )
 
 
-def _kv_cache(plan: Plan) -> Iterator[Advice]:
+def _kv_cache(plan: Plan) -> Iterator[str]:
     inputs, cache, model = plan.inputs, plan.config.cache, plan.inputs.model
     on_cuda = any(device.traits.has_cuda_kernels for device in plan.placement.devices)
     if on_cuda and cuda_lacks_kernel(plan.config):
-        yield Advice(
-            Warn.MIXED_CACHE_TYPES, type_k=cache.type_k, type_v=cache.type_v, supported=FLASH_TYPES
+        yield (
+            f"With K as {cache.type_k} and V as {cache.type_v}, most builds run attention on the "
+            f"CPU, several times slower. Give both one of {', '.join(FLASH_TYPES)}."
         )
     if plan.placement.devices and plan.passes_vulkan_limit:
         tokens = max_cells_without_flash(model, plan.config.ubatch)
-        yield Advice(Warn.VULKAN_ATTENTION_LIMIT, tokens=tokens)
+        yield (
+            f"Without flash attention, Vulkan runs attention on the CPU past {tokens:,} tokens, "
+            "many times slower. Use -fa on, or a smaller -ub or -c."
+        )
     if is_quantized(cache.type_k) and needs_f16(inputs):
-        yield Advice(Warn.QUANTIZED_CACHE_QUALITY)
+        yield "This model is known to lose quality with a quantized KV cache."
     is_past_training = cache.context // cache.streams > model.trained_context
     if is_past_training and not inputs.settings.has_rope_scaling:
-        yield Advice(Warn.PAST_TRAINED_CONTEXT, tokens=model.trained_context)
+        yield (
+            f"The context is past the {model.trained_context:,} tokens that the model was trained "
+            "on. The rest takes memory, and one conversation can use it only with RoPE scaling."
+        )
     is_automatic = given_context(inputs) is None and not inputs.users
     if is_automatic and cache.streams > 1 and cache.cells < _SHORT_CONTEXT:
-        yield Advice(Warn.SHORT_SLOTS, tokens=cache.cells)
+        yield f"Each slot gets only {cache.cells:,} tokens. Add -kvu to share them, or set -c."
 
 
-def _batch(plan: Plan) -> Iterator[Advice]:
+def _batch(plan: Plan) -> Iterator[str]:
     batch, ubatch = plan.inputs.settings.batch_size, plan.inputs.settings.ubatch_size
     if batch and ubatch and ubatch > batch:
-        yield Advice(Warn.UBATCH_ABOVE_BATCH, ubatch=ubatch, batch=batch)
+        yield (
+            f"-ub {ubatch} is above -b {batch}, so llama-server lowers it to {batch}. "
+            f"Give -b {ubatch}, or leave -b out."
+        )
     announced = announced_context(plan.inputs, plan.context)
     if needs_whole_input(plan.inputs) and plan.config.ubatch < announced:
-        yield Advice(Warn.INPUT_ABOVE_UBATCH, announced=announced, ubatch=plan.config.ubatch)
+        yield (
+            "An input to embed or rerank must fit in one micro-batch. The server announces "
+            f"{announced:,} tokens and will refuse more than {plan.config.ubatch:,}; -ub and -b "
+            "raise that."
+        )
 
 
-def _drafting(plan: Plan) -> Iterator[Advice]:
-    """Only for drafting that `tune` turned on. The user may not know of that."""
-    is_tuned = any(
-        decision.setting is Settings.spec_type and decision.reason.kind is Reason.TUNED
-        for decision in plan.decisions
-    )
-    if is_tuned and plan.config.speculation and not plan.inputs.build.drafts_keep_logprobs:
-        yield Advice(Warn.DRAFT_LOSES_LOGPROBS)
-
-
-def _threads(plan: Plan) -> Iterator[Advice]:
+def _threads(plan: Plan) -> Iterator[str]:
     machine, threads = plan.inputs.machine, plan.inputs.settings.threads
     if threads is None or not machine.cores:
         return
+    cores = plural(machine.cores, "physical core")
+    way_out = f"Give -t {machine.cores}, or leave -t out."
     if threads <= 0 and machine.cores < (machine.server_threads or 0):
-        yield Advice(Warn.THREAD_FOR_EVERY_CPU, threads=threads, cores=machine.cores)
+        yield (
+            f"-t {threads} starts a thread for every CPU, but the server can use only {cores}. "
+            f"{way_out}"
+        )
     if threads > machine.cores:
-        yield Advice(Warn.TOO_MANY_THREADS, threads=threads, cores=machine.cores)
+        yield (
+            f"-t {threads} is above the {cores} that the server can use, which can make it many "
+            f"times slower. {way_out}"
+        )
 
 
-def _weights_in_ram(plan: Plan) -> Iterator[Advice]:
+def _weights_in_ram(plan: Plan) -> Iterator[str]:
     machine, settings = plan.inputs.machine, plan.inputs.settings
     size_bytes, limit_bytes = plan.usage[HOST, "weights"], machine.lockable_bytes
     if settings.locks_weights and limit_bytes is not None and size_bytes > limit_bytes:
-        yield Advice(Warn.MLOCK_LIMIT, size_bytes=size_bytes, limit_bytes=limit_bytes)
+        yield (
+            f"mlock cannot lock {format_size(size_bytes)} of weights: the MEMLOCK limit is "
+            f"{format_size(limit_bytes)}. Raise it with `ulimit -l`, systemd's LimitMEMLOCK or "
+            "Docker's --ulimit memlock=-1."
+        )
     if machine.numa_nodes > 1 and plan.ram_weight_bytes and not settings.numa:
-        yield Advice(Warn.NUMA, nodes=machine.numa_nodes)
-
-
-def _ram_caches(plan: Plan) -> Iterator[Advice]:
-    unreserved, planned = {} if plan.is_refused else plan.unreserved_limits, plan.limits
-    if mib := unreserved.get(Settings.cache_ram):
-        yield Advice(Warn.CACHE_RAM_TOO_LARGE, mib=mib, planned_bytes=planned.cache_ram_mib * MIB)
-    if count := unreserved.get(Settings.ctx_checkpoints):
-        size = plan.snapshot.checkpoints_bytes(planned._replace(checkpoints=count))
-        yield Advice(
-            Warn.TOO_MANY_CHECKPOINTS, count=count, size_bytes=size, planned=planned.checkpoints
+        yield (
+            f"This machine has {machine.numa_nodes} NUMA nodes, and a core reads weights on "
+            "another node slowly. Try --numa distribute, or keep to one node with numactl."
         )
 
 
-def _lost_conversations(plan: Plan) -> Iterator[Advice]:
-    """A warning if a full conversation is lost to the next request, which names the cause."""
+def _ram_caches(plan: Plan) -> Iterator[str]:
+    """Warn of the user's limits that RAM has no room for."""
+    planned = plan.limits
+    if mib := plan.unreserved_limits.get(Settings.cache_ram):
+        fault = "has no limit in bytes" if mib < 0 else "is more than RAM has room for"
+        yield (
+            f"--cache-ram {mib} {fault}, so the server may run out of RAM as conversations are "
+            f"saved. The plan counts on {format_size(planned.cache_ram_mib * MIB)}: to be safe, "
+            "leave the flag out."
+        )
+    if count := plan.unreserved_limits.get(Settings.ctx_checkpoints):
+        size_bytes = plan.snapshot.checkpoints_bytes(planned._replace(checkpoints=count))
+        yield (
+            f"--ctx-checkpoints {count} could take {format_size(size_bytes)}, so the server may "
+            f"run out of RAM in long conversations. The plan counts on {planned.checkpoints}: to "
+            "be safe, leave the flag out."
+        )
+
+
+def _lost_conversations(plan: Plan) -> Iterator[str]:
+    """Warn if a full conversation is lost to the next request, and name the cause."""
     settings = plan.inputs.settings
     if not plan.loses_conversations or Settings.cache_ram in plan.unreserved_limits:
         return
-    cost = RereadCost(plan.saved_tokens, plan.fill_seconds)
+    length = f" of over {plan.saved_tokens:,} tokens" if plan.saved_tokens else ""
+    loss = (
+        f"a conversation{length} is read again after another request has used its slot. "
+        f"That takes up to {format_duration(plan.fill_seconds)}."
+    )
     if settings.cache_ram is not None:
-        checkpoints = needed_checkpoints(plan.inputs, plan.snapshot)
-        needed_mib = cache_ram_mib_for(plan.snapshot, checkpoints, conversations=1)
-        yield Advice(
-            Warn.CACHE_RAM_TOO_SMALL, mib=settings.cache_ram, needed_mib=needed_mib, cost=cost
+        needed_mib = cache_ram_mib_for(plan.snapshot, plan.needed_checkpoints, conversations=1)
+        yield (
+            f"With --cache-ram {settings.cache_ram}, {loss} "
+            f"A full one needs --cache-ram {needed_mib}."
         )
     elif settings.ctx_checkpoints and _would_save_without_given_checkpoints(plan):
-        yield Advice(Warn.CHECKPOINTS_CROWD_PROMPT_CACHE, count=settings.ctx_checkpoints, cost=cost)
+        yield (
+            f"--ctx-checkpoints {settings.ctx_checkpoints} leaves too little RAM for the prompt "
+            f"cache, so {loss} Leave the flag out."
+        )
     else:
-        yield Advice(Warn.NO_RAM_FOR_CONVERSATION, cost=cost)
+        yield (
+            f"RAM has too little room for the prompt cache, so {loss} A shorter context needs less."
+        )
 
 
 def _would_save_without_given_checkpoints(plan: Plan) -> bool:
@@ -146,9 +187,18 @@ def _would_save_without_given_checkpoints(plan: Plan) -> bool:
     return saved_tokens(plan.snapshot, limits) == plan.conversation_tokens
 
 
-def _missing_checkpoints(plan: Plan) -> Iterator[Advice]:
+def _missing_checkpoints(plan: Plan) -> Iterator[str]:
     if not plan.lacks_checkpoints or Settings.ctx_checkpoints in plan.unreserved_limits:
         return
-    is_given = plan.inputs.settings.ctx_checkpoints is not None
-    kind = Warn.TOO_FEW_CHECKPOINTS if is_given else Warn.NO_RAM_FOR_CHECKPOINTS
-    yield Advice(kind, count=plan.limits.checkpoints, seconds=plan.fill_seconds)
+    count = plan.limits.checkpoints
+    when = "at most turns" if count < 2 else "when an older message changes"
+    loss = (
+        f"this model reads its whole history again {when}. "
+        f"That takes up to {format_duration(plan.fill_seconds)}."
+    )
+    if plan.inputs.settings.ctx_checkpoints is not None:
+        yield f"With --ctx-checkpoints {count}, {loss} Leave the flag out."
+    elif count:
+        yield f"RAM has room for only {plural(count, 'checkpoint')}, so {loss}"
+    else:
+        yield f"RAM has room for no checkpoint, so {loss}"

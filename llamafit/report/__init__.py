@@ -1,1 +1,1 @@
-"""Plans as tables, sentences and JSON."""
+"""Screens and JSON. They render what `advice/` and the launch have worked out."""

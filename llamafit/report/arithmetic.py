@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from llamafit.advice import Reason
 from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.planner.plan import Decision, Plan
 from llamafit.report.words import planned_size
@@ -11,7 +10,7 @@ from llamafit.units import MIB, format_size
 
 
 def arithmetic(plan: Plan, decision: Decision) -> str:
-    """Empty where there is none."""
+    """Return a sentence, or an empty text for a flag that stands for no size."""
     sentence = _ARITHMETIC.get(decision.setting)
     return sentence(plan, decision) if sentence else ""
 
@@ -37,8 +36,13 @@ def _split(plan: Plan, decision: Decision) -> str:
 def _overrides(plan: Plan, decision: Decision) -> str:
     if not (moved := decision.value):
         return ""
+    size = format_size(sum(tensor.size_bytes for tensor in moved))
     read = format_size(sum(tensor.read_bytes for tensor in moved))
-    return f"A token reads {read} of these {plural(len(moved), 'tensor')}."
+    return f"That is {size} in {plural(len(moved), 'tensor')}, of which a token reads {read}."
+
+
+def _draft(plan: Plan, decision: Decision) -> str:
+    return f"That is {planned_size(plan, 'draft')} with its cache."
 
 
 def _prompt_cache(plan: Plan, decision: Decision) -> str:
@@ -53,7 +57,7 @@ def _prompt_cache(plan: Plan, decision: Decision) -> str:
 
 def _checkpoints(plan: Plan, decision: Decision) -> str:
     snapshot = plan.snapshot
-    if decision.reason.kind is Reason.UNUSED or not snapshot.checkpoint_bytes:
+    if not plan.inputs.generates or not snapshot.checkpoint_bytes:
         return ""
     slots, count = plural(snapshot.slots, "slot"), decision.value + snapshot.spare_checkpoints
     each = format_size(snapshot.checkpoint_bytes)
@@ -64,6 +68,7 @@ _ARITHMETIC: dict[AnySetting, Callable[[Plan, Decision], str]] = {
     Settings.ctx_size: _context,
     Settings.tensor_split: _split,
     Settings.override_tensor: _overrides,
+    Settings.gpu_layers_draft: _draft,
     Settings.cache_ram: _prompt_cache,
     Settings.ctx_checkpoints: _checkpoints,
 }

@@ -1,20 +1,18 @@
 """The objects that --json prints. docs/json.md describes each field."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from llamafit.advice.advise import Advice
+from llamafit.advice.alternatives import Alternative
 from llamafit.hardware import machine_file
 from llamafit.hardware.machine_file import MachineFile
-from llamafit.launch.alternatives import AdvisedCommand
-from llamafit.launch.planning import PlannedLaunch
+from llamafit.launch.start import Launch
 from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan, Pool
 from llamafit.report import words
-from llamafit.report.offers import offer_text, suggestion_text
-from llamafit.report.reasons import explained_flags
-from llamafit.report.warnings import shortfall, warning_texts
+from llamafit.report.flags import explained_flags
 
 SCHEMA = 1
 JsonObject = dict[str, Any]
@@ -28,20 +26,23 @@ def print_json(fields: JsonObject) -> None:
     print(json_text(fields), end="", flush=True)
 
 
-def plan_object(
-    planned: PlannedLaunch,
-    suggestions: Sequence[AdvisedCommand] = (),
-    offered: Sequence[AdvisedCommand] = (),
-    secrets: bool = False,
-) -> JsonObject:
-    plan, command, warnings = planned
-    model = plan.inputs.model
+def launch_object(launch: Launch, secrets: bool) -> JsonObject:
+    """Return the fields that one model, a router and a line with no plan all have."""
+    return {
+        "starts": launch.may_start,
+        "argv": launch.command.argv(secrets),
+        "unset": list(launch.command.unset),
+        "set": dict(launch.command.variables),
+        "warnings": launch.warnings,
+    }
+
+
+def plan_object(advice: Advice, secrets: bool = False) -> JsonObject:
+    plan, model = advice.launch.plan, advice.launch.plan.inputs.model
     return {
         "fits": plan.fits,
-        "starts": not plan.is_refused,
-        "argv": command.argv(secrets),
-        "unset": list(command.unset),
-        "set": dict(command.variables),
+        **launch_object(advice.launch, secrets),
+        "starts": not plan.is_refused,  # whatever --force says
         "model": {"name": model.name, "quant": model.quant, "bytes": model.size_bytes},
         "context": plan.candidate.context,
         "conversation_context": plan.conversation_tokens,
@@ -50,14 +51,13 @@ def plan_object(
         "tokens_per_second": words.tokens_per_second(plan),
         "speed": speed_object(plan),
         "pools": [_pool(pool) for pool in plan.pools],
-        "decisions": [flag._asdict() for flag in explained_flags(plan)],
-        "warnings": warning_texts(warnings),
-        "refusal": shortfall(plan) if plan.is_refused else None,
-        "suggestions": [
-            {"why": suggestion_text(advice), "argv": command.argv}
-            for advice, command in suggestions
-        ],
-        "offers": [_offer(plan, each) for each in offered],
+        "decisions": [flag._asdict() for flag in explained_flags(advice)],
+        "warnings": advice.warnings,
+        "refusal": advice.refusal,
+        "suggestions": [_alternative(suggestion) for suggestion in advice.suggestions],
+        "offers": [_offer(offer) for offer in advice.offers],
+        "smaller_quant": _quant(advice.smaller_quant) if advice.smaller_quant else None,
+        "smaller_model": advice.smaller_model,
     }
 
 
@@ -86,17 +86,24 @@ def _four_digits(value: float) -> float:
     return float(f"{value:.4g}")
 
 
-def _offer(plan: Plan, offered: AdvisedCommand) -> JsonObject:
-    offer, command = offered
-    other: Plan = offer.facts["plan"]
+def _alternative(alternative: Alternative) -> JsonObject:
+    why, (_, _, plan), command = alternative
     return {
-        "why": f"{offer_text(plan, offer)}.",
-        "argv": command.argv,
-        "gain": round(offer.facts["gain"], 2),
-        "context": other.context,
-        "conversation_context": other.conversation_tokens,
-        "speed": speed_object(other),
+        "why": f"{why}.",
+        "argv": command.argv if command else None,
+        "context": plan.context,
+        "conversation_context": plan.conversation_tokens,
+        "speed": speed_object(plan),
     }
+
+
+def _offer(offer: Alternative) -> JsonObject:
+    return _alternative(offer) | {"gain": round(offer.outcome.gain, 2)}
+
+
+def _quant(alternative: Alternative) -> JsonObject:
+    model = alternative.outcome.after.inputs.model
+    return _alternative(alternative) | {"quant": model.quant, "bytes": model.size_bytes}
 
 
 def planless(**fields: object) -> JsonObject:
@@ -156,6 +163,6 @@ def machine_object(described: MachineFile) -> JsonObject:
         "pools": [*pools, host],
         "devices": devices,
         "measurements": [measurement._asdict() for measurement in machine.measurements],
-        "warnings": warning_texts(described.machine.warnings),
+        "warnings": list(described.machine.warnings),
         **machine_file.to_json(described),
     }

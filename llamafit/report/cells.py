@@ -2,27 +2,23 @@
 
 from collections.abc import Iterable
 
+from llamafit.launch.wording import has_rates, where
 from llamafit.planner.plan import Plan
 from llamafit.report.page import BAD, CAUTION, GOOD, Cell, styled
-from llamafit.report.words import context_label, has_rates, prompt_rates, reply_rates
-from llamafit.units import format_size
+from llamafit.report.words import context_label, prompt_rates, reply_rates
 
 SPEED_TITLES = ("Prompt", "Reply")
 FROM_EMPTY_TO_FULL = "Speeds are for an empty→full context."
 
 
 def where_cell(plan: Plan) -> Cell:
+    return styled(where(plan).label, where_style(plan))
+
+
+def where_style(plan: Plan) -> str:
     if plan.is_refused:
-        return styled("does not fit", BAD)
-    if plan.paged_bytes:
-        return styled("part on disk", CAUTION)
-    if not plan.gpu_layers:
-        return styled("CPU", CAUTION if plan.inputs.machine.devices else "")
-    if plan.ram_weight_bytes:
-        place = "on CPU" if plan.inputs.machine.has_unified_memory else "in RAM"
-        return styled(f"{format_size(plan.ram_weight_bytes)} {place}", CAUTION)
-    used = plan.placement.busy_device_count
-    return styled("GPU" if used == 1 else f"{used} GPUs", GOOD)
+        return BAD
+    return GOOD if where(plan).is_best else CAUTION
 
 
 def context_cell(plan: Plan) -> str:

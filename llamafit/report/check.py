@@ -5,7 +5,6 @@ from llamafit.report import words
 from llamafit.report.as_json import JsonObject
 from llamafit.report.page import BAD, GOOD, QUIET, Page, styled, titles
 from llamafit.report.table import gib
-from llamafit.report.warnings import warning_texts
 from llamafit.units import MIB, format_size
 
 
@@ -57,6 +56,6 @@ def check_object(result: CheckResult) -> JsonObject:
         "failure": result.failure,
         "margin_needed": result.margin_bytes,
         "ram_needed": result.ram_bytes,
-        "untested": warning_texts(result.refused),
+        "untested": list(result.refused),
         "learnt": [measurement._asdict() for measurement in result.learnt],
     }

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from llamafit.advice import Reason
+from llamafit.advice.advise import Advice
 from llamafit.launch.flags import spelled_decisions
 from llamafit.llamacpp.settings import Settings
-from llamafit.planner.plan import Decision, Plan
+from llamafit.planner.plan import Importance, Plan
+from llamafit.report.arithmetic import arithmetic
 from llamafit.report.page import HEADING, Page, styled
-from llamafit.report.reasons import explained_flags, short_reason
 
 _LABEL_WIDTH = 21
 _LISTS = (Settings.override_tensor, Settings.tensor_split, Settings.devices)
@@ -23,19 +23,36 @@ _FOLLOWS = {
 }
 
 
+class ExplainedFlag(NamedTuple):
+    flag: str
+    value: str | None
+    reason: str
+
+
 class FlagLine(NamedTuple):
     label: str
     reason: str
-    gave_something_up: bool = True
+    importance: Importance = Importance.USUAL
 
 
-def show_every_flag(page: Page, plan: Plan) -> None:
-    flags = explained_flags(plan)
-    show_flags(page, [FlagLine(f"{f} {value or ''}".strip(), why) for f, value, why in flags])
+def explained_flags(advice: Advice) -> list[ExplainedFlag]:
+    """Return every flag with its reason, what another value would give, and its arithmetic."""
+    plan, flags = advice.launch.plan, []
+    for decision, argument in spelled_decisions(plan):
+        flag, *values = argument.words
+        comparison = advice.comparisons.get(decision.setting)
+        reason = " ".join(filter(None, (decision.reason, comparison, arithmetic(plan, decision))))
+        flags.append(ExplainedFlag(flag, values[0] if values else None, reason))
+    return flags
 
 
-def changed_flags(plan: Plan) -> list[FlagLine]:
-    """Those that differ from the server's default. A long value is left to the command."""
+def detailed_lines(advice: Advice) -> list[FlagLine]:
+    flags = explained_flags(advice)
+    return [FlagLine(f"{flag} {value or ''}".strip(), reason) for flag, value, reason in flags]
+
+
+def short_lines(plan: Plan) -> list[FlagLine]:
+    """Return a line for each decision that is not routine. A long value is left to the command."""
     spelled = spelled_decisions(plan)
     words = {decision.setting: list(argument.words) for decision, argument in spelled}
     for follower, leader in _FOLLOWS.items():
@@ -43,35 +60,18 @@ def changed_flags(plan: Plan) -> list[FlagLine]:
             words[leader] += words.pop(follower)
     lines: list[FlagLine] = []
     for decision, _ in spelled:
-        if decision.setting in words and not _needs_no_line(plan, decision):
-            label = " ".join(words[decision.setting])
-            if len(label) > _LABEL_WIDTH and decision.setting in _LISTS:
-                label = f"{words[decision.setting][0]} ..."
-            gave_up = "rejected" in decision.reason.facts or decision.reason.kind is Reason.TUNED
-            reason = short_reason(plan, decision)
-            if lines and lines[-1].reason == reason:
-                label = f"{lines.pop().label} {label}"
-            lines.append(FlagLine(label, reason, gave_up))
+        if decision.setting not in words or decision.importance is Importance.ROUTINE:
+            continue
+        label = " ".join(words[decision.setting])
+        if len(label) > _LABEL_WIDTH and decision.setting in _LISTS:
+            label = f"{words[decision.setting][0]} ..."
+        if lines and lines[-1].reason == decision.reason:
+            label = f"{lines.pop().label} {label}"
+        lines.append(FlagLine(label, decision.reason, decision.importance))
     return lines
 
 
-def _needs_no_line(plan: Plan, decision: Decision) -> bool:
-    build = plan.inputs.build
-    defaults = {
-        Settings.cache_type_k: "f16",
-        Settings.cache_type_v: "f16",
-        Settings.kv_unified: True,
-        Settings.cache_ram: build.default_cache_ram_mib,
-        Settings.override_tensor: (),  # ^no-pipeline$ has its reason under the command
-    }
-    if decision.setting is Settings.parallel:
-        return plan.candidate.kv_unified and plan.candidate.slots == build.default_slots
-    if decision.setting is Settings.ctx_checkpoints and not plan.snapshot.checkpoint_bytes:
-        return plan.limits.checkpoints == build.default_checkpoints
-    return decision.setting in defaults and decision.value == defaults[decision.setting]
-
-
-def show_flags(page: Page, lines: Iterable[FlagLine], is_all: bool = True) -> None:
+def show_flags(page: Page, lines: Iterable[FlagLine], is_all: bool) -> None:
     for index, (label, reason, _) in enumerate(lines):
         if not index:
             page.heading("Chosen flags" if is_all else "Some of the chosen flags")

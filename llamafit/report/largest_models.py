@@ -1,7 +1,7 @@
 """What this machine can run, for a user who has not picked a model yet."""
 
+from llamafit.advice.largest_models import LargestModel, LargestModels, is_slow
 from llamafit.model.quants import Q4_K_M
-from llamafit.planner.largest_models import LargestModel, LargestModels, is_slow, largest_fast
 from llamafit.report.cells import SPEED_TITLES, context_cell, speed_cells, speed_note, where_cell
 from llamafit.report.page import CAUTION, HEADING, QUIET, Cell, Page, styled, titles
 from llamafit.units import format_size
@@ -41,17 +41,6 @@ def _row(largest: LargestModel) -> list[Cell]:
         *speed_cells(plan),
         styled("slow" if is_slow(plan) else "", CAUTION),
     ]
-
-
-def smaller_model_text(largest: LargestModels) -> str:
-    sizes = []
-    if dense := largest_fast(largest.dense):
-        sizes.append(f"a dense one of up to {dense.size.billions}B parameters")
-    if mixture := largest_fast(largest.mixtures):
-        sizes.append(f"a mixture of experts of up to {mixture.size.billions}B")
-    if not sizes:
-        return ""
-    return f"A smaller model runs well here: {', or '.join(sizes)}, at {Q4_K_M.name}."
 
 
 def show_next_steps(page: Page) -> None:

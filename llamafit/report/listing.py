@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
 
+from llamafit.launch.wording import shortfall
 from llamafit.model.library import StoredModel
 from llamafit.multi.library import ListedPlan, Listing
 from llamafit.report.as_json import JsonObject, speed_object
 from llamafit.report.cells import SPEED_TITLES, context_cell, speed_cells, speed_note, where_cell
 from llamafit.report.page import BAD, HEADING, QUIET, Cell, Page, styled, titles
-from llamafit.report.warnings import shortfall, warning_texts
 from llamafit.text import plural
 from llamafit.units import format_size
 
@@ -94,7 +94,7 @@ def listing_object(listing: Listing) -> JsonObject:
         "models": [_model_object(row) for row in listing.rows],
         "strays": listing.strays,
         "searched": listing.searched,
-        "warnings": warning_texts(listing.machine.warnings),
+        "warnings": list(listing.machine.warnings),
     }
 
 

@@ -15,9 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from llamafit.advice import Advice
 from llamafit.launch.flags import NO_PIPELINE, NO_PIPELINE_NOTE
-from llamafit.report.warnings import warning_text
 from llamafit.shell import ShellCommand
 from llamafit.text import is_ascii, printable
 
@@ -95,9 +93,9 @@ class Page:
             start = (" " * hang,) if index else (" " * indent, label)
             self.line(Text.assemble(*start, (line, style)))
 
-    def warnings(self, warnings: Iterable[Advice]) -> None:
+    def warnings(self, warnings: Iterable[str]) -> None:
         for warning in warnings:
-            self.prose(warning_text(warning), label=styled("Warning: ", CAUTION))
+            self.prose(warning, label=styled("Warning: ", CAUTION))
 
     def heading(self, text: str) -> None:
         self.line()

@@ -2,23 +2,20 @@
 
 from collections.abc import Sequence
 
-from llamafit.launch.quants import Quant, QuantComparison
-from llamafit.planner.largest_models import LargestModels
-from llamafit.planner.plan import where
+from llamafit.advice.quants import Quant, QuantComparison
+from llamafit.launch.wording import shortfall, where
 from llamafit.report import words
 from llamafit.report.as_json import JsonObject
-from llamafit.report.cells import context_cell
-from llamafit.report.largest_models import smaller_model_text
-from llamafit.report.page import BAD, CAUTION, GOOD, HEADING, QUIET, Page, styled, titles
-from llamafit.report.warnings import shortfall
+from llamafit.report.cells import context_cell, where_style
+from llamafit.report.page import BAD, CAUTION, HEADING, QUIET, Page, styled, titles
 from llamafit.shell import ShellCommand
 from llamafit.units import format_size
 
 
-def show_quants(page: Page, comparison: QuantComparison, smaller: LargestModels | None) -> None:
+def show_quants(page: Page, comparison: QuantComparison) -> None:
     _show_table(page, comparison.repo, comparison.quants, comparison.best)
-    page.warnings(comparison.planned.warnings)
-    other_model = smaller_model_text(smaller) if smaller else ""
+    page.warnings(comparison.launch.warnings)
+    other_model = comparison.smaller_model
     if not comparison.best:
         tag, _, plan = comparison.quants[0]
         page.line()
@@ -45,11 +42,11 @@ def _show_table(page: Page, repo: str, quants: Sequence[Quant], best: Quant | No
         cells = [
             f"{'*' if quant is best else ' '} {quant.tag}",
             format_size(plan.inputs.model.size_bytes),
+            where(plan).label,
         ]
-        cells.append(f"{where(plan)}, paging" if plan.paged_bytes else where(plan))
         if plan.fits:
             cells += [context_cell(plan), words.speed(plan, best_s, absolute)]
-            style = GOOD if plan.fully_offloaded and not plan.paged_bytes else CAUTION
+            style = where_style(plan)
         else:
             cells, style = [*cells, "", ""], QUIET
         if quant is best:
@@ -57,9 +54,7 @@ def _show_table(page: Page, repo: str, quants: Sequence[Quant], best: Quant | No
         rows.append([styled(cell, style) for cell in cells])
     page.table(rows, "<><>")
     if best:
-        page.prose(
-            f"* the best balance of quality and speed; {words.speed_legend(absolute)}", style=QUIET
-        )
+        page.prose(f"* the one to take; {words.speed_legend(absolute)}", style=QUIET)
 
 
 def quant_object(quant: Quant, best: Quant | None) -> JsonObject:

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+from llamafit.advice.contexts import ContextGrid, DepthSpeeds
+from llamafit.launch.wording import cache_type, has_rates, where
 from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan
-from llamafit.planner.speed_tables import ContextGrid, DepthSpeeds
-from llamafit.report.cells import FROM_EMPTY_TO_FULL, speed_cells, where_cell
-from llamafit.report.page import CAUTION, GOOD, HEADING, QUIET, Cell, Page, styled, titles
-from llamafit.report.words import cache_type, context_label, duration, has_rates, rate
-from llamafit.units import format_size, format_tokens
+from llamafit.report.cells import FROM_EMPTY_TO_FULL, speed_cells, where_cell, where_style
+from llamafit.report.page import HEADING, QUIET, Cell, Page, styled, titles
+from llamafit.report.words import context_label
+from llamafit.units import format_duration, format_rate, format_size, format_tokens
 
 
 def show_speed(page: Page, plan: Plan, depth_speeds: DepthSpeeds) -> None:
@@ -24,10 +25,10 @@ def show_speed(page: Page, plan: Plan, depth_speeds: DepthSpeeds) -> None:
         depth = f"after {turn.depth:,} earlier ones" if turn.depth else "in an empty context"
         page.prose(
             f"A prompt of {turn.prompt:,} tokens and a reply of {turn.reply:,}, "
-            f"{depth}, take about {duration(plan.speed.turn_seconds)}{users}."
+            f"{depth}, take about {format_duration(plan.speed.turn_seconds)}{users}."
         )
     else:
-        page.prose(f"It reads about {rate(plan.speed.prompt_tps)} tokens a second.")
+        page.prose(f"It reads about {format_rate(plan.speed.prompt_tps)} tokens a second.")
     page.prose(estimate_note(plan, depth_speeds), style=QUIET)
 
 
@@ -40,7 +41,9 @@ def _show_depths(page: Page, plan: Plan, depth_speeds: DepthSpeeds) -> None:
         ("Prompt", [speed.prompt_tps for speed in speeds]),
         (f"Reply{each}", [speed.generation_tps for speed in speeds]),
     ):
-        rows.append([label, *(rate(tps) if absolute else f"{tps / rates[0]:.0%}" for tps in rates)])
+        rows.append(
+            [label, *(format_rate(tps) if absolute else f"{tps / rates[0]:.0%}" for tps in rates)]
+        )
     page.table(rows, "<>")
 
 
@@ -72,7 +75,7 @@ def estimate_note(plan: Plan, depth_speeds: DepthSpeeds) -> str:
 
 
 def show_other_contexts(page: Page, plans: Sequence[Plan]) -> None:
-    """Each row is the plan that its flag gives."""
+    """Show a row for each plan, under the flag that gives it."""
     if not plans:
         return
     rows = [["  " + _context_flag(plan), *_context_cells(plan)] for plan in plans]
@@ -109,9 +112,10 @@ def show_grid(page: Page, plan: Plan, grid: ContextGrid) -> None:
     def speed(other: Plan) -> str:
         if not absolute:
             return f"{least_seconds / _token_seconds(other):.0%}"
+        prompt = format_rate(other.full_speed.prompt_tps)
         if not plan.config.generates:
-            return rate(other.full_speed.prompt_tps)
-        return f"{rate(other.full_speed.prompt_tps)}/{rate(other.full_speed.generation_tps)}"
+            return prompt
+        return f"{prompt}/{format_rate(other.full_speed.generation_tps)}"
 
     width = max(len(speed(other)) for other in plans)
 
@@ -119,8 +123,8 @@ def show_grid(page: Page, plan: Plan, grid: ContextGrid) -> None:
         if not other:
             return styled("  does not fit", QUIET)
         is_chosen = other is plan
-        style = GOOD if other.fully_offloaded and not other.paged_bytes else CAUTION
-        words = f"{'*' if is_chosen else ' '} {speed(other).rjust(width)} {_place(other)}"
+        style = where_style(other)
+        words = f"{'*' if is_chosen else ' '} {speed(other).rjust(width)} {where(other).label}"
         return styled(words, f"{style} {HEADING}" if is_chosen else style)
 
     page.heading("Other contexts and cache types")
@@ -136,12 +140,6 @@ def show_grid(page: Page, plan: Plan, grid: ContextGrid) -> None:
 def _token_seconds(plan: Plan) -> float:
     """The seconds for each token of the turn, of which a short context holds only a part."""
     return plan.full_speed.turn_seconds / (plan.turn.prompt + plan.turn.reply)
-
-
-def _place(plan: Plan) -> str:
-    if not plan.gpu_layers:
-        return "CPU"
-    return f"{format_size(plan.ram_weight_bytes)} in RAM" if plan.ram_weight_bytes else "GPU"
 
 
 def _grid_legend(plan: Plan, absolute: bool) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from llamafit.launch.wording import cache_type
 from llamafit.planner.plan import AT_START, LATER, Plan, Pool
 from llamafit.report import words
 from llamafit.report.page import BAD, GOOD, HEADING, QUIET, Cell, Page, bar, styled, titles
@@ -61,14 +62,14 @@ def _brief_rows(plan: Plan) -> Iterator[tuple[str, Sequence[str]]]:
 def _cache_label(plan: Plan) -> str:
     if not _has(plan, "kv"):
         return words.LABELS["recurrent"]
-    return f"KV cache ({words.cache_type(plan)}){' and state' if _has(plan, 'recurrent') else ''}"
+    return f"KV cache ({cache_type(plan)}){' and state' if _has(plan, 'recurrent') else ''}"
 
 
 def _detailed_rows(plan: Plan) -> Iterator[tuple[str, Sequence[str]]]:
     prefix = _LATER
     for kind in AT_START + LATER:
         if _has(plan, kind):
-            label = words.LABELS[kind] + (f" ({words.cache_type(plan)})" if kind == "kv" else "")
+            label = words.LABELS[kind] + (f" ({cache_type(plan)})" if kind == "kv" else "")
             if kind in LATER:
                 label, prefix = prefix + label, " " * len(_LATER)
             yield label, [kind]

@@ -1,8 +1,7 @@
 """What `tune` found: measured beside estimated, the winner, and the machine's figures."""
 
 from llamafit.launch.tuned_flags import words_of_choices
-from llamafit.measure.stopwatch import Timing
-from llamafit.measure.tune import TunedRow, Tuning
+from llamafit.measure.tune import TunedRow, Tuning, TurnSpeeds
 from llamafit.report.as_json import JsonObject
 from llamafit.report.machine import show_measurements
 from llamafit.report.page import BAD, GOOD, QUIET, Cell, Page, styled, titles
@@ -36,8 +35,7 @@ def show_tuning(page: Page, tuning: Tuning) -> None:
 
 def _cells(row: TunedRow, tuning: Tuning) -> list[Cell]:
     cells: list[Cell] = [styled(row.name, GOOD if row is tuning.winner else "")]
-    measured, estimated = _figures(row.measured, tuning.turn), _figures(row.estimated, tuning.turn)
-    for seen, expected in zip(measured, estimated, strict=True):
+    for seen, expected in zip(_figures(row.measured), _figures(row.estimated), strict=True):
         cells.append(styled(seen or "-") + styled(f" ({expected})" if expected else "", QUIET))
     if row.failure:
         return [*cells, styled("failed", BAD)]
@@ -46,11 +44,10 @@ def _cells(row: TunedRow, tuning: Tuning) -> list[Cell]:
     return [*cells, str(row.runs) if row.runs else styled("not run", QUIET)]
 
 
-def _figures(timing: Timing | None, turn: Turn) -> list[str]:
-    if not timing:
+def _figures(speeds: TurnSpeeds | None) -> list[str]:
+    if not speeds:
         return ["", "", ""]
-    values = timing.prompt_tps, timing.generation_tps, timing.seconds_of(turn)
-    return [_number(value) if value else "" for value in values]
+    return [_number(value) if value else "" for value in speeds]
 
 
 def _number(value: float) -> str:
@@ -68,7 +65,10 @@ def _what_was_timed(tuning: Tuning) -> str:
     text = f"The turn is {_describe(tuning.turn)}."
     if not tuning.timed_turn or tuning.timed_turn == tuning.turn:
         return text
-    return f"{text} To stay within --minutes, the speeds are from {_describe(tuning.timed_turn)}."
+    return (
+        f"{text} To stay within --minutes, the speeds are from {_describe(tuning.timed_turn)}, "
+        "and the seconds are scaled from that to the whole turn by the estimate."
+    )
 
 
 def _conclusion(tuning: Tuning) -> str:
@@ -77,9 +77,15 @@ def _conclusion(tuning: Tuning) -> str:
         if own.failure:
             return "The plan failed, so nothing was compared. `llamafit check` may tell more."
         return "No turn was finished, so nothing was measured. Give it more --minutes."
+    alternatives = tuning.rows[2:]
+    if not alternatives:
+        return "llamafit has no other plan to try here, so only its own was timed."
+    if not any(row.measured for row in alternatives):
+        more_time = "" if all(row.failure for row in alternatives) else " Give it more --minutes."
+        return f"No other plan was timed, so none is known to be faster or slower.{more_time}"
     if winner is own:
         return "Nothing that was timed is clearly faster than llamafit's plan, so it stays."
-    ratio = own.measured.seconds_of(tuning.turn) / winner.measured.seconds_of(tuning.turn)
+    ratio = own.measured.turn_seconds / winner.measured.turn_seconds
     kept = (
         " It is kept for this model, build and hardware." if tuning.saved else " It is not saved."
     )
@@ -90,7 +96,7 @@ def _against_stock(tuning: Tuning) -> str:
     stock, best = tuning.rows[0].measured, tuning.winner and tuning.winner.measured
     if not stock or not best or not (tuning.rows[0].is_steady and tuning.rows[1].is_steady):
         return ""
-    ratio = stock.seconds_of(tuning.turn) / best.seconds_of(tuning.turn)
+    ratio = stock.turn_seconds / best.turn_seconds
     if ratio >= _WORTH_SAYING:
         return f"That is {ratio:.2f} times as fast as stock llama-server."
     if 1 / ratio >= _WORTH_SAYING:
@@ -102,13 +108,13 @@ def tuning_object(tuning: Tuning) -> JsonObject:
     def turn_object(turn: Turn | None) -> JsonObject | None:
         return {"prompt": turn.prompt, "reply": turn.reply, "depth": turn.depth} if turn else None
 
-    def speed_object(timing: Timing | None) -> JsonObject | None:
+    def speed_object(timing: TurnSpeeds | None) -> JsonObject | None:
         if not timing:
             return None
         return {
             "prompt_tps": round(timing.prompt_tps, 2),
             "generation_tps": round(timing.generation_tps, 2),
-            "turn_seconds": round(timing.seconds_of(tuning.turn), 4),
+            "turn_seconds": round(timing.turn_seconds, 4),
         }
 
     return {

@@ -3,7 +3,7 @@
 from llamafit.hardware.chips import short_name
 from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan, Pool
-from llamafit.units import format_size, format_tokens
+from llamafit.units import format_rate, format_size, format_tokens
 
 LABELS = {
     "weights": "Weights",
@@ -30,10 +30,6 @@ def pool_title(pool: Pool) -> str:
     return " + ".join(["RAM", *sharing])
 
 
-def cache_type(plan: Plan) -> str:
-    return "/".join(dict.fromkeys((plan.candidate.type_k, plan.candidate.type_v)))
-
-
 def tokens_per_second(plan: Plan) -> float | None:
     is_known = not plan.is_refused and plan.speed.is_absolute and plan.config.generates
     return round(plan.speed.generation_tps, 1) if is_known else None
@@ -49,32 +45,15 @@ def speed(plan: Plan, best_turn_seconds: float, absolute: bool) -> str:
 def prompt_rates(plan: Plan) -> str:
     """Tokens a second in an empty context and in a full one. An embedder has only one rate."""
     if not plan.config.generates:
-        return rate(plan.speed.prompt_tps)
-    return f"{rate(plan.empty_speed.prompt_tps)}→{rate(plan.full_speed.prompt_tps)}"
+        return format_rate(plan.speed.prompt_tps)
+    return f"{format_rate(plan.empty_speed.prompt_tps)}→{format_rate(plan.full_speed.prompt_tps)}"
 
 
 def reply_rates(plan: Plan) -> str:
     if not plan.config.generates:
         return ""
-    return f"{rate(plan.empty_speed.generation_tps)}→{rate(plan.full_speed.generation_tps)}"
-
-
-def duration(seconds: float) -> str:
-    if seconds >= 2 * 3600:
-        return f"{seconds / 3600:,.0f} hours"
-    if seconds >= 120:
-        return f"{seconds / 60:.0f} minutes"
-    return f"{rate(max(seconds, 0.1))} s"
-
-
-def speed_change(ratio: float) -> str:
-    if ratio >= 10:
-        return f"{ratio:.0f} times as fast"
-    if ratio >= 1.5:
-        return f"{ratio:.1f} times as fast"
-    if round(ratio, 2) == 1:
-        return "as fast"
-    return f"{ratio - 1:.0%} faster" if ratio > 1 else f"{1 - ratio:.0%} slower"
+    empty, full = plan.empty_speed.generation_tps, plan.full_speed.generation_tps
+    return f"{format_rate(empty)}→{format_rate(full)}"
 
 
 def speed_legend(absolute: bool) -> str:
@@ -85,27 +64,11 @@ def speed_legend(absolute: bool) -> str:
     )
 
 
-def rate(tps: float) -> str:
-    """An estimate deserves two digits."""
-    return f"{float(f'{tps:.2g}'):,.0f}" if tps >= 9.95 else f"{tps:.1f}"
-
-
 def context_label(context: int, streams: int) -> str:
     """Where each slot has a context of its own, that one is what a conversation can use."""
     if streams == 1:
         return format_tokens(context)
     return f"{streams} × {format_tokens(context // streams)}"
-
-
-def context_in_full(plan: Plan) -> str:
-    """The context with all of its digits, such as 32,768 or 4 × 131,072."""
-    cache = plan.config.cache
-    return f"{cache.streams} × {cache.cells:,}" if cache.streams > 1 else f"{cache.context:,}"
-
-
-def has_rates(plan: Plan) -> bool:
-    """Whether speeds can be shown in tokens a second: on a CPU or on known GPUs."""
-    return plan.speed.is_absolute or not plan.gpu_layers
 
 
 def planned_size(plan: Plan, kind: str) -> str:

@@ -15,7 +15,6 @@ from llamafit.hardware.nvidia import NvmlCard
 from llamafit.hardware.ram import Ram, detect_ram
 from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
-from llamafit.report.warnings import warning_text
 from llamafit.units import GIB, MIB
 from tests import support
 
@@ -76,7 +75,7 @@ def test_windows_has_the_wider_margin(detected, monkeypatch):
 
 
 def test_a_cpu_only_build_on_a_machine_with_a_gpu(detected):
-    assert "CPU-only build" in warning_text(detected(BLAS, cards=[CARD]).warnings[0])
+    assert "CPU-only build" in detected(BLAS, cards=[CARD]).warnings[0]
 
 
 @support.not_on_windows("the limits of a Mac are read with the resource module")

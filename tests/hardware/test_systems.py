@@ -16,7 +16,6 @@ from llamafit.hardware.nvidia import NvmlCard
 from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 from llamafit.planner.decisions import solve
-from llamafit.report.warnings import warning_texts
 from llamafit.units import GIB, MIB, Size
 from tests import support
 
@@ -263,4 +262,4 @@ def test_rocm_is_limited_to_what_amdgpu_has_free(system, tmp_path):
 def test_a_small_intel_igpu_is_warned_of(system, name, is_warned):
     system("linux", 32, 28)
     machine = detected(f"Vulkan0: {name} (12000 MiB, 11000 MiB free)")
-    assert ("slower than the CPU" in " ".join(warning_texts(machine.warnings))) == is_warned
+    assert ("slower than the CPU" in " ".join(list(machine.warnings))) == is_warned

@@ -8,8 +8,8 @@ import pytest
 
 from llamafit.hardware.measurements import LoadedProfile
 from llamafit.launch.job import read_job
-from llamafit.launch.planning import plan_job
-from llamafit.launch.record import record_plan
+from llamafit.launch.start import reserve_memory
+from llamafit.launch.steps import plan_launch
 from llamafit.options import Options
 from tests.support import zoo
 
@@ -27,13 +27,13 @@ def test_a_chat_model_an_embedder_and_a_reranker_fit_in_any_order(stored_server,
     options = Options(server=stored_server(devices=[CARD]), no_probe=True)
     plans = []
     for name in order:
-        planned = plan_job(read_job(LINES[name], options, {}, LoadedProfile()))
+        planned = plan_launch(read_job(LINES[name], options, {}, LoadedProfile()))
         assert planned.plan.fits and planned.plan.fully_offloaded
         plans.append(planned.plan)
         stand_in = subprocess.Popen([sys.executable, "-Sc", "import time; time.sleep(600)"])
         request.addfinalizer(stand_in.wait)
         request.addfinalizer(stand_in.kill)
-        record_plan(planned.plan, planned.command, stand_in.pid)
+        reserve_memory(planned, stand_in.pid)
     for index, pool in enumerate(plans[0].pools):
         assert sum(plan.pools[index].planned_bytes for plan in plans) <= pool.available_bytes
         assert plans[-1].pools[index].available_bytes < pool.available_bytes

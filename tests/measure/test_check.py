@@ -10,8 +10,7 @@ import pytest
 from msgspec import structs
 
 from llamafit.hardware import macos, windows
-from llamafit.launch.record import launches, record_plan
-from llamafit.llamacpp.command import Command
+from llamafit.launch.record import launches, reservations_for, write_record
 from llamafit.measure.check import CheckResult
 from llamafit.measure.meter import MemoryMeter, PoolReading, spill_found
 from llamafit.measure.server import ServerDiedError, TrialServer
@@ -203,7 +202,7 @@ def test_mapped_weights_count_once(monkeypatch, platform):
     monkeypatch.setattr(windows, "private_working_set_bytes", lambda pid: own_bytes)
     monkeypatch.setattr(macos, "footprint_bytes", lambda pid: own_bytes)
     monkeypatch.setattr(psutil.Process, "children", lambda *_, **__: [])
-    meter = MemoryMeter(record_plan(plan, Command((), (), (), ()), os.getpid()), [])
+    meter = MemoryMeter(write_record(os.getpid(), "", [], reservations_for(plan), False), [])
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", platform)
         meter.sample([])

@@ -6,7 +6,6 @@ import pytest
 
 from llamafit.hardware.measurements import Figure, Profile, Winner
 from llamafit.measure import profile
-from llamafit.report.warnings import warning_text
 
 
 def note(hardware, value=40.0):
@@ -58,24 +57,18 @@ def test_writers_at_once_all_keep_what_they_measured():
 def test_a_corrupt_profile_is_ignored_and_then_set_aside(text):
     path = written(text)
     kept, (warning,) = profile.load()
-    assert (
-        kept == Profile({}, {}) and "corrupt" in warning_text(warning) and path.read_text() == text
-    )
+    assert kept == Profile({}, {}) and "corrupt" in warning and path.read_text() == text
 
     saved, (warning,) = note("CPU")
     (aside,) = path.parent.glob("*corrupt*")
-    assert saved and str(aside) in warning_text(warning) and aside.read_text() == text
+    assert saved and str(aside) in warning and aside.read_text() == text
     assert profile.load() == (Profile({"CPU": {"ram_gbps": Figure(40, 1.7e9)}}, {}), ())
 
 
 def test_a_newer_format_is_left_alone():
     path = written('{"format": 2}')
     saved, (warning,) = note("CPU")
-    assert (
-        not saved
-        and "newer" in warning_text(warning)
-        and "newer" in warning_text(profile.load()[1][0])
-    )
+    assert not saved and "newer" in warning and "newer" in profile.load()[1][0]
     assert path.read_text() == '{"format": 2}'
 
 
@@ -86,7 +79,7 @@ def test_a_write_that_fails_is_reported_and_loses_nothing(monkeypatch):
     note("CPU", 40)
     monkeypatch.setattr(os, "fsync", full)
     saved, (warning,) = note("CPU", 50)
-    assert not saved and "No space left" in warning_text(warning)
+    assert not saved and "No space left" in warning
     assert profile.load()[0].figures["CPU"]["ram_gbps"].value == 40
 
 

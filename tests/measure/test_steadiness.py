@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 from msgspec import structs
 
-from llamafit.advice import Warn
 from llamafit.hardware.nvidia import NvmlCard
 from llamafit.measure import steadiness
 from llamafit.measure.stopwatch import Timing
@@ -16,10 +15,10 @@ from tests import support
 @pytest.mark.parametrize(
     ("speeds", "drafts", "kind"),
     [
-        ([(900, 40)], False, Warn.SINGLE_RUN),
+        ([(900, 40)], False, "only once"),
         ([(900, 40), (880, 41)], False, None),
-        ([(900, 40), (500, 40)], False, Warn.UNSTEADY_RUNS),
-        ([(900, 40), (900, 30)], False, Warn.UNSTEADY_RUNS),
+        ([(900, 40), (500, 40)], False, "15% apart"),
+        ([(900, 40), (900, 30)], False, "15% apart"),
         ([(900, 40), (900, 30)], True, None),
         ([(300, 20), (900, 40), (890, 39)], False, None),
         ([(900, 0), (890, 0)], False, None),
@@ -27,7 +26,7 @@ from tests import support
 )
 def test_two_runs_must_agree(speeds, drafts, kind):
     doubt = steadiness.doubt_about_runs([Timing(Turn(), *pair) for pair in speeds], drafts)
-    assert (doubt and doubt.kind) == kind
+    assert kind in doubt if kind else doubt is None
 
 
 @pytest.mark.parametrize(
@@ -55,7 +54,7 @@ def test_only_other_programs_make_the_cpu_busy(monkeypatch, by_cpu, by_server, p
     watch = steadiness.CpuWatch()
     clock.elapsed = 10
     doubt = watch.doubt()
-    assert (doubt and doubt.facts["percent"]) == percent
+    assert f"{percent}% of the CPU" in doubt if percent else doubt is None
 
 
 def test_only_a_card_in_use_counts_as_busy(monkeypatch):
@@ -70,4 +69,4 @@ def test_only_a_card_in_use_counts_as_busy(monkeypatch):
         structs.replace(machine, devices=(idle,), others=(busy,))
     )
     doubt = steadiness.doubt_about_gpus(structs.replace(machine, devices=(idle, busy)))
-    assert doubt.facts == {"percent": 95, "name": "CUDA1"}
+    assert "95% of CUDA1" in doubt

@@ -11,7 +11,6 @@ from unittest import mock
 import pytest
 from msgspec import structs
 
-from llamafit.advice import Advice, Warn
 from llamafit.hardware.machine import Machine
 from llamafit.hardware.measurements import apply_measurements
 from llamafit.launch.record import launches
@@ -82,14 +81,16 @@ def made_up(cli, stored_server, monkeypatch):
         return Timing(turn, prompt_tps, reply_tps * factor * (turn.reply > 1))
 
     def doubt(watch=None):
-        return Advice(Warn.BUSY_MACHINE, percent=80, name="the CPU") if machine.is_busy() else None
+        return steadiness._busy_warning(80, "the CPU") if machine.is_busy() else None
 
     def run(command, model="", flags=""):
         words = [zoo(model), "--no-probe"] if model else []
         return cli(command, *words, "--server", machine.server, *flags.split())
 
     monkeypatch.setattr(session, "start_private_server", start)
-    monkeypatch.setattr(session, "record_plan", lambda plan, *_: setattr(current, "plan", plan))
+    monkeypatch.setattr(
+        session, "reserve_memory", lambda launch, _: vars(current).update(plan=launch.plan)
+    )
     monkeypatch.setattr(session, "Stopwatch", lambda *_: SimpleNamespace(time=time))
     monkeypatch.setattr(steadiness.CpuWatch, "doubt", doubt)
     monkeypatch.setattr(steadiness, "doubt_about_cpu", doubt)

@@ -14,7 +14,7 @@ from llamafit.model.header import Skipped, read_header
 from llamafit.model.shape import read_model
 from llamafit.model.types import type_tables
 from llamafit.planner.decisions import solve
-from llamafit.report.reasons import explained_flags
+from llamafit.report.arithmetic import arithmetic
 from tests import support
 
 
@@ -115,7 +115,7 @@ def test_a_damaged_header_gives_a_plan_or_an_input_error(name, damage):
     with contextlib.suppress(InputError):
         model = read_model(name, read_header(InMemory(bytes(data), size_bytes)))
         plan = solve(support.inputs(model, support.machine(2)))
-        assert all(decision.reason for decision in explained_flags(plan))
+        assert all(each.reason + arithmetic(plan, each) for each in plan.decisions)
 
 
 @given(st.sampled_from(["tiny-moe", "tiny-swa", "tiny-hybrid"]), st.data())
@@ -127,4 +127,4 @@ def test_any_value_of_a_key_gives_a_plan_or_an_input_error(name, data):
     changes = data.draw(st.dictionaries(keys, values, max_size=2))
     with contextlib.suppress(InputError):
         plan = solve(support.inputs(read_model(name, header, changes.items()), support.machine(2)))
-        assert all(decision.reason for decision in explained_flags(plan))
+        assert all(each.reason + arithmetic(plan, each) for each in plan.decisions)

@@ -10,11 +10,11 @@ from msgspec import structs
 
 from llamafit.errors import InputError
 from llamafit.hardware.machine import CarveOut, Device, Evidence
+from llamafit.launch.confirm import estimate_plan
 from llamafit.llamacpp.backends import HOST
 from llamafit.multi.joint_plan import ModelsAtOnce, plan_together
 from llamafit.multi.llama_swap import plan_for_sets, sets_that_fit
 from llamafit.multi.pools import SharedPools
-from llamafit.planner.confirm import unconfirmed
 from llamafit.planner.decisions import solve
 from llamafit.units import GIB, MIB
 from tests import support
@@ -70,7 +70,7 @@ def planned(machine, lines, counts=AUTOMATIC, planner=plan_together, confirm=Non
         name, _, flags = line.partition(" ")
         models[f"{name}#{index}" if name in models else name] = support.inputs(name, machine, flags)
     return planner(
-        models, SharedPools(machine), counts, confirm or (lambda _, inputs: unconfirmed(inputs))
+        models, SharedPools(machine), counts, confirm or (lambda _, *search: estimate_plan(*search))
     )
 
 
@@ -122,7 +122,7 @@ def test_every_set_that_may_be_loaded_fits(seed):
     if counts == AUTOMATIC:
         for plan in joint.plans.values():
             whole_machine = replace(plan.inputs, machine=machine)
-            alone = solve(replace(whole_machine, longest_context=None, has_smallest_caches=False))
+            alone = solve(whole_machine)
             assert alone.loses_conversations or not plan.loses_conversations
             assert plan.ram_weight_bytes <= alone.ram_weight_bytes
             assert plan.candidate.context >= min(8192, alone.candidate.context)
@@ -186,7 +186,7 @@ def test_a_model_that_cannot_fit_does_not_stop_the_rest():
 
 
 def test_a_probe_that_finds_more_has_the_memory_shared_again():
-    def confirm(name, inputs):
+    def confirm(name, inputs, limits):
         if name == "qwen3-0.6b":
             raise InputError("cannot load it")
         if name == "llama-3.1-8b":

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from llamafit.hardware.measurements import LoadedProfile
 from llamafit.launch.job import read_job
-from llamafit.launch.planning import plan_job
+from llamafit.launch.steps import plan_launch
 from llamafit.llamacpp.newest_build import newest_build
 from llamafit.options import OPTIONS, make_options
 from llamafit.turn import Turn, Users
@@ -55,7 +55,7 @@ def random_line(rng, most_settings=2):
 def _inputs_of_addon(name, flags):
     options = make_options({option: ["24G"] for option in OPTIONS if option.name == "--gpu"}, {})
     job = read_job([support.zoo(name), *shlex.split(flags)], options, {"PATH": ""}, LoadedProfile())
-    return plan_job(job).plan.inputs
+    return plan_launch(job).plan.inputs
 
 
 def random_inputs(seed, cards=(0, 1, 1, 1, 2)):

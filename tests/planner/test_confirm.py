@@ -2,15 +2,16 @@ import json
 import subprocess
 import sys
 from itertools import count
+from unittest import mock
 
 import pytest
 
+from llamafit.launch import probing
+from llamafit.launch.confirm import probe_until_settled
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.probe_result import ProbeResult, ProbeRow
-from llamafit.planner.confirm import confirmed
 from llamafit.planner.decisions import solve
-from llamafit.planner.warnings import warnings
-from llamafit.report.warnings import warning_text, warning_texts
+from llamafit.planner.warnings import find_warnings
 from llamafit.units import GIB
 from tests import stored_builds, support
 from tests.memory.test_against_server import BEFORE, family
@@ -32,6 +33,12 @@ def test_with_real_probes_a_smaller_context_is_never_slower(lab):
     assert seconds == sorted(seconds)
     for plan in plans[:2]:
         assert plan["spilled"] == 0 and "did not settle" not in str(plan["warnings"])
+
+
+def confirmed(inputs, measure):
+    """The plan that results if each probe gives what `measure` does."""
+    with mock.patch.object(probing, "probe_plan", lambda job, plan: measure(plan)):
+        return probe_until_settled(None, inputs)
 
 
 def as_planned(plan, more_compute=0):
@@ -63,7 +70,7 @@ def test_a_confirmed_plan_is_kept_when_no_later_one_fits():
 def test_probes_that_never_agree_end_in_a_warning():
     inputs = support.inputs("llama-3.1-8b", support.machine(16), "-ctk f16 -np 1")
     plan = confirmed(inputs, lambda plan: as_planned(plan, GIB))
-    assert plan.fits and not plan.measured and "did not settle" in warning_text(plan.warnings[0])
+    assert plan.fits and not plan.measured and "did not settle" in plan.warnings[0]
 
 
 @pytest.mark.parametrize("card_mib", [24000, 1000])
@@ -95,6 +102,4 @@ def test_a_probe_whose_weights_lie_elsewhere_frees_no_vram():
     plan = confirmed(inputs, measure)
     assert plan.context == solve(inputs).context and not plan.measured
     assert plan.usage[HOST, "weights"] > 4 * GIB
-    assert any(
-        "4.3 GiB of weights elsewhere" in warning for warning in warning_texts(warnings(plan))
-    )
+    assert any("4.3 GiB of weights elsewhere" in warning for warning in find_warnings(plan))

@@ -12,8 +12,7 @@ from llamafit.launch.flags import chosen_arguments
 from llamafit.llamacpp.arguments import to_settings
 from llamafit.llamacpp.command import build_command
 from llamafit.planner.decisions import solve
-from llamafit.planner.warnings import warnings
-from llamafit.report.warnings import warning_texts
+from llamafit.planner.warnings import find_warnings
 from llamafit.units import GIB
 from tests import stored_builds, support
 from tests.planner.random_cases import MODELS, random_machine
@@ -58,7 +57,7 @@ def test_chosen_slots_never_share_less_than_they_are_promised(seed):
     elif slots > 1 and not served.kv_unified_per_slot:
         assert promised >= min(plan.inputs.model.trained_context, 131072)
     if plan.fits and plan.loses_conversations:
-        assert any("is read again" in text for text in warning_texts(warnings(plan)))
+        assert any("is read again" in text for text in find_warnings(plan))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from llamafit.launch import probing
+from llamafit.launch import confirm
 from llamafit.llamacpp import probe
 from llamafit.llamacpp.help_text import dated_capabilities
 from llamafit.planner.choices import mtp_token_counts
@@ -130,13 +130,13 @@ def test_a_model_that_fits_only_without_it_is_not_refused(explain):
 
 
 def test_a_server_that_refuses_it_starts_without(cli, stored_server, monkeypatch):
-    def refuse_mtp(job, path, inputs):
-        plan = probing.unconfirmed(inputs)
+    def refuse_mtp(job, inputs, limits):
+        plan = confirm.estimate_plan(inputs, limits)
         if plan.chooses_mtp:
             raise probe.RefusedError("no MTP here")
         return plan
 
-    monkeypatch.setattr(probing, "_confirm_plan", refuse_mtp)
+    monkeypatch.setattr(confirm, "probe_until_settled", refuse_mtp)
     server = stored_server("later", ["CUDA0: NVIDIA GeForce RTX 3090 (24576 MiB, 24000 MiB free)"])
     result = cli("flags", zoo(DENSE), "--server", server, "--json")
     assert result.status == 0 and not is_chosen(result)

@@ -4,15 +4,11 @@ import re
 from pathlib import Path
 
 import pytest
-from msgspec import structs
 
-from llamafit.advice import Offer
 from llamafit.hardware import detect
 from llamafit.hardware.cpu import Cpu
-from llamafit.planner.decisions import solve
-from llamafit.planner.offers import offers
 from llamafit.units import GIB
-from tests import stored_builds, support
+from tests import support
 from tests.support import zoo
 
 
@@ -103,18 +99,14 @@ def test_an_mtp_file_beside_the_model_is_offered_and_a_broken_one_is_not(cli, tm
     ("build", "kinds"),
     [
         ("cuda-7880", []),
-        ("debian", [Offer.TENSOR_SPLIT_AND_MTP, Offer.MTP, Offer.TENSOR_SPLIT]),
-        ("later", [Offer.TENSOR_SPLIT]),  # with the MTP that is on already
+        ("debian", [{"tensor", "draft-mtp"}, {"draft-mtp"}, {"tensor"}]),
+        ("later", [{"tensor", "draft-mtp"}]),  # with the MTP that is on already
     ],
 )
-def test_only_what_the_build_has_is_offered(build, kinds):
-    machine = support.machine(24, 24)
-    cards = tuple(
-        structs.replace(card, bandwidth_gbps=936, link_gbps=25) for card in machine.devices
-    )
-    machine, build = structs.replace(machine, devices=cards), stored_builds.capabilities(build)
-    plan = solve(support.inputs("qwen3.6-27b-mtp", machine, "-c 32768", build))
-    assert [offer.kind for offer in offers(plan)] == kinds
+def test_only_what_the_build_has_is_offered(explain, stored_server, build, kinds):
+    flags = f"--gpu 2x3090 -c 32k --server {stored_server(build)} --json"
+    offered = explain("qwen3.6-27b-mtp", flags).json["offers"]
+    assert [{"tensor", "draft-mtp"} & set(offer["argv"]) for offer in offered] == kinds
 
 
 def test_a_tensor_split_is_offered_for_a_dense_model_only(cli, explain):

@@ -16,7 +16,7 @@ from llamafit.memory.placement import Placement
 from llamafit.model.files import read_parts
 from llamafit.model.shape import read_model
 from llamafit.planner.decisions import solve
-from llamafit.planner.evaluate import complete, evaluation_of
+from llamafit.planner.evaluate import evaluation_of, plan_placement
 from tests import stored_builds, support
 from tests.lab.hollow import archs
 from tests.lab.hollow.blocks import Dims, Experts
@@ -109,13 +109,13 @@ def brute_force_s(plan):
             if sum(counts) == units - first:
                 used = [pair for pair in zip(devices, counts, strict=True) if pair[1]]
                 plans = (
-                    complete(evaluation, Placement(*zip(*used, strict=True), first, moved))
+                    plan_placement(evaluation, Placement(*zip(*used, strict=True), first, moved))
                     for moved in movings
                 )
                 times += [other.speed.turn_seconds for other in plans if other.fits]
         if times:
             return min(times)
-    return complete(evaluation, Placement((), (), units)).speed.turn_seconds
+    return plan_placement(evaluation, Placement((), (), units)).speed.turn_seconds
 
 
 @pytest.mark.parametrize("seed", range(SEEDS // 10))

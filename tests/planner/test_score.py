@@ -92,14 +92,14 @@ def test_the_worked_example_in_the_docs(cli):
     assert reason in " ".join(result.out.split())
 
 
-def test_the_docs_have_the_prices():
+def test_the_docs_have_the_penalties():
     table = (
         (ROOT / "docs/planning.md")
         .read_text("utf-8")
         .partition("## The penalties")[2]
         .split("\n\n")[2]
     )
-    documented = {float(price) for price in re.findall(r"× ([\d.]*\d)", table)}
+    documented = {float(penalty) for penalty in re.findall(r"× ([\d.]*\d)", table)}
     documented |= {1 / float(gain) for gain in re.findall(r"÷ ([\d.]*\d)", table)}
-    prices = {value for value in vars(score).values() if isinstance(value, float)}
-    assert documented == prices
+    penalties = {value for value in vars(score).values() if isinstance(value, float)}
+    assert documented == penalties

@@ -103,8 +103,12 @@ def test_no_other_candidate_beats_the_chosen_one(seed):
         assert not all(a < b for a, b in zip(ours, theirs, strict=True)), other.candidate
         # One that is better in any of the three, and worse in none, gave up something else.
         if ours != theirs and all(a <= b for a, b in zip(ours, theirs, strict=True)):
-            prices, other_prices = score(chosen).prices, score(other).prices
-            dearer = {name for name, price in other_prices.items() if price > prices.get(name, 1)}
+            penalties, other_penalties = score(chosen).penalties, score(other).penalties
+            dearer = {
+                name
+                for name, penalty in other_penalties.items()
+                if penalty > penalties.get(name, 1)
+            }
             is_close = seconds(chosen) <= seconds(other) * tolerance(inputs.machine)
             assert dearer - {"context", "cache type"} or (is_close and ours[0] == theirs[0]), (
                 other.candidate

@@ -1,31 +1,16 @@
-"""What `explain --details` adds: the layers, every flag's reason, the grid and the speeds."""
+"""The picture of where each layer is, for --details."""
 
 from math import ceil
 
 from llamafit.hardware.machine import place_name
-from llamafit.launch.explanation import Explanation
 from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan
-from llamafit.report.flags import show_every_flag
 from llamafit.report.page import CAUTION, GOOD, QUIET, Cell, Page, styled
-from llamafit.report.speeds import show_grid, show_speed
 
 _WHOLE, _ATTENTION, _TENSORS, _NOTHING = "█▄▀·"
 
 
-def show_details(page: Page, explanation: Explanation) -> None:
-    plan = explanation.planned.plan
-    if plan.is_refused:
-        show_grid(page, plan, explanation.grid)
-        return
-    if plan.placement.devices:
-        _show_layers(page, plan)
-    show_every_flag(page, plan)
-    show_grid(page, plan, explanation.grid)
-    show_speed(page, plan, explanation.depth_speeds)
-
-
-def _show_layers(page: Page, plan: Plan) -> None:
+def show_layers(page: Page, plan: Plan) -> None:
     config, placement = plan.config, plan.placement
     cut = {tensor.layer for tensor in placement.moved} | config.layout.overridden_layers
     rows = {d.name: [_NOTHING] * config.layer_count for d in placement.devices}

@@ -1,25 +1,20 @@
-"""The hint for a busy card: which programs hold its memory, and what closing them would gain."""
+"""Finds the cards that other programs are using, and the machine as it would be without those."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import structs
 
-from llamafit.advice import Advice, Warn
 from llamafit.hardware.idle_cards import idle_use_bytes
 from llamafit.hardware.machine import Device, Machine
 from llamafit.hardware.programs import Program, programs_on
 from llamafit.launch.record import launches
-from llamafit.planner import choices
-from llamafit.planner.plan import Plan
-from llamafit.planner.search import best_plan
-from llamafit.units import GIB, MIB
+from llamafit.text import and_list
+from llamafit.units import GIB, MIB, format_size
 
 _LEAST_BUSY_BYTES = 512 * MIB
 _DESKTOP_BYTES = GIB  # on Windows, of the memory whose users are not known
 _MOST_PROGRAMS = 3
-_LEAST_SPEEDUP, _LEAST_CONTEXT_GAIN = 1.1, 1.5
 
 
 class BusyCard(NamedTuple):
@@ -28,24 +23,10 @@ class BusyCard(NamedTuple):
     programs: list[Program]  # empty if the system does not name them
 
 
-def busy_card_hint(plan: Plan) -> Iterator[Advice]:
-    machine = plan.inputs.machine
-    if _has_nothing_to_gain(plan) or not (cards := busy_cards(machine)):
-        return
-    better = best_plan(replace(plan.inputs, machine=after_closing(machine, cards)))
-    if better and _is_worth_it(plan, better):
-        yield Advice(Warn.BUSY_CARDS, cards=cards, plan=plan, better=better)
-
-
 def busy_cards(machine: Machine) -> list[BusyCard]:
     if not machine.parts:  # it was described, and not detected
         return []
     return [card for device in machine.devices if (card := _as_busy_card(device, machine))]
-
-
-def _has_nothing_to_gain(plan: Plan) -> bool:
-    wanted = choices.given_context(plan.inputs) or choices.largest_context(plan.inputs)
-    return plan.fits and plan.fully_offloaded and plan.context >= wanted
 
 
 def _as_busy_card(device: Device, machine: Machine) -> BusyCard | None:
@@ -80,6 +61,18 @@ def after_closing(machine: Machine, cards: list[BusyCard]) -> Machine:
     return structs.replace(machine.add_commit(sum(freed.values())), devices=tuple(devices))
 
 
-def _is_worth_it(plan: Plan, better: Plan) -> bool:
-    is_faster = better.speedup_over(plan) >= _LEAST_SPEEDUP
-    return not plan.fits or is_faster or better.context >= plan.context * _LEAST_CONTEXT_GAIN
+def closing_would(cards: Sequence[BusyCard], gain: str) -> str:
+    """Say who holds each card, and then "Closing them would" with the `gain`."""
+    sentences = []
+    for card in cards:
+        who = and_list(map(_program_name, card.programs)) or "other programs"
+        about = "" if card.programs else "About "
+        sentences.append(f"{about}{format_size(card.size_bytes)} of {card.name} is held by {who}.")
+    is_one = len({program.pids for card in cards for program in card.programs}) == 1
+    return " ".join([*sentences, f"Closing {'it' if is_one else 'them'} would {gain}."])
+
+
+def _program_name(program: Program) -> str:
+    count = len(program.pids)
+    which = f"PID {program.pids[0]}" if count == 1 else f"{count} processes"
+    return f"{program.name} ({which})" if program.name else which

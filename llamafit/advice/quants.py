@@ -4,10 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from llamafit.advice import Advice, Warn
+from llamafit.advice.choose_quant import LOW_BITS, WORSE_ANSWERS, choose_quant
+from llamafit.advice.largest_models import is_usable, smaller_model_sentence
+from llamafit.advice.smaller_quants import is_too_large
 from llamafit.errors import AccessError, InputError
+from llamafit.launch.confirm import estimate_plan
 from llamafit.launch.job import Job
-from llamafit.launch.planning import PlannedLaunch, build_launch, plan_inputs
+from llamafit.launch.steps import ModelLaunch, build_launch, read_inputs
 from llamafit.llamacpp.command import argument_for, words_of
 from llamafit.llamacpp.settings import Settings
 from llamafit.model import hub_files
@@ -15,12 +18,7 @@ from llamafit.model.files import File
 from llamafit.model.repository import Repository
 from llamafit.model.sources import ModelFiles, open_addons, shipped_draft, wanted_model
 from llamafit.options import OPTIONS
-from llamafit.planner.choices import minimum_context
-from llamafit.planner.confirm import unconfirmed
 from llamafit.planner.plan import Plan
-
-_LOSSLESS_BITS = 9  # above 8 bits plus scales, a larger file is only slower
-_MAX_BITS_IN_RAM = 5.2  # the most bits per weight that pay off when weights are in RAM
 
 
 class Quant(NamedTuple):
@@ -33,18 +31,18 @@ class QuantComparison(NamedTuple):
     repo: str
     quants: list[Quant]  # from small to large
     best: Quant | None  # None where none fits
-    job: Job  # for the best quant, or else the smallest
-    planned: PlannedLaunch
+    launch: ModelLaunch  # of the best quant, or else the smallest
+    smaller_model: str | None  # a sentence, if even that one is too large
 
     @property
     def serve_command(self) -> list[str]:
-        """The `serve` command for this quant, with those of the user's options that apply to it."""
-        options = self.job.options
+        """The `serve` command for the best quant, with the user's options that apply to it."""
+        options = self.launch.job.options
         left_out = {"--json", "--dry-run", "--details", *(o.name for o in OPTIONS if o.pretends)}
         if options.pretend:
             left_out.add("--ram")
         own = [word for group in options.typed if group[0] not in left_out for word in group]
-        return ["llamafit", "serve", *words_of(self.job.line_arguments), *own]
+        return ["llamafit", "serve", *words_of(self.launch.job.line_arguments), *own]
 
 
 def names_no_quant(job: Job) -> bool:
@@ -63,14 +61,16 @@ def compare_quants(job: Job) -> QuantComparison:
     if not quants:
         raise errors[-1]
     quants.sort(key=lambda quant: quant.plan.inputs.model.size_bytes)
-    chosen = best(quants)
-    shown = chosen or quants[0]
-    job = _job_for_quant(job, shown, paths)
-    planned = build_launch(job, {}, shown.plan)
-    planned.warnings.extend(
-        [*warnings, *(Advice(Warn.QUANT_LEFT_OUT, error=str(error)) for error in errors)]
-    )
-    return QuantComparison(wanted.repo, quants, chosen, job, planned)
+    best = _best_quant(quants)
+    shown = best or quants[0]
+    launch = build_launch(_job_for_quant(job, shown, paths), {}, shown.plan)
+    launch = launch.add_warnings(*warnings, *(f"Left out: {error}" for error in errors))
+    if best and best.plan.inputs.model.bits_per_weight < LOW_BITS:
+        launch = launch.add_warnings(f"{best.tag}: {WORSE_ANSWERS}.")
+    smaller_model = None
+    if is_too_large(job, shown.plan):
+        smaller_model = smaller_model_sentence(job, shown.plan.inputs.machine)
+    return QuantComparison(wanted.repo, quants, best, launch, smaller_model)
 
 
 def _plan_each(job: Job, repository: Repository, paths: list[str]) -> Iterator[Quant | InputError]:
@@ -95,32 +95,23 @@ def _plan_each(job: Job, repository: Repository, paths: list[str]) -> Iterator[Q
                 projector=addons.projector or projectors[projector],
                 draft=addons.draft or draft_for(path),
             )
-            yield Quant(hub_files.tag_of(path), path, unconfirmed(plan_inputs(job, files, machine)))
+            yield Quant(
+                hub_files.tag_of(path), path, estimate_plan(read_inputs(job, files, machine))
+            )
         except AccessError:
             raise
         except InputError as error:
             yield error
 
 
-def best(quants: list[Quant]) -> Quant | None:
-    """The quant to recommend: the largest that is fully offloaded, up to about 8 bits.
-
-    Failing that, a medium one that is not paged from disk, or else the smallest that fits."""
-    fitting = sorted(
-        (q for q in quants if q.plan.fits), key=lambda q: q.plan.inputs.model.size_bytes
-    )
-    usable = [
-        quant
-        for quant in fitting
-        if not quant.plan.paged_bytes
-        and quant.plan.candidate.context
-        >= (quant.plan.inputs.settings.ctx_size or minimum_context(quant.plan.inputs))
-    ]
-    on_gpus = [q for q in usable if q.plan.gpu_layers and q.plan.fully_offloaded]
-    for group, max_bits in ((on_gpus, _LOSSLESS_BITS), (usable, _MAX_BITS_IN_RAM)):
-        if worthwhile := [q for q in group if q.plan.inputs.model.bits_per_weight <= max_bits]:
-            return worthwhile[-1]
-    return next(iter(on_gpus or usable or fitting), None)
+def _best_quant(small_to_large: list[Quant]) -> Quant | None:
+    """Return the quant that `choose_quant` takes, or else the smallest that runs at all."""
+    by_model = {quant.plan.inputs.model: quant for quant in small_to_large}
+    if model := choose_quant([list(by_model)], lambda model: by_model[model].plan):
+        return by_model[model]
+    usable = [quant for quant in small_to_large if is_usable(quant.plan)]
+    fitting = [quant for quant in small_to_large if quant.plan.fits]
+    return next(iter(usable or fitting), None)
 
 
 def _job_for_quant(job: Job, quant: Quant, paths: Sequence[str]) -> Job:

@@ -2,17 +2,42 @@
 
 from collections.abc import Iterator
 
+from llamafit.advice.alternatives import flags_of, plan_changed_command
+from llamafit.launch.steps import ModelLaunch
+from llamafit.launch.wording import cache_type, context_in_full
+from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.planner.plan import Plan
-from llamafit.report.words import cache_type, context_in_full, speed_change
+from llamafit.planner.what_if import Change
 from llamafit.text import plural
-from llamafit.units import format_size
+from llamafit.units import format_size, format_speedup
 
 _LEAST_SPEED_CHANGE = 0.01
 
 
+def compare_decisions(launch: ModelLaunch) -> dict[AnySetting, str]:
+    """For each decision that a flag could overrule, say what the command gives with that flag."""
+    plan, sentences = launch.plan, {}
+    for decision in plan.decisions if plan.fits else ():
+        if not decision.instead:
+            continue
+        if not (other := plan_changed_command(launch, Change(decision.instead))):
+            continue
+        start = f"With {flags_of(decision.instead)}"
+        if other.is_refused:
+            sentence = f"{start}, it does not fit."
+        elif not other.fits:
+            sentence = f"{start}, it may run out of memory."
+        elif phrases := differences(plan, other, apart_from=decision.setting):
+            sentence = f"{start}: {', '.join(phrases)}."
+        else:
+            sentence = f"{start}, it is about as fast."
+        sentences[decision.setting] = sentence
+    return sentences
+
+
 def differences(plan: Plan, other: Plan, apart_from: AnySetting | None = None) -> list[str]:
-    """`apart_from` is the setting that was changed to get `other`."""
+    """List how `other` differs. `apart_from` is the setting that was changed to get it."""
     phrases = [phrase for setting, phrase in _settings(plan, other) if setting is not apart_from]
     phrases += _memory(plan, other)
     if other.passes_vulkan_limit and not plan.passes_vulkan_limit:  # the estimates leave that out
@@ -21,7 +46,7 @@ def differences(plan: Plan, other: Plan, apart_from: AnySetting | None = None) -
 
 
 def gains(plan: Plan, better: Plan) -> list[str]:
-    """Only the speeds, the context and the weights: what a user would close a program for."""
+    """List only the speeds, the context and the weights: what a user would close a program for."""
     phrases = list(_speeds(plan, better))
     if better.context != plan.context:
         phrases.append(f"a context of {context_in_full(better)}")
@@ -51,17 +76,21 @@ def _settings(plan: Plan, other: Plan) -> Iterator[tuple[AnySetting, str]]:
 
 def _memory(plan: Plan, other: Plan) -> Iterator[str]:
     if other.ram_weight_bytes != plan.ram_weight_bytes:
-        size = f"{format_size(other.ram_weight_bytes)} of" if other.ram_weight_bytes else "no"
-        yield f"{size} weights in RAM"
+        in_ram_bytes = other.ram_weight_bytes - other.paged_bytes
+        yield (
+            f"{format_size(in_ram_bytes)} of weights in RAM"
+            if in_ram_bytes
+            else "no weights in RAM"
+        )
     elif plan.candidate.leaves_room and not other.candidate.leaves_room:
         yield "no room for another program to open the card"
-    if other.paged_bytes > plan.paged_bytes:
+    if other.paged_bytes and other.paged_bytes != plan.paged_bytes:
         yield f"{format_size(other.paged_bytes)} of experts read from disk"
     if other.placement.busy_device_count != plan.placement.busy_device_count:
         yield plural(other.placement.busy_device_count, "GPU")
     elif plan.placement.pipelined and not (other.placement.pipelined or other.placement.shares):
         yield "no pipeline parallelism"
-    if (kv_bytes := other.host.bytes_of("kv")) > plan.host.bytes_of("kv"):
+    if other.gpu_layers and (kv_bytes := other.usage[HOST, "kv"]) > plan.usage[HOST, "kv"]:
         yield f"{format_size(kv_bytes)} of KV cache in RAM"
     if other.loses_conversations and not plan.loses_conversations:
         yield "no room to save a full conversation"
@@ -75,4 +104,7 @@ def _speeds(plan: Plan, other: Plan) -> Iterator[str]:
         ("prompts", plan.speed.prompt_tps, other.speed.prompt_tps),
     ):
         if ours and abs(theirs / ours - 1) >= _LEAST_SPEED_CHANGE:
-            yield f"{name} {speed_change(theirs / ours)}"
+            yield f"{name} {format_speedup(theirs / ours)}"
+    if other.candidate.swa_full != plan.candidate.swa_full:  # its cost grows with the depth
+        ratio = other.full_speed.generation_tps / plan.full_speed.generation_tps
+        yield f"replies in a full context {format_speedup(ratio)}"

@@ -1,19 +1,18 @@
-"""The alternatives that `tune` times against the planner's own plan. Each makes one change."""
+"""The changes that `tune` times against the planner's own plan."""
 
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from llamafit.advice import Advice, Offer
+from llamafit.advice.faster import Offer, drafts_to_offer, estimate_offers, is_worth_offering
 from llamafit.launch.job import Job
 from llamafit.launch.tuned_flags import NO_MTP, Choices, may_tune, replan_with_flags
-from llamafit.launch.unused_drafts import unused_drafts
 from llamafit.llamacpp.command import words_of_changes
-from llamafit.model.sources import ModelFiles
+from llamafit.model.drafts import MTP
 from llamafit.planner import choices as allowed
 from llamafit.planner.evaluate import may_pin
-from llamafit.planner.offers import is_worth_offering, possible_offers
 from llamafit.planner.plan import Plan
+from llamafit.planner.what_if import Change
 
 NO_ROOM = "Not started: the server's probe refused it, or found no room."
 _NOT_DOWNLOADED = "Not started: its draft is not downloaded. Serve it once with these flags."
@@ -22,49 +21,47 @@ _UBATCHES = (256, 512, 1024, 2048, 4096)
 _MAX_UBATCHES = 3
 
 
-class Alternative(NamedTuple):
+class PlannedTrial(NamedTuple):
     choices: Choices
     plan: Plan | None  # not probed yet, since there may be no time to start it
     failure: str = ""  # why an offer has no plan
 
 
-def find_alternatives(job: Job, files: ModelFiles, base: Plan) -> Iterator[Alternative]:
-    """The changes to settings which the user did not give. An offer is listed even if it fails."""
+def changes_to_time(job: Job, base: Plan) -> Iterator[PlannedTrial]:
+    """Yield the changes to settings that the user left open. An offer comes even if it fails."""
     job = job.without_probe()
 
     def is_allowed(choices: Choices) -> bool:
-        return all(may_tune(job, flag) for flag in choices)
+        return bool(choices) and all(may_tune(job, flag) for flag in choices)
 
     for choices in filter(is_allowed, _other_changes(job, base)):
-        if plan := replan_with_flags(job, files, base, choices):
-            yield Alternative(choices, plan)
-    for offer in _offers(job, base):
-        choices, draft = _choices_of(offer), offer.facts["draft"]
-        if not is_allowed(choices):
-            continue
-        if draft and not draft.path:
-            yield Alternative(choices, None, _NOT_DOWNLOADED)
-        else:
-            plan = replan_with_flags(job, files, base, choices)
-            yield Alternative(choices, plan, "" if plan else NO_ROOM)
-
-
-def _offers(job: Job, base: Plan) -> Iterator[Advice]:
-    """Those that `explain` makes, and MTP whatever its estimate."""
+        if plan := replan_with_flags(job, base, choices):
+            yield PlannedTrial(choices, plan)
     if base.turn.users > 1:
         return  # only one conversation is timed, and the offers gain less with several
-    for offer in possible_offers(base, unused_drafts(job, base)):
-        if offer.kind is not Offer.NO_DRAFT and (
-            offer.kind is Offer.MTP or is_worth_offering(base, offer)
+    for offer, outcome in estimate_offers(base, drafts_to_offer(job, base, may_connect=False)):
+        choices = _choices_of(offer, outcome.change)
+        # The estimate knows least about MTP, so that is timed whatever it says.
+        if not is_allowed(choices) or not (
+            switches_mtp(choices) or is_worth_offering(offer, outcome)
         ):
-            yield offer
+            continue
+        if offer.draft and not offer.draft.path:
+            yield PlannedTrial(choices, None, _NOT_DOWNLOADED)
+        else:
+            plan = replan_with_flags(job, base, choices)
+            yield PlannedTrial(choices, plan, "" if plan else NO_ROOM)
 
 
-def _choices_of(offer: Advice) -> Choices:
-    choices = {flag: "".join(value) for flag, *value in words_of_changes(offer.changes)}
-    draft = offer.facts["draft"]
-    if draft and draft.path:
-        choices["-md"] = os.path.abspath(draft.path)  # a later start may be in another folder
+def switches_mtp(choices: Choices) -> bool:
+    return choices.get("--spec-type") in (MTP, "none") and "-sm" not in choices
+
+
+def _choices_of(offer: Offer, change: Change) -> Choices:
+    """Return the flags that the offer adds. There are none if it only removes some."""
+    choices = {flag: "".join(value) for flag, *value in words_of_changes(change.settings)}
+    if offer.draft and offer.draft.path:
+        choices["-md"] = os.path.abspath(offer.draft.path)  # a later start may be in another folder
     return choices
 
 

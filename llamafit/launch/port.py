@@ -1,38 +1,13 @@
-"""`llamafit serve`: checks the port, plans, reserves the memory, and execs llama-server."""
+"""Finds where the server will listen, and checks that its port is free."""
 
-import os
-from typing import NoReturn
-
-from llamafit import storage
 from llamafit.errors import InputError
 from llamafit.launch.job import Job
-from llamafit.launch.planning import PlannedLaunch, fetch, plan_launch
-from llamafit.launch.record import record_plan
-from llamafit.llamacpp import process, values
+from llamafit.llamacpp import values
 from llamafit.llamacpp.address import Address, require_free
-from llamafit.llamacpp.command import Command
 from llamafit.llamacpp.secrets import masked
 from llamafit.units import HIGHEST_PORT
 
 _DEFAULT_HOST = "127.0.0.1"
-
-
-def plan_and_reserve(job: Job) -> PlannedLaunch:
-    """Plans, and reserves the memory under this PID, which the server keeps after exec."""
-    files = fetch(job)
-    if isinstance(files, PlannedLaunch):
-        return files
-    if job.options.dry_run:
-        return plan_launch(job, files)
-    with storage.launch_lock():
-        planned = plan_launch(job, files)
-        if planned.may_start(job):
-            record_plan(planned.plan, planned.command, os.getpid())
-    return planned
-
-
-def become_server(job: Job, command: Command) -> NoReturn:
-    process.become(command.argv(secrets=True), command.environment(job.environment))
 
 
 def server_address(job: Job) -> Address | None:

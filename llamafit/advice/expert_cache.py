@@ -2,13 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from llamafit.llamacpp.settings import AnySetting, Changes, Settings
 from llamafit.planner import choices
+from llamafit.planner.inputs import SearchLimits
 from llamafit.planner.plan import Plan
-from llamafit.planner.search import best_plan
+from llamafit.planner.what_if import Change, what_if
 from llamafit.units import MIB
 
 _CACHE_STEP_MIB = 256
@@ -18,7 +18,7 @@ _CPU_SHARES = {0.25: 0.95, 0.45: 0.8, 1.0: 0.5}
 
 
 def expert_cache_settings(plan: Plan) -> Iterator[Changes]:
-    """The settings for a cache beside the plan's -ub, and for a larger one beside half of that."""
+    """Yield settings for a cache beside the plan's -ub, and for a larger one beside half of it."""
     if not _could_cache_experts(plan):
         return
     layout, settings, ubatch = plan.config.layout, plan.inputs.settings, plan.candidate.ubatch
@@ -50,7 +50,7 @@ def _all_experts_in_ram(plan: Plan) -> dict[AnySetting, Any]:
 
 
 def _largest_cache_mib(plan: Plan, ubatch: int, expert_mib: int) -> int:
-    """The cache that fits beside the plan's context and slots, less a step to spare."""
+    """Return the cache that fits beside the plan's context and slots, less a step to spare."""
     candidate = plan.candidate
     same: Changes = {
         **_all_experts_in_ram(plan),
@@ -62,10 +62,10 @@ def _largest_cache_mib(plan: Plan, ubatch: int, expert_mib: int) -> int:
         Settings.ubatch_size: ubatch,
         **plan.mtp_settings,
     }
-    on_gpus = replace(plan.inputs, may_move_weights=False, may_choose_mtp=False)
+    on_gpus = SearchLimits(may_move_weights=False, may_choose_mtp=False)
 
     def is_too_large(mib: int) -> bool:
-        return not best_plan(on_gpus.change_settings({**same, Settings.moe_cache_mib: mib}))
+        return not what_if(plan, Change({**same, Settings.moe_cache_mib: mib}), on_gpus)
 
     sizes = range(_CACHE_STEP_MIB, expert_mib, _CACHE_STEP_MIB)
     return (bisect_left(sizes, True, key=is_too_large) - 1) * _CACHE_STEP_MIB

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.planner import choices
 from llamafit.planner.plan import Plan
-from llamafit.planner.suggestions import best_plan_with
+from llamafit.planner.what_if import Change, what_if
 from llamafit.speed.processors import host_gbps, link_byte_seconds
 from llamafit.speed.timer import Speed
 
@@ -29,12 +29,11 @@ def speeds_by_depth(plan: Plan) -> DepthSpeeds:
     while 1.5 * depth <= full:  # a row just short of the last would say nothing new
         depths.append(depth)
         depth *= _DEPTH_FACTOR
+    main_gpu = plan.placement.main_gpu
     return DepthSpeeds(
         by_depth={depth: plan.speed_at(depth) for depth in [*depths, full]},
         ram_gbps=host_gbps(plan.inputs.machine),
-        link_gbps=1e-9 / link_byte_seconds(main_gpu)
-        if (main_gpu := plan.placement.main_gpu)
-        else None,
+        link_gbps=1e-9 / link_byte_seconds(main_gpu) if main_gpu else None,
     )
 
 
@@ -47,7 +46,7 @@ ContextGrid = dict[GridRow, dict[str, Plan | None]]
 
 
 def grid(plan: Plan) -> ContextGrid:
-    """The plan for each context and cache type, with the user's other settings unchanged."""
+    """Return the plan for each context and cache type, with the user's other settings unchanged."""
     inputs = plan.inputs
     others = [*_round_contexts(plan)[: _GRID_ROWS - 1], choices.largest_context(inputs)]
     own_row = GridRow(plan.context, plan.config.cache.streams)
@@ -63,9 +62,10 @@ def grid(plan: Plan) -> ContextGrid:
         }
         if row.streams != choices.stream_count(inputs):
             changes[Settings.parallel] = row.streams
-        other = best_plan_with(inputs, changes)
+        outcome = what_if(plan, Change(changes))
+        other = outcome.after if outcome else None
         if other and (row, kind, kind) == chosen:
-            # Some prices depend on whether -c is given, so this may still be another plan.
+            # Some penalties depend on whether -c is given, so this may still be another plan.
             is_the_same = (other.placement, other.speed) == (plan.placement, plan.speed)
             return plan if is_the_same else other
         return other
@@ -74,19 +74,19 @@ def grid(plan: Plan) -> ContextGrid:
 
 
 def other_contexts(plan: Plan) -> list[Plan]:
-    """The plans for the round contexts that are nearest to this plan's, and for the longest."""
+    """Return the plans for the round contexts nearest to this plan's, and for the longest."""
     top = choices.largest_context(plan.inputs)
     nearest = [context for context in _round_contexts(plan) if _distance(plan, context) > _APART]
     if top == plan.context:
         contexts = sorted(set(nearest[:_OTHER_CONTEXTS]))
     else:
         contexts = sorted({*nearest[: _OTHER_CONTEXTS - 1], top})
-    plans = (best_plan_with(plan.inputs, {Settings.ctx_size: context}) for context in contexts)
-    return [other for other in plans if other]
+    outcomes = (what_if(plan, Change({Settings.ctx_size: context})) for context in contexts)
+    return [outcome.after for outcome in outcomes if outcome]
 
 
 def _round_contexts(plan: Plan) -> list[int]:
-    """Those below the longest, the nearest to the plan's first."""
+    """Return the round contexts below the longest, the nearest to the plan's first."""
     top, streams = choices.largest_context(plan.inputs), choices.stream_count(plan.inputs)
     shortest = 4096 if streams == 1 else 1024 * streams  # round numbers for each conversation
     usual = [context for context in (shortest << step for step in range(19)) if context < top]
