@@ -147,7 +147,9 @@ def test_the_commit_limit_counts_vram_and_no_mapped_file():
 def test_a_routers_models_share_the_commit_limit():
     machine = support.machine(24, commit_bytes=16 * GIB, system="windows")
     models = {name: support.inputs("llama-3.1-8b", machine) for name in "ab"}
-    joint = plan_together(models, SharedPools(machine), ModelsAtOnce(2, 2), lambda _, i: solve(i))
+    joint = plan_together(
+        models, SharedPools(machine), ModelsAtOnce(2, 2), lambda _, *search: solve(*search)
+    )
     assert len(joint.plans) == 2
     items = [item for plan in joint.plans.values() for pool in plan.pools for item in pool.items]
     unmapped = [item for item in items if (item.place, item.kind) != ("host", "weights")]
@@ -168,7 +170,7 @@ def test_a_router_on_a_mac_leaves_a_quarter_of_the_ram():
         build = stored_builds.capabilities("debian")
         models = {name: support.inputs(name, machine, "", build) for name in names}
         return plan_together(
-            models, SharedPools(machine), ModelsAtOnce(1, 4), lambda _, i: solve(i)
+            models, SharedPools(machine), ModelsAtOnce(1, 4), lambda _, *search: solve(*search)
         )
 
     mac = support.machine(52, ram_gib=58)

@@ -118,4 +118,4 @@ def test_a_server_with_mtp_answers_as_one_without(debian, tmp_path):
 
     lost = [name for name in without if with_mtp[name] != without[name]]
     build = read_server(debian, os.environ).capabilities
-    assert lost == (["logprobs"] if build.drafts_lose_logprobs else [])
+    assert lost == ([] if build.drafts_keep_logprobs else ["logprobs"])

@@ -440,4 +440,25 @@ def test_two_at_once_take_turns_and_a_killed_one_leaves_nothing():
     report = json.loads(second.communicate()[0])
     assert second.returncode == (0 if report["saved"] else 1)  # other tests may keep the CPU busy
     assert [row["measured"]["generation_tps"] > 0 for row in report["candidates"]] == [True] * 2
-    assert len(profile.load()[0].winners) == report["saved"]
+    assert not profile.load()[0].winners  # on the CPU, it had no other plan to time
+
+
+def test_the_seconds_of_a_shortened_turn_are_those_of_explain(made_up, monkeypatch):
+    """A prompt of 64 tokens is read much more slowly, with weights in RAM."""
+    monkeypatch.setattr(session, "timed_turn", lambda *_: Turn(64, 16, 0))
+    line = "qwen3-32b", "-c 16k --json"
+    explained = made_up.run("explain", *line).json["speed"]
+    own = made_up.run("tune", *line).json["candidates"][1]
+    assert own["estimated"]["prompt_tps"] < explained["prompt_tps"] / 2
+    assert own["estimated"]["turn_seconds"] == pytest.approx(explained["turn_seconds"], rel=0.01)
+    # The made-up machine has slower RAM and a slower link than the estimate assumes.
+    assert 1 < own["measured"]["turn_seconds"] / explained["turn_seconds"] < 3
+
+
+def test_a_tune_that_timed_one_plan_claims_nothing_and_keeps_the_last_winner(made_up):
+    made_up.effects["-ub 1024"] = 2
+    assert winner(made_up.run("tune", "llama-3.1-8b", "-c 8k --json")) == ["-ub", "1024"]
+    made_up.effects = {"-ub ": TimeoutError(), "-md ": TimeoutError()}
+    shown = made_up.run("tune", "llama-3.1-8b", "-c 8k").out
+    assert "No other plan was timed" in shown and "so it stays" not in shown
+    assert tuned_flags(made_up.run("explain", "llama-3.1-8b", "-c 8k --json")) == ["-ub"]

@@ -191,7 +191,7 @@ def test_a_probe_that_finds_more_has_the_memory_shared_again():
             raise InputError("cannot load it")
         if name == "llama-3.1-8b":
             inputs = replace(inputs, correction=replace(inputs.correction, kv_scale=12))
-        return solve(inputs)
+        return solve(inputs, limits)
 
     machine = cards(24, ram_gib=64)
     joint = planned(machine, ["llama-3.1-8b", "gemma-3-12b", "qwen3-0.6b"], confirm=confirm)

@@ -72,7 +72,7 @@ def test_elsewhere_it_is_offered_if_it_may_gain(explain, name, flags, is_offered
 def test_a_build_that_would_lose_logprobs_only_gets_the_offer(explain):
     result = explain(DENSE, "--gpu 3090 --json", "debian")
     (offer,) = mtp_offers(result)
-    assert not is_chosen(result) and "false logprobs" in offer["why"]
+    assert not is_chosen(result) and "if you need no logprobs" in offer["why"]
 
 
 def test_a_build_that_would_die_at_an_image_gets_no_offer(explain):
@@ -116,7 +116,8 @@ def test_the_plan_is_that_of_the_flag_and_none_declines_it(explain):
 
 def test_the_screen_says_that_it_is_on_and_how_to_decline(explain):
     shown = " ".join(explain(DENSE, "--gpu 3090").out.split())
-    assert "MTP is on" in shown and "With --spec-type none:" in shown
+    assert "MTP is on" in shown and "--spec-type none turns it off" in shown
+    assert "With --spec-type none:" in explain(DENSE, "--gpu 3090 --details").out
 
 
 def test_the_users_draft_length_stays(explain):

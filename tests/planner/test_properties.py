@@ -77,8 +77,13 @@ def test_an_emitted_command_plans_to_the_same_memory(seed):
     ubatch = [] if "-ub" in first.argv else ["-ub", "512"]  # what the server then takes
     again = llamafit.plan(None, [*first.argv[1:], *ubatch], gpu=cards, ram="64G")
     assert again.fits == first.fits
-    if first.fits:
-        assert memory_of(again.to_dict()) == memory_of(first.to_dict())
+    if not first.fits:
+        return
+    planned, given = memory_of(first.to_dict()), memory_of(again.to_dict())
+    if "-ot" in first.argv:  # the search makes room for the largest tensor that it might move
+        main_gpu = next(iter(planned))
+        assert given[main_gpu].pop("compute") <= planned[main_gpu].pop("compute")
+    assert given == planned
 
 
 def brute_force_s(plan):

@@ -71,7 +71,8 @@ def test_a_full_card_blocks_nothing_else(lab, tmp_path, build, flags):
 
 
 def test_a_full_card_is_found_without_nvml(lab, tmp_path):
-    (tmp_path / "pynvml.py").write_text("raise ImportError")
+    no_driver = "NVMLError = OSError\ndef __getattr__(name): return lambda *_: open('')"
+    (tmp_path / "pynvml.py").write_text(no_driver)
     before = ["env", f"PYTHONPATH={tmp_path}", *support.on_cards(FREE, FULL)]
     shown = support.run("devices", "--json", "--server", support.server("cuda-7880"), before=before)
     assert [device["available"] >> 20 for device in json.loads(shown.stdout)["devices"]] == [

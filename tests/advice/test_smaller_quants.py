@@ -11,7 +11,7 @@ from llamafit.model.quants import USUAL_QUANTS, requantized
 from llamafit.units import MIB
 from tests import support
 from tests.lab.hollow import archs
-from tests.lab.hollow.blocks import Dims
+from tests.lab.hollow.blocks import Dims, Experts
 from tests.lab.hollow.vocab import Vocab
 from tests.support import zoo
 
@@ -33,7 +33,7 @@ def write_quant(folder, tag, name="Large-32B", blocks=64):
 def advice(result):
     """The sentence about the quant, and the command after it."""
     text = result.out + result.err
-    match = re.search(r"^  (.*largest quant.*)\n(?:    llamafit (.*))?", text, re.M)
+    match = re.search(r"^  ((?:Download|Use your) .*)\n(?:    llamafit (.*))?", text, re.M)
     return (match[1], shlex.split(match[2] or "")) if match else ("", [])
 
 
@@ -96,13 +96,13 @@ def test_with_no_other_file_it_goes_by_the_size(cli, model, machine, said):
         "qwen3-30b-a3b --gpu 3060",  # fast as it is, and only 2 bits would fit
         "gpt-oss-20b --gpu 3060",
         "qwen3-32b --gpu 3090 -ngl 20",  # the user's flags are the cause
-        "qwen3-32b --gpu 3090 -c 100k",
+        "qwen3-32b --gpu 3090 -c 200k",
     ],
 )
 def test_a_model_that_needs_no_other_gets_no_advice(cli, line):
     model, *flags = line.split()
-    shown = cli("explain", zoo(model), *flags).out
-    assert "largest quant" not in shown and "smaller model" not in shown
+    plan = cli("explain", zoo(model), *flags, "--json").json
+    assert plan["smaller_quant"] is plan["smaller_model"] is None
 
 
 @pytest.mark.parametrize("name", ["qwen3-32b", "qwen3-30b-a3b", "gemma-3-12b", "glm-4.5-air"])
@@ -117,12 +117,9 @@ def test_the_estimated_sizes_against_llama_quantize(lab, name):
 
 def test_the_users_own_layers_are_named_where_they_are_the_cause(cli):
     line = "explain", zoo("qwen3-32b"), "--gpu", "3090"
-    shown = cli(*line, "-ngl", "20").out
-    said = re.search(
-        r"choose the layers, for (.*) and (\S+) when it is full:\n +llamafit (.*)", shown
-    )
-    first, second = cli(*shlex.split(said[3])).out.splitlines()[:2]
-    assert "-ngl" not in said[3] and said[1] in first and f"replies run at {said[2]} " in second
+    (offer,) = cli(*line, "-ngl", "20", "--json").json["offers"]
+    assert "-ngl" not in offer["argv"] and cli(*offer["argv"][1:]).json["speed"] == offer["speed"]
+    assert offer["why"].removesuffix(".") in cli(*line, "-ngl", "20").out
     assert "choose the layers" not in cli(*line, "-ngl", "99").out
 
 
@@ -130,3 +127,50 @@ def test_a_repository_whose_best_quant_is_slow_says_so(cli, repository):
     line = "explain", "hf.co/lab/32b", "--system-ram", "64G", "--gpu"
     assert "would be slow. A smaller model runs well here" in cli(*line, "4060").out
     assert "slow" not in cli(*line, "3090").out
+
+
+def test_the_json_has_what_the_screen_says(cli, tmp_path):
+    paths = {tag: write_quant(tmp_path / "m", tag) for tag in TYPES}
+    line = "explain", paths["Q6_K"], *ON_16_GB
+    quant = cli(*line, "--json").json["smaller_quant"]
+    assert quant["quant"] == "Q3_K_S" and quant["why"].removesuffix(".") in cli(*line).out
+    assert cli(*quant["argv"][1:]).json["speed"] == quant["speed"]
+    line = "explain", zoo("llama-3.3-70b"), "--gpu", "3060"
+    assert cli(*line, "--json").json["smaller_model"] in cli(*line).out
+
+
+@pytest.fixture
+def mixture(hub, tmp_path):
+    """A mixture of experts of 30B, of which only the 1-bit and 2-bit quants fit on 12 GB."""
+    hub.repos["lab/moe"] = {}
+    for tag, kind in (("IQ1_S", Type.IQ1_S), ("IQ2_XXS", Type.IQ2_XXS), ("Q4_K_M", Type.Q4_K)):
+        dims, experts = Dims(48, 2048, 6144, 32, 4, 128, 40960), Experts(128, 8, 768)
+        model = archs.qwen3("Qwen3 30B A3B", Vocab("gpt2", 2048, 1700), dims, experts)
+        model.stored_as("Q4_K_M", {"*_exps.weight": kind})
+        hub.repos["lab/moe"][f"m-{tag}.gguf"] = str(model.write(tmp_path / f"m-{tag}.gguf")[0])
+
+
+@pytest.mark.parametrize(
+    ("flags", "best"),
+    [
+        ("--system-ram 64G", "Q4_K_M"),
+        ("--system-ram 64G --gpu-only", "IQ2_XXS"),
+        ("--system-ram 4G", "IQ2_XXS"),
+    ],
+)
+def test_the_star_and_the_advice_name_the_same_quant(cli, mixture, flags, best):
+    machine = "--gpu", "3060", *flags.split(), "--json"
+    listed = cli("explain", "hf.co/lab/moe", *machine)
+    assert [quant["quant"] for quant in listed.json["quants"] if quant["best"]] == [best]
+    assert ("worse answers" in " ".join(listed.warnings)) == (best != "Q4_K_M")
+    advised = cli("explain", "-hf", "lab/moe:Q4_K_M", *machine).json["smaller_quant"]
+    assert (advised["quant"] if advised else "Q4_K_M") == best
+
+
+@pytest.mark.parametrize("option", ["--gpu-only", "--users 4:32k"])
+def test_a_smaller_model_is_one_that_runs_with_the_users_options(cli, option):
+    machine = "--gpu", "3060", "--system-ram", "32G", *option.split()
+    sentence = cli("explain", zoo("gpt-oss-120b"), *machine, "--json").json["smaller_model"]
+    table = cli("explain", *machine).out
+    sizes = re.findall(r"up to (\d+B)", sentence)
+    assert sizes and all(re.search(rf"^  {size}\b(?!.*slow)", table, re.M) for size in sizes)

@@ -19,7 +19,7 @@ def explain(cli):
 
 def taken(cli, result):
     """The only offer, and the plan that its command gives."""
-    (offer,) = result.json["offers"]
+    (offer,) = (each for each in result.json["offers"] if "choose the layers" not in each["why"])
     return offer, cli(*offer["argv"][1:]).json
 
 
@@ -67,7 +67,7 @@ def test_the_expert_cache_takes_the_vram_that_the_experts_leave(cli, explain, st
     assert "--moe-cache-cpu-share" in then["argv"] and then["argv"].count("--cpu-moe") == 1
     assert card["available"] - card["planned"] < GIB and then["speed"] == offer["speed"]
     assert then["context"] >= plain.json["context"] and then["offers"] == []
-    assert explain("qwen3-30b-a3b", line + stored_server("debian")).json["offers"] == []
+    assert "--moe-cache" not in explain("qwen3-30b-a3b", line + stored_server("debian")).out
 
 
 @pytest.mark.parametrize(
