@@ -48,12 +48,12 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        """Whether the server's peak fits in memory."""
+        """True if the server's peak fits in memory."""
         return self._launch.plan.fits
 
     @property
     def starts(self) -> bool:
-        """Whether `serve` would start it. If not, `to_dict()` has `refusal` and `suggestions`."""
+        """True if `serve` would start it. If not, `to_dict()` has `refusal` and `suggestions`."""
         return not self._launch.plan.is_refused
 
     @property

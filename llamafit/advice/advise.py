@@ -57,11 +57,15 @@ def advise(
     plan = launch.plan
     advice = Advice(launch, find_hints(launch))
     if alternatives:
+        # A server that is about to start does not wait for probes of other commands.
+        with_figures = command != "serve" or plan.is_refused or launch.job.options.json
         if plan.is_refused:
             advice.suggestions = commands_that_fit(launch, command)
         elif command != "tune":  # it times them itself
-            advice.offers = faster_commands(launch, command)
-        advice.smaller_quant, advice.smaller_model = advise_smaller(launch, command, advice.hints)
+            advice.offers = faster_commands(launch, command, with_figures)
+        advice.smaller_quant, advice.smaller_model = advise_smaller(
+            launch, command, advice.hints, with_figures
+        )
     if comparisons:
         advice.comparisons = compare_decisions(launch)
     if tables:

@@ -12,7 +12,7 @@ from llamafit.launch.wording import context_and_speed
 from llamafit.llamacpp.command import words_of, words_of_changes
 from llamafit.llamacpp.settings import Changes, Settings
 from llamafit.planner.plan import Plan
-from llamafit.planner.what_if import Change, Outcome
+from llamafit.planner.what_if import Change, Outcome, changed_inputs
 from llamafit.shell import ShellCommand, without_variables
 from llamafit.units import format_rate
 
@@ -35,7 +35,7 @@ def plan_changed_command(launch: ModelLaunch, change: Change) -> Plan | None:
     if any(a.origin == "config" and a.setting in removed for a in launch.job.arguments):
         return None  # no flag takes back what config.ini says
     log.debug("advice: planning with %s", flags_of(change.settings) or "a flag less")
-    inputs = change.apply_to(launch.inputs)
+    inputs = changed_inputs(launch.inputs, change)
     try:
         job = launch.job.change_settings(change.settings).without_force()
         check_inputs(inputs, force=False)

@@ -50,19 +50,25 @@ class Offer(NamedTuple):
     draft: DraftFile | None = None  # the file that it adds
 
 
-def faster_commands(launch: ModelLaunch, command: str) -> list[Alternative]:
+def faster_commands(launch: ModelLaunch, command: str, with_figures: bool) -> list[Alternative]:
     """Return the offers that are worth making, the largest gain first.
 
-    `command` is llamafit's subcommand."""
+    `command` is llamafit's subcommand. Only `with_figures` is each confirmed, and its gain said."""
     alternatives = []
     drafts = drafts_to_offer(launch.job, launch.plan, may_connect=command == "explain")
     for offer, estimate in estimate_offers(launch.plan, drafts):
         if not is_worth_offering(offer, estimate):
             continue
-        outcome = confirm(launch, estimate.change)
-        if outcome and is_worth_offering(offer, outcome):
-            changed = changed_command(launch.job, command, outcome.change.settings)
-            alternatives.append(Alternative(_sentences(offer, outcome), outcome, changed))
+        outcome = confirm(launch, estimate.change) if with_figures else estimate
+        if not outcome or not is_worth_offering(offer, outcome):
+            continue
+        sentences = [offer.why]
+        if offer.draft and not offer.draft.path:
+            sentences.append(f"That downloads {format_size(offer.draft.model.size_bytes)}")
+        if with_figures:
+            sentences.append(_gain_and_effects(outcome))
+        changed = changed_command(launch.job, command, outcome.change.settings)
+        alternatives.append(Alternative(". ".join(sentences), outcome, changed))
     return sorted(alternatives, key=lambda alternative: -alternative.outcome.gain)
 
 
@@ -92,14 +98,10 @@ def is_worth_offering(offer: Offer, outcome: Outcome) -> bool:
     return outcome.gain >= offer.least_gain
 
 
-def _sentences(offer: Offer, outcome: Outcome) -> str:
-    sentences = [offer.why]
-    if offer.draft and not offer.draft.path:
-        sentences.append(f"That downloads {format_size(offer.draft.model.size_bytes)}")
+def _gain_and_effects(outcome: Outcome) -> str:
     gain = f"A request would be about {format_speedup(outcome.gain)}"
     effects = differences(outcome.before, outcome.after)
-    sentences.append(f"{gain} ({', '.join(effects)})" if effects else gain)
-    return ". ".join(sentences)
+    return f"{gain} ({', '.join(effects)})" if effects else gain
 
 
 def _possible_offers(plan: Plan, drafts: Sequence[DraftFile]) -> Iterator[Offer]:

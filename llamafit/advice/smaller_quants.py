@@ -49,16 +49,18 @@ class _QuantFile(NamedTuple):
 
 
 def advise_smaller(
-    launch: ModelLaunch, command: str, hints: Sequence[Hint]
+    launch: ModelLaunch, command: str, hints: Sequence[Hint], with_figures: bool
 ) -> tuple[Alternative | None, str | None]:
     """Return a smaller quant, and a sentence on smaller models. Each is None if it is not needed.
 
-    `command` is llamafit's subcommand. Only `explain` asks the hub."""
+    `command` is llamafit's subcommand. Only `explain` asks the hub. Only `with_figures` is the
+    quant's command confirmed, and its context and speed said."""
     job, plan = launch.job, launch.plan
     too_large = is_too_large(job, plan, hints)
     quant = None
     if _lacks_memory(plan) or not plan.fully_offloaded:
-        quant = _smaller_quant(launch, command, least_bits=0 if too_large else LOW_BITS)
+        least_bits = 0 if too_large else LOW_BITS
+        quant = _smaller_quant(launch, command, least_bits, with_figures)
     if too_large and not (quant and _is_good_enough(quant.outcome.after)):
         return quant, smaller_model_sentence(job, plan.inputs.machine)
     return quant, None
@@ -83,13 +85,16 @@ def _lacks_memory(plan: Plan) -> bool:
     return plan.is_refused or bool(plan.paged_bytes)
 
 
-def _smaller_quant(launch: ModelLaunch, command: str, least_bits: float) -> Alternative | None:
+def _smaller_quant(
+    launch: ModelLaunch, command: str, least_bits: float, with_figures: bool
+) -> Alternative | None:
     job, plan, model = launch.job, launch.plan, launch.plan.inputs.model
     files = dict([*_beside(job, model), *_in_repository(job, model, command == "explain")])
     quant = _choose_among(plan, files, least_bits)
     if not quant or quant is model:
         return None
-    if file := files.get(quant):
+    file = files.get(quant)
+    if file and with_figures:
         outcome = confirm(launch, Change(file.naming, model=quant, path=file.path))
     else:
         outcome = what_if(plan, Change(model=quant))
@@ -98,7 +103,7 @@ def _smaller_quant(launch: ModelLaunch, command: str, least_bits: float) -> Alte
     if not _lacks_memory(plan) and outcome.after.speedup_over(plan) < _LEAST_SPEEDUP:
         return None
     changed = changed_command(job, command, file.naming) if file else None
-    return Alternative(_sentences(outcome, file), outcome, changed)
+    return Alternative(_sentences(outcome, file, with_figures), outcome, changed)
 
 
 def _choose_among(plan: Plan, files: dict[Model, _QuantFile], least_bits: float) -> Model | None:
@@ -140,7 +145,7 @@ def _read_header(open_file: Callable[[], File], quant: str, model: Model) -> Mod
     return None
 
 
-def _sentences(outcome: Outcome, file: _QuantFile | None) -> str:
+def _sentences(outcome: Outcome, file: _QuantFile | None, with_figures: bool) -> str:
     plan, quant = outcome.after, outcome.after.inputs.model
     if not file:
         name = f"Download {quant.quant} (about {format_size(quant.size_bytes)})"
@@ -150,7 +155,9 @@ def _sentences(outcome: Outcome, file: _QuantFile | None) -> str:
         name = f"Use your {quant.quant} ({format_size(quant.size_bytes)})"
     if is_on_gpus(plan):
         name += ", which fits on the GPU"
-    sentences = [name, f"That gives {what_it_gives(plan)}"]
+    sentences = [name]
+    if with_figures:
+        sentences.append(f"That gives {what_it_gives(plan)}")
     if quant.bits_per_weight < LOW_BITS:
         sentences.append(WORSE_ANSWERS)
     if not file:

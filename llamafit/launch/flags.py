@@ -24,7 +24,7 @@ def chosen_arguments(plan: Plan) -> list[Argument]:
 
 
 def spelled_decisions(plan: Plan) -> list[tuple[Decision, Argument]]:
-    """Each decision that the build has a flag for, with that flag."""
+    """Return each decision that the build has a flag for, with that flag."""
     found = []
     for decision in plan.decisions:
         name, *values = _words(plan, decision)

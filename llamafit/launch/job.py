@@ -70,7 +70,7 @@ class ServerSearch(NamedTuple):
         return self.error if isinstance(self.error, UnknownForkError) else None
 
     def accepts(self, argument: Argument) -> bool:
-        """Whether the server takes a value that llamafit does not know, as a fork may."""
+        """True if the server takes a value that llamafit does not know, as a fork may."""
         if not self.server or argument.setting is Settings.rpc:  # the server would connect to it
             return False
         return self.server.accepts(argument.words)
@@ -107,7 +107,7 @@ class Job:
 
     @property
     def only_prints(self) -> bool:
-        """Whether the server would only print something and exit, as for --version."""
+        """True if the server would only print something and exit, as for --version."""
         return any(name in PRINT_AND_EXIT_FLAGS for a in self.arguments for name in a.words[:1])
 
     @property

@@ -114,7 +114,7 @@ def winner_key(job: Job, plan: Plan) -> str:
 
 
 def may_tune(job: Job, flag: str) -> bool:
-    """Whether the build has this flag and the user has left its setting to llamafit."""
+    """True if the build has this flag and the user has left its setting to llamafit."""
     if flag not in _RULED_OUT_BY or not job.build.has(flag):
         return False
     given = {a.setting for a in job.arguments if a.value not in (None, "auto")}
@@ -122,7 +122,7 @@ def may_tune(job: Job, flag: str) -> bool:
 
 
 def _is_applicable(plan: Plan, flag: str, value: str) -> bool:
-    """Whether `tune` would try this choice for a plan such as this one."""
+    """True if `tune` would try this choice for a plan such as this one."""
     if (flag, value) in _PINNED_RAM_FLAGS:
         return plan.inputs.machine.can_pin_ram
     if flag in ("-t", "-tb") and value.isdecimal():  # a CPU quota may have been set since
@@ -131,7 +131,7 @@ def _is_applicable(plan: Plan, flag: str, value: str) -> bool:
 
 
 def _is_now_slower(tuned: Plan, plan: Plan, winner: Winner) -> bool:
-    """Whether the estimate overrules the measurement. It may for another turn or with less VRAM."""
+    """True if the estimate overrules the measurement. It may for another turn or with less VRAM."""
     usual_bytes = max(plan.ram_weight_bytes, winner.ram_weight_bytes * _RAM_WEIGHTS_TOLERANCE)
     is_as_timed = tuned.ram_weight_bytes <= usual_bytes and winner.turn == plan.inputs.turn
     slowdown = tuned.speed.turn_seconds / plan.speed.turn_seconds
@@ -206,7 +206,7 @@ def _read_draft(choices: Choices) -> Model:
 
 
 def _is_as_good(plan: Plan, base: Plan, choices: Choices) -> bool:
-    """Whether the plan fits, and keeps enough of the base plan's context and caches."""
+    """True if the plan fits, and keeps enough of the base plan's context and caches."""
     min_tokens = base.conversation_tokens * (_MIN_CONTEXT_SHARE if _needs_memory(choices) else 1)
     if plan.base_context < plan.context:  # it has further slots, so each is long enough
         min_tokens = 0

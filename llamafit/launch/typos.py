@@ -52,7 +52,7 @@ def require_known_flags(line: SplitLine, server: Server | None) -> None:
 
 
 def _is_known(name: str, server: Server | None) -> bool:
-    """Whether this is a flag of llamafit, of this build or of any other known build."""
+    """True if this is a flag of llamafit, of this build or of any other known build."""
     if name in BY_FLAG or (server and name in server.capabilities.arities):
         return True
     return name in usual_names() or any(name == option.name for option in OPTIONS)
@@ -77,6 +77,6 @@ def usual_names() -> frozenset[str]:
 
 
 def _refuses(server: Server, name: str) -> bool:
-    """Whether the build rejects this flag. If it accepts it unlisted, --version makes it exit."""
+    """True if the build rejects this flag. If it accepts it unlisted, --version makes it exit."""
     argv = [*server.program, name, "--version", "--version", "--version"]
     return f"invalid argument: {name}" in process.run(argv, server.environment, ANSWER_LIMIT_S).text

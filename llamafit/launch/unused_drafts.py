@@ -51,7 +51,7 @@ def _drafts_beside(model_path: str) -> Iterator[DraftFile]:
 
 
 def would_fetch_mtp_file(job: Job, files: ModelFiles) -> bool:
-    """Whether the command keeps -hf, and MTP would make the server load one more file with it."""
+    """True if the command keeps -hf, and MTP would make the server load one more file with it."""
     if not job.settings.hf_repo or Settings.model in files.paths:
         return False
     return bool(_repository(job).known_drafts(wanted_model(job.settings), [MTP]))

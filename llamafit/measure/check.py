@@ -226,6 +226,6 @@ def _measured_driver_bytes(plan: Plan, completed: CheckResult) -> Iterator[tuple
 
 
 def _is_exact(reading: PoolReading, result: CheckResult) -> bool:
-    """Whether only the driver or the scratch pool can explain a reading below the plan."""
+    """True if only the driver or the scratch pool can explain a reading below the plan."""
     others = (item for item in reading.pool.items if item.kind not in ("driver", "scratch"))
     return not result.refused and all(item.source == "measured" for item in others)

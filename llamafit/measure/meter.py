@@ -41,7 +41,7 @@ class PoolReading(NamedTuple):
 
     @property
     def over(self) -> bool:
-        """Whether usage exceeds the plan plus its margin, or for RAM all that was available."""
+        """True if usage exceeds the plan plus its margin, or for RAM all that was available."""
         pool = self.pool
         spare_bytes = pool.available_bytes - pool.planned_bytes if pool.name == HOST else 0
         return self.excess_bytes > max(pool.margin_bytes, spare_bytes)
@@ -113,7 +113,7 @@ class MemoryMeter:
 
 
 def _in_process(plan: Plan, name: str) -> bool:
-    """Whether this place's buffers are the process's memory or mapped file, as with Metal.
+    """True if this place's buffers are the process's memory or mapped file, as with Metal.
 
     The same is true of a software device."""
     device = next((device for device in plan.placement.devices if device.name == name), None)

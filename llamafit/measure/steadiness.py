@@ -90,7 +90,7 @@ def distinct_doubts(doubts: Iterable[str]) -> list[str]:
 
 
 def doubt_about_runs(timings: Sequence[Timing], drafts: bool) -> str | None:
-    """None if two of these runs of one turn agree, in both their speeds."""
+    """Return a warning unless two of these runs of one turn agree, in both their speeds."""
     if len(timings) < 2:
         return "What was timed only once is not saved. Give it more --minutes."
     most_reply_spread = _MOST_DRAFTED_SPREAD if drafts else _MOST_SPREAD

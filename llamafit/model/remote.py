@@ -116,7 +116,7 @@ class RemoteFile:
             self._reply.close()
 
     def _find_link(self) -> str:
-        """Return the URL that the file's own redirects to, so that ranges can skip the redirect.
+        """Return the link that the hub redirects to, so that later requests skip the redirect.
 
         The hub limits the rate of redirects. If it is asked with a Range header, it signs the link
         for that range alone, so this request has none."""

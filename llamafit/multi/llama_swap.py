@@ -173,5 +173,5 @@ def model_id(name: str, others: Collection[str]) -> str:
 
 
 def can_hold(word: str) -> bool:
-    """Whether llama-swap keeps this word. It drops comments and joins lines even in quotes."""
+    """True if llama-swap keeps this word. It drops comments and joins lines even in quotes."""
     return word.isprintable() and _MACRO_START not in word

@@ -77,7 +77,7 @@ class SeveralPlans(NamedTuple):
         return {name: value for each in commands for name, value in each.variables.items()}
 
     def warnings(self) -> list[str]:
-        """Each distinct warning once, with the models' names unless it applies to all."""
+        """Return each distinct warning once, with the models' names unless it is for all."""
         for_all, distinct = self.joint.pools.machine.warnings, []
         for warning in chain(*(launch.warnings for launch in self.launches.values()), for_all):
             if warning not in distinct:

@@ -68,7 +68,7 @@ def _path(job: Job, setting: AnySetting) -> str | None:
 
 
 def _is_later_shard(model: ListedModel) -> bool:
-    """Whether this is a shard after the first. The router lists those too, but cannot load them."""
+    """True if this is a shard after the first. The router lists those too, but cannot load them."""
     words = model.settings.get(Settings.model)
     if not words or not SHARD.search(f"{model.name}.gguf"):
         return False

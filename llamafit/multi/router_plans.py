@@ -199,7 +199,7 @@ def _overfull_sets(several: SeveralPlans) -> Iterator[str]:
 
 
 def is_slower(joint: JointPlan, than: JointPlan) -> bool:
-    """Whether the models of `than` lose by it: fewer stay loaded, or one leaves the GPU."""
+    """True if the models of `than` lose by it: fewer stay loaded, or one leaves the GPU."""
     if joint.count < min(than.count, len(than.plans)):
         return True
     return any(

@@ -78,7 +78,7 @@ class SharedModel:
         return not self.plan_alone.config.generates
 
     def is_degraded_by(self, plan: Plan) -> bool:
-        """Whether this plan is worse than the model's plan alone in a way that matters.
+        """True if this plan is worse than the model's plan alone in a way that matters.
 
         That is: more is moved to RAM or paged from disk, the context is below the minimum, a
         conversation would be read again, or a cache limit that the user gave no longer fits."""

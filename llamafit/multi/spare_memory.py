@@ -115,7 +115,7 @@ def _improve_plan(sharing: Sharing, name: str, limits: PoolSizes) -> None:
 
 
 def _leaves_half_of_ram(sharing: Sharing, model: SharedModel, ram_bytes: int) -> bool:
-    """Whether the model's plan alone takes at most half of the spare RAM in this share."""
+    """True if the model's plan alone takes at most half of the spare RAM in this share."""
     full = sharing.pools.pool_sizes(model.plan_alone)[HOST]
     minimal = sharing.pools.pool_sizes(model.minimal_plan)[HOST]
     return sharing.pools.machine.ram_given or full - minimal <= (ram_bytes - minimal) // 2

@@ -92,7 +92,7 @@ def _with_slots_and_swa_full(
 
 
 def _gives_nothing_up(inputs: PlanInputs, candidate: Candidate) -> bool:
-    """Whether the candidate saves memory in no way, so that what it leaves is really spare."""
+    """True if the candidate saves memory in no way, so that what it leaves is really spare."""
     if not candidate.search_limits.may_use_spare_memory or trades_quality(inputs, candidate):
         return False
     if inputs.machine.devices and not candidate.leaves_room:
@@ -144,7 +144,7 @@ def _contexts(inputs: PlanInputs, base: Candidate) -> list[Sequence[int]]:
 
 
 def trades_quality(inputs: PlanInputs, base: Candidate) -> bool:
-    """Whether it saves memory with a q8_0 cache or a projector on the CPU, unasked."""
+    """True if it saves memory with a q8_0 cache or a projector on the CPU, unasked."""
     if base.type_k != "f16" and not choices.has_given_cache_type(inputs):
         return True
     return base.projector_on_host and False in _projector_on_host(inputs, NO_LIMITS)

@@ -87,7 +87,7 @@ def scored_turn(inputs: PlanInputs) -> Turn:
 
 @_cached
 def chooses_slots(inputs: PlanInputs) -> bool:
-    """Whether the slots are left to llamafit, which gives each a context of its own.
+    """True if the slots are left to llamafit, which gives each a context of its own.
 
     When a cache that slots share is full, the server fails every running request."""
     settings = inputs.settings
@@ -189,7 +189,7 @@ def can_quantize_draft(inputs: PlanInputs) -> bool:
 
 
 def runs_own_mtp(inputs: PlanInputs) -> bool:
-    """Whether the model has NextN blocks that this build can draft with."""
+    """True if the model has NextN blocks that this build can draft with."""
     model, build = inputs.model, inputs.build
     if not can_run_mtp(model) or not build.accepts("--spec-type", MTP):
         return False
@@ -224,7 +224,7 @@ def has_given_cache_type(inputs: PlanInputs) -> bool:
 
 
 def needs_f16(inputs: PlanInputs) -> bool:
-    """Whether the model loses much quality with a q8_0 cache."""
+    """True if the model loses much quality with a q8_0 cache."""
     traits = inputs.model.traits
     return traits.needs_f16 or (traits.needs_rotation and not inputs.build.rotates_quantized_cache)
 
@@ -241,7 +241,7 @@ def _pooling(inputs: PlanInputs) -> str:
 
 
 def needs_whole_input(inputs: PlanInputs) -> bool:
-    """Whether an input has to fit in one micro-batch, as an encoder's must (can_split)."""
+    """True if an input has to fit in one micro-batch, as an encoder's must (can_split)."""
     if not inputs.model.traits.cache:
         return True
     if not inputs.settings.embeddings or _pooling(inputs) == "last":
@@ -251,7 +251,7 @@ def needs_whole_input(inputs: PlanInputs) -> bool:
 
 @_cached
 def ubatch_follows_context(inputs: PlanInputs) -> bool:
-    """Whether -ub must be as long as the context. Not for a chat model with --embeddings."""
+    """True if -ub must be as long as the context. Not for a chat model with --embeddings."""
     is_embedder = inputs.settings.pooling or inputs.model.pools
     if inputs.settings.ubatch_size or not needs_whole_input(inputs):
         return False

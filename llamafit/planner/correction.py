@@ -177,7 +177,7 @@ def _set_capabilities(plan: Plan, **capabilities: Any) -> Plan:
 
 
 def _reserves_f16_copy(plan: Plan, result: ProbeResult, places: list[str]) -> bool | None:
-    """Whether the compute buffers hold the f16 copy of a quantized cache. None: it is not clear."""
+    """True if the compute buffers hold the f16 copy of a quantized cache. None: it is not clear."""
     measured = max(result.rows[p].compute_bytes if p in result.rows else 0 for p in places)
     if not measured or not plan.config.cache.offload or plan.config.model.traits.needs_probe:
         return None

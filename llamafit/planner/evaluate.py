@@ -116,7 +116,7 @@ def may_pin(inputs: PlanInputs, config: Configuration, placement: Placement) -> 
 
 
 def _takes_too_much_ram(plan: Plan) -> bool:
-    """Whether what the plan could do without leaves other programs too little RAM."""
+    """True if what the plan could do without leaves other programs too little RAM."""
     host = plan.host
     if plan.candidate.pinned_weights and host.room_bytes < host.available_bytes * _UNPINNED_SHARE:
         return True
@@ -127,7 +127,7 @@ def _takes_too_much_ram(plan: Plan) -> bool:
 
 
 def _has_spare_ram(plan: Plan) -> bool:
-    """Whether further slots or --swa-full leave RAM for a conversation and for other programs."""
+    """True if further slots or --swa-full leave RAM for a conversation and for other programs."""
     settings, host = plan.inputs.settings, plan.host
     if plan.lacks_ram_for_conversation:
         return False

@@ -57,7 +57,7 @@ class PlanInputs:
 
     @property
     def has_prompt_cache(self) -> bool:
-        """Whether the server would save conversations, given a --cache-ram."""
+        """True if the server would save conversations, given a --cache-ram."""
         return self.holds_conversations and self.build.default_cache_ram_mib > 0
 
     def turn_within(self, tokens: int) -> Turn:

@@ -18,7 +18,7 @@ Boundaries = tuple[int, ...]
 
 
 def can_pipeline(inputs: PlanInputs, placement: Placement) -> bool:
-    """Whether the server would run the cards as a pipeline (the constructor of llama_context)."""
+    """True if the server would run the cards as a pipeline (the constructor of llama_context)."""
     return len(placement.devices) > 1 and _could_pipeline(inputs, placement)
 
 

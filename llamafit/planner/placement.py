@@ -182,7 +182,7 @@ def overfull(evaluation: Evaluation) -> Placement:
 
 
 def has_room_for_a_layer(account: MemoryAccount, placement: Placement, device: Device) -> bool:
-    """Whether a device that this placement leaves out could hold its buffers and one block."""
+    """True if a device that this placement leaves out could hold its buffers and one block."""
     order = account.config.machine.devices
     is_main = not placement.main_gpu or order.index(device) < order.index(placement.main_gpu)
     overhead = account.overhead(device, DeviceRole(main_gpu=is_main)).total()

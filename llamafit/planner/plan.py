@@ -234,7 +234,7 @@ class Plan:
 
     @property
     def uses_spare_memory(self) -> bool:
-        """Whether llamafit has added further slots to the context, or --swa-full."""
+        """True if llamafit has added further slots to the context, or --swa-full."""
         is_automatic = not choices.given_context(self.inputs)
         has_further_slots = is_automatic and self.base_context < self.context
         return has_further_slots or self.candidate.swa_full
@@ -259,7 +259,7 @@ class Plan:
 
     @property
     def lacks_checkpoints(self) -> bool:
-        """Whether the model needs checkpoints, and has none to spare for older messages."""
+        """True if the model needs checkpoints, and has none to spare for older messages."""
         if not (self.inputs.holds_conversations and self.inputs.build.default_checkpoints):
             return False
         least = min(LEAST_CHECKPOINTS, checkpoints_to_cover(self.snapshot, FINEST_STEP))
@@ -318,7 +318,7 @@ class Plan:
 
     @property
     def chooses_mtp(self) -> bool:
-        """Whether MTP is on although neither the user nor `tune` asked for it."""
+        """True if MTP is on although neither the user nor `tune` asked for it."""
         return self.config.uses_own_nextn and not self.inputs.settings.drafts
 
     @property
@@ -328,7 +328,7 @@ class Plan:
 
     @property
     def passes_vulkan_limit(self) -> bool:
-        """Whether attention has a tensor so large that Vulkan leaves it to the CPU."""
+        """True if attention has a tensor so large that Vulkan leaves it to the CPU."""
         return attention_falls_to_cpu(self.config)
 
     @property
@@ -341,7 +341,7 @@ class Plan:
 
     @property
     def fully_offloaded(self) -> bool:
-        """Whether llamafit moved nothing to the host beyond what the user put there."""
+        """True if llamafit moved nothing to the host beyond what the user put there."""
         inputs = self.inputs
         if not inputs.machine.devices:
             return True

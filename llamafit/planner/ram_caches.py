@@ -183,7 +183,7 @@ class _Sizer:
         return bisect_left(range(1, wanted + 1), True, key=is_too_many)
 
     def _has_room(self, checkpoints: int, conversations: int, room_bytes: int) -> bool:
-        """Whether these fit in RAM, and in the user's --cache-ram where that is a true limit."""
+        """True if these fit in RAM, and in the user's --cache-ram where that is a true limit."""
         needed_mib = cache_ram_mib_for(self.snapshot, checkpoints, conversations)
         if self.cache_ram_mib and self.snapshot.strict and needed_mib > self.cache_ram_mib:
             return False

@@ -1,6 +1,7 @@
 """Plans again with one change. Every offer, suggestion, hint and table of contexts asks this."""
 
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from llamafit.hardware.machine import Machine
@@ -13,7 +14,7 @@ from llamafit.planner.tight_lines import as_written, leaving_the_margin, slows_l
 from llamafit.turn import Users
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Change:
     """Something that the user could do differently. What is not given stays as it is."""
 
@@ -24,16 +25,18 @@ class Change:
     model: Model | None = None
     path: str | None = None  # of that model, if it is on disk
 
-    def apply_to(self, inputs: PlanInputs) -> PlanInputs:
-        inputs = inputs.change_settings(self.settings)
-        return replace(
-            inputs,
-            users=self.users or inputs.users,
-            machine=self.machine or inputs.machine,
-            draft=self.draft or inputs.draft,
-            model=self.model or inputs.model,
-            path=self.path if self.model else inputs.path,
-        )
+
+@lru_cache(maxsize=32)  # the search knows inputs by their identity, and so is not run twice
+def changed_inputs(inputs: PlanInputs, change: Change) -> PlanInputs:
+    inputs = inputs.change_settings(change.settings)
+    return replace(
+        inputs,
+        users=change.users or inputs.users,
+        machine=change.machine or inputs.machine,
+        draft=change.draft or inputs.draft,
+        model=change.model or inputs.model,
+        path=change.path if change.model else inputs.path,
+    )
 
 
 class Outcome(NamedTuple):
@@ -58,7 +61,7 @@ def what_if(plan: Plan, change: Change, limits: SearchLimits = NO_LIMITS) -> Out
 
     The result is an estimate, since no probe has sized it. Before its figures are quoted beside a
     command, `advice.alternatives.confirm` plans that command in full."""
-    inputs = change.apply_to(plan.inputs)
+    inputs = changed_inputs(plan.inputs, change)
     if plan.is_tight:  # its machine has no margins
         limits = leaving_the_margin(limits)
     after = best_plan(inputs, limits)
