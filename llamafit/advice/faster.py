@@ -4,6 +4,7 @@ Each may fail on a build, or gains on some machines only, or undoes something th
 To add one, write a function that yields its `Offer`, and call that in `_possible_offers`.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ from llamafit.planner.score import score
 from llamafit.planner.what_if import Change, Outcome, what_if
 from llamafit.speed.timer import TurnTimer
 from llamafit.units import format_size, format_speedup
+
+log = logging.getLogger(__name__)
 
 # -sm tensor refuses many architectures, and only after reading the file. These are known to work.
 _TENSOR_SPLIT_ARCHITECTURES = (
@@ -46,7 +49,7 @@ class Offer(NamedTuple):
     why: str  # what to do, with no full stop. The gain and the other effects are added to it
     changes: Sequence[Change]  # one, or variants of which the best is taken
     least_gain: float = 1.02  # for a whole request
-    least_reply_gain: float = 1.1  # 0 for an offer that is not about replies
+    least_reply_gain: float = 1.1  # for its reply alone; 0 if the gain above is enough
     draft: DraftFile | None = None  # the file that it adds
 
 
@@ -58,6 +61,10 @@ def faster_commands(launch: ModelLaunch, command: str, with_figures: bool) -> li
     drafts = drafts_to_offer(launch.job, launch.plan, may_connect=command == "explain")
     for offer, estimate in estimate_offers(launch.plan, drafts):
         if not is_worth_offering(offer, estimate):
+            scores = score(estimate.before).total, score(estimate.after).total
+            log.debug(
+                "no offer: %s: gain %.2f, score %.1f to %.1f", offer.why, estimate.gain, *scores
+            )
             continue
         outcome = confirm(launch, estimate.change) if with_figures else estimate
         if not outcome or not is_worth_offering(offer, outcome):
@@ -109,7 +116,7 @@ def _possible_offers(plan: Plan, drafts: Sequence[DraftFile]) -> Iterator[Offer]
         return
     yield from _automatic_layers(plan)
     if plan.is_tight or not plan.config.generates:
-        return
+        return  # the offers below take more memory, or gain only in replies
     drafting = list(_drafting(plan, drafts))
     yield from drafting
     yield from _tensor_split(plan, drafting)

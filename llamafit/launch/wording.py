@@ -31,6 +31,9 @@ def where(plan: Plan) -> Where:
     if not plan.gpu_layers:
         return Where("CPU", "It runs on the CPU.", is_best=not plan.inputs.machine.devices)
     gpus = _gpu_names(plan)
+    if not plan.ram_weight_bytes and not plan.config.cache.offload:
+        sentence = f"The weights are on {gpus}, but the cache is in RAM, which slows it."
+        return Where("cache in RAM", sentence)
     if not plan.ram_weight_bytes:
         count = plan.placement.busy_device_count
         label = "GPU" if count == 1 else f"{count} GPUs"

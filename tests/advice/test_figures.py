@@ -222,7 +222,8 @@ def grid_of(screen):
         label, rest = re.fullmatch(r" *(?:(?:\d+ × )?)(\S+) (.*)", row).groups()
         streams = int(row.split()[0]) if "×" in row else 1
         found = re.findall(
-            r"(\*?) *(does not fit|\S+ (?:\d GPUs|GPU|CPU|\S+ .iB (?:in RAM|on disk)))", rest
+            r"(\*?) *(does not fit|\S+ (?:\d GPUs|GPU|CPU|cache in RAM|\S+ .iB (?:in RAM|on disk)))",
+            rest,
         )
         for kind, (mark, cell) in zip(types.split(), found, strict=True):
             cells[streams * parse_tokens(label), streams, kind] = bool(mark), cell

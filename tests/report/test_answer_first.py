@@ -161,3 +161,8 @@ def test_serve_opens_with_the_answer_and_ends_with_the_address(debian, tmp_path,
 )
 def test_the_second_line_says_where_the_model_is(cli, flags, said):
     assert said in cli("explain", zoo("gpt-oss-120b"), *flags.split()).out.splitlines()[1]
+
+
+def test_a_cache_in_ram_is_not_called_fully_offloaded(cli):
+    shown = cli("explain", zoo("llama-3.1-8b"), "--gpu", "3090", "-nkvo").out
+    assert "the cache is in RAM" in shown and "fully offloaded" not in shown
