@@ -21,7 +21,7 @@ class _Goal(NamedTuple):
 
 
 def is_on_gpus(plan: Plan) -> bool:
-    return is_usable(plan) and plan.gpu_layers > 0 and plan.fully_offloaded
+    return is_usable(plan) and plan.gpu_layers > 0 and not plan.ram_weight_bytes
 
 
 _GOALS = (

@@ -75,7 +75,7 @@ def _settings(plan: Plan, other: Plan) -> Iterator[tuple[AnySetting, str]]:
 
 
 def _memory(plan: Plan, other: Plan) -> Iterator[str]:
-    if other.ram_weight_bytes != plan.ram_weight_bytes:
+    if other.ram_weight_bytes != plan.ram_weight_bytes and (plan.gpu_layers or other.gpu_layers):
         in_ram_bytes = other.ram_weight_bytes - other.paged_bytes
         yield (
             f"{format_size(in_ram_bytes)} of weights in RAM"

@@ -64,8 +64,8 @@ def _largest_cache_mib(plan: Plan, ubatch: int, expert_mib: int) -> int:
     }
     on_gpus = SearchLimits(may_move_weights=False, may_choose_mtp=False)
 
-    def is_too_large(mib: int) -> bool:
+    def does_not_fit(mib: int) -> bool:
         return not what_if(plan, Change({**same, Settings.moe_cache_mib: mib}), on_gpus)
 
     sizes = range(_CACHE_STEP_MIB, expert_mib, _CACHE_STEP_MIB)
-    return (bisect_left(sizes, True, key=is_too_large) - 1) * _CACHE_STEP_MIB
+    return (bisect_left(sizes, True, key=does_not_fit) - 1) * _CACHE_STEP_MIB

@@ -157,7 +157,7 @@ def _drafting(plan: Plan, drafts: Sequence[DraftFile]) -> Iterator[Offer]:
             yield _mtp_offer(plan, change, draft)
         else:
             yield Offer(
-                f"Use the draft file that was made for this model{_logprobs_condition(plan)}",
+                f"Use the {kind} file that was made for this model{_logprobs_condition(plan)}",
                 _with_draft_lengths(plan, change, choices.DRAFT_TOKENS[:1]),
                 least_gain=1.1,  # few published runs stand behind its estimate
                 least_reply_gain=0,

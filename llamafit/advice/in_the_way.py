@@ -24,7 +24,7 @@ from llamafit.planner.what_if import Change, what_if
 from llamafit.units import GIB, MIB, format_size, round_up
 
 _WIRED_STEP_BYTES = 512 * MIB
-_LEAST_SPEEDUP, _LEAST_CONTEXT_GAIN = 1.1, 1.5  # for which a program is worth closing
+_SPEEDUP_WORTH_CLOSING, _CONTEXT_WORTH_CLOSING = 1.1, 1.5  # a program, as factors
 
 
 class Hint(NamedTuple):
@@ -135,10 +135,10 @@ def _busy_cards(plan: Plan) -> Iterator[Hint]:
     if not (outcome := what_if(plan, Change(machine=after_closing(machine, cards)))):
         return
     better = outcome.after
-    is_faster = better.speedup_over(plan) >= _LEAST_SPEEDUP
+    is_faster = better.speedup_over(plan) >= _SPEEDUP_WORTH_CLOSING
     if not plan.fits:
         gain = "let the model fit"
-    elif is_faster or better.context >= plan.context * _LEAST_CONTEXT_GAIN:
+    elif is_faster or better.context >= plan.context * _CONTEXT_WORTH_CLOSING:
         gain = f"give: {', '.join(gains(plan, better))}"
     else:
         return

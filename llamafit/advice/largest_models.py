@@ -7,6 +7,7 @@ from typing import NamedTuple
 from llamafit.advice.busy_cards import after_closing, busy_cards, closing_would
 from llamafit.hardware.machine import Machine
 from llamafit.launch.job import Job
+from llamafit.launch.probing import relist_devices
 from llamafit.llamacpp.settings import Settings
 from llamafit.model.quants import Q4_K_M
 from llamafit.model.shape import Model
@@ -79,16 +80,26 @@ def what_machine_can_run(job: Job, machine: Machine) -> LargestModels:
     return largest
 
 
-def smaller_model_sentence(job: Job, machine: Machine) -> str | None:
-    """Name the sizes of model that run well here. Return None if there is none."""
-    largest, sizes = _largest_models(job, machine), []
-    if dense := _largest_fast(largest.dense):
+def smaller_model_sentence(job: Job, plan: Plan) -> str | None:
+    """Name the sizes that run well in place of the plan's model. Return None if there is none."""
+    model = plan.inputs.model
+    largest = _largest_models(job, plan.inputs.machine)
+    dense, mixture = _largest_fast(largest.dense), _largest_fast(largest.mixtures)
+    sizes = []
+    if dense and dense.plan.inputs.model.size_bytes < model.size_bytes:
         sizes.append(f"a dense one of up to {dense.size.billions}B parameters")
-    if mixture := _largest_fast(largest.mixtures):
+    if mixture:  # it may be larger, and yet faster
         sizes.append(f"a mixture of experts of up to {mixture.size.billions}B")
     if not sizes:
         return None
-    return f"A smaller model runs well here: {', or '.join(sizes)}, at {Q4_K_M.name}."
+    return f"Another model runs well here: {', or '.join(sizes)}, at {Q4_K_M.name}."
+
+
+def with_every_device(job: Job, machine: Machine) -> Machine:
+    """Return the machine as it is without the user's --device."""
+    if job.settings.devices is None:
+        return machine
+    return relist_devices(job.change_settings({Settings.devices: None}), machine, machine.as_listed)
 
 
 def _largest_fast(models: Sequence[LargestModel]) -> LargestModel | None:

@@ -69,7 +69,7 @@ def compare_quants(job: Job) -> QuantComparison:
         launch = launch.add_warnings(f"{best.tag}: {WORSE_ANSWERS}.")
     smaller_model = None
     if is_too_large(job, shown.plan):
-        smaller_model = smaller_model_sentence(job, shown.plan.inputs.machine)
+        smaller_model = smaller_model_sentence(job, shown.plan)
     return QuantComparison(wanted.repo, quants, best, launch, smaller_model)
 
 

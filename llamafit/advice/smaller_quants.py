@@ -20,6 +20,7 @@ from llamafit.advice.largest_models import (
     plan_without_flags,
     runs_poorly,
     smaller_model_sentence,
+    with_every_device,
 )
 from llamafit.errors import LlamafitError
 from llamafit.launch.job import Job
@@ -62,7 +63,7 @@ def advise_smaller(
         least_bits = 0 if too_large else LOW_BITS
         quant = _smaller_quant(launch, command, least_bits, with_figures)
     if too_large and not (quant and _is_good_enough(quant.outcome.after)):
-        return quant, smaller_model_sentence(job, plan.inputs.machine)
+        return quant, smaller_model_sentence(job, plan)
     return quant, None
 
 
@@ -73,7 +74,7 @@ def is_too_large(job: Job, plan: Plan, hints: Sequence[Hint] = ()) -> bool:
         return False
     if any(hint.is_whole_cause for hint in hints):
         return False
-    without_flags = plan_without_flags(job, plan.inputs.model, machine)
+    without_flags = plan_without_flags(job, plan.inputs.model, with_every_device(job, machine))
     return without_flags is None or runs_poorly(without_flags)
 
 
@@ -89,8 +90,12 @@ def _smaller_quant(
     launch: ModelLaunch, command: str, least_bits: float, with_figures: bool
 ) -> Alternative | None:
     job, plan, model = launch.job, launch.plan, launch.plan.inputs.model
-    files = dict([*_beside(job, model), *_in_repository(job, model, command == "explain")])
-    quant = _choose_among(plan, files, least_bits)
+    in_repository = dict(_in_repository(job, model, may_connect=command == "explain"))
+    files = dict(_beside(job, model)) | in_repository
+    usual = []
+    if len(in_repository) <= 1:  # otherwise the repository shows which quants exist
+        usual = [requantized(model, kind) for kind in USUAL_QUANTS if kind.name != model.quant]
+    quant = _choose_among(plan, files, usual, least_bits)
     if not quant or quant is model:
         return None
     file = files.get(quant)
@@ -106,12 +111,13 @@ def _smaller_quant(
     return Alternative(_sentences(outcome, file, with_figures), outcome, changed)
 
 
-def _choose_among(plan: Plan, files: dict[Model, _QuantFile], least_bits: float) -> Model | None:
+def _choose_among(
+    plan: Plan, files: dict[Model, _QuantFile], usual: Sequence[Model], least_bits: float
+) -> Model | None:
     """Choose among the plan's own model, these files and the usual quants.
 
     Headers are megabytes long, so only a winner's is read. It replaces its estimate in `files`."""
     model = plan.inputs.model
-    usual = [requantized(model, kind) for kind in USUAL_QUANTS if kind.name != model.quant]
 
     def is_smaller(quant: Model) -> bool:
         is_worth_download = quant.size_bytes <= model.size_bytes * _MOST_OF_SIZE

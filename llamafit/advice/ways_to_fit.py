@@ -7,8 +7,8 @@ from typing import NamedTuple
 from msgspec import structs
 
 from llamafit.advice.alternatives import Alternative, changed_command, confirm, what_it_gives
+from llamafit.advice.largest_models import with_every_device
 from llamafit.launch.job import Job
-from llamafit.launch.probing import relist_devices
 from llamafit.launch.steps import ModelLaunch
 from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.planner import choices
@@ -20,7 +20,7 @@ _MOST_SUGGESTIONS = 4
 
 # The user's settings that may keep a model from fitting, each with the suggestion to drop them.
 _DROPPABLE: dict[tuple[AnySetting, ...], str] = {
-    (Settings.gpu_only,): "Let part of the model run on the CPU",
+    (Settings.gpu_only,): "Let the model use the CPU",
     (Settings.gpu_layers,): "Let llamafit choose the layers",
     (Settings.tensor_split,): "Let llamafit split the model",
     (Settings.devices,): "Use every device",
@@ -69,13 +69,13 @@ def _largest_that_fits(
 ) -> Change | None:
     """Return the change for the largest of these values with which the model fits."""
 
-    def is_too_large(value: int) -> bool:
+    def does_not_fit(value: int) -> bool:
         return what_if(plan, change_for(value)) is None
 
-    if not values or is_too_large(values[0]):  # that spares most refusals the search
+    if not values or does_not_fit(values[0]):  # that spares most refusals the search
         return None
-    first_too_large = bisect_left(values, True, lo=1, key=is_too_large)
-    return change_for(values[first_too_large - 1])
+    first_misfit = bisect_left(values, True, lo=1, key=does_not_fit)
+    return change_for(values[first_misfit - 1])
 
 
 def _smaller_user_demands(plan: Plan) -> Iterator[_Suggestion]:
@@ -115,12 +115,8 @@ def _no_settings(job: Job, plan: Plan) -> Iterator[_Suggestion]:
 
 
 def _dropping(job: Job, plan: Plan, settings: tuple[AnySetting, ...]) -> Change:
-    changes = dict.fromkeys(settings)
-    if Settings.devices not in settings or job.settings.devices is None:
-        return Change(changes)
-    machine = plan.inputs.machine  # it has only the devices that --device names
-    machine = relist_devices(job.change_settings(changes), machine, machine.as_listed)
-    return Change(changes, machine=machine)
+    machine = with_every_device(job, plan.inputs.machine) if Settings.devices in settings else None
+    return Change(dict.fromkeys(settings), machine=machine)
 
 
 def _more_ram(plan: Plan) -> Iterator[_Suggestion]:

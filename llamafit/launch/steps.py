@@ -62,7 +62,7 @@ def plan_launch(job: Job, files: ModelFiles | None = None) -> ModelLaunch:
 
 def plan_and_reserve(job: Job) -> ModelLaunch:
     """For `serve`: download, plan, and reserve memory under this PID, which the server keeps."""
-    files = fetch_files(job)
+    job, files = fetch_files(job)
     if job.options.dry_run:
         return plan_launch(job, files)
     with storage.launch_lock():
@@ -72,14 +72,16 @@ def plan_and_reserve(job: Job) -> ModelLaunch:
     return launch
 
 
-def fetch_files(job: Job) -> ModelFiles:
-    """Open the model's files, and download those that are missing unless it would be refused."""
+def fetch_files(job: Job) -> tuple[Job, ModelFiles]:
+    """Open the model's files, and download those that are missing unless it would be refused.
+
+    The job comes back without its probe then, so that planning it gives that same refusal."""
     files = _open_files(job)
     if not files.missing or job.options.dry_run:
-        return files
+        return job, files
     if not plan_launch(job.without_probe(), files).may_start:
         log.debug("download: skipped, since the model would not fit")
-        return files
+        return job.without_probe(), files
     from llamafit.model import hub  # huggingface_hub takes half a second to import
 
     settings = hub_settings(job.settings, job.environment)
@@ -87,7 +89,7 @@ def fetch_files(job: Job) -> ModelFiles:
     hub.download(files.missing, settings, job.options.quiet)
     if job.settings.hf_repo and not job.settings.drafts:
         drafts_in_repository(job, may_connect=True)  # for the offers, which later ask no hub
-    return _open_files(job)
+    return job, _open_files(job)
 
 
 def _open_files(job: Job) -> ModelFiles:

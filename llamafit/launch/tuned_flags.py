@@ -226,6 +226,10 @@ def _merge_decisions(
 ) -> tuple[Decision, ...]:
     """The merged decisions. `plan` saw the kept settings as given, so `base` has their reasons."""
     kept = [decision for decision in base.decisions if decision.setting in same]
+    is_automatic = any(decision.setting is Settings.ctx_size for decision in plan.decisions)
+    if is_automatic and Settings.ctx_size not in same and plan.base_context == base.base_context:
+        why = "Each slot has as much as it would without the tuned flags."
+        kept.append(Decision(Settings.ctx_size, plan.context, why))
     latest = {decision.setting: decision for decision in (*plan.decisions, *kept, *tuned)}
     order = {decision.setting: index for index, decision in enumerate(base.decisions)}
     return tuple(sorted(latest.values(), key=lambda d: order.get(d.setting, len(order))))

@@ -83,7 +83,7 @@ class CheckObserver(Protocol):
 
 def run_check(job: Job, observer: CheckObserver) -> tuple[ModelLaunch, CheckResult | None]:
     """Runs the check and saves its measurements. The result is None if no server was started."""
-    files = fetch_files(job)
+    job, files = fetch_files(job)
     launch, result = _run_once(job, files, observer)
     if not result:
         return launch, None

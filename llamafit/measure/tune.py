@@ -21,8 +21,8 @@ from llamafit.measure.fitting import estimate, learn
 from llamafit.measure.session import TimingSession, Trial
 from llamafit.measure.trials import TrialRunner
 from llamafit.memory.loading import is_mapped
-from llamafit.planner.decisions import solve
 from llamafit.planner.plan import Plan
+from llamafit.planner.what_if import Change, what_if
 from llamafit.turn import Turn
 from llamafit.units import MIB, format_size
 
@@ -75,7 +75,7 @@ class TuneObserver(Protocol):
 
 def run_tune(job: Job, limit_s: float, observer: TuneObserver) -> tuple[ModelLaunch, Tuning | None]:
     """Returns the fastest launch and the results. The results are None if no server was started."""
-    files = fetch_files(job)
+    job, files = fetch_files(job)
     with _tune_lock(observer.waiting):
         inputs = read_inputs(job, files)
         base = choose_plan(job, inputs, use_tuned_flags=False)
@@ -190,7 +190,10 @@ def _flags_to_avoid_slower_plans(
 ) -> Choices:
     """Flags that stop the recalibrated planner from choosing a plan that was timed as slower."""
     inputs, fastest = runner.base.inputs, winner.launch.plan
-    replanned = solve(replace(inputs, machine=apply_measurements(inputs.machine, figures)))
+    outcome = what_if(runner.base, Change(machine=apply_measurements(inputs.machine, figures)))
+    if not outcome:
+        return {}
+    replanned = outcome.after
     slower = [
         trial.launch.plan
         for trial in runner.trials

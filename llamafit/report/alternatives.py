@@ -15,8 +15,8 @@ def show_ways_to_fit(page: Page, advice: Advice, count: int) -> None:
     for alternative in alternatives:
         _show_alternative(page, alternative)
     page.line()
-    start = "Or free" if alternatives else "Free"
-    text = f"{start} some memory, or start it anyway with --force."
+    text = "Or free some memory" if alternatives else "Free some memory"
+    text += "." if advice.launch.job.options.force else ", or start it anyway with --force."
     page.prose(f"{text} {advice.smaller_model}" if advice.smaller_model else text)
 
 

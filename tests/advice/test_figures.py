@@ -213,6 +213,9 @@ def test_the_cache_of_a_fully_offloaded_mac_is_not_said_to_be_in_ram(cli):
     assert "With -c" in screen and "KV cache in RAM" not in screen
 
 
+PLACES = r"\d GPUs|GPU|CPU|cache in RAM|\S+ .iB (?:in RAM|on disk)"
+
+
 def grid_of(screen):
     """The cells by context, slots and cache type, each with whether it is marked as this plan."""
     text = screen.partition("Other contexts and cache types\n")[2].partition("\n\n")[0]
@@ -222,7 +225,7 @@ def grid_of(screen):
         label, rest = re.fullmatch(r" *(?:(?:\d+ × )?)(\S+) (.*)", row).groups()
         streams = int(row.split()[0]) if "×" in row else 1
         found = re.findall(
-            r"(\*?) *(does not fit|\S+ (?:\d GPUs|GPU|CPU|cache in RAM|\S+ .iB (?:in RAM|on disk)))",
+            rf"(\*?) *(does not fit|\S+ (?:{PLACES}))",
             rest,
         )
         for kind, (mark, cell) in zip(types.split(), found, strict=True):

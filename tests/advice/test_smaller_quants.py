@@ -82,7 +82,7 @@ def test_a_refusal_names_a_quant_that_fits_with_ram(cli, repository, stored_serv
         ("qwen3.5-27b", ON_16_GB, "Download Q4_K_S (about"),  # it just misses the card
         ("qwen3-32b", ("--gpu", "3060"), "So small a quant gives worse answers"),
         ("llama-3.3-70b", ("--gpu", "3060"), "a dense one of up to 14B"),
-        ("gpt-oss-120b", ("--unified", "M2:16G"), "A smaller model runs well here"),
+        ("gpt-oss-120b", ("--unified", "M2:16G"), "Another model runs well here"),
     ],
 )
 def test_with_no_other_file_it_goes_by_the_size(cli, model, machine, said):
@@ -125,7 +125,7 @@ def test_the_users_own_layers_are_named_where_they_are_the_cause(cli):
 
 def test_a_repository_whose_best_quant_is_slow_says_so(cli, repository):
     line = "explain", "hf.co/lab/32b", "--system-ram", "64G", "--gpu"
-    assert "would be slow. A smaller model runs well here" in cli(*line, "4060").out
+    assert "would be slow. Another model runs well here" in cli(*line, "4060").out
     assert "slow" not in cli(*line, "3090").out
 
 
@@ -174,3 +174,26 @@ def test_a_smaller_model_is_one_that_runs_with_the_users_options(cli, option):
     table = cli("explain", *machine).out
     sizes = re.findall(r"up to (\d+B)", sentence)
     assert sizes and all(re.search(rf"^  {size}\b(?!.*slow)", table, re.M) for size in sizes)
+
+
+def test_no_quant_is_named_that_the_repository_lacks(cli, repository):
+    line = "explain", "-hf", "lab/32b:Q6_K", "--gpu", "3060", "--system-ram", "64G", "--json"
+    assert cli(*line).json["smaller_quant"]["quant"] in TYPES
+
+
+def test_weights_that_the_user_keeps_in_ram_do_not_count_as_on_the_gpu(cli, repository):
+    flags = "--gpu", "8G", "--system-ram", "16G", "--cpu-moe"
+    assert "fits on the GPU" not in cli("explain", zoo("qwen3-30b-a3b"), *flags).out
+    line = "explain", "-hf", "lab/32b", "--gpu", "3090", "--system-ram", "64G", "-ngl", "10"
+    quants = cli(*line, "--json").json["quants"]
+    assert [quant["quant"] for quant in quants if quant["best"]] == ["Q4_K_M"]
+
+
+def test_the_model_is_not_blamed_for_the_users_device(cli):
+    flags = "--gpu", "3090", "--system-ram", "64G", "--device", "none", "--json"
+    assert cli("explain", zoo("llama-3.1-8b"), *flags).json["smaller_model"] is None
+
+
+def test_a_refused_download_is_refused_with_the_usual_margin(cli, repository, stored_server):
+    result = cli("serve", "-hf", "lab/32b:Q6_K", "--ram", "3G", "--server", stored_server())
+    assert result.status == 3 and "margin" not in result.err

@@ -61,24 +61,37 @@ def _context(plan: Plan) -> Decision:
         else:
             why = "All that the model was trained on."
         return Decision(Settings.ctx_size, total, why)
-    if each == plan.search_limits.longest_context:
-        why = f"Less than the model's {inputs.model.trained_context:,} tokens: memory is short."
+    is_at_limit = each == plan.search_limits.longest_context
+    has_no_margin = not plan.search_limits.may_raise_ubatch  # see `leaving_the_margin`
+    if not plan.fits or (is_at_limit and has_no_margin):
+        why = "Memory is short, so the context is too."
+        return Decision(Settings.ctx_size, total, why, Importance.TRADEOFF)
+    if is_at_limit:
+        why = f"Less than the model's {trained:,} tokens, to leave room for other models."
         return Decision(Settings.ctx_size, total, why, Importance.TRADEOFF)
     longer = {Settings.ctx_size: min(2 * each, trained)}
-    return Decision(Settings.ctx_size, total, _why_not_longer(plan), Importance.TRADEOFF, longer)
+    if cause := _what_limits_context(plan):
+        return Decision(Settings.ctx_size, total, cause, Importance.TRADEOFF, longer)
+    why = "A longer one would cost more than it is worth."  # its comparison says what
+    return Decision(Settings.ctx_size, total, why, Importance.ROUTINE, longer)
 
 
-def _why_not_longer(plan: Plan) -> str:
+def _what_limits_context(plan: Plan) -> str | None:
+    """Name the cause, where the plan itself shows it."""
     if plan.base_context < plan.context:
         return "Long enough for each slot, so the rest of the memory goes to further slots."
+    if not plan.config.model.has_kv:
+        return None
     if _has_no_room_to_save_more(plan):
         return "RAM has no room to save a longer conversation."
-    full = [pool.name for pool in plan.device_pools if pool.items and pool.is_nearly_full]
-    if full and not plan.fully_offloaded:
-        return "A longer one would leave less of the GPU to the weights."
+    full = [pool.name for pool in plan.device_pools if pool.bytes_of("kv") and pool.is_nearly_full]
+    if full and plan.ram_weight_bytes:
+        return "The GPU is full, so a longer one would be slower."
     if full:
         return f"It fills what the weights leave of {', '.join(full)}."
-    return f"Less than the model's {plan.inputs.model.trained_context:,} tokens."
+    if plan.host.bytes_of("kv"):
+        return "It leaves RAM for saved conversations and for other programs."
+    return None
 
 
 def _has_no_room_to_save_more(plan: Plan) -> bool:

@@ -42,7 +42,7 @@ def _layer_count(plan: Plan) -> Decision:
     if count == most:
         but = ", but not all of their weights" if plan.ram_weight_bytes else ""
         return Decision(Settings.gpu_layers, count, f"All {most} layers{but}.")
-    why = f"Of {most} layers, the most whose attention and cache fit."
+    why = f"Of {most} layers, as many as there is room for."
     return Decision(Settings.gpu_layers, count, why, Importance.TRADEOFF)
 
 
