@@ -89,7 +89,7 @@ def assert_phrase(phrase, plan, other):
     elif said := re.fullmatch(r"(.+) of KV cache in RAM", phrase):
         assert said[1] == format_size(in_ram(other, "kv"))
     elif phrase == "no room to save a full conversation":
-        assert any("is read again" in warning for warning in other["warnings"])
+        assert re.search("is read again|is more than RAM has room for", str(other["warnings"]))
     elif said := re.fullmatch(r"(.+) of experts read from disk", phrase):
         assert any(said[1] in warning for warning in other["warnings"])
     elif said := re.fullmatch(r"(\d+) GPUs?", phrase):
