@@ -76,12 +76,10 @@ def _settings(plan: Plan, other: Plan) -> Iterator[tuple[AnySetting, str]]:
 
 def _memory(plan: Plan, other: Plan) -> Iterator[str]:
     if other.ram_weight_bytes != plan.ram_weight_bytes and (plan.gpu_layers or other.gpu_layers):
-        in_ram_bytes = other.ram_weight_bytes - other.paged_bytes
-        yield (
-            f"{format_size(in_ram_bytes)} of weights in RAM"
-            if in_ram_bytes
-            else "no weights in RAM"
-        )
+        if in_ram_bytes := other.ram_weight_bytes - other.paged_bytes:
+            yield f"{format_size(in_ram_bytes)} of weights in RAM"
+        else:
+            yield "no weights in RAM"
     elif plan.candidate.leaves_room and not other.candidate.leaves_room:
         yield "no room for another program to open the card"
     if other.paged_bytes and other.paged_bytes != plan.paged_bytes:

@@ -44,7 +44,7 @@ _PLACING_SETTINGS = (Settings.gpu_layers, Settings.override_tensor, Settings.ten
 
 
 class Offer(NamedTuple):
-    """It is shown if the plan with it fits, has a better score, and has both of these gains."""
+    """A change that is shown if its plan fits, has a better score, and has both of these gains."""
 
     why: str  # what to do, with no full stop. The gain and the other effects are added to it
     changes: Sequence[Change]  # one, or variants of which the best is taken
@@ -56,7 +56,8 @@ class Offer(NamedTuple):
 def faster_commands(launch: ModelLaunch, command: str, with_figures: bool) -> list[Alternative]:
     """Return the offers that are worth making, the largest gain first.
 
-    `command` is llamafit's subcommand. Only `with_figures` is each confirmed, and its gain said."""
+    `command` is llamafit's subcommand. If `with_figures` is set, each offer's command is planned
+    in full, and the text gives its gain."""
     alternatives = []
     drafts = drafts_to_offer(launch.job, launch.plan, may_connect=command == "explain")
     for offer, estimate in estimate_offers(launch.plan, drafts):

@@ -24,7 +24,9 @@ from llamafit.planner.what_if import Change, what_if
 from llamafit.units import GIB, MIB, format_size, round_up
 
 _WIRED_STEP_BYTES = 512 * MIB
-_SPEEDUP_WORTH_CLOSING, _CONTEXT_WORTH_CLOSING = 1.1, 1.5  # a program, as factors
+# Closing a program is suggested if that multiplies the speed or the context by this much.
+_SPEEDUP_WORTH_CLOSING = 1.1
+_CONTEXT_WORTH_CLOSING = 1.5
 
 
 class Hint(NamedTuple):

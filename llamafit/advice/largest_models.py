@@ -48,9 +48,13 @@ def runs_well(plan: Plan) -> bool:
     return is_usable(plan) and not is_slow(plan)
 
 
+def lacks_memory(plan: Plan) -> bool:
+    """True if the plan is refused, or reads experts from disk."""
+    return plan.is_refused or bool(plan.paged_bytes)
+
+
 def runs_poorly(plan: Plan) -> bool:
-    """True if the plan is refused, reads experts from disk, or is slow."""
-    return plan.is_refused or bool(plan.paged_bytes) or is_slow(plan)
+    return lacks_memory(plan) or is_slow(plan)
 
 
 def plan_without_flags(job: Job, model: Model, machine: Machine) -> Plan | None:

@@ -17,6 +17,7 @@ from llamafit.advice.choose_quant import LOW_BITS, WORSE_ANSWERS, choose_quant, 
 from llamafit.advice.in_the_way import Hint
 from llamafit.advice.largest_models import (
     is_slow,
+    lacks_memory,
     plan_without_flags,
     runs_poorly,
     smaller_model_sentence,
@@ -54,12 +55,12 @@ def advise_smaller(
 ) -> tuple[Alternative | None, str | None]:
     """Return a smaller quant, and a sentence on smaller models. Each is None if it is not needed.
 
-    `command` is llamafit's subcommand. Only `explain` asks the hub. Only `with_figures` is the
-    quant's command confirmed, and its context and speed said."""
+    `command` is llamafit's subcommand. Only `explain` asks the hub. If `with_figures` is set, the
+    quant's command is planned in full, and the text gives its context and speed."""
     job, plan = launch.job, launch.plan
     too_large = is_too_large(job, plan, hints)
     quant = None
-    if _lacks_memory(plan) or not plan.fully_offloaded:
+    if lacks_memory(plan) or not plan.fully_offloaded:
         least_bits = 0 if too_large else LOW_BITS
         quant = _smaller_quant(launch, command, least_bits, with_figures)
     if too_large and not (quant and _is_good_enough(quant.outcome.after)):
@@ -82,10 +83,6 @@ def _is_good_enough(plan: Plan) -> bool:
     return plan.inputs.model.bits_per_weight >= LOW_BITS and not is_slow(plan)
 
 
-def _lacks_memory(plan: Plan) -> bool:
-    return plan.is_refused or bool(plan.paged_bytes)
-
-
 def _smaller_quant(
     launch: ModelLaunch, command: str, least_bits: float, with_figures: bool
 ) -> Alternative | None:
@@ -105,7 +102,7 @@ def _smaller_quant(
         outcome = what_if(plan, Change(model=quant))
     if not outcome:
         return None
-    if not _lacks_memory(plan) and outcome.after.speedup_over(plan) < _LEAST_SPEEDUP:
+    if not lacks_memory(plan) and outcome.after.speedup_over(plan) < _LEAST_SPEEDUP:
         return None
     changed = changed_command(job, command, file.naming) if file else None
     return Alternative(_sentences(outcome, file, with_figures), outcome, changed)

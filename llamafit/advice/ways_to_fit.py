@@ -1,7 +1,6 @@
 """Suggestions: the smallest changes to a refused command with which the model would fit."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec import structs
@@ -13,6 +12,7 @@ from llamafit.launch.steps import ModelLaunch
 from llamafit.llamacpp.settings import AnySetting, Settings
 from llamafit.planner import choices
 from llamafit.planner.plan import Plan
+from llamafit.planner.search import largest_accepted
 from llamafit.planner.what_if import Change, what_if
 from llamafit.units import GIB, round_up
 
@@ -47,7 +47,7 @@ def commands_that_fit(launch: ModelLaunch, command: str) -> list[Alternative]:
     job, plan = launch.job, launch.plan
     alternatives: list[Alternative] = []
 
-    def add_if_it_fits(suggestions: Iterator[_Suggestion]) -> None:
+    def add_if_it_fits(suggestions: Iterable[_Suggestion]) -> None:
         for why, change, options in suggestions:
             if len(alternatives) == _MOST_SUGGESTIONS:
                 return
@@ -59,7 +59,7 @@ def commands_that_fit(launch: ModelLaunch, command: str) -> list[Alternative]:
     add_if_it_fits(_smaller_user_demands(plan))
     add_if_it_fits(_other_settings(job, plan))
     if not alternatives:
-        add_if_it_fits(_no_settings(job, plan))
+        add_if_it_fits([_no_settings(job, plan)])
     add_if_it_fits(_more_ram(plan))
     return alternatives
 
@@ -69,13 +69,14 @@ def _largest_that_fits(
 ) -> Change | None:
     """Return the change for the largest of these values with which the model fits."""
 
-    def does_not_fit(value: int) -> bool:
-        return what_if(plan, change_for(value)) is None
+    def plan_for(value: int) -> Plan | None:
+        outcome = what_if(plan, change_for(value))
+        return outcome.after if outcome else None
 
-    if not values or does_not_fit(values[0]):  # that spares most refusals the search
+    if not values or not plan_for(values[0]):  # that spares most refusals the search
         return None
-    first_misfit = bisect_left(values, True, lo=1, key=does_not_fit)
-    return change_for(values[first_misfit - 1])
+    larger = largest_accepted(values[1:], plan_for, lambda other: other.fits)
+    return change_for(larger[0] if larger else values[0])
 
 
 def _smaller_user_demands(plan: Plan) -> Iterator[_Suggestion]:
@@ -109,9 +110,9 @@ def _other_settings(job: Job, plan: Plan) -> Iterator[_Suggestion]:
         yield _Suggestion("A q4_0 cache, at a cost in quality", change)
 
 
-def _no_settings(job: Job, plan: Plan) -> Iterator[_Suggestion]:
+def _no_settings(job: Job, plan: Plan) -> _Suggestion:
     everything = (*(setting for group in _DROPPABLE for setting in group), Settings.ctx_size)
-    yield _Suggestion("Leave every choice to llamafit", _dropping(job, plan, everything))
+    return _Suggestion("Leave every choice to llamafit", _dropping(job, plan, everything))
 
 
 def _dropping(job: Job, plan: Plan, settings: tuple[AnySetting, ...]) -> Change:

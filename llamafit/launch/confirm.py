@@ -89,7 +89,7 @@ def _full_gpu_in_plan(inputs: PlanInputs) -> str | None:
 def _probe_on_used_devices(job: Job, inputs: PlanInputs, limits: SearchLimits) -> Plan:
     """Confirm a plan, and plan again if the server uses fewer GPUs than expected."""
     machine = probing.probe_device_kinds(job, inputs)
-    if machine is not inputs.machine:  # the same inputs would spare a search
+    if machine is not inputs.machine:  # new inputs would miss the cached search
         inputs = replace(inputs, machine=machine)
     try:
         return probe_until_settled(job, inputs, limits)

@@ -82,7 +82,7 @@ def fetch_files(job: Job) -> tuple[Job, ModelFiles]:
     if not plan_launch(job.without_probe(), files).may_start:
         log.debug("download: skipped, since the model would not fit")
         return job.without_probe(), files
-    from llamafit.model import hub  # huggingface_hub takes half a second to import
+    from llamafit.model import hub  # huggingface_hub is slow to import
 
     settings = hub_settings(job.settings, job.environment)
     hub.check_disk(files.missing, settings)

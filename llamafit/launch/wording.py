@@ -13,7 +13,7 @@ _MOST_NAMED_GPUS = 2
 
 
 class Where(NamedTuple):
-    label: str  # for a table, or in brackets
+    label: str  # for a table or a summary
     sentence: str
     is_best: bool = False  # the machine has no faster place for it
 
@@ -79,7 +79,7 @@ def has_rates(plan: Plan) -> bool:
 
 
 def context_and_speed(plan: Plan) -> str:
-    """Such as "32,768 tokens of context, about 40 tokens/s at first"."""
+    """Return a phrase such as "32,768 tokens of context, about 40 tokens/s at first"."""
     about = "about" if has_rates(plan) else "at a guess"
     context = f"{context_in_full(plan)} tokens of context"
     if not plan.config.generates:

@@ -41,10 +41,10 @@ def changes_to_time(job: Job, base: Plan) -> Iterator[PlannedTrial]:
         return  # only one conversation is timed, and the offers gain less with several
     for offer, outcome in estimate_offers(base, drafts_to_offer(job, base, may_connect=False)):
         choices = _choices_of(offer, outcome.change)
+        if not is_allowed(choices):
+            continue
         # The estimate knows least about MTP, so that is timed whatever it says.
-        if not is_allowed(choices) or not (
-            switches_mtp(choices) or is_worth_offering(offer, outcome)
-        ):
+        if not switches_mtp(choices) and not is_worth_offering(offer, outcome):
             continue
         if offer.draft and not offer.draft.path:
             yield PlannedTrial(choices, None, _NOT_DOWNLOADED)

@@ -143,9 +143,8 @@ def _has_spare_ram(plan: Plan) -> bool:
 def _ram_for_longer_context(plan: Plan) -> int:
     """The RAM that the weights leave, if an automatic context above the minimum is there, or 0."""
     inputs, host = plan.inputs, plan.host
-    if choices.given_context(inputs) or plan.context <= choices.minimum_context(
-        inputs, plan.search_limits
-    ):
+    minimum = choices.minimum_context(inputs, plan.search_limits)
+    if choices.given_context(inputs) or plan.context <= minimum:
         return 0
     if plan.config.paging or not host.bytes_of("kv"):  # with paging, the score covers this
         return 0

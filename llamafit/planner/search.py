@@ -76,10 +76,8 @@ def ranked_plans(inputs: PlanInputs, limits: SearchLimits) -> tuple[Plan, ...]:
         # If the smallest candidate does not fit, no larger one does.
         if not (variants := variants_for(inputs, candidates.smallest)):
             continue
-        seconds, penalty = (
-            max(seconds, variants[0].seconds),
-            total_penalty(inputs, candidates.smallest),
-        )
+        seconds = max(seconds, variants[0].seconds)
+        penalty = total_penalty(inputs, candidates.smallest)
         if seconds * penalty < best_score:  # otherwise skip sizing its caches in RAM
             if not (plan := best_of(inputs, variants)):
                 continue
@@ -124,10 +122,9 @@ def nearest_plan(inputs: PlanInputs, limits: SearchLimits = NO_LIMITS) -> Plan:
 def log_ranking(inputs: PlanInputs, limits: SearchLimits) -> None:
     if not log.isEnabledFor(logging.DEBUG):
         return
-    log.debug(
-        "search: %s", "the best candidates" if best_plan(inputs, limits) else "no candidate fits"
-    )
-    for plan in ranked_plans(inputs, limits):
+    plans = ranked_plans(inputs, limits)
+    log.debug("search: %s", "the best candidates" if plans else "no candidate fits")
+    for plan in plans:
         its, chosen = score(plan), plan.candidate
         log.debug(
             "score %.2f = (%.2f s + %.2f s read again)%s: %s, -ctk %s -np %d -ub %d%s%s",

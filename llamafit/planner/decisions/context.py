@@ -6,6 +6,7 @@ from llamafit.llamacpp.settings import Settings
 from llamafit.planner import choices
 from llamafit.planner.plan import Decision, Importance, Plan
 from llamafit.planner.rereading import cache_ram_mib_for, checkpoint_step
+from llamafit.planner.tight_lines import leaving_the_margin
 from llamafit.text import plural
 from llamafit.units import MIB, format_size
 
@@ -62,7 +63,7 @@ def _context(plan: Plan) -> Decision:
             why = "All that the model was trained on."
         return Decision(Settings.ctx_size, total, why)
     is_at_limit = each == plan.search_limits.longest_context
-    has_no_margin = not plan.search_limits.may_raise_ubatch  # see `leaving_the_margin`
+    has_no_margin = plan.search_limits == leaving_the_margin(plan.search_limits)
     if not plan.fits or (is_at_limit and has_no_margin):
         why = "Memory is short, so the context is too."
         return Decision(Settings.ctx_size, total, why, Importance.TRADEOFF)
