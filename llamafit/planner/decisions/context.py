@@ -132,8 +132,8 @@ def _why_slots(plan: Plan) -> str:
     if slots == 1:
         return "Requests take turns, so none fails because another has filled the context."
     if settings.ctx_size:
-        return "Your -c holds the model's whole context so many times."
-    return "There is room for so many long conversations, each in a cache of its own."
+        return "Your -c holds the model's whole context this many times."
+    return "There is room for this many long conversations, each in a cache of its own."
 
 
 def batch(plan: Plan) -> Iterator[Decision]:
@@ -187,7 +187,8 @@ def _why_cache_ram(plan: Plan) -> str:
         return "All that RAM has room for, which saves only shorter conversations."
     each_bytes = plan.snapshot.entry_bytes(plan.conversation_tokens, plan.limits.checkpoints)
     count = max(plan.limits.cache_ram_mib * MIB // max(each_bytes, 1), 1)
-    return f"Room to save {plural(count, 'full conversation')}, of {format_size(each_bytes)}."
+    conversations = plural(count, "full conversation")
+    return f"Room to save {conversations}. One takes {format_size(each_bytes)}."
 
 
 def _why_checkpoints(plan: Plan) -> str:
