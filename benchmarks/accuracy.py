@@ -1,7 +1,8 @@
 """Our sizes against llama-server's own: python -m benchmarks.accuracy [--build B] [MODEL...]
 
 On a CUDA build, sizes without a probe are held against the probe's table. On the Vulkan and ROCm
-builds, each plan is held against the peak of a server whose context is filled.
+builds, each plan is held against the peak of a server whose context is filled. With --addons,
+so is each plan with a projector or a draft, on any of the late builds.
 """
 
 import argparse
@@ -46,9 +47,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="MODEL", help="default: the whole zoo")
     parser.add_argument("--build", choices=["debian", "cuda-7880", *peaks.CARDS], default="debian")
+    parser.add_argument("--addons", action="store_true", help="serve projectors and drafts")
     args = parser.parse_args()
     names = args.names or sorted(path.stem for path in support.ZOO.glob("*.gguf"))
     models = [name for name in names if not any(word in name for word in NOT_MODELS)]
+    if args.addons:
+        return peaks.report_addons(models, args.build)
     if args.build in peaks.CARDS:
         return peaks.report(models, args.build)
     if "SIMGPU_LEDGER" not in os.environ:

@@ -21,7 +21,7 @@ from llamafit.llamacpp.probe_result import ProbeError, ProbeResult
 from llamafit.memory.configuration import ProbeCorrection
 from llamafit.model import ollama
 from llamafit.planner.choices import mtp_token_counts
-from llamafit.planner.correction import correct_sizes, growth_probes
+from llamafit.planner.correction import correct_sizes, growth_probes, probed_cpu_types
 from llamafit.planner.decisions import solve
 from llamafit.planner.inputs import NO_LIMITS, PlanInputs, SearchLimits
 from llamafit.planner.plan import Plan
@@ -139,6 +139,8 @@ def _revised_inputs(inputs: PlanInputs, plan: Plan, result: ProbeResult) -> Plan
         revised = replace(revised, model=inputs.model.set_layer_count(result.layer_count))
     if plan.candidate.flash and not result.flash:
         revised = replace(revised, correction=ProbeCorrection(flash=False))
+    if revised is inputs and (types := probed_cpu_types(plan, result)) is not None:
+        revised = replace(inputs, build=replace(inputs.build, types_without_kernel=types))
     return None if revised is inputs else revised
 
 

@@ -20,10 +20,12 @@ from llamafit.planner.tight_lines import (
     leaving_the_margin,
     may_fit,
     places_layers,
+    savings,
     slows_line,
     would_load,
 )
 from llamafit.planner.what_if import Change, what_if
+from llamafit.text import and_list
 from llamafit.units import format_size
 
 _TRY_IT = "`llamafit check` with this model and its flags tries it."
@@ -34,7 +36,10 @@ def give_up_margin_if_needed(job: Job, inputs: PlanInputs, usual: Plan) -> Plan:
     if inputs.settings.gpu_only:
         return usual
     if usual.fits and slows_line(usual):
-        return _instead_of_slowing(job, inputs, usual)
+        plan = _instead_of_slowing(job, inputs, usual)
+        return _warn_of_changes(plan) if plan is usual else plan
+    if usual.fits and places_layers(inputs) and not usual.fully_offloaded:
+        return _warn_of_changes(usual)
     if usual.fits or job.options.margin is not None:
         return usual
     return _instead_of_refusing(job, inputs) or usual
@@ -65,6 +70,15 @@ def _instead_of_slowing(job: Job, inputs: PlanInputs, usual: Plan) -> Plan:
     )
 
 
+def _warn_of_changes(plan: Plan) -> Plan:
+    """Say how the plan departs from a line that places its own layers."""
+    if choices.given_context(plan.inputs):
+        cause = "Your line does not fit as it is"
+    else:
+        cause = f"Your line leaves no room for {plan.context:,} tokens of context"
+    return plan.add_warning(f"{cause}, so the plan has {and_list(savings(plan))}.")
+
+
 def _instead_of_refusing(job: Job, inputs: PlanInputs) -> Plan | None:
     """With no margins, return the line as written, any plan that fits, or else the nearest one."""
     # An automatic context stays short, or it would fill the margin.
@@ -75,6 +89,8 @@ def _instead_of_refusing(job: Job, inputs: PlanInputs) -> Plan | None:
         return _mark_tight(written)
     if best_plan(inputs, limits):
         changed = confirm_plan(job, inputs, limits)
+        if changed.fits and places_layers(inputs) and savings(changed):
+            return _mark_tight(_warn_of_changes(changed))
         if changed.fits:
             return _mark_tight(changed)
     nearest = written or confirm_plan(job, inputs, limits)

@@ -19,6 +19,7 @@ from llamafit.llamacpp.arguments import Argument
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.command import argument_for
 from llamafit.llamacpp.probe_result import ProbeError, ProbeResult
+from llamafit.memory.draft import can_be_probed
 from llamafit.model.files import shard_names
 from llamafit.model.sources import split_paths
 from llamafit.planner.inputs import PlanInputs
@@ -68,10 +69,18 @@ def relist_devices(job: Job, machine: Machine, devices: Sequence[Device]) -> Mac
 def probe_plan(job: Job, plan: Plan) -> ProbeResult:
     machine, devices = plan.inputs.machine, plan.placement.devices
     arguments = [*job.arguments, *chosen_arguments(plan), *_layer_split_flags(plan)]
-    result = run_probe(job, plan.inputs, arguments, devices)
+    result = run_probe(job, plan.inputs, arguments, devices, _addons(plan))
     if job.settings.devices is None:
         check_devices(result, devices, machine)
     return result
+
+
+def _addons(plan: Plan) -> probe.Addons:
+    inputs = plan.inputs
+    projector_path = inputs.projector.path if inputs.projector else None
+    if not can_be_probed(plan.config) or (inputs.draft and not inputs.draft_path):
+        return probe.Addons(projector_path)
+    return probe.Addons(projector_path, inputs.draft_path if inputs.draft else None, has_draft=True)
 
 
 def _layer_split_flags(plan: Plan) -> list[Argument]:
@@ -98,7 +107,11 @@ def check_devices(result: ProbeResult, planned: Sequence[Device], machine: Machi
 
 
 def run_probe(
-    job: Job, inputs: PlanInputs, arguments: Sequence[Argument], planned: Sequence[Device]
+    job: Job,
+    inputs: PlanInputs,
+    arguments: Sequence[Argument],
+    planned: Sequence[Device],
+    addons: probe.Addons = probe.NO_ADDONS,
 ) -> ProbeResult:
     """Runs the probe, whose log is verbose, with full GPUs hidden."""
     server, machine = job.server(), inputs.machine
@@ -106,7 +119,7 @@ def run_probe(
     hardware = [(device.name, device.description) for device in machine.as_listed]
     full = [device.name for device in machine.as_listed if not device.can_open]
     if not full:
-        return probe.measure(server, shards, arguments, hardware)
+        return probe.measure(server, shards, arguments, hardware, addons)
     if needed := [device.name for device in planned if not device.can_open]:
         raise ProbeError(f"cannot open {needed[0]}, which is full")
     hidden = hide(full, machine, server.environment)
@@ -119,6 +132,5 @@ def run_probe(
     kept = [argument for argument in arguments if argument.setting not in replaced]
     renamed = hidden.renamed([*kept, *named])
     key = [*hardware, sorted(hidden.new_names)]
-    result = probe.measure(replace(server, environment=environment), shards, renamed, key)
-    old_names = {new: old for old, new in hidden.new_names.items()}
-    return result._replace(rows={old_names.get(at, at): row for at, row in result.rows.items()})
+    result = probe.measure(replace(server, environment=environment), shards, renamed, key, addons)
+    return result.renamed({new: old for old, new in hidden.new_names.items()})

@@ -31,6 +31,7 @@ from llamafit.model.shape import Model, read_model
 from llamafit.model.sources import ModelFiles, open_files
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
+from llamafit.planner.saved_slots import set_steady_context, warn_of_shorter_context
 from llamafit.planner.warnings import find_warnings
 from llamafit.shell import ShellCommand
 from llamafit.turn import Turn
@@ -100,12 +101,12 @@ def _open_files(job: Job) -> ModelFiles:
 def read_inputs(job: Job, files: ModelFiles, machine: Machine | None = None) -> PlanInputs:
     """Step 1. `machine` defaults to the job's own."""
     settings, (model, projector, draft, adapters) = job.settings, files
-    image_limits = settings.image_max_tokens, settings.mtmd_batch_max_tokens
     inputs = PlanInputs(
         model=read_model(model.name, model.header, settings.override_kv),
         path=model.path,
-        projector=projector and read_projector(projector.name, projector.header, *image_limits),
+        projector=projector and read_projector(projector.name, projector.header, projector.path),
         draft=draft and read_model(draft.name, draft.header),
+        draft_path=draft and draft.path,
         loras=tuple(part for file in adapters for part in read_adapter(file.name, file.header)),
         settings=settings,
         machine=machine or job.machine(),  # after the files, so that their errors come first
@@ -127,8 +128,11 @@ def read_inputs(job: Job, files: ModelFiles, machine: Machine | None = None) -> 
 
 def choose_plan(job: Job, inputs: PlanInputs, use_tuned_flags: bool = True) -> Plan:
     """Steps 2 to 4."""
-    plan = confirm_plan(job, inputs)
-    plan = give_up_margin_if_needed(job, inputs, plan)
+    steady = set_steady_context(inputs)
+    plan = give_up_margin_if_needed(job, steady, confirm_plan(job, steady))
+    if steady is not inputs and not plan.fits:
+        plan = give_up_margin_if_needed(job, inputs, confirm_plan(job, inputs))
+        plan = warn_of_shorter_context(plan, steady)
     if use_tuned_flags:
         plan = apply_tuned_flags(job, plan)
     log.debug(

@@ -17,6 +17,7 @@ from llamafit.launch.flags import spelled_decisions
 from llamafit.launch.job import Job
 from llamafit.llamacpp.arguments import Argument
 from llamafit.llamacpp.settings import BY_FLAG, MTP_SETTINGS, AnySetting, Settings
+from llamafit.memory.late_graphs import has_room_for_shift
 from llamafit.model.drafts import kind_of
 from llamafit.model.files import read_local
 from llamafit.model.shape import Model, read_model
@@ -160,7 +161,9 @@ def replan_with_flags(
         base.inputs,
         settings=settings.changed({decision.setting: decision.value for decision, _ in kept}),
         machine=machine or base.inputs.machine,
+        keeps_chosen_types=has_room_for_shift(base.config),
         draft=draft,
+        draft_path=choices.get("-md", base.inputs.draft_path),
     )
     limits = base.search_limits._replace(longest_context=base.base_context, may_choose_mtp=False)
     arguments = [*job.arguments, *(argument for _, argument in kept), *chosen]

@@ -4,6 +4,8 @@ import re
 from typing import NamedTuple
 
 HOST = "host"  # the name of RAM, as a pool and as a place
+# ggml-cuda/fattn.cu. For another head size `-fa auto` turns flash attention off.
+CUDA_HEAD_SIZES = (40, 64, 72, 80, 96, 112, 128, 192, 256, 320, 512, 576)
 
 
 class Backend(NamedTuple):
@@ -17,6 +19,7 @@ class Backend(NamedTuple):
     has_cuda_kernels: bool = False  # shares ggml-cuda's flash attention and its limits
     has_vulkan_shaders: bool = False  # memory/vulkan.py sizes what it takes after start-up
     has_integer_kernels: bool = False  # multiplies quantized weights without converting them
+    types_without_kernel: tuple[str, ...] = ()  # such weights stay in RAM, whatever -ngl says
     most_unconverted_rows: int = 8  # without those kernels, a larger batch converts the weights
     has_split_buffers: bool = False  # needed for -sm row
     has_pinned_buffer: bool = True  # offers RAM that it can upload from directly
@@ -32,9 +35,11 @@ class Backend(NamedTuple):
 
 DEFAULT_BACKEND = "CUDA"
 APPLE_BACKEND = "Metal"
+_TERNARY = ("TQ1_0", "TQ2_0")
 
 BACKENDS = {
     "CUDA": Backend(
+        types_without_kernel=_TERNARY,
         has_nvml=True,
         gains_from_mtp=True,
         has_cuda_kernels=True,
@@ -43,6 +48,7 @@ BACKENDS = {
         vmm_by_default=True,
     ),
     "ROCm": Backend(
+        types_without_kernel=_TERNARY,
         most_unconverted_rows=128,
         has_split_buffers=True,
         has_cuda_kernels=True,
@@ -51,6 +57,7 @@ BACKENDS = {
         vmm_by_default=False,
     ),
     "Vulkan": Backend(
+        types_without_kernel=("F8_E4M3",),
         has_vulkan_shaders=True,
         is_fallback=True,
         gains_from_mtp=True,
@@ -62,6 +69,7 @@ BACKENDS = {
     ),
     "Metal": Backend(
         device_prefix="MTL",
+        types_without_kernel=("TQ1_0", "NVFP4", "F8_E4M3"),
         has_pinned_buffer=False,
         has_scratch_pool=False,
         wraps_mapped_file=True,

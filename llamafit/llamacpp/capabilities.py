@@ -41,6 +41,8 @@ class Capabilities:
     skips_unused_nextn: bool = False  # loads NextN blocks only when they draft
     copies_weights_for_igpu: bool = False  # does not map the file when an iGPU is in use
     maps_exact_ranges: bool = False  # or else Metal gets the file from its first tensor to its last
+    # The types that its GPUs cannot multiply. None unless a probe contradicts `Backend`'s.
+    types_without_kernel: tuple[str, ...] | None = None
 
     # The KV cache and the compute buffer
     latent_cache_has_v: bool = False  # MLA allocates a V cache that it never reads
@@ -57,6 +59,10 @@ class Capabilities:
     # The compute capabilities that it has CUDA kernels for. None until a probe reports them.
     cuda_architectures: tuple[tuple[int, int], ...] | None = None
     forces_cublas: bool = False  # was compiled never to use the integer kernels
+
+    # Images
+    caps_image_tokens: bool = False  # to -ub where the model needs that, or else it aborts
+    has_larger_gemma_images: bool = True  # of 1,120 tokens for Gemma 4
 
     # -sm tensor
     tensor_split_takes_quantized_cache: bool = False

@@ -56,6 +56,7 @@ _SINCE = {
     "cuts_shared_experts": 11669,
     "has_mtp_beyond_qwen35": 11669,
     "drafts_take_images": 11669,
+    "caps_image_tokens": 11517,
     "drafts_keep_logprobs": 11776,  # 27196
 }
 # These are known only to have been added before --no-mmap was removed.
@@ -71,6 +72,7 @@ _UNDATED = (
 )
 _LAST_TO_DROP_PROJECTOR = 9222
 _LAST_WITHOUT_VULKAN_COPY = 9222
+_LAST_WITH_SMALL_GEMMA_IMAGES = 9222
 _LAST_TO_OPEN_ONLY_USED_CARDS = 7880
 _ROTATION_ADDED_AFTER = 7880  # added (21038) just after --checkpoint-every-n-tokens
 
@@ -142,6 +144,7 @@ def dated_capabilities(flags: Container[str], number: int | None) -> dict[str, A
     found = {"rotates_quantized_cache": earliest >= _ROTATION_ADDED_AFTER}
     # The same goes for Vulkan's copy (PRs 25494 and 27703): build 9222 lacks it, 11669 has it.
     found["vulkan_copies_cache"] = earliest >= _LAST_WITHOUT_VULKAN_COPY
+    found["has_larger_gemma_images"] = earliest >= _LAST_WITH_SMALL_GEMMA_IMAGES
     found["verbose_log_opens_cards"] = earliest >= _LAST_TO_OPEN_ONLY_USED_CARDS
     found["router_takes_aliases"] = "--tags" in flags
     # True from 8248, just after --tags was added, and no longer in 11669.

@@ -1,11 +1,12 @@
 """The probe: runs llama-server until it prints its buffer sizes, before it allocates them."""
 
 import logging
+import math
 import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from llamafit import storage
 from llamafit.errors import InputError
@@ -32,9 +33,33 @@ _BAD_ARGUMENT = re.compile(r"error while handling argument .*|invalid argument: 
 _GAVE_UP = re.compile(
     r"failed to fit params|fitting params to free memory took|error while trying to fit"
 )
-_KEPT = (_ROW, _NO_FLASH, _CUDA_OPTIONS, _OUTPUT_LIMIT, _LAYERS)
+_PROJECTOR = re.compile(r"\[mtmd\] adding ([\d.]+) MiB to fit_params_target for device (\S+)")
+_MODEL_STARTS = re.compile("getting device memory data for initial parameters")
+_DRAFT_STARTS = re.compile("getting device memory data for the extra model")
+_ALL_MEASURED = re.compile("projected (memory use|to use)")
+_KEPT = (
+    _ROW,
+    _NO_FLASH,
+    _CUDA_OPTIONS,
+    _OUTPUT_LIMIT,
+    _LAYERS,
+    _PROJECTOR,
+    _MODEL_STARTS,
+    _DRAFT_STARTS,
+)
 # A fast filter, so that the slow patterns run on few lines.
-_MAY_BE_KEPT = re.compile(r"MiB|\||Flash Attention|n_outputs_max|offloaded")
+_MAY_BE_KEPT = re.compile(r"MiB|\||Flash Attention|n_outputs_max|offloaded|getting device")
+
+
+class Addons(NamedTuple):
+    """What the probe measures beside the model."""
+
+    projector_path: str | None = None
+    draft_path: str | None = None
+    has_draft: bool = False  # that file, or MTP. Its table takes as long again
+
+
+NO_ADDONS = Addons()
 
 
 class RefusedError(InputError):
@@ -42,13 +67,21 @@ class RefusedError(InputError):
 
 
 def measure(
-    server: Server, shards: Sequence[str], arguments: Iterable[Argument], devices: Sequence[object]
+    server: Server,
+    shards: Sequence[str],
+    arguments: Iterable[Argument],
+    devices: Sequence[object],
+    addons: Addons = NO_ADDONS,
 ) -> ProbeResult:
     """Runs the probe, or reads its cached result.
 
     `devices` is only part of the cache key, since buffer sizes depend on the hardware."""
     probed_flags = [word for a in arguments if a.row and a.row.probed for word in a.words]
     files = [storage.file_stamp(shard) for shard in shards]
+    for flag, path in (("--mmproj", addons.projector_path), ("-md", addons.draft_path)):
+        if path:
+            probed_flags += [flag, path]
+            files.append(storage.file_stamp(path))
     ggml_variables = sorted(
         item for item in server.environment.items() if item[0].startswith("GGML_")
     )
@@ -58,6 +91,7 @@ def measure(
         server.stamp,
         files,
         probed_flags,
+        addons.has_draft,
         devices,
         ggml_variables,
     )
@@ -65,14 +99,14 @@ def measure(
     command = shlex.join([*server.program, "-m", shards[0], *probed_flags])
     log.debug("probe%s: %s", "" if text is None else " (cached)", command)
     if text is None:
-        text = _run(server, shards[0], probed_flags)
+        text = _run(server, shards[0], probed_flags, addons.has_draft)
         storage.write_cache(text, *key)
     for line in text.splitlines():
         log.debug("  %s", line)
     return parse(text)
 
 
-def _run(server: Server, model_path: str, probed_flags: list[str]) -> str:
+def _run(server: Server, model_path: str, probed_flags: list[str], has_draft: bool) -> str:
     """Runs the server and returns the relevant log lines. Raises if it prints no memory table."""
     build = server.capabilities
     argv = [*server.program, "-m", model_path, *probed_flags, "--fit", "on", "-v"]
@@ -90,7 +124,9 @@ def _run(server: Server, model_path: str, probed_flags: list[str]) -> str:
     def is_done(line: str) -> bool:
         nonlocal in_table
         was_in_table, in_table = in_table, bool(_ROW.search(line))
-        return (was_in_table and not in_table) or bool(_GAVE_UP.search(line))
+        if was_in_table and not in_table and not has_draft:
+            return True
+        return bool(_ALL_MEASURED.search(line) or _GAVE_UP.search(line))
 
     output = process.run(argv, server.environment, LIMIT_S, is_done)
     lines = output.text.splitlines()
@@ -99,7 +135,8 @@ def _run(server: Server, model_path: str, probed_flags: list[str]) -> str:
         for line in lines
         if _MAY_BE_KEPT.search(line) and any(pattern.search(line) for pattern in _KEPT)
     )
-    if _NO_FLASH.search(kept) or HOST in parse(kept).rows:
+    result = parse(kept)
+    if not result.flash or HOST in result.rows:
         return kept
     if refusal := _NO_ROW_SPLIT.search(output.text):
         raise RefusedError(
@@ -123,6 +160,27 @@ def _run(server: Server, model_path: str, probed_flags: list[str]) -> str:
 
 
 def parse(text: str) -> ProbeResult:
+    """Reads the model's table, and a draft's, which some builds log before it and some after."""
+    before, *after = _MODEL_STARTS.split(text, maxsplit=1)
+    draft_log, model_log = (before, after[0]) if after else ("", before)
+    if _DRAFT_STARTS.search(model_log):
+        model_log, draft_log, *_ = _DRAFT_STARTS.split(model_log)
+    layers = _LAYERS.search(model_log)
+    projector_bytes = {
+        HOST if device == "CPU" else device: math.ceil(float(mib) * MIB)
+        for mib, device in _PROJECTOR.findall(text)
+    }
+    return ProbeResult(
+        rows=_table(model_log),
+        flash=not _NO_FLASH.search(model_log),
+        capabilities=_capabilities(text),
+        layer_count=int(layers[1]) if layers else None,
+        draft_rows=_table(draft_log),
+        projector_bytes=projector_bytes,
+    )
+
+
+def _table(text: str) -> dict[str, ProbeRow]:
     rows: dict[str, ProbeRow] = {}
     for line in text.splitlines():
         if match := _ROW.search(line):
@@ -130,9 +188,7 @@ def parse(text: str) -> ProbeResult:
             sizes = (int(mib) * MIB for mib in match.group(3, 4, 5))
             earlier = rows.get(place, (0, 0, 0))
             rows[place] = ProbeRow(*(a + b for a, b in zip(earlier, sizes, strict=True)))
-    layers = _LAYERS.search(text)
-    layer_count = int(layers[1]) if layers else None
-    return ProbeResult(rows, not _NO_FLASH.search(text), _capabilities(text), layer_count)
+    return rows
 
 
 def _capabilities(text: str) -> dict[str, Any]:

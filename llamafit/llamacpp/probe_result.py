@@ -21,3 +21,13 @@ class ProbeResult(NamedTuple):
     flash: bool = True  # False: the build turned flash attention off
     capabilities: Mapping[str, Any] = {}  # the fields of `Capabilities` that the log reveals
     layer_count: int | None = None  # the M of its `offloaded N/M layers`
+    draft_rows: Mapping[str, ProbeRow] = {}  # of a draft or MTP, on builds that measure it
+    projector_bytes: Mapping[str, int] = {}  # by place: its weights, and buffers for the warm-up
+
+    def renamed(self, names: Mapping[str, str]) -> "ProbeResult":
+        """The result with other names for these devices."""
+        return self._replace(
+            rows={names.get(at, at): row for at, row in self.rows.items()},
+            draft_rows={names.get(at, at): row for at, row in self.draft_rows.items()},
+            projector_bytes={names.get(at, at): size for at, size in self.projector_bytes.items()},
+        )

@@ -165,10 +165,14 @@ class Settings:
     mmproj_url = Text("--mmproj-url -mmu", "MMPROJ_URL", str)
     mmproj_auto = Switch("--mmproj-auto", "MMPROJ_AUTO",
         off="--no-mmproj --no-mmproj-auto", default=True)
-    mmproj_offload = OptionalSwitch("--mmproj-offload", "MMPROJ_OFFLOAD", off="--no-mmproj-offload")
-    mmproj_device = Text("--mmproj-device -mmdev", "$MTMD_BACKEND_DEVICE", str, since=11669)
+    mmproj_offload = OptionalSwitch("--mmproj-offload", "MMPROJ_OFFLOAD",
+        off="--no-mmproj-offload", probed=True)
+    mmproj_device = Text("--mmproj-device -mmdev", "$MTMD_BACKEND_DEVICE",
+        str, probed=True, since=11669)
+    image_min_tokens = OptionalNumber("--image-min-tokens", "IMAGE_MIN_TOKENS",
+        values.integer, probed=True, since=7423)
     image_max_tokens = OptionalNumber("--image-max-tokens", "IMAGE_MAX_TOKENS",
-        values.integer, since=7423)
+        values.integer, probed=True, since=7423)
     mtmd_batch_max_tokens = OptionalNumber("--mtmd-batch-max-tokens", "MTMD_BATCH_MAX_TOKENS",
         values.count, since=11669)
 
@@ -184,21 +188,22 @@ class Settings:
     hf_repo_draft = Text("-hfd -hfrd --hf-repo-draft --spec-draft-hf",
         "HFD_REPO SPEC_DRAFT_HF_REPO", str)
     ctx_size_draft = OptionalNumber("-cd --ctx-size-draft --spec-draft-ctx-size",
-        "CTX_SIZE_DRAFT SPEC_DRAFT_CTX_SIZE", values.tokens)
+        "CTX_SIZE_DRAFT SPEC_DRAFT_CTX_SIZE", values.tokens, probed=True)
     gpu_layers_draft = OptionalNumber(
         "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
-        "N_GPU_LAYERS_DRAFT", values.layers)
+        "N_GPU_LAYERS_DRAFT", values.layers, probed=True)
     ubatch_size_draft = OptionalNumber("--spec-draft-n-ubatch", "SPEC_DRAFT_N_UBATCH",
-        values.whole_number(0), since=11669)
+        values.whole_number(0), probed=True, since=11669)
     backend_sampling_draft = Switch("--spec-draft-backend-sampling", "SPEC_DRAFT_BACKEND_SAMPLING",
-        off="--no-spec-draft-backend-sampling", default=True, since=11669)
-    devices_draft = Devices("--device-draft -devd --spec-draft-device", "", values.devices)
+        off="--no-spec-draft-backend-sampling", default=True, probed=True, since=11669)
+    devices_draft = Devices("--device-draft -devd --spec-draft-device", "",
+        values.devices, probed=True)
     cache_type_k_draft = Text("-ctkd --cache-type-k-draft --spec-draft-type-k",
-        "CACHE_TYPE_K_DRAFT SPEC_DRAFT_CACHE_TYPE_K", _cache_type)
+        "CACHE_TYPE_K_DRAFT SPEC_DRAFT_CACHE_TYPE_K", _cache_type, probed=True)
     cache_type_v_draft = Text("-ctvd --cache-type-v-draft --spec-draft-type-v",
-        "CACHE_TYPE_V_DRAFT SPEC_DRAFT_CACHE_TYPE_V", _cache_type)
+        "CACHE_TYPE_V_DRAFT SPEC_DRAFT_CACHE_TYPE_V", _cache_type, probed=True)
     override_tensor_draft = Overrides("-otd --override-tensor-draft --spec-draft-override-tensor",
-        "", values.overrides, repeats=True)
+        "", values.overrides, repeats=True, probed=True)
     cpu_moe_draft = Overrides("-cmoed --cpu-moe-draft --spec-draft-cpu-moe",
         "CPU_MOE_DRAFT SPEC_DRAFT_CPU_MOE", on=_all_experts, adds_to=override_tensor_draft)
     n_cpu_moe_draft = Overrides(

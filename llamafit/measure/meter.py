@@ -17,7 +17,8 @@ from llamafit.hardware.machine import Device
 from llamafit.hardware.nvidia import NvmlCard, read_cards
 from llamafit.hardware.reservations import LaunchRecord, resident_bytes
 from llamafit.llamacpp.backends import HOST
-from llamafit.planner.plan import PROBED_KINDS, Plan, Pool
+from llamafit.memory.account import PROBED_KINDS
+from llamafit.planner.plan import Plan, Pool
 from llamafit.units import MIB, format_size
 
 _INTERVAL_S = 0.02

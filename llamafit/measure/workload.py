@@ -1,13 +1,18 @@
 """The requests with which `check` drives a server to the peak memory use of its plan."""
 
 import base64
+import io
+import math
 import struct
+import wave
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from llamafit.memory.late_graphs import can_shift
+from llamafit.memory.images import image_tokens
+from llamafit.memory.late_graphs import allows_shift, can_shift, has_room_for_shift
 from llamafit.memory.outputs import only_embeds
+from llamafit.model.addons import Projector
 from llamafit.planner.choices import needs_whole_input
 from llamafit.planner.plan import Plan
 from llamafit.units import MIB
@@ -19,7 +24,9 @@ _MAX_SAVED_PROMPTS = 512
 
 _TURN_TOKENS = 72  # the server makes no checkpoint within 64 tokens of the last
 _SPARE_TOKENS = 16
-_IMAGE_PIXELS = 2048
+_TEMPLATE_TOKENS = 256  # around an image, with those that end its rows
+_MOST_IMAGE_SIDE = 4096
+_RECORDING_S, _RECORDING_TOKENS, _SAMPLE_RATE = 30, 2048, 16000
 _NGRAM_TOKENS = 32  # longer than the n-gram by which a draft is looked up
 _ASCII_TOKEN = 24  # a whole character, even if the low token ids are bytes
 
@@ -59,7 +66,7 @@ def _features(plan: Plan, longest: int) -> Iterator[Step]:
     config, slots = plan.config, plan.config.cache.slots
     share = max(min(plan.snapshot.total_tokens // slots, longest), 2)
     if config.projector:
-        yield Step("Encoding an image", "/v1/chat/completions", _image_chat(), 1024)
+        yield from _media(plan, config.projector.projector, longest)
     if slots > 1:
         prompts = [_tokens(plan, 400 + slot, 2) for slot in range(slots)]
         yield _completion("Answering in every slot", prompts, 4 * slots, n_predict=4)
@@ -71,12 +78,33 @@ def _features(plan: Plan, longest: int) -> Iterator[Step]:
         count = min(config.ubatch, longest)
         other_scale = [{"id": 0, "scale": 0.5}]
         yield _completion("Changing adapters", _tokens(plan, 500, count), count, lora=other_scale)
-    chunk = plan.inputs.settings.cache_reuse
-    if chunk and can_shift(config) and chunk + 3 * _SPARE_TOKENS < longest:
+    chunk = plan.inputs.settings.cache_reuse or _SPARE_TOKENS
+    if has_room_for_shift(config) and allows_shift(config) and chunk + 3 * _SPARE_TOKENS < longest:
         history = _tokens(plan, 600, chunk + 3 * _SPARE_TOKENS)
         without_middle = history[:_SPARE_TOKENS] + history[2 * _SPARE_TOKENS :]
+        stage = "Reusing a part of the cache"
         for prompt in (history, [*without_middle, history[0]]):
-            yield _completion("Reusing a part of the cache", prompt, len(prompt), id_slot=0)
+            yield _completion(stage, prompt, len(prompt), id_slot=0, n_cache_reuse=chunk)
+
+
+def _media(plan: Plan, projector: Projector, longest: int) -> Iterator[Step]:
+    """The largest image that a slot holds, and a recording, as far as the projector takes them."""
+    if projector.vision and projector.images:
+        tokens = image_tokens(projector, plan.inputs.settings, plan.inputs.build)
+        tokens = max(min(tokens, longest - _TEMPLATE_TOKENS), 1)
+        pixels = tokens * projector.images.patches_per_token * projector.vision.input_width // 3
+        side = min(math.isqrt(pixels), _MOST_IMAGE_SIDE)
+        url = f"data:image/png;base64,{base64.b64encode(_black_png(side)).decode()}"
+        yield _chat("Encoding an image", {"type": "image_url", "image_url": {"url": url}}, tokens)
+    if projector.audio and longest >= _RECORDING_TOKENS:
+        audio = {"data": base64.b64encode(_silent_wav()).decode(), "format": "wav"}
+        part = {"type": "input_audio", "input_audio": audio}
+        yield _chat("Encoding a recording", part, _RECORDING_TOKENS)
+
+
+def _chat(stage: str, part: dict[str, Any], tokens: int) -> Step:
+    body = {"messages": [{"role": "user", "content": [part]}], "max_tokens": 1}
+    return Step(stage, "/v1/chat/completions", body, max(tokens, 1024))
 
 
 def _drafting(plan: Plan, drafted: int, room: int) -> Step:
@@ -136,15 +164,19 @@ def _tokens(plan: Plan, seed: int, count: int) -> list[int]:
     return [_token(plan, seed + i * (seed % 7 + 1) + i * i // 97) for i in range(count)]
 
 
-def _image_chat() -> dict[str, Any]:
+def _black_png(side: int) -> bytes:
     def chunk(kind: bytes, data: bytes) -> bytes:
         return (
             struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
         )
 
-    side = _IMAGE_PIXELS
     png = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0))
-    png += chunk(b"IDAT", zlib.compress(bytes(side * (side + 1)))) + chunk(b"IEND", b"")
-    image = {"url": f"data:image/png;base64,{base64.b64encode(png).decode()}"}
-    content = [{"type": "image_url", "image_url": image}]
-    return {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+    return png + chunk(b"IDAT", zlib.compress(bytes(side * (side + 1)))) + chunk(b"IEND", b"")
+
+
+def _silent_wav() -> bytes:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as recording:
+        recording.setparams((1, 2, _SAMPLE_RATE, 0, "NONE", ""))
+        recording.writeframes(bytes(2 * _SAMPLE_RATE * _RECORDING_S))
+    return file.getvalue()

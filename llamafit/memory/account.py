@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from llamafit.hardware.machine import Device
 from llamafit.llamacpp.backends import HOST
-from llamafit.memory import compute, draft, expert_cache, late_graphs, outputs, scratch
+from llamafit.memory import compute, draft, expert_cache, late_graphs, outputs, projector, scratch
 from llamafit.memory.caches import size_caches
 from llamafit.memory.compute import compute_residual
 from llamafit.memory.configuration import Configuration
@@ -13,7 +13,8 @@ from llamafit.memory.loading import loads_tied_output_again
 from llamafit.memory.placement import DeviceRole, Placement, Usage, bytes_at
 from llamafit.memory.slices import Slices, role_when_sliced
 from llamafit.memory.snapshots import SlotSnapshot, size_snapshot
-from llamafit.model.addons import Encoder
+
+PROBED_KINDS = ("weights", "kv", "recurrent", "compute")
 
 _VOCABULARY_ENTRY_BYTES = 400  # fitted: a token's text, its merges and their lookup tables
 _SAMPLER_ENTRY_BYTES = 12
@@ -73,6 +74,7 @@ class MemoryAccount:
             placement.end,
             moves_experts=any(tensor.expert for tensor in placement.moved),
             moves_dense=any(not tensor.expert for tensor in placement.moved),
+            moves_nextn=any(tensor.layer in self.nextn_layers for tensor in placement.moved),
         )
         roles = {
             device.name: (main_gpu_role if device is main_gpu else DeviceRole())._replace(
@@ -88,7 +90,7 @@ class MemoryAccount:
         return roles
 
     def main_gpu_role(
-        self, first: int, end: int, moves_experts: bool, moves_dense: bool
+        self, first: int, end: int, moves_experts: bool, moves_dense: bool, moves_nextn: bool
     ) -> DeviceRole:
         """What the main GPU copies from the host if layers `first` to `end` are offloaded."""
         config, layout = self.config, self.layout
@@ -100,12 +102,25 @@ class MemoryAccount:
             layout.largest_dense_bytes if moves_dense else 0,
             layout.largest_block_bytes if first > 0 else 0,
         )
+        nextn_is_in_ram = moves_nextn or any(
+            not first <= layer < end or layer in layout.overridden_layers
+            for layer in self.nextn_layers
+        )
         return DeviceRole(
             main_gpu=True,
             copied_bytes=copied_bytes,
             copies_cache=first > 0 or not config.cache.offload,
             copies_output=not first < end == config.layer_count,
+            copies_nextn=nextn_is_in_ram or (config.uses_own_nextn and not config.cache.offload),
         )
+
+    @cached_property
+    def nextn_layers(self) -> range:
+        """The layers that MTP runs: the NextN blocks and the output. Empty without MTP."""
+        config = self.config
+        if not config.uses_own_nextn:
+            return range(0)
+        return range(draft.first_layer_with_output(config), config.layer_count)
 
     @cached_property
     def device_before(self) -> list[int]:
@@ -156,7 +171,7 @@ class MemoryAccount:
     @cached_property
     def fixed_usage(self) -> Usage:
         """The memory whose place does not depend on how the layers are split."""
-        usage = projector_usage(self.config)
+        usage = projector.usage(self.config)
         usage.update(self.layout.placed_bytes)
         if self.config.draft and not self.config.draft.follows_output:
             usage.update(self._draft_file_usage(self.config.draft.devices))
@@ -208,6 +223,7 @@ class MemoryAccount:
         has_tensors = bool(placement.moved or self.layout.largest_placed_bytes)
         gpu_runs_prompts = placement.main_gpu is not None and config.settings.op_offload
         runs_layers = (role.output or placement.first > 0 or has_tensors) and not gpu_runs_prompts
+        runs_layers = runs_layers or self.layout.cpu_only_bytes > 0
         usage[HOST, "compute"] = compute.host_bytes(config, role, runs_layers)
         output_bytes = outputs.buffer_bytes(config)
         if role.output:
@@ -243,10 +259,12 @@ class MemoryAccount:
         """The memory that drafting adds to a device with this role."""
         config, draft_account = self.config, self._draft_account
         size = draft.target_activation_bytes(config)
-        if draft_account and config.uses_own_nextn and (role.output or role.copied_bytes):
-            role = role._replace(own_inputs=True)
-            size += compute.device_bytes(draft_account.config, draft_account.caches, device, role)
-            size += scratch.device_bytes(draft_account.config, device, role)
+        if draft_account and config.uses_own_nextn and (own_role := draft.nextn_role(config, role)):
+            nextn, caches = draft_account.config, draft_account.caches
+            compute_bytes = compute.device_bytes(nextn, caches, device, own_role)
+            compute_bytes += config.correction.draft_residuals.get(device.name, 0)
+            size += max(compute_bytes, late_graphs.device_bytes(nextn, caches, device, own_role))
+            size += scratch.device_bytes(nextn, device, own_role)
         if config.draft and config.draft.follows_output and role.output:
             size += bytes_at(self._draft_file_usage((device,)), device.name)
         return size
@@ -258,7 +276,29 @@ class MemoryAccount:
                 usage |= draft.draft_usage(
                     config, draft_account.config, placement, draft_account.usage(placement)
                 )
+            for device in devices:
+                usage[device.name, "draft"] += config.correction.draft_residuals.get(device.name, 0)
         return usage
+
+    def draft_buffer_bytes(self, placement: Placement) -> dict[str, int]:
+        """Our figure for what a probe lists for the draft on each device, before any correction.
+
+        That is its cache and its compute buffer, and for a file its weights."""
+        config, draft_account, sizes = self.config, self._draft_account, {}
+        if draft_account and config.draft:
+            devices = draft.draft_devices(config, placement)
+            for each in draft.draft_placements(draft_account.config, config.draft, devices):
+                usage = draft_account.usage(each)
+                for device in each.devices:
+                    sizes[device.name] = sum(usage[device.name, kind] for kind in PROBED_KINDS)
+        elif draft_account:
+            nextn, caches, roles = draft_account.config, draft_account.caches, self.roles(placement)
+            for device, start, end in placement.ranges():
+                if role := draft.nextn_role(config, roles[device.name]):
+                    sizes[device.name] = compute.device_bytes(nextn, caches, device, role)
+                    if config.cache.offload:
+                        sizes[device.name] += caches.kv_before[end] - caches.kv_before[start]
+        return sizes
 
 
 def _process_bytes(config: Configuration) -> int:
@@ -267,25 +307,3 @@ def _process_bytes(config: Configuration) -> int:
     if config.model.has_kv:
         size += _CELL_RECORD_BYTES * config.cache.context
     return size
-
-
-def projector_usage(config: Configuration) -> Usage:
-    usage = Usage()
-    if not config.projector:
-        return usage
-    projector, place = config.projector
-    usage[place, "projector"] += projector.size_bytes
-    for encoder in projector.encoders:
-        # The projector's backend has its own scratch pool. The input's pixels are on the host.
-        scratch_bytes = 2 * encoder.positions * (encoder.width + encoder.ffn_width)
-        compute_bytes = _encoder_compute_bytes(encoder, config.cache.flash)
-        usage[place, "projector"] += compute_bytes + scratch_bytes
-        usage[HOST, "projector"] += 8 * encoder.positions * encoder.width
-    return usage
-
-
-def _encoder_compute_bytes(encoder: Encoder, flash: bool) -> int:
-    ffn = encoder.ffn_width * (3 if encoder.gated else 1)
-    scores = 0 if flash else encoder.heads * encoder.positions
-    masks = 6 * encoder.positions**2 if encoder.masked else 0
-    return 4 * encoder.positions * (max(ffn, scores, 3 * encoder.width) + 3 * encoder.width) + masks

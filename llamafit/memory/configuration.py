@@ -28,7 +28,7 @@ class CacheSettings(NamedTuple):
     swa_full: bool = False
     offload: bool = True
     slot_context: int | None = None  # maximum tokens per slot with unified KV
-    shifts: bool = False  # --context-shift or --cache-reuse
+    shifts: bool = False  # the plan has room to shift it, for --context-shift or cache reuse
 
     @property
     def streams(self) -> int:
@@ -64,6 +64,7 @@ class Speculation(NamedTuple):
     type_k: str = "f16"
     type_v: str = "f16"
     ubatch: int | None = None  # None: the model's
+    shifts: bool = False  # as in `CacheSettings`
     backend_sampling: bool = True
     ngram_tokens: int = 0  # tokens drafted per step from n-grams, which need no state
 
@@ -113,6 +114,9 @@ class ProbeCorrection:
     # Probed minus estimated bytes of the weights and caches in the last probe, by place and kind.
     residuals: Mapping[tuple[str, str], int] = field(default_factory=dict)
     graphs: tuple[ProbedGraph, ...] = ()  # among equally similar probes, the last one is used
+    draft_residuals: Mapping[str, int] = field(default_factory=dict)  # the same, by device
+    # The projector's weights and its buffers at warm-up, for each place where a probe has had it.
+    projector_bytes: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -141,7 +145,17 @@ class Configuration:
 
     @cached_property
     def layout(self) -> WeightLayout:
-        return lay_out(self.model, self.overrides, self.loras, self.loads_nextn, self.lazy_mode)
+        return lay_out(
+            self.model, self.overrides, self.loras, self.loads_nextn, self.lazy_mode, self.cpu_types
+        )
+
+    @cached_property
+    def cpu_types(self) -> frozenset[str]:
+        """The model's weight types that the GPUs have no kernel for, and that so stay in RAM."""
+        types = self.build.types_without_kernel
+        if types is None:
+            types = tuple(t for d in self.machine.devices for t in d.traits.types_without_kernel)
+        return self.model.weight_types.intersection(types if self.machine.devices else ())
 
     @property
     def loads_nextn(self) -> bool:

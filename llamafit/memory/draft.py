@@ -11,7 +11,7 @@ from llamafit.hardware.machine import Device
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import bytes_of_32
 from llamafit.llamacpp.settings import MAIN_ONLY
-from llamafit.memory import compute
+from llamafit.memory import compute, late_graphs
 from llamafit.memory.configuration import Configuration, DraftSettings, ProbeCorrection, Speculation
 from llamafit.memory.placement import DeviceRole, Placement, Usage, offloaded_range, without_gpus
 from llamafit.model import drafts
@@ -31,7 +31,11 @@ def draft_configuration(main: Configuration) -> Configuration | None:
     if not speculation or not (draft or speculation.uses_own_nextn):
         return None
     type_k, type_v = _cache_types(main, speculation)
-    cache = main.cache._replace(type_k=type_k, type_v=type_v)
+    # The server shifts a draft's cache together with the model's, or not at all.
+    shifts = speculation.shifts and late_graphs.allows_shift(main)
+    if draft and draft.model.traits.borrows_cache:
+        shifts = False
+    cache = main.cache._replace(type_k=type_k, type_v=type_v, shifts=shifts)
     if draft and main.build.has_draft_context_per_slot:
         cache = cache._replace(context=draft.context or cache.cells, slots=1)
     drafts_a_block = draft is not None and draft.drafts_a_block
@@ -74,6 +78,27 @@ def _cache_types(main: Configuration, speculation: Speculation) -> tuple[str, st
 def needs_output_device(draft: Model) -> bool:
     """Whether the draft uses tensors of the main model, and so aborts without their device."""
     return draft.traits.borrows_cache or drafts.borrows_output(draft)
+
+
+def can_be_probed(config: Configuration) -> bool:
+    """True if the server's --fit measures the draft. It cannot run one that needs the model."""
+    if config.split_mode == "tensor":
+        return False
+    if config.draft:
+        return not config.draft.model.target_layer_count and not needs_output_device(
+            config.draft.model
+        )
+    return config.uses_own_nextn
+
+
+def nextn_role(config: Configuration, role: DeviceRole) -> DeviceRole | None:
+    """The role of a device in the context of the model's own NextN blocks, if it has one."""
+    if role.copies_nextn:
+        return role._replace(own_inputs=True)
+    if role.output:
+        copies_cache = role.copies_cache and not config.cache.offload
+        return role._replace(own_inputs=True, copied_bytes=0, copies_cache=copies_cache)
+    return None
 
 
 def first_layer_with_output(config: Configuration) -> int:

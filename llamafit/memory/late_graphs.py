@@ -13,6 +13,7 @@ from llamafit.memory.caches import CacheSizes, block_cells, window_cells
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.outputs import embeds_without_logits, logit_rows, only_embeds
 from llamafit.memory.placement import DeviceRole
+from llamafit.model.shape import Block
 
 _POSITION_BYTES = 4  # per cell: the distance to shift it
 
@@ -62,14 +63,31 @@ def _below_vulkan_limit_bytes(
     return 0
 
 
-def can_shift(config: Configuration) -> bool:
-    """Whether --context-shift or --cache-reuse is on, and the server will not turn it off."""
-    model, cache = config.model, config.cache
-    if not cache.shifts or not model.has_kv or config.projector:
+def allows_shift(config: Configuration) -> bool:
+    """True unless the server turns shifts off for this model. Mirrors get_can_shift."""
+    model = config.model
+    if not model.has_kv or not model.traits.shifts or model.has_mrope or config.projector:
         return False
-    has_short_window = model.window and window_cells(config) < cache.cells
-    # Qwen's hybrids have multi-axis positions, or rotate only a small part of each head.
-    return not has_short_window and model.traits.recurrent != "interval"
+    return not model.window or window_cells(config) >= config.cache.cells
+
+
+def can_shift(config: Configuration) -> bool:
+    """True if the plan has room for a shift, and the server would make one."""
+    return config.cache.shifts and allows_shift(config)
+
+
+def has_room_for_shift(config: Configuration) -> bool:
+    """True if the plan counts a shift of the model's cache or of its draft's."""
+    return config.cache.shifts or (config.speculation is not None and config.speculation.shifts)
+
+
+def _shifted_width(config: Configuration, block: Block) -> int:
+    """The values of one head that a shift converts. Earlier builds take those without RoPE too."""
+    model = config.model
+    width = block.head_k - block.head_v if model.latent else block.head_k
+    if model.rope_width == 0 or (model.rope_width and config.build.rotates_quantized_cache):
+        return min(width, model.rope_width)
+    return width
 
 
 def _shift_bytes(config: Configuration, role: DeviceRole, on_vulkan: bool = False) -> int:
@@ -81,8 +99,7 @@ def _shift_bytes(config: Configuration, role: DeviceRole, on_vulkan: bool = Fals
     if not is_quantized(cache.type_k) or not can_shift(config):
         return 0
     elements = cache.streams * max(
-        block_cells(config, b) * b.kv_heads * (b.head_k - b.head_v if model.latent else b.head_k)
-        for b in model.attention
+        block_cells(config, b) * b.kv_heads * _shifted_width(config, b) for b in model.attention
     )
     f32_bytes, quantized_bytes = 4 * elements, elements * bytes_of_32(cache.type_k) // 32
     f32_copies = 2 if config.build.rotates_quantized_cache else 1

@@ -60,6 +60,7 @@ class DeviceRole(NamedTuple):
     copied_bytes: int = 0
     copies_cache: bool = False
     copies_output: bool = False
+    copies_nextn: bool = False  # MTP then runs here too
 
     @property
     def prepares_inputs(self) -> bool:

@@ -18,6 +18,7 @@ from llamafit.memory.compute import attended_cells, f16_cache_copy_bytes
 from llamafit.memory.configuration import CELL_PADDING, Configuration
 from llamafit.memory.outputs import logit_rows
 from llamafit.memory.placement import DeviceRole
+from llamafit.model.addons import Encoder
 from llamafit.model.header import Tensor
 from llamafit.model.shape import Block, Model
 from llamafit.units import MIB, round_up
@@ -26,6 +27,8 @@ from llamafit.units import MIB, round_up
 _MATRIX_FIXUP_BYTES = 8 * MIB
 _ATTENTION_FIXUP_BYTES = 18 * MIB
 _WIDE_ATTENTION_FIXUP_BYTES = 36 * MIB  # for heads such as MLA's and Gemma 4's
+_ENCODER_FIXUP_BYTES = 24 * MIB  # with the workspace of the encoder's own cuBLAS
+_OUTGROWN_ENCODER_COPIES = 3  # assumed for a pool that keeps its buffers: images differ in size
 _WIDE_HEAD = 512
 _LAYER_MATRICES = ("blk.", "per_layer_model_proj.")
 _NEXTN_VOCABULARY = (".nextn.embed_tokens.weight", ".nextn.shared_head_head.weight")
@@ -52,6 +55,7 @@ _MAX_VECTOR_ROWS = 8  # up to this many rows, every type has a kernel on every c
 _NO_INTEGER_KERNEL = ("IQ1_M", "TQ1_0", "TQ2_0")
 # Compute capabilities
 _DEFAULT_CAPABILITY = (8, 0)  # assumed for an unknown card; every build has kernels from here on
+_FP8_TENSOR_CORES = (8, 9)
 _INTEGER_TENSOR_CORES = (7, 5)
 _F16_TENSOR_CORES = (7, 0)
 _INTEGER_DOT_PRODUCT = (6, 1)
@@ -87,14 +91,32 @@ def device_bytes(config: Configuration, device: Device, role: DeviceRole) -> int
 
 
 def _pool_bytes(config: Configuration, device: Device, role: DeviceRole) -> int:
-    matrices = _matrix_scratch_sizes(config.model, config.build, device, config.ubatch)
+    matrices = _matrix_scratch_sizes(
+        config.model, config.build, device, config.ubatch, config.cpu_types
+    )
     sizes = [*matrices, _attention_bytes(config, device)]
     if role.computes_logits and not slices_rows(config):
         sizes.append(_output_bytes(config, device))
     size = max(sizes) if device.vmm else int(sum(sizes) * _LOOK_AHEAD)
-    if device.capability and device.capability >= _LARGE_WORKSPACE_FROM:
-        size += _LARGE_WORKSPACE_BYTES
-    return size
+    return size + _large_workspace_bytes(device)
+
+
+def encoder_bytes(device: Device, encoder: Encoder, positions: int) -> int:
+    """The scratch of a projector's encoder: its widest product's input and result, as f16."""
+    if not device.traits.has_scratch_pool:
+        return 0
+    widest = encoder.ffn_width or encoder.output_width
+    if device.traits.has_vulkan_shaders:  # it converts only the input
+        return 2 * positions * widest + _ENCODER_FIXUP_BYTES
+    size = 2 * positions * (max(encoder.width, encoder.input_width) + widest)
+    if not device.vmm:
+        size *= _OUTGROWN_ENCODER_COPIES
+    return size + _ENCODER_FIXUP_BYTES + _large_workspace_bytes(device)
+
+
+def _large_workspace_bytes(device: Device) -> int:
+    is_large = device.capability is not None and device.capability >= _LARGE_WORKSPACE_FROM
+    return _LARGE_WORKSPACE_BYTES if is_large else 0
 
 
 def slices_rows(config: Configuration) -> bool:
@@ -128,10 +150,11 @@ def blas_bytes(config: Configuration) -> int:
 
 @lru_cache(maxsize=256)
 def _matrix_scratch_sizes(
-    model: Model, build: Capabilities, device: Device, tokens: int
+    model: Model, build: Capabilities, device: Device, tokens: int, cpu_types: frozenset[str]
 ) -> tuple[int, ...]:
     matrices = _widest_matrices(model)
-    converted = {_conversion_bytes(build, device, t, tokens) for t in matrices.distinct}
+    on_gpu = [tensor for tensor in matrices.distinct if tensor.type not in cpu_types]
+    converted = {_conversion_bytes(build, device, tensor, tokens) for tensor in on_gpu}
     return (
         9 * tokens * matrices.quantized_input // 8 + _MATRIX_FIXUP_BYTES,  # as q8_1: 36 bytes to 32
         2 * tokens * matrices.float_widths,
@@ -142,7 +165,7 @@ def _matrix_scratch_sizes(
 def _output_bytes(config: Configuration, device: Device) -> int:
     """The scratch for the output matrix. It is by far the largest, but usually gets few tokens."""
     output, rows = config.layout.output, logit_rows(config)
-    if not output or len(output.shape) < 2:
+    if not output or len(output.shape) < 2 or output.type in config.cpu_types:
         return 0
     size = 2 * rows * sum(output.shape) if output.type in ("F16", "BF16") else 0
     return max(size, _conversion_bytes(config.build, device, output, rows))
@@ -285,6 +308,10 @@ def _is_converted(build: Capabilities, device: Device, type_name: str, rows: int
         slow_f16 = type_name == "F16" and not _has_fast_f16(device)
         return slow_f16 or (type_name == "BF16" and not _has_fast_bf16(device))
     if type_name in _NO_INTEGER_KERNEL or build.forces_cublas:
+        return True
+    if type_name.startswith("type "):  # a type that is newer than llamafit
+        return True
+    if type_name == "F8_E4M3" and (device.target or capability < _FP8_TENSOR_CORES):
         return True
     if device.target in _AMD_WITHOUT_DOT_PRODUCT:
         return True

@@ -49,10 +49,11 @@ class WeightLayout:
     read_before: list[float]
     experts: tuple[MovableTensor, ...]
     dense: tuple[MovableTensor, ...]
-    # Tensors with a fixed place: the inputs, and those that the user's overrides match.
+    # Tensors with a fixed place: the inputs, the user's overrides, and types that the GPUs lack.
     placed_bytes: Counter[tuple[str, str]]  # by place and kind
     placed_read: dict[str, float]
     overridden_bytes: int  # on the host
+    cpu_only_bytes: int  # the part of those that no GPU has a kernel for
     overridden_layers: set[int]
     placed_expert_bytes: int  # on the host
     largest_placed_bytes: int  # on the host
@@ -118,6 +119,7 @@ def lay_out(
     loras: tuple[tuple[str, int], ...],
     loads_nextn: bool,
     lazy_mode: str = "off",
+    cpu_types: frozenset[str] = frozenset(),
 ) -> WeightLayout:
     """Assigns each tensor to a layer or a fixed place.
 
@@ -128,7 +130,7 @@ def lay_out(
     output = by_name.get("token_embd.weight" if tied else "output.weight")
     on_disk = on_disk_bytes(model, lazy_mode)
     resident = [tensor for tensor in model.tensors if not on_disk or tensor.name != _LAZY_TABLE]
-    loaded = _loaded_tensors(model, resident, output if tied else None, overrides, loras)
+    loaded = _loaded_tensors(model, resident, output if tied else None, overrides, loras, cpu_types)
     tensors = [tensor for tensor in loaded if loads_nextn or not tensor.is_nextn]
 
     by_layer: list[list[_LoadedTensor]] = [[] for _ in range(model.layer_count)]
@@ -142,6 +144,7 @@ def lay_out(
         else:
             by_layer[tensor.layer].append(tensor)
     overridden = [tensor for tensor in tensors if tensor.place == HOST and not tensor.is_input]
+    uploaded = [tensor for tensor in overridden if tensor.source.type not in cpu_types]
     layer_tensors = [tensor for tensor in tensors if not tensor.place]
     in_blocks = [tensor for tensor in layer_tensors if tensor.stem and not tensor.is_nextn]
     experts, dense = _movable(layer_tensors, expert=True), _movable(layer_tensors, expert=False)
@@ -159,9 +162,10 @@ def lay_out(
         placed_bytes=+placed_bytes,
         placed_read=placed_read,
         overridden_bytes=sum(tensor.size_bytes for tensor in overridden),
+        cpu_only_bytes=sum(t.size_bytes for t in overridden if t.source.type in cpu_types),
         overridden_layers={tensor.layer for tensor in overridden},
         placed_expert_bytes=sum(t.size_bytes for t in overridden if is_expert(t.stem)),
-        largest_placed_bytes=_largest_bytes(overridden),
+        largest_placed_bytes=_largest_bytes(uploaded),
         largest_dense_bytes=_largest_bytes(dense),
         largest_expert_bytes=_largest_bytes(experts),
         largest_block_bytes=_largest_bytes(in_blocks),
@@ -178,6 +182,7 @@ def _loaded_tensors(
     tied_output: Tensor | None,
     overrides: tuple[Override, ...],
     loras: tuple[tuple[str, int], ...],
+    cpu_types: frozenset[str],
 ) -> Iterator[_LoadedTensor]:
     rules = [(re.compile(pattern), buffer) for pattern, buffer in overrides]
     lora_bytes: Counter[str] = Counter()
@@ -192,7 +197,7 @@ def _loaded_tensors(
         read_bytes = tensor.size_bytes * (used_share if is_expert(stem) else 1)
         if is_input or is_nextn:
             read_bytes = 0
-        place = HOST if is_input else None
+        place = HOST if is_input or tensor.type in cpu_types else None
         if buffer := next((buffer for rule, buffer in rules if rule.search(tensor.name)), None):
             place = place_of(buffer)
         sizes = tensor.size_bytes, lora_bytes[tensor.name], read_bytes

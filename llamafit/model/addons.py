@@ -4,87 +4,87 @@ from dataclasses import dataclass
 
 from llamafit.errors import InputError
 from llamafit.model.header import Header, Keys
-
-# Encoders that accept images of any size: (maximum tokens per image, patches along each side of a
-# token). Mirrors clip_model_loader::load_hparams.
-_LARGEST_IMAGE = {
-    "qwen2vl_merger": (4096, 2),
-    "qwen2.5vl_merger": (4096, 2),
-    "qwen2.5o": (4096, 2),
-    "qwen3vl_merger": (4096, 2),
-    "glm4v": (4096, 2),
-    "pixtral": (1024, 1),
-    "lightonocr": (1024, 1),
-    "kimivl": (1024, 2),
-    "gemma4v": (280, 3),
-    "lfm2": (256, 2),
-}
-_DEFAULT_IMAGE = (4096, 2)
-_FIXED_SIZE = "mlp ldp ldpv2 adapter gemma3 gemma3nv idefics3 internvl llama4 cogvlm janus_pro"
-_WINDOW_MASKED = ("qwen2.5vl_merger", "qwen2.5o")
-_JOINS_IMAGES = ("gemma4v", "internvl")
-_AUDIO_FRAMES = 1500
+from llamafit.model.projector_types import IMAGE_TYPES, UNKNOWN_IMAGE, ImageType
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """A vision or audio transformer, at the largest input that it accepts."""
+    """A vision or audio transformer. Its widths are the values that it holds for one position."""
 
-    positions: int
+    kind: str
     width: int
     ffn_width: int
     heads: int
     gated: bool
-    masked: bool = False
+    input_width: int  # the pixels of a patch, or the mel bins of two frames
+    convolution_width: int  # the result of the first convolution of a recording
+    output_width: int  # of one token
+    has_deepstack: bool  # it keeps the results of some inner blocks, for the model's first ones
+
+
+@dataclass(frozen=True)
+class ImageLimits:
+    type: ImageType
+    patches_per_token: int
+    file_tokens: int  # of the largest image, if the file sets that; else 0
 
 
 @dataclass(frozen=True)
 class Projector:
+    path: str | None  # which a probe needs. None: it is not downloaded
     size_bytes: int
-    encoders: tuple[Encoder, ...]
-    joins_images: bool = False  # newer builds encode several at once, up to --mtmd-batch-max-tokens
+    vision: Encoder | None
+    images: ImageLimits | None  # set with `vision`
+    audio: Encoder | None
 
 
-def read_projector(
-    name: str, header: Header, image_tokens: int | None, batch_tokens: int | None = None
-) -> Projector:
+def read_projector(name: str, header: Header, path: str | None = None) -> Projector:
     metadata = header.metadata
     if metadata.get("general.architecture") != "clip":
         raise InputError(f"{name} is not a projector. Give --mmproj the model's mmproj file.")
-    gated = any("ffn_gate" in tensor.name for tensor in header.tensors)
-
-    def encoder(keys: Keys, positions: int, masked: bool = False) -> Encoder:
-        width, heads = keys("embedding_length"), keys("attention.head_count")
-        return Encoder(positions, width, keys("feed_forward_length"), heads, gated, masked)
-
-    encoders, kind = [], ""
+    vision = images = audio = None
     if metadata.get("clip.has_vision_encoder"):
         keys = Keys(name, metadata, "clip.vision")
-        kind = str(keys.raw("projector_type") or metadata.get("clip.projector_type", "mlp"))
-        patches = _max_patches(keys, kind, image_tokens)
-        if batch_tokens and kind in _JOINS_IMAGES:
-            patches = max(patches, batch_tokens * _merge_size(keys, kind) ** 2)
-        encoders.append(encoder(keys, patches, kind in _WINDOW_MASKED))
+        patch = keys("patch_size") or 14
+        vision = _read_encoder(header, keys, "v.", input_width=3 * patch**2)
+        images = _read_image_limits(keys, vision.kind, patch)
     if metadata.get("clip.has_audio_encoder"):
-        encoders.append(encoder(Keys(name, metadata, "clip.audio"), _AUDIO_FRAMES))
+        keys = Keys(name, metadata, "clip.audio")
+        audio = _read_encoder(header, keys, "a.", input_width=2 * keys("num_mel_bins"))
     size_bytes = sum(tensor.size_bytes for tensor in header.tensors)
-    return Projector(size_bytes, tuple(encoders), kind in _JOINS_IMAGES)
+    return Projector(path, size_bytes, vision, images, audio)
 
 
-def _max_patches(keys: Keys, kind: str, image_tokens: int | None) -> int:
-    patch = keys("patch_size") or 14
-    if kind in _FIXED_SIZE.split():
-        return (keys("image_size") // patch) ** 2
-    tokens, merge = _LARGEST_IMAGE.get(kind, _DEFAULT_IMAGE)[0], _merge_size(keys, kind)
-    if image_tokens:
-        return image_tokens * merge**2
-    return keys("image_max_pixels") // patch**2 or tokens * merge**2
+def _read_encoder(header: Header, keys: Keys, prefix: str, input_width: int) -> Encoder:
+    tensors = [tensor for tensor in header.tensors if tensor.name.startswith(prefix)]
+    deepstack = [t for t in tensors if "deepstack" in t.name and t.name.endswith("fc2.weight")]
+    # Such a convolution has one input channel, and halves both the frames and the mel bins.
+    channels = [t.shape[3] for t in tensors if len(t.shape) == 4 and t.shape[2] == 1]
+    # Some converters store no width for the FFN, or a wrong one.
+    ffn_widths = [max(t.shape) for t in tensors if t.shape and t.name.endswith(".ffn_up.weight")]
+    return Encoder(
+        kind=str(keys.raw("projector_type") or header.metadata.get("clip.projector_type", "mlp")),
+        width=keys("embedding_length"),
+        ffn_width=max(ffn_widths, default=keys("feed_forward_length")),
+        heads=keys("attention.head_count") if keys("block_count") else 0,
+        gated=any("ffn_gate" in tensor.name for tensor in tensors),
+        input_width=input_width,
+        convolution_width=max(channels, default=0) * keys("num_mel_bins") // 2,
+        output_width=keys("projection_dim") * (1 + len(deepstack)),
+        has_deepstack=bool(deepstack),
+    )
 
 
-def _merge_size(keys: Keys, kind: str) -> int:
-    """The number of patches along each side of a token."""
-    default = _LARGEST_IMAGE.get(kind, _DEFAULT_IMAGE)[1]
-    return keys("spatial_merge_size") or keys("projector.scale_factor") or default
+def _read_image_limits(keys: Keys, kind: str, patch: int) -> ImageLimits:
+    image_type = IMAGE_TYPES.get(kind, UNKNOWN_IMAGE)
+    merge = keys("spatial_merge_size") or keys("projector.scale_factor") or image_type.merge
+    pixels = keys("image_max_pixels")
+    if not image_type.tokens:
+        pixels = keys("image_size") ** 2
+    elif image_type.has_longest_edge:
+        default_edge = keys("image_size") if kind == "lightonocr" else 0
+        pixels = keys("preproc_image_size", default_edge) ** 2
+    return ImageLimits(image_type, merge**2, -(-pixels // (patch * merge) ** 2))
 
 
 def read_adapter(name: str, header: Header) -> list[tuple[str, int]]:

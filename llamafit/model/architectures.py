@@ -32,6 +32,8 @@ class Architecture(NamedTuple):
     keys_are_values: bool = False  # there is no V cache
     never_shares_cache: bool = False  # even with -kvu, every slot gets its own full-size cache
     flash: bool = True
+    has_rope: bool = True  # without it, a shift only renumbers the cells
+    shifts: bool = True  # False: the server turns off --context-shift and cache reuse
     rolls_back: bool = False  # keeps a state per drafted token
     skips_unused_nextn: bool = False
     reloads_embedding: bool = False  # a tied output is a second copy even on the host
@@ -49,13 +51,13 @@ def _each(names: str, architecture: Architecture) -> dict[str, Architecture]:
 
 
 _PLAIN = """
-    apertus arcee arctic baichuan bailingmoe bitnet bloom chameleon chatglm codeshell cogvlm
-    command-r dbrx deci deepseek deepseek2-ocr dots1 ernie4_5 ernie4_5-moe exaone falcon gemma
-    gpt2 gptj gptneox granite granitemoe grovemoe hunyuan-dense hunyuan-moe hunyuan_vl internlm2
-    jais jais2 llama maincoder minicpm minicpm3 minimax-m2 mistral3 mpt nemotron olmo olmoe
-    openelm orion paddleocr pangu-embedded phi2 phi3 phimoe plamo plm qwen qwen2 qwen2moe qwen2vl
-    qwen3 qwen3moe qwen3vl qwen3vlmoe refact seed_oss smollm3 stablelm starcoder starcoder2 xverse
-    hrm_text hy_v3 k2-horizon llama-embed nanbeige pockettts qwen3tts talkie
+    apertus arcee arctic baichuan bailingmoe bitnet chameleon chatglm codeshell cogvlm command-r
+    dbrx deci deepseek deepseek2-ocr dots1 ernie4_5 ernie4_5-moe exaone falcon gemma gptneox
+    granite granitemoe grovemoe hunyuan-dense hunyuan-moe hunyuan_vl internlm2 jais2 llama
+    maincoder minicpm minicpm3 minimax-m2 mistral3 nemotron olmo olmoe openelm orion paddleocr
+    pangu-embedded phi2 phi3 phimoe plamo plm qwen qwen2 qwen2moe qwen2vl qwen3 qwen3moe qwen3vl
+    qwen3vlmoe seed_oss smollm3 stablelm starcoder starcoder2 xverse hrm_text hy_v3 k2-horizon
+    llama-embed nanbeige pockettts qwen3tts talkie
 """
 _NO_CACHE = """
     bert dream eurobert gemma-embedding gemma-embedding2 jina-bert-v2 jina-bert-v3 llada llada-moe
@@ -69,6 +71,7 @@ ARCHITECTURES = {
     **_each(_PLAIN, Architecture()),
     **_each(_NO_CACHE, Architecture(cache=False)),
     **_each("bailingmoe2 deepseek2 glm4 glm4moe mistral4", Architecture(skips_unused_nextn=True)),
+    **_each("bloom gpt2 gptj jais mpt refact", Architecture(has_rope=False)),
     "grok": Architecture(flash=False),
     # Sliding windows
     "gemma2": Architecture(slides=True, period=2, default_window=4096),
@@ -83,14 +86,16 @@ ARCHITECTURES = {
     "llama4": _PERIOD_4._replace(default_window=8192, fixed_window=8192),
     **_each("cohere2moe laguna", _PERIOD_4._replace(dense_first=True)),
     "smallthinker": _PERIOD_4._replace(dense_first=True, fixed_window=4096),
-    **_each("granite_swa maple mimo2 spark2_5 step35", Architecture(slides=True)),
+    **_each("granite_swa maple mimo2 spark2_5", Architecture(slides=True)),
+    "step35": Architecture(slides=True, shifts=False),
     # Recurrent and hybrid
     **_each("mamba mamba2", Architecture(state="ssm", recurrent="all")),
-    **_each("granitehybrid jamba plamo2", Architecture(state="ssm")),
+    **_each("granitehybrid plamo2", Architecture(state="ssm")),
+    "jamba": Architecture(state="ssm", has_rope=False),
     "falcon-h1": Architecture(state="ssm", recurrent="beside"),
     **_each(
         "nemotron_h nemotron_h_moe",
-        Architecture(state="ssm", recurrent="no heads or FFN", rolls_back=True),
+        Architecture(state="ssm", recurrent="no heads or FFN", has_rope=False, rolls_back=True),
     ),
     **_each(
         "qwen35 qwen35moe qwen3next",
@@ -100,14 +105,14 @@ ARCHITECTURES = {
         "lfm2 lfm2moe", Architecture(slides=True, period=1, state="shortconv", rolls_back=True)
     ),
     **_each("arwkv7 rwkv6 rwkv6qwen2 rwkv7", Architecture(state="rwkv", recurrent="all")),
-    "kimi-linear": Architecture(state="kda"),
+    "kimi-linear": Architecture(state="kda", has_rope=False),
     **_each("bailingmoe3 kimi-k3", Architecture(state="kda", rolls_back=True)),
     "minimax-01": Architecture(state="linear", recurrent="interval", interval=8),
     # Sparse attention
     "qwen4exp": Architecture(state="ssm", recurrent="interval", rolls_back=True, index_keys=2),
     "glm5-next": Architecture(state="kda", rolls_back=True, index_keys=3),
     "deepseek4": _DEEPSEEK_WINDOWS._replace(
-        index_keys=1, compresses=True, never_shares_cache=True, rolls_back=True
+        index_keys=1, compresses=True, shifts=False, never_shares_cache=True, rolls_back=True
     ),
     **_each("deepseek32 glm-dsa hy_v4", _INDEXED._replace(skips_unused_nextn=True)),
     "dots3note": _INDEXED._replace(slides=True),

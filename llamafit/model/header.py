@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from llamafit.errors import CannotPlanError, InputError
-from llamafit.model.types import type_tables
+from llamafit.model.types import LATER_TYPES, type_tables
 from llamafit.units import INT32_MAX, KIB, MIB, format_size, round_up
 
 # Each limit is at least ten times what any published model needs.
@@ -92,7 +92,8 @@ def _size_tensors(source: Source, rows: list[_Row], data_offset: int) -> tuple[T
     tensors, needed_bytes, known_types = [], 0, type_tables().tensor_types
     for row, end in zip(rows, ends, strict=False):
         elements = math.prod(row.shape)
-        type_name, size_bytes = f"type {row.type_id}", max(end - row.offset, elements // 16)
+        type_name = LATER_TYPES.get(row.type_id, f"type {row.type_id}")
+        size_bytes = max(end - row.offset, elements // 16)
         if row.type_id in known_types:
             type_name, block, block_bytes = known_types[row.type_id]
             size_bytes = elements // block * block_bytes

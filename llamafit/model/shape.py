@@ -58,6 +58,8 @@ class Model:
     layer_input_width: int = 0  # the total width of a token's per-block embeddings
     possible_window: int = 0  # the file's window, if we do not know which blocks use it
     target_layer_count: int = 0  # for a draft: the main model's layers whose inputs it reads
+    rope_width: int | None = None  # the values of a head that RoPE turns. None: all of them
+    has_mrope: bool = False  # a token has several positions, for the sides of an image
     is_decision_model: bool = False  # it scores the options of a question, and holds no chat
 
     @property
@@ -86,6 +88,10 @@ class Model:
         """The output matrix, or the token embedding if the two are tied."""
         tensors = self.tensors_by_name
         return tensors.get("output.weight") or tensors.get("token_embd.weight")
+
+    @cached_property
+    def weight_types(self) -> frozenset[str]:
+        return frozenset(tensor.type for tensor in self.tensors if len(tensor.shape) > 1)
 
     @cached_property
     def size_bytes(self) -> int:
@@ -163,8 +169,19 @@ def _read_shape(name: str, header: Header, keys: Keys) -> Model:
         layer_input_width=keys("embedding_length_per_layer_input") * len(blocks),
         possible_window=keys("attention.sliding_window") if traits is UNKNOWN else 0,
         target_layer_count=len(keys.listed("target_layers")),
+        rope_width=_rope_width(keys, traits),
+        has_mrope=any(keys.listed("rope.dimension_sections")),
         is_decision_model=keys.raw("decision.type") is not None,
     )
+
+
+def _rope_width(keys: Keys, traits: Architecture) -> int | None:
+    is_granite = keys.prefix.startswith("granite")
+    if not traits.has_rope or (is_granite and keys.raw("rope.scaling.finetuned") is False):
+        return 0
+    if keys.raw("rope.dimension_count") is None:
+        return None
+    return max(keys("rope.dimension_count"), keys("rope.dimension_count_swa"))
 
 
 def _pooling(keys: Keys) -> str:

@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 from llamafit import storage
 
+# Types that `gguf` 0.19 lacks. Their sizes come from the file, since a fork has another layout.
+LATER_TYPES = {42: "Q2_0", 43: "F8_E4M3"}
+
 
 class TensorType(NamedTuple):
     name: str

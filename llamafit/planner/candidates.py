@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import is_quantized
+from llamafit.memory import images
 from llamafit.memory.configuration import CELL_PADDING
 from llamafit.planner import choices
 from llamafit.planner.inputs import NO_LIMITS, Candidate, PlanInputs, SearchLimits, projector_place
@@ -172,7 +173,12 @@ def _cache_types(inputs: PlanInputs, limits: SearchLimits) -> list[tuple[str, st
     if type_k:
         v_can_follow = choices.uses_flash(inputs) or not is_quantized(type_k)
         return [(type_k, type_k if v_can_follow else "f16")]
-    if choices.can_quantize(inputs) and limits.may_save_memory:
+    # A saved slot loads only into a cache of its own type.
+    if (
+        choices.can_quantize(inputs)
+        and limits.may_save_memory
+        and not inputs.settings.slot_save_path
+    ):
         return [("f16", "f16"), ("q8_0", "q8_0")]
     return [("f16", "f16")]
 
@@ -193,6 +199,9 @@ def _ubatches(inputs: PlanInputs, limits: SearchLimits, context: int) -> list[in
     settings, default = inputs.settings, choices.default_ubatch(inputs, context)
     if settings.ubatch_size:
         return [default]
+    saves_whole_window = inputs.model.window and not inputs.build.has_window_sized_checkpoints
+    if settings.slot_save_path and saves_whole_window:
+        return [default]  # a window's cache grows with -ub, and its file needs as many cells
     if choices.ubatch_follows_context(inputs):
         # If inputs as long as the user's context do not fit, still serve shorter ones.
         shorter = [size for size in _UBATCHES if choices.usual_ubatch(inputs) <= size < default]
@@ -200,8 +209,11 @@ def _ubatches(inputs: PlanInputs, limits: SearchLimits, context: int) -> list[in
     smaller = [size for size in _UBATCHES if size < default]
     if choices.has_vulkan_tensor_limit(inputs):
         smaller += [size for size in _TINY_UBATCHES if size < default]
-    elif inputs.projector or choices.needs_whole_input(inputs):
-        smaller = []  # an image, too, has to fit in one micro-batch
+    elif choices.needs_whole_input(inputs):
+        smaller = []
+    if inputs.projector:  # an image would abort the server, or be made smaller
+        least = images.unsplit_tokens(inputs.projector, settings, inputs.build)
+        smaller = [size for size in smaller if size >= least]
     if not limits.may_save_memory:
         smaller = []
     if settings.embeddings or choices.needs_whole_input(inputs) or not limits.may_raise_ubatch:

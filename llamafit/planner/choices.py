@@ -3,7 +3,9 @@
 from dataclasses import replace
 from functools import lru_cache
 
+from llamafit.llamacpp.backends import CUDA_HEAD_SIZES
 from llamafit.llamacpp.cache_types import is_quantized
+from llamafit.memory import images
 from llamafit.memory.configuration import CELL_PADDING, CacheSettings
 from llamafit.model import architectures
 from llamafit.model.drafts import MTP, can_run_mtp
@@ -22,8 +24,7 @@ ALL_DRAFT_LAYERS = 999  # the word `all` is too new for some builds
 DRAFT_TOKENS = (3, 2)  # the usual best in published runs; more gain on code, and lose on prose
 _LEAST_MTP_PARAMETERS = 3e9  # a smaller model is slower with MTP
 _LARGEST_CONTEXT = 1 << 30
-# ggml-cuda/fattn.cu. For another head size `-fa auto` turns flash attention off.
-_CUDA_HEAD_SIZES = (40, 64, 72, 80, 96, 112, 128, 192, 256, 320, 512, 576)
+_IMAGE_UBATCH_STEP = 128
 
 _cached = lru_cache(maxsize=64)  # a search asks these for every candidate
 
@@ -35,7 +36,9 @@ def given_context(inputs: PlanInputs) -> int | None:
         return inputs.users.conversations * round_up(inputs.users.context, CELL_PADDING)
     if settings.ctx_size is None and settings.kv_unified_per_slot:
         return settings.kv_unified_per_slot * (settings.parallel or inputs.build.default_slots)
-    return inputs.model.trained_context if settings.ctx_size == 0 else settings.ctx_size
+    if settings.ctx_size is None:
+        return inputs.steady_context
+    return settings.ctx_size or inputs.model.trained_context
 
 
 @_cached
@@ -156,7 +159,7 @@ def uses_flash(inputs: PlanInputs) -> bool:
     if not inputs.correction.flash or inputs.build.flash_is_switch:
         return False
     on_cuda = any(device.traits.has_cuda_kernels for device in inputs.machine.devices)
-    return not on_cuda or all(block.head_k in _CUDA_HEAD_SIZES for block in model.attention)
+    return not on_cuda or all(block.head_k in CUDA_HEAD_SIZES for block in model.attention)
 
 
 @_cached
@@ -272,13 +275,24 @@ def _cache_settings(inputs: PlanInputs, context: int) -> CacheSettings:
 
 @lru_cache(maxsize=1024)
 def default_ubatch(inputs: PlanInputs, context: int) -> int:
-    """The user's -ub, or the server's default, raised for an embedder to its longest input."""
+    """The user's -ub, or the server's default, raised to an image or an embedder's input."""
     settings = inputs.settings
-    ubatch = settings.ubatch_size or usual_ubatch(inputs)
+    ubatch = settings.ubatch_size or max(usual_ubatch(inputs), ubatch_for_image(inputs))
     if ubatch_follows_context(inputs):
         ubatch = max(ubatch, announced_context(inputs, context))
     ubatch = min(ubatch, settings.batch_size or ubatch)  # without the user's -b, ours follows -ub
     return min(ubatch, context) if inputs.model.traits.cache else ubatch
+
+
+def ubatch_for_image(inputs: PlanInputs) -> int:
+    """The least -ub with which no image aborts the server, or is smaller than the user asked."""
+    projector, settings = inputs.projector, inputs.settings
+    if not projector:
+        return 0
+    tokens = images.unsplit_tokens(projector, settings, inputs.build)
+    if images.is_capped(projector, inputs.build):
+        tokens = min(tokens, max(settings.image_max_tokens or 0, settings.image_min_tokens or 0, 0))
+    return round_up(tokens, _IMAGE_UBATCH_STEP)
 
 
 def has_vulkan_tensor_limit(inputs: PlanInputs) -> bool:

@@ -12,6 +12,7 @@ from llamafit.memory.account import MemoryAccount
 from llamafit.memory.caches import size_caches
 from llamafit.memory.compute import f16_cache_copy_bytes, probed_graph
 from llamafit.memory.configuration import Configuration, ProbeCorrection
+from llamafit.memory.draft import can_be_probed
 from llamafit.memory.placement import Placement
 from llamafit.planner.decisions import add_decisions
 from llamafit.planner.evaluate import evaluation_of, plan_placement
@@ -22,6 +23,8 @@ _TOLERANCE = 0.02  # a computed cache size within this share of the probe's is t
 _PAST_ANY_WINDOW = 65536  # cells; a window grows with the context until it is full
 
 _MIN_DIFFERENCE_BYTES = 64 * MIB  # a smaller difference may be the allocator's doing
+_ON_EVERY_GPU = {"F32", "F16", "Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K"}
+_DRAFT_ROUNDING_BYTES = 3 * MIB  # the probe rounds each of three figures down
 
 
 def growth_probes(plan: Plan, result: ProbeResult) -> list[Plan]:
@@ -50,10 +53,58 @@ def correct_sizes(plan: Plan, result: ProbeResult, growth: Sequence[ProbeResult]
     misplaced = _misplaced_bytes(plan, result)
     is_exact = plan.config.split_mode != "tensor" and not misplaced
     correction = _measure_residuals(plan, cache_correction, result, is_exact)
-    correction = replace(correction, graphs=earlier.graphs + correction.graphs)
+    correction = replace(
+        correction,
+        graphs=earlier.graphs + correction.graphs,
+        draft_residuals=_draft_residuals(plan, result),
+        projector_bytes={**earlier.projector_bytes, **_projector_bytes(plan, result)},
+    )
     inputs = replace(plan.inputs, correction=correction)
     checked = plan_placement(evaluation_of(inputs, plan.candidate), plan.placement)
     return add_decisions(replace(checked, measured=is_exact, misplaced_bytes=misplaced))
+
+
+def _draft_residuals(plan: Plan, result: ProbeResult) -> dict[str, int]:
+    """Measured minus computed for the draft, by device. MTP's table repeats the model's weights."""
+    is_downloaded = not plan.config.draft or plan.inputs.draft_path
+    if not result.draft_rows or not can_be_probed(plan.config) or not is_downloaded:
+        return {}
+    residuals = {}
+    for name, ours in MemoryAccount(plan.config).draft_buffer_bytes(plan.placement).items():
+        weights, cache, compute = result.draft_rows.get(name, (0, 0, 0))
+        theirs = cache + compute + (weights if plan.config.draft else 0)
+        residuals[name] = theirs + _DRAFT_ROUNDING_BYTES - ours
+    return residuals
+
+
+def _projector_bytes(plan: Plan, result: ProbeResult) -> dict[str, int]:
+    """The projector's figure for its own place. Beside a GPU, the host has only its input."""
+    place = plan.config.projector.place if plan.config.projector else None
+    return {at: size for at, size in result.projector_bytes.items() if at == place}
+
+
+def probed_cpu_types(plan: Plan, result: ProbeResult) -> tuple[str, ...] | None:
+    """The weight types that the GPUs lack, if other ones than planned explain the probe's table.
+
+    With 4 GiB of TQ1_0 planned for a card and found in RAM, that type has no kernel there."""
+    types, misplaced = plan.config.cpu_types, _misplaced_bytes(plan, result)
+    if not misplaced:
+        return None
+    while misplaced:
+        others = [types ^ {name} for name in sorted(plan.config.model.weight_types - _ON_EVERY_GPU)]
+        sizes = [_misplaced_bytes(_set_cpu_types(plan, other), result) for other in others]
+        if min(sizes, default=misplaced) >= misplaced:
+            return None
+        misplaced = min(sizes)
+        types = others[sizes.index(misplaced)]
+    return tuple(sorted(types))
+
+
+def _set_cpu_types(plan: Plan, types: frozenset[str]) -> Plan:
+    plan = _set_capabilities(plan, types_without_kernel=tuple(types))
+    movable = {*plan.config.layout.experts, *plan.config.layout.dense}
+    moved = tuple(tensor for tensor in plan.placement.moved if tensor in movable)
+    return replace(plan, placement=plan.placement._replace(moved=moved))
 
 
 def _misplaced_bytes(plan: Plan, result: ProbeResult) -> int:

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from llamafit.hardware.machine import Device, Machine, devices_named
 from llamafit.llamacpp.backends import HOST
+from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.settings import Changes, Settings
+from llamafit.memory import images
 from llamafit.memory.configuration import (
     CacheSettings,
     Configuration,
@@ -43,7 +45,10 @@ class PlanInputs:
     turn: Turn = Turn()
     turn_is_given: bool = False  # so an automatic context holds all of it
     users: Users | None = None
+    keeps_chosen_types: bool = False  # the cache types in `settings` are from an earlier plan
+    steady_context: int | None = None  # replaces an automatic one: see `saved_slots.py`
     path: str | None = None  # the model's file, which a probe needs. None: it is not downloaded
+    draft_path: str | None = None  # the same for the draft
     allows_mtp: bool = True  # False: MTP would fetch another file, or the probe has refused it
 
     @property
@@ -132,7 +137,7 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
         swa_full=settings.swa_full or candidate.swa_full,
         offload=settings.kv_offload,
         slot_context=settings.kv_unified_per_slot,
-        shifts=_shifts(inputs),
+        shifts=_may_shift(inputs, candidate.type_k, is_given=bool(settings.cache_type_k)),
     )
     return Configuration(
         model=inputs.model,
@@ -140,7 +145,7 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
         machine=inputs.machine,
         cache=cache,
         ubatch=candidate.ubatch,
-        batch=settings.batch_size or max(inputs.build.default_batch, candidate.ubatch),
+        batch=_batch(inputs, candidate),
         split_mode=_split_mode(inputs),
         settings=settings,
         paging=candidate.paging,
@@ -156,14 +161,28 @@ def resolve(inputs: PlanInputs, candidate: Candidate) -> Configuration:
     )
 
 
-def _shifts(inputs: PlanInputs) -> bool:
+def _batch(inputs: PlanInputs, candidate: Candidate) -> int:
+    settings, build, ubatch = inputs.settings, inputs.build, candidate.ubatch
+    if settings.batch_size:
+        return settings.batch_size
+    projector, given = inputs.projector, settings.ubatch_size
+    if projector and given and images.exceeds_ubatch(projector, settings, build, given):
+        return ubatch  # the server then reads an image in parts
+    return max(build.default_batch, ubatch)
+
+
+def _may_shift(inputs: PlanInputs, type_k: str, is_given: bool) -> bool:
+    """True if a cache needs room for a shift, which takes memory only if K is quantized.
+
+    Any request can ask for one with `n_cache_reuse`. So there is room wherever llamafit chose the
+    type, or a context that may fill the card."""
     settings = inputs.settings
-    shift = (
-        inputs.build.shifts_context_by_default
-        if settings.context_shift is None
-        else settings.context_shift
-    )
-    return shift or settings.cache_reuse > 0
+    is_ours = not is_given or settings.ctx_size is None or inputs.keeps_chosen_types
+    if settings.cache_reuse > 0 or (is_ours and is_quantized(type_k)):
+        return True
+    if settings.context_shift is None:
+        return inputs.build.shifts_context_by_default
+    return settings.context_shift
 
 
 def _split_mode(inputs: PlanInputs) -> str:
@@ -224,6 +243,7 @@ def _speculation(inputs: PlanInputs, candidate: Candidate) -> Speculation | None
         return None
     kinds = draft_kinds(inputs)
     added_ubatch = mtp_ubatch(inputs, candidate.ubatch) if candidate.mtp_tokens else None
+    type_k = settings.cache_type_k_draft or candidate.draft_type
     return Speculation(
         tokens=inputs.build.default_draft_tokens
         if settings.draft_max is None
@@ -231,8 +251,9 @@ def _speculation(inputs: PlanInputs, candidate: Candidate) -> Speculation | None
         uses_own_nextn=drafts.MTP in kinds and not inputs.draft,
         rolls_back_state=any(k.startswith("draft-") and k != "draft-simple" for k in kinds),
         loads_nextn=drafts.MTP in kinds,
-        type_k=settings.cache_type_k_draft or candidate.draft_type,
+        type_k=type_k,
         type_v=settings.cache_type_v_draft or candidate.draft_type,
+        shifts=_may_shift(inputs, type_k, is_given=bool(settings.cache_type_k_draft)),
         ubatch=added_ubatch or settings.ubatch_size_draft,
         backend_sampling=settings.backend_sampling_draft,
         ngram_tokens=_ngram_tokens(inputs),

@@ -102,6 +102,7 @@ class LayerSplitSearch:
             end,
             moves_experts=may_move >= MayMove.EXPERTS,
             moves_dense=may_move >= MayMove.DENSE,
+            moves_nextn=may_move >= MayMove.DENSE and self._has_nextn_experts(),
         )
         self.local = [index for index, device in enumerate(devices) if not device.traits.is_remote]
         self.last_main = next((i for i in self.local if devices[i].name in self.kept), len(devices))
@@ -115,6 +116,15 @@ class LayerSplitSearch:
         )
         self._rooms: dict[tuple[int, bool, bool, bool], int] = {}
         self._times: dict[tuple[int, int, int], float] = {}
+
+    def _has_nextn_experts(self) -> bool:
+        return any(t.layer in self.account.nextn_layers for t in self.account.layout.experts[-1:])
+
+    def _movable_layers(self, start: int, end: int) -> tuple[int, int]:
+        """These layers without those of MTP, which in RAM would need buffers on the main GPU."""
+        if nextn_layers := self.account.nextn_layers:
+            end = max(start, min(end, nextn_layers.start))
+        return start, end
 
     def any_split(self) -> list[int] | None:
         """Boundaries that fit, if any do: each device takes all that it can."""
@@ -152,7 +162,8 @@ class LayerSplitSearch:
             if self.always_moved:
                 moved += self.always_moved.all_tensors(start, end)
             if self.movable:
-                moved += self.movable.tensors_for(start, end, self._short_bytes(index, start, end))
+                short_bytes = self._short_bytes(index, start, end)
+                moved += self.movable.tensors_for(*self._movable_layers(start, end), short_bytes)
         first = self.first if devices else self.layer_count
         return Placement(tuple(devices), tuple(counts), first, tuple(moved), self.pipelined)
 
@@ -204,7 +215,9 @@ class LayerSplitSearch:
         return has_room and self._suits_draft(index, start, end)
 
     def _can_move(self, size_bytes: int, start: int, end: int) -> bool:
-        return size_bytes <= (self.movable.total_bytes(start, end) if self.movable else 0)
+        if not self.movable:
+            return size_bytes <= 0
+        return size_bytes <= self.movable.total_bytes(*self._movable_layers(start, end))
 
     def _seconds(self, index: int, start: int, end: int) -> float:
         if (key := (index, start, end)) not in self._times:
@@ -216,7 +229,7 @@ class LayerSplitSearch:
         if not self._can_move(short, start, end) or not self._suits_draft(index, start, end):
             return inf
         if self.movable and short > 0:
-            moved = self.movable.bytes_for(start, end, short)
+            moved = self.movable.bytes_for(*self._movable_layers(start, end), short)
             read = moved * self.movable.read_share
         if self.always_moved:
             experts = self.always_moved.total_bytes(start, end)

@@ -9,6 +9,7 @@ from llamafit.hardware.idle_cards import nominal_size_bytes
 from llamafit.hardware.machine import Device
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.settings import MTP_SETTINGS, AnySetting, Changes, Settings
+from llamafit.memory.account import PROBED_KINDS
 from llamafit.memory.caches import KvParts, kv_parts
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.loading import mapped_bytes
@@ -31,7 +32,6 @@ AT_START = (
     "weights", "expert_cache", "kv", "recurrent", "compute", "output", "projector", "lora", "draft",
 )  # fmt: skip
 LATER = ("scratch", "driver", "process", "checkpoints", "prompt_cache")
-PROBED_KINDS = ("weights", "kv", "recurrent", "compute")
 _ASSUMED = ("driver", "process")
 
 

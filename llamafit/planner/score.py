@@ -8,6 +8,7 @@ from dataclasses import replace
 from math import log2, prod
 from typing import NamedTuple
 
+from llamafit.memory import images
 from llamafit.planner import choices
 from llamafit.planner.inputs import Candidate, PlanInputs
 from llamafit.planner.plan import Plan
@@ -54,8 +55,10 @@ SHORTER_INPUTS = 1.08
 # Once if RAM cannot hold the first ten checkpoints, and once more for each halving of their number.
 # That outweighs a doubling of a long context.
 FEW_CHECKPOINTS = 1.05
-# A projector on the CPU takes many times as long for an image.
+# A projector on the CPU takes many times as long for an image: for Gemma 3's, about a turn's time.
+# The penalty is for an image of that size, and again for each further one that the largest holds.
 PROJECTOR_ON_CPU = 1.15
+_IMAGE_PATCHES, _MOST_IMAGE_PATCHES = 4096, 16384
 # No other program can open a card that is full, not even llama-server --list-devices.
 FULL_CARDS = 1.03
 # Pinned weights are read at the start, and the system cannot take their RAM back.
@@ -109,7 +112,7 @@ def candidate_penalties(inputs: PlanInputs, candidate: Candidate) -> dict[str, f
         "slots": _slots_penalty(inputs, candidate),
         "--swa-full": _swa_full_penalty(inputs, candidate),
         "micro-batch": _ubatch_penalty(inputs, candidate, is_automatic),
-        "projector": PROJECTOR_ON_CPU if candidate.projector_on_host else 1,
+        "projector": _projector_penalty(inputs) if candidate.projector_on_host else 1,
         "full cards": 1 if candidate.leaves_room else FULL_CARDS,
     }
     return {name: penalty for name, penalty in penalties.items() if penalty != 1}
@@ -201,6 +204,8 @@ def _penalty_of_tokens(tokens: float) -> float:
 def _cache_type_penalty(inputs: PlanInputs, candidate: Candidate, is_automatic: bool) -> float:
     if choices.has_given_cache_type(inputs) or not choices.can_quantize(inputs):
         return 1
+    if inputs.settings.slot_save_path:
+        return 1
     is_q8 = candidate.type_k != "f16"
     if choices.needs_f16(inputs):
         return LAST_RESORT if is_q8 else 1
@@ -210,6 +215,14 @@ def _cache_type_penalty(inputs: PlanInputs, candidate: Candidate, is_automatic: 
     if is_q8:
         return Q8_CACHE_FOR_CONTEXT
     return float(SHORT_F16_CONTEXT ** log2(longest / candidate.context))
+
+
+def _projector_penalty(inputs: PlanInputs) -> float:
+    projector, patches = inputs.projector, 0
+    if projector and projector.images and projector.vision and projector.vision.heads:
+        tokens = images.image_tokens(projector, inputs.settings, inputs.build)
+        patches = min(tokens * projector.images.patches_per_token, _MOST_IMAGE_PATCHES)
+    return float(PROJECTOR_ON_CPU ** max(patches / _IMAGE_PATCHES, 1))
 
 
 def _slots_penalty(inputs: PlanInputs, candidate: Candidate) -> float:

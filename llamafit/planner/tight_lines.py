@@ -6,6 +6,8 @@ from llamafit.planner import choices
 from llamafit.planner.candidates import trades_quality
 from llamafit.planner.inputs import NO_LIMITS, PlanInputs, SearchLimits
 from llamafit.planner.plan import AT_START, Plan, Pool
+from llamafit.text import plural
+from llamafit.units import format_size
 
 
 def as_written(limits: SearchLimits = NO_LIMITS) -> SearchLimits:
@@ -30,13 +32,27 @@ def places_layers(inputs: PlanInputs) -> bool:
 
 def slows_line(plan: Plan) -> bool:
     """True if the plan gives up speed or quality on a line that has its own layers and context."""
-    inputs, chosen = plan.inputs, plan.candidate
-    if not (places_layers(inputs) and choices.given_context(inputs)):
-        return False
+    inputs = plan.inputs
+    return places_layers(inputs) and bool(choices.given_context(inputs) and savings(plan))
+
+
+def savings(plan: Plan) -> list[str]:
+    """Name each way in which the plan gives up speed or quality to save memory."""
+    inputs, chosen, found = plan.inputs, plan.candidate, []
+    if plan.placement.moved:
+        moved_bytes = sum(tensor.size_bytes for tensor in plan.placement.moved)
+        found.append(f"{format_size(moved_bytes)} more of the weights in RAM")
+    elif not plan.fully_offloaded:
+        found.append(f"only {plural(plan.gpu_layers, 'layer')} on the GPU")
+    if trades_quality(inputs, chosen._replace(projector_on_host=False)):
+        found.append(f"a {chosen.type_k} cache")
+    if trades_quality(inputs, chosen._replace(type_k="f16")):
+        found.append("the projector on the CPU")
+    # Without flash attention on Vulkan, a smaller -ub keeps attention on the GPU.
     has_smaller_ubatch = chosen.ubatch < choices.default_ubatch(inputs, chosen.context)
-    if has_smaller_ubatch and choices.has_vulkan_tensor_limit(inputs):
-        return False  # it keeps attention on the GPU
-    return has_smaller_ubatch or trades_quality(inputs, chosen) or not plan.fully_offloaded
+    if has_smaller_ubatch and not choices.has_vulkan_tensor_limit(inputs):
+        found.append(f"-ub {chosen.ubatch}")
+    return found
 
 
 def may_fit(plan: Plan) -> bool:

@@ -6,13 +6,14 @@ from llamafit.hardware.machine import place_name
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.llamacpp.settings import Settings
+from llamafit.memory import images
 from llamafit.memory.vulkan import max_cells_without_flash
 from llamafit.planner.choices import announced_context, given_context, needs_f16, needs_whole_input
 from llamafit.planner.plan import Plan
 from llamafit.planner.ram_caches import choose_limits
 from llamafit.planner.rereading import cache_ram_mib_for, saved_tokens
 from llamafit.speed.pass_times import FLASH_TYPES, cuda_lacks_kernel
-from llamafit.text import plural
+from llamafit.text import and_list, plural
 from llamafit.units import MIB, format_duration, format_size
 
 _SHORT_CONTEXT = 4096
@@ -20,7 +21,7 @@ _SHORT_CONTEXT = 4096
 
 def find_warnings(plan: Plan) -> list[str]:
     warnings = [*plan.inputs.machine.warnings, *plan.warnings]
-    for check in (_memory, _kv_cache, _batch, _threads, _weights_in_ram):
+    for check in (_memory, _kv_cache, _batch, _images, _threads, _weights_in_ram):
         warnings += check(plan)
     if not plan.is_refused:
         for check in (_ram_caches, _lost_conversations, _missing_checkpoints):
@@ -44,6 +45,12 @@ def _memory(plan: Plan) -> Iterator[str]:
                     f"{'--vram' if pool.device else '--ram'} allows more than is free: "
                     f"{place_name(pool.name)} has {format_size(free_bytes)} now."
                 )
+    if size_bytes := plan.config.layout.cpu_only_bytes:
+        types = and_list(sorted(plan.config.cpu_types))
+        yield (
+            f"This llama-server has no GPU kernel for {types}, so {format_size(size_bytes)} of "
+            "weights run on the CPU. Another quant would be faster."
+        )
     if plan.misplaced_bytes:
         yield (
             f"llama-server puts {format_size(plan.misplaced_bytes)} of weights elsewhere than "
@@ -97,6 +104,18 @@ def _batch(plan: Plan) -> Iterator[str]:
             "An input to embed or rerank must fit in one micro-batch. The server announces "
             f"{announced:,} tokens and will refuse more than {plan.config.ubatch:,}; -ub and -b "
             "raise that."
+        )
+
+
+def _images(plan: Plan) -> Iterator[str]:
+    projector, settings, build = plan.inputs.projector, plan.inputs.settings, plan.inputs.build
+    ubatch = settings.ubatch_size
+    if not projector or not ubatch or plan.config.batch <= ubatch:
+        return
+    if images.exceeds_ubatch(projector, settings, build, ubatch):
+        yield (
+            f"An image can have {images.image_tokens(projector, settings, build):,} tokens, and "
+            f"one that is larger than -ub {ubatch} aborts this llama-server. Leave out -ub or -b."
         )
 
 

@@ -34,6 +34,7 @@ def changed_inputs(inputs: PlanInputs, change: Change) -> PlanInputs:
         users=change.users or inputs.users,
         machine=change.machine or inputs.machine,
         draft=change.draft or inputs.draft,
+        draft_path=inputs.settings.model_draft if change.draft else inputs.draft_path,
         model=change.model or inputs.model,
         path=change.path if change.model else inputs.path,
     )

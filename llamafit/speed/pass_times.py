@@ -18,6 +18,7 @@ from llamafit.speed.workload import Parts, Workload
 
 OFFLOAD_TOKENS = 32  # from this many tokens on, a GPU works on copies of the weights in RAM
 FLASH_TYPES = ("f16", "bf16", "q8_0", "q4_0")  # every build has CUDA kernels for these
+_FEW_WEIGHTS = 0.05  # of a model
 _BLOCK_VALUES = 32  # `bytes_of_32` is the size of this many values
 
 
@@ -57,11 +58,17 @@ def conditions_of(
         ),
         cache_in_ram=not cache.offload,
         cuda_lacks_kernel=cuda_lacks_kernel(config),
-        offload_gpu=main_gpu if settings.op_offload else None,
+        offload_gpu=main_gpu if _uploads_weights(config) else None,
         upload_byte_seconds=_upload_byte_seconds(config, main_gpu, constants) if main_gpu else 0,
         threads=settings.threads,
         threads_batch=threads_batch,
     )
+
+
+def _uploads_weights(config: Configuration) -> bool:
+    """True if a GPU reads long prompts for the weights in RAM. It needs a kernel for their type."""
+    most_bytes = config.model.size_bytes * _FEW_WEIGHTS
+    return config.settings.op_offload and config.layout.cpu_only_bytes <= most_bytes
 
 
 def cuda_lacks_kernel(config: Configuration) -> bool:

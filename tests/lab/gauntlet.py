@@ -8,6 +8,7 @@ runs on stock llama-server (its own --fit) and on `llamafit serve`. See README.m
 import argparse
 import base64
 import contextlib
+import io
 import json
 import os
 import re
@@ -24,6 +25,7 @@ import time
 import tomllib
 import urllib.error
 import urllib.request
+import wave
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -53,7 +55,7 @@ class Case:
     build: str = "cuda-7880"
     build_number: int = 0  # that the build claims, to stand for a later one; 0 is its own
     has: list[str] = field(default_factory=list)  # words that llamafit must add to the command
-    workload: str = "fill"  # or reply, chats, shift, embed, burst, image, none
+    workload: str = "fill"  # or reply, chats, shift, embed, burst, image, reuse, none
     mapped: bool = True  # keeps the weights mapped, since copying gigabytes is slow here
     ram_mib: int = 0  # host memory allowed, integrated cards included; 0 is the machine's own
     max_host_mib: int = 0  # weights and KV cache allowed off the cards; 0 is unchecked
@@ -161,11 +163,34 @@ def work(url: str, case: Case, result: Result) -> None:
         case "burst":  # many short requests in one batch
             complete(url, [tokens(i, 20) for i in range(case.clients)], reply_tokens=4)
         case "image":  # then a full context, whose buffers come on top
-            pixels = base64.b64encode(b"P5 2048 2048 255\n" + bytes(2048 * 2048)).decode()
-            image = {"type": "image_url", "image_url": {"url": f"data:image/pgm;base64,{pixels}"}}
-            chat = {"messages": [{"role": "user", "content": [image]}], "max_tokens": 1}
-            call(f"{url}/v1/chat/completions", chat)
-            complete(url, tokens(1, full))
+            show_media(url)
+            complete(url, tokens(1, full), reply_tokens=8)
+        case "reuse":  # a request that has the cache shifted, whatever the server's flags
+            first, middle, last = (tokens(seed, 60) for seed in (1, 2, 3))
+            for prompt in (first + middle + last, first + last + [50, 51]):
+                body = {"prompt": prompt, "n_predict": 1, "n_cache_reuse": 32, "id_slot": 0}
+                call(f"{url}/completion", body)
+            complete(url, tokens(9, full))
+
+
+def show_media(url: str) -> None:
+    """Send images of the most tokens that Qwen and Gemma 4 take, and ten minutes of sound."""
+    parts = []
+    modalities = call(f"{url}/props")["modalities"]
+    for width, height in [(2048, 2048), (1920, 1344)] if modalities["vision"] else []:
+        pixels = base64.b64encode(b"P5 %d %d 255\n" % (width, height) + bytes(width * height))
+        image = {"url": f"data:image/pgm;base64,{pixels.decode()}"}
+        parts.append({"type": "image_url", "image_url": image})
+    if modalities["audio"]:
+        file = io.BytesIO()
+        with wave.open(file, "wb") as recording:
+            recording.setparams((1, 2, 16000, 0, "NONE", ""))
+            recording.writeframes(bytes(2 * 16000 * 600))
+        audio = {"data": base64.b64encode(file.getvalue()).decode(), "format": "wav"}
+        parts.append({"type": "input_audio", "input_audio": audio})
+    for part in parts:
+        chat = {"messages": [{"role": "user", "content": [part]}], "max_tokens": 1}
+        call(f"{url}/v1/chat/completions", chat)
 
 
 def command(case: Case, launcher: str | None, model: Path, port: int, ledger: Path) -> list[str]:

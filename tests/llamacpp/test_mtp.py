@@ -6,7 +6,7 @@ import shlex
 
 from llamafit.llamacpp.build import read_server
 from tests import support
-from tests.lab.hollow import archs
+from tests.lab.hollow import archs, projectors
 from tests.lab.hollow.blocks import Dims, State
 from tests.lab.hollow.vocab import Vocab
 
@@ -35,7 +35,7 @@ def write_files(folder):
     model = archs.qwen35("Tiny MTP", VOCAB, dims, state, nextn=True)
     model.write(folder / "model.gguf")
     archs.lora(archs.qwen35("Tiny", VOCAB, dims, state), rank=16).write(folder / "lora.gguf")
-    projector = archs.gemma3_projector(model, layer_count=1, embd=64, ff=64, heads=4, image=224)
+    projector = projectors.gemma3(model, projectors.Tower(1, 64, 64, 4), image=224)
     projector.write(folder / "mmproj.gguf")
     (folder / "template.jinja").write_text(TEMPLATE)
 

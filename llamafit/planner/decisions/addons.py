@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.settings import Settings
+from llamafit.memory import images
 from llamafit.memory.draft import draft_devices
 from llamafit.model.drafts import MTP
 from llamafit.planner import choices
@@ -50,10 +51,14 @@ def _projector_on_cpu(plan: Plan) -> Decision:
 def sizes(plan: Plan) -> Iterator[Decision]:
     """Bound the memory of the projector and the draft, with or without a GPU."""
     inputs, draft_type = plan.inputs, plan.candidate.draft_type
-    joins_images = inputs.projector and inputs.projector.joins_images
-    if joins_images and inputs.settings.mtmd_batch_max_tokens is None:
-        why = "Images are encoded one at a time, since each takes its own buffers."
-        yield Decision(Settings.mtmd_batch_max_tokens, 1, why)
+    if inputs.projector and inputs.projector.images:
+        joins_images = inputs.projector.images.type.joins_images
+        if joins_images and inputs.settings.mtmd_batch_max_tokens is None:
+            why = "Images are encoded one at a time, since each takes its own buffers."
+            yield Decision(Settings.mtmd_batch_max_tokens, 1, why)
+        if tokens := images.limit_to_set(inputs.projector, inputs.settings):
+            why = "The projector's own limit allows images that no GPU has the memory for."
+            yield Decision(Settings.image_max_tokens, tokens, why, Importance.SURPRISING)
     if plan.config.draft and draft_type != "f16":
         yield Decision(
             Settings.cache_type_k_draft,

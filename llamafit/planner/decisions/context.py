@@ -50,6 +50,9 @@ def _routine_if(is_default: bool) -> Importance:
 
 def _context(plan: Plan) -> Decision:
     inputs, total, each = plan.inputs, plan.context, plan.base_context
+    if inputs.steady_context:
+        why = "The same at every start, so that the files of --slot-save-path still fit."
+        return Decision(Settings.ctx_size, total, why)
     if choices.given_context(inputs):
         why = "The tokens that you gave each conversation, times their number."
         return Decision(Settings.ctx_size, total, why)
@@ -111,6 +114,9 @@ def _key_type(plan: Plan) -> Decision:
     if not plan.config.model.has_kv:
         why = "The server's default. This model has no KV cache."
         return Decision(setting, chosen, why, Importance.ROUTINE)
+    if plan.inputs.settings.slot_save_path:
+        why = "The files of --slot-save-path load only into the type that saved them."
+        return Decision(setting, chosen, why, Importance.ROUTINE)
     if chosen == "f16":
         return Decision(setting, chosen, "Full quality.", Importance.ROUTINE)
     why = "A KV cache of about half the size."
@@ -143,13 +149,21 @@ def batch(plan: Plan) -> Iterator[Decision]:
         if choices.ubatch_follows_context(inputs):
             why = "An input has to fit in one micro-batch, so that is as long as it can be."
             yield Decision(setting, chosen, why)
+        elif default < chosen <= choices.ubatch_for_image(inputs):
+            yield Decision(setting, chosen, "The largest image has to fit in one micro-batch.")
         else:
             why = "Larger, to read prompts faster."
             if chosen < default:
                 why = "Smaller, to save memory."
-            yield Decision(setting, chosen, why, Importance.TRADEOFF, instead={setting: default})
+            instead = {setting: choices.default_ubatch(inputs, plan.context)}
+            yield Decision(setting, chosen, why, Importance.TRADEOFF, instead)
     if not inputs.settings.batch_size and chosen > inputs.build.default_batch:
         yield Decision(Settings.batch_size, chosen, "The server would lower -ub to this.")
+    elif not inputs.settings.batch_size and plan.config.batch < inputs.build.default_batch:
+        why = (
+            "An image can be larger than your -ub. It is read in parts, or the server would abort."
+        )
+        yield Decision(Settings.batch_size, plan.config.batch, why, Importance.SURPRISING)
 
 
 def ram_caches(plan: Plan) -> Iterator[Decision]:
