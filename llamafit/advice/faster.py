@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from llamafit.advice.alternatives import Alternative, changed_command, confirm
 from llamafit.advice.differences import differences
 from llamafit.advice.expert_cache import expert_cache_settings
+from llamafit.launch.draft_checks import draft_would_abort
 from llamafit.launch.job import Job
 from llamafit.launch.steps import ModelLaunch
 from llamafit.launch.unused_drafts import DraftFile, find_unused_drafts
@@ -230,6 +231,8 @@ def _could_split_tensors(plan: Plan) -> bool:
     if not inputs.build.accepts("--split-mode", "tensor") or not config.cache.flash:
         return False
     if inputs.model.architecture not in _TENSOR_SPLIT_ARCHITECTURES:
+        return False
+    if draft_would_abort(inputs.change_settings({Settings.split_mode: "tensor"})):
         return False
     # The other backends add up the cards' results by way of RAM, which costs more than it gains.
     if not all(d.traits.has_cuda_kernels and d.backend == devices[0].backend for d in devices):

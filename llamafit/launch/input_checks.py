@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from llamafit.errors import CannotPlanError, InputError, OptionError
 from llamafit.hardware.machine import Device, Machine
+from llamafit.launch.draft_checks import check_draft_devices
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.llamacpp.secrets import masked
@@ -50,6 +51,8 @@ def check_inputs(inputs: PlanInputs, force: bool) -> None:
     _check_pattern_speed(settings.override_tensor_draft, draft, "-otd")
     _check_buffers(settings.override_tensor, inputs.model, machine.devices, machine)
     _check_buffers(settings.override_tensor_draft, draft, machine.all_devices, machine)
+    if not force:
+        check_draft_devices(inputs)  # last, since it matches the patterns
 
 
 def _check_users(inputs: PlanInputs) -> None:

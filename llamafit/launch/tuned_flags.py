@@ -13,6 +13,7 @@ from llamafit.errors import InputError
 from llamafit.hardware.machine import Machine
 from llamafit.hardware.measurements import Winner
 from llamafit.launch.confirm import confirm_plan
+from llamafit.launch.draft_checks import draft_would_abort
 from llamafit.launch.flags import spelled_decisions
 from llamafit.launch.job import Job
 from llamafit.llamacpp.arguments import Argument
@@ -165,6 +166,8 @@ def replan_with_flags(
         draft=draft,
         draft_path=choices.get("-md", base.inputs.draft_path),
     )
+    if draft_would_abort(narrowed):  # `tune` may have timed -sm tensor without this draft
+        return None
     limits = base.search_limits._replace(longest_context=base.base_context, may_choose_mtp=False)
     arguments = [*job.arguments, *(argument for _, argument in kept), *chosen]
     # Turn --force off: it would hide a refusal by the probe, and the server would fail to start.

@@ -12,6 +12,7 @@ from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import bytes_of_32
 from llamafit.llamacpp.settings import MAIN_ONLY
 from llamafit.memory import compute, late_graphs
+from llamafit.memory.borrowed import borrowed_tensors
 from llamafit.memory.configuration import Configuration, DraftSettings, ProbeCorrection, Speculation
 from llamafit.memory.placement import DeviceRole, Placement, Usage, offloaded_range, without_gpus
 from llamafit.model import drafts
@@ -117,9 +118,10 @@ def may_hold_output(config: Configuration, device: Device) -> bool:
     With --device-draft, tensors that the draft shares must be on one of the devices that it names.
     """
     draft = config.draft
-    if not draft or not draft.devices or not needs_output_device(draft.model):
+    if not draft or not draft.devices or device in draft.devices:
         return True
-    return device in draft.devices
+    borrowed = borrowed_tensors(draft.model, config.model, config.overrides, config.cache.offload)
+    return all(tensor.place for tensor in borrowed)
 
 
 def draft_devices(config: Configuration, placement: Placement) -> tuple[Device, ...]:

@@ -9,6 +9,7 @@ from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.settings import Changes, Settings
 from llamafit.memory import images
+from llamafit.memory.borrowed import borrowed_tensors
 from llamafit.memory.configuration import (
     CacheSettings,
     Configuration,
@@ -274,7 +275,10 @@ def _draft(inputs: PlanInputs, candidate: Candidate) -> DraftSettings | None:
     kind = drafts.MTP if drafts.MTP in draft_kinds(inputs) else inputs.draft.traits.draft_kind
     by_layer = inputs.settings.split_mode != "tensor"
     follows_output = (
-        settings.devices_draft is None and by_layer and needs_output_device(inputs.draft)
+        settings.devices_draft is None
+        and by_layer
+        and needs_output_device(inputs.draft)
+        and not _borrows_overridden_tensor(inputs)
     )
     return DraftSettings(
         model=inputs.draft,
@@ -287,11 +291,22 @@ def _draft(inputs: PlanInputs, candidate: Candidate) -> DraftSettings | None:
     )
 
 
+def _borrows_overridden_tensor(inputs: PlanInputs) -> bool:
+    """True if -ot puts a tensor that the draft uses on a GPU, which may hold no other part."""
+    if not inputs.draft:
+        return False
+    overrides, kv_offload = inputs.settings.override_tensor, inputs.settings.kv_offload
+    borrowed = borrowed_tensors(inputs.draft, inputs.model, overrides, kv_offload)
+    return any(tensor.place for tensor in borrowed)
+
+
 def _draft_devices(inputs: PlanInputs) -> list[Device]:
     """The devices that the user named, or else the local one with the most free memory."""
     machine, names = inputs.machine, inputs.settings.devices_draft
     if names is not None:
         return devices_named(machine.all_devices, names, "--device-draft")
+    if _borrows_overridden_tensor(inputs):
+        return list(machine.devices)
     if inputs.draft and needs_output_device(inputs.draft):
         return list(machine.devices)  # -sm tensor puts a slice of what it borrows on each
     return sorted(machine.devices, key=lambda d: (d.traits.is_remote, -d.free_bytes))[:1]

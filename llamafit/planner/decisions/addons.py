@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.settings import Settings
 from llamafit.memory import images
-from llamafit.memory.draft import draft_devices
+from llamafit.memory.draft import draft_devices, needs_output_device
 from llamafit.model.drafts import MTP
 from llamafit.planner import choices
 from llamafit.planner.inputs import draft_kinds, mtp_ubatch, projector_place
@@ -28,6 +28,8 @@ def places(plan: Plan) -> Iterator[Decision]:
         return
     names = tuple(device.name for device in draft_devices(plan.config, plan.placement))
     is_open = settings.devices_draft is None and settings.split_mode != "none"
+    if settings.split_mode == "tensor" and needs_output_device(draft.model):
+        is_open = False  # it takes the model's devices, and a -devd of one would not be split
     if is_open and (names != machine.listed or machine.has_uncertain_device_choice):
         why = "The whole draft is on the device that has the most room."
         if draft.follows_output:
