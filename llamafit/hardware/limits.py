@@ -13,10 +13,17 @@ from llamafit.hardware.machine import CarveOut, Device, Evidence, Machine
 from llamafit.hardware.pretend import set_installed_ram
 from llamafit.hardware.ram import ram_headroom_bytes
 from llamafit.hardware.rates import apply_given_speeds
-from llamafit.hardware.selection import given_evidence, given_kinds, in_use, set_kind
+from llamafit.hardware.selection import (
+    given_evidence,
+    given_kinds,
+    in_use,
+    keep_at_most,
+    most_devices,
+    set_kind,
+)
 from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
-from llamafit.text import plural
+from llamafit.text import and_list, plural
 from llamafit.units import MIB, Size, format_size
 
 T = TypeVar("T")
@@ -34,8 +41,12 @@ def apply_given_kinds(machine: Machine, options: Options) -> Machine:
 
 
 def apply_limits(machine: Machine, options: Options, settings: Settings) -> Machine:
-    ignored = list(_extra_value_warnings(in_use(machine.devices, settings), settings))
+    wanted = in_use(machine.devices, settings)
     machine = apply_device_limits(machine, options, settings)
+    ignored = [
+        *_extra_value_warnings(wanted, settings),
+        *_surplus_warnings(wanted, machine, settings),
+    ]
     if options.system_ram:
         machine = set_installed_ram(machine, options.system_ram)
     if options.margin:
@@ -66,6 +77,7 @@ def apply_device_limits(machine: Machine, options: Options, settings: Settings) 
         devices[index] = device
     if settings.split_mode == "none" and devices:
         devices = _select_main_gpu(devices, settings.main_gpu)
+    devices = keep_at_most(most_devices(settings, machine.blas), devices, settings, options.force)
 
     used = {device.name for device in devices}
     return structs.replace(
@@ -134,6 +146,18 @@ def _extra_value_warnings(devices: Sequence[Device], settings: Settings) -> Iter
                 f"{flag} has {plural(len(values), 'value')} for {plural(len(devices), 'GPU')}. "
                 "Those that have no GPU are ignored."
             )
+
+
+def _surplus_warnings(
+    wanted: Sequence[Device], machine: Machine, settings: Settings
+) -> Iterator[str]:
+    used = {device.name for device in machine.devices}
+    left_out = [device.name for device in wanted if device.name not in used]
+    if left_out and settings.split_mode != "none":
+        yield (
+            f"llama-server can use only {len(used)} devices at once, so the plan leaves out "
+            f"{and_list(left_out)}. To choose them yourself, give --device."
+        )
 
 
 def _too_many_values_error(flag: str, count: int, devices: Sequence[Device]) -> OptionError:

@@ -7,10 +7,11 @@ from collections.abc import Collection, Sequence
 
 from msgspec import structs
 
-from llamafit.errors import InputError, OptionError
+from llamafit.errors import CannotPlanError, InputError, OptionError
 from llamafit.hardware import chips
 from llamafit.hardware.chips import short_name
 from llamafit.hardware.machine import Device, Evidence, devices_named
+from llamafit.llamacpp.backends import MAX_BACKENDS
 from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
 
@@ -25,6 +26,31 @@ def in_use(devices: Sequence[Device], settings: Settings) -> list[Device]:
     discrete = [device for device in local if not device.integrated]
     integrated = [device for device in local if device.backend == local[0].backend]
     return [device for device in devices if device.traits.is_remote] + (discrete or integrated)
+
+
+def most_devices(settings: Settings, blas: bool) -> int:
+    """Return the number of devices above which the server aborts."""
+    if settings.split_mode == "tensor":  # they make one backend, of GGML_BACKEND_META_MAX_DEVICES
+        return MAX_BACKENDS
+    return MAX_BACKENDS - 2 if blas else MAX_BACKENDS - 1
+
+
+def keep_at_most(
+    count: int, devices: list[Device], settings: Settings, force: bool
+) -> list[Device]:
+    """Return the devices with the most room, in their order. Raises if --device names too many."""
+    if len(devices) <= count:
+        return devices
+    if settings.devices is not None:
+        why = f"--device names {len(devices)} devices, and llama-server aborts with over {count}"
+        if force:  # a build can be compiled for more
+            raise CannotPlanError(why)
+        raise InputError(f"{why}. Name fewer, or leave the flag out.")
+    if settings.tensor_split:  # its values are for the first ones
+        return devices[:count]
+    named = {buffer for _, buffer in settings.override_tensor} | set(settings.devices_draft or ())
+    best_first = sorted(devices, key=lambda d: (d.name not in named, -d.free_bytes))
+    return [device for device in devices if device in best_first[:count]]
 
 
 def distinct_gpus(devices: Sequence[Device]) -> list[Device]:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 HOST = "host"  # the name of RAM, as a pool and as a place
 # ggml-cuda/fattn.cu. For another head size `-fa auto` turns flash attention off.
 CUDA_HEAD_SIZES = (40, 64, 72, 80, 96, 112, 128, 192, 256, 320, 512, 576)
+MAX_BACKENDS = 16  # GGML_SCHED_MAX_BACKENDS, of which the CPU is one and BLAS another
+MAX_SHARES = 15  # the values that --tensor-split takes: fewer than llama_max_devices()
 
 
 class Backend(NamedTuple):

@@ -190,6 +190,11 @@ def _raise_failure(
         )
     if output.status == process.DLL_NOT_FOUND:
         raise process.lacks_dll(path)
+    if "GGML_CUDA_MAX_DEVICES" in output.text:
+        raise ServerError(
+            f"{command} aborts, since this machine has more cards than the build can open. "
+            "Name at most 16 of them in CUDA_VISIBLE_DEVICES."
+        )
     if "out of memory" in output.text:
         raise DoesNotFitError(
             f"a GPU is so full that {command} cannot even open it. Stop what is using the card, "

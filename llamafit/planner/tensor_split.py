@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from llamafit.hardware.machine import Device
+from llamafit.llamacpp.backends import MAX_SHARES
 from llamafit.memory.placement import Placement, bytes_at, offloaded_range
 from llamafit.memory.weights import MovableTensor
 from llamafit.planner.layer_split import Evaluation, split_boundaries
@@ -69,7 +70,10 @@ def _balanced(
         usage = evaluation.account.usage(place_shares(devices, shares, offload))
         return [d.free_bytes - d.margin_bytes - bytes_at(usage, d.name) for d in devices]
 
-    if given := evaluation.inputs.settings.tensor_split:
+    given = evaluation.inputs.settings.tensor_split
+    if not given and len(devices) > MAX_SHARES:  # too many for the flag, and equal without it
+        given = (1,) * len(devices)
+    if given:
         return place_shares(devices, given, offload) if min(spare_bytes(given)) >= 0 else None
 
     speeds = [device_gbps(machine, device) for device in devices]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from llamafit.hardware.machine import Device
+from llamafit.llamacpp.backends import MAX_SHARES
 from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.llamacpp.settings import Settings
 from llamafit.memory.account import MemoryAccount
@@ -20,7 +21,7 @@ def layers(plan: Plan) -> Iterator[Decision]:
         yield _layer_count(plan)
     if settings.devices is None:
         yield from _devices(plan)
-    if not settings.tensor_split and len(placement.devices) > 1 and plan.gpu_layers:
+    if not settings.tensor_split and 1 < len(placement.devices) <= MAX_SHARES and plan.gpu_layers:
         why = "The fastest split of the layers that fits."
         if placement.shares:
             why = "Each card's share of every layer, by its speed and its room."
