@@ -220,7 +220,9 @@ def stored_server(monkeypatch, tmp_path):
         path.touch(0o755)
         listing = "\n  ".join(["Available devices:", *devices])
         capabilities = stored_builds.capabilities(build)
-        servers[path] = stored_builds.StoredServer(str(path), build, capabilities, {}, listing)
+        servers[path] = stored_builds.StoredServer(
+            str(path), build, capabilities, {}, listing, speed_stamp=build
+        )
         return path.as_posix()
 
     def read(path, environment):

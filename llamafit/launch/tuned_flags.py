@@ -111,7 +111,7 @@ def winner_key(job: Job, plan: Plan) -> str:
     model, machine = plan.inputs.model, plan.inputs.machine
     unused = {device.name for device in machine.others}
     parts = [tuple(part) for part in machine.parts if part.place not in unused]
-    identity = model.name, model.quant, model.size_bytes, job.server().stamp, parts
+    identity = model.name, model.quant, model.size_bytes, job.server().speed_stamp, parts
     return storage.digest(identity)
 
 

@@ -17,6 +17,7 @@ from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.config_file import require_sound_config
 from llamafit.llamacpp.help_text import build_number, parse_help
 from llamafit.llamacpp.install import how_to_get
+from llamafit.llamacpp.libraries import find_libraries
 
 SERVER_NAME = "llama-server"
 # Set when llamafit queries a server, to detect a wrapper script that starts llamafit again.
@@ -42,10 +43,11 @@ class Server:
     """An installed llama-server, or the `llama` program of the official installer."""
 
     path: str
-    stamp: object  # changes when the build does
+    stamp: object  # changes when the program or any of its libraries does
     capabilities: Capabilities
     # For queries and probes. It omits the server's settings, which may name a port or a download.
     environment: Mapping[str, str] = field(repr=False)
+    speed_stamp: object = field(default=None, kw_only=True)  # the part that `tune` depends on
 
     @property
     def program(self) -> tuple[str, ...]:
@@ -119,13 +121,15 @@ def read_server(path: str, environment: Mapping[str, str]) -> Server:
     """Reads the build's capabilities from its --help and --version, which are cached."""
     environment = {k: value for k, value in environment.items() if not k.startswith("LLAMA_")}
     environment[_QUERY_VARIABLE] = "1"
-    stamp = _stamp(path, environment)
+    speed_stamp = _speed_stamp(path, environment)
+    stamp = speed_stamp, [storage.file_stamp(file) for file in find_libraries(path, environment)]
     text = storage.read_cache("version and help", stamp)
     if text is None:
         text = _help(path, environment)
         text = f"{_version(path, environment)}\n{text}"
         storage.write_cache(text, "version and help", stamp)
-    return Server(path, stamp, parse_help(text, build_number(text)), environment)
+    capabilities = parse_help(text, build_number(text))
+    return Server(path, stamp, capabilities, environment, speed_stamp=speed_stamp)
 
 
 def _help(path: str, environment: Mapping[str, str]) -> str:
@@ -152,12 +156,14 @@ def _version(path: str, environment: Mapping[str, str]) -> str:
     return "\n".join(line for line in lines if line.startswith(("version", "built")))
 
 
-def _stamp(path: str, environment: Mapping[str, str]) -> object:
-    """A value that changes when the binary or its libraries do."""
+def _speed_stamp(path: str, environment: Mapping[str, str]) -> object:
+    """Return a value that changes when the program, libllama or ggml does.
+
+    The profile's keys are made with it, so a change to its form loses what `tune` saved."""
     binary = Path(path).resolve()
     files = [binary]
-    with contextlib.suppress(OSError):
-        for folder in (binary.parent, binary.parent.parent / "lib"):
+    for folder in (binary.parent, binary.parent.parent / "lib", binary.parent.parent / "lib64"):
+        with contextlib.suppress(OSError):
             names = sorted(os.listdir(folder))
             files += [
                 folder / n for n in names if n.removeprefix("lib").startswith(("llama.", "ggml"))
