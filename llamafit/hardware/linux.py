@@ -35,6 +35,11 @@ def _read_number(path: Path) -> int:
     return int(text) if text.isdecimal() else 0
 
 
+def read_boot_id() -> str | None:
+    """Return the random id that Linux gives each boot, or None on another system."""
+    return read_attribute(Path("/proc/sys/kernel/random/boot_id")) or None
+
+
 def cgroup_folders(root: Path, controller: Literal["memory", "cpu"]) -> Iterator[tuple[Path, int]]:
     """The folder and version of each cgroup that contains this process, nearest first."""
     try:

@@ -12,10 +12,13 @@ import psutil
 from msgspec import Struct, field
 
 from llamafit.hardware.exit_cause import KillCounts
+from llamafit.hardware.linux import read_boot_id
 from llamafit.hardware.machine import Device, OtherServer
 from llamafit.hardware.nvidia import NvmlCard
 from llamafit.hardware.ram import private_bytes
 from llamafit.llamacpp.backends import HOST
+
+_BOOT_TIME_ERROR_S = 5  # Linux gives it in whole seconds, and it moves as the clock is corrected
 
 
 @dataclass(frozen=True)
@@ -35,21 +38,34 @@ class Reservation:
 
 class LaunchRecord(Struct, frozen=True):
     pid: int
-    process_start: float  # together with the PID, this identifies the process uniquely
+    process_start: float  # together with the PID, this identifies the process within one boot
     started_at: float
     summary: str
     flags: list[str]  # only llamafit's choices: the user's flags may contain secrets
     reservations: list[Reservation] = field(name="promises")
     kill_counts: KillCounts = field(default_factory=KillCounts)
     is_router: bool = False  # a router loads no model itself; its child processes do
+    boot_id: str | None = None  # only on Linux, and not from releases up to 0.3.0
 
-    def process(self) -> psutil.Process | None:
+    @property
+    def has_other_boot_id(self) -> bool:
+        return self.boot_id is not None and self.boot_id != read_boot_id()
+
+    def process(self, may_be_zombie: bool = False) -> psutil.Process | None:
         with contextlib.suppress(psutil.Error, ValueError, OverflowError):
             process = psutil.Process(self.pid)
-            same = abs(process_start(process) - self.process_start) < 0.5
-            if same and process.status() != psutil.STATUS_ZOMBIE:
+            if self._is_of(process) and (may_be_zombie or process.status() != psutil.STATUS_ZOMBIE):
                 return process
         return None
+
+    def _is_of(self, process: psutil.Process) -> bool:
+        """A service gets much the same PID and start time at each boot, so those are not enough."""
+        if self.has_other_boot_id or abs(process_start(process) - self.process_start) >= 0.5:
+            return False
+        if process.create_time() < self.started_at + _BOOT_TIME_ERROR_S:
+            return True
+        # It seems younger than its record: the machine was restarted, or only the clock was set.
+        return bool(self.flags) and " ".join(self.flags) in " ".join(process.cmdline())
 
     def pids(self) -> set[int]:
         """Of the server and its children."""

@@ -14,6 +14,7 @@ import psutil
 
 from llamafit import storage
 from llamafit.hardware.exit_cause import ExitCause, guess_exit_cause, read_kill_counts
+from llamafit.hardware.linux import read_boot_id
 from llamafit.hardware.machine import Device, Machine
 from llamafit.hardware.nvidia import read_cards
 from llamafit.hardware.reservations import LaunchRecord, Reservation, process_start, resident_bytes
@@ -111,6 +112,7 @@ def write_record(
         reservations=list(reservations),
         kill_counts=read_kill_counts(),
         is_router=is_router,
+        boot_id=read_boot_id(),
     )
     for path, earlier in _read_all():
         if not earlier.process():
@@ -128,16 +130,19 @@ def server_statuses() -> list[ServerStatus]:
     running = [record for record in records if record.process()]
     if not running:
         return [
-            ServerStatus(
-                record, None, exit_cause=guess_exit_cause(record.kill_counts, record.started_at)
-            )
-            for record in records[-1:]
+            ServerStatus(record, None, exit_cause=_exit_cause(record)) for record in records[-1:]
         ]
     cards = read_cards()
     return [
         ServerStatus(record, resident_bytes(record, cards), addresses_of(record.pid))
         for record in running
     ]
+
+
+def _exit_cause(record: LaunchRecord) -> ExitCause:
+    if record.has_other_boot_id:
+        return ExitCause("restart")
+    return guess_exit_cause(record.kill_counts, record.started_at)
 
 
 def launches() -> list[LaunchRecord]:
