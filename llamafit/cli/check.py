@@ -9,6 +9,7 @@ from llamafit.cli.options import JobCommand
 from llamafit.cli.output import announce_trial, print_launch, refusals_as_json
 from llamafit.errors import DoesNotFitError, LlamafitError
 from llamafit.launch.job import Job
+from llamafit.launch.restart import wait_for_ending_servers
 from llamafit.launch.steps import ModelLaunch
 from llamafit.measure.check import run_check
 from llamafit.report.as_json import plan_object, print_json
@@ -20,6 +21,7 @@ from llamafit.units import MIB
 
 def check(job: Job) -> int:
     """Drive the server to its peak memory, and check the plan."""
+    wait_for_ending_servers(job)
     with refusals_as_json(job):
         launch, result = run_check(job, _Observer(job))
     if result is None:

@@ -11,6 +11,7 @@ from llamafit.cli.output import print_launch, refusals_as_json
 from llamafit.errors import CannotPlanError
 from llamafit.launch.job import Job
 from llamafit.launch.other_tools import translate_for_tool
+from llamafit.launch.restart import wait_for_ending_servers
 from llamafit.launch.start import Launch, environment_warnings, unplanned_launch
 from llamafit.launch.steps import plan_launch
 
@@ -23,6 +24,7 @@ def flags(
     ] = "server",
 ) -> int:
     """Print the server's arguments, one per line."""
+    wait_for_ending_servers(job)
     launch = _launch_for(tool, replace(job, may_hide_cards=False))
     launch = launch.add_warnings(*environment_warnings(launch.command, f"llama-{tool}"))
     return print_launch("flags", launch)

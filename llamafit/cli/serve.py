@@ -6,6 +6,7 @@ from llamafit.cli.output import on_stderr, print_launch
 from llamafit.errors import CannotPlanError, DoesNotFitError, InputError, LlamafitError, OptionError
 from llamafit.launch.job import Job
 from llamafit.launch.port import require_free_port, server_address
+from llamafit.launch.restart import wait_for_ending_servers
 from llamafit.launch.start import Launch, become_server, unplanned_launch
 from llamafit.report.page import HEADING
 from llamafit.report.servers import starting_text
@@ -13,6 +14,7 @@ from llamafit.report.servers import starting_text
 
 def serve(job: Job) -> int:
     """Work out the best flags for a model, and start llama-server."""
+    wait_for_ending_servers(job)
     require_free_port(job)
     launch = _launch_with_or_without_plan(job)
     status = print_launch("serve", launch)

@@ -12,6 +12,7 @@ from llamafit.cli.options import JobCommand
 from llamafit.cli.output import announce_trial, print_launch, refusals_as_json
 from llamafit.errors import InputError, LlamafitError
 from llamafit.launch.job import Job
+from llamafit.launch.restart import wait_for_ending_servers
 from llamafit.launch.steps import ModelLaunch
 from llamafit.measure import profile
 from llamafit.measure.tune import run_tune
@@ -38,6 +39,7 @@ def tune(
     if not 0 < minutes <= _MOST_MINUTES:
         raise InputError(f"--minutes takes a number above 0 and up to {_MOST_MINUTES}, such as 5.")
     job = job.without_force()  # only what fits is tried
+    wait_for_ending_servers(job)
     with refusals_as_json(job):
         launch, tuning = run_tune(job, minutes * 60, _Observer(job))
     if tuning is None:
