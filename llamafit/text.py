@@ -1,6 +1,7 @@
 """Text for a terminal: safe to print, in the plural, or the nearest to a typo."""
 
 import locale
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from typing import TextIO
 
 SECRET = "<secret>"
 _URL = re.compile(r"\b((?:https?|socks\w*)://)(?:[^/@\s]*@)?([^?#\s]*)\S*")
+_UNDECODED = re.compile("[\udc80-\udcff]+")
 
 _LEAST_LIKENESS = 0.8  # of difflib's ratio: one slip in five letters
 _SHORTEST_ABBREVIATION = 3
@@ -16,7 +18,29 @@ _SHORTEST_ABBREVIATION = 3
 
 def printable(text: str) -> str:
     """Show escape codes, line breaks and undecodable bytes as backslash sequences."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in from_os_text(text))
+
+
+def from_os_text(text: str) -> str:
+    """Read as UTF-8 the bytes of a path or an argument that an ASCII locale left undecoded."""
+    escape = "surrogateescape"
+    return _UNDECODED.sub(lambda run: run[0].encode("utf-8", escape).decode("utf-8", escape), text)
+
+
+def to_os_text(text: str) -> str:
+    """Give text the form of a path, which os.fsencode turns into UTF-8 in any locale."""
+    return os.fsdecode(text.encode(errors="replace"))
+
+
+def is_printable(text: str) -> bool:
+    return from_os_text(text).isprintable()
+
+
+def replace_unprintable(name: str) -> str:
+    """Put `_` in place of each character that cannot be printed."""
+    if is_printable(name):
+        return name
+    return "".join(c if c.isprintable() else "_" for c in name)
 
 
 def is_ascii(stream: TextIO) -> bool:

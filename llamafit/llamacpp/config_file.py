@@ -55,7 +55,7 @@ def require_sound_config(
 
         def starts_with(line: IniLine | None) -> bool:
             text = f"[*]\n{line.key} = {line.value}\n" if line else ""
-            trial.write_text(text, "utf-8", "surrogateescape")
+            trial.write_text(text, sys.getfilesystemencoding(), "surrogateescape")
             return starts({**environment, _USER_FOLDER: folder})
 
         if starts_with(None):  # with the user's file out of the way

@@ -4,14 +4,17 @@ configparser does not fit this format: `;` and `#` end a value anywhere, nothing
 a repeated section replaces the earlier one.
 """
 
+import codecs
 import errno
+import os
 import re
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from llamafit.errors import InputError
-from llamafit.text import printable
+from llamafit.text import is_printable, printable, replace_unprintable, to_os_text
 
 ALL_MODELS = "*"  # the section that applies to every model
 UNNAMED = "default"  # the section for keys that come before any header
@@ -36,13 +39,15 @@ class IniLine(NamedTuple):
 
 
 def read_ini(path: str | Path) -> list[IniLine]:
-    """Parses every line of the file. Raises OSError if it cannot be read."""
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+    """Parses every line of the file. Raises OSError if it cannot be read.
+
+    The server takes a value's bytes as a path or an argument, so they are decoded like one."""
+    with open(path, encoding=sys.getfilesystemencoding(), errors="surrogateescape") as file:
         text = file.read(_MAX_CHARACTERS)
     if len(text) == _MAX_CHARACTERS:
         raise OSError(errno.EFBIG, "it is too large to be an INI file")
     lines, section = [], UNNAMED
-    for line in text.split("\n"):
+    for line in text.removeprefix(os.fsdecode(codecs.BOM_UTF8)).split("\n"):
         key = value = ""
         if header := _HEADER.match(line):
             section = header[1]
@@ -77,7 +82,7 @@ def read_preset(path: str) -> dict[str, Section]:
 
 def can_hold(value: str) -> bool:
     """Whether the router would read this value back unchanged, and it is safe to print."""
-    return value.isprintable() and value == value.strip() and not re.search("[;#]", value)
+    return is_printable(value) and value == value.strip() and not re.search("[;#]", value)
 
 
 def shorten_tag(name: str) -> str:
@@ -87,13 +92,13 @@ def shorten_tag(name: str) -> str:
         return name
     if last_word := _LAST_WORD.search(tag):
         tag = last_word[1]
-    return f"{before}:{tag.encode(errors='surrogateescape').upper().decode(errors='replace')}"
+    return before + colon + "".join(c.upper() if c.isascii() else c for c in tag)
 
 
 def section_name(name: str, others: Collection[str]) -> str:
     """The model's name, changed if needed to be a valid and unique section header."""
     taken = {shorten_tag(other) for other in others} | {ALL_MODELS}
-    safe = "".join("_" if c == "]" or not c.isprintable() else c for c in name).lstrip(" ") or "_"
+    safe = replace_unprintable(name).replace("]", "_").lstrip(" ") or "_"
     if shorten_tag(safe) in taken:
         safe = safe.replace(":", "_")
     while shorten_tag(safe) in taken:
@@ -103,7 +108,7 @@ def section_name(name: str, others: Collection[str]) -> str:
 
 def render_preset(sections: Mapping[str, Section], comments: Iterable[str] = ()) -> str:
     """The INI text. Names must come from `section_name`, and values must pass `can_hold`."""
-    blocks = ["".join(f"; {printable(comment)}\n" for comment in comments)]
+    blocks = ["".join(f"; {to_os_text(printable(comment))}\n" for comment in comments)]
     for name, section in sections.items():
         lines = [f"{key} = {value}".rstrip(" ") for key, value in section.items()]
         blocks.append("\n".join([f"[{name}]", *lines, ""]))

@@ -13,6 +13,7 @@ from llamafit.errors import InputError
 from llamafit.model import companions, hub_files, ollama
 from llamafit.model.companions import Kind
 from llamafit.model.files import File, name_stem, read_local, shard_names
+from llamafit.text import to_os_text
 
 _HUB_PREFIX = "models--"
 
@@ -53,12 +54,12 @@ def usual_folders(environment: Mapping[str, str]) -> list[Path]:
 def _lm_studio_folders(home: Path) -> Iterator[Path]:
     homes = [home / ".lmstudio", home / ".cache/lm-studio"]
     with contextlib.suppress(OSError, ValueError):
-        if moved := (home / ".lmstudio-home-pointer").read_text().strip().strip('"'):
+        if moved := os.fsdecode((home / ".lmstudio-home-pointer").read_bytes()).strip().strip('"'):
             homes.insert(0, Path(moved))
     for folder in homes:
         match storage.read_json(folder / "settings.json"):
             case {"downloadsFolder": str(chosen)} if chosen:
-                yield Path(chosen)
+                yield Path(to_os_text(chosen))
         yield folder / "models"
 
 

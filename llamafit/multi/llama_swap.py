@@ -26,7 +26,7 @@ from llamafit.multi.joint_plan import Confirm, JointPlan, ModelsAtOnce, plan_tog
 from llamafit.multi.pools import SharedPools
 from llamafit.multi.shared_plans import SharedModel, other_programs_bytes, plan_model_alone
 from llamafit.planner.inputs import PlanInputs
-from llamafit.text import printable
+from llamafit.text import is_printable, printable, replace_unprintable, to_os_text
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +127,9 @@ def render_config(
     comments: Iterable[str] = (),
 ) -> str:
     """The YAML text. `commands` has one for each `model_id`."""
-    lines = [f"# {printable(comment).replace(_MACRO_START, '$_{')}" for comment in comments]
+    lines = [
+        f"# {to_os_text(printable(comment)).replace(_MACRO_START, '$_{')}" for comment in comments
+    ]
     lines += [f"healthCheckTimeout: {_LOAD_LIMIT_S}", "", "models:"]
     for name, (groups, variables) in commands.items():
         lines += [f"  {_quoted(name)}:", f"    proxy: http://{_HOST}:${{PORT}}"]
@@ -166,7 +168,7 @@ def _command_line(words: Sequence[str]) -> str:
 
 def model_id(name: str, others: Collection[str]) -> str:
     """The model's name, changed if needed to be printable, unique and free of macros."""
-    safe = "".join(c if c.isprintable() else "_" for c in name).replace(_MACRO_START, "$_{")
+    safe = replace_unprintable(name).replace(_MACRO_START, "$_{")
     while safe in others:
         safe += "_"
     return safe
@@ -174,4 +176,4 @@ def model_id(name: str, others: Collection[str]) -> str:
 
 def can_hold(word: str) -> bool:
     """True if llama-swap keeps this word. It drops comments and joins lines even in quotes."""
-    return word.isprintable() and _MACRO_START not in word
+    return is_printable(word) and _MACRO_START not in word

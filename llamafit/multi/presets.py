@@ -5,6 +5,7 @@ Also manages the files that go with it: saved presets, links to awkward paths an
 
 import contextlib
 import os
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -147,7 +148,7 @@ def writable_path(path: str, can_hold: Callable[[str], bool] = presets.can_hold)
 
 def save_preset(text: str) -> str:
     """Saves the text and returns its path. The name is a hash, so two routers cannot collide."""
-    data, name = text.encode("utf-8", "surrogateescape"), f"{_digest(text)}.ini"
+    data, name = text.encode(sys.getfilesystemencoding(), "surrogateescape"), f"{_digest(text)}.ini"
     folder = _state_folder("presets")
     try:
         storage.replace_file(folder / name, data)

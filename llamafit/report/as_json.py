@@ -13,13 +13,16 @@ from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan, Pool
 from llamafit.report import words
 from llamafit.report.flags import explained_flags
+from llamafit.text import from_os_text
 
 SCHEMA = 1
 JsonObject = dict[str, Any]
 
 
 def json_text(fields: JsonObject) -> str:
-    return json.dumps({"schema": SCHEMA, **fields}, indent=1) + "\n"
+    """Return ASCII, which is the same in any locale."""
+    text = from_os_text(json.dumps({"schema": SCHEMA, **fields}, ensure_ascii=False))
+    return json.dumps(json.loads(text), indent=1) + "\n"
 
 
 def print_json(fields: JsonObject) -> None:
