@@ -12,20 +12,30 @@ from llamafit.launch.job import Job
 from llamafit.launch.restart import wait_for_ending_servers
 from llamafit.launch.steps import ModelLaunch
 from llamafit.measure.check import run_check
-from llamafit.report.as_json import plan_object, print_json
+from llamafit.report.as_json import JsonObject, plan_object, print_json
 from llamafit.report.check import check_object, show_check
 from llamafit.report.page import Page
 from llamafit.report.progress import progress_bar
 from llamafit.units import MIB
 
+_NOT_RUN: JsonObject = {
+    "held": False,
+    "measured": {},
+    "failure": None,
+    "margin_needed": None,
+    "ram_needed": None,
+    "untested": [],
+    "learnt": [],
+}
+
 
 def check(job: Job) -> int:
     """Drive the server to its peak memory, and check the plan."""
     wait_for_ending_servers(job)
-    with refusals_as_json(job):
+    with refusals_as_json(job, _NOT_RUN):
         launch, result = run_check(job, _Observer(job))
     if result is None:
-        return print_launch("check", launch)
+        return print_launch("check", launch, _NOT_RUN)
     if job.options.json:
         print_json(plan_object(advise(launch, "check", alternatives=True)) | check_object(result))
     else:

@@ -3,16 +3,18 @@
 import sys
 
 from llamafit.cli.options import JobCommand
+from llamafit.cli.output import refusals_as_json
 from llamafit.cli.output_file import OutputFile, write_output
 from llamafit.errors import InputError
 from llamafit.launch.job import Job
 from llamafit.multi.config import llama_swap_config, router_config
-from llamafit.report.as_json import json_text
+from llamafit.report.as_json import JsonObject, json_text
 from llamafit.report.multi import NOTHING_TO_SERVE, several_object, show_left_out
 from llamafit.report.page import BAD, Page
 from llamafit.report.progress import progress_when_slow
 
 _KINDS = {"router": router_config, "llama-swap": llama_swap_config}
+_NO_CONFIG: JsonObject = {"models": [], "models_max": None, "config": None, "sets": None}
 
 
 def config(job: Job, paths: list[str], output: OutputFile = None) -> int:
@@ -22,7 +24,7 @@ def config(job: Job, paths: list[str], output: OutputFile = None) -> int:
     kind, *paths = paths or [""]
     if kind not in _KINDS:
         raise InputError("config takes `router` or `llama-swap`, and then any folders of models.")
-    with progress_when_slow(job.options.quiet) as on_progress:
+    with refusals_as_json(job, _NO_CONFIG), progress_when_slow(job.options.quiet) as on_progress:
         text, several, warnings, sets = _KINDS[kind](job, paths, on_progress)
     page = Page(sys.stderr)
     show_left_out(page, several.left_out)

@@ -3,6 +3,7 @@
 import sys
 
 from llamafit.cli.options import JobCommand
+from llamafit.cli.output import refusals_as_json
 from llamafit.cli.output_file import OutputFile, write_output
 from llamafit.errors import InputError
 from llamafit.launch.job import Job
@@ -21,7 +22,8 @@ def devices(job: Job, output: OutputFile = None) -> int:
             "devices takes no model, and of the server's flags only --rpc and --device."
         )
     if job.options.json or output is not None:
-        text = json_text(machine_object(job.machine_file()))
+        with refusals_as_json(job, {"devices": [], "measurements": []}):
+            text = json_text(machine_object(job.machine_file()))
         write_output(text, output, [job.options.machine or ""])
     else:
         show_machine(Page(sys.stdout), job.machine())

@@ -21,7 +21,8 @@ from llamafit.report.servers import server_object, show_servers
 def explain(job: Job) -> int:
     """Show how a model would run, or what this machine can run."""
     if not (job.names_model or job.names_router or job.line_arguments):
-        _explain_servers(job)
+        with refusals_as_json(job, {"servers": []}):
+            _explain_servers(job)
         return 0
     if names_no_quant(job):
         return _explain_quants(job)
@@ -29,7 +30,7 @@ def explain(job: Job) -> int:
 
 
 def _explain_quants(job: Job) -> int:
-    with refusals_as_json(job):
+    with refusals_as_json(job, {"quants": []}):
         comparison = compare_quants(job)
     if job.options.json or job.options.quiet or job.options.dry_run:
         quants = [quant_object(quant, comparison.best) for quant in comparison.quants]

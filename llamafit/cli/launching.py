@@ -9,6 +9,7 @@ from llamafit.launch.job import Job
 from llamafit.launch.start import Launch
 from llamafit.launch.steps import plan_and_reserve, plan_launch
 from llamafit.multi import router
+from llamafit.report.as_json import NO_ROUTER_PLAN
 from llamafit.report.multi import show_left_out
 from llamafit.report.page import Page
 from llamafit.report.progress import progress_when_slow
@@ -19,9 +20,10 @@ def make_launch(command: str, job: Job) -> Launch:
     models = router.router_models(job)
     if models and not models.listed:
         _refuse_empty_router(command, job)
-    with refusals_as_json(job):
-        if models and models.listed:
+    if models and models.listed:
+        with refusals_as_json(job, NO_ROUTER_PLAN):
             return _router_launch(command, job, models)
+    with refusals_as_json(job):
         return plan_and_reserve(job) if command == "serve" else plan_launch(job)
 
 

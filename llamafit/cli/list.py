@@ -3,19 +3,22 @@
 import sys
 
 from llamafit.cli.options import JobCommand
+from llamafit.cli.output import refusals_as_json
 from llamafit.launch.job import Job
 from llamafit.multi.library import list_plans
-from llamafit.report.as_json import print_json
+from llamafit.report.as_json import JsonObject, print_json
 from llamafit.report.listing import listing_object, show_listing
 from llamafit.report.page import Page
 from llamafit.report.progress import progress_when_slow
+
+_NO_LISTING: JsonObject = {"models": [], "strays": [], "searched": []}
 
 
 def list_models(job: Job, paths: list[str]) -> int:
     """Show the models in a folder, and how each would run.
 
     With no PATH it reads the Hugging Face cache, LM Studio's folder and Ollama's store."""
-    with progress_when_slow(job.options.quiet) as on_progress:
+    with refusals_as_json(job, _NO_LISTING), progress_when_slow(job.options.quiet) as on_progress:
         listing = list_plans(job, paths, on_progress)
     if job.options.json:
         print_json(listing_object(listing))

@@ -13,7 +13,14 @@ from llamafit.launch.start import Launch
 from llamafit.launch.steps import ModelLaunch
 from llamafit.llamacpp.command import Command
 from llamafit.multi.router import RouterLaunch
-from llamafit.report.as_json import JsonObject, launch_object, plan_object, planless, print_json
+from llamafit.report.as_json import (
+    NO_ROUTER_PLAN,
+    JsonObject,
+    launch_object,
+    plan_object,
+    planless,
+    print_json,
+)
 from llamafit.report.largest_models import show_largest_models, show_next_steps
 from llamafit.report.machine import show_machine
 from llamafit.report.multi import explain_router, router_object, show_router, show_router_faults
@@ -37,7 +44,8 @@ def print_launch(command: str, launch: Launch, more_json: JsonObject | None = No
         _print_router(command, launch, secrets)
     else:
         if options.json:
-            print_json(planless(fits=None, **launch_object(launch, secrets)))
+            router = {} if launch.job.names_model else NO_ROUTER_PLAN
+            print_json(planless(fits=None, **launch_object(launch, secrets), **router))
         with on_stderr() as page:
             page.warnings(launch.warnings)
     if not may_start:
@@ -139,10 +147,11 @@ def _print_for_script(lines: list[str], command: Command) -> None:
 
 
 @contextlib.contextmanager
-def refusals_as_json(job: Job) -> Iterator[None]:
+def refusals_as_json(job: Job, more_json: JsonObject | None = None) -> Iterator[None]:
+    """Print the object of a refusal that has no plan. `more_json` has the command's own fields."""
     try:
         yield
     except DoesNotFitError as error:
         if job.options.json:
-            print_json(planless(refusal=str(error)))
+            print_json(planless(refusal=str(error)) | (more_json or {}))
         raise

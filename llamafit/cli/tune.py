@@ -16,12 +16,19 @@ from llamafit.launch.restart import wait_for_ending_servers
 from llamafit.launch.steps import ModelLaunch
 from llamafit.measure import profile
 from llamafit.measure.tune import run_tune
-from llamafit.report.as_json import plan_object, print_json
+from llamafit.report.as_json import JsonObject, plan_object, print_json
 from llamafit.report.page import Page
 from llamafit.report.progress import progress_bar
 from llamafit.report.tune import show_tuning, tuning_object
 
 _MOST_MINUTES = 24 * 60
+_NOT_RUN: JsonObject = {
+    "turn": None,
+    "timed_turn": None,
+    "candidates": [],
+    "learnt": [],
+    "saved": False,
+}
 
 
 def tune(
@@ -40,10 +47,10 @@ def tune(
         raise InputError(f"--minutes takes a number above 0 and up to {_MOST_MINUTES}, such as 5.")
     job = job.without_force()  # only what fits is tried
     wait_for_ending_servers(job)
-    with refusals_as_json(job):
+    with refusals_as_json(job, _NOT_RUN):
         launch, tuning = run_tune(job, minutes * 60, _Observer(job))
     if tuning is None:
-        return print_launch("tune", launch)
+        return print_launch("tune", launch, _NOT_RUN)
     Page(sys.stderr).warnings(tuning.warnings)
     if job.options.json:
         advice = advise(launch.add_warnings(*tuning.warnings), "tune")

@@ -17,6 +17,7 @@ from llamafit.text import from_os_text
 
 SCHEMA = 1
 JsonObject = dict[str, Any]
+NO_ROUTER_PLAN: JsonObject = {"models": [], "models_max": None, "one_more": None, "preset": None}
 
 
 def json_text(fields: JsonObject) -> str:
@@ -110,12 +111,14 @@ def _quant(alternative: Alternative) -> JsonObject:
 
 
 def planless(**fields: object) -> JsonObject:
-    """In place of a plan: for a full disk or card, or a line that cannot be planned."""
-    empty: JsonObject = {
-        key: [] for key in ("argv", "pools", "decisions", "warnings", "suggestions", "offers")
-    }
-    zeros = dict.fromkeys(("context", "conversation_context", "slots"), 0)
-    return {"fits": False, "starts": False, "set": {}, **zeros, **empty, **fields}
+    """Return a plan's fields but `model`, for a full disk or card, or a line that has no plan."""
+    lists = ("argv", "unset", "pools", "decisions", "warnings", "suggestions", "offers")
+    empty: JsonObject = {key: [] for key in lists}
+    zeros = dict.fromkeys(("context", "conversation_context", "slots", "spilled"), 0)
+    nulls = dict.fromkeys(
+        ("speed", "tokens_per_second", "refusal", "smaller_quant", "smaller_model")
+    )
+    return {"fits": False, "starts": False, "set": {}, **zeros, **empty, **nulls, **fields}
 
 
 def _pool(pool: Pool) -> JsonObject:

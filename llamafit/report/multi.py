@@ -166,7 +166,7 @@ def several_object(several: SeveralPlans, warnings: list[str]) -> JsonObject:
         takes = [{"name": pool, "bytes": pool_sizes[pool]} for pool in pools.shown]
         models.append({"name": name, **plan_object(Advice(launch)), "takes": takes})
     for name, why in several.left_out.items():
-        models.append({"name": name, **planless(refusal=why_left_out(why))})
+        models.append({"name": name, **planless(refusal=why_left_out(why)), "takes": []})
     return planless(
         fits=bool(several.launches),
         starts=bool(several.launches),
