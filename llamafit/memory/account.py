@@ -204,6 +204,7 @@ class MemoryAccount:
             _LayerSums("kv", config.cache.offload, caches.kv_before),
             _LayerSums("recurrent", config.cache.offload, caches.recurrent_before),
             _LayerSums("draft", config.cache.offload, self._draft_before),
+            _LayerSums("draft", True, draft.target_activations_before(config)),
         ]
 
     @cached_property
@@ -258,13 +259,13 @@ class MemoryAccount:
     def _drafting_bytes(self, device: Device, role: DeviceRole) -> int:
         """The memory that drafting adds to a device with this role."""
         config, draft_account = self.config, self._draft_account
-        size = draft.target_activation_bytes(config)
+        size = draft.target_activation_bytes(config, role)
         if draft_account and config.uses_own_nextn and (own_role := draft.nextn_role(config, role)):
             nextn, caches = draft_account.config, draft_account.caches
             compute_bytes = compute.device_bytes(nextn, caches, device, own_role)
             compute_bytes += config.correction.draft_residuals.get(device.name, 0)
             size += max(compute_bytes, late_graphs.device_bytes(nextn, caches, device, own_role))
-            size += scratch.device_bytes(nextn, device, own_role)
+            size += scratch.device_bytes(nextn, device, own_role) + scratch.SECOND_CONTEXT_BYTES
         if config.draft and config.draft.follows_output and role.output:
             size += bytes_at(self._draft_file_usage((device,)), device.name)
         return size
@@ -277,7 +278,8 @@ class MemoryAccount:
                     config, draft_account.config, placement, draft_account.usage(placement)
                 )
             for device in devices:
-                usage[device.name, "draft"] += config.correction.draft_residuals.get(device.name, 0)
+                residual = config.correction.draft_residuals.get(device.name, 0)
+                usage[device.name, "draft"] += residual + scratch.SECOND_CONTEXT_BYTES
         return usage
 
     def draft_buffer_bytes(self, placement: Placement) -> dict[str, int]:

@@ -33,6 +33,7 @@ _STRANDED_STATE_SHARE = 2 / 3  # of a recurrent block's buffers, stranded before
 _PIPELINE_FFN_SHARE = 0.5  # a pipeline with an f32 mask: the share of the FFN that is not reused
 _JOINED_INPUT_ACTIVATIONS = 4  # in RAM; newer builds take tokens and embeddings in one batch
 _ROTATED_QUERY_SHARE = 1.5  # a quantized cache is rotated, and so are the queries and the results
+_ASSISTANT_ROTATED_SHARE = 0.25  # the same for Gemma's assistant, which writes no cache
 _INDEXER_SCORE_BYTES = 6.5  # per token and indexed cell: GLM 5.3 Flash with four slots
 _POOLING_ACTIVATIONS = 3.5  # Flash-Next: for its n-gram table and hyper-connections
 
@@ -104,7 +105,9 @@ def device_bytes(
         masks = masks._replace(f32_bytes=0)
     copies_as_f16 = config.build.reserves_f16_cache_copy and device.traits.has_cuda_kernels
     if copies_as_f16 and (f16_bytes := f16_cache_copy_bytes(config)):
-        rotated = int(_ROTATED_QUERY_SHARE * phases.queries)
+        is_assistant = config.model.traits.borrows_cache
+        share = _ASSISTANT_ROTATED_SHARE if is_assistant else _ROTATED_QUERY_SHARE
+        rotated = int(share * phases.queries)
         phases = phases._replace(attention=phases.attention + f16_bytes + rotated)
     cache_copy = _cache_copy_bytes(config, caches) if role.copies_cache else 0
     peak = _block_peak_bytes(phases, masks, role.copied_bytes, cache_copy)

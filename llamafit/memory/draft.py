@@ -4,6 +4,7 @@ Drafting runs in a second context, for either a draft file or the model's own Ne
 """
 
 from dataclasses import replace
+from itertools import accumulate
 
 from msgspec import structs
 
@@ -11,7 +12,7 @@ from llamafit.hardware.machine import Device
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import bytes_of_32
 from llamafit.llamacpp.settings import MAIN_ONLY
-from llamafit.memory import compute, late_graphs
+from llamafit.memory import late_graphs
 from llamafit.memory.borrowed import borrowed_tensors
 from llamafit.memory.configuration import Configuration, DraftSettings, ProbeCorrection, Speculation
 from llamafit.memory.placement import DeviceRole, Placement, Usage, offloaded_range, without_gpus
@@ -20,6 +21,7 @@ from llamafit.model.shape import Model
 
 # Fitted to the resident size of servers with MTP, DFlash and EAGLE drafts, after a long prompt.
 _BATCH_COPIES = 4  # copies of a whole batch's activation, passed from the model to the draft
+_HEAD_ACTIVATIONS = 2  # on the card, beside the logits of such a draft
 _EAGLE_LOGIT_COPIES = 5  # copies of a micro-batch's logits that EAGLE's encoder allocates
 
 
@@ -86,9 +88,8 @@ def can_be_probed(config: Configuration) -> bool:
     if config.split_mode == "tensor":
         return False
     if config.draft:
-        return not config.draft.model.target_layer_count and not needs_output_device(
-            config.draft.model
-        )
+        model = config.draft.model
+        return not model.target_layers and not needs_output_device(model)
     return config.uses_own_nextn
 
 
@@ -151,7 +152,7 @@ def draft_usage(
     """The memory that a draft file adds, given the `usage` that it would have as its own server."""
     has_output = placement.first < placement.end == draft_config.layer_count
     output = (placement.devices[-1].name if has_output else HOST), "compute"
-    usage[output] = max(usage[output], _head_graph_bytes(main, draft_config, placement.pipelined))
+    usage[output] = max(usage[output], _head_graph_bytes(main, draft_config))
     contexts = main.cache.slots if main.build.has_draft_context_per_slot else 1
     added = Usage()
     for (place, kind), size in usage.items():
@@ -164,29 +165,47 @@ def draft_usage(
     return added
 
 
-def _head_graph_bytes(main: Configuration, draft_config: Configuration, pipelined: bool) -> int:
+def _head_graph_bytes(main: Configuration, draft_config: Configuration) -> int:
     """The compute buffer of a DFlash, DSpark or EAGLE draft, or 0 for other kinds.
 
     These reserve logits for a whole micro-batch. Backend sampling then reserves the graph again
     with a copy of them, which the server's own --fit does not count.
     """
-    if not draft_config.model.target_layer_count:
+    if not draft_config.model.target_layers:
         return 0
     vocabulary, output = draft_config.model.vocabulary, draft_config.layout.output
     rows = 2 * vocabulary if main.speculation and main.speculation.backend_sampling else vocabulary
     if output and output.shape[-1] < vocabulary:  # a reduced vocabulary is expanded to the full one
         rows += output.shape[-1]
-    inputs = compute.host_bytes(draft_config, DeviceRole(pipelined=pipelined), runs_layers=False)
-    return 4 * draft_config.ubatch * rows + inputs
+    other_values = _HEAD_ACTIVATIONS * draft_config.model.width
+    if main.draft and main.draft.kind == drafts.EAGLE:  # half of its f16 mask is not reused
+        other_values = max(other_values, draft_config.cache.cells // 4)
+    return 4 * draft_config.ubatch * (rows + other_values)
 
 
-def target_activation_bytes(config: Configuration) -> int:
-    """Device memory for the main model's activations that the draft reads.
+def target_activation_bytes(config: Configuration, role: DeviceRole) -> int:
+    """Device memory for the main model's activations that the draft reads, beyond its own layers'.
 
-    The first request reserves the main model's graph again, to keep them.
+    The first request reserves the main model's graph again, to keep them. A GPU that also works
+    for other layers than its own may get any of them.
     """
-    target_layer_count = config.draft.model.target_layer_count if config.draft else 0
-    return target_layer_count * 4 * config.ubatch * config.model.width
+    if _keeps_activations_by_layer(config) and not role.copied_bytes:
+        return 0
+    layers = config.draft.model.target_layers if config.draft else ()
+    return len(layers) * 4 * config.ubatch * config.model.width
+
+
+def target_activations_before(config: Configuration) -> list[int]:
+    """Running sums of those activations. Each is the result of the layer before the draft's."""
+    sizes = [0] * config.layer_count
+    if config.draft and _keeps_activations_by_layer(config):
+        for layer in config.draft.model.target_layers:
+            sizes[min(max(layer - 1, 0), len(sizes) - 1)] += 4 * config.ubatch * config.model.width
+    return list(accumulate(sizes, initial=0))
+
+
+def _keeps_activations_by_layer(config: Configuration) -> bool:
+    return config.split_mode == "layer" and len(config.machine.devices) > 1
 
 
 def host_activation_bytes(config: Configuration) -> int:
@@ -194,7 +213,7 @@ def host_activation_bytes(config: Configuration) -> int:
     kind = config.draft.kind if config.draft else None
     if not (kind or config.uses_own_nextn):
         return 0
-    model, layers = config.model, config.draft.model.target_layer_count if config.draft else 0
+    model, layers = config.model, len(config.draft.model.target_layers) if config.draft else 0
     row_bytes = 4 * model.width * (1 if layers else model.residual_streams)
     size = row_bytes * (config.batch * (layers + _BATCH_COPIES) + 2 * config.ubatch * (layers or 1))
     if kind == drafts.EAGLE:

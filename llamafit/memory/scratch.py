@@ -23,10 +23,14 @@ from llamafit.model.header import Tensor
 from llamafit.model.shape import Block, Model
 from llamafit.units import MIB, round_up
 
+# A draft's context has its own cuBLAS workspace, and each of its buffers is rounded up to 2 MiB.
+SECOND_CONTEXT_BYTES = 24 * MIB
+
 # Fitted on simulated cards: the kernels' partial results, which do not grow with the input.
 _MATRIX_FIXUP_BYTES = 8 * MIB
 _ATTENTION_FIXUP_BYTES = 18 * MIB
 _WIDE_ATTENTION_FIXUP_BYTES = 36 * MIB  # for heads such as MLA's and Gemma 4's
+_ROUNDING_BYTES = 8 * MIB  # the driver rounds each large buffer up to 2 MiB
 _ENCODER_FIXUP_BYTES = 24 * MIB  # with the workspace of the encoder's own cuBLAS
 _OUTGROWN_ENCODER_COPIES = 3  # assumed for a pool that keeps its buffers: images differ in size
 _WIDE_HEAD = 512
@@ -41,7 +45,8 @@ _RDNA_WITH_MATRIX_CORES = ("gfx11", "gfx12")
 _WIDEST_RDNA_HEAD = 256
 # Fitted: that kernel holds up to this many partial copies of attention's result.
 _PARTIAL_RESULTS, _WIDE_PARTIAL_RESULTS = 4, 2
-# Fitted: after the first card, the real compute buffer exceeds the probe's by this many at most.
+# Measured: after the first card and with no pipeline, the real compute buffer exceeds the probe's
+# by this many at most.
 _UNPROBED_ACTIVATIONS = 2
 # From this compute capability on, cuBLAS gets 32 MiB of workspace. The driver's figure covers 4.
 _LARGE_WORKSPACE_FROM = (9, 0)
@@ -85,7 +90,7 @@ def device_bytes(config: Configuration, device: Device, role: DeviceRole) -> int
     else:
         size = _pool_bytes(config, device, role)
     size += _exchange_bytes(config)
-    if not role.prepares_inputs:
+    if not role.prepares_inputs and not role.pipelined:
         size += _UNPROBED_ACTIVATIONS * 4 * config.ubatch * config.model.width
     return size
 
@@ -98,7 +103,7 @@ def _pool_bytes(config: Configuration, device: Device, role: DeviceRole) -> int:
     if role.computes_logits and not slices_rows(config):
         sizes.append(_output_bytes(config, device))
     size = max(sizes) if device.vmm else int(sum(sizes) * _LOOK_AHEAD)
-    return size + _large_workspace_bytes(device)
+    return size + _large_workspace_bytes(device) + _ROUNDING_BYTES
 
 
 def encoder_bytes(device: Device, encoder: Encoder, positions: int) -> int:

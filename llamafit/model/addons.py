@@ -32,7 +32,7 @@ class ImageLimits:
 @dataclass(frozen=True)
 class Projector:
     path: str | None  # which a probe needs. None: it is not downloaded
-    size_bytes: int
+    size_bytes: int  # as it is loaded
     vision: Encoder | None
     images: ImageLimits | None  # set with `vision`
     audio: Encoder | None
@@ -52,6 +52,8 @@ def read_projector(name: str, header: Header, path: str | None = None) -> Projec
         keys = Keys(name, metadata, "clip.audio")
         audio = _read_encoder(header, keys, "a.", input_width=2 * keys("num_mel_bins"))
     size_bytes = sum(tensor.size_bytes for tensor in header.tensors)
+    if vision and audio:  # each encoder loads the patch embedding, whether it uses it or not
+        size_bytes += sum(t.size_bytes for t in header.tensors if t.name.startswith("v.patch_embd"))
     return Projector(path, size_bytes, vision, images, audio)
 
 

@@ -57,7 +57,9 @@ class Model:
     residual_streams: int = 1  # hyper-connections carry several, each of the model's width
     layer_input_width: int = 0  # the total width of a token's per-block embeddings
     possible_window: int = 0  # the file's window, if we do not know which blocks use it
-    target_layer_count: int = 0  # for a draft: the main model's layers whose inputs it reads
+    target_layers: tuple[
+        int, ...
+    ] = ()  # for a draft: the main model's layers whose inputs it reads
     rope_width: int | None = None  # the values of a head that RoPE turns. None: all of them
     has_mrope: bool = False  # a token has several positions, for the sides of an image
     is_decision_model: bool = False  # it scores the options of a question, and holds no chat
@@ -168,7 +170,7 @@ def _read_shape(name: str, header: Header, keys: Keys) -> Model:
         residual_streams=keys("hyper_connection.count") or 1,
         layer_input_width=keys("embedding_length_per_layer_input") * len(blocks),
         possible_window=keys("attention.sliding_window") if traits is UNKNOWN else 0,
-        target_layer_count=len(keys.listed("target_layers")),
+        target_layers=tuple(keys.listed("target_layers")),
         rope_width=_rope_width(keys, traits),
         has_mrope=any(keys.listed("rope.dimension_sections")),
         is_decision_model=keys.raw("decision.type") is not None,

@@ -13,7 +13,7 @@ from llamafit.memory.caches import size_caches
 from llamafit.memory.compute import f16_cache_copy_bytes, probed_graph
 from llamafit.memory.configuration import Configuration, ProbeCorrection
 from llamafit.memory.draft import can_be_probed
-from llamafit.memory.placement import Placement
+from llamafit.memory.placement import DeviceRole, Placement
 from llamafit.planner.decisions import add_decisions
 from llamafit.planner.evaluate import evaluation_of, plan_placement
 from llamafit.planner.plan import Decision, Plan
@@ -161,9 +161,20 @@ def _measure_residuals(
         residuals[place, "weights"] = residual(usage[place, "weights"], weights)
         residuals[place, cache_kind] = residual(our_cache, cache)
         if place in roles:
+            compute -= _excess_compute_bytes(config, place, roles[place])
             more = residual(usage[place, "compute"], compute)
             graphs.append(probed_graph(config, place, roles[place], more))
     return replace(cache_correction, residuals=residuals, graphs=tuple(graphs))
+
+
+def _excess_compute_bytes(config: Configuration, place: str, role: DeviceRole) -> int:
+    """What the probe reports too much for a pipeline's later cards.
+
+    Builds 7880 and 11669 report four activations more than they allocate. Half of that is kept,
+    for a build that reports less."""
+    if place == HOST or role.prepares_inputs or not role.pipelined:
+        return 0
+    return 2 * 4 * config.ubatch * config.model.width
 
 
 def _probed_cache_bytes(plan: Plan, result: ProbeResult) -> int:
