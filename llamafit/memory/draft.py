@@ -14,8 +14,10 @@ from llamafit.llamacpp.cache_types import bytes_of_32
 from llamafit.llamacpp.settings import MAIN_ONLY
 from llamafit.memory import late_graphs
 from llamafit.memory.borrowed import borrowed_tensors
+from llamafit.memory.caches import size_caches
 from llamafit.memory.configuration import Configuration, DraftSettings, ProbeCorrection, Speculation
 from llamafit.memory.placement import DeviceRole, Placement, Usage, offloaded_range, without_gpus
+from llamafit.memory.vulkan import PART_BYTES
 from llamafit.model import drafts
 from llamafit.model.shape import Model
 
@@ -151,8 +153,9 @@ def draft_usage(
 ) -> Usage:
     """The memory that a draft file adds, given the `usage` that it would have as its own server."""
     has_output = placement.first < placement.end == draft_config.layer_count
-    output = (placement.devices[-1].name if has_output else HOST), "compute"
-    usage[output] = max(usage[output], _head_graph_bytes(main, draft_config))
+    device = placement.devices[-1] if has_output else None
+    output = (device.name if device else HOST), "compute"
+    usage[output] = max(usage[output], _head_graph_bytes(main, draft_config, device))
     contexts = main.cache.slots if main.build.has_draft_context_per_slot else 1
     added = Usage()
     for (place, kind), size in usage.items():
@@ -165,22 +168,32 @@ def draft_usage(
     return added
 
 
-def _head_graph_bytes(main: Configuration, draft_config: Configuration) -> int:
+def _head_graph_bytes(
+    main: Configuration, draft_config: Configuration, device: Device | None
+) -> int:
     """The compute buffer of a DFlash, DSpark or EAGLE draft, or 0 for other kinds.
 
     These reserve logits for a whole micro-batch. Backend sampling then reserves the graph again
     with a copy of them, which the server's own --fit does not count.
     """
-    if not draft_config.model.target_layers:
+    model, output, row_bytes = (
+        draft_config.model,
+        draft_config.layout.output,
+        4 * draft_config.ubatch,
+    )
+    if not model.target_layers:
         return 0
-    vocabulary, output = draft_config.model.vocabulary, draft_config.layout.output
-    rows = 2 * vocabulary if main.speculation and main.speculation.backend_sampling else vocabulary
-    if output and output.shape[-1] < vocabulary:  # a reduced vocabulary is expanded to the full one
-        rows += output.shape[-1]
-    other_values = _HEAD_ACTIVATIONS * draft_config.model.width
+    logits_bytes = row_bytes * model.vocabulary
+    other_bytes = row_bytes * _HEAD_ACTIVATIONS * model.width
     if main.draft and main.draft.kind == drafts.EAGLE:  # half of its f16 mask is not reused
-        other_values = max(other_values, draft_config.cache.cells // 4)
-    return 4 * draft_config.ubatch * (rows + other_values)
+        other_bytes = max(other_bytes, draft_config.ubatch * draft_config.cache.cells)
+    if output and output.shape[-1] < model.vocabulary:  # that is expanded to the full vocabulary
+        other_bytes += row_bytes * output.shape[-1]
+    if device and device.traits.has_vulkan_shaders and logits_bytes + other_bytes > PART_BYTES:
+        caches, role = size_caches(draft_config), DeviceRole(own_inputs=True)
+        other_bytes = max(other_bytes, compute.device_bytes(draft_config, caches, device, role))
+    copies = 2 if main.speculation and main.speculation.backend_sampling else 1
+    return copies * logits_bytes + other_bytes
 
 
 def target_activation_bytes(config: Configuration, role: DeviceRole) -> int:

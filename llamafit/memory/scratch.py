@@ -111,8 +111,9 @@ def encoder_bytes(device: Device, encoder: Encoder, positions: int) -> int:
     if not device.traits.has_scratch_pool:
         return 0
     widest = encoder.ffn_width or encoder.output_width
-    if device.traits.has_vulkan_shaders:  # it converts only the input
-        return 2 * positions * widest + _ENCODER_FIXUP_BYTES
+    if device.traits.has_vulkan_shaders:  # it converts at most the input
+        is_converted = not encoder.has_f16_weights or vulkan.may_have_coopmat2(device)
+        return (2 * positions * widest if is_converted else 0) + _ENCODER_FIXUP_BYTES
     size = 2 * positions * (max(encoder.width, encoder.input_width) + widest)
     if not device.vmm:
         size *= _OUTGROWN_ENCODER_COPIES

@@ -10,11 +10,14 @@ from llamafit.hardware.machine import Device
 from llamafit.memory.caches import block_cells, streams
 from llamafit.memory.compute import attended_cells, indexed_cells
 from llamafit.memory.configuration import CELL_PADDING, Configuration
+from llamafit.model.drafts import DFLASH
 from llamafit.model.shape import Model
 from llamafit.units import GIB, MIB
 
 # An operation on a tensor of this size or more runs on the CPU.
 TENSOR_LIMIT_BYTES = 4 * GIB
+# A compute buffer is made of parts of this size. A tensor that fits in none gets one of its own.
+PART_BYTES = GIB
 
 # When flash attention copies K and V (ggml_vk_flash_attn). Assume that an unknown GPU copies both.
 _COPY_F16_CACHE = ("", "gcn", "cdna", "rdna1", "rdna2", "rdna3")
@@ -37,6 +40,9 @@ def scratch_bytes(config: Configuration, device: Device) -> int:
 
 def _x_bytes(config: Configuration, device: Device) -> int:
     """The x buffer: an f16 copy of one block's cache, which grows as the context fills."""
+    traits = config.model.traits
+    if traits.borrows_cache or traits.draft_kind == DFLASH:
+        return 0  # such a draft attends for only a few tokens at a time
     cell_values = [0]
     for block in config.model.attention:
         if config.model.latent:
@@ -67,11 +73,14 @@ def _copied_streams(config: Configuration, device: Device) -> int:
 def _y_bytes(config: Configuration, device: Device) -> int:
     """The y buffer: the input of a product, as f16 or smaller. Weights are never converted."""
     values = config.ubatch * _widest_input(config.model)
-    # Only NVIDIA's cards have coopmat2, and with it attention's scores are converted too.
-    may_have_coopmat2 = device.coopmat2 is not False and device.capability is not None
-    if may_have_coopmat2 and not config.cache.flash:
+    if may_have_coopmat2(device) and not config.cache.flash:  # the scores are converted too
         values = max(values, config.ubatch * config.model.max_heads * attended_cells(config))
     return 2 * values
+
+
+def may_have_coopmat2(device: Device) -> bool:
+    """Only NVIDIA's cards have that extension, with which every input is converted to f16."""
+    return device.coopmat2 is not False and device.capability is not None
 
 
 @lru_cache(maxsize=128)

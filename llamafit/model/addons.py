@@ -16,6 +16,7 @@ class Encoder:
     ffn_width: int
     heads: int
     gated: bool
+    has_f16_weights: bool  # or f32; and none of another type
     input_width: int  # the pixels of a patch, or the mel bins of two frames
     convolution_width: int  # the result of the first convolution of a recording
     output_width: int  # of one token
@@ -70,6 +71,7 @@ def _read_encoder(header: Header, keys: Keys, prefix: str, input_width: int) -> 
         ffn_width=max(ffn_widths, default=keys("feed_forward_length")),
         heads=keys("attention.head_count") if keys("block_count") else 0,
         gated=any("ffn_gate" in tensor.name for tensor in tensors),
+        has_f16_weights=all(tensor.type in ("F16", "F32") for tensor in header.tensors),
         input_width=input_width,
         convolution_width=max(channels, default=0) * keys("num_mel_bins") // 2,
         output_width=keys("projection_dim") * (1 + len(deepstack)),

@@ -170,9 +170,10 @@ def _measure_residuals(
 def _excess_compute_bytes(config: Configuration, place: str, role: DeviceRole) -> int:
     """What the probe reports too much for a pipeline's later cards.
 
-    Builds 7880 and 11669 report four activations more than they allocate. Half of that is kept,
-    for a build that reports less."""
-    if place == HOST or role.prepares_inputs or not role.pipelined:
+    Builds 7880 and 11669 report four activations more than CUDA allocates. Half of that is kept,
+    for a build that reports less. Vulkan cuts the buffer into parts, which can use it all up."""
+    on_cuda = any(d.name == place and d.traits.has_cuda_kernels for d in config.machine.devices)
+    if not on_cuda or role.prepares_inputs or not role.pipelined:
         return 0
     return 2 * 4 * config.ubatch * config.model.width
 
