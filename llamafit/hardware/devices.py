@@ -80,6 +80,8 @@ def describe(
             device = _size_from_nvml(device, card, readings.system)
         elif drm and drm.vram_bytes:
             device = _size_from_amdgpu(device, drm, readings.drm_gpus)
+        if device.can_open and device.free_bytes != entry.device.free_bytes:
+            device = structs.replace(device, listed_free_bytes=entry.device.free_bytes)
         if device.total_bytes or not device.can_open:
             described.append(device)
     return described

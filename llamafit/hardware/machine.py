@@ -111,6 +111,7 @@ class Device(Struct, frozen=True):
     context_bytes: int = 0  # memory that a process uses just by opening the device
     limited: bool = False  # free_bytes is the user's limit, which must also cover the context
     detected_bytes: int | None = None  # the free memory before that limit was applied
+    listed_free_bytes: int | None = None  # the server's own figure, where `free_bytes` corrects it
     # For other llamafit servers; already subtracted from free_bytes.
     reserved_bytes: int = msgspec.field(default=0, name="promised_bytes")
     evidence: Evidence | None = None  # for `integrated`; a pretend device has none

@@ -85,6 +85,10 @@ class Capabilities:
     router_loads_drafts: bool = True  # drafts in a model's subfolder
     router_takes_aliases: bool = True  # a request may name a model by its section's `alias`
     router_opens_cards: bool = False  # the router then has a driver context of its own
+    router_reloads: bool = False  # GET /models?reload=1 reads its folder again
+    router_survives_failed_load: bool = False  # or else the model may stay `loading` for ever
+    fit_counts_addons: bool = False  # --fit counts the projector and the draft
+    fit_multiplies_context: bool = False  # with no -c, each slot's own cache has the trained length
 
     def has(self, flag: str) -> bool:
         return flag in self.arities

@@ -44,10 +44,12 @@ _LATEST_WITH_NO_MMAP = 11668
 _SINCE = {
     "cpu_moe_moves_merged_experts": 8646,
     "drops_outgrown_scratch": 8863,  # 22155
+    "router_reloads": 8863,  # or a little later: build 9222 has it
     "has_f16_mask": 9442,  # 23764
     "reserves_only_sampled_logits": 9479,  # 23861
     "has_window_sized_checkpoints": 9479,  # 23981
     "tensor_split_takes_quantized_cache": 9479,  # 23792
+    "fit_counts_addons": 9479,
     "reserves_f16_cache_copy": 9489,  # 23907
     "has_strict_prompt_cache": 9900,  # 25070
     "skips_unused_nextn": 10300,  # 26296
@@ -69,6 +71,8 @@ _UNDATED = (
     "checkpoints_omit_draft_cache",
     "router_shortens_tags",
     "router_loads_drafts",
+    "router_survives_failed_load",
+    "fit_multiplies_context",
 )
 _LAST_TO_DROP_PROJECTOR = 9222
 _LAST_WITHOUT_VULKAN_COPY = 9222
