@@ -40,6 +40,9 @@ class ListedModel(NamedTuple):
     other_settings: Section  # the rest of its own section, as it was written
     in_cache: bool  # if so, the router lists it regardless of the preset
     is_nested: bool = False  # it lies too deep for the router, and no section names it
+    has_section: bool = False
+    in_folder: bool = False  # if so, a router with --models-dir lists it
+    from_subfolder: Mapping[str, str] = {}  # the files that the router finds there, by key
 
 
 def listed_models(
@@ -54,8 +57,8 @@ def listed_models(
     `nested` has more models of the folder, under names that no other model has."""
     cached = list(cached)
     sources: dict[str, Section] = {name: {"hf-repo": name} for name in cached}
-    if folder:
-        sources |= _in_folder(folder, build)
+    in_folder = _in_folder(folder, build) if folder else {}
+    sources |= in_folder
     sources |= nested
     for_all = preset.get(ALL_MODELS, {})
     sections = {
@@ -70,9 +73,28 @@ def listed_models(
             layers += [for_all, sections[name]]
         settings = dict(item for layer in layers for item in _known_settings(layer, build))
         others = other_settings(sections.get(name, {}))
-        is_nested = name in nested and name not in sections
-        models.append(ListedModel(name, settings, others, name in cached, is_nested))
+        if LOAD_ON_STARTUP in for_all:
+            others.setdefault(LOAD_ON_STARTUP, for_all[LOAD_ON_STARTUP])
+        is_subfolder = name in in_folder and os.path.isdir(os.path.join(folder or "", name))
+        model = ListedModel(
+            name,
+            settings,
+            others,
+            in_cache=name in cached,
+            is_nested=name in nested and name not in sections,
+            has_section=name in sections,
+            in_folder=name in in_folder,
+            from_subfolder=in_folder[name] if is_subfolder else {},
+        )
+        models.append(model)
     return models
+
+
+def settings_for_all(preset: Mapping[str, Section], build: Capabilities) -> ListedModel:
+    """The [*] section, as the model that has no other settings."""
+    section = preset.get(ALL_MODELS, {})
+    settings = dict(_known_settings(section, build))
+    return ListedModel(ALL_MODELS, settings, other_settings(section), in_cache=False)
 
 
 def names_model(section: Section) -> bool:

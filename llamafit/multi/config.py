@@ -15,7 +15,9 @@ from llamafit.llamacpp.router import ListedModel
 from llamafit.llamacpp.settings import EXPOSING, SECRETS, Settings
 from llamafit.model.library import StoredModel
 from llamafit.multi import llama_swap
+from llamafit.multi.fallback import add_fallbacks
 from llamafit.multi.joint_plan import LeftOut, plan_together
+from llamafit.multi.later_models import target_for_added_models
 from llamafit.multi.library import open_stored, scan
 from llamafit.multi.llama_swap import ModelCommand, plan_for_sets, sets_that_fit
 from llamafit.multi.models import (
@@ -69,7 +71,7 @@ def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Writ
     stored, opened, unopened, machine = _open_all(job, paths, on_progress)
     counts = models_at_once(job, len(opened))
     joint = plan_several(opened, router_pools(job, machine), counts, on_progress)
-    several = build_launches(opened, joint, unopened)
+    several = build_launches(opened, add_fallbacks(opened, joint), unopened)
 
     sections, cached = {}, set(cached_names(job))
     for model in stored:
@@ -88,13 +90,16 @@ def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Writ
         f"Any {plural(count, 'model')} of these fit at once. Start the router with:",
         f"  {ShellCommand(start, variables).line()}",
     ]
+    for_all = {}
     if unplanned := sorted(cached - sections.keys()):
+        if target := target_for_added_models(several.joint, count):
+            for_all["fit-target"] = str(target)
         warnings.append(
             f"The router also lists its cache, and there is no plan for {', '.join(unplanned)}. "
             "Start it with LLAMA_CACHE set to an empty folder."
         )
         comments.append("Set LLAMA_CACHE to an empty folder, or it lists models that have no plan.")
-    text, name_warnings = preset_text(job, sections, {}, [*comments, *_notes(several)])
+    text, name_warnings = preset_text(job, sections, for_all, [*comments, *_notes(several)])
     return WrittenConfig(text, several, [*several.warnings(), *warnings, *name_warnings])
 
 
@@ -115,10 +120,9 @@ def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> 
     planner = plan_together if given else plan_for_sets
     counts = models_at_once(job, len(opened))
     joint = plan_several(opened, SharedPools(machine), counts, on_progress, planner)
-    several = build_launches(opened, joint, unopened)
+    sets = sets_that_fit(joint, joint.count if given else len(opened), llama_swap.MAX_SETS)
+    several = build_launches(opened, add_fallbacks(opened, joint, sets), unopened)
 
-    max_models = several.joint.count if given else len(opened)
-    sets = sets_that_fit(several.joint, max_models, llama_swap.MAX_SETS)
     ids: dict[str, str] = {}
     for name in several.launches:
         others = {*several.launches, *ids.values()} - {name}

@@ -7,7 +7,7 @@ import contextlib
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from llamafit import storage
@@ -29,34 +29,41 @@ _KEPT_PRESETS = 256
 
 
 def preset_text(
-    job: Job, sections: dict[str, Section], for_all: Section, comments: Sequence[str]
+    job: Job,
+    sections: dict[str, Section],
+    for_all: Section,
+    comments: Sequence[str],
+    in_folder: Collection[str] = (),
 ) -> tuple[str, list[str]]:
-    """The preset's text, and a warning for each model that had to be renamed."""
-    build = job.build
+    """The preset's text, and a warning for each model that had to be renamed.
+
+    `in_folder` has the names that the router lists by itself."""
     written = {ALL_MODELS: for_all} if for_all else {}
     warnings = []
-    for name, section, warning in _named_sections(
-        sections, build.router_shortens_tags, build.router_takes_aliases
-    ):
+    for name, section, warning in _named_sections(sections, job.build, in_folder):
         written[name] = section
         warnings += [warning] if warning else []
     return render_preset(written, comments), warnings
 
 
 def _named_sections(
-    sections: dict[str, Section], shortens_tags: bool, takes_aliases: bool
+    sections: dict[str, Section], build: Capabilities, in_folder: Collection[str]
 ) -> Iterator[tuple[str, Section, str | None]]:
     """Yields each section with a valid header name, and a warning if the model was renamed."""
-    valid = [name for name in sections if _is_valid_header(name, shortens_tags)]
-    taken = set(valid)
+    valid = [name for name in sections if is_valid_header(name, build)]
+    taken = {*valid, *(name for name in in_folder if is_valid_header(name, build))}
     for name, section in sections.items():
         if name in valid:
             yield name, section, None
             continue
         header = presets.section_name(name, taken)
         taken.add(header)
-        listed = presets.shorten_tag(header) if shortens_tags else header
-        has_alias = takes_aliases and presets.can_hold(name) and "," not in name
+        listed = presets.shorten_tag(header) if build.router_shortens_tags else header
+        if name in in_folder:  # an alias that is also a model's name would stop the router
+            warning = f"A preset cannot hold the name {name}, so ask for {listed} to get its plan."
+            yield header, section, warning
+            continue
+        has_alias = build.router_takes_aliases and presets.can_hold(name) and "," not in name
         if has_alias:
             section = section | {"alias": ",".join(filter(None, [section.get("alias"), name]))}
         warning = f"A preset cannot hold the name {name}, so the router lists it as {listed}."
@@ -65,8 +72,8 @@ def _named_sections(
         yield header, section, warning
 
 
-def _is_valid_header(name: str, shortens_tags: bool) -> bool:
-    if shortens_tags and presets.shorten_tag(name) != name:
+def is_valid_header(name: str, build: Capabilities) -> bool:
+    if build.router_shortens_tags and presets.shorten_tag(name) != name:
         return False
     return presets.section_name(name, ()) == name
 

@@ -1,8 +1,7 @@
 """Starts llama-server's router with a plan for each of its models, and reserves their memory.
 
-The router starts its child servers itself, so llamafit writes the plans into a preset. That preset
-names every model by its files, and replaces the user's folder and preset. A model that is left out
-of it cannot be loaded.
+The router starts its child servers itself, so llamafit writes the plans into a preset, which
+replaces the user's. The router keeps its folder, in which a reload may find further models.
 """
 
 import os
@@ -22,10 +21,10 @@ from llamafit.llamacpp import router
 from llamafit.llamacpp.arguments import Argument
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.command import Command, argument_for, build_command
-from llamafit.llamacpp.presets import Section
 from llamafit.llamacpp.router import ListedModel
 from llamafit.llamacpp.settings import Settings
-from llamafit.multi import shares
+from llamafit.multi import later_models, shares
+from llamafit.multi.fallback import add_fallbacks
 from llamafit.multi.joint_plan import JointPlan, LeftOut, ModelsAtOnce
 from llamafit.multi.models import (
     OpenModel,
@@ -40,7 +39,12 @@ from llamafit.multi.models import (
     open_models,
     shared_line,
 )
-from llamafit.multi.presets import empty_cache, model_section, preset_text, save_preset, section_of
+from llamafit.multi.presets import (
+    model_section,
+    preset_text,
+    save_preset,
+    section_of,
+)
 from llamafit.multi.router_models import check_settings, list_models
 from llamafit.multi.router_plans import (
     busy_card_warning,
@@ -67,7 +71,7 @@ class RouterLaunch(Launch):
 @dataclass(frozen=True)
 class RouterModels:
     listed: Sequence[ListedModel]
-    for_all: Section  # the keys of the user's [*] section that llamafit only passes on
+    for_all: ListedModel  # the user's [*] section
 
 
 def router_models(job: Job) -> RouterModels | None:
@@ -123,7 +127,7 @@ def plan_router(
 
     def plan(listed: Sequence[ListedModel]) -> JointPlan:
         usable = [model for model in listed if model.name in opened]
-        counts = _counts(job, len(usable), sum(_loads_at_start(m, models) for m in usable))
+        counts = _counts(job, len(usable), sum(map(_loads_at_start, usable)))
         to_plan = {model.name: opened[model.name] for model in usable}
         return plan_models(job, machine, to_plan, counts, on_progress)
 
@@ -140,7 +144,7 @@ def plan_router(
                 "models from deeper folders would slow the others down here. To serve one all the "
                 "same, name it in a preset."
             )
-    several = build_launches(opened, joint, unopened)
+    several = build_launches(opened, add_fallbacks(opened, joint), unopened)
     launch = _build_router(job, models, several)
     return launch.add_warnings(*warnings, *busy_card_warning(several, machine))
 
@@ -155,8 +159,8 @@ def _counts(job: Job, model_count: int, at_start: int) -> ModelsAtOnce:
     return models_at_once(job, model_count, at_start)
 
 
-def _loads_at_start(model: ListedModel, models: RouterModels) -> bool:
-    return router.is_true((models.for_all | model.other_settings).get(router.LOAD_ON_STARTUP))
+def _loads_at_start(model: ListedModel) -> bool:
+    return router.is_true(model.other_settings.get(router.LOAD_ON_STARTUP))
 
 
 def _open(job: Job, model: ListedModel, machine: Machine) -> OpenModel:
@@ -176,7 +180,7 @@ def _check_section(job: Job, model: ListedModel, command: Command) -> None:
 def _build_router(job: Job, models: RouterModels, several: SeveralPlans) -> RouterLaunch:
     """Saves the plans as a preset, and builds the router's command and environment."""
     # Always set a limit. Without one the router refuses load-on-startup, and a model that is added
-    # later could overfill the memory.
+    # later would unload none to make room.
     given = last_argument(job, Settings.models_max)
     models_max = given.value if given and given.value else several.joint.count
     commands = {name: launch.command for name, launch in several.launches.items()}
@@ -184,23 +188,28 @@ def _build_router(job: Job, models: RouterModels, several: SeveralPlans) -> Rout
     commands |= unplanned
     line = _router_line(job, list(commands.values()))
     kept = [model for model in models.listed if model.name in commands]
-    sections = {model.name: model_section(job, model, commands[model.name], line) for model in kept}
-    text, name_warnings = preset_text(job, sections, models.for_all, [_HEADING])
+    target_mib = later_models.target_for_added_models(several.joint, models_max)
+    for_all = later_models.section_for_all(
+        job, models.for_all, list(commands.values()), line, target_mib
+    )
+    planned = {model.name: model_section(job, model, commands[model.name], line) for model in kept}
+    sources = later_models.keep_sources(job, models.listed, planned, for_all, several.left_out)
+    in_folder = [model.name for model in models.listed if sources.folder and model.in_folder]
+    text, name_warnings = preset_text(job, sources.sections, for_all, [_HEADING], in_folder)
     path = save_preset(text)
 
     chosen = [argument_for("--models-preset", path), argument_for("--models-max", str(models_max))]
-    if (folder := last_argument(job, Settings.models_dir)) and folder.origin == "config":
-        chosen.append(argument_for("--models-dir", ""))
+    given_folder = last_argument(job, Settings.models_dir)
+    if sources.folder or (given_folder and given_folder.origin == "config"):
+        chosen.append(argument_for("--models-dir", sources.folder or ""))
+    variables = {**several.variables, **sources.variables}
     unset = [name for command in commands.values() for name in command.unset]
     unset += [a.variable for a in job.arguments if a.variable and a.setting is Settings.models_dir]
-    variables = several.variables
-    if any(model.in_cache and model.name not in commands for model in models.listed):
-        variables["LLAMA_CACHE"] = empty_cache()
     command = Command(
         job.found.program,
         passed=tuple(line),
         chosen=tuple(chosen),
-        unset=tuple(dict.fromkeys(unset)),
+        unset=tuple(name for name in dict.fromkeys(unset) if name not in variables),
         variables=variables,
         hf_token=_download_token(commands, line),
     )
@@ -213,6 +222,7 @@ def _build_router(job: Job, models: RouterModels, several: SeveralPlans) -> Rout
             *count_warnings(job, several),
             *slowed_by_count(job, several),
             *name_warnings,
+            *sources.warnings,
             *_no_plan_warnings(job, several, list(unplanned)),
         ],
         may_start=bool(commands),

@@ -10,7 +10,7 @@ from llamafit import storage
 from llamafit.errors import InputError
 from llamafit.launch.job import Job
 from llamafit.llamacpp import router
-from llamafit.llamacpp.presets import ALL_MODELS, Section, read_preset, shorten_tag
+from llamafit.llamacpp.presets import Section, read_preset, shorten_tag
 from llamafit.llamacpp.router import ListedModel, cached_models, refused_flag, refuses_key
 from llamafit.llamacpp.secrets import takes_secret
 from llamafit.llamacpp.settings import AnySetting, Settings
@@ -20,21 +20,25 @@ from llamafit.multi.models import last_argument, no_progress
 from llamafit.text import nearest
 
 
-def list_models(job: Job) -> tuple[list[ListedModel], Section]:
-    """The models, and the settings of [*] that llamafit only passes on."""
-    folder, preset_path = _path(job, Settings.models_dir), _path(job, Settings.models_preset)
+def list_models(job: Job) -> tuple[list[ListedModel], ListedModel]:
+    """The models, and the settings of [*]."""
+    folder, preset_path = models_folder(job), _path(job, Settings.models_preset)
     preset = read_preset(preset_path) if preset_path else {}
     cached = cached_names(job)
     taken = {*cached, *(name for name, section in preset.items() if router.names_model(section))}
     nested = _nested_models(folder, taken) if folder and _can_list(folder) else {}
     listed = router.listed_models(cached, folder, preset, job.build, nested)
     listed = [_resolve_cached_files(job, model) for model in listed if not _is_later_shard(model)]
-    for_all = router.other_settings(preset.get(ALL_MODELS, {}))
+    for_all = router.settings_for_all(preset, job.build)
     try:
-        check_settings(job, for_all)
+        check_settings(job, for_all.other_settings)
     except InputError as error:
         raise InputError(f"[*] in {preset_path}: {error}") from None
     return listed, for_all
+
+
+def models_folder(job: Job) -> str | None:
+    return _path(job, Settings.models_dir)
 
 
 def _can_list(folder: str) -> bool:

@@ -16,6 +16,7 @@ from llamafit.launch.job import Job
 from llamafit.launch.steps import choose_plan
 from llamafit.llamacpp.settings import Settings
 from llamafit.multi import shares
+from llamafit.multi.fit_targets import STOCK_TARGET_BYTES
 from llamafit.multi.joint_plan import JointPlan, ModelsAtOnce
 from llamafit.multi.llama_swap import MAX_SETS, plan_for_sets
 from llamafit.multi.models import (
@@ -53,6 +54,8 @@ def plan_models(
     on_progress: Progress,
 ) -> JointPlan:
     pools, margin_bytes = router_pools(job, machine), job.settings.models_memory_margin * MIB
+    if job.settings.models_dir and (job.settings.models_max or 0) > len(models):
+        pools = _with_margin(pools, STOCK_TARGET_BYTES)  # an added model would unload no other
     if margin_bytes:
         on_cards = _with_margin(pools, margin_bytes)
         any_count = ModelsAtOnce(1, counts.maximum)

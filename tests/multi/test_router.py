@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 from pathlib import Path
+from urllib.error import HTTPError
 
 import pytest
 from huggingface_hub import close_session
@@ -71,11 +72,17 @@ def test_the_real_router_gets_the_plans(lab, folder, tmp_path, build):
     with support.serving(serve, tmp_path) as served:
         listed = arguments_by_name(served, "hunter2")
         cached = {"lab/tiny:Q4_K_XL"} if build == "debian" else set()  # 7880 has another cache
+        if build == "debian":  # it reads the folder and the cache, and so lists all that they have
+            for name in ("too-large", "damaged", "lab/tiny:Q8_0"):
+                with pytest.raises(HTTPError, match="500"):
+                    served.call("/completion", {"model": name, "prompt": "Hello"}, "hunter2")
+                del listed[name]
+            assert value(listed.pop("a;b#c]"), "--ctx-size") == "2048"
         assert listed.keys() == {"a;b#c_", "vision"} | cached
         for name, arguments in listed.items():
             assert value(arguments, "--ctx-size") == ("1024" if name == "vision" else "2048")
-            assert (value(arguments, "--parallel"), value(arguments, "--fit")) == ("2", "off")
-            assert value(arguments, "--n-gpu-layers") == "all" and "0.5" in arguments
+            assert (value(arguments, "--parallel"), value(arguments, "--fit")) == ("2", "on")
+            assert "0.5" in arguments
 
         # Another llamafit finds the children's memory taken, before they are loaded and after.
         def left_for_another_server():
@@ -215,14 +222,14 @@ def hub(folder, monkeypatch):
     close_session()
 
 
-def test_a_model_that_is_not_downloaded(cli, debian, folder, hub, monkeypatch):
+def test_a_model_that_is_not_downloaded(cli, lab, folder, hub, monkeypatch):
     """The router fetches it, unless its cache must be hidden for the sake of another model."""
     started = {}
     monkeypatch.setattr(process, "become", lambda argv, variables: started.update(variables))
     preset = folder.parent / "mine.ini"
     preset.write_text("[far]\nhf-repo = lab/far\nhf-token = hunter2\n")
-    line = "serve", "--models-preset", preset, "--server", debian, "--json", "--no-probe"
-    line += "--port", support.free_port(), "--ram", "8G"
+    line = "serve", "--models-preset", preset, "--server", support.server("cpu-9222")
+    line += "--json", "--no-probe", "--port", support.free_port(), "--ram", "8G"
 
     written = Path(cli(*line).json["preset"])
     assert read_preset(written)["far"]["hf-repo"] == "lab/far"

@@ -60,7 +60,7 @@ def test_a_router_with_many_models(screen, tmp_path):
         (tmp_path / f"m/broken-{index}.gguf").write_text("<html>")
     line = "explain", "--models-dir", tmp_path / "m", "--gpu", "3090"
     assert height(screen(*line)) <= 48
-    assert screen(*line, "--details").count("--fit off") == 16
+    assert screen(*line, "--details").count("--fit on") == 16
 
 
 def test_details_change_no_json(cli):

@@ -1,0 +1,128 @@
+"""Works out a model's --fit-target: the memory that the server's own --fit is to leave on a GPU.
+
+--fit sees only what is free when the model loads, and counts only weights, caches and compute
+buffers. It has no upper limit, so a model with weights in RAM takes all but its target.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llamafit.hardware.machine import Device
+from llamafit.multi.pools import SharedPools
+from llamafit.planner.plan import Plan
+from llamafit.units import MIB
+
+STOCK_TARGET_BYTES = 1024 * MIB
+_TOLERANCE_BYTES = 32 * MIB  # by which the server's sizes may exceed ours, with no layer moved
+_ALWAYS_COUNTED = ("weights", "kv", "recurrent", "compute")
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """The plans that may be loaded beside one model: at most `count` of any one group."""
+
+    pools: SharedPools
+    groups: Sequence[Sequence[Plan]]
+    count: int
+
+    def taken_bytes(self, pool: str) -> int:
+        sizes = [[self.pools.pool_sizes(plan)[pool] for plan in group] for group in self.groups]
+        return self._peak_bytes(sizes)
+
+    def growth_bytes(self, device: Device) -> int:
+        """The memory that they may still take after they have loaded."""
+        sizes = [[plan.usage[device.name, "scratch"] for plan in group] for group in self.groups]
+        return self._peak_bytes(sizes)
+
+    def _peak_bytes(self, sizes: list[list[int]]) -> int:
+        return max((sum(sorted(group, reverse=True)[: self.count]) for group in sizes), default=0)
+
+
+def target_to_stay(plan: Plan, device: Device, neighbours: Neighbours) -> int | None:
+    """Return a target in MiB with which --fit moves nothing while memory is as planned.
+
+    It has what the model needs beyond the server's count. Half of what the plans leave is added,
+    up to the server's default, for the neighbours' growth and for a file that is replaced. With
+    400 MiB needed and 200 left, it is 500. None if the server sees too little free memory."""
+    needed_bytes = uncounted_bytes(plan, device)
+    left_bytes = visible_bytes(neighbours.pools, device) - counted_bytes(plan, device)
+    left_bytes -= needed_bytes + neighbours.taken_bytes(device.name)
+    left_bytes -= neighbours.pools.reserved.get(device.name, 0)
+    if left_bytes < 0:
+        return None
+    wanted_bytes = max(
+        STOCK_TARGET_BYTES - needed_bytes,
+        neighbours.growth_bytes(device) + _maybe_counted_bytes(plan, device),
+    )
+    return math.ceil((needed_bytes + min(wanted_bytes, left_bytes // 2)) / MIB)
+
+
+def target_to_fill(plan: Plan, device: Device, pools: SharedPools) -> int | None:
+    """Return a target in MiB with which --fit gives the GPU as much as the plan does, and no more.
+
+    None if the server sees too little free memory."""
+    taken_bytes = counted_bytes(plan, device) - _maybe_counted_bytes(plan, device)
+    left_bytes = visible_bytes(pools, device) - taken_bytes
+    needed_bytes = uncounted_bytes(plan, device)
+    if left_bytes < needed_bytes:
+        return None
+    return math.ceil(max(left_bytes - _TOLERANCE_BYTES, needed_bytes) / MIB)
+
+
+def visible_bytes(pools: SharedPools, device: Device) -> int:
+    """The free memory that a server sees on this GPU while no other model is loaded."""
+    whole = _whole_device(pools, device)
+    if whole.integrated and whole.listed_free_bytes is not None:
+        return whole.listed_free_bytes
+    return max(whole.free_bytes + withheld_bytes(pools, device), whole.listed_free_bytes or 0)
+
+
+def withheld_bytes(pools: SharedPools, device: Device) -> int:
+    """The free memory that --vram or another server's reservation keeps from the plans."""
+    whole = _whole_device(pools, device)
+    if whole.detected_bytes is None:
+        return whole.reserved_bytes
+    return whole.reserved_bytes + whole.detected_bytes - whole.context_bytes - whole.free_bytes
+
+
+def _whole_device(pools: SharedPools, device: Device) -> Device:
+    """A plan's device has only the memory of its share."""
+    return next(each for each in pools.machine.all_devices if each.name == device.name)
+
+
+def counted_bytes(plan: Plan, device: Device) -> int:
+    """The most of the plan's memory on this GPU that --fit counts."""
+    return sum(plan.usage[device.name, kind] for kind in _counted_kinds(plan))
+
+
+def uncounted_bytes(plan: Plan, device: Device) -> int:
+    """The rest of the plan's memory on this GPU, and a margin that the user asked for."""
+    size_bytes = sum(size for (place, _), size in plan.usage.items() if place == device.name)
+    size_bytes -= counted_bytes(plan, device)
+    if device.limited:  # the plan has the driver context, which is taken before --fit looks
+        size_bytes -= device.context_bytes
+    if plan.inputs.machine.margin_given:
+        size_bytes += max(device.margin_bytes - _TOLERANCE_BYTES, 0)
+    return size_bytes
+
+
+def _counted_kinds(plan: Plan) -> tuple[str, ...]:
+    if plan.inputs.build.fit_counts_addons:
+        return *_ALWAYS_COUNTED, "projector", "draft"
+    return _ALWAYS_COUNTED
+
+
+def _maybe_counted_bytes(plan: Plan, device: Device) -> int:
+    """The part of `counted_bytes` that --fit may miss.
+
+    It sizes a projector for a small image, and a draft that reads the model's layers for a graph
+    that is later replaced."""
+    inputs, size_bytes = plan.inputs, 0
+    if not inputs.build.fit_counts_addons:
+        return 0
+    if inputs.projector:
+        size_bytes += max(plan.usage[device.name, "projector"] - inputs.projector.size_bytes, 0)
+    if inputs.draft and inputs.draft.target_layer_count:
+        size_bytes += max(plan.usage[device.name, "draft"] - inputs.draft.size_bytes, 0)
+    return size_bytes
