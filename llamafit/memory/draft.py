@@ -12,7 +12,7 @@ from llamafit.hardware.machine import Device
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import bytes_of_32
 from llamafit.llamacpp.settings import MAIN_ONLY
-from llamafit.memory import late_graphs
+from llamafit.memory import compute, late_graphs
 from llamafit.memory.borrowed import borrowed_tensors
 from llamafit.memory.caches import size_caches
 from llamafit.memory.configuration import Configuration, DraftSettings, ProbeCorrection, Speculation

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llamafit.hardware.machine import Device
+from llamafit.memory.draft import can_be_probed
 from llamafit.multi.pools import SharedPools
 from llamafit.planner.plan import Plan
 from llamafit.units import MIB
@@ -93,7 +94,12 @@ def _whole_device(pools: SharedPools, device: Device) -> Device:
 
 def counted_bytes(plan: Plan, device: Device) -> int:
     """The most of the plan's memory on this GPU that --fit counts."""
-    return sum(plan.usage[device.name, kind] for kind in _counted_kinds(plan))
+    size_bytes = sum(plan.usage[device.name, kind] for kind in _ALWAYS_COUNTED)
+    if plan.inputs.build.fit_counts_addons:
+        projector_bytes = plan.usage[device.name, "projector"]
+        probed_bytes = plan.config.correction.projector_bytes.get(device.name, projector_bytes)
+        size_bytes += min(probed_bytes, projector_bytes) + plan.usage[device.name, "draft"]
+    return size_bytes
 
 
 def uncounted_bytes(plan: Plan, device: Device) -> int:
@@ -107,22 +113,15 @@ def uncounted_bytes(plan: Plan, device: Device) -> int:
     return size_bytes
 
 
-def _counted_kinds(plan: Plan) -> tuple[str, ...]:
-    if plan.inputs.build.fit_counts_addons:
-        return *_ALWAYS_COUNTED, "projector", "draft"
-    return _ALWAYS_COUNTED
-
-
 def _maybe_counted_bytes(plan: Plan, device: Device) -> int:
     """The part of `counted_bytes` that --fit may miss.
 
-    It sizes a projector for a small image, and a draft that reads the model's layers for a graph
-    that is later replaced."""
+    It sizes a projector for a small image, and cannot size a draft that needs the model."""
     inputs, size_bytes = plan.inputs, 0
     if not inputs.build.fit_counts_addons:
         return 0
-    if inputs.projector:
+    if inputs.projector and device.name not in plan.config.correction.projector_bytes:
         size_bytes += max(plan.usage[device.name, "projector"] - inputs.projector.size_bytes, 0)
-    if inputs.draft and inputs.draft.target_layer_count:
-        size_bytes += max(plan.usage[device.name, "draft"] - inputs.draft.size_bytes, 0)
+    if inputs.draft and not can_be_probed(plan.config):
+        size_bytes += plan.usage[device.name, "draft"]
     return size_bytes

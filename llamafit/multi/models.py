@@ -28,6 +28,8 @@ from llamafit.multi.pools import SharedPools
 from llamafit.options import Options
 from llamafit.planner.inputs import PlanInputs, SearchLimits
 from llamafit.planner.plan import Plan
+from llamafit.planner.saved_slots import set_steady_context
+from llamafit.planner.score import ENOUGH_CONTEXT
 
 Progress = Callable[[str, float], None]  # takes the stage, and the fraction of the work done
 Planner = Callable[[Mapping[str, PlanInputs], SharedPools, ModelsAtOnce, Confirm], JointPlan]
@@ -183,7 +185,10 @@ def prepare_model(
     role = _role_flag(files.model.header)
     if role and may_set_role and not job.settings.embeddings:
         job = _replace_arguments(job, [*job.arguments, *parse_flags([(role,)], job.build)])
-    return OpenModel(job, files, read_inputs(job, files, _machine_for(job, parent, machine)))
+    inputs = read_inputs(job, files, _machine_for(job, parent, machine))
+    # A model's share changes with the other models, so saved slots get a context that it can keep.
+    limits = SearchLimits(longest_context=ENOUGH_CONTEXT)
+    return OpenModel(job, files, set_steady_context(inputs, limits))
 
 
 def _role_flag(header: Header) -> str | None:
