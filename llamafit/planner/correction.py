@@ -13,7 +13,7 @@ from llamafit.memory.caches import size_caches
 from llamafit.memory.compute import f16_cache_copy_bytes, probed_graph
 from llamafit.memory.configuration import Configuration, ProbeCorrection
 from llamafit.memory.draft import can_be_probed
-from llamafit.memory.placement import DeviceRole, Placement
+from llamafit.memory.placement import Placement
 from llamafit.planner.decisions import add_decisions
 from llamafit.planner.evaluate import evaluation_of, plan_placement
 from llamafit.planner.plan import Decision, Plan
@@ -161,21 +161,30 @@ def _measure_residuals(
         residuals[place, "weights"] = residual(usage[place, "weights"], weights)
         residuals[place, cache_kind] = residual(our_cache, cache)
         if place in roles:
-            compute -= _excess_compute_bytes(config, place, roles[place])
+            if place != HOST and roles[place].pipelined and not roles[place].prepares_inputs:
+                compute = _later_card_compute_bytes(plan, result, place)
             more = residual(usage[place, "compute"], compute)
             graphs.append(probed_graph(config, place, roles[place], more))
     return replace(cache_correction, residuals=residuals, graphs=tuple(graphs))
 
 
-def _excess_compute_bytes(config: Configuration, place: str, role: DeviceRole) -> int:
-    """What the probe reports too much for a pipeline's later cards.
+def _later_card_compute_bytes(plan: Plan, result: ProbeResult, place: str) -> int:
+    """The compute buffer on a pipeline's later card, which the probe does not report exactly.
 
-    Builds 7880 and 11669 report four activations more than CUDA allocates. Half of that is kept,
-    for a build that reports less. Vulkan cuts the buffer into parts, which can use it all up."""
-    on_cuda = any(d.name == place and d.traits.has_cuda_kernels for d in config.machine.devices)
-    if not on_cuda or role.prepares_inputs or not role.pipelined:
-        return 0
-    return 2 * 4 * config.ubatch * config.model.width
+    For CUDA, builds 7880 and 11669 report four activations too many. Half of that is kept, for a
+    build that reports less. Vulkan cuts the buffer into parts, so that the probe's can come out far
+    smaller than the first card's. The real one was at least four activations smaller."""
+    model, main_gpu = plan.config.model, plan.placement.main_gpu
+    size, activation_bytes = result.rows[place].compute_bytes, 4 * plan.config.ubatch * model.width
+    traits = next(device.traits for device in plan.placement.devices if device.name == place)
+    if traits.has_cuda_kernels:
+        return max(size - 2 * activation_bytes, 0)
+    if traits.has_vulkan_shaders and main_gpu and main_gpu.name in result.rows:
+        first_bytes = result.rows[main_gpu.name].compute_bytes
+        # Only the first card holds the embeddings for each block.
+        if not model.layer_input_width and size < first_bytes - 8 * activation_bytes:
+            return first_bytes - 4 * activation_bytes
+    return size
 
 
 def _probed_cache_bytes(plan: Plan, result: ProbeResult) -> int:
