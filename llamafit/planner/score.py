@@ -55,6 +55,8 @@ SHORTER_INPUTS = 1.08
 # Once if RAM cannot hold the first ten checkpoints, and once more for each halving of their number.
 # That outweighs a doubling of a long context.
 FEW_CHECKPOINTS = 1.05
+# Once more if none is left for older messages. That outweighs a third of a short context.
+NO_CHECKPOINT_IN_HISTORY = 1.10
 # A projector on the CPU takes many times as long for an image: for Gemma 3's, about a turn's time.
 # The penalty is for an image of that size, and again for each further one that the largest holds.
 PROJECTOR_ON_CPU = 1.15
@@ -94,6 +96,8 @@ def score(plan: Plan) -> Score:
         needed = plan.needed_checkpoints
         halvings = log2(needed / max(_counted_checkpoints(plan), 1))
         penalties["few checkpoints"] = FEW_CHECKPOINTS ** (1 + halvings)
+        if plan.lacks_checkpoints:
+            penalties["few checkpoints"] *= NO_CHECKPOINT_IN_HISTORY
     if plan.candidate.swa_full:
         penalties["--swa-full at depth"] = _swa_full_depth_penalty(plan)
     if plan.passes_vulkan_limit:

@@ -132,3 +132,16 @@ def test_a_small_ram_limit_does_not_refuse_mapped_experts(cli):
     line = zoo("gpt-oss-120b"), "--system-ram", "64G", "--ram", "8G", "-dev", "none", "--json"
     plan = cli("flags", *line).json
     assert plan["fits"] and plan["pools"][-1]["planned"] <= 8 << 30
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "change"),
+    [
+        ("llama-3.1-8b", "-ngl 99 -c 64k", "a q8_0 cache"),
+        ("qwen3-30b-a3b", "-ngl 99 -c 32k", "more of the weights in RAM"),
+        ("qwen3-30b-a3b", "-ncmoe 4", "more of the weights in RAM"),
+    ],
+)
+def test_a_line_with_its_own_placement_is_not_changed_silently(cli, name, flags, change):
+    result = cli("flags", zoo(name), "--gpu", "3060", *flags.split(), "--json")
+    assert any(change in warning and "Your line" in warning for warning in result.warnings)

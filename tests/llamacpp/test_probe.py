@@ -142,3 +142,22 @@ def test_a_flag_that_the_build_refuses(cli):
 def test_an_old_build_that_refuses_a_flag_names_a_build_that_has_it(cli, lab):
     flags = "--server", support.server("cpu-7423"), "--spec-type", "ngram-mod"
     assert cli("flags", zoo("tiny-swa"), *flags).is_error(2, "--spec-type", "Build 7880 has it")
+
+
+MODEL_LOG = """common_params_fit_impl: getting device memory data for initial parameters:
+load_tensors: offloaded 65/65 layers to GPU
+|   - CUDA0 (RTX)        | 24576 = 24276 + (10573 =  9169 +    1056 +     348) +      -10273 |
+|   - Host               |                    549 =   417 +       0 +     132                |
+"""
+DRAFT_LOG = """load_tensors: offloaded 29/29 layers to GPU
+|   - CUDA0 (RTX)        | 24576 = 24276 + (1534 =   604 +     896 +      34) +       -1234 |
+"""
+EXTRA = "operator(): getting device memory data for the extra model at a context size of 8192:\n"
+
+
+@pytest.mark.parametrize("log", [MODEL_LOG + EXTRA + DRAFT_LOG, DRAFT_LOG + MODEL_LOG])
+def test_a_drafts_table_is_told_from_the_models(log):
+    """Build 11669 logs it after the model's, and builds of summer 2026 before."""
+    result = probe.parse(log)
+    assert result.rows["CUDA0"].model_bytes == 9169 * MIB and result.layer_count == 65
+    assert result.draft_rows == {"CUDA0": (604 * MIB, 896 * MIB, 34 * MIB)}

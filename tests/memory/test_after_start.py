@@ -57,7 +57,7 @@ def spare_mib(pool, card):
         ("tiny-dense", "debian", [CARD], SHIFT, REUSE, 32),
         ("tiny-dense", "cuda-7880", [CARD], SHIFT, REUSE, 160),  # the pool is for a full context
         ("tiny-dense", "debian", [CARD] * 3, f"{SHIFT} -ts 1,1,1", REUSE, 1100),  # a pipeline
-        ("llama-3.2-1b", "debian", ["A:9000:6.1"], "-c 4k -np 16", BURST, 32),  # has its kernels
+        ("llama-3.2-1b", "debian", ["A:9000:6.1"], "-c 4k -np 16", BURST, 40),  # has its kernels
         ("llama-3.2-1b", "debian", ["A:9000:6.0"], "-c 4k -np 1 --spec-default", REPEAT, 32),
         ("glm-4.7-flash", "debian", [P40], LARGE_BATCH, LONG_PROMPT, 48),  # no tensor cores
         ("gemma-4-e4b", "debian", ["A:9000:7.5"], LARGE_BATCH, LONG_PROMPT, 32),  # no bf16

@@ -6,11 +6,14 @@ from dataclasses import replace
 
 import pytest
 
+from llamafit.llamacpp.probe_result import ProbeRow
 from llamafit.llamacpp.settings import Settings
 from llamafit.model import drafts
 from llamafit.planner.decisions import solve
 from llamafit.units import MIB
 from tests import stored_builds, support
+from tests.launch.test_confirm import as_planned, confirmed
+from tests.memory.test_after_start import serve, spare_mib
 from tests.support import zoo
 
 CARD = "RTX 3090:24576:8.6"
@@ -122,3 +125,23 @@ def test_a_tensor_split_is_near_a_published_reading(flags, read_mib):
     build = stored_builds.capabilities("debian")
     for pool in solve(support.inputs("qwen3.6-27b-mtp", machine, line, build)).device_pools:
         assert 0 < (pool.planned_bytes >> 20) - read_mib < 256
+
+
+@pytest.mark.usefixtures("lab")
+def test_mtp_takes_nothing_of_a_card_that_only_uploads_other_blocks(tmp_path):
+    """With a probe, which lists MTP's cache and compute buffer for the last card alone."""
+    flags = "--spec-type draft-mtp -c 128k -np 1 -ub 512 -ts 1,1 -ngl 99 -ncmoe 1 -lm mmap -ctxcp 0"
+    reply = [("/completion", {"prompt": [50] * 40, "n_predict": 6, "ignore_eos": True})]
+    plan, cards = serve(tmp_path, "qwen3.6-35b-a3b-mtp", "debian", [CARD] * 2, flags, reply)
+    spare = [spare_mib(pool, card) for pool, card in zip(plan["pools"], cards, strict=False)]
+    assert min(spare) >= 0 and max(spare) <= 200
+
+
+def test_the_probes_table_replaces_the_drafts_formulas():
+    def measure(plan):
+        row = ProbeRow(model_bytes=762 * MIB, context_bytes=256 * MIB, compute_bytes=2000 * MIB)
+        return as_planned(plan)._replace(draft_rows={"CUDA0": row})
+
+    inputs = support.inputs("llama-3.1-8b", support.machine(24), "-md draft -c 8k -ub 512")
+    inputs = replace(inputs, draft=support.model("llama-3.2-1b"), draft_path="draft")
+    assert 0 < confirmed(inputs, measure).usage["CUDA0", "draft"] / MIB - (762 + 256 + 2000) < 100
