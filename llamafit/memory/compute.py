@@ -178,7 +178,6 @@ def _phases(config: Configuration) -> _Phases:
         mask_cells += cells * (config.cache.slots // config.cache.streams) // _POOLED_CELLS
         pooling_bytes = int(_POOLING_ACTIVATIONS * activation)
     weighted_experts = row * model.experts_used * (3 * model.expert_width + 2 * model.width)
-    has_merged_experts = any("gate_up" in tensor.stem for tensor in config.layout.experts[:2])
     return _Phases(
         activation=activation,
         mask_elements=config.ubatch * mask_cells,
@@ -188,7 +187,7 @@ def _phases(config: Configuration) -> _Phases:
         queries=queries,
         weighted_experts=weighted_experts,
         # Fitted to Qwen3.5 35B, and to Gemma 4 26B with its merged experts.
-        second_copy_bytes=max(2 * recurrent, weighted_experts if has_merged_experts else 0),
+        second_copy_bytes=max(2 * recurrent, weighted_experts if model.has_merged_experts else 0),
         layer_inputs=row * model.layer_input_width,
         logits=4 * model.vocabulary * reserved_logit_rows(config) if config.layout.output else 0,
     )

@@ -92,6 +92,10 @@ class Model:
         return tensors.get("output.weight") or tensors.get("token_embd.weight")
 
     @cached_property
+    def has_merged_experts(self) -> bool:
+        return any(".ffn_gate_up_exps." in tensor.name for tensor in self.tensors)
+
+    @cached_property
     def weight_types(self) -> frozenset[str]:
         return frozenset(tensor.type for tensor in self.tensors if len(tensor.shape) > 1)
 

@@ -214,3 +214,8 @@ def test_a_projector_loses_flash_attention_with_its_model(plan):
 def test_why_a_card_is_left_out(plan, cards, reason):
     decisions = plan("llama-3.1-8b", f"--gpu {cards} -c 8k").json["decisions"]
     assert reason in next(d["reason"] for d in decisions if d["flag"] == "--device")
+
+
+def test_the_users_own_override_gets_the_buffers_of_merged_experts(plan):
+    result = plan("gemma-4-26b-a4b", "--gpu 3060 --gpu 3060 -c 32k -ub 1024 -ts 1,1 --cpu-moe")
+    assert items(result, "CUDA0", "compute") >= 572 * MIB  # as build 11669 reports it

@@ -83,6 +83,9 @@ def test_an_emitted_command_plans_to_the_same_memory(seed):
     if "-ot" in first.argv:  # the search makes room for the largest tensor that it might move
         main_gpu = next(iter(planned))
         assert given[main_gpu].pop("compute") <= planned[main_gpu].pop("compute")
+    if "q8_0" in first.argv:  # only a type or a context that llamafit chose has room for a shift
+        for place in planned:
+            assert given[place].pop("scratch", 0) <= planned[place].pop("scratch", 0)
     assert given == planned
 
 
