@@ -38,7 +38,7 @@ def give_up_margin_if_needed(job: Job, inputs: PlanInputs, usual: Plan) -> Plan:
     if usual.fits and slows_line(usual):
         plan = _instead_of_slowing(job, inputs, usual)
         return _warn_of_changes(plan) if plan is usual else plan
-    if usual.fits and places_layers(inputs) and not usual.fully_offloaded:
+    if usual.fits and places_layers(inputs) and savings(usual):
         return _warn_of_changes(usual)
     if usual.fits or job.options.margin is not None:
         return usual
@@ -72,7 +72,9 @@ def _instead_of_slowing(job: Job, inputs: PlanInputs, usual: Plan) -> Plan:
 
 def _warn_of_changes(plan: Plan) -> Plan:
     """Say how the plan departs from a line that places its own layers."""
-    if choices.given_context(plan.inputs):
+    if plan.inputs.steady_context:
+        cause = f"With --slot-save-path and no -c, the context stays at {plan.context:,} tokens"
+    elif choices.given_context(plan.inputs):
         cause = "Your line does not fit as it is"
     else:
         cause = f"Your line leaves no room for {plan.context:,} tokens of context"

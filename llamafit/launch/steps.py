@@ -16,6 +16,7 @@ from llamafit.launch.job import Job
 from llamafit.launch.line_warnings import line_warnings
 from llamafit.launch.margins import give_up_margin_if_needed
 from llamafit.launch.record import reservations_for
+from llamafit.launch.saved_slots import plan_for_saved_slots
 from llamafit.launch.start import Launch, reserve_memory
 from llamafit.launch.tuned_flags import apply_tuned_flags
 from llamafit.launch.unused_drafts import drafts_in_repository, would_fetch_mtp_file
@@ -31,7 +32,6 @@ from llamafit.model.shape import Model, read_model
 from llamafit.model.sources import ModelFiles, open_files
 from llamafit.planner.inputs import PlanInputs
 from llamafit.planner.plan import Plan
-from llamafit.planner.saved_slots import set_steady_context, warn_of_shorter_context
 from llamafit.planner.warnings import find_warnings
 from llamafit.shell import ShellCommand
 from llamafit.turn import Turn
@@ -128,11 +128,11 @@ def read_inputs(job: Job, files: ModelFiles, machine: Machine | None = None) -> 
 
 def choose_plan(job: Job, inputs: PlanInputs, use_tuned_flags: bool = True) -> Plan:
     """Steps 2 to 4."""
-    steady = set_steady_context(inputs)
-    plan = give_up_margin_if_needed(job, steady, confirm_plan(job, steady))
-    if steady is not inputs and not plan.fits:
-        plan = give_up_margin_if_needed(job, inputs, confirm_plan(job, inputs))
-        plan = warn_of_shorter_context(plan, steady)
+
+    def confirm_with_margins(inputs: PlanInputs) -> Plan:
+        return give_up_margin_if_needed(job, inputs, confirm_plan(job, inputs))
+
+    plan = plan_for_saved_slots(inputs, confirm_with_margins)
     if use_tuned_flags:
         plan = apply_tuned_flags(job, plan)
     log.debug(

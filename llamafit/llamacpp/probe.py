@@ -76,7 +76,10 @@ def measure(
     """Runs the probe, or reads its cached result.
 
     `devices` is only part of the cache key, since buffer sizes depend on the hardware."""
-    probed_flags = [word for a in arguments if a.row and a.row.probed for word in a.words]
+    probed = [a for a in arguments if a.row and a.row.probed and a.words]
+    # Earlier builds have only the variable of --mmproj-device, which the probe inherits.
+    probed = [a for a in probed if not a.variable or server.capabilities.has(a.words[0])]
+    probed_flags = [word for argument in probed for word in argument.words]
     files = [storage.file_stamp(shard) for shard in shards]
     for flag, path in (("--mmproj", addons.projector_path), ("-md", addons.draft_path)):
         if path:

@@ -75,8 +75,11 @@ def _largest_inputs(config: Configuration, projector: Projector) -> list[_Input]
             tokens = min(tokens, config.ubatch)
         if kind.joins_images:
             tokens = max(tokens, config.settings.mtmd_batch_max_tokens or 0)
-        tokens = max(tokens, 1)
-        warmup = None if kind.warmup_tokens is None else (kind.warmup_tokens or limit) * patches
+        warmup = None
+        if kind.is_warmup_known:
+            warmup = (kind.warmup_tokens or limit) * patches
+        # The buffer of the warm-up stays, even if every image is smaller.
+        tokens = max(tokens, (warmup or 0) // patches, 1)
         sizes = tokens * patches, tokens, warmup
         inputs.append(_Input(projector.vision, *sizes, kind.is_masked, kind.is_transformer))
     if audio := projector.audio:

@@ -11,9 +11,8 @@ class ImageType(NamedTuple):
 
     tokens: int = 0  # of the largest image. 0: every image or tile is resized to `image_size`
     merge: int = 2  # patches along each side of a token, unless the file says
-    # The image with which the server warms up, and which its --fit measures. 0 is the largest, and
-    # None is not known.
-    warmup_tokens: int | None = 0
+    warmup_tokens: int = 0  # of the image that the server and its --fit start with. 0: the largest
+    is_warmup_known: bool = True
     takes_limit: bool = True  # False: the file's `image_max_pixels` overrules --image-max-tokens
     has_longest_edge: bool = False  # the file may limit the image's sides instead
     is_masked: bool = False  # it attends in windows, through a mask over all pairs of patches
@@ -52,7 +51,7 @@ IMAGE_TYPES = {
     **_each("exaone4_5 mimovl", _BY_FILE._replace(is_masked=True)),
     **_each("paddleocr hunyuanocr", _BY_FILE._replace(warmup_tokens=28 * 28)),
     "phi4": _BY_FILE._replace(merge=1, warmup_tokens=256),
-    "nemotron_omni": _BY_FILE._replace(warmup_tokens=None),
+    "nemotron_omni": _BY_FILE._replace(is_warmup_known=False),
     "hunyuanvl": ImageType(16384, warmup_tokens=1024, takes_limit=False),
     **_each("pixtral lightonocr", _PIXTRAL),
     **_each("lfm2 d1omni_v", ImageType(256)),
@@ -66,7 +65,7 @@ IMAGE_TYPES = {
 }
 # The usual limit, with all that makes an encoder large.
 UNKNOWN_IMAGE = ImageType(
-    4096, warmup_tokens=None, takes_limit=False, is_masked=True, joins_images=True
+    4096, is_warmup_known=False, takes_limit=False, is_masked=True, joins_images=True
 )
 EARLIER_GEMMA_4_TOKENS = 280  # up to at least build 9222
 # On builds that lower an image's tokens to -ub, Gemma 4 E2B and E4B read an image as they do text.

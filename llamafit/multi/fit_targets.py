@@ -9,14 +9,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llamafit.hardware.machine import Device
-from llamafit.memory.draft import can_be_probed
+from llamafit.memory.account import PROBED_KINDS, MemoryAccount
+from llamafit.memory.draft import needs_output_device
+from llamafit.memory.placement import bytes_at
 from llamafit.multi.pools import SharedPools
 from llamafit.planner.plan import Plan
 from llamafit.units import MIB
 
 STOCK_TARGET_BYTES = 1024 * MIB
 _TOLERANCE_BYTES = 32 * MIB  # by which the server's sizes may exceed ours, with no layer moved
-_ALWAYS_COUNTED = ("weights", "kv", "recurrent", "compute")
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Neighbours:
 
     def growth_bytes(self, device: Device) -> int:
         """The memory that they may still take after they have loaded."""
-        sizes = [[plan.usage[device.name, "scratch"] for plan in group] for group in self.groups]
+        sizes = [[_growth_bytes(plan, device) for plan in group] for group in self.groups]
         return self._peak_bytes(sizes)
 
     def _peak_bytes(self, sizes: list[list[int]]) -> int:
@@ -93,18 +94,33 @@ def _whole_device(pools: SharedPools, device: Device) -> Device:
 
 
 def counted_bytes(plan: Plan, device: Device) -> int:
-    """The most of the plan's memory on this GPU that --fit counts."""
-    size_bytes = sum(plan.usage[device.name, kind] for kind in _ALWAYS_COUNTED)
-    if plan.inputs.build.fit_counts_addons:
-        projector_bytes = plan.usage[device.name, "projector"]
-        probed_bytes = plan.config.correction.projector_bytes.get(device.name, projector_bytes)
-        size_bytes += min(probed_bytes, projector_bytes) + plan.usage[device.name, "draft"]
+    """The most of the plan's memory on this GPU that --fit counts.
+
+    That is what a probe reports. Of a projector with 1,140 MiB of weights, 650 for its largest
+    image and 130 of scratch, it is the weights and 150 for the image of the warm-up."""
+    size_bytes = sum(plan.usage[device.name, kind] for kind in PROBED_KINDS)
+    if not plan.inputs.build.fit_counts_addons:
+        return size_bytes
+    correction, draft = plan.config.correction, plan.inputs.draft
+    projector_bytes = plan.usage[device.name, "projector"]
+    size_bytes += min(correction.projector_bytes.get(device.name, projector_bytes), projector_bytes)
+    if plan.usage[device.name, "draft"] and not (draft and needs_output_device(draft)):
+        size_bytes += (
+            MemoryAccount(plan.config).draft_buffer_bytes(plan.placement).get(device.name, 0)
+        )
+        size_bytes += correction.draft_residuals.get(device.name, 0)
     return size_bytes
+
+
+def _growth_bytes(plan: Plan, device: Device) -> int:
+    """The part of `uncounted_bytes` that the server allocates itself, as it runs."""
+    size_bytes = bytes_at(plan.usage, device.name) - plan.usage[device.name, "driver"]
+    return size_bytes - counted_bytes(plan, device)
 
 
 def uncounted_bytes(plan: Plan, device: Device) -> int:
     """The rest of the plan's memory on this GPU, and a margin that the user asked for."""
-    size_bytes = sum(size for (place, _), size in plan.usage.items() if place == device.name)
+    size_bytes = bytes_at(plan.usage, device.name)
     size_bytes -= counted_bytes(plan, device)
     if device.limited:  # the plan has the driver context, which is taken before --fit looks
         size_bytes -= device.context_bytes
@@ -114,14 +130,9 @@ def uncounted_bytes(plan: Plan, device: Device) -> int:
 
 
 def _maybe_counted_bytes(plan: Plan, device: Device) -> int:
-    """The part of `counted_bytes` that --fit may miss.
-
-    It sizes a projector for a small image, and cannot size a draft that needs the model."""
-    inputs, size_bytes = plan.inputs, 0
-    if not inputs.build.fit_counts_addons:
+    """The part of `counted_bytes` that --fit may miss: a projector's buffers, with no probe."""
+    projector = plan.inputs.projector
+    is_probed = device.name in plan.config.correction.projector_bytes
+    if not projector or is_probed or not plan.inputs.build.fit_counts_addons:
         return 0
-    if inputs.projector and device.name not in plan.config.correction.projector_bytes:
-        size_bytes += max(plan.usage[device.name, "projector"] - inputs.projector.size_bytes, 0)
-    if inputs.draft and not can_be_probed(plan.config):
-        size_bytes += plan.usage[device.name, "draft"]
-    return size_bytes
+    return max(plan.usage[device.name, "projector"] - projector.size_bytes, 0)

@@ -13,6 +13,7 @@ from llamafit.hardware.machine import Machine
 from llamafit.launch.confirm import confirm_plan
 from llamafit.launch.hidden_cards import cards_to_hide
 from llamafit.launch.job import Job
+from llamafit.launch.saved_slots import set_steady_context
 from llamafit.launch.steps import ModelLaunch, build_launch, read_inputs
 from llamafit.launch.tuned_flags import apply_tuned_flags
 from llamafit.llamacpp.argument_sources import read_arguments
@@ -28,7 +29,6 @@ from llamafit.multi.pools import SharedPools
 from llamafit.options import Options
 from llamafit.planner.inputs import PlanInputs, SearchLimits
 from llamafit.planner.plan import Plan
-from llamafit.planner.saved_slots import set_steady_context
 from llamafit.planner.score import ENOUGH_CONTEXT
 
 Progress = Callable[[str, float], None]  # takes the stage, and the fraction of the work done

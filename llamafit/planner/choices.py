@@ -31,6 +31,7 @@ _cached = lru_cache(maxsize=64)  # a search asks these for every candidate
 
 @_cached
 def given_context(inputs: PlanInputs) -> int | None:
+    """The context that the search must keep: the user's, or the one for their saved slots."""
     settings = inputs.settings
     if settings.ctx_size is None and inputs.users and inputs.users.context:
         return inputs.users.conversations * round_up(inputs.users.context, CELL_PADDING)

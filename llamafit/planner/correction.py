@@ -86,7 +86,9 @@ def _projector_bytes(plan: Plan, result: ProbeResult) -> dict[str, int]:
 def probed_cpu_types(plan: Plan, result: ProbeResult) -> tuple[str, ...] | None:
     """The weight types that the GPUs lack, if other ones than planned explain the probe's table.
 
-    With 4 GiB of TQ1_0 planned for a card and found in RAM, that type has no kernel there."""
+    With 4 GiB of TQ1_0 planned for a card and found in RAM, that type has no kernel there. Each
+    round changes the one type that explains most. None if the weights lie as planned, or if
+    no set of types explains where they lie."""
     types, misplaced = plan.config.cpu_types, _misplaced_bytes(plan, result)
     if not misplaced:
         return None

@@ -47,7 +47,7 @@ class PlanInputs:
     turn_is_given: bool = False  # so an automatic context holds all of it
     users: Users | None = None
     keeps_chosen_types: bool = False  # the cache types in `settings` are from an earlier plan
-    steady_context: int | None = None  # replaces an automatic one: see `saved_slots.py`
+    steady_context: int | None = None  # replaces an automatic one: `launch/saved_slots.py`
     path: str | None = None  # the model's file, which a probe needs. None: it is not downloaded
     draft_path: str | None = None  # the same for the draft
     allows_mtp: bool = True  # False: MTP would fetch another file, or the probe has refused it

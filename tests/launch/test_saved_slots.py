@@ -1,5 +1,7 @@
 """What --slot-save-path saved loads again, whatever memory is free at the next start."""
 
+import struct
+
 import pytest
 
 from llamafit.llamacpp.settings import Settings
@@ -29,16 +31,17 @@ def test_a_full_slot_is_restored_beside_a_browser(tmp_path, context):
     (tmp_path / "chat").unlink()
 
 
-def test_a_machine_that_cannot_hold_the_usual_context_gets_a_shorter_one(
-    cli, stored_server, tmp_path
-):
+def test_a_busy_card_gets_a_shorter_context_that_holds_what_was_saved(cli, stored_server, tmp_path):
     def plan(free_mib):
-        server = stored_server(devices=[f"CUDA0: A card (24576 MiB, {free_mib} MiB free)"])
-        line = "--server", server, "--slot-save-path", tmp_path, "--gpu-only", "--no-probe"
+        server = stored_server(devices=[f"CUDA0: RTX 3090 (24576 MiB, {free_mib} MiB free)"])
+        line = "--server", server, "--slot-save-path", tmp_path, "--no-probe", "--ram", "32G"
         return cli("flags", zoo("llama-3.1-8b"), *line, "--json")
 
-    usual, busy = plan(24000).json["context"], plan(8000)
-    assert busy.json["context"] < usual and f"usual context of {usual:,}" in str(busy.warnings)
+    usual, busy = plan(24000).json["context"], plan(12000)
+    assert busy.json["context"] < 60000 < usual and not busy.json["spilled"]
+    assert f"usual context of {usual:,}" in str(busy.warnings)
+    (tmp_path / "chat").write_bytes(struct.pack("<4sII", b"qsgg", 4, 60004))  # as 11669 starts it
+    assert 60000 < plan(12000).json["context"] < 62000
 
 
 def test_an_earlier_build_keeps_the_micro_batch_of_a_sliding_window():

@@ -161,3 +161,10 @@ def test_a_drafts_table_is_told_from_the_models(log):
     result = probe.parse(log)
     assert result.rows["CUDA0"].model_bytes == 9169 * MIB and result.layer_count == 65
     assert result.draft_rows == {"CUDA0": (604 * MIB, 896 * MIB, 34 * MIB)}
+
+
+@pytest.mark.usefixtures("lab")
+def test_a_variable_whose_flag_the_build_lacks_is_not_spelled_out(cli, monkeypatch):
+    monkeypatch.setenv("MTMD_BACKEND_DEVICE", "CPU")
+    result = cli("flags", zoo("tiny-dense"), "--server", support.server("cpu-9222"), "--json")
+    assert sources(result)["kv"] == "measured"

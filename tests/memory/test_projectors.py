@@ -47,6 +47,7 @@ def plan(cli, stored_server):
         ("gemma-4-e4b", "gemma4v-gemma4a", "-ub 512", 946 + 436 + 74 + 101 + 24),
         ("qwen3.5-27b", "qwen3vl", "", 888 + 482 + 172),
         ("qwen3.5-27b", "qwen25vl", "", 1318 + 1358 + 148),
+        ("qwen3.5-27b", "qwen25vl", "--image-max-tokens 256", 1318 + 573),  # the warm-up's stays
         ("qwen3-32b", "pixtral", "", 839 + 258 + 40),
         ("llama-3.1-8b", "ultravox", "", 1316 + 51 + 20),
         ("qwen3-30b-a3b", "qwen3a", "", 1244 + 554 + 24),
@@ -121,7 +122,7 @@ def test_a_limit_in_the_file_is_counted(plan, tmp_path):
     """Build 11669 logs this image_max_pixels, which is four times its own."""
     path = tiny(projectors.qwen3, tmp_path / "a.gguf", SIGLIP, image_max_pixels=4096 * 4096)
     assert projector_mib(plan(path, "-c 32k")) > 4 * (482 + 172)
-    assert projector_mib(plan(path, "-c 32k --image-max-tokens 1024")) < 482
+    assert projector_mib(plan(path, "-c 32k --image-max-tokens 1024")) < 482 + 172
 
 
 def test_an_unknown_type_gets_as_much_as_the_largest_usual_one(plan, tmp_path):

@@ -51,7 +51,7 @@ def _routine_if(is_default: bool) -> Importance:
 def _context(plan: Plan) -> Decision:
     inputs, total, each = plan.inputs, plan.context, plan.base_context
     if inputs.steady_context:
-        why = "The same at every start, so that the files of --slot-save-path still fit."
+        why = "It does not follow the free memory, so that the files of --slot-save-path still fit."
         return Decision(Settings.ctx_size, total, why)
     if choices.given_context(inputs):
         why = "The tokens that you gave each conversation, times their number."
