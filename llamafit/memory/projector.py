@@ -109,7 +109,7 @@ def _compute_bytes(largest: _Input, positions: int, attention: _Attention) -> in
     if not largest.is_transformer:
         return _OTHER_GRAPH_BYTES
     if not encoder.heads:  # it only projects its input
-        return 4 * positions * (2 * encoder.input_width + encoder.width + encoder.output_width)
+        return 4 * positions * (2 * max(encoder.input_width, encoder.width) + encoder.output_width)
     ffn_values = encoder.ffn_width * (3 if encoder.gated else 1)
     convolution_values = int(_CONVOLUTION_COPIES * encoder.convolution_width)
     values = max(ffn_values, convolution_values, 3 * encoder.width) + 3 * encoder.width

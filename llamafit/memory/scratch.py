@@ -23,8 +23,8 @@ from llamafit.model.header import Tensor
 from llamafit.model.shape import Block, Model
 from llamafit.units import MIB, round_up
 
-# A draft's context has its own cuBLAS workspace, and each of its buffers is rounded up to 2 MiB.
-SECOND_CONTEXT_BYTES = 24 * MIB
+# A draft's context has its own cuBLAS handle and workspace.
+SECOND_CONTEXT_BYTES = 16 * MIB
 
 # Fitted on simulated cards: the kernels' partial results, which do not grow with the input.
 _MATRIX_FIXUP_BYTES = 8 * MIB
