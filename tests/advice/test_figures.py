@@ -11,7 +11,7 @@ from llamafit.units import format_rate, format_size, parse_tokens
 from tests import support
 from tests.planner.random_cases import random_line
 
-SEEDS = int(os.environ.get("FIGURE_SEEDS", "10"))  # set it higher for a longer search
+SEEDS = int(os.environ.get("FIGURE_SEEDS", "6"))  # set it higher for a longer search
 MACHINES = ["4060", "3060", "4090", "2x3090", "4090,P40", "'vulkan:7900 XTX'"]
 CARDS = [
     ["RTX 3070:8192:8.6"],

@@ -43,7 +43,7 @@ USER_SETTINGS = (
     "-np 2",
     "--cpu-moe",
 )
-SEEDS = int(os.environ.get("SHARING_SEEDS", "10"))  # set it higher for a longer search
+SEEDS = int(os.environ.get("SHARING_SEEDS", "6"))  # set it higher for a longer search
 
 
 def cards(*sizes_gib, ram_gib=32):

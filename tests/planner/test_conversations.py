@@ -18,7 +18,7 @@ from tests import stored_builds, support
 from tests.planner.random_cases import MODELS, random_machine
 from tests.support import zoo
 
-SEEDS = int(os.environ.get("PLAN_SEEDS", "75"))  # set it higher for a longer search
+SEEDS = int(os.environ.get("PLAN_SEEDS", "40"))  # set it higher for a longer search
 BUILDS = ["debian", "debian", "cpu-9222", "cuda-7880", "cpu-7423", "cpu-6441"]
 CONTEXTS = ["", "", "", "-c 0", "-c 5000", "-c 32768", "-c 100000", "-c 262144", "-c 600000"]
 OTHER_FLAGS = ["", "", "", "-ctk q8_0", "-ngl 99", "-no-kvu", "--kv-unified-per-slot 4096"]

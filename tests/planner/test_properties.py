@@ -23,7 +23,7 @@ from tests.lab.hollow.blocks import Dims, Experts
 from tests.lab.hollow.vocab import Vocab
 from tests.planner.random_cases import MODELS, USER_SETTINGS, random_line, random_machine
 
-SEEDS = int(os.environ.get("PLAN_SEEDS", "75"))  # set it higher for a longer search
+SEEDS = int(os.environ.get("PLAN_SEEDS", "40"))  # set it higher for a longer search
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

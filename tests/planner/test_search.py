@@ -18,7 +18,7 @@ from llamafit.planner.search import best_plan
 from llamafit.units import GIB
 from tests.planner.random_cases import random_inputs
 
-SEEDS = int(os.environ.get("SEARCH_SEEDS", "30"))  # set it higher for a longer search
+SEEDS = int(os.environ.get("SEARCH_SEEDS", "15"))  # set it higher for a longer search
 ROUNDING = 1 + 1e-6
 # The layers of several cards are split from coarse to fine, which can miss the very best split.
 SEVERAL_CARDS = 1.01

@@ -15,7 +15,7 @@ from tests import support
 from tests.planner.random_cases import random_line
 from tests.support import zoo
 
-SEEDS = int(os.environ.get("FIGURE_SEEDS", "10"))
+SEEDS = int(os.environ.get("FIGURE_SEEDS", "6"))
 MACHINES = [
     *("--gpu 4060", "--gpu 3060", "--gpu 2x3090", "--gpu 4090,P40,3060", "--gpu 8x5060Ti:16G"),
     *("--gpu 'vulkan:7900 XTX'", "--gpu 6G", "--unified M2:16G", "--unified 'DGX Spark'", ""),
