@@ -1,6 +1,6 @@
 """Reads the files that llama-server loads alongside a model: projectors and LoRA adapters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llamafit.errors import InputError
 from llamafit.model.header import Header, Keys
@@ -49,6 +49,9 @@ def read_projector(name: str, header: Header, path: str | None = None) -> Projec
         patch = keys("patch_size") or 14
         vision = _read_encoder(header, keys, "v.", input_width=3 * patch**2)
         images = _read_image_limits(keys, vision.kind, patch)
+        if not vision.heads:  # with no blocks, it takes all pixels of a token as one patch
+            vision = replace(vision, input_width=vision.input_width * images.patches_per_token)
+            images = replace(images, patches_per_token=1)
     if metadata.get("clip.has_audio_encoder"):
         keys = Keys(name, metadata, "clip.audio")
         audio = _read_encoder(header, keys, "a.", input_width=2 * keys("num_mel_bins"))

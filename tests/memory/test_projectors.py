@@ -45,6 +45,7 @@ def plan(cli, stored_server):
         ("gemma-4-26b-a4b", "gemma4v", "-ub 2048", 1139 + 658 + 104),
         ("gemma-4-26b-a4b", "gemma4v", "-ub 2048 -fa off --image-max-tokens 1089", 1139 + 6108),
         ("gemma-4-e4b", "gemma4v-gemma4a", "-ub 512", 946 + 436 + 74 + 101 + 24),
+        ("gemma-3-12b", "gemma4uv", "-ub 2048", 780),  # all of it, with 10 minutes of audio
         ("qwen3.5-27b", "qwen3vl", "", 888 + 482 + 172),
         ("qwen3.5-27b", "qwen25vl", "", 1318 + 1358 + 148),
         ("qwen3.5-27b", "qwen25vl", "--image-max-tokens 256", 1318 + 573),  # the warm-up's stays
