@@ -40,7 +40,7 @@ def borrowed_tensors(
     if _borrows_embedding(draft):
         found.append(Borrowed(_EMBEDDING, 0, overridden_place(_EMBEDDING) or HOST))
     if draft.traits.borrows_cache and kv_offload:
-        found += [Borrowed(None, layer, None) for layer in _last_cache_layers(model)]
+        found += [Borrowed(None, layer, None) for layer in drafts.borrowed_cache_blocks(model)]
     return tuple(tensor for tensor in found if tensor.place != HOST)
 
 
@@ -49,12 +49,3 @@ def _borrows_embedding(draft: Model) -> bool:
         return True
     is_head = draft.traits.draft_kind in (drafts.DFLASH, drafts.EAGLE)
     return is_head and _EMBEDDING not in draft.tensors_by_name
-
-
-def _last_cache_layers(model: Model) -> list[int]:
-    """Return the last layer with a sliding window's cache, and the last with a full one."""
-    last = {}
-    for layer, block in enumerate(model.blocks):
-        if block.kv_heads and not block.nextn:
-            last[block.sliding] = layer
-    return sorted(last.values())

@@ -109,7 +109,7 @@ def first_layer_with_output(config: Configuration) -> int:
     """The first of the layers that the draft needs on one device, together with the output."""
     blocks = config.model.blocks
     if config.draft and config.draft.model.traits.borrows_cache:
-        return drafts.first_borrowed_cache_block(config.model)
+        return min(drafts.borrowed_cache_blocks(config.model), default=len(config.model.blocks))
     if config.uses_own_nextn:
         return next((index for index, block in enumerate(blocks) if block.nextn), len(blocks))
     return len(blocks)

@@ -52,13 +52,13 @@ def add_borrowed_output(draft: Model, model: Model) -> Model:
     return replace(draft, tensors=(*draft.tensors, borrowed))
 
 
-def first_borrowed_cache_block(model: Model) -> int:
-    """The first block whose cache an assistant draft reads.
+def borrowed_cache_blocks(model: Model) -> list[int]:
+    """Return the blocks whose caches an assistant draft reads, in order.
 
     Such a draft attends to the last sliding-window cache and the last full cache.
     """
     last = {b.sliding: index for index, b in enumerate(model.blocks) if b.kv_heads and not b.nextn}
-    return min(last.values(), default=len(model.blocks))
+    return sorted(last.values())
 
 
 def _has_tensor(model: Model, tensor_name: str) -> bool:
