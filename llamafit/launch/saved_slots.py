@@ -58,7 +58,9 @@ def plan_for_saved_slots(inputs: PlanInputs, make_plan: Callable[[PlanInputs], P
         return plan
     outcome = "The saved slots still fit."
     if plan.context < saved_context:
-        outcome = f"A saved slot of {tokens:,} tokens loads only after a start with more."
+        outcome = (
+            f"A saved slot of {tokens:,} tokens loads only after a start with more free memory."
+        )
     return plan.add_warning(
         f"Too little memory is free for the usual context of {usual_context:,} tokens. {outcome}"
     )
