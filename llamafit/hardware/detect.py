@@ -88,6 +88,7 @@ def _real_machine(
         ram_bytes=ram.usable_bytes,
         ram_total_bytes=ram.total_bytes,
         ram_headroom_bytes=ram.headroom_bytes,
+        unused_ram_bytes=ram.unused_bytes,
         listed=tuple(device.name for device in devices),
         blas=len(gpus) < len(listed),
         arm=platform.machine().lower() in ("arm64", "aarch64"),
@@ -140,6 +141,7 @@ def _subtract_reservations(machine: Machine, other_servers: RunningServers, alon
         reserved_bytes=outstanding,
         other_servers=other_servers.described(devices),
     )
+    machine = machine.add_unused_ram(-outstanding)
     machine = machine.add_commit(-outstanding - sum(d.reserved_bytes for d in devices))
     return machine.without(machine.other_servers if alone else ())
 

@@ -17,6 +17,7 @@ MARGIN_BYTES = 128 * MIB
 WIDE_MARGIN_BYTES = 512 * MIB
 # Added to a driver's measured overhead, because another model may load other kernels.
 DRIVER_MARGIN_BYTES = 96 * MIB
+_DESKTOP_SHARE = 0.2  # of unified memory, which a plan takes only if it must
 
 
 @dataclass(frozen=True)
@@ -181,6 +182,7 @@ class Machine(Struct, frozen=True):
     ram_given: bool = False
     ram_headroom_bytes: int = 0  # free too, but left to the OS and other programs
     detected_ram_bytes: int | None = None  # the free RAM before --ram was applied
+    unused_ram_bytes: int | None = None  # on macOS, the part of `ram_bytes` that no program holds
     others: tuple[Device, ...] = ()  # these get no layers, but may hold a draft or a projector
     margin_bytes: int = 0  # kept free in RAM when no device is used
     margin_given: bool = False
@@ -207,6 +209,24 @@ class Machine(Struct, frozen=True):
     @property
     def has_unified_memory(self) -> bool:
         return any(device.integrated for device in self.devices)
+
+    @property
+    def ram_beside_desktop(self) -> int | None:
+        """The RAM that leaves a fifth of unified memory to others. None on any other machine."""
+        if self.ram_given or not (self.has_unified_memory or self.unused_ram_bytes is not None):
+            return None
+        claimed_bytes = sum(server.claimed_bytes.get(HOST, 0) for server in self.other_servers)
+        share_bytes = int(self.ram_total_bytes * (1 - _DESKTOP_SHARE))
+        return max(min(share_bytes - claimed_bytes, self.ram_bytes), 0)
+
+    @property
+    def ram_for_wishes(self) -> int | None:
+        """The part of that RAM that no program holds. A plan takes more only for what it needs.
+
+        A 64 GiB Mac with 20 GiB in use has 44 GiB, and an idle one 51."""
+        if self.ram_beside_desktop is None or self.unused_ram_bytes is None:
+            return self.ram_beside_desktop
+        return min(self.ram_beside_desktop, self.unused_ram_bytes)
 
     @property
     def threads(self) -> int | None:
@@ -260,7 +280,7 @@ class Machine(Struct, frozen=True):
             ram_bytes = max(min(ram_bytes + claimed_bytes(HOST), self.ram_total_bytes), 0)
         released_bytes = sum(sum(server.claimed_bytes.values()) for server in stopped)
         return structs.replace(
-            self.add_commit(released_bytes),
+            self.add_commit(released_bytes).add_unused_ram(claimed_bytes(HOST)),
             devices=tuple(map(release, self.devices)),
             others=tuple(map(release, self.others)),
             ram_bytes=ram_bytes,
@@ -272,6 +292,11 @@ class Machine(Struct, frozen=True):
         if self.commit_bytes is None:
             return self
         return structs.replace(self, commit_bytes=max(self.commit_bytes + size_bytes, 0))
+
+    def add_unused_ram(self, size_bytes: int) -> "Machine":
+        if self.unused_ram_bytes is None:
+            return self
+        return structs.replace(self, unused_ram_bytes=max(self.unused_ram_bytes + size_bytes, 0))
 
     def measured(self, place: str, figure: str) -> float | None:
         for measurement in self.measurements:

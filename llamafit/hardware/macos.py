@@ -1,8 +1,9 @@
-"""Memory on macOS: the available RAM, Metal's limit, and the memory use of a process."""
+"""Memory on macOS: the RAM that no program holds, Metal's limit, and what a process uses."""
 
 import contextlib
 import ctypes
-from typing import Protocol
+import re
+import subprocess
 
 from llamafit.units import GIB, MIB
 
@@ -30,23 +31,24 @@ class _ResourceUsage(ctypes.Structure):
     ]
 
 
-class PageCounts(Protocol):
-    """psutil.virtual_memory() on macOS."""
+def unused_bytes() -> int | None:
+    """Return the RAM that no program holds, or None if `vm_stat` does not tell.
 
-    @property
-    def available(self) -> int: ...  # free, speculative and inactive pages
+    That is what Activity Monitor shows as free or as cached files. psutil cannot give it: its
+    `available` has programs' inactive pages, and lacks the pages of a model that has just run."""
+    text = _run_vm_stat()
+    page_size = re.search(r"page size of (\d+) bytes", text)
+    pages = re.findall(r"^(?:Pages free|Pages purgeable|File-backed pages): +(\d+)", text, re.M)
+    if not page_size or len(pages) != 3:
+        return None
+    return sum(map(int, pages)) * int(page_size[1])
 
-    @property
-    def active(self) -> int: ...
 
-
-def available_bytes(memory: PageCounts) -> int:
-    """The RAM that is neither wired nor compressed, which the kernel can drop or compress.
-
-    This is the kernel's AVAILABLE_NON_COMPRESSED_MEMORY, the basis of kern.memorystatus_level and
-    of the free percentage that `memory_pressure` prints.
-    """
-    return memory.available + memory.active
+def _run_vm_stat() -> str:
+    try:
+        return subprocess.check_output(["/usr/bin/vm_stat"], text=True, timeout=5)
+    except (OSError, subprocess.SubprocessError):
+        return ""
 
 
 def default_metal_limit_bytes(ram_bytes: int) -> int:

@@ -8,7 +8,7 @@ from llamafit.hardware.catalogue import Hardware
 from llamafit.hardware.idle_cards import idle_use_bytes
 from llamafit.hardware.machine import Device, Machine
 from llamafit.hardware.macos import default_metal_limit_bytes
-from llamafit.hardware.ram import Ram, ram_headroom_bytes
+from llamafit.hardware.ram import Ram, desktop_mac_ram, ram_headroom_bytes
 from llamafit.hardware.rates import add_catalogue_speeds
 from llamafit.hardware_options import PretendDevice
 from llamafit.llamacpp.backends import BACKENDS, DEFAULT_BACKEND, device_name, traits_of
@@ -39,17 +39,24 @@ def pretend_machine(options: Options, real_ram: Ram) -> Machine:
 
 
 def set_installed_ram(machine: Machine, size_bytes: int) -> Machine:
-    """The machine with this much RAM, all of it idle, and without this process's limits."""
+    """The machine with this much RAM, and without this process's limits.
+
+    All of the RAM is idle, except on a Mac, which has a desktop."""
     if size_bytes != machine.ram_total_bytes and machine.has_unified_memory:
         raise InputError(
             "this machine's GPU shares its RAM, so --system-ram would change the GPU too. "
             'Describe the whole machine with --unified, as in --unified "M4 Max:64G".'
         )
+    headroom_bytes = min(ram_headroom_bytes(size_bytes), size_bytes)
+    ram = Ram(size_bytes, size_bytes - headroom_bytes, headroom_bytes=headroom_bytes)
+    if any(d.integrated and d.traits.has_working_set_limit for d in machine.all_devices):
+        ram = desktop_mac_ram(size_bytes)
     return structs.replace(
         machine,
-        ram_bytes=max(size_bytes - ram_headroom_bytes(size_bytes), 0),
+        ram_bytes=ram.usable_bytes,
         ram_total_bytes=size_bytes,
-        ram_headroom_bytes=min(ram_headroom_bytes(size_bytes), size_bytes),
+        ram_headroom_bytes=ram.headroom_bytes,
+        unused_ram_bytes=ram.unused_bytes,
         reserved_bytes=0,
         commit_bytes=None,
         lockable_bytes=None,

@@ -27,6 +27,7 @@ class Ram(NamedTuple):
     installed_bytes: int = 0  # includes RAM that the firmware hides from the OS
     commit_bytes: int | None = None  # the part of Windows' commit limit that a new process may use
     headroom_bytes: int = 0  # free too, but left to the OS and other programs
+    unused_bytes: int | None = None  # on macOS, the part of the usable RAM that no program holds
 
     @property
     def visible_bytes(self) -> int:
@@ -38,11 +39,26 @@ def ram_headroom_bytes(total_bytes: int) -> int:
     return min(max(total_bytes // 10, GIB), 8 * GIB)
 
 
+def mac_ram(total_bytes: int, wired_bytes: int, unused_bytes: int) -> Ram:
+    """Return the RAM of a Mac, which compresses or swaps whatever is not wired to make room."""
+    usable_bytes = total_bytes - max(wired_bytes, ram_headroom_bytes(total_bytes))
+    return Ram(total_bytes, max(usable_bytes, 0), unused_bytes=unused_bytes)
+
+
+def desktop_mac_ram(total_bytes: int) -> Ram:
+    """Return the RAM of a Mac with a browser and an editor open.
+
+    Published readings have about 3 GiB wired, and 6 GiB or more in use on a Mac of 16."""
+    wired_bytes = min(total_bytes // 6, 3 * GIB)
+    in_use_bytes = min(total_bytes * 3 // 8, 8 * GIB)
+    return mac_ram(total_bytes, wired_bytes, total_bytes - in_use_bytes)
+
+
 def detect_ram(root: Path = Path("/"), platform: str = sys.platform) -> Ram:
     memory = psutil.virtual_memory()
     available = memory.available
     if platform == "darwin":
-        available = macos.available_bytes(memory)
+        return mac_ram(memory.total, getattr(memory, "wired", 0), macos.unused_bytes() or available)
     installed = commit = None
     if platform == "win32":
         installed, commit = windows.installed_ram_bytes(), windows.available_commit_bytes()

@@ -122,7 +122,7 @@ class RunningServers:
             for launch in launches
             if launch.pid != os.getpid() and launch.process()
         ]
-        if sys.platform == "darwin":  # available RAM on macOS includes memory that programs use
+        if sys.platform == "darwin":  # the usable RAM on macOS includes memory that programs use
             for _, used in self.servers:
                 used[HOST] = 0
 

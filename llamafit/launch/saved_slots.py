@@ -15,6 +15,7 @@ from msgspec import structs
 
 from llamafit.hardware.idle_cards import idle_use_bytes
 from llamafit.hardware.machine import MARGIN_BYTES, Device, Machine
+from llamafit.hardware.ram import desktop_mac_ram
 from llamafit.planner.choices import CONTEXT_STEP, given_context, stream_count
 from llamafit.planner.inputs import NO_LIMITS, PlanInputs, SearchLimits
 from llamafit.planner.plan import Plan
@@ -82,12 +83,17 @@ def _on_a_usual_day(machine: Machine) -> Machine:
     ram_bytes = machine.ram_bytes
     if not machine.ram_given:
         ram_bytes = int(machine.ram_total_bytes * (1 - _DESKTOP_RAM_SHARE))
+    unused_bytes = None
+    if machine.unused_ram_bytes is not None:
+        unused_bytes = desktop_mac_ram(machine.ram_total_bytes).unused_bytes
     return structs.replace(
         machine,
         devices=tuple(_usual_device(device, machine) for device in machine.devices),
         others=tuple(_usual_device(device, machine) for device in machine.others),
         ram_bytes=ram_bytes,
         detected_ram_bytes=None,
+        unused_ram_bytes=unused_bytes,
+        other_servers=(),
         commit_bytes=None,
         reserved_bytes=0,
         measurements=(),

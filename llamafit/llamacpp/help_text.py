@@ -53,6 +53,7 @@ _SINCE = {
     "reserves_f16_cache_copy": 9489,  # 23907
     "has_strict_prompt_cache": 9900,  # 25070
     "skips_unused_nextn": 10300,  # 26296
+    "maps_exact_ranges": 11669,  # 25309
     "pooling_skips_logits": 11669,
     "splits_rerank_input": 11669,
     "cuts_shared_experts": 11669,
@@ -65,7 +66,6 @@ _SINCE = {
 _UNDATED = (
     "projector_follows_device_flag",
     "copies_weights_for_igpu",
-    "maps_exact_ranges",
     "mixes_cache_types",
     "keeps_draft_undo_state_in_ram",
     "checkpoints_omit_draft_cache",

@@ -9,7 +9,7 @@ from llamafit.memory import compute, draft, expert_cache, late_graphs, outputs, 
 from llamafit.memory.caches import size_caches
 from llamafit.memory.compute import compute_residual
 from llamafit.memory.configuration import Configuration
-from llamafit.memory.loading import loads_tied_output_again
+from llamafit.memory.loading import inputs_in_metal_bytes, loads_tied_output_again
 from llamafit.memory.placement import DeviceRole, Placement, Usage, bytes_at
 from llamafit.memory.slices import Slices, role_when_sliced
 from llamafit.memory.snapshots import SlotSnapshot, size_snapshot
@@ -55,6 +55,7 @@ class MemoryAccount:
                 usage[HOST, kind] += size
             role = role_when_sliced(config, placement, roles[device.name])
             usage.update(self.overhead(device, role))
+            usage[HOST, "weights"] -= self._inputs_in_metal_bytes(device, role)
         usage.update(expert_cache.usage(config, placement))
         if placement.shares:
             usage.update(self._slices.moves(placement))
@@ -144,6 +145,7 @@ class MemoryAccount:
         usage[name, "scratch"] = scratch.device_bytes(config, device, role)
         usage[name, "scratch"] += scratch.nccl_bytes(config)
         usage[name, "driver"] = config.machine.driver_bytes(device)
+        usage[name, "weights"] = self._inputs_in_metal_bytes(device, role)
         if role.computes_logits:
             usage[name, "output"] = outputs.sampling_bytes(config)
         if config.loras:
@@ -155,6 +157,10 @@ class MemoryAccount:
         if role.prepares_inputs and device.integrated and device.traits.has_vulkan_shaders:
             usage[name, "scratch"] += self._pinned_bytes
         return usage
+
+    def _inputs_in_metal_bytes(self, device: Device, role: DeviceRole) -> int:
+        has_all_weights = role.output and not role.copied_bytes
+        return inputs_in_metal_bytes(self.config, device) if has_all_weights else 0
 
     @cached_property
     def _pinned_bytes(self) -> int:

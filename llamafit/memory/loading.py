@@ -1,8 +1,11 @@
 """How weights in RAM are loaded: mapped from the file, or copied, pinned or repacked."""
 
+from collections.abc import Sequence
+
+from llamafit.hardware.machine import Device
 from llamafit.memory.configuration import Configuration
 from llamafit.memory.placement import Placement
-from llamafit.memory.weights import repacked_bytes
+from llamafit.memory.weights import enclosed_weights, repacked_bytes
 
 _GTT_SHARE = 0.95  # the rest is for the other pinned buffers, and for the desktop
 
@@ -24,9 +27,27 @@ def metal_needs_copy(config: Configuration, placement: Placement) -> bool:
 
     Earlier builds give Metal the whole range from its first tensor to its last, host ones included.
     """
-    overridden = bool(placement.moved or config.overrides)
-    wraps_file = any(device.traits.wraps_mapped_file for device in placement.devices)
-    return wraps_file and overridden and not config.build.maps_exact_ranges
+    if not any(_maps_one_range(config, device) for device in placement.devices):
+        return False
+    if placement.moved or config.layout.overridden_bytes or config.layout.on_disk_bytes:
+        return True
+    return enclosed_weights(config.model, placement.first, placement.end).layer_bytes > 0
+
+
+def inputs_in_metal_bytes(config: Configuration, device: Device) -> int:
+    """The embeddings that count against Metal's limit when such a build offloads every layer.
+
+    For Qwen3.5 27B at Q8_0 it logs 27,261 MiB, the whole file, though the host reads 1,288 of them.
+    """
+    if not _maps_one_range(config, device):
+        return 0
+    if not is_mapped(config, Placement((device,), (config.layer_count,), 0)):
+        return 0
+    return enclosed_weights(config.model, 0, config.layer_count).input_bytes
+
+
+def _maps_one_range(config: Configuration, device: Device) -> bool:
+    return device.traits.wraps_mapped_file and not config.build.maps_exact_ranges
 
 
 def may_pin_weights(config: Configuration, placement: Placement, size_bytes: int) -> bool:
@@ -42,25 +63,43 @@ def may_pin_weights(config: Configuration, placement: Placement, size_bytes: int
     return size_bytes <= (main_gpu.gtt_bytes or config.machine.ram_total_bytes // 2) * _GTT_SHARE
 
 
-def may_repack(config: Configuration, placement: Placement) -> bool:
-    """Whether the CPU may repack weights.
+def may_repack(config: Configuration, devices: Sequence[Device]) -> bool:
+    """Whether the CPU would repack its weights, with the user's flags alone.
 
     In make_cpu_buft_list a GPU's pinned buffer has priority.
     """
-    has_pinned_buffer = any(device.traits.has_pinned_buffer for device in placement.devices)
+    has_pinned_buffer = any(device.traits.has_pinned_buffer for device in devices)
     settings = config.settings
     return settings.repack is not False and (settings.no_host or not has_pinned_buffer)
+
+
+def repacks(config: Configuration, devices: Sequence[Device]) -> bool:
+    """Whether the CPU repacks its weights, once llamafit has added --no-repack where that helps.
+
+    Repacked weights cannot be read from disk again, and a GPU cannot take them for a prompt.
+    People give --no-host in order to have them repacked, so that stands."""
+    settings = config.settings
+    if not may_repack(config, devices):
+        return False
+    if settings.repack:
+        return True
+    has_local_gpu = any(not device.traits.is_remote for device in devices)
+    gpu_reads_prompts = has_local_gpu and settings.op_offload and not settings.no_host
+    return not (config.paging or gpu_reads_prompts)
 
 
 def loads_tied_output_again(config: Configuration, placement: Placement) -> bool:
     """Whether a tied output layer needs its own copy of the embedding.
 
-    On the host it shares the embedding's memory, unless their buffer types differ.
+    On the host it shares the embedding's memory, unless their buffer types differ. On Metal it
+    shares the pages of a mapped file.
     """
     if placement.first < placement.end == config.layer_count:
-        return True
-    if may_repack(config, placement):
-        if config.layout.output_is_repacked(config.machine.arm) and not config.paging:
+        device = next(device for device, start, end in reversed(placement.ranges()) if start < end)
+        return not (device.traits.wraps_mapped_file and is_mapped(config, placement))
+    if may_repack(config, placement.devices):
+        is_repacked = config.layout.output_is_repacked(config.machine.arm)
+        if is_repacked and repacks(config, placement.devices):
             return True
     elif placement.devices and not is_mapped(config, placement):
         return True
@@ -71,7 +110,7 @@ def mapped_bytes(config: Configuration, placement: Placement, host_weight_bytes:
     """The part of the host's weights that is mapped from the file."""
     if not is_mapped(config, placement):
         return 0
-    if may_repack(config, placement) and not config.paging:
+    if repacks(config, placement.devices):
         return max(host_weight_bytes - repacked_bytes(config.model, config.machine.arm), 0)
     return host_weight_bytes
 
@@ -79,7 +118,7 @@ def mapped_bytes(config: Configuration, placement: Placement, host_weight_bytes:
 def pageable_bytes(config: Configuration, placement: Placement) -> int:
     """The size of the experts in RAM, if they are mapped and the OS may page them out; else 0."""
     settings, layout = config.settings, config.layout
-    repacked = settings.repack and may_repack(config, placement)
+    repacked = settings.repack and may_repack(config, placement.devices)
     if settings.locks_weights or repacked or not is_mapped(config, placement):
         return 0
     in_host_layers = (tensor for tensor in layout.experts if tensor.layer < placement.first)

@@ -93,11 +93,39 @@ def on_disk_bytes(model: Model, lazy_mode: str) -> int:
     return size if lazy_mode == "on" or (lazy_mode == "auto" and size > _LARGE_TABLE_BYTES) else 0
 
 
+@lru_cache(maxsize=128)
 def repacked_bytes(model: Model, arm: bool) -> int:
     types = _REPACKED_ON_ARM if arm else _REPACKED
     return sum(
         t.size_bytes for t in model.tensors if t.type in types and not t.name.startswith(_INPUTS)
     )
+
+
+class Enclosed(NamedTuple):
+    """The host's weights that lie, in the file, between the GPU's first tensor and its last."""
+
+    input_bytes: int
+    layer_bytes: int
+
+
+@lru_cache(maxsize=256)
+def enclosed_weights(model: Model, first: int, end: int) -> Enclosed:
+    """Return those weights for a GPU with the layers from `first` to `end`.
+
+    llama-quantize writes the output tensor first, then the embedding, then the blocks. So a GPU
+    with the output and the last 20 of 32 blocks encloses the embedding and the first 12."""
+    tied_output = model.output_tensor if end == model.layer_count > first else None
+
+    def is_on_gpu(tensor: Tensor) -> bool:
+        if tensor.name.startswith(_INPUTS):
+            return tensor is tied_output
+        return first <= layer_and_stem(model, tensor)[0] < end
+
+    on_gpu = [index for index, tensor in enumerate(model.tensors) if is_on_gpu(tensor)]
+    between = model.tensors[on_gpu[0] : on_gpu[-1]] if on_gpu else ()
+    on_host = [tensor for tensor in between if not is_on_gpu(tensor)]
+    input_bytes = sum(tensor.size_bytes for tensor in on_host if tensor.name.startswith(_INPUTS))
+    return Enclosed(input_bytes, sum(tensor.size_bytes for tensor in on_host) - input_bytes)
 
 
 class _LoadedTensor(NamedTuple):

@@ -13,7 +13,7 @@ from llamafit.planner.plan import Plan
 from llamafit.planner.ram_caches import needed_bytes
 from llamafit.planner.search import best_plan
 
-_OTHER_PROGRAMS_SHARE = 0.25  # of RAM, with unified memory or no GPU
+_OTHER_PROGRAMS_SHARE = 0.25  # of RAM, with no GPU
 _USEFUL_CONTEXT = 16384  # one more model at once must leave the RAM to save this much for each
 
 
@@ -158,5 +158,8 @@ def _plan_within(
 def other_programs_bytes(pools: SharedPools) -> int:
     """RAM kept for other programs. More models or longer contexts get it only if the user asks."""
     machine = pools.machine
-    in_ram = machine.has_unified_memory or not machine.devices
-    return int(machine.ram_bytes * _OTHER_PROGRAMS_SHARE) if in_ram and not machine.ram_given else 0
+    if machine.ram_for_wishes is not None:
+        return machine.ram_bytes - machine.ram_for_wishes
+    if machine.devices or machine.ram_given:
+        return 0
+    return int(machine.ram_bytes * _OTHER_PROGRAMS_SHARE)

@@ -42,9 +42,11 @@ def _leave_ram_to_other_programs(sharing: Sharing, name: str) -> None:
 
 
 def _capacity_to_grow_into(pools: SharedPools, needed_ram_bytes: int) -> dict[str, int]:
-    """The pools' capacity, less the RAM for other programs (at most half of the spare RAM)."""
-    half_of_rest = (pools.capacity[HOST] - needed_ram_bytes) // 2
-    kept_bytes = min(other_programs_bytes(pools), half_of_rest)
+    """The pools' capacity, less what the models' needs leave of the RAM for other programs."""
+    rest_bytes = pools.capacity[HOST] - needed_ram_bytes
+    if pools.machine.ram_for_wishes is None:
+        rest_bytes //= 2  # on a machine with no GPU, contexts and caches get half of it
+    kept_bytes = min(other_programs_bytes(pools), rest_bytes)
     return pools.capacity | {HOST: pools.capacity[HOST] - kept_bytes}
 
 

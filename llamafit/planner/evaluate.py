@@ -18,7 +18,8 @@ from llamafit.planner.layer_split import Evaluation
 from llamafit.planner.moved_tensors import tensor_chooser
 from llamafit.planner.placement import overfull, placements
 from llamafit.planner.plan import Plan
-from llamafit.planner.ram_caches import choose_limits, needed_bytes
+from llamafit.planner.ram_caches import choose_limits, least_bytes, needed_bytes
+from llamafit.planner.rereading import LEAST_CHECKPOINTS, PROMPT_CHECKPOINTS
 from llamafit.planner.score import loading_penalties, score, total_penalty
 from llamafit.speed.timer import Speed, TurnTimer
 
@@ -120,6 +121,8 @@ def _takes_too_much_ram(plan: Plan) -> bool:
     host = plan.host
     if plan.candidate.pinned_weights and host.room_bytes < host.available_bytes * _UNPINNED_SHARE:
         return True
+    if (plan.bytes_left_for_wishes or 0) < 0 and plan.has_wishes:
+        return True
     if plan.uses_spare_memory:
         return not _has_spare_ram(plan)
     left_bytes = _ram_for_longer_context(plan)
@@ -137,7 +140,10 @@ def _has_spare_ram(plan: Plan) -> bool:
         return True
     taken_bytes = host.bytes_of("kv", "recurrent", "compute", "scratch")
     taken_bytes += needed_bytes(plan.inputs, plan.search_limits, plan.snapshot)
-    return taken_bytes <= (host.available_bytes - host.bytes_of("weights")) * _CONTEXT_SHARE
+    ram_bytes = host.available_bytes
+    if plan.bytes_left_for_wishes is not None:
+        ram_bytes = min(ram_bytes, host.planned_bytes + plan.bytes_left_for_wishes)
+    return taken_bytes <= (ram_bytes - host.bytes_of("weights")) * _CONTEXT_SHARE
 
 
 def _ram_for_longer_context(plan: Plan) -> int:
@@ -145,6 +151,8 @@ def _ram_for_longer_context(plan: Plan) -> int:
     inputs, host = plan.inputs, plan.host
     minimum = choices.minimum_context(inputs, plan.search_limits)
     if choices.given_context(inputs) or plan.context <= minimum:
+        return 0
+    if inputs.machine.ram_for_wishes is not None:  # that limit leaves other programs their part
         return 0
     if plan.config.paging or not host.bytes_of("kv"):  # with paging, the score covers this
         return 0
@@ -169,6 +177,8 @@ def plan_placement(evaluation: Evaluation, placement: Placement) -> Plan:
     pageable = pageable_bytes(config, placement) if config.paging else 0
     spare = room + int(pageable * (1 - _LEAST_RESIDENT_SHARE))
     cache_room = max(room, min(spare, _cache_bytes_while_paging(bare))) if pageable else room
+    if inputs.machine.ram_for_wishes is not None:
+        cache_room = min(cache_room, _cache_bytes_on_unified_memory(bare))
     free_bytes = int(_ram_for_longer_context(bare) * _FREE_SHARE)
     limits = choose_limits(inputs, snapshot, cache_room, free_bytes, candidate.search_limits)
 
@@ -188,6 +198,20 @@ def plan_placement(evaluation: Evaluation, placement: Placement) -> Plan:
             scored_speed=scored_speed(inputs, candidate, placement, paged / pageable),
         )
     return plan
+
+
+def _cache_bytes_on_unified_memory(plan: Plan) -> int:
+    """Return the RAM for the caches of a plan that has none yet.
+
+    One saved conversation is a need. Checkpoints in its history may push other programs out too,
+    but leave a fifth of RAM. All the rest is a wish."""
+    inputs, snapshot, machine = plan.inputs, plan.snapshot, plan.inputs.machine
+    for_conversation = least_bytes(inputs, snapshot, PROMPT_CHECKPOINTS)
+    for_history = min(
+        least_bytes(inputs, snapshot, LEAST_CHECKPOINTS),
+        plan.bytes_left_of(machine.ram_beside_desktop or 0),
+    )
+    return max(for_conversation, for_history, plan.bytes_left_for_wishes or 0)
 
 
 def _cache_bytes_while_paging(plan: Plan) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from llamafit.hardware.idle_cards import nominal_size_bytes
 from llamafit.hardware.machine import Device
 from llamafit.llamacpp.backends import HOST
+from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.llamacpp.settings import MTP_SETTINGS, AnySetting, Changes, Settings
 from llamafit.memory.account import PROBED_KINDS
 from llamafit.memory.caches import KvParts, kv_parts
@@ -169,6 +170,32 @@ class Plan:
             left_bytes = max(machine.commit_bytes - on_cards + self.mapped_bytes, 0)
             available_bytes = min(available_bytes, left_bytes)
         return Pool(HOST, None, available_bytes, margin, items)
+
+    def bytes_left_of(self, ram_bytes: int) -> int:
+        """Return what the plan leaves of this much RAM. It is negative if the plan takes more."""
+        carved_bytes = sum(pool.carved_bytes for pool in self.device_pools)
+        return ram_bytes + carved_bytes - self.host.planned_bytes - self.host.margin_bytes
+
+    @property
+    def bytes_left_for_wishes(self) -> int | None:
+        ram_bytes = self.inputs.machine.ram_for_wishes
+        return None if ram_bytes is None else self.bytes_left_of(ram_bytes)
+
+    @property
+    def has_wishes(self) -> bool:
+        """True if llamafit gave it more than a short context, or anything else that is optional."""
+        inputs, chosen = self.inputs, self.candidate
+        needed = choices.minimum_context(inputs)
+        if is_quantized(chosen.type_k):  # twice the tokens then take the same memory
+            needed = max(needed, choices.longest_traded_context(inputs))
+        needed = choices.given_context(inputs) or needed
+        return (
+            chosen.context > needed
+            or chosen.slots > choices.slot_count(inputs)
+            or chosen.ubatch > choices.default_ubatch(inputs, chosen.context)
+            or chosen.swa_full
+            or chosen.mtp_tokens > 0
+        )
 
     @property
     def mapped_bytes(self) -> int:

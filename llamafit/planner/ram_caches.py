@@ -91,6 +91,16 @@ def needed_bytes(inputs: PlanInputs, search_limits: SearchLimits, snapshot: Slot
     return sizer.peak_bytes(sizer.first_checkpoints(), conversations=1)
 
 
+def least_bytes(inputs: PlanInputs, snapshot: SlotSnapshot, checkpoints: int) -> int:
+    """Return the RAM for one conversation with these checkpoints, or for the user's limits."""
+    settings = inputs.settings
+    cache_ram_mib = None if (settings.cache_ram or 0) < 0 else settings.cache_ram
+    sizer = _Sizer(inputs, NO_LIMITS, snapshot, _Given(settings.ctx_checkpoints, cache_ram_mib))
+    if sizer.checkpoints is not None:
+        checkpoints = sizer.checkpoints
+    return sizer.peak_bytes(checkpoints, conversations=1)
+
+
 class _Sizer:
     """Chooses the limits that are not `reserved`."""
 

@@ -7,16 +7,18 @@ from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.cache_types import is_quantized
 from llamafit.llamacpp.settings import Settings
 from llamafit.memory import images
+from llamafit.memory.loading import is_mapped, metal_needs_copy
 from llamafit.memory.vulkan import max_cells_without_flash
 from llamafit.planner.choices import announced_context, given_context, needs_f16, needs_whole_input
 from llamafit.planner.plan import Plan
 from llamafit.planner.ram_caches import choose_limits
-from llamafit.planner.rereading import cache_ram_mib_for, saved_tokens
+from llamafit.planner.rereading import LEAST_CHECKPOINTS, cache_ram_mib_for, saved_tokens
 from llamafit.speed.pass_times import FLASH_TYPES, cuda_lacks_kernel
 from llamafit.text import and_list, plural
 from llamafit.units import MIB, format_duration, format_size
 
 _SHORT_CONTEXT = 4096
+_NOTICEABLE_SHARE = 0.1  # of RAM. macOS can compress less than that without swapping
 
 
 def find_warnings(plan: Plan) -> list[str]:
@@ -45,6 +47,13 @@ def _memory(plan: Plan) -> Iterator[str]:
                     f"{'--vram' if pool.device else '--ram'} allows more than is free: "
                     f"{place_name(pool.name)} has {format_size(free_bytes)} now."
                 )
+    if plan.fits and not machine.ram_given and machine.unused_ram_bytes is not None:
+        held_bytes = plan.host.planned_bytes - machine.unused_ram_bytes
+        if held_bytes > machine.ram_total_bytes * _NOTICEABLE_SHARE:
+            yield (
+                f"This needs {format_size(held_bytes)} that other programs hold. macOS will "
+                "compress or swap them, which slows them. Close some, or take a smaller model."
+            )
     if size_bytes := plan.config.layout.cpu_only_bytes:
         types = and_list(sorted(plan.config.cpu_types))
         yield (
@@ -146,6 +155,11 @@ def _weights_in_ram(plan: Plan) -> Iterator[str]:
             f"{format_size(limit_bytes)}. Raise it with `ulimit -l`, systemd's LimitMEMLOCK or "
             "Docker's --ulimit memlock=-1."
         )
+    if metal_needs_copy(plan.config, plan.placement) and is_mapped(plan.config, plan.placement):
+        yield (
+            "With the file mapped, this build gives Metal the CPU's weights too, so requests may "
+            "fail past its limit. Leave out your flag for mmap, or update llama.cpp."
+        )
     if machine.numa_nodes > 1 and plan.ram_weight_bytes and not settings.numa:
         yield (
             f"This machine has {machine.numa_nodes} NUMA nodes, and a core reads weights on "
@@ -217,6 +231,11 @@ def _missing_checkpoints(plan: Plan) -> Iterator[str]:
     )
     if plan.inputs.settings.ctx_checkpoints is not None:
         yield f"With --ctx-checkpoints {count}, {loss} Leave the flag out."
+    elif (plan.bytes_left_for_wishes or 0) < 0 and not plan.host.is_nearly_full:
+        yield (
+            f"To leave RAM to other programs, the plan has only {plural(count, 'checkpoint')}, so "
+            f"{loss} --ctx-checkpoints {LEAST_CHECKPOINTS} avoids it."
+        )
     elif count:
         yield f"RAM has room for only {plural(count, 'checkpoint')}, so {loss}"
     else:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from llamafit.hardware.machine import Device, Machine
 from llamafit.llamacpp.cache_types import bytes_of_32
 from llamafit.memory.configuration import Configuration
-from llamafit.memory.loading import is_mapped
+from llamafit.memory.loading import is_mapped, repacks
 from llamafit.memory.placement import Placement
+from llamafit.memory.weights import repacked_bytes
 from llamafit.speed import processors
 from llamafit.speed.constants import Constants
 from llamafit.speed.passes import CacheFormat, Pass, cache_bytes, compute_seconds, weight_bytes
@@ -66,8 +67,13 @@ def conditions_of(
 
 
 def _uploads_weights(config: Configuration) -> bool:
-    """True if a GPU reads long prompts for the weights in RAM. It needs a kernel for their type."""
+    """True if a GPU reads long prompts for the weights in RAM.
+
+    It needs a kernel for their type, and cannot take weights that the CPU has repacked."""
     most_bytes = config.model.size_bytes * _FEW_WEIGHTS
+    is_repacked = repacks(config, config.machine.devices)
+    if is_repacked and repacked_bytes(config.model, config.machine.arm) > most_bytes:
+        return False
     return config.settings.op_offload and config.layout.cpu_only_bytes <= most_bytes
 
 

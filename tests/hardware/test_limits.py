@@ -191,7 +191,7 @@ def test_no_config_for_a_mac_fills_its_ram(cli, kind, size):
     takes = {model["name"]: model["takes"][0]["bytes"] for model in config["models"]}
     sets = [sum(takes[name] for name in names) for names in config["sets"] or ()]
     (ram,) = config["pools"]
-    assert len(takes) == 5 and max(ram["planned"], *sets, 0) < 0.8 * ram["available"]
+    assert len(takes) == 5 and max(ram["planned"], *sets, 0) < 0.8 * int(size[:-1]) * GIB
 
 
 def test_a_thread_for_every_cpu_is_too_many_under_a_quota(cli, monkeypatch):

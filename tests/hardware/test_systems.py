@@ -1,4 +1,4 @@
-"""Linux's drivers, Windows and macOS, on stand-ins that answer as their documentation says."""
+"""Linux's drivers and Windows, on stand-ins that answer as their documentation says."""
 
 import ctypes
 import platform
@@ -11,7 +11,6 @@ import pytest
 from llamafit.hardware import detect, windows
 from llamafit.hardware import linux as sysfs
 from llamafit.hardware import ram as host
-from llamafit.hardware.macos import default_metal_limit_bytes
 from llamafit.hardware.nvidia import NvmlCard
 from llamafit.llamacpp.settings import Settings
 from llamafit.options import Options
@@ -24,8 +23,8 @@ from tests import support
 def system(monkeypatch, tmp_path):
     """Sets what the system says. Sizes are in GiB."""
 
-    def set_up(name, total, available, installed=None, active=0):
-        pages = {"total": total, "available": available, "active": active}
+    def set_up(name, total, available, installed=None):
+        pages = {"total": total, "available": available}
         memory = SimpleNamespace(**{key: int(gib * GIB) for key, gib in pages.items()})
         monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
         monkeypatch.setattr(windows, "installed_ram_bytes", lambda: installed and installed * GIB)
@@ -199,45 +198,6 @@ def test_a_jetson_whose_nvml_has_another_name_and_no_memory(system, monkeypatch)
     machine = detected("CUDA0: Orin (7619 MiB, 5400 MiB free)")
     assert machine.devices[0].pool == "host"
     assert not solve(support.inputs("llama-3.1-8b", machine, "-c 8k")).fits
-
-
-# Macs with a browser and an editor open. psutil's `available` is from published readings; macOS
-# keeps about as many pages active as inactive.
-@pytest.mark.parametrize(
-    ("gib", "available", "active", "limit_mib", "fits", "too_large"),
-    [
-        (8, 1.9, 1.9, 5461, "llama-3.2-1b", "gemma-3-12b"),
-        (16, 5.0, 4.9, 12124, "llama-3.1-8b", "qwen3-32b"),
-        (64, 25, 27, 53084, "llama-3.3-70b", "gpt-oss-120b"),
-    ],
-)
-def test_a_mac_in_everyday_use(system, gib, available, active, limit_mib, fits, too_large):
-    system("darwin", gib, available, active=active)
-    machine = detected(f"MTL0: Apple M2 ({limit_mib} MiB, {limit_mib - 1} MiB free)")
-    plan = solve(support.inputs(fits, machine, "-c 8k"))
-    assert plan.fits and plan.fully_offloaded
-    assert not solve(support.inputs(too_large, machine, "-c 8k")).fits
-
-
-@pytest.mark.parametrize(
-    ("gib", "listed_mib"),
-    [
-        *[(8, 5461), (16, 12124), (24, 18186), (32, 25559), (48, 38338)],
-        *[(64, 53084), (128, 110100), (256, 228065), (512, 475136)],
-    ],
-)
-def test_metals_default_limit_is_what_macs_list(gib, listed_mib):
-    assert abs(default_metal_limit_bytes(gib * GIB) // MIB - listed_mib) <= 1
-
-
-def test_metals_limit_is_shown_and_raising_it_is_offered(cli):
-    line = "explain", support.zoo("qwen3-32b"), "-c", "8k", "--unified", "metal:24G"
-    shown = cli(*line).out
-    assert "Metal's limit" in shown.partition("Peak / available")[2].split("\n\n")[0]
-    wired_mib = int(shown.partition("iogpu.wired_limit_mb=")[2].split()[0])
-    assert wired_mib < 24 * 1024
-    assert cli(*line, "--vram", f"{wired_mib}M", "--json").json["spilled"] == 0
-    assert "iogpu" not in cli("explain", support.zoo("llama-3.1-8b"), "--unified", "metal:24G").out
 
 
 def test_rocm_is_limited_to_what_amdgpu_has_free(system, tmp_path):

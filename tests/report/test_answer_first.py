@@ -155,7 +155,7 @@ def test_serve_opens_with_the_answer_and_ends_with_the_address(debian, tmp_path,
     [
         ("--gpu 3060 --system-ram 32G", "on disk, and"),
         ("--gpu 3060 --system-ram 128G", "of experts are in RAM, and"),
-        ("--unified M4Max:64G", "of experts run on the CPU, and"),
+        ("--unified M4Max:72G", "of experts run on the CPU, and"),
         ("--gpu 2x5090 --gpu 3090", "fully offloaded to 2 × RTX 5090 and the RTX 3090."),
     ],
 )

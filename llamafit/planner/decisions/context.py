@@ -74,10 +74,24 @@ def _context(plan: Plan) -> Decision:
         why = f"Less than the model's {trained:,} tokens, to leave room for other models."
         return Decision(Settings.ctx_size, total, why, Importance.TRADEOFF)
     longer = {Settings.ctx_size: min(2 * each, trained)}
+    if _spares_other_programs(plan):
+        why = "A longer one would take RAM from other programs. Give -c to have it all the same."
+        importance = Importance.TRADEOFF if plan.has_wishes else Importance.SURPRISING
+        return Decision(Settings.ctx_size, total, why, importance, longer)
     if cause := _what_limits_context(plan):
         return Decision(Settings.ctx_size, total, cause, Importance.TRADEOFF, longer)
     why = "A longer one would cost more than it is worth."  # its comparison says what
     return Decision(Settings.ctx_size, total, why, Importance.ROUTINE, longer)
+
+
+def _spares_other_programs(plan: Plan) -> bool:
+    """True if the context ends where the RAM for wishes does, and not where a pool is full."""
+    left_bytes = plan.bytes_left_for_wishes
+    if left_bytes is None or plan.host.is_nearly_full or not plan.host.bytes_of("kv"):
+        return False
+    if any(pool.is_nearly_full for pool in plan.device_pools) and left_bytes >= 0:
+        return False
+    return plan.base_context == plan.context and left_bytes < plan.host.bytes_of("kv") // 4
 
 
 def _what_limits_context(plan: Plan) -> str | None:

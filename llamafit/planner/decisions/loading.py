@@ -4,23 +4,38 @@ from collections.abc import Iterator
 
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.settings import Settings
-from llamafit.memory.loading import is_mapped, may_pin_weights, may_repack, metal_needs_copy
+from llamafit.memory.loading import (
+    is_mapped,
+    may_pin_weights,
+    may_repack,
+    metal_needs_copy,
+    repacks,
+)
 from llamafit.planner.plan import Decision, Importance, Plan
 from llamafit.units import format_size
 
 FIT_OFF = Decision(
     Settings.fit, "off", "The server's own fitting would change the plan.", Importance.ROUTINE
 )
+_NO_REPACK = Decision(
+    Settings.repack,
+    False,
+    "The GPU could not help with prompts if the weights in RAM were repacked.",
+)
 
 
 def weights(plan: Plan) -> Iterator[Decision]:
-    config, settings = plan.config, plan.inputs.settings
+    config, settings, devices = plan.config, plan.inputs.settings, plan.placement.devices
     if plan.candidate.pinned_weights:
         yield _pinned(plan)
-    if config.paging and settings.repack is None and may_repack(config, plan.placement):
-        why = "Repacked weights are a copy in RAM, which could not be read from disk."
-        yield Decision(Settings.repack, False, why)
-    if settings.mmap is None and metal_needs_copy(config, plan.placement):
+    if may_repack(config, devices) and not repacks(config, devices):
+        if config.paging:
+            why = "Repacked weights are a copy in RAM, which could not be read from disk."
+            yield Decision(Settings.repack, False, why)
+        elif plan.ram_weight_bytes:
+            yield _NO_REPACK
+    leaves_loading_open = settings.mmap is None and settings.load_mode in (None, "auto")
+    if leaves_loading_open and metal_needs_copy(config, plan.placement):
         why = "With the file mapped, this build gives Metal the CPU's tensors too."
         yield Decision(Settings.mmap, False, why)
     yield from _avoid_pinned_ram(plan)
@@ -48,5 +63,4 @@ def _avoid_pinned_ram(plan: Plan) -> Iterator[Decision]:
     why = "Weights in pinned RAM would count against the GPU driver's limit."
     yield Decision(Settings.no_host, True, why)
     if plan.ram_weight_bytes and settings.repack is None:
-        why = "The GPU could not help with prompts if the weights in RAM were repacked."
-        yield Decision(Settings.repack, False, why)
+        yield _NO_REPACK
