@@ -19,6 +19,12 @@ class AccessError(InputError):
     """The hub wants a token that was not given, or refuses the one that was."""
 
 
+class AllowanceError(AccessError):
+    """The account has downloaded all that the hub allows it."""
+
+    status = 1
+
+
 class CannotPlanError(InputError):
     """llamafit does not understand the line or its model, but the server may well run it."""
 

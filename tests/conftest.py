@@ -254,6 +254,14 @@ def script(lab, tmp_path):
 
 
 @pytest.fixture
+def download(cli, stored_server, monkeypatch):
+    """Runs `serve` as far as the exec."""
+    monkeypatch.setattr("llamafit.llamacpp.process.become", lambda *_: None)
+    server = stored_server()
+    return lambda *words: cli("serve", "--server", server, "--no-probe", "--json", *words)
+
+
+@pytest.fixture
 def hub(monkeypatch, tmp_path):
     """A stand-in for Hugging Face, with a few repositories."""
     hub = Hub()

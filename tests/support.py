@@ -33,6 +33,9 @@ from llamafit.model.shape import read_model
 from llamafit.model.types import type_tables
 from llamafit.planner.inputs import PlanInputs
 from llamafit.units import GIB
+from tests.lab.hollow import archs
+from tests.lab.hollow.blocks import Dims
+from tests.lab.hollow.vocab import Vocab
 
 ROOT = Path(__file__).resolve().parent.parent
 LAB = Path(os.environ.get("LLAMAFIT_LAB") or Path.home() / ".cache/llamafit-lab")
@@ -93,6 +96,12 @@ def link(path, target):
             pytest.skip("Windows: symbolic links need Developer Mode or an administrator")
         raise
     return path
+
+
+def write_split_model(folder):
+    """A tiny model that really runs, in two shards."""
+    model = archs.llama("Split", Vocab("llama", 512), Dims(2, 256, 256, 4, 4, 64, 4096))
+    return model.split(2).write(folder / "split.gguf")
 
 
 def number_of(build):

@@ -1,10 +1,9 @@
 """Chooses the quant of a model to take on this machine."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 from llamafit.advice.largest_models import is_usable, runs_well
-from llamafit.model.shape import Model
 from llamafit.planner.plan import Plan
 from llamafit.planner.search import largest_accepted
 
@@ -12,6 +11,19 @@ LOW_BITS = 3.2  # below IQ3_XXS, answers get clearly worse
 WORSE_ANSWERS = "So small a quant gives worse answers"
 _LOSSLESS_BITS = 9  # above 8 bits plus scales, a larger file is only slower
 _MOST_BITS_IN_RAM = 5.2  # the most bits per weight that pay off when weights are in RAM
+
+
+class Sized(Protocol):
+    """A model, or a file of which only the size is known."""
+
+    @property
+    def size_bytes(self) -> int: ...
+
+    @property
+    def bits_per_weight(self) -> float: ...
+
+
+Q = TypeVar("Q", bound=Sized)
 
 
 class _Goal(NamedTuple):
@@ -32,9 +44,7 @@ _GOALS = (
 )
 
 
-def choose_quant(
-    groups: Sequence[Sequence[Model]], plan_for: Callable[[Model], Plan | None]
-) -> Model | None:
+def choose_quant(groups: Sequence[Sequence[Q]], plan_for: Callable[[Q], Plan | None]) -> Q | None:
     """Return the largest quant that meets the first goal that any meets, or None.
 
     1. It has 3 to 8 bits, and is fully offloaded.

@@ -25,6 +25,7 @@ from llamafit.advice.largest_models import (
 )
 from llamafit.errors import LlamafitError
 from llamafit.launch.job import Job
+from llamafit.launch.names import search_command
 from llamafit.launch.steps import ModelLaunch
 from llamafit.llamacpp.settings import AnySetting, Changes, Settings
 from llamafit.model import hub_files
@@ -164,7 +165,7 @@ def _sentences(outcome: Outcome, file: _QuantFile | None, with_figures: bool) ->
     if quant.bits_per_weight < LOW_BITS:
         sentences.append(WORSE_ANSWERS)
     if not file:
-        sentences.append("`llamafit explain hf.co/OWNER/REPO` shows which quants exist")
+        sentences.append(f"`{search_command(quant.name)}` shows which quants exist")
     return ". ".join(sentences)
 
 

@@ -17,7 +17,7 @@ from llamafit.llamacpp.secrets import masked
 from llamafit.text import nearest
 from llamafit.version import __version__
 
-JOB_COMMANDS = ("serve", "explain", "flags", "check", "tune", "list", "config", "devices")
+JOB_COMMANDS = ("serve", "explain", "search", "flags", "check", "tune", "list", "config", "devices")
 COMMANDS = (*JOB_COMMANDS, "completion")
 COMPLETE_VARIABLE = "_LLAMAFIT_COMPLETE"
 # What other programs call our commands.
@@ -27,6 +27,8 @@ _IN_OTHER_PROGRAMS = {
     "plan": "explain",
     "ps": "explain",
     "ls": "list",
+    "find": "search",
+    "pull": "serve",
 }
 
 
@@ -96,8 +98,8 @@ def _no_such_command(words: list[str]) -> InputError:
     if meant := _IN_OTHER_PROGRAMS.get(first) or nearest(first, (*COMMANDS, "--help", "--version")):
         return InputError(f"{masked(first)} is no command. Did you mean `llamafit {meant}`?")
     return InputError(
-        "start with a command: `llamafit explain` says what this machine can run, and "
-        "`llamafit serve MODEL` runs a model. `llamafit --help` lists the others."
+        "start with a command: `llamafit search` finds a model for this machine, and "
+        "`llamafit serve MODEL` runs one. `llamafit --help` lists the others."
     )
 
 

@@ -12,7 +12,7 @@ from llamafit.errors import DoesNotFitError, LlamafitError
 from llamafit.launch.job import Job
 from llamafit.launch.record import server_statuses
 from llamafit.report.as_json import machine_object, print_json
-from llamafit.report.largest_models import show_largest_models
+from llamafit.report.largest_models import show_largest_models, show_next_steps
 from llamafit.report.page import Page
 from llamafit.report.quants import quant_object, show_quants
 from llamafit.report.servers import server_object, show_servers
@@ -56,6 +56,7 @@ def _explain_servers(job: Job) -> None:
         show_largest_models(
             page, what_machine_can_run(job, job.machine()), beside_servers=is_running
         )
+        show_next_steps(page)
 
 
 COMMAND = JobCommand(explain, usage="[MODEL] [LLAMA-SERVER FLAGS]")

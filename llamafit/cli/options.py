@@ -48,7 +48,7 @@ _MODEL_EPILOG = (
 
 @dataclass(frozen=True)
 class JobCommand:
-    """`function` takes the `Job`, then the `paths` if the usage has PATH, then Typer options."""
+    """`function` takes the `Job`, then any plain words as `paths` or `words`, then options."""
 
     function: Callable[..., int]
     usage: str = MODEL_USAGE
@@ -62,15 +62,25 @@ class JobCommand:
     def options(self) -> list[Option]:
         return [option for option in OPTIONS if not (self.starts_server and option.pretends)]
 
+    @property
+    def _words_parameter(self) -> str | None:
+        """The parameter that takes the plain words, where those are not the model."""
+        parameters = inspect.signature(self.function).parameters
+        return next((name for name in ("paths", "words") if name in parameters), None)
+
     def register(self, app: typer.Typer, name: str) -> None:
         parameters = inspect.signature(self.function).parameters.values()
-        own = [parameter for parameter in parameters if parameter.name not in ("job", "paths")]
+        own = [
+            parameter
+            for parameter in parameters
+            if parameter.name not in ("job", self._words_parameter)
+        ]
 
         def invoke(context: typer.Context, **values: Any) -> int:
-            job, paths = self._read_job(*context.obj)
+            job, words = self._read_job(*context.obj)
             values = {parameter.name: values[parameter.name] for parameter in own}
-            if "PATH" in self.usage:
-                values["paths"] = paths
+            if self._words_parameter:
+                values[self._words_parameter] = words
             return self.function(job, **values)
 
         context = inspect.signature(invoke).parameters["context"]
@@ -171,7 +181,7 @@ class JobCommand:
             raise InputError(
                 "--output is for config, devices and completion. Redirect this command's output."
             )
-        if "PATH" in self.usage:
+        if self._words_parameter:
             line, paths = line._replace(loose=[]), line.loose
         needs_server = self.starts_server or self.needs_server
         return job_for_line(line, options, found, environment, profile.load(), needs_server), paths

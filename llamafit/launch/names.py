@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
@@ -54,6 +55,12 @@ def find(name: str, environment: Mapping[str, str]) -> StoredModel | None:
             f"{name} is no file, and no name that `llamafit list` shows. Did you mean {nearest[0]}?"
         )
     return None
+
+
+def search_command(name: str) -> str:
+    """Return the command that looks for a model of this name on the hub. It needs no quoting."""
+    words = re.findall(r"[a-z0-9][a-z0-9.]*", name.lower().removesuffix(":latest"))
+    return " ".join(["llamafit search", *words])
 
 
 def flags_for(model: StoredModel, with_projector: bool) -> list[tuple[str, ...]]:

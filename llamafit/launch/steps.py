@@ -9,6 +9,7 @@ from llamafit import storage
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Machine
 from llamafit.launch.confirm import confirm_plan
+from llamafit.launch.embedders import add_embedding_flag
 from llamafit.launch.flags import chosen_arguments
 from llamafit.launch.hidden_cards import HiddenCards, cards_to_hide, hide
 from llamafit.launch.input_checks import check_inputs
@@ -55,6 +56,7 @@ def plan_launch(job: Job, files: ModelFiles | None = None) -> ModelLaunch:
     4. Add the flags that `tune` found, if they still fit.
     5. Build the command, its warnings and its reservations."""
     files = files or _open_files(job)
+    job = add_embedding_flag(job, files.model)
     inputs = read_inputs(job, files)  # step 1
     plan = choose_plan(job, inputs)  # steps 2 to 4
     launch = build_launch(job, files.paths, plan, inputs)  # step 5
@@ -78,16 +80,15 @@ def fetch_files(job: Job) -> tuple[Job, ModelFiles]:
 
     The job comes back without its probe then, so that planning it gives that same refusal."""
     files = _open_files(job)
+    job = add_embedding_flag(job, files.model)
     if not files.missing or job.options.dry_run:
         return job, files
     if not plan_launch(job.without_probe(), files).may_start:
         log.debug("download: skipped, since the model would not fit")
         return job.without_probe(), files
-    from llamafit.model import hub  # huggingface_hub is slow to import
+    from llamafit.model.download import download  # huggingface_hub is slow to import
 
-    settings = hub_settings(job.settings, job.environment)
-    hub.check_disk(files.missing, settings)
-    hub.download(files.missing, settings, job.options.quiet)
+    download(files.missing, hub_settings(job.settings, job.environment), job.options.quiet)
     if job.settings.hf_repo and not job.settings.drafts:
         drafts_in_repository(job, may_connect=True)  # for the offers, which later ask no hub
     return job, _open_files(job)

@@ -19,7 +19,6 @@ _COMPANIONS = ("mmproj", "imatrix", *FILE_PREFIXES.values())
 class Download(NamedTuple):
     repo: str
     path: str
-    size_bytes: int
 
 
 class File(NamedTuple):

@@ -14,6 +14,7 @@ from llamafit.errors import InputError
 from llamafit.llamacpp.settings import Settings
 from llamafit.model.drafts import FILE_PREFIXES
 from llamafit.model.files import is_model_name, name_stem, shard_names
+from llamafit.text import from_os_text
 
 DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 _REPO = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
@@ -45,9 +46,13 @@ class ChosenFiles(NamedTuple):
         return shard_names(self.model) + ([self.projector] if self.projector else [])
 
 
+def is_repository_name(text: str) -> bool:
+    return bool(_REPO.fullmatch(text)) and "--" not in text and ".." not in text
+
+
 def read_hub_model(text: str, file: str | None = None, projector: bool = False) -> HubModel:
     repo, _, tag = text.partition(":")
-    if not _REPO.fullmatch(repo) or "--" in repo or ".." in repo:
+    if not is_repository_name(repo):
         raise InputError("-hf takes OWNER/REPOSITORY or OWNER/REPOSITORY:QUANT.")
     return HubModel(repo, "" if tag == "latest" else tag, file or "", projector)
 
@@ -168,9 +173,13 @@ def repository_of(path: str) -> str:
     return f"{match[1]}/{match[2]}" if match else ""
 
 
+def repository_folder(repo: str, cache: Path) -> Path:
+    return cache / f"models--{repo.replace('/', '--')}"
+
+
 def cached_files(repo: str, cache: Path) -> dict[str, str]:
     """The local path of each cached file, by its name in the repository. Prefers `main`."""
-    root = cache / f"models--{repo.replace('/', '--')}"
+    root = repository_folder(repo, cache)
     main, found = "", {}
     with contextlib.suppress(OSError, ValueError):
         main = (root / "refs/main").read_text().strip()
@@ -179,5 +188,5 @@ def cached_files(repo: str, cache: Path) -> dict[str, str]:
         for snapshot in sorted(snapshots, key=lambda s: (s.name == main, s.stat().st_mtime)):
             for path in snapshot.rglob("*.gguf"):
                 if path.is_file():
-                    found[path.relative_to(snapshot).as_posix()] = str(path)
+                    found[from_os_text(path.relative_to(snapshot).as_posix())] = str(path)
     return dict(sorted(found.items()))

@@ -2,18 +2,24 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from multiprocessing.pool import ThreadPool
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 from huggingface_hub import constants, errors, get_session, hf_raise_for_status
 from huggingface_hub.utils import httpx
 
-from llamafit.errors import AccessError, InputError, LlamafitError, UnreachableError
+from llamafit.errors import AccessError, AllowanceError, InputError, LlamafitError, UnreachableError
 from llamafit.text import without_credentials
 from llamafit.units import HIGHEST_PORT
 
 TIMEOUT_S = 20
 _UNKNOWN_SIZE = 1 << 62
+_CONNECTIONS = 8
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def session() -> httpx.Client:
@@ -55,6 +61,13 @@ def _quiet_client() -> Iterator[None]:
         constants.HF_HUB_DISABLE_TELEMETRY = telemetry_is_off
 
 
+def side_by_side(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Yield the function's result for each item, in order, while several wait for the network."""
+    # Unlike an executor, this pool does not make Ctrl-C wait for the requests under way.
+    with _quiet_client(), ThreadPool(_CONNECTIONS) as pool:
+        yield from pool.imap(function, items)
+
+
 @contextlib.contextmanager
 def explained(what: str) -> Iterator[None]:
     """Replaces the hub client's errors, whose messages are long and may contain a signed URL."""
@@ -88,6 +101,11 @@ def _short_error(what: str, error: BaseException) -> LlamafitError:
     if status == 429:
         return UnreachableError(
             f"the rate limit was reached while getting {what}. Wait some minutes, or set HF_TOKEN."
+        )
+    if status == 402:
+        return AllowanceError(
+            f"your download allowance on Hugging Face is spent, so {what} was refused (HTTP 402). "
+            "It counts the last 30 days: wait, or raise it in your account."
         )
     if status in (401, 403):
         return AccessError(

@@ -17,7 +17,10 @@ from llamafit.model.hub_files import ChosenFiles, HubModel, HubSettings
 class Repository:
     """A repository on the hub. Imports the hub's client, which takes 0.3 s, only when needed."""
 
-    def __init__(self, name: str, settings: HubSettings) -> None:
+    def __init__(
+        self, name: str, settings: HubSettings, spans: TokenizerSpans | None = None
+    ) -> None:
+        """Repositories that share `spans` download a tokenizer that they share only once."""
         self.name, self.settings = name, settings
         self._parts = hub_files.cached_files(name, settings.cache)
         self.cached = {  # the server finds shards by name, so they have to be in one snapshot
@@ -25,7 +28,7 @@ class Repository:
             for path, local in self._parts.items()
             if all(map(os.path.isfile, shard_names(local)))
         }
-        self._spans: TokenizerSpans = {}
+        self._spans = {} if spans is None else spans
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -126,7 +129,7 @@ class Repository:
             def open_part(part: str) -> Source:
                 if local := self._parts.get(part):
                     return LocalFile(local)
-                missing.append(Download(self.name, part, self.sizes[part]))
+                missing.append(Download(self.name, part))
                 remote = hub.open_file(self.name, part, self.settings)
                 return stack.enter_context(contextlib.closing(remote))
 

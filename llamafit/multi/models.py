@@ -11,18 +11,18 @@ from llamafit.errors import CannotPlanError, DoesNotFitError, InputError, Unreac
 from llamafit.hardware.limits import apply_device_limits
 from llamafit.hardware.machine import Machine
 from llamafit.launch.confirm import confirm_plan
+from llamafit.launch.embedders import add_embedding_flag
 from llamafit.launch.hidden_cards import cards_to_hide
 from llamafit.launch.job import Job
 from llamafit.launch.saved_slots import set_steady_context
 from llamafit.launch.steps import ModelLaunch, build_launch, read_inputs
 from llamafit.launch.tuned_flags import apply_tuned_flags
 from llamafit.llamacpp.argument_sources import read_arguments
-from llamafit.llamacpp.arguments import Argument, parse_flags, to_settings
+from llamafit.llamacpp.arguments import Argument, to_settings
 from llamafit.llamacpp.command_line import SplitLine
 from llamafit.llamacpp.router import DEFAULT_MODELS_MAX, Words
 from llamafit.llamacpp.settings import BY_FLAG, ROUTER_SETTINGS, AnySetting, Settings
 from llamafit.model.companions import kind_by_header
-from llamafit.model.header import Header
 from llamafit.model.sources import ModelFiles, open_files
 from llamafit.multi.joint_plan import Confirm, JointPlan, LeftOut, ModelsAtOnce, plan_together
 from llamafit.multi.pools import SharedPools
@@ -34,7 +34,6 @@ from llamafit.planner.score import ENOUGH_CONTEXT
 Progress = Callable[[str, float], None]  # takes the stage, and the fraction of the work done
 Planner = Callable[[Mapping[str, PlanInputs], SharedPools, ModelsAtOnce, Confirm], JointPlan]
 
-_RANK_POOLING = 4  # llama_pooling_type
 # These apply to a single model, so the router ignores them on its own command line.
 _PER_MODEL_SETTINGS = (Settings.mmproj, Settings.mmproj_url, Settings.alias)
 _PLACEMENT = (
@@ -182,21 +181,12 @@ def prepare_model(
     """Builds the planner's inputs, adding --embeddings or --reranking if the model needs it."""
     if kind_by_header(files.model.header) == "draft":
         raise InputError("this file is a draft. Name its model, and pass this file with -md.")
-    role = _role_flag(files.model.header)
-    if role and may_set_role and not job.settings.embeddings:
-        job = _replace_arguments(job, [*job.arguments, *parse_flags([(role,)], job.build)])
+    if may_set_role:
+        job = add_embedding_flag(job, files.model)
     inputs = read_inputs(job, files, _machine_for(job, parent, machine))
     # A model's share changes with the other models, so saved slots get a context that it can keep.
     limits = SearchLimits(longest_context=ENOUGH_CONTEXT)
     return OpenModel(job, files, set_steady_context(inputs, limits))
-
-
-def _role_flag(header: Header) -> str | None:
-    """The flag that an embedder or reranker needs to answer requests. It differs by model."""
-    pooling = header.metadata.get(f"{header.metadata.get('general.architecture')}.pooling_type")
-    if pooling == _RANK_POOLING or any(t.name.startswith("cls.") for t in header.tensors):
-        return "--reranking"
-    return "--embeddings" if isinstance(pooling, int) and pooling > 0 else None
 
 
 def _machine_for(job: Job, parent: Job, machine: Machine) -> Machine:

@@ -46,8 +46,8 @@ def _row(largest: LargestModel) -> list[Cell]:
 def show_next_steps(page: Page) -> None:
     page.heading("Next")
     steps = [
-        ["llamafit list [FOLDER]", "how each of your models would run"],
-        ["llamafit explain hf.co/OWNER/REPO", "which quant of a model to download"],
-        ["llamafit serve MODEL", "start the server"],
+        ["llamafit search", "popular models for this machine, each with its command"],
+        ["llamafit search qwen3 8b", "the same, for a name or a size"],
+        ["llamafit list", "how each of the models that you have would run"],
     ]
     page.table(steps, "<")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from llamafit.advice.quants import Quant, QuantComparison
+from llamafit.advice.quants import Quant, QuantComparison, serve_command
 from llamafit.launch.wording import shortfall, where
 from llamafit.report import words
 from llamafit.report.as_json import JsonObject
@@ -27,7 +27,7 @@ def show_quants(page: Page, comparison: QuantComparison) -> None:
         page.line()
         page.prose(f"{comparison.best.tag} would be slow. {other_model}", 0, CAUTION)
     page.heading("Command")
-    page.command(ShellCommand(comparison.serve_command))
+    page.command(ShellCommand(serve_command(comparison.launch.job)))
 
 
 def _show_table(page: Page, repo: str, quants: Sequence[Quant], best: Quant | None) -> None:

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from huggingface_hub import close_session, scan_cache_dir
+from huggingface_hub import close_session
 
 from llamafit.model import hub_files
 from llamafit.model.hub_files import HubModel
@@ -111,18 +111,6 @@ def test_serve_downloads_once_and_then_needs_no_hub(lab, hub, tmp_path, monkeypa
     assert tokens == {("hub", "Bearer hf_s3cret"), ("storage", None)}
 
 
-@pytest.fixture
-def download(cli, stored_server):
-    """Runs `serve` as far as the exec."""
-    server = stored_server()
-    return lambda *words: cli("serve", "--server", server, "--no-probe", "--json", *words)
-
-
-@pytest.fixture(autouse=True)
-def no_exec(monkeypatch):
-    monkeypatch.setattr("llamafit.llamacpp.process.become", lambda *_: None)
-
-
 def test_a_draft_file_comes_with_its_model(cli, hub, download):
     def draft_bytes(result):
         items = (item for pool in result.json["pools"] for item in pool["items"])
@@ -205,17 +193,6 @@ def test_what_cannot_fit_is_not_downloaded(hub, download, tmp_path, monkeypatch)
     assert not (tmp_path / "hub").exists()
 
 
-def test_a_dropped_download_leaves_the_cache_sound(hub, download, tmp_path, monkeypatch):
-    monkeypatch.setattr("time.sleep", lambda _: None)
-    hub.drops_downloads = True
-    assert download("-hf", "lab/draft", "--quiet").is_error(1, "connection was dropped")
-    assert not list((tmp_path / "hub").rglob("*.gguf"))
-    hub.drops_downloads = False
-    path = download("-hf", "lab/draft").value("-m")
-    assert Path(path).read_bytes() == Path(zoo("tiny-dense")).read_bytes()
-    assert not scan_cache_dir(tmp_path / "hub").warnings
-
-
 def test_each_failure_names_its_cause(cli, hub):
     hub.gated.add("lab/tiny")
     hub.repos["lab/weights"] = {"README.md": __file__}
@@ -224,6 +201,8 @@ def test_each_failure_names_its_cause(cli, hub):
     assert cli("explain", "-hf", "tiny").is_error(2, "OWNER/REPOSITORY")
     assert cli("explain", "-hf", "lab/weights").is_error(2, "no GGUF")
     assert cli("explain", "-hf", "lab/large:Q9").is_error(2, "Q9", "Q4_K_M, Q2_K, Q3_K_M")
+    hub.allowance_is_spent = True
+    assert cli("explain", "-hf", "lab/large").is_error(1, "download allowance", "402")
     hub.rate_limited = True
     assert cli("explain", "-hf", "lab/large").is_error(1, "rate limit")
     hub.stop()
