@@ -7,6 +7,7 @@ import logging
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -22,19 +23,30 @@ _LOCK_SILENCE_S = 1.0
 _LOCK_WAIT_S = 600  # several large models, each with its probes, from a slow disk
 
 
-def folder(kind: Literal["cache", "state"]) -> Path | None:
+def folder(kind: Literal["cache", "state", "config"]) -> Path | None:
     """None where the user has no home folder."""
     base = os.environ.get(f"XDG_{kind.upper()}_HOME", "")
     if os.path.isabs(base):  # platformdirs would not honour it on Windows
         return Path(base, "llamafit")
     places = platformdirs.PlatformDirs("llamafit", appauthor=False, opinion=False)
     try:
-        path = places.user_cache_path if kind == "cache" else places.user_state_path
+        path: Path = getattr(places, f"user_{kind}_path")
     except (RuntimeError, OSError, ValueError):
         return None
-    if sys.platform == "win32":  # both are the same folder there
+    if sys.platform == "win32":  # all three are the same folder there
         path /= kind
     return path if path.is_absolute() else None
+
+
+def state_subfolder(name: str) -> Path:
+    """Return a writable folder in the state folder, or else a temporary one. It raises OSError."""
+    if state := folder("state"):
+        with contextlib.suppress(OSError):
+            state.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (state / name).mkdir(mode=0o700, exist_ok=True)
+            if os.access(state / name, os.W_OK):
+                return state / name
+    return Path(tempfile.mkdtemp(prefix=f"llamafit-{name}-"))
 
 
 def read_json(path: Path) -> Any:

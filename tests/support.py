@@ -21,13 +21,14 @@ from unittest import mock
 import psutil
 import pytest
 
+from llamafit.errors import InputError
 from llamafit.hardware.machine import Device, Machine
+from llamafit.llamacpp import presets
 from llamafit.llamacpp.argument_sources import read_arguments
 from llamafit.llamacpp.arguments import to_settings
 from llamafit.llamacpp.build import read_server
 from llamafit.llamacpp.command_line import split_line
 from llamafit.llamacpp.newest_build import newest_build
-from llamafit.llamacpp.presets import read_preset
 from llamafit.model.files import read_local, shard_names
 from llamafit.model.shape import read_model
 from llamafit.model.types import type_tables
@@ -268,4 +269,11 @@ class Lister:
 def parsed_preset(text):
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "p.ini")).write_text(text, "utf-8", "surrogateescape", newline="")
-        return read_preset(str(path))
+        return read_preset(path)
+
+
+def read_preset(path):
+    preset = presets.read_preset(str(path))
+    for fault in preset.faults.values():
+        raise InputError(fault)
+    return preset.sections

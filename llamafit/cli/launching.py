@@ -9,6 +9,7 @@ from llamafit.launch.job import Job
 from llamafit.launch.start import Launch
 from llamafit.launch.steps import plan_and_reserve, plan_launch
 from llamafit.multi import router
+from llamafit.multi.router_models import add_address_and_keys
 from llamafit.report.as_json import NO_ROUTER_PLAN
 from llamafit.report.multi import show_left_out
 from llamafit.report.page import Page
@@ -17,6 +18,7 @@ from llamafit.report.progress import progress_when_slow
 
 def make_launch(command: str, job: Job) -> Launch:
     """Plan the job's model or router. For `serve`, also download it and reserve its memory."""
+    job = add_address_and_keys(job)
     models = router.router_models(job)
     if models and not models.listed:
         _refuse_empty_router(command, job)
@@ -52,5 +54,5 @@ def _refuse_empty_router(command: str, job: Job) -> None:
             page.line()
     raise CannotPlanError(
         "no model is named, so this is a router, and it has no models yet. To serve one, give a "
-        "GGUF file, -hf REPO, or a name that `llamafit list` shows"
+        "GGUF file, -hf REPO, or a name that `llamafit list` shows. `llamafit search` finds one"
     )

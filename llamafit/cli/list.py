@@ -17,7 +17,8 @@ _NO_LISTING: JsonObject = {"models": [], "strays": [], "searched": []}
 def list_models(job: Job, paths: list[str]) -> int:
     """Show the models in a folder, and how each would run.
 
-    With no PATH it reads the Hugging Face cache, LM Studio's folder and Ollama's store."""
+    With no PATH it reads models.ini, the folders that it was given before, the Hugging Face cache,
+    LM Studio's folder and Ollama's store."""
     with refusals_as_json(job, _NO_LISTING), progress_when_slow(job.options.quiet) as on_progress:
         listing = list_plans(job, paths, on_progress)
     if job.options.json:

@@ -8,12 +8,14 @@ from llamafit.launch.job import Job
 from llamafit.launch.port import require_free_port, server_address
 from llamafit.launch.restart import wait_for_ending_servers
 from llamafit.launch.start import Launch, become_server, unplanned_launch
+from llamafit.multi.router_models import add_address_and_keys
 from llamafit.report.page import HEADING
 from llamafit.report.servers import starting_text
 
 
 def serve(job: Job) -> int:
     """Work out the best flags for a model, and start llama-server."""
+    job = add_address_and_keys(job)
     wait_for_ending_servers(job)
     require_free_port(job)
     launch = _launch_with_or_without_plan(job)

@@ -52,7 +52,7 @@ def apply_limits(machine: Machine, options: Options, settings: Settings) -> Mach
     if options.margin:
         machine = structs.replace(machine, margin_bytes=options.margin.of(machine.ram_total_bytes))
     if options.ram:
-        machine = _apply_ram_limit(machine, options.ram.of(machine.ram_total_bytes))
+        machine = apply_ram_limit(machine, options.ram.of(machine.ram_total_bytes))
     machine = apply_given_speeds(machine, options)
     notes = [*_reservation_warnings(machine), *_slow_igpu_warnings(machine, settings)]
     commas = comma_warnings(options, len(machine.devices))
@@ -121,7 +121,7 @@ def _select_main_gpu(devices: list[Device], index: int) -> list[Device]:
     return [devices[index]] if index >= 0 else []
 
 
-def _apply_ram_limit(machine: Machine, ram_bytes: int) -> Machine:
+def apply_ram_limit(machine: Machine, ram_bytes: int) -> Machine:
     total_bytes = machine.ram_total_bytes
     return structs.replace(
         machine,

@@ -1,7 +1,6 @@
 """The job that every command starts from: the settings, llamafit's options and the server found."""
 
 import logging
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -14,9 +13,11 @@ from llamafit.hardware.machine import Machine
 from llamafit.hardware.machine_file import MachineFile, read_machine_file
 from llamafit.hardware.measurements import LoadedProfile
 from llamafit.launch.links import resolve_links
-from llamafit.launch.names import resolve_model_name
+from llamafit.launch.named_models import find_named_model, section_flags
+from llamafit.launch.names import may_be_name, resolve_model_name
 from llamafit.launch.record import launches
 from llamafit.launch.typos import require_known_flags
+from llamafit.launch.user_preset import UserPreset
 from llamafit.llamacpp.argument_sources import read_arguments, unread_arguments
 from llamafit.llamacpp.arguments import Argument, parse_flags, to_settings
 from llamafit.llamacpp.build import (
@@ -31,7 +32,8 @@ from llamafit.llamacpp.command import words_of_changes
 from llamafit.llamacpp.command_line import PRINT_AND_EXIT_FLAGS, SplitLine, is_preset, split_line
 from llamafit.llamacpp.install import how_to_get
 from llamafit.llamacpp.newest_build import NEWEST_NUMBER, newest_build
-from llamafit.llamacpp.settings import Changes, Settings
+from llamafit.llamacpp.router import ListedModel
+from llamafit.llamacpp.settings import BY_FLAG, ROUTER_SETTINGS, Changes, Settings
 from llamafit.options import Options
 from llamafit.units import format_size
 
@@ -200,7 +202,7 @@ class Job:
         if not self.names_model:
             raise InputError(
                 "no model is named. Give a GGUF file, -hf REPO, or a name that `llamafit list` "
-                "shows."
+                "shows. `llamafit search` finds one."
             )
 
 
@@ -225,17 +227,55 @@ def job_for_line(
 ) -> Job:
     if not options.force:
         require_known_flags(line, found.server)
-    arguments = read_arguments(
-        line, found.build, environment, lambda argument: options.force or found.accepts(argument)
-    )
-    settings = to_settings(arguments, options.gpu_only, found.build)
-    is_remote = settings.hf_repo or settings.model_url
-    if settings.model and not is_remote and _may_be_name(settings.model):
-        arguments = resolve_model_name(arguments, settings.model, found.build, environment)
-    # Names come first, since Ollama's hf.co/USER/REPO also reads as a link.
-    arguments = list(resolve_links(arguments, found.build, environment))
+
+    def read(line: SplitLine) -> list[Argument]:
+        return read_arguments(
+            line, found.build, environment, lambda value: options.force or found.accepts(value)
+        )
+
+    arguments = read(line)
+    name = _local_model(arguments, found.build)
+    if name and (
+        named := find_named_model(name, arguments, found.build, found.server, environment)
+    ):
+        line, options = _line_for_section(line, *named, arguments, options)
+        arguments = read(line)
+    arguments = resolve_model(arguments, found.build, environment)
     settings = to_settings(arguments, options.gpu_only, found.build)
     return Job(options, arguments, settings, found, environment, profile, needs_server)
+
+
+def _local_model(arguments: Sequence[Argument], build: Capabilities) -> str | None:
+    """Return the value of -m, unless that is only a file's name for -hf or -mu."""
+    settings = to_settings(arguments, build=build)
+    return None if settings.hf_repo or settings.model_url else settings.model
+
+
+def _line_for_section(
+    line: SplitLine,
+    preset: UserPreset,
+    model: ListedModel,
+    arguments: Sequence[Argument],
+    options: Options,
+) -> tuple[SplitLine, Options]:
+    """Return the line as if the section had been typed in place of its name."""
+    replaced = {Settings.model, *ROUTER_SETTINGS}
+    typed = [a for a in arguments if a.origin == "line" and a.setting not in replaced]
+    flags, options = section_flags(preset, model, typed, options)
+    flags += [group for group in line.server if BY_FLAG.get(group[0]) not in replaced]
+    if all(BY_FLAG.get(group[0]) is not Settings.alias for group in flags):
+        flags.append(("--alias", model.section.strip() or model.name))
+    return line._replace(server=flags, loose=[]), options
+
+
+def resolve_model(
+    arguments: Sequence[Argument], build: Capabilities, environment: Mapping[str, str]
+) -> list[Argument]:
+    """Replace a name that `list` shows, or a link to the hub, with flags that the server reads."""
+    # Names come first, since Ollama's hf.co/USER/REPO also reads as a link.
+    if (name := _local_model(arguments, build)) and may_be_name(name):
+        arguments = resolve_model_name(arguments, name, build, environment)
+    return list(resolve_links(arguments, build, environment))
 
 
 def unread_job(
@@ -243,10 +283,6 @@ def unread_job(
 ) -> Job:
     """A job that can only be started as it was typed."""
     return Job(options, unread_arguments(line), Settings(), found, environment, why_unread=why)
-
-
-def _may_be_name(word: str) -> bool:
-    return not (word.endswith(".gguf") or os.path.lexists(os.path.expanduser(word)))
 
 
 def search_server(given: str | None, environment: Mapping[str, str]) -> ServerSearch:

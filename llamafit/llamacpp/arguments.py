@@ -1,6 +1,7 @@
 """One argument of llama-server: how its value is read and spelled, and the settings it makes."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
 
@@ -59,6 +60,16 @@ class Argument(NamedTuple):
     @property
     def repeats(self) -> bool:
         return self.row is not None and self.row.repeats
+
+
+def last_argument(arguments: Sequence[Argument], setting: AnySetting) -> Argument | None:
+    """Return the last argument that sets this setting, which is the one that takes effect."""
+    return next((argument for argument in reversed(arguments) if argument.setting is setting), None)
+
+
+def given_path(arguments: Sequence[Argument], setting: AnySetting) -> str | None:
+    argument = last_argument(arguments, setting)
+    return os.path.expanduser(argument.value) if argument else None
 
 
 def to_settings(

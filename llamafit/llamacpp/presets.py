@@ -58,26 +58,52 @@ def read_ini(path: str | Path) -> list[IniLine]:
     return lines
 
 
-def read_preset(path: str) -> dict[str, Section]:
+class Preset(NamedTuple):
+    path: str
+    sections: dict[str, Section]
+    line_numbers: dict[tuple[str, str], int]  # by section and key; a header has the key ""
+    faults: dict[str, str]  # by section: its first line that llama-server could not read
+    repeats: dict[str, int]  # by section: the line of a header that a later one replaces
+
+    def describe(self, section: str, key: str) -> str:
+        """Return words such as "`temp` in line 3 of models.ini", for a key here or in [*]."""
+        number = self.line_numbers.get((section, key)) or self.line_numbers.get((ALL_MODELS, key))
+        what = f"`{key}`" if key else f"[{section}]"
+        return f"{what} in line {number} of {self.path}" if number else what
+
+
+def read_preset(path: str) -> Preset:
     try:
         lines = read_ini(path)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or "it is no valid path"
-        raise InputError(f"--models-preset: cannot read {path}: {cause}.") from None
-    sections: dict[str, Section] = {}
+        raise InputError(f"cannot read the preset {path}: {cause}.") from None
+    preset = Preset(path, {}, {}, {}, {})
     for number, line in enumerate(lines, start=1):
-        if not line.is_valid:
-            # Do not quote the line, since it may hold a key.
-            raise InputError(
-                f"line {number} of {path} is neither `[name]` nor `key = value`. The router allows "
-                "no indent, no dashes before a key, and no key without `=`. It reads only UTF-8, "
-                "and PowerShell's > writes UTF-16: use `llamafit config router --output FILE`."
-            )
         if line.is_header:
-            sections[line.section] = {}
+            if earlier := preset.line_numbers.get((line.section, "")):
+                preset.repeats[line.section] = earlier
+            preset.sections[line.section] = {}
+            preset.line_numbers[line.section, ""] = number
+        if not line.is_valid:
+            preset.faults.setdefault(line.section, f"line {number} of {path} {_fault_of(line)}")
         elif line.key not in ("", "version"):  # `version` is the format's, and is no setting
-            sections.setdefault(line.section, {})[line.key] = line.value
-    return sections
+            preset.sections.setdefault(line.section, {})[line.key] = line.value
+            preset.line_numbers[line.section, line.key] = number
+    return preset
+
+
+def _fault_of(line: IniLine) -> str:
+    """Say why a line is invalid. It is not quoted, since it may hold a key."""
+    if "\0" in line.key + line.value:
+        return (
+            "is UTF-16, as PowerShell's > writes it. Save the file as UTF-8, or use "
+            "`llamafit config router --output FILE`."
+        )
+    return (
+        "is neither `[name]` nor `key = value`. A preset allows no indent, no dashes before a "
+        "key, no key without `=`, and no no-break space."
+    )
 
 
 def can_hold(value: str) -> bool:

@@ -21,7 +21,7 @@ from llamafit.llamacpp.settings import BY_FLAG, FLAG_BY_INI_KEY, MODEL_SOURCES, 
 DEFAULT_MODELS_MAX = 4
 LOAD_ON_STARTUP = "load-on-startup"
 
-_PRESET_ONLY_KEYS = (LOAD_ON_STARTUP, "stop-timeout", "dedup-cache-models")
+PRESET_ONLY_KEYS = (LOAD_ON_STARTUP, "stop-timeout", "dedup-cache-models")
 _DRAFT_PREFIXES = ("mtp-", "dflash-", "dspark-")
 
 # The hub's client reads HF_TOKEN itself, so the settings table does not list it.
@@ -40,7 +40,7 @@ class ListedModel(NamedTuple):
     other_settings: Section  # the rest of its own section, as it was written
     in_cache: bool  # if so, the router lists it regardless of the preset
     is_nested: bool = False  # it lies too deep for the router, and no section names it
-    has_section: bool = False
+    section: str = ""  # the header of its own section, if it has one
     in_folder: bool = False  # if so, a router with --models-dir lists it
     from_subfolder: Mapping[str, str] = {}  # the files that the router finds there, by key
 
@@ -61,17 +61,18 @@ def listed_models(
     sources |= in_folder
     sources |= nested
     for_all = preset.get(ALL_MODELS, {})
-    sections = {
-        shorten_tag(name) if build.router_shortens_tags else name: section
+    headers = {
+        shorten_tag(name) if build.router_shortens_tags else name: name
         for name, section in sorted(preset.items())
         if name != ALL_MODELS and (section or name != UNNAMED)
     }
+    sections = {name: preset[header] for name, header in headers.items()}
     models = []
     for name in sorted(sources.keys() | sections.keys()):
         layers = [for_all, sources.get(name, {})]
         if name in sections:
             layers += [for_all, sections[name]]
-        settings = dict(item for layer in layers for item in _known_settings(layer, build))
+        settings = dict(item for layer in layers for item in known_settings(layer, build))
         others = other_settings(sections.get(name, {}))
         if LOAD_ON_STARTUP in for_all:
             others.setdefault(LOAD_ON_STARTUP, for_all[LOAD_ON_STARTUP])
@@ -82,7 +83,7 @@ def listed_models(
             others,
             in_cache=name in cached,
             is_nested=name in nested and name not in sections,
-            has_section=name in sections,
+            section=headers.get(name, ""),
             in_folder=name in in_folder,
             from_subfolder=in_folder[name] if is_subfolder else {},
         )
@@ -93,7 +94,7 @@ def listed_models(
 def settings_for_all(preset: Mapping[str, Section], build: Capabilities) -> ListedModel:
     """The [*] section, as the model that has no other settings."""
     section = preset.get(ALL_MODELS, {})
-    settings = dict(_known_settings(section, build))
+    settings = dict(known_settings(section, build))
     return ListedModel(ALL_MODELS, settings, other_settings(section), in_cache=False)
 
 
@@ -102,7 +103,7 @@ def names_model(section: Section) -> bool:
     return any(flag.target in MODEL_SOURCES for flag in flags)
 
 
-def _known_settings(section: Section, build: Capabilities) -> Iterator[tuple[AnySetting, Words]]:
+def known_settings(section: Section, build: Capabilities) -> Iterator[tuple[AnySetting, Words]]:
     """The keys of a section that llamafit knows, as flags with their values."""
     for key, value in sorted(section.items()):  # of two spellings, the router takes the later
         name = _NAME_BY_KEY.get(key)
@@ -175,6 +176,14 @@ def is_true(value: str | None) -> bool:
     return value in values.TRUE_WORDS
 
 
+def flag_of(key: str, build: Capabilities) -> str | None:
+    """Return the flag that a key stands for. A variable's is usually named after it."""
+    names = [f"--{key}", f"-{key}"]
+    if key.startswith("LLAMA_ARG_"):
+        names = ["--" + key.removeprefix("LLAMA_ARG_").lower().replace("_", "-")]
+    return _NAME_BY_KEY.get(key) or next(filter(build.has, names), None)
+
+
 def other_settings(section: Section) -> Section:
     """The keys that llamafit only passes on. They do not affect memory and are not secret."""
     return {key: value for key, value in section.items() if key not in _NAME_BY_KEY}
@@ -186,7 +195,7 @@ def unknown_keys(section: Section, build: Capabilities) -> Iterator[str]:
     for key in section:
         is_flag = build.has(f"--{key}") or build.has(f"-{key}")
         is_variable = key.replace("LLAMA_ARG_NO_", "LLAMA_ARG_") in build.variables
-        if not (is_flag or is_variable or key in _PRESET_ONLY_KEYS):
+        if not (is_flag or is_variable or key in PRESET_ONLY_KEYS):
             yield key
 
 

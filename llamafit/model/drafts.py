@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from llamafit.model.shape import Block, Model
 
-MTP = "draft-mtp"
+MTP, SIMPLE = "draft-mtp", "draft-simple"
 DFLASH, DSPARK, EAGLE = "draft-dflash", "draft-dspark", "draft-eagle3"
 # The file name prefix for each --spec-type, in the server's order of preference.
 FILE_PREFIXES = {MTP: "mtp-", DSPARK: "dspark-", DFLASH: "dflash-", EAGLE: "eagle3-"}

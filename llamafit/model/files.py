@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,6 +75,22 @@ def shard_names(name: str) -> list[str]:
         return [name]
     before, after = name[: match.start(1)], name[match.end(1) :]
     return [f"{before}{index + 1:05d}{after}" for index in range(int(match[2]))]
+
+
+def link_as_shards(parts: Sequence[str]) -> str:
+    """Link these files into the state folder, under names by which the server finds them all.
+
+    Return the first link, or raise OSError."""
+    folder = storage.state_subfolder("links") / storage.digest("\0".join(parts))[:16]
+    folder.mkdir(exist_ok=True)
+    first = f"model-00001-of-{len(parts):05d}.gguf" if len(parts) > 1 else "model.gguf"
+    for part, name in zip(parts, shard_names(first), strict=True):
+        if not os.path.lexists(folder / name):
+            try:
+                os.symlink(part, folder / name)
+            except OSError:  # Windows allows symbolic links only in Developer Mode
+                os.link(part, folder / name)
+    return str(folder / first)
 
 
 def name_stem(path: str) -> str:

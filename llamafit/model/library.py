@@ -22,7 +22,7 @@ _HUB_PREFIX = "models--"
 class StoredModel:
     name: str
     path: str  # of the first shard
-    source: Literal["folder", "hub", "ollama"] = "folder"
+    source: Literal["folder", "hub", "ollama", "preset"] = "folder"
     projector: str | None = None
     drafts: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()
@@ -121,10 +121,16 @@ def _in_repository(root: Path) -> Iterator[StoredModel]:
 
 
 def _in_ollama_store(folder: Path) -> Iterator[StoredModel]:
-    for name, path, projectors, adapters, problem in ollama.stored_models(folder):
-        projector = projectors[0] if projectors else None
+    for model in ollama.stored_models(folder):
         yield StoredModel(
-            name, path, "ollama", projector, adapters=adapters, problem=problem, store=str(folder)
+            model.name,
+            model.path,
+            "ollama",
+            projector=next(iter(model.projectors), None),
+            drafts=model.drafts,
+            adapters=model.adapters,
+            problem=model.problem,
+            store=str(folder),
         )
 
 
@@ -210,7 +216,7 @@ def _attach_companions(
         return replace(
             model,
             projector=model.projector or companions.best_projector(projectors),
-            drafts=tuple(owned.get((model.path, "draft"), ())),
+            drafts=model.drafts or tuple(owned.get((model.path, "draft"), ())),
             adapters=model.adapters or tuple(owned.get((model.path, "adapter"), ())),
         )
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llamafit.errors import InputError
+from llamafit.model.files import link_as_shards
 from llamafit.model.header import Header
 
 MANIFEST_FOLDERS = ("manifests-v2", "manifests")  # Ollama 0.40 brought the first, and prefers it
@@ -41,6 +42,7 @@ class OllamaModel(NamedTuple):
     path: str  # the manifest's path if there is a problem
     projectors: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()
+    drafts: tuple[str, ...] = ()
     problem: str | None = None
 
 
@@ -99,12 +101,22 @@ def _read_manifest(name: str, manifest: Path, blobs: Path) -> OllamaModel | None
         problem = f"its manifest cannot be read. Run `ollama pull {name}`."
         return OllamaModel(name, str(manifest), problem=problem)
     if "model" in files:
-        projectors, adapters = files.get("projector", ()), files.get("adapter", ())
-        return OllamaModel(name, files["model"][0], tuple(projectors), tuple(adapters))
+        projectors, adapters = tuple(files.get("projector", ())), tuple(files.get("adapter", ()))
+        try:
+            drafts = (_loadable_path(files["draft"]),) if "draft" in files else ()
+            return OllamaModel(name, _loadable_path(files["model"]), projectors, adapters, drafts)
+        except OSError as error:
+            problem = f"its shards need links, which cannot be made: {error.strerror}. {_HINT}"
+            return OllamaModel(name, str(manifest), problem=problem)
     if "tensor" in files:
         problem = "Ollama keeps it as safetensors, which llama.cpp cannot load."
         return OllamaModel(name, str(manifest), problem=problem)
     return None
+
+
+def _loadable_path(layers: list[str]) -> str:
+    """A split GGUF is several layers in order, and the server finds shards only by name."""
+    return link_as_shards(list(map(os.path.abspath, layers))) if layers[1:] else layers[0]
 
 
 def _gguf_manifest(entries: list[Any], blobs: Path) -> Path | None:
@@ -127,7 +139,9 @@ def _blob(entry: Any, blobs: Path) -> Path:
 
 
 def is_blob(path: str) -> bool:
-    return bool(_BLOB.fullmatch(os.path.basename(path)))
+    """True for a file in Ollama's store, or a link to one."""
+    target = os.readlink(path) if os.path.islink(path) else path
+    return any(_BLOB.fullmatch(os.path.basename(each)) for each in (path, target))
 
 
 def check_loadable(name: str, header: Header) -> None:

@@ -1,5 +1,6 @@
 """`llamafit config`: writes the plans of several models as a router preset or llama-swap config."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ from llamafit.errors import InputError
 from llamafit.hardware.machine import Machine
 from llamafit.launch.flags import NO_PIPELINE, NO_PIPELINE_NOTE
 from llamafit.launch.job import Job
+from llamafit.llamacpp.arguments import last_argument
 from llamafit.llamacpp.command import Command, build_command
 from llamafit.llamacpp.presets import shorten_tag
 from llamafit.llamacpp.router import ListedModel
@@ -18,14 +20,13 @@ from llamafit.multi import llama_swap
 from llamafit.multi.fallback import add_fallbacks
 from llamafit.multi.joint_plan import LeftOut, plan_together
 from llamafit.multi.later_models import target_for_added_models
-from llamafit.multi.library import open_stored, scan
+from llamafit.multi.library import Opener, scan
 from llamafit.multi.llama_swap import ModelCommand, plan_for_sets, sets_that_fit
 from llamafit.multi.models import (
     OpenModel,
     Progress,
     SeveralPlans,
     build_launches,
-    last_argument,
     models_at_once,
     open_models,
     plan_several,
@@ -116,7 +117,7 @@ def llama_swap_config(job: Job, paths: Sequence[str], on_progress: Progress) -> 
         if not llama_swap.can_hold(f"{name}={value}"):
             raise InputError(f"llama-swap would change {name}: it has a line break or `${{`.")
     _, opened, unopened, machine = _open_all(job, paths, on_progress)
-    given = last_argument(job, Settings.models_max)
+    given = last_argument(job.arguments, Settings.models_max)
     planner = plan_together if given else plan_for_sets
     counts = models_at_once(job, len(opened))
     joint = plan_several(opened, SharedPools(machine), counts, on_progress, planner)
@@ -155,7 +156,7 @@ def _word_groups(command: Command) -> Iterator[Sequence[str]]:
     """The program, then each flag with its values, using paths that llama-swap can hold."""
     yield command.program
     for argument in command.passed + command.chosen:
-        if argument.setting in FILE_SETTINGS:
+        if argument.setting in FILE_SETTINGS and os.path.isfile(argument.words[1]):
             yield [argument.words[0], writable_path(argument.words[1], llama_swap.can_hold)]
         else:
             yield argument.words
@@ -187,17 +188,17 @@ def _variables_to_flags(job: Job) -> tuple[Job, list[str]]:
 def _open_all(
     job: Job, paths: Sequence[str], on_progress: Progress
 ) -> tuple[list[StoredModel], dict[str, OpenModel], dict[str, LeftOut], Machine]:
-    library, searched = scan(job, paths, on_progress)
-    if not library.models:
+    models, _, searched = scan(job, paths, True, on_progress)
+    if not models:
         where = ", ".join(searched) or "the usual folders"
         raise InputError(f"there is no GGUF model in {where}. Name a folder that has some.")
     machine = job.machine()
-    openers = {model.name: partial(_open, job, model, machine) for model in library.models}
-    return library.models, *open_models(openers, on_progress), machine
+    openers = {model.name: partial(_open, job, open_one, machine) for model, open_one in models}
+    return [model for model, _ in models], *open_models(openers, on_progress), machine
 
 
-def _open(job: Job, model: StoredModel, machine: Machine) -> OpenModel:
-    opened = open_stored(job, model, machine, with_projector=True)
+def _open(job: Job, open_one: Opener, machine: Machine) -> OpenModel:
+    opened = open_one(machine)
     # Check the paths now, so that a model that cannot be written gets no share of the memory.
     command = build_command((), job.build, opened.job.arguments, (), opened.files.paths)
     paths = [argument for argument in command.passed if argument.setting in FILE_SETTINGS]

@@ -145,7 +145,7 @@ def _sections_that_refuse(
             continue
         if model.in_cache:
             sections[model.name] = {"model": _NO_FILE, "hf-repo": ""}
-        elif model.in_folder and (model.has_section or not left_out[model.name].problem):
+        elif model.in_folder and (model.section or not left_out[model.name].problem):
             sections[model.name] = {"model": _NO_FILE}
     return sections
 

@@ -1,6 +1,6 @@
 """Shared by the router, `config` and `list`: makes a job per model, opens and plans the models."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
@@ -8,20 +8,22 @@ from typing import NamedTuple
 from msgspec import structs
 
 from llamafit.errors import CannotPlanError, DoesNotFitError, InputError, UnreachableError
-from llamafit.hardware.limits import apply_device_limits
+from llamafit.hardware.limits import apply_device_limits, apply_ram_limit
 from llamafit.hardware.machine import Machine
 from llamafit.launch.confirm import confirm_plan
 from llamafit.launch.embedders import add_embedding_flag
 from llamafit.launch.hidden_cards import cards_to_hide
-from llamafit.launch.job import Job
+from llamafit.launch.job import Job, resolve_model
 from llamafit.launch.saved_slots import set_steady_context
 from llamafit.launch.steps import ModelLaunch, build_launch, read_inputs
 from llamafit.launch.tuned_flags import apply_tuned_flags
+from llamafit.launch.user_preset import UserPreset
 from llamafit.llamacpp.argument_sources import read_arguments
-from llamafit.llamacpp.arguments import Argument, to_settings
+from llamafit.llamacpp.arguments import Argument, last_argument, to_settings
+from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.command_line import SplitLine
-from llamafit.llamacpp.router import DEFAULT_MODELS_MAX, Words
-from llamafit.llamacpp.settings import BY_FLAG, ROUTER_SETTINGS, AnySetting, Settings
+from llamafit.llamacpp.router import DEFAULT_MODELS_MAX, ListedModel, Words
+from llamafit.llamacpp.settings import BY_FLAG, ROUTER_SETTINGS, Settings
 from llamafit.model.companions import kind_by_header
 from llamafit.model.sources import ModelFiles, open_files
 from llamafit.multi.joint_plan import Confirm, JointPlan, LeftOut, ModelsAtOnce, plan_together
@@ -142,7 +144,7 @@ def _apply_tuned_flags_if_room(model: OpenModel, name: str, joint: JointPlan) ->
 
 def models_at_once(job: Job, model_count: int, at_start: int = 0) -> ModelsAtOnce:
     """How many models may be loaded at once. Without --models-max, at least `at_start`."""
-    if given := last_argument(job, Settings.models_max):
+    if given := last_argument(job.arguments, Settings.models_max):
         count = given.value or model_count  # 0 is no limit
         return ModelsAtOnce(count, count)
     return ModelsAtOnce(max(at_start, 1), max(at_start, DEFAULT_MODELS_MAX))
@@ -184,32 +186,54 @@ def prepare_model(
     if may_set_role:
         job = add_embedding_flag(job, files.model)
     inputs = read_inputs(job, files, _machine_for(job, parent, machine))
+    inputs = replace(inputs, own_limits=_own_limits(job, parent, inputs.machine))
     # A model's share changes with the other models, so saved slots get a context that it can keep.
     limits = SearchLimits(longest_context=ENOUGH_CONTEXT)
     return OpenModel(job, files, set_steady_context(inputs, limits))
 
 
 def _machine_for(job: Job, parent: Job, machine: Machine) -> Machine:
-    """The detected machine, with its GPUs selected again if the model's own settings differ."""
-    if all(job.settings.get(setting) == parent.settings.get(setting) for setting in _PLACEMENT):
+    """The detected machine, under the limits and the choice of GPUs of the model's own section."""
+    options, shared = job.options, parent.options
+    if options.ram and options.ram != shared.ram:
+        machine = apply_ram_limit(machine, options.ram.of(machine.ram_total_bytes))
+    is_placed_alike = all(job.settings.get(s) == parent.settings.get(s) for s in _PLACEMENT)
+    if is_placed_alike and (options.vram, options.margin) == (shared.vram, shared.margin):
         return machine
     if job.settings.rpc != parent.settings.rpc:
         raise CannotPlanError("it has `rpc` to itself. Give --rpc on the line, for all models.")
     everything = structs.replace(machine, devices=tuple(machine.as_listed), others=())
-    return apply_device_limits(everything, Options(margin=job.options.margin), job.settings)
+    own = Options(margin=options.margin, vram=options.vram if options.vram != shared.vram else ())
+    return apply_device_limits(everything, own, job.settings)
+
+
+def _own_limits(job: Job, parent: Job, machine: Machine) -> dict[str, int]:
+    """Return the `vram` and `ram` of the model's own section, by place."""
+    limits = {HOST: machine.ram_bytes} if job.options.ram != parent.options.ram else {}
+    if job.options.vram != parent.options.vram:
+        limits |= {device.name: device.free_bytes for device in machine.devices if device.limited}
+    return limits
+
+
+def job_for_section(job: Job, preset: UserPreset, model: ListedModel) -> Job:
+    """The job for one of a router's models. The keys that llamafit only passes on are not in it."""
+    flags, options = preset.flags_and_options(model, shared_line(job), job.options)
+    return job_for_model(replace(job, options=options), flags)
 
 
 def job_for_model(job: Job, own: Iterable[Words]) -> Job:
     """The job for one model: its own flags, overridden by those on the command line."""
     line = shared_line(job)
-    overridden = {argument.row for argument in line}
-    groups = [words for words in own if words and BY_FLAG[words[0]] not in overridden]
+    overridden = {argument.row for argument in line if argument.row}
+    groups = [words for words in own if words and BY_FLAG.get(words[0]) not in overridden]
     own_line = SplitLine([], groups, [])
     arguments = read_arguments(own_line, job.build, job.environment, job.found.accepts) + line
+    arguments = resolve_model(arguments, job.build, job.environment)
     arguments = [argument for argument in arguments if argument.setting not in ROUTER_SETTINGS]
     # The router puts -ot after --cpu-moe and similar flags, and the first matching rule wins.
     arguments.sort(key=lambda a: a.origin == "line" and a.row is Settings.override_tensor)
-    return _replace_arguments(job, arguments)
+    settings = to_settings(arguments, job.options.gpu_only, job.build)
+    return replace(job, arguments=arguments, settings=settings)
 
 
 def shared_line(job: Job) -> list[Argument]:
@@ -221,18 +245,6 @@ def shared_line(job: Job) -> list[Argument]:
         if argument.setting not in (*ROUTER_SETTINGS, *_PER_MODEL_SETTINGS)
         and not (argument.row and any(later.row == argument.row for later in line[index + 1 :]))
     ]
-
-
-def _replace_arguments(job: Job, arguments: Sequence[Argument]) -> Job:
-    settings = to_settings(arguments, job.options.gpu_only, job.build)
-    return replace(job, arguments=arguments, settings=settings)
-
-
-def last_argument(job: Job, setting: AnySetting) -> Argument | None:
-    """The last argument that sets this setting, which is the one that takes effect."""
-    return next(
-        (argument for argument in reversed(job.arguments) if argument.setting is setting), None
-    )
 
 
 def no_progress(stage: str, done: float) -> None:

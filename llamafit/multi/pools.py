@@ -89,12 +89,14 @@ class SharedPools:
             return limits[pool] + min(self.margins[pool], own_margins[pool])
 
         ram_bytes = max(min(limit_plus_margin(HOST), limit_plus_margin(CPU_RAM)), 0)
+        ram_bytes = min(ram_bytes, inputs.own_limits.get(HOST, ram_bytes))
 
         def reduce_device(device: Device) -> Device:
             if carve_out := device.carve_out:
                 carved = max(limit_plus_margin(HOST) - ram_bytes, 0)
                 device = structs.replace(device, carve_out=replace(carve_out, free_bytes=carved))
             free = limit_plus_margin(device.name) - self.opening_bytes(device)
+            free = min(free, inputs.own_limits.get(device.name, free))
             return structs.replace(device, free_bytes=max(free, 0))
 
         machine = structs.replace(

@@ -20,7 +20,7 @@ from llamafit.llamacpp.command import Command
 from llamafit.llamacpp.presets import ALL_MODELS, Section, render_preset
 from llamafit.llamacpp.router import ListedModel, as_setting
 from llamafit.llamacpp.settings import Settings
-from llamafit.model.files import SHARD, shard_names
+from llamafit.model.files import link_as_shards, shard_names
 from llamafit.text import without_credentials
 
 FILE_SETTINGS = (Settings.model, Settings.mmproj, Settings.model_draft)
@@ -136,17 +136,9 @@ def writable_path(path: str, can_hold: Callable[[str], bool] = presets.can_hold)
     path = os.path.abspath(path)
     if can_hold(path):
         return path
-    folder = _state_folder("links") / _digest(path)
     with contextlib.suppress(OSError):
-        folder.mkdir(exist_ok=True)
-        links = []
-        for part in shard_names(path):  # the server finds shards by their names
-            ending = SHARD.search(part)
-            links.append(folder / f"model{ending[0] if ending else '.gguf'}")
-            if not links[-1].is_symlink():
-                links[-1].symlink_to(part)
-        if can_hold(str(links[0])):
-            return str(links[0])
+        if can_hold(link := link_as_shards(shard_names(path))):
+            return link
     raise InputError(
         f"a config cannot hold the path {path}, and no link to it could be made. "
         "Rename it, to have no `;`, `#` or line break."
@@ -155,13 +147,14 @@ def writable_path(path: str, can_hold: Callable[[str], bool] = presets.can_hold)
 
 def save_preset(text: str) -> str:
     """Saves the text and returns its path. The name is a hash, so two routers cannot collide."""
-    data, name = text.encode(sys.getfilesystemencoding(), "surrogateescape"), f"{_digest(text)}.ini"
-    folder = _state_folder("presets")
-    try:
-        storage.replace_file(folder / name, data)
-    except OSError:
-        folder = _temporary_folder("presets")
-        with _no_plan_without_room():
+    data = text.encode(sys.getfilesystemencoding(), "surrogateescape")
+    name = f"{storage.digest(text)[:16]}.ini"
+    with _no_plan_without_room():
+        folder = storage.state_subfolder("presets")
+        try:
+            storage.replace_file(folder / name, data)
+        except OSError:
+            folder = Path(tempfile.mkdtemp(prefix="llamafit-presets-"))
             storage.replace_file(folder / name, data)
     with contextlib.suppress(OSError):
         for old in sorted(folder.glob("*.ini"), key=os.path.getmtime)[:-_KEPT_PRESETS]:
@@ -171,22 +164,8 @@ def save_preset(text: str) -> str:
 
 def empty_cache() -> str:
     """An empty folder to use as the router's cache, so that it lists only the preset's models."""
-    return str(_state_folder("router-cache"))
-
-
-def _state_folder(name: str) -> Path:
-    if state := storage.folder("state"):
-        with contextlib.suppress(OSError):
-            state.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (state / name).mkdir(mode=0o700, exist_ok=True)
-            if os.access(state / name, os.W_OK):
-                return state / name
-    return _temporary_folder(name)
-
-
-def _temporary_folder(name: str) -> Path:
     with _no_plan_without_room():
-        return Path(tempfile.mkdtemp(prefix=f"llamafit-{name}-"))
+        return str(storage.state_subfolder("router-cache"))
 
 
 @contextlib.contextmanager
@@ -198,7 +177,3 @@ def _no_plan_without_room() -> Iterator[None]:
             "there is no room for the router's preset in the state folder or the temporary one. "
             "Make room, or set XDG_STATE_HOME to another folder"
         ) from None
-
-
-def _digest(text: str) -> str:
-    return storage.digest(text)[:16]

@@ -14,11 +14,13 @@ from llamafit.errors import CannotPlanError, InputError, ServerError
 from llamafit.hardware.machine import Machine
 from llamafit.hardware.reservations import Reservation
 from llamafit.launch.job import Job
+from llamafit.launch.preset_checks import check_keys, check_values
 from llamafit.launch.record import reserve_device, reserve_ram
 from llamafit.launch.start import Launch, reserve_memory
 from llamafit.launch.steps import fetch_files
+from llamafit.launch.user_preset import UserPreset
 from llamafit.llamacpp import router
-from llamafit.llamacpp.arguments import Argument
+from llamafit.llamacpp.arguments import Argument, last_argument
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.command import Command, argument_for, build_command
 from llamafit.llamacpp.router import ListedModel
@@ -31,8 +33,7 @@ from llamafit.multi.models import (
     Progress,
     SeveralPlans,
     build_launches,
-    job_for_model,
-    last_argument,
+    job_for_section,
     models_at_once,
     no_progress,
     open_model,
@@ -45,7 +46,7 @@ from llamafit.multi.presets import (
     save_preset,
     section_of,
 )
-from llamafit.multi.router_models import check_settings, list_models
+from llamafit.multi.router_models import list_models
 from llamafit.multi.router_plans import (
     busy_card_warning,
     count_warnings,
@@ -72,6 +73,7 @@ class RouterLaunch(Launch):
 class RouterModels:
     listed: Sequence[ListedModel]
     for_all: ListedModel  # the user's [*] section
+    preset: UserPreset
 
 
 def router_models(job: Job) -> RouterModels | None:
@@ -98,7 +100,7 @@ def plan_and_reserve_router(job: Job, models: RouterModels, on_progress: Progres
         return launch
     for model in models.listed:
         if model.name in to_fetch:
-            fetch_files(job_for_model(job, model.settings.values()))
+            fetch_files(job_for_section(job, models.preset, model))
     with storage.launch_lock():
         launch = plan_router(job, models, on_progress)
         reserve_memory(launch, os.getpid())
@@ -122,7 +124,7 @@ def plan_router(
     job: Job, models: RouterModels, on_progress: Progress = no_progress
 ) -> RouterLaunch:
     machine = job.machine()
-    openers = {m.name: partial(_open, job, m, machine) for m in models.listed}
+    openers = {m.name: partial(_open, job, models.preset, m, machine) for m in models.listed}
     opened, unopened = open_models(openers, on_progress)
 
     def plan(listed: Sequence[ListedModel]) -> JointPlan:
@@ -150,7 +152,7 @@ def plan_router(
 
 
 def _counts(job: Job, model_count: int, at_start: int) -> ModelsAtOnce:
-    given = last_argument(job, Settings.models_max)
+    given = last_argument(job.arguments, Settings.models_max)
     if given and 0 < given.value < at_start:
         raise InputError(
             f"{at_start} models have load-on-startup, and --models-max is {given.value}. "
@@ -163,25 +165,27 @@ def _loads_at_start(model: ListedModel) -> bool:
     return router.is_true(model.other_settings.get(router.LOAD_ON_STARTUP))
 
 
-def _open(job: Job, model: ListedModel, machine: Machine) -> OpenModel:
+def _open(job: Job, preset: UserPreset, model: ListedModel, machine: Machine) -> OpenModel:
     may_set_role = all(flag.target is not Settings.embeddings for flag in model.settings)
-    opened = open_model(job_for_model(job, model.settings.values()), job, machine, may_set_role)
+    flags, _ = preset.flags_and_options(model, shared_line(job), job.options)
+    check_values(preset, model.section, flags)
+    opened = open_model(job_for_section(job, preset, model), job, machine, may_set_role)
     # Check the section now, so that a model that cannot be written gets no share of the memory.
     command = build_command((), job.build, opened.job.arguments, (), opened.files.paths)
-    _check_section(job, model, command)
+    _check_section(job, preset, model, command)
     return opened
 
 
-def _check_section(job: Job, model: ListedModel, command: Command) -> None:
+def _check_section(job: Job, preset: UserPreset, model: ListedModel, command: Command) -> None:
     own = (argument for argument in command.passed if argument not in job.arguments)
-    check_settings(job, section_of(own, job.build) | model.other_settings)
+    check_keys(preset, model.section, section_of(own, job.build) | model.other_settings)
 
 
 def _build_router(job: Job, models: RouterModels, several: SeveralPlans) -> RouterLaunch:
     """Saves the plans as a preset, and builds the router's command and environment."""
     # Always set a limit. Without one the router refuses load-on-startup, and a model that is added
     # later would unload none to make room.
-    given = last_argument(job, Settings.models_max)
+    given = last_argument(job.arguments, Settings.models_max)
     models_max = given.value if given and given.value else several.joint.count
     commands = {name: launch.command for name, launch in several.launches.items()}
     unplanned = _commands_without_plan(job, models, several.left_out)
@@ -199,7 +203,7 @@ def _build_router(job: Job, models: RouterModels, several: SeveralPlans) -> Rout
     path = save_preset(text)
 
     chosen = [argument_for("--models-preset", path), argument_for("--models-max", str(models_max))]
-    given_folder = last_argument(job, Settings.models_dir)
+    given_folder = last_argument(job.arguments, Settings.models_dir)
     if sources.folder or (given_folder and given_folder.origin == "config"):
         chosen.append(argument_for("--models-dir", sources.folder or ""))
     variables = {**several.variables, **sources.variables}
@@ -224,6 +228,7 @@ def _build_router(job: Job, models: RouterModels, several: SeveralPlans) -> Rout
             *name_warnings,
             *sources.warnings,
             *_no_plan_warnings(job, several, list(unplanned)),
+            *_unused_key_warnings(job, kept),
         ],
         may_start=bool(commands),
         refusal_status=several.refusal_status,
@@ -236,6 +241,16 @@ def _build_router(job: Job, models: RouterModels, several: SeveralPlans) -> Rout
         without_plan=list(unplanned),
         from_cache=[model.name for model in kept if model.in_cache and job.names_router],
     )
+
+
+def _unused_key_warnings(job: Job, models: Sequence[ListedModel]) -> Iterator[str]:
+    has_key = any(argument.setting is Settings.api_key for argument in job.arguments)
+    names = [model.name for model in models if model.settings.get(Settings.api_key)]
+    if names and not has_key:
+        yield (
+            f"A router ignores the `api-key` of {', '.join(names)}, and so asks for no key. "
+            "Give --api-key in the command."
+        )
 
 
 def _no_plan_warnings(job: Job, several: SeveralPlans, names: list[str]) -> Iterator[str]:
@@ -258,9 +273,9 @@ def _commands_without_plan(
     for model in models.listed:
         if model.name in left_out and (job.options.force or left_out[model.name].why_no_plan):
             try:
-                arguments = job_for_model(job, model.settings.values()).arguments
+                arguments = job_for_section(job, models.preset, model).arguments
                 command = build_command((), job.build, arguments)
-                _check_section(job, model, command)
+                _check_section(job, models.preset, model, command)
             except CannotPlanError:
                 raise  # only the user's own preset can hold this section
             except InputError:

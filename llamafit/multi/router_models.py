@@ -2,43 +2,69 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import platformdirs
 
 from llamafit import storage
-from llamafit.errors import InputError
 from llamafit.launch.job import Job
+from llamafit.launch.named_models import own_preset_path
+from llamafit.launch.preset_checks import check_keys
+from llamafit.launch.user_preset import UserPreset
 from llamafit.llamacpp import router
-from llamafit.llamacpp.presets import Section, read_preset, shorten_tag
-from llamafit.llamacpp.router import ListedModel, cached_models, refused_flag, refuses_key
-from llamafit.llamacpp.secrets import takes_secret
-from llamafit.llamacpp.settings import AnySetting, Settings
+from llamafit.llamacpp.arguments import given_path, parse_flags, to_settings
+from llamafit.llamacpp.presets import ALL_MODELS, Section, shorten_tag
+from llamafit.llamacpp.router import ListedModel, cached_models
+from llamafit.llamacpp.settings import EXPOSING, SECRETS, Settings
 from llamafit.model import hub_files, library
 from llamafit.model.files import SHARD, is_model_name, name_stem, shard_names
-from llamafit.multi.models import last_argument, no_progress
-from llamafit.text import nearest
+from llamafit.multi.models import no_progress
 
 
-def list_models(job: Job) -> tuple[list[ListedModel], ListedModel]:
-    """The models, and the settings of [*]."""
-    folder, preset_path = models_folder(job), _path(job, Settings.models_preset)
-    preset = read_preset(preset_path) if preset_path else {}
-    cached = cached_names(job)
-    taken = {*cached, *(name for name, section in preset.items() if router.names_model(section))}
+def _preset_path(job: Job) -> str | None:
+    """A router that is given no preset and no folder serves models.ini."""
+    if job.names_router or job.is_link:
+        return given_path(job.arguments, Settings.models_preset)
+    return own_preset_path()
+
+
+def add_address_and_keys(job: Job) -> Job:
+    """Give a router of models.ini the address and the keys of its [*], as one model gets them.
+
+    The router itself reads those only from its command line."""
+    path, own_path = _preset_path(job), own_preset_path()
+    if job.names_model or job.only_prints or not (path and own_path and os.path.exists(path)):
+        return job
+    if not os.path.samefile(path, own_path):
+        return job
+    sections = UserPreset(path, job.build, None, job.environment).sections
+    on_line = {argument.setting for argument in job.line_arguments}
+    wanted = (EXPOSING | SECRETS) - on_line - {Settings.hf_token}
+    for_all = router.settings_for_all(sections, job.build).settings
+    added = [words for row, words in for_all.items() if words and row in wanted]
+    arguments = [*job.arguments, *parse_flags(added, job.build)]
+    settings = to_settings(arguments, job.options.gpu_only, job.build)
+    return replace(job, arguments=arguments, settings=settings)
+
+
+def list_models(job: Job) -> tuple[list[ListedModel], ListedModel, UserPreset]:
+    """Return the models, the settings of [*], and the preset that they come from."""
+    folder, path = models_folder(job), _preset_path(job)
+    preset = UserPreset(path, job.build, job.found.server, job.environment)
+    preset.require_valid()
+    sections, cached = preset.sections, cached_names(job)
+    taken = {*cached, *(name for name, section in sections.items() if router.names_model(section))}
     nested = _nested_models(folder, taken) if folder and _can_list(folder) else {}
-    listed = router.listed_models(cached, folder, preset, job.build, nested)
+    listed = router.listed_models(cached, folder, sections, job.build, nested)
     listed = [_resolve_cached_files(job, model) for model in listed if not _is_later_shard(model)]
-    for_all = router.settings_for_all(preset, job.build)
-    try:
-        check_settings(job, for_all.other_settings)
-    except InputError as error:
-        raise InputError(f"[*] in {preset_path}: {error}") from None
-    return listed, for_all
+    for_all = router.settings_for_all(sections, job.build)
+    check_keys(preset, ALL_MODELS, for_all.other_settings)
+    return listed, for_all, preset
 
 
 def models_folder(job: Job) -> str | None:
-    return _path(job, Settings.models_dir)
+    return given_path(job.arguments, Settings.models_dir)
 
 
 def _can_list(folder: str) -> bool:
@@ -64,11 +90,6 @@ def _nested_models(folder: str, taken: set[str]) -> dict[str, Section]:
             if model.projector:
                 sections[name]["mmproj"] = model.projector
     return sections
-
-
-def _path(job: Job, setting: AnySetting) -> str | None:
-    argument = last_argument(job, setting)
-    return os.path.expanduser(argument.value) if argument else None
 
 
 def _is_later_shard(model: ListedModel) -> bool:
@@ -130,26 +151,3 @@ def _cached_paths(job: Job, name: str) -> Iterator[tuple[str, str | None]]:
 def _older_cache(job: Job) -> Path:
     given = job.environment.get("LLAMA_CACHE")
     return Path(given or platformdirs.user_cache_dir("llama.cpp", appauthor=False, opinion=False))
-
-
-def check_settings(job: Job, settings: Section) -> None:
-    """Raises InputError for an unknown key or a bad value.
-
-    An unknown key would stop the whole router, and a bad value would stop one model from loading.
-    """
-    server = job.found.server
-    for key in router.unknown_keys(settings, job.build):
-        # Also refuse a mistyped secret's key, so that its value never reaches the preset.
-        if takes_secret(f"--{key}") or (server and refuses_key(server, key)):
-            meant = nearest(f"--{key.replace('_', '-')}", job.build.arities)
-            hint = f" Did you mean {meant.lstrip('-')}?" if meant else ""
-            raise InputError(f"this llama-server has no setting `{key}`.{hint}")
-    words = []
-    for key, value in router.other_settings(settings).items():
-        name = next((name for name in (f"--{key}", f"-{key}") if name in job.build.arities), None)
-        if name and job.build.arities[name] == 1:
-            words += [name, value]
-    if words and server and (name := refused_flag(server, words)):
-        raise InputError(
-            f"this llama-server refuses the value of `{name.lstrip('-')}`. See its --help."
-        )

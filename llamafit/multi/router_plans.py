@@ -14,6 +14,7 @@ from llamafit.hardware.machine import Machine, place_name
 from llamafit.launch.hidden_cards import log_opens_cards
 from llamafit.launch.job import Job
 from llamafit.launch.steps import choose_plan
+from llamafit.llamacpp.arguments import last_argument
 from llamafit.llamacpp.settings import Settings
 from llamafit.multi import shares
 from llamafit.multi.fit_targets import STOCK_TARGET_BYTES
@@ -23,7 +24,6 @@ from llamafit.multi.models import (
     OpenModel,
     Progress,
     SeveralPlans,
-    last_argument,
     plan_several,
 )
 from llamafit.multi.pools import RAM_POOLS, SharedPools
@@ -145,7 +145,7 @@ def count_warnings(job: Job, several: SeveralPlans) -> Iterator[str]:
         )
     only_embeds = {name: not plan.config.generates for name, plan in joint.plans.items()}
     is_too_few = joint.count < count_with_embedders(only_embeds.values())
-    if is_too_few and not last_argument(job, Settings.models_max):
+    if is_too_few and not last_argument(job.arguments, Settings.models_max):
         names = [name for name, embeds in only_embeds.items() if embeds]
         command = ShellCommand(["llamafit", "config", "llama-swap", *_paths(job, several)]).line()
         yield (
@@ -157,7 +157,7 @@ def count_warnings(job: Job, several: SeveralPlans) -> Iterator[str]:
 
 def slowed_by_count(job: Job, several: SeveralPlans) -> Iterator[str]:
     """For the models that the user's --models-max pushes off the GPU."""
-    if not last_argument(job, Settings.models_max) or several.joint.count == 1:
+    if not last_argument(job.arguments, Settings.models_max) or several.joint.count == 1:
         return
     names = []
     for name, launch in several.launches.items():

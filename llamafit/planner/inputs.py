@@ -1,6 +1,7 @@
 """What the planner is given, what it chooses, and the configuration that the two make."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from llamafit.hardware.machine import Device, Machine, devices_named
@@ -51,6 +52,8 @@ class PlanInputs:
     path: str | None = None  # the model's file, which a probe needs. None: it is not downloaded
     draft_path: str | None = None  # the same for the draft
     allows_mtp: bool = True  # False: MTP would fetch another file, or the probe has refused it
+    # By place, what a preset's section allows it. Its share of a router's memory is never more.
+    own_limits: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def generates(self) -> bool:

@@ -40,7 +40,8 @@ def show_listing(page: Page, listing: Listing, has_paths: bool) -> None:
     if not listing.rows:
         where = ", ".join(listing.searched) or "the Hugging Face cache, LM Studio or Ollama"
         page.prose(f"No GGUF model was found in {where}.", 0, HEADING)
-        page.prose("Name a folder of models, as in: llamafit list ~/models", 0)
+        page.prose("To find one on Hugging Face: llamafit search", 0)
+        page.prose("For a folder of your own: llamafit list ~/models", 0)
         return
     rows = [titles("Model", "Size", "Where", "Context", *SPEED_TITLES)]
     rows += [_row(row) for row in listing.rows]
@@ -50,6 +51,8 @@ def show_listing(page: Page, listing: Listing, has_paths: bool) -> None:
     page.prose("Each model is planned by itself. Start one with: llamafit serve MODEL", style=QUIET)
     if not has_paths:
         page.prose("For the models in a folder of your own: llamafit list FOLDER", style=QUIET)
+        if listing.models_file:
+            page.prose(f"Your names for models go in {listing.models_file}", style=QUIET)
     _show_notes(page, "Files that go with a model", _companion_notes(listing))
     problems = ((row.model.name, row.problem) for row in listing.rows if row.problem)
     _show_notes(page, "Cannot be used", problems)

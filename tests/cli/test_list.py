@@ -33,11 +33,12 @@ def home(tmp_path, monkeypatch):
 def pull(home, name, **layers):
     """As `ollama pull` leaves it."""
     entries = []
-    for kind, target in layers.items():
-        digest = hashlib.sha256(f"{name}{kind}".encode()).hexdigest()
-        link(home / f"ollama/blobs/sha256-{digest}", target)
-        media_type = f"application/vnd.ollama.image.{kind}"
-        entries.append({"mediaType": media_type, "digest": f"sha256:{digest}"})
+    for kind, targets in layers.items():
+        for target in targets if isinstance(targets, list) else [targets]:
+            digest = hashlib.sha256(f"{name}{kind}{target}".encode()).hexdigest()
+            link(home / f"ollama/blobs/sha256-{digest}", target)
+            media_type = f"application/vnd.ollama.image.{kind}"
+            entries.append({"mediaType": media_type, "digest": f"sha256:{digest}"})
     manifest = home / "ollama/manifests/registry.ollama.ai" / name
     manifest.parent.mkdir(parents=True, exist_ok=True)
     manifest.write_text(json.dumps({"schemaVersion": 2, "layers": entries}))
@@ -79,6 +80,43 @@ def test_a_folder(cli, home):
     assert models["big"]["speed"]["prompt_tps"] > models["big"]["speed"]["generation_tps"] > 0
     assert cli("explain", "tiny-hybird", *PRETEND).is_error(2, "Did you mean tiny-hybrid?")
     assert cli("list", home / "nowhere").is_error(2, "does not exist")
+
+
+def test_a_bare_list_has_the_folders_that_it_was_shown(cli, home, monkeypatch):
+    monkeypatch.chdir(link(home / "mine/old.gguf", zoo("tiny-dense")).parent)
+    cli("list", ".", *PRETEND)
+    monkeypatch.chdir(home)
+    link(home / "mine/new.gguf", zoo("tiny-moe"))
+    assert cli("flags", "new", *PRETEND).status == 0
+    assert list(by_name(cli("list", *PRETEND, "--json"))) == ["new", "old"]
+    (home / "mine").rename(home / "unplugged")
+    assert not by_name(cli("list", *PRETEND, "--json"))
+
+
+def test_ollamas_split_model_loads(debian, home):
+    pull(home, "library/split/latest", model=support.write_split_model(home))
+    argv = [*support.LLAMAFIT, "serve", "split", "-c", "512", "--server", debian]
+    with support.serving(argv, home) as served:
+        assert served.answers() and "Modelfile" in served.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("model", "draft"), [("tiny-hybrid", "tiny-hybrid-mtp-file"), ("tiny-dense", "tiny-dense")]
+)
+def test_ollamas_draft_layer_drafts(debian, home, model, draft):
+    pull(home, "library/fast/latest", model=zoo(model), draft=zoo(draft))
+    argv = [*support.LLAMAFIT, "serve", "fast", "-c", "512", "--spec-draft-p-min", "0"]
+    with support.serving([*argv, "--server", debian], home) as served:
+        assert served.started()
+        body = {"prompt": [5, 6], "n_predict": 8, "ignore_eos": True}
+        assert served.call("/completion", body)["timings"]["draft_n"] > 0
+
+
+def test_ollamas_draft_is_left_out_where_it_cannot_or_should_not_run(cli, home, stored_server):
+    pull(home, "library/fast/latest", model=zoo("tiny-hybrid"), draft=zoo("tiny-hybrid-mtp-file"))
+    assert by_name(cli("list", *PRETEND, "--json"))["fast:latest"]["drafts"]
+    for words in (["--spec-type", "none"], ["--server", stored_server("cpu-7423")]):
+        assert "-md" not in cli("flags", "fast", *words, *PRETEND, "--json").json["argv"]
 
 
 def test_a_projector_beside_the_model_is_offered(cli):

@@ -8,10 +8,9 @@ from urllib.error import HTTPError
 
 import pytest
 
-from llamafit.llamacpp.presets import read_preset
 from llamafit.units import MIB
 from tests import support
-from tests.support import zoo
+from tests.support import read_preset, zoo
 
 CARD = "RTX 3050:4096:8.6:late=256"
 # Holds argv[1] MiB of the first card, its driver context included, until its input ends.

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from pathlib import Path
 from urllib.error import HTTPError
@@ -10,11 +11,10 @@ import pytest
 from huggingface_hub import close_session
 
 from llamafit.llamacpp import process
-from llamafit.llamacpp.presets import read_preset
 from llamafit.units import GIB
 from tests import support
 from tests.stand_in_hub import Hub
-from tests.support import zoo
+from tests.support import read_preset, zoo
 
 CARD = "RTX 4090:24564:8.9"
 PRETEND = "--gpu", "24G", "--ram", "32G"
@@ -98,7 +98,7 @@ def test_the_real_router_gets_the_plans(lab, folder, tmp_path, build):
         assert before < (24 - len(listed) * 0.6) * GIB
         log = served.log.read_text(errors="replace")
     assert all(f"Left out: {name}: " in log for name in ("too-large", "damaged", "bad value"))
-    assert "bad key: this llama-server has no setting `ctx_size`. Did you mean ctx-size?" in log
+    assert re.search(r"bad key: .* no setting `ctx_size` in line \d+ of .* mean ctx-size\?", log)
     assert json.loads(ledger.read_text())["cards"][0]["failures"] == 0
     assert preset.read_text() == text
     written = b"".join(

@@ -10,10 +10,9 @@ import pytest
 from gguf import GGMLQuantizationType
 
 from llamafit import storage
-from llamafit.llamacpp.presets import read_preset
 from tests import support
 from tests.lab.hollow.writer import Tensor, write_file
-from tests.support import link, zoo
+from tests.support import link, read_preset, zoo
 
 COMPANIONS = (
     f"[embed]\nmodel = {zoo('nomic-embed-text-v1.5')}\nembeddings = true\n"
