@@ -7,6 +7,7 @@ import pytest
 
 from llamafit import __version__
 from llamafit.advice.quants import Quant
+from llamafit.advice.search import Match, SearchResult
 from llamafit.cli.app import COMMANDS
 from llamafit.hardware import detect
 from llamafit.hardware.machine import Measurement
@@ -23,6 +24,7 @@ from llamafit.planner.decisions import solve
 from llamafit.planner.plan import AT_START, LATER
 from llamafit.report.check import check_object
 from llamafit.report.quants import quant_object
+from llamafit.report.search import search_object
 from llamafit.report.servers import server_object
 from llamafit.report.tune import tuning_object
 from llamafit.turn import Turn
@@ -76,6 +78,7 @@ def test_the_json_page_has_exactly_the_fields(cli, tmp_path):
                 LaunchRecord(1, 0, 0, "", [], [Reservation("", "", "", 0, 0, 0, 0, 0)]), None
             )
         ),
+        search_object(SearchResult([], [Match("", 0)], 0, support.machine())),
         {"quants": quant_object(Quant("", "", plan), None)},
         tuning_object(Tuning(Turn(), None, [row], None, [], False, False, [])),
         check_object(CheckResult([], [], learnt=(Measurement("", "", 0, 0),))),

@@ -15,7 +15,7 @@ _NO_LISTING: JsonObject = {"models": [], "strays": [], "searched": []}
 
 
 def list_models(job: Job, paths: list[str]) -> int:
-    """Show the models in a folder, and how each would run.
+    """Show your models, and how each would run.
 
     With no PATH it reads models.ini, the folders that it was given before, the Hugging Face cache,
     LM Studio's folder and Ollama's store."""

@@ -15,6 +15,7 @@ from typing import Any
 
 import typer
 
+from llamafit.cli.help import GroupedHelp
 from llamafit.errors import InputError
 from llamafit.launch.job import (
     Job,
@@ -38,9 +39,9 @@ MODEL_USAGE = "MODEL [LLAMA-SERVER FLAGS]"
 BY_NAME = {option.name: option for option in OPTIONS}
 ARITIES = {o.name: 1 if o.metavar else 0 for o in OPTIONS} | {"--help": 0, "-h": 0}
 _MODEL_EPILOG = (
-    "MODEL is a GGUF file, hf.co/OWNER/REPO[:QUANT], a URL, or a name that `llamafit list` shows; "
-    "-m and -hf work too. For several models, give serve, explain or flags --models-dir or "
-    "--models-preset. "
+    "MODEL is a GGUF file, a Hugging Face link, a section of models.ini, or another name that "
+    "`llamafit list` shows; -m and -hf work too. `llamafit search` finds one. For several models, "
+    "give serve, explain or flags --models-dir or --models-preset.\n\n"
     "Every flag that is not listed here goes to llama-server, and the plan is solved around it. "
     "Each option has a variable, such as LLAMAFIT_RAM for --ram."
 )
@@ -88,6 +89,7 @@ class JobCommand:
         vars(invoke)["__signature__"] = inspect.Signature(declared)
         app.command(
             name,
+            cls=GroupedHelp,
             help=self.function.__doc__,
             epilog=_MODEL_EPILOG if "MODEL" in self.usage else None,
             options_metavar=f"[OPTIONS] {self.usage}".strip(),

@@ -5,11 +5,13 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-# llama.cpp's own installer picks the backend for the GPU that it finds. winget's build has Vulkan,
-# which runs on any GPU, and Homebrew's has Metal.
+# llama.cpp's own installer picks the backend for the GPU that it finds. Homebrew's build has Metal.
 _INSTALLER = "curl -LsSf https://llama.app/install.sh | sh"
 _INSTALLED_AS = "~/.local/bin/llama"
-_BY_PLATFORM = {"win32": "winget install llama.cpp", "darwin": "brew install llama.cpp"}
+_BY_PLATFORM = {
+    "win32": 'powershell -c "irm https://llama.app/install.ps1 | iex"',
+    "darwin": "brew install llama.cpp",
+}
 _DEBIAN_PACKAGE = "var/lib/dpkg/info/llama.cpp-tools.list"
 
 

@@ -79,6 +79,12 @@ def test_the_usual_flags_include_the_newest_builds(debian):
     assert read_server(debian, {}).capabilities.arities.keys() <= typos.usual_names()
 
 
+def test_the_help_sets_the_everyday_options_apart(cli):
+    everyday, rest = cli("serve", "--help").out.split("More options:")
+    assert all(f"\n  {name}" in everyday for name in ("-c", "--port", "--users", "--dry-run"))
+    assert "--pcie" in rest and "--pcie" not in everyday
+
+
 @pytest.mark.parametrize(
     ("typed", "meant"), [("sevre", "serve"), ("device", "devices"), ("help", "--help")]
 )

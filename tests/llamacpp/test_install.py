@@ -27,7 +27,7 @@ from tests.support import zoo
             True,
             "llama.app/install.sh",
         ),
-        ("win32", "llama", "x", False, "winget install llama.cpp"),
+        ("win32", "llama", "x", False, 'powershell -c "irm https://llama.app/install.ps1 | iex"'),
         ("darwin", "llama", "x", False, "brew install llama.cpp"),
     ],
 )
