@@ -46,7 +46,7 @@ def _row(largest: LargestModel) -> list[Cell]:
 def show_next_steps(page: Page) -> None:
     page.heading("Next")
     steps = [
-        ["llamafit search", "popular models for this machine, each with its command"],
+        ["llamafit search", "popular models for this machine, with commands"],
         ["llamafit search qwen3 8b", "the same, for a name or a size"],
         ["llamafit list", "how each of the models that you have would run"],
     ]
