@@ -1,7 +1,7 @@
 """llamafit's own options: the command line and `llamafit.plan` both read them from this table."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from llamafit import hardware_options as hardware
@@ -44,6 +44,13 @@ class Options:
     @property
     def pretend(self) -> bool:
         return bool(self.gpu or self.unified or self.system_ram or self.machine)
+
+    def with_typed(self, option: "Option", value: Any, text: str) -> "Options":
+        """Return the options as if this one had been typed last, or left out for a false value."""
+        typed = [group for group in self.typed if group[0] != option.name]
+        if value:
+            typed.append((option.name, text) if option.metavar else (option.name,))
+        return replace(self, **{option.field: value}, typed=tuple(typed))
 
 
 class Option(NamedTuple):

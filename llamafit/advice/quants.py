@@ -8,7 +8,7 @@ from typing import NamedTuple
 from llamafit.advice.choose_quant import LOW_BITS, WORSE_ANSWERS, choose_quant
 from llamafit.advice.largest_models import is_usable, smaller_model_sentence
 from llamafit.advice.smaller_quants import is_too_large
-from llamafit.errors import AccessError, InputError
+from llamafit.errors import AccessError, InputError, OptionError
 from llamafit.hardware.machine import Machine
 from llamafit.launch.confirm import estimate_plan
 from llamafit.launch.embedders import add_embedding_flag
@@ -66,7 +66,7 @@ class QuantPlanner:
         """Return the error of a file that cannot be used, and raise one that holds for all."""
         try:
             return self.plan(path)
-        except AccessError:
+        except (AccessError, OptionError):
             raise
         except InputError as error:
             return error

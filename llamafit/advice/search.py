@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from llamafit.advice.choose_quant import choose_quant
+from llamafit.advice.largest_models import runs_well
 from llamafit.advice.quants import Quant, QuantPlanner, serve_command
-from llamafit.errors import InputError, LlamafitError, UnreachableError
+from llamafit.errors import AllowanceError, InputError, LlamafitError, OptionError, UnreachableError
 from llamafit.hardware.machine import Machine
 from llamafit.launch.job import Job
 from llamafit.llamacpp.settings import Settings
@@ -24,7 +25,8 @@ from llamafit.planner.plan import Plan
 
 _AT_ONCE = 6
 _MOST_REPOSITORIES = 24
-_ENOUGH_THAT_FIT = 3
+_ENOUGH_THAT_RUN_WELL = 3
+_HUB_FAILURES = (UnreachableError, AllowanceError)  # no other repository would fare better
 _MOST_OF_MEMORY = 1.5  # a larger file does not stay in memory, even with a table left on disk
 
 
@@ -42,6 +44,7 @@ class SearchResult(NamedTuple):
     matches: list[Match]
     further_count: int  # of the repositories that were found and not read
     machine: Machine
+    has_flags: bool = False  # that may be why a model does not fit
 
 
 class _File(NamedTuple):
@@ -53,7 +56,7 @@ class _File(NamedTuple):
 def search_hub(
     job: Job, typed: Sequence[str], on_progress: Callable[[str, float], None]
 ) -> SearchResult:
-    """Read the first few repositories, and further ones until a few of them fit."""
+    """Read the first few repositories, and further ones until a few of them run well."""
     if job.names_model:
         raise InputError("give the words to search for as plain words, with no -m or -hf.")
     settings = hub_files.hub_settings(job.settings, job.environment)
@@ -72,6 +75,8 @@ def search_hub(
     def read(each: hub.FoundRepository) -> Match:
         try:
             return _read_repository(job, machine, Match(*each), settings, spans)
+        except OptionError:
+            raise
         except (InputError, UnreachableError) as error:
             return Match(*each, problem=error)
 
@@ -82,13 +87,14 @@ def search_hub(
         for match in remote.side_by_side(read, batch):
             matches.append(match)
             on_progress("Reading headers", len(matches) / (start + len(batch)))
-        fitting = [match for match in matches if match.quant]
-        failures = [m.problem for m in matches if m.problem and m.problem.status == 1]
-        if failures and not fitting:  # the network or the hub's limits, and not one repository
+        plans = [match.quant.plan for match in matches if match.quant]
+        failures = [match.problem for match in matches if isinstance(match.problem, _HUB_FAILURES)]
+        if failures and not plans:
             raise failures[0]
-        if failures or len(fitting) >= _ENOUGH_THAT_FIT:
+        if failures or sum(map(runs_well, plans)) >= _ENOUGH_THAT_RUN_WELL:
             break
-    return SearchResult(words, matches, len(found) - len(matches), machine)
+    has_flags = bool(job.arguments or job.options.users or job.options.gpu_only)
+    return SearchResult(words, matches, len(found) - len(matches), machine, has_flags)
 
 
 def _search_words(typed: Sequence[str]) -> list[str]:
@@ -128,7 +134,9 @@ def _memory_bytes(machine: Machine) -> int:
 def _choose(planner: QuantPlanner, sizes: dict[str, int]) -> Quant | None:
     """Return the quant that `choose_quant` takes, or else the smallest if it stays in memory."""
     usual = hub_files.choose(HubModel(""), sizes)
-    first = planner.plan(usual.model if usual else min(sizes))
+    first = planner.plan_or_error(usual.model if usual else min(sizes))
+    if isinstance(first, InputError):  # one damaged file does not rule out the others
+        first = planner.plan(max(sizes, key=sizes.__getitem__))
     model = first.plan.inputs.model
     header_bytes = sizes[first.path] - model.size_bytes
     files = [

@@ -25,10 +25,14 @@ _IN_OTHER_PROGRAMS = {
     "run": "serve",
     "start": "serve",
     "plan": "explain",
-    "ps": "explain",
     "ls": "list",
     "find": "search",
     "pull": "serve",
+}
+_NOT_OURS = {
+    "ps": "`llamafit explain`, with no model, shows the servers that are running.",
+    "stop": "Ctrl-C stops a server, and `llamafit explain` shows the PID of each.",
+    "rm": "Downloads are in Hugging Face's cache, and `llamafit list --json` has each path.",
 }
 
 
@@ -97,6 +101,8 @@ def _no_such_command(words: list[str]) -> InputError:
     first = words[0] if words else ""
     if meant := _IN_OTHER_PROGRAMS.get(first) or nearest(first, (*COMMANDS, "--help", "--version")):
         return InputError(f"{masked(first)} is no command. Did you mean `llamafit {meant}`?")
+    if first in _NOT_OURS:
+        return InputError(f"{first} is no command. {_NOT_OURS[first]}")
     return InputError(
         "start with a command: `llamafit search` finds a model for this machine, and "
         "`llamafit serve MODEL` runs one. `llamafit --help` lists the others."

@@ -11,6 +11,7 @@ from llamafit.cli.output import print_launch, refusals_as_json, show_what_machin
 from llamafit.errors import DoesNotFitError, LlamafitError
 from llamafit.launch.job import Job
 from llamafit.launch.record import server_statuses
+from llamafit.multi.models_file import use_models_file
 from llamafit.report.as_json import machine_object, print_json
 from llamafit.report.largest_models import show_largest_models, show_next_steps
 from llamafit.report.page import Page
@@ -26,7 +27,7 @@ def explain(job: Job) -> int:
         return 0
     if names_no_quant(job):
         return _explain_quants(job)
-    return print_launch("explain", make_launch("explain", job))
+    return print_launch("explain", make_launch("explain", use_models_file(job)))
 
 
 def _explain_quants(job: Job) -> int:

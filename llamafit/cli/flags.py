@@ -14,6 +14,7 @@ from llamafit.launch.other_tools import translate_for_tool
 from llamafit.launch.restart import wait_for_ending_servers
 from llamafit.launch.start import Launch, environment_warnings, unplanned_launch
 from llamafit.launch.steps import plan_launch
+from llamafit.multi.models_file import use_models_file
 
 
 def flags(
@@ -34,6 +35,7 @@ def _launch_for(tool: str, job: Job) -> Launch:
     if tool != "server":
         with refusals_as_json(job):
             return translate_for_tool(tool, plan_launch(job))
+    job = use_models_file(job)
     try:
         return make_launch("flags", job)
     except CannotPlanError as error:

@@ -9,7 +9,6 @@ from llamafit.launch.job import Job
 from llamafit.launch.start import Launch
 from llamafit.launch.steps import plan_and_reserve, plan_launch
 from llamafit.multi import router
-from llamafit.multi.router_models import add_address_and_keys
 from llamafit.report.as_json import NO_ROUTER_PLAN
 from llamafit.report.multi import show_left_out
 from llamafit.report.page import Page
@@ -18,7 +17,6 @@ from llamafit.report.progress import progress_when_slow
 
 def make_launch(command: str, job: Job) -> Launch:
     """Plan the job's model or router. For `serve`, also download it and reserve its memory."""
-    job = add_address_and_keys(job)
     models = router.router_models(job)
     if models and not models.listed:
         _refuse_empty_router(command, job)

@@ -8,14 +8,17 @@ from llamafit.launch.job import Job
 from llamafit.launch.port import require_free_port, server_address
 from llamafit.launch.restart import wait_for_ending_servers
 from llamafit.launch.start import Launch, become_server, unplanned_launch
-from llamafit.multi.router_models import add_address_and_keys
+from llamafit.multi.models_file import use_models_file
 from llamafit.report.page import HEADING
 from llamafit.report.servers import starting_text
 
 
 def serve(job: Job) -> int:
-    """Work out the best flags for a model, and start llama-server."""
-    job = add_address_and_keys(job)
+    """Work out the best flags for a model, and start llama-server.
+
+    With no MODEL it starts a router for the sections of models.ini, or else for the models that
+    were downloaded."""
+    job = use_models_file(job)
     wait_for_ending_servers(job)
     require_free_port(job)
     launch = _launch_with_or_without_plan(job)
@@ -50,4 +53,6 @@ def _may_start_unplanned(job: Job, error: LlamafitError) -> bool:
     return job.options.force and isinstance(error, InputError) and not job.names_model
 
 
-COMMAND = JobCommand(serve, starts_server=True, passes_on=True)
+COMMAND = JobCommand(
+    serve, usage="[MODEL] [LLAMA-SERVER FLAGS]", starts_server=True, passes_on=True
+)

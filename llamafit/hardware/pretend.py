@@ -1,5 +1,7 @@
 """Builds a pretend machine from --gpu, --unified and --system-ram, for "what if" plans."""
 
+import re
+
 from msgspec import structs
 
 from llamafit.errors import InputError
@@ -111,7 +113,7 @@ def _look_up(pretend: PretendDevice, option: str) -> tuple[Hardware | None, int]
         hardware, size_bytes = catalogue.choose(pretend.name, pretend.size_bytes)
     except catalogue.UnclearNameError as error:
         raise InputError(
-            f"{option} '{pretend.name}' {error}. {_name_suggestion(pretend, error)}"
+            f"{option} '{pretend.name}' {error}. {_name_suggestion(pretend, error, option)}"
         ) from None
     if hardware.unified and option == "--gpu":
         raise InputError(f"{hardware.name} shares the machine's RAM. Name it with --unified.")
@@ -120,8 +122,13 @@ def _look_up(pretend: PretendDevice, option: str) -> tuple[Hardware | None, int]
     return hardware, size_bytes
 
 
-def _name_suggestion(pretend: PretendDevice, error: catalogue.UnclearNameError) -> str:
+def _name_suggestion(pretend: PretendDevice, error: catalogue.UnclearNameError, option: str) -> str:
     name = pretend.name
+    is_apple_chip = re.match(r"(?i)(apple )?m\d\b", name)
+    if re.search(r"(?i)\bi?mac", name) or (is_apple_chip and option == "--gpu"):
+        return 'For a Mac, give its chip and its memory, as in --unified "M2:8G".'
+    if name.lower() in ("none", "cpu"):
+        return "For no GPU, give --device none."
     if name.isdecimal() and len(name) < 4 and int(name) <= _LARGEST_GIB:
         return f"A size needs its unit, as in {name}G."
     if backend := nearest(name, BACKENDS):

@@ -90,6 +90,7 @@ class Job:
     needs_server: bool = False  # `explain` works without a server
     is_link: bool = False  # started as `llama-server`, by a tool that cannot add our options
     may_hide_cards: bool = True  # not if the caller takes the arguments and sets no variables
+    serves_only_sections: bool = False  # a router of models.ini, which leaves the hub's cache out
     why_unread: str | None = None  # if set, `arguments` are as typed, and `settings` is empty
 
     @property

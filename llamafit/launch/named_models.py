@@ -9,7 +9,7 @@ from llamafit.launch import names
 from llamafit.launch.preset_checks import check_flags, check_switches, check_values
 from llamafit.launch.user_preset import UserPreset
 from llamafit.llamacpp import router
-from llamafit.llamacpp.arguments import Argument, given_path, last_argument
+from llamafit.llamacpp.arguments import Argument, given_path
 from llamafit.llamacpp.build import Server
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.presets import ALL_MODELS, UNNAMED
@@ -43,21 +43,24 @@ def find_named_model(
     """Return the section of this name. A file of that name comes first, but a folder does not.
 
     Raise InputError for a name that is found nowhere, where a preset may be the reason."""
-    if name.endswith(".gguf") or os.path.isfile(os.path.expanduser(name)):
+    if os.path.isfile(os.path.expanduser(name)):
         return None
-    given = last_argument(arguments, Settings.models_preset)
-    given_file = given_path(arguments, Settings.models_preset)
-    folder = given_path(arguments, Settings.models_dir)
     is_plain_name = names.may_be_name(name) and not names.looks_like_path(name)
-    if given_file or (folder and os.path.isdir(folder)):
-        preset = UserPreset(given_file, build, server, environment)
+
+    # First the router's models that the line names.
+    line = [argument for argument in arguments if argument.origin == "line"]
+    path, folder = given_path(line, Settings.models_preset), given_path(line, Settings.models_dir)
+    if path or folder:
+        preset = UserPreset(path, build, server, environment)
         models = section_models(preset, folder)
         if model := _model_named(name, models):
             return preset, model
-        if given and given.origin == "line" and is_plain_name:
+        if path and is_plain_name:
             preset.require_valid()
             known = ", ".join(model.name for model in models) or "none"
-            raise InputError(f"{given_file} has no section [{name}]. It has: {known}.")
+            raise InputError(f"{path} has no section [{name}]. It has: {known}.")
+
+    # Then models.ini.
     if not (path := own_preset_path()):
         return None
     preset = UserPreset(path, build, server, environment)
@@ -90,6 +93,7 @@ def section_flags(
     Raise InputError, with the line's number, for a mistake in the section or in [*]."""
     section = model.section
     preset.require_valid(section, ALL_MODELS, UNNAMED)
+    preset.require_headers()
     for header in (section, ALL_MODELS):
         if earlier := preset.file.repeats.get(header):
             raise InputError(

@@ -75,8 +75,12 @@ def unknown_name_error(
 ) -> InputError:
     stored = library.find_models(library.usual_folders(environment))
     known = [*sections, *_remembered(), *(model.name for model in stored)]
-    nearest = difflib.get_close_matches(name, [other for other in known if other != name], n=1)
+    others = [other for other in known if other != name]
+    containing = [other for other in others if name.casefold() in other.casefold()]
+    nearest = difflib.get_close_matches(name, others, n=1) or containing
     meant = f" Did you mean {nearest[0]}?" if nearest else ""
+    if os.path.isfile("models.ini"):
+        meant += " For a section of this folder's models.ini, add --models-preset models.ini."
     return InputError(
         f"{name} is no file, and no name that `llamafit list` shows.{meant} "
         f"To find it on Hugging Face, run `{search_command(name)}`."

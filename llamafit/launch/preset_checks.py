@@ -10,7 +10,7 @@ from llamafit.llamacpp import router
 from llamafit.llamacpp.arguments import Argument, parse_flag
 from llamafit.llamacpp.presets import Section
 from llamafit.llamacpp.router import Words
-from llamafit.llamacpp.secrets import takes_secret
+from llamafit.llamacpp.secrets import masked, takes_secret
 from llamafit.llamacpp.settings import BY_FLAG, MODEL_SOURCES, Settings
 from llamafit.model import hub_files
 from llamafit.model.hub_links import read_link
@@ -59,7 +59,10 @@ def _source_problem(preset: UserPreset, argument: Argument, is_remote: bool) -> 
             return None
         if hub_files.is_repository_name(text.partition(":")[0]):
             return f"{text} does not exist. For a Hugging Face repository, the key is `hf-repo`."
-    return f"{text} does not exist. Check the path, in which `;` and `#` begin a comment."
+        if not names.looks_like_path(text):
+            return str(names.unknown_name_error(text, preset.environment))
+    hint = "" if text.endswith(".gguf") else ", in which `;` and `#` begin a comment"
+    return f"{masked(text)} does not exist. Check the path{hint}."
 
 
 def check_keys(preset: UserPreset, section: str, settings: Section) -> None:

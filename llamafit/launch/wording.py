@@ -78,10 +78,10 @@ def has_rates(plan: Plan) -> bool:
     return plan.speed.is_absolute or not plan.gpu_layers
 
 
-def context_and_speed(plan: Plan) -> str:
+def context_and_speed(plan: Plan, tokens: str = "") -> str:
     """Return a phrase such as "32,768 tokens of context, about 40 tokens/s at first"."""
     about = "about" if has_rates(plan) else "at a guess"
-    context = f"{context_in_full(plan)} tokens of context"
+    context = f"{tokens or context_in_full(plan)} tokens of context"
     if not plan.config.generates:
         return f"{context}, reads {about} {format_rate(plan.speed.prompt_tps)} tokens/s"
     rate = format_rate(plan.empty_speed.generation_tps)

@@ -4,6 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 
+def flag_named_like(variable: str) -> str:
+    return "--" + variable.removeprefix("LLAMA_ARG_").lower().replace("_", "-")
+
+
 @dataclass(frozen=True, eq=False)
 class Capabilities:
     """A build's flags and behaviour.
@@ -15,6 +19,8 @@ class Capabilities:
     arities: Mapping[str, int] = field(default_factory=dict)  # values taken by each listed flag
     choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # values that it lists
     variables: frozenset[str] | None = None  # the environment variables that it reads
+    # The flag of each variable that is not named after it, such as LLAMA_ARG_THINK.
+    flags_of_variables: Mapping[str, str] = field(default_factory=dict)
     cache_types: tuple[str, ...] = ()  # what its help lists for -ctk, including a fork's own types
     can_probe: bool = True
     reads_config_file: bool = False
@@ -96,6 +102,9 @@ class Capabilities:
     def accepts(self, flag: str, value: str) -> bool:
         """True if the help lists this value for the flag."""
         return value in self.choices.get(flag, ())
+
+    def flag_of_variable(self, variable: str) -> str:
+        return self.flags_of_variables.get(variable) or flag_named_like(variable)
 
     @property
     def joins_input_batches(self) -> bool:

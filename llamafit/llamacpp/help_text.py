@@ -6,10 +6,10 @@ number is used only if it is in that range. Otherwise the oldest build in the ra
 """
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
-from llamafit.llamacpp.capabilities import Capabilities
+from llamafit.llamacpp.capabilities import Capabilities, flag_named_like
 
 _NUMBER = re.compile(r"^version: (?:\S+ \(build |b?)(\d{1,7})[ ,)]", re.MULTILINE)
 
@@ -104,6 +104,7 @@ def parse_help(text: str, build_number: int | None = None) -> Capabilities:
         arities=arities,
         choices=choices,
         variables=frozenset(re.findall(r"\(env: (\w+)\)", text)),
+        flags_of_variables=_flags_of_variables(entries),
         cache_types=_allowed_values(entries.get("--cache-type-k", "") + entries.get("-ctv", "")),
         can_probe=can_fit,
         counts_output_layer_first="'auto'" in entries.get("--n-gpu-layers", ""),
@@ -121,6 +122,16 @@ def parse_help(text: str, build_number: int | None = None) -> Capabilities:
         shifts_context_by_default="--context-shift" not in arities,
         **dated_capabilities(arities, build_number),
     )
+
+
+def _flags_of_variables(entries: Mapping[str, str]) -> dict[str, str]:
+    """Return the first long flag of each variable that no flag is named like."""
+    found: dict[str, str] = {}
+    for flag, entry in entries.items():
+        for variable in re.findall(r"\(env: (\w+)\)", entry):
+            if flag.startswith("--") and flag_named_like(variable) not in entries:
+                found.setdefault(variable, flag)
+    return found
 
 
 def _arity(hint: str) -> int:

@@ -36,6 +36,7 @@ class IniLine(NamedTuple):
     value: str
     is_header: bool
     is_valid: bool  # by llama-server's strict grammar
+    text: str
 
 
 def read_ini(path: str | Path) -> list[IniLine]:
@@ -54,7 +55,8 @@ def read_ini(path: str | Path) -> list[IniLine]:
         else:
             key, _, value = re.split("[;#]", line)[0].partition("=")
         is_valid = bool(_VALID_LINE.fullmatch(line))
-        lines.append(IniLine(section, key.strip(), value.strip(" \t"), bool(header), is_valid))
+        key, value = key.strip(), value.strip(" \t")
+        lines.append(IniLine(section, key, value, bool(header), is_valid, line))
     return lines
 
 
@@ -95,15 +97,20 @@ def read_preset(path: str) -> Preset:
 
 def _fault_of(line: IniLine) -> str:
     """Say why a line is invalid. It is not quoted, since it may hold a key."""
-    if "\0" in line.key + line.value:
+    if "\0" in line.text:
         return (
             "is UTF-16, as PowerShell's > writes it. Save the file as UTF-8, or use "
             "`llamafit config router --output FILE`."
         )
-    return (
-        "is neither `[name]` nor `key = value`. A preset allows no indent, no dashes before a "
-        "key, no key without `=`, and no no-break space."
-    )
+    if line.text[0].isspace():
+        return "begins with a space. Take the indent out."
+    if line.text.startswith("-"):
+        return "begins with a dash. Write the flag as `key = value`, with no dashes before it."
+    if line.is_header:
+        return "is no whole `[name]`. It needs its `]`, and nothing after that but a comment."
+    if "=" not in line.text:
+        return "has no `=`. Write `key = value`, or for a switch `key = true`."
+    return "has more than one word before its `=`, or an odd character such as a no-break space."
 
 
 def can_hold(value: str) -> bool:

@@ -44,6 +44,10 @@ class ListedModel(NamedTuple):
     in_folder: bool = False  # if so, a router with --models-dir lists it
     from_subfolder: Mapping[str, str] = {}  # the files that the router finds there, by key
 
+    @property
+    def loads_at_start(self) -> bool:
+        return self.other_settings.get(LOAD_ON_STARTUP) in values.TRUE_WORDS
+
 
 def listed_models(
     cached: Iterable[str],
@@ -172,15 +176,11 @@ def _role(name: str) -> str:
     return "model-draft" if name.startswith(_DRAFT_PREFIXES) else "model"
 
 
-def is_true(value: str | None) -> bool:
-    return value in values.TRUE_WORDS
-
-
 def flag_of(key: str, build: Capabilities) -> str | None:
-    """Return the flag that a key stands for. A variable's is usually named after it."""
+    """Return the flag that a key stands for. A key may also be the flag's variable."""
     names = [f"--{key}", f"-{key}"]
-    if key.startswith("LLAMA_ARG_"):
-        names = ["--" + key.removeprefix("LLAMA_ARG_").lower().replace("_", "-")]
+    if key.startswith("LLAMA_"):
+        names = [build.flag_of_variable(key)]
     return _NAME_BY_KEY.get(key) or next(filter(build.has, names), None)
 
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import filelock
 from huggingface_hub import get_hf_file_metadata, hf_hub_url, hf_raise_for_status
-from huggingface_hub.utils import build_hf_headers, httpx, tqdm
+from huggingface_hub.utils import build_hf_headers, tqdm
 
 from llamafit.errors import DoesNotFitError, LlamafitError, UnreachableError
 from llamafit.model.files import Download, shard_names
@@ -30,8 +30,8 @@ from llamafit.units import GIB, format_size
 _RANGE_BYTES = 4 * GIB  # the hub's storage refuses one request for over 50 GB
 _TRIES = 4  # in a row that bring no byte
 _PAUSE_S = 1
-_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
-_SHA256_LENGTH = 64
+_HASH = re.compile(r"[\w-]{1,128}", re.ASCII)  # of any kind that can be a file's name
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 
 # Where no logging is set up, as on the command line, a warning is one plain line on stderr.
 log = logging.getLogger("llamafit")
@@ -127,14 +127,13 @@ def _complete(file: _HubFile, hub: HubSettings, quiet: bool) -> None:
         file.blob.parent.mkdir(parents=True, exist_ok=True)
         for leftover in file.blob.parent.glob(f"{file.blob.name}.*.incomplete"):
             leftover.unlink()  # from the hub's client, when it was killed
-        was_begun = file.received_bytes > 0
-        _receive(file, hub, quiet)
-        if was_begun and not _is_intact(file):  # a power cut can leave zeros at its end
+        if not _Transfer(file, hub, quiet).run():
             file.partial.unlink()
-            _receive(file, hub, quiet)
-        if file.received_bytes != file.size_bytes:
-            file.partial.unlink()
-            raise UnreachableError(f"the answer for {file.name} {NOT_A_HUB}")
+            if not quiet:
+                log.warning("Its bytes do not match its hash, so it is fetched from the start.")
+            if not _Transfer(file, hub, quiet).run():
+                file.partial.unlink()
+                raise UnreachableError(f"{file.name} arrived damaged twice. Check any proxy.")
         file.partial.replace(file.blob)
     if not file.link.exists():
         file.link.parent.mkdir(parents=True, exist_ok=True)
@@ -148,34 +147,48 @@ def _complete(file: _HubFile, hub: HubSettings, quiet: bool) -> None:
     (refs / "main").write_text(file.commit)
 
 
-def _is_intact(file: _HubFile) -> bool:
-    if len(file.blob.name) != _SHA256_LENGTH:  # a small file is named by Git's own hash
-        return True
-    with file.partial.open("rb") as partial:
-        return hashlib.file_digest(partial, "sha256").hexdigest() == file.blob.name
+class _Transfer:
+    """Fills one partial file, and hashes it on the way."""
 
+    def __init__(self, file: _HubFile, hub: HubSettings, quiet: bool) -> None:
+        self.file, self.hub, self.quiet = file, hub, quiet
+        self.digest = hashlib.sha256()
+        self.is_joined = False  # from several replies
 
-def _receive(file: _HubFile, hub: HubSettings, quiet: bool) -> None:
-    """Fill the partial file. A connection that fails is opened again, as long as bytes arrive."""
-    most_bytes, failures = file.received_bytes, 0
-    if not quiet:
-        size = format_size(file.size_bytes)
-        resumed = f", from {format_size(most_bytes)} on" if most_bytes else ""
-        log.warning("Downloading %s (%s)%s.", printable(file.name), size, resumed)
-    bar = tqdm(  # type: ignore[no-untyped-call]
-        total=file.size_bytes,
-        initial=most_bytes,
-        disable=quiet or None,  # None: unless stderr is a terminal
-        unit="B",
-        unit_scale=True,
-        unit_divisor=1024,
-    )
-    with bar:
+    def run(self) -> bool:
+        """Return False if the file is damaged, as by a power cut between two of its parts."""
+        file, received_bytes = self.file, self.file.received_bytes
+        if not self.quiet:
+            resumed = f", from {format_size(received_bytes)} on" if received_bytes else ""
+            size = format_size(file.size_bytes)
+            log.warning("Downloading %s (%s)%s.", printable(file.name), size, resumed)
+        if received_bytes:
+            with file.partial.open("rb") as partial:
+                self.digest, self.is_joined = hashlib.file_digest(partial, "sha256"), True
+        bar = tqdm(  # type: ignore[no-untyped-call]
+            total=file.size_bytes,
+            initial=received_bytes,
+            disable=self.quiet or None,  # None: unless stderr is a terminal
+            unit="B",
+            unit_scale=True,
+            unit_divisor=1024,
+        )
+        with bar:
+            self._receive_all(bar)
+        if file.received_bytes != file.size_bytes:
+            return False
+        # One whole reply is taken as llama-server takes it, since a mirror may hash otherwise.
+        is_checked = self.is_joined and _SHA256.fullmatch(file.blob.name)
+        return not is_checked or self.digest.hexdigest() == file.blob.name
+
+    def _receive_all(self, bar: tqdm) -> None:
+        """A connection that fails is opened again, as long as new bytes arrive."""
+        file, most_bytes, failures = self.file, self.file.received_bytes, 0
         while file.received_bytes < file.size_bytes:
-            error = UnreachableError(f"the answer for {file.name} {NOT_A_HUB}")
+            error = UnreachableError(f"no bytes came for {file.name}. Try again.")
             try:
                 with explained(file.name):
-                    _receive_range(file, hub, bar)
+                    self._receive_range(bar)
             except UnreachableError as failure:
                 error = failure
             if file.received_bytes > most_bytes:
@@ -186,19 +199,23 @@ def _receive(file: _HubFile, hub: HubSettings, quiet: bool) -> None:
                 raise UnreachableError(f"{error} The download will go on where it stopped.")
             time.sleep(_PAUSE_S * failures)
 
-
-def _receive_range(file: _HubFile, hub: HubSettings, bar: tqdm) -> None:
-    """Append the next range. The hub is asked for each, since it signs a link for one range."""
-    start = file.received_bytes
-    last = min(start + _RANGE_BYTES, file.size_bytes) - 1
-    headers = build_hf_headers(token=hub.token)  # httpx keeps the token from another host
-    headers |= {"Range": f"bytes={start}-{last}", "Accept-Encoding": "identity"}
-    with session().stream("GET", file.url, headers=headers, timeout=TIMEOUT_S) as reply:
-        hf_raise_for_status(reply)
-        is_range = reply.status_code == httpx.codes.PARTIAL_CONTENT
-        if not is_range:
-            bar.update(-start)
-        with file.partial.open("ab" if is_range else "wb") as partial:
-            for piece in reply.iter_bytes():
-                partial.write(piece)
-                bar.update(len(piece))
+    def _receive_range(self, bar: tqdm) -> None:
+        """Append the next range. The hub is asked for each, since it signs a link for one range."""
+        file, start = self.file, self.file.received_bytes
+        last = min(start + _RANGE_BYTES, file.size_bytes) - 1
+        headers = build_hf_headers(token=self.hub.token)  # httpx keeps it from another host
+        headers |= {"Range": f"bytes={start}-{last}", "Accept-Encoding": "identity"}
+        with session().stream("GET", file.url, headers=headers, timeout=TIMEOUT_S) as reply:
+            hf_raise_for_status(reply)
+            if reply.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+                mode, self.is_joined = "ab", start > 0
+            elif reply.headers.get("Content-Length") == str(file.size_bytes):  # it has no ranges
+                mode, self.is_joined, self.digest = "wb", False, hashlib.sha256()
+                bar.update(-start)
+            else:  # such as the page of a proxy that wants a password
+                raise UnreachableError(f"the answer for {file.name} {NOT_A_HUB}")
+            with file.partial.open(mode) as partial:
+                for piece in reply.iter_bytes():
+                    partial.write(piece)
+                    self.digest.update(piece)
+                    bar.update(len(piece))

@@ -97,7 +97,10 @@ def _short_error(what: str, error: BaseException) -> LlamafitError:
     anonymous = status == 401 and "Authorization" not in error.response.request.headers
     listing = "/api/models/" in error.response.url.path
     if isinstance(error, errors.RepositoryNotFoundError) or (anonymous and listing):
-        return InputError(f"{what} does not exist, or is private. Check the spelling, or {token}.")
+        return InputError(
+            f"{what} does not exist, or is private. Check the spelling with `llamafit search`, or "
+            f"{token}."
+        )
     if status == 429:
         return UnreachableError(
             f"the rate limit was reached while getting {what}. Wait some minutes, or set HF_TOKEN."

@@ -13,14 +13,13 @@ from llamafit.launch.job import Job
 from llamafit.llamacpp.arguments import last_argument
 from llamafit.llamacpp.command import Command, build_command
 from llamafit.llamacpp.presets import shorten_tag
-from llamafit.llamacpp.router import ListedModel
+from llamafit.llamacpp.router import PRESET_ONLY_KEYS, ListedModel
 from llamafit.llamacpp.settings import EXPOSING, SECRETS, Settings
-from llamafit.model.library import StoredModel
 from llamafit.multi import llama_swap
 from llamafit.multi.fallback import add_fallbacks
 from llamafit.multi.joint_plan import LeftOut, plan_together
 from llamafit.multi.later_models import target_for_added_models
-from llamafit.multi.library import Opener, scan
+from llamafit.multi.library import Opener, Scan, scan
 from llamafit.multi.llama_swap import ModelCommand, plan_for_sets, sets_that_fit
 from llamafit.multi.models import (
     OpenModel,
@@ -35,6 +34,7 @@ from llamafit.multi.models import (
 from llamafit.multi.pools import SharedPools
 from llamafit.multi.presets import (
     FILE_SETTINGS,
+    URL_SETTINGS,
     model_section,
     preset_text,
     section_of,
@@ -69,19 +69,24 @@ def router_config(job: Job, paths: Sequence[str], on_progress: Progress) -> Writ
     job, warnings = _variables_to_flags(job)
     # A shared flag that a preset cannot hold would fail every model, so report it once, here.
     section_of(shared_line(job), job.build)
-    stored, opened, unopened, machine = _open_all(job, paths, on_progress)
-    counts = models_at_once(job, len(opened))
+    found, opened, unopened, machine = _open_all(job, paths, on_progress)
+    named = {name: section for name, section in found.sections.items() if name in opened}
+    counts = models_at_once(job, len(opened), sum(model.loads_at_start for model in named.values()))
     joint = plan_several(opened, router_pools(job, machine), counts, on_progress)
     several = build_launches(opened, add_fallbacks(opened, joint), unopened)
 
     sections, cached = {}, set(cached_names(job))
-    for model in stored:
+    for model, _ in found.models:
         if launch := several.launches.get(model.name):
             # Use the router's name for a cached model, so that it is not listed twice.
             short = shorten_tag(model.name)
             in_cache = model.source == "hub" and short not in sections
             name = short if in_cache else model.name
-            sections[name] = model_section(job, ListedModel(name, {}, {}, in_cache), launch.command)
+            listed = ListedModel(name, {}, {}, in_cache)
+            if section := named.get(model.name):  # its other keys are flags of the command
+                own = {k: v for k, v in section.other_settings.items() if k in PRESET_ONLY_KEYS}
+                listed = section._replace(other_settings=own)
+            sections[name] = model_section(job, listed, launch.command)
     count = several.joint.count
     start = ["llama-server", "--models-preset", "THIS_FILE", "--models-max", str(count)]
     variables = _device_variables(job) | several.variables
@@ -158,7 +163,7 @@ def _word_groups(command: Command) -> Iterator[Sequence[str]]:
     for argument in command.passed + command.chosen:
         if argument.setting in FILE_SETTINGS and os.path.isfile(argument.words[1]):
             yield [argument.words[0], writable_path(argument.words[1], llama_swap.can_hold)]
-        else:
+        elif not argument.is_secret:
             yield argument.words
 
 
@@ -187,20 +192,28 @@ def _variables_to_flags(job: Job) -> tuple[Job, list[str]]:
 
 def _open_all(
     job: Job, paths: Sequence[str], on_progress: Progress
-) -> tuple[list[StoredModel], dict[str, OpenModel], dict[str, LeftOut], Machine]:
-    models, _, searched = scan(job, paths, True, on_progress)
-    if not models:
-        where = ", ".join(searched) or "the usual folders"
+) -> tuple[Scan, dict[str, OpenModel], dict[str, LeftOut], Machine]:
+    found = scan(job, paths, True, on_progress)
+    if not found.models:
+        where = ", ".join(found.searched) or "the usual folders"
         raise InputError(f"there is no GGUF model in {where}. Name a folder that has some.")
     machine = job.machine()
-    openers = {model.name: partial(_open, job, open_one, machine) for model, open_one in models}
-    return [model for model, _ in models], *open_models(openers, on_progress), machine
+    openers = {model.name: partial(_open, job, each, machine) for model, each in found.models}
+    opened, unopened = open_models(openers, on_progress)
+    files = {
+        name: os.path.realpath(model.files.model.path or name) for name, model in opened.items()
+    }
+    named_files = {path for name, path in files.items() if name in found.sections}
+    for name, path in files.items():
+        if name not in found.sections and path in named_files:  # its section stands for it
+            del opened[name]
+    return found, opened, unopened, machine
 
 
 def _open(job: Job, open_one: Opener, machine: Machine) -> OpenModel:
     opened = open_one(machine)
     # Check the paths now, so that a model that cannot be written gets no share of the memory.
     command = build_command((), job.build, opened.job.arguments, (), opened.files.paths)
-    paths = [argument for argument in command.passed if argument.setting in FILE_SETTINGS]
-    section_of(paths, job.build)
+    sources = (*FILE_SETTINGS, *URL_SETTINGS)
+    section_of((argument for argument in command.passed if argument.setting in sources), job.build)
     return opened

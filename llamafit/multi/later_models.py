@@ -110,6 +110,8 @@ def keep_sources(
     unserved = [model for model in models if model.name not in sections]
     folder = models_folder(job) if build.router_reloads else None
     variables, warnings = {}, []
+    if job.serves_only_sections:
+        variables["LLAMA_CACHE"] = empty_cache()
     if build.router_survives_failed_load:
         sections |= _sections_that_refuse(job, unserved, left_out)
     else:

@@ -1,6 +1,7 @@
 """`llamafit list`: finds the models on this machine, and plans each as if it ran alone."""
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -50,6 +51,7 @@ class Scan(NamedTuple):
     models: list[tuple[StoredModel, Opener]]  # the sections first
     strays: list[str]
     searched: list[str]
+    sections: dict[str, ListedModel]
 
 
 def scan(job: Job, paths: Sequence[str], with_projectors: bool, on_progress: Progress) -> Scan:
@@ -58,26 +60,38 @@ def scan(job: Job, paths: Sequence[str], with_projectors: bool, on_progress: Pro
     Without `with_projectors`, only a name that selects its projector is opened with it."""
     if job.names_model:
         raise InputError("give folders or files as plain words here, with no -m or -hf.")
-    preset_path = given_path(job.arguments, Settings.models_preset)
+    preset_path = given_path(job.line_arguments, Settings.models_preset)
     searched = list(paths)
     if not paths and not preset_path:
         searched, preset_path = names.folders_to_list(job.environment), own_preset_path()
     found = library.find_models(searched, lambda folder: on_progress(f"Searching {folder}", 0))
     stored, strays = library.read_library(found, on_progress)
-    models = list(_sections(job, preset_path)) if preset_path else []
-    taken = {model.name for model, _ in models}
+    preset = UserPreset(preset_path, job.build, job.found.server, job.environment)
+    sections = {section.section.strip(): section for section in section_models(preset)}
+    if not sections:
+        preset.require_valid()
+    models: list[tuple[StoredModel, Opener]] = [
+        (
+            StoredModel(name, preset.file.path, "preset"),
+            partial(_open_section, job, preset, section),
+        )
+        for name, section in sections.items()
+    ]
     for model in stored:
-        if model.name not in taken:
+        if model.name not in sections:
             with_projector = with_projectors or model.owns_companions
             models.append((model, partial(_open_stored, job, model, with_projector)))
-    return Scan(models, strays, [*filter(None, [preset_path]), *searched])
+    return Scan(models, strays, [*filter(None, [preset_path]), *searched], sections)
 
 
 def list_plans(job: Job, paths: Sequence[str], on_progress: Progress) -> Listing:
     """Plans each model from its header only, because probing them all would take too long."""
-    models, strays, searched = scan(job, paths, False, on_progress)
+    models, strays, searched, _ = scan(job, paths, False, on_progress)
     machine, rows = job.machine(), []
+    named_files: set[str] = set()
     for index, (model, open_one) in enumerate(models):
+        if model.source != "preset" and os.path.realpath(model.path) in named_files:
+            continue
         on_progress(f"Planning {model.name}", index / len(models))
         try:
             opened = open_one(machine)
@@ -86,6 +100,7 @@ def list_plans(job: Job, paths: Sequence[str], on_progress: Progress) -> Listing
             continue
         if model.source == "preset":
             model = replace(model, path=opened.files.model.path or opened.files.model.name)
+            named_files.add(os.path.realpath(model.path))
         rows.append(ListedPlan(model, estimate_plan(opened.inputs)))
     names.remember(model for model, _ in models)
     if any(model.source != "preset" for model, _ in models):
@@ -93,20 +108,11 @@ def list_plans(job: Job, paths: Sequence[str], on_progress: Progress) -> Listing
     return Listing(rows, strays, searched, machine, models_file())
 
 
-def _sections(job: Job, path: str) -> Iterator[tuple[StoredModel, Opener]]:
-    preset = UserPreset(path, job.build, job.found.server, job.environment)
-    models = section_models(preset)
-    if not models:
-        preset.require_valid()
-    for model in models:
-        stored = StoredModel(model.section.strip(), path, "preset")
-        yield stored, partial(_open_section, job, preset, model)
-
-
 def _open_section(job: Job, preset: UserPreset, model: ListedModel, machine: Machine) -> OpenModel:
     flags, options = section_flags(preset, model, shared_line(job), job.options)
-    # A config's own command gives the keys and the address.
-    flags = [words for words in flags if BY_FLAG.get(words[0]) not in SECRETS | EXPOSING]
+    # A config's own command gives the keys and the address. The hub's token is needed to read.
+    left_out = (SECRETS | EXPOSING) - {Settings.hf_token}
+    flags = [words for words in flags if BY_FLAG.get(words[0]) not in left_out]
     return open_model(job_for_model(replace(job, options=options), flags), job, machine)
 
 

@@ -24,7 +24,7 @@ from llamafit.model.files import link_as_shards, shard_names
 from llamafit.text import without_credentials
 
 FILE_SETTINGS = (Settings.model, Settings.mmproj, Settings.model_draft)
-_URL_SETTINGS = (Settings.model_url, Settings.mmproj_url)
+URL_SETTINGS = (Settings.model_url, Settings.mmproj_url)
 _KEPT_PRESETS = 256
 
 
@@ -117,7 +117,7 @@ def section_of(arguments: Iterable[Argument], build: Capabilities) -> Section:
 
 
 def _check_value(argument: Argument, key: str, value: str) -> None:
-    if argument.setting in _URL_SETTINGS and value != without_credentials(value):
+    if argument.setting in URL_SETTINGS and value != without_credentials(value):
         raise CannotPlanError(
             f"a section's `{key}` has a password or a query, which llamafit writes to no file. "
             "Download the file, and name it by its path."

@@ -19,7 +19,6 @@ from llamafit.launch.record import reserve_device, reserve_ram
 from llamafit.launch.start import Launch, reserve_memory
 from llamafit.launch.steps import fetch_files
 from llamafit.launch.user_preset import UserPreset
-from llamafit.llamacpp import router
 from llamafit.llamacpp.arguments import Argument, last_argument
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.command import Command, argument_for, build_command
@@ -40,6 +39,7 @@ from llamafit.multi.models import (
     open_models,
     shared_line,
 )
+from llamafit.multi.models_file import KEY_SETTINGS
 from llamafit.multi.presets import (
     model_section,
     preset_text,
@@ -129,7 +129,7 @@ def plan_router(
 
     def plan(listed: Sequence[ListedModel]) -> JointPlan:
         usable = [model for model in listed if model.name in opened]
-        counts = _counts(job, len(usable), sum(map(_loads_at_start, usable)))
+        counts = _counts(job, len(usable), sum(model.loads_at_start for model in usable))
         to_plan = {model.name: opened[model.name] for model in usable}
         return plan_models(job, machine, to_plan, counts, on_progress)
 
@@ -159,10 +159,6 @@ def _counts(job: Job, model_count: int, at_start: int) -> ModelsAtOnce:
             "Raise it, or leave it out."
         )
     return models_at_once(job, model_count, at_start)
-
-
-def _loads_at_start(model: ListedModel) -> bool:
-    return router.is_true(model.other_settings.get(router.LOAD_ON_STARTUP))
 
 
 def _open(job: Job, preset: UserPreset, model: ListedModel, machine: Machine) -> OpenModel:
@@ -244,11 +240,11 @@ def _build_router(job: Job, models: RouterModels, several: SeveralPlans) -> Rout
 
 
 def _unused_key_warnings(job: Job, models: Sequence[ListedModel]) -> Iterator[str]:
-    has_key = any(argument.setting is Settings.api_key for argument in job.arguments)
-    names = [model.name for model in models if model.settings.get(Settings.api_key)]
+    has_key = any(argument.setting in KEY_SETTINGS for argument in job.arguments)
+    names = [model.name for model in models if KEY_SETTINGS & model.settings.keys()]
     if names and not has_key:
         yield (
-            f"A router ignores the `api-key` of {', '.join(names)}, and so asks for no key. "
+            f"A router ignores the key of {', '.join(names)}, and so asks for none. "
             "Give --api-key in the command."
         )
 
@@ -277,6 +273,8 @@ def _commands_without_plan(
                 command = build_command((), job.build, arguments)
                 _check_section(job, models.preset, model, command)
             except CannotPlanError:
+                if models.preset.has_options:  # so the server could not read that one either
+                    continue
                 raise  # only the user's own preset can hold this section
             except InputError:
                 continue

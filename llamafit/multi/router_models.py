@@ -2,58 +2,30 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import platformdirs
 
 from llamafit import storage
 from llamafit.launch.job import Job
-from llamafit.launch.named_models import own_preset_path
 from llamafit.launch.preset_checks import check_keys
 from llamafit.launch.user_preset import UserPreset
 from llamafit.llamacpp import router
-from llamafit.llamacpp.arguments import given_path, parse_flags, to_settings
+from llamafit.llamacpp.arguments import given_path
 from llamafit.llamacpp.presets import ALL_MODELS, Section, shorten_tag
 from llamafit.llamacpp.router import ListedModel, cached_models
-from llamafit.llamacpp.settings import EXPOSING, SECRETS, Settings
+from llamafit.llamacpp.settings import Settings
 from llamafit.model import hub_files, library
 from llamafit.model.files import SHARD, is_model_name, name_stem, shard_names
 from llamafit.multi.models import no_progress
 
 
-def _preset_path(job: Job) -> str | None:
-    """A router that is given no preset and no folder serves models.ini."""
-    if job.names_router or job.is_link:
-        return given_path(job.arguments, Settings.models_preset)
-    return own_preset_path()
-
-
-def add_address_and_keys(job: Job) -> Job:
-    """Give a router of models.ini the address and the keys of its [*], as one model gets them.
-
-    The router itself reads those only from its command line."""
-    path, own_path = _preset_path(job), own_preset_path()
-    if job.names_model or job.only_prints or not (path and own_path and os.path.exists(path)):
-        return job
-    if not os.path.samefile(path, own_path):
-        return job
-    sections = UserPreset(path, job.build, None, job.environment).sections
-    on_line = {argument.setting for argument in job.line_arguments}
-    wanted = (EXPOSING | SECRETS) - on_line - {Settings.hf_token}
-    for_all = router.settings_for_all(sections, job.build).settings
-    added = [words for row, words in for_all.items() if words and row in wanted]
-    arguments = [*job.arguments, *parse_flags(added, job.build)]
-    settings = to_settings(arguments, job.options.gpu_only, job.build)
-    return replace(job, arguments=arguments, settings=settings)
-
-
 def list_models(job: Job) -> tuple[list[ListedModel], ListedModel, UserPreset]:
     """Return the models, the settings of [*], and the preset that they come from."""
-    folder, path = models_folder(job), _preset_path(job)
+    folder, path = models_folder(job), given_path(job.arguments, Settings.models_preset)
     preset = UserPreset(path, job.build, job.found.server, job.environment)
     preset.require_valid()
-    sections, cached = preset.sections, cached_names(job)
+    sections, cached = preset.sections, [] if job.serves_only_sections else cached_names(job)
     taken = {*cached, *(name for name, section in sections.items() if router.names_model(section))}
     nested = _nested_models(folder, taken) if folder and _can_list(folder) else {}
     listed = router.listed_models(cached, folder, sections, job.build, nested)

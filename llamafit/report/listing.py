@@ -42,6 +42,7 @@ def show_listing(page: Page, listing: Listing, has_paths: bool) -> None:
         page.prose(f"No GGUF model was found in {where}.", 0, HEADING)
         page.prose("To find one on Hugging Face: llamafit search", 0)
         page.prose("For a folder of your own: llamafit list ~/models", 0)
+        _show_models_file(page, listing)
         return
     rows = [titles("Model", "Size", "Where", "Context", *SPEED_TITLES)]
     rows += [_row(row) for row in listing.rows]
@@ -51,14 +52,19 @@ def show_listing(page: Page, listing: Listing, has_paths: bool) -> None:
     page.prose("Each model is planned by itself. Start one with: llamafit serve MODEL", style=QUIET)
     if not has_paths:
         page.prose("For the models in a folder of your own: llamafit list FOLDER", style=QUIET)
-        if listing.models_file:
-            page.prose(f"Your names for models go in {listing.models_file}", style=QUIET)
+        _show_models_file(page, listing)
     _show_notes(page, "Files that go with a model", _companion_notes(listing))
     problems = ((row.model.name, row.problem) for row in listing.rows if row.problem)
     _show_notes(page, "Cannot be used", problems)
     if listing.machine.warnings:
         page.line()
         page.warnings(listing.machine.warnings)
+
+
+def _show_models_file(page: Page, listing: Listing) -> None:
+    if listing.models_file:
+        indent = 2 if listing.rows else 0
+        page.prose(f"Your names for models go in {listing.models_file}", indent, QUIET)
 
 
 def _row(row: ListedPlan) -> list[Cell]:

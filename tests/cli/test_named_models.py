@@ -115,8 +115,12 @@ def test_as_people_type_it(cli, models, tmp_path, monkeypatch, text):
 @pytest.mark.parametrize(
     ("mistake", "said"),
     [
-        ("--temp 0.2", "neither"),
-        ("  api-key = hunter2", "no indent"),
+        ("--temp 0.2", "a dash"),
+        ("temp: 0.2", "has no `=`"),
+        ("  api-key = hunter2", "indent"),
+        ("num_ctx = 2048", "Did you mean ctx-size?"),
+        ("model = qwen3:8b", "llamafit search qwen3 8b"),
+        ("model = https://me:hunter2@hub.example/m", "does not exist"),
         ("tmep = 0.2", "Did you mean temp?"),
         ("ctx-size = lots", "takes"),
         ("users = 0", "takes a count"),
@@ -143,6 +147,48 @@ def test_a_file_that_cannot_be_read_is_named(cli, models):
     assert cli("explain", "coder").is_error(2, "line 1", "UTF-16")
     models("[coder]\ntemp = 1\n")
     assert cli("explain", "coder").is_error(2, "[coder] in line 1", "names no model")
+
+
+def test_keys_above_the_first_section_are_a_mistake(cli, models):
+    models(f"; mine\ntemp = 0.1\n{CODER}")
+    assert cli("explain", "coder").is_error(2, "`temp` in line 2", "[*]")
+
+
+def test_texts_and_lists_stay_as_they_are(cli, models):
+    models(f'{CODER}tags = 7,13\ngrammar = "a"\nLLAMA_ARG_THINK_BUDGET = 0\n')
+    result = cli("flags", "coder", *BOX, "--json")
+    flags = "--tags", "--grammar", "--reasoning-budget"
+    assert [result.value(flag) for flag in flags] == ["7,13", '"a"', "0"]
+
+
+def test_a_preset_in_a_variable_changes_no_name(cli, models, monkeypatch):
+    models(CODER)
+    monkeypatch.setenv("LLAMA_ARG_MODELS_PRESET", "nowhere.ini")
+    assert cli("flags", "coder", *BOX).status == 0 and "coder" in cli("list", *BOX).out
+
+
+def test_a_named_model_is_there_once(cli, hub, models, download):
+    download("-hf", "lab/draft")
+    models("[mine]\nhf-repo = lab/draft\nalias = yours\nload-on-startup = true\n")
+    for command in (["list"], ["flags"], ["config", "router"]):
+        result = cli(*command, *BOX, "--json").json
+        assert [model["name"] for model in result["models"]] == ["mine"]
+    section = support.parsed_preset(result["config"])["mine"]
+    assert (section["alias"], section["load-on-startup"]) == ("yours", "true")
+
+
+def test_no_secret_of_a_section_reaches_a_config(cli, hub, models):
+    hub.gated.add("lab/draft")
+    url = f"{hub.storage_url}/lab/draft/blob/x/draft-Q8_0.gguf?token=hunter2"
+    models(f"[gated]\nhf-repo = lab/draft\nhf-token = hf_hunter2\n[signed]\nmodel-url = {url}\n")
+    for kind in ("router", "llama-swap"):
+        result = cli("config", kind, *BOX)
+        assert "gated" in result.out and "hunter2" not in result.out + result.err
+
+
+def test_a_router_does_not_open_a_model_that_has_a_key(cli, models):
+    models(f"[*]\nhost = 192.0.2.1\n{CODER}api-key-file = keys.txt\n")
+    assert cli("flags", *BOX).is_error(2, "Move the key to [*]")
 
 
 def test_a_value_that_only_the_server_can_judge(cli, debian, models):

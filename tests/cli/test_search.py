@@ -100,12 +100,17 @@ def test_it_reads_on_until_some_fit(cli, shelf, files):
 def test_a_repository_that_cannot_be_read_hides_no_other(cli, shelf):
     shelf.gated.add("lab/Qwen3-8B-GGUF")
     shelf.repos["lab/Qwen3-\x1b[2J"] = shelf.repos["lab/Qwen3-4B-GGUF"]
+    shelf.repos["lab/Qwen3-4B-GGUF"] = shelf.repos["lab/Qwen3-4B-GGUF"] | {
+        "Qwen3-4B-Q4_K_M.gguf": __file__
+    }
     shown = cli("search", "qwen3", *LAPTOP).out
     assert "is gated" in shown and "-hf lab/Qwen3-4B-GGUF:" in shown and "\x1b" not in shown
 
 
 def test_each_failure_is_one_line(cli, shelf, monkeypatch):
     assert "Try fewer" in cli("search", "nothing", *LAPTOP).out
+    assert cli("search", "qwen3", "--users", "2", "-np", "4").is_error(2, "says otherwise")
+    assert cli("search", "--unified", "MacBook Air:8G").is_error(2, '--unified "M2:8G"')
     assert cli("search", "--offline").is_error(1, "offline", "llamafit list")
     shelf.allowance_is_spent = True
     assert cli("search", "qwen3", *LAPTOP).is_error(1, "allowance")

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import hf_hub_download, scan_cache_dir
 
 from llamafit.model import download as downloads
-from tests import support
+from tests import stand_in_hub, support
 from tests.stand_in_hub import file_hash
 from tests.support import zoo
 
@@ -54,6 +54,21 @@ def test_llama_server_finishes_our_download(hub, debian, partial, tmp_path):
 def test_damaged_bytes_are_fetched_again(download, partial):
     partial.write_bytes(partial.read_bytes()[:-100] + b"x" * 100)
     assert is_whole(download("-hf", "lab/draft"))
+
+
+def test_a_page_in_place_of_the_file_costs_no_byte(hub, download, partial, monkeypatch):
+    def send_page(handler, _):
+        handler.reply(200, body=b"<html>Sign in</html>")
+
+    size, receive = partial.stat().st_size, downloads._Transfer.run
+
+    def receive_pages(transfer):
+        monkeypatch.setattr(stand_in_hub._Handler, "send_file", send_page)
+        return receive(transfer)
+
+    monkeypatch.setattr(downloads._Transfer, "run", receive_pages)
+    assert download("-hf", "lab/draft", "--quiet").is_error(1, "not a hub's")
+    assert partial.stat().st_size == size
 
 
 def test_a_mirror_that_ignores_ranges(hub, download, partial):
