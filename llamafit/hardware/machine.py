@@ -223,7 +223,8 @@ class Machine(Struct, frozen=True):
     def ram_for_wishes(self) -> int | None:
         """The part of that RAM that no program holds. A plan takes more only for what it needs.
 
-        A 64 GiB Mac with 20 GiB in use has 44 GiB, and an idle one 51."""
+        Take a Mac of 64 GiB with 20 in use. Needs get `ram_bytes`, 57.6 GiB. `ram_beside_desktop`
+        is 51.2 and `unused_ram_bytes` 44, so wishes get 44. If it were idle they would get 51.2."""
         if self.ram_beside_desktop is None or self.unused_ram_bytes is None:
             return self.ram_beside_desktop
         return min(self.ram_beside_desktop, self.unused_ram_bytes)

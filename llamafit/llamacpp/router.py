@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from llamafit import storage
 from llamafit.errors import InputError
 from llamafit.llamacpp import process, values
 from llamafit.llamacpp.build import ANSWER_LIMIT_S, Server
@@ -221,8 +222,13 @@ def cached_models(server: Server, cache_folder: str | None) -> list[str]:
 
 def refused_flag(server: Server, words: Sequence[str]) -> str | None:
     """The flag whose value the server rejects, if any. A final --version exits after parsing."""
+    key = "parsed", server.stamp, *words
+    if storage.read_cache(*key):
+        return None
     argv = [*server.program, *words, "--version"]
     refusal = _REFUSED_FLAG.search(process.run(argv, server.environment, ANSWER_LIMIT_S).text)
+    if not refusal and not any(map(os.path.exists, words)):  # a file may be gone next time
+        storage.write_cache("yes", *key)
     return refusal[1] if refusal else None
 
 
