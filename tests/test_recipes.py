@@ -140,12 +140,13 @@ def is_list_of_commands(recipe):
 
 @pytest.mark.parametrize("recipe", list(recipes()))
 def test_a_recipe_works_and_starts_nothing_when_llamafit_fails(shell, recipe):
-    failed = shell.run(recipe, *(["-e"] if is_list_of_commands(recipe) else []))
-    assert "Traceback" not in failed.stderr
-    if "ln -s" in recipe:  # through the link, the server has the last word
-        assert "model.gguf does not exist" in failed.stderr
-    elif re.search(r"\.gguf|-hf |hf\.co/", recipe):
-        assert failed.returncode != 0 and shell.starts.read_text() == "", failed.stderr
+    if re.search(r"\.gguf|-hf |hf\.co/", recipe):  # it names a model, which is not there yet
+        failed = shell.run(recipe, *(["-e"] if is_list_of_commands(recipe) else []))
+        assert "Traceback" not in failed.stderr
+        if "ln -s" in recipe:  # through the link, the server has the last word
+            assert "model.gguf does not exist" in failed.stderr
+        else:
+            assert failed.returncode != 0 and shell.starts.read_text() == "", failed.stderr
 
     shell.provide_models(recipe)
     with shell.rpc_server() if "--rpc" in recipe else contextlib.nullcontext():
