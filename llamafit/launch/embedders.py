@@ -1,9 +1,7 @@
 """Adds the flag without which an embedder or a reranker answers every request with HTTP 501."""
 
-from dataclasses import replace
-
 from llamafit.launch.job import Job
-from llamafit.llamacpp.arguments import parse_flag, to_settings
+from llamafit.llamacpp.arguments import parse_flag
 from llamafit.model.files import File
 from llamafit.model.shape import read_model
 
@@ -17,6 +15,4 @@ def add_embedding_flag(job: Job, file: File) -> Job:
     if model.is_decision_model or not (ranks or model.pools or not model.traits.cache):
         return job
     flag = "--reranking" if ranks and job.settings.pooling in (None, "rank") else "--embeddings"
-    arguments = [*job.arguments, parse_flag((flag,), job.build)]
-    settings = to_settings(arguments, job.options.gpu_only, job.build)
-    return replace(job, arguments=arguments, settings=settings)
+    return job.with_arguments([*job.arguments, parse_flag((flag,), job.build)])

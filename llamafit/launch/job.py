@@ -123,6 +123,11 @@ class Job:
     def without_probe(self) -> "Job":
         return replace(self, options=replace(self.options, no_probe=True))
 
+    def with_arguments(self, arguments: Sequence[Argument]) -> "Job":
+        """Return the job with these arguments, and the settings that follow from them."""
+        settings = to_settings(arguments, self.options.gpu_only, self.build)
+        return replace(self, arguments=arguments, settings=settings)
+
     def change_settings(self, changes: Changes) -> "Job":
         """Return the job as if the user had given these settings too. None removes a setting."""
         kept = [argument for argument in self.arguments if argument.setting not in changes]

@@ -78,7 +78,7 @@ def download(downloads: Sequence[Download], hub: HubSettings, quiet: bool) -> No
 def _look_up(repo: str, path: str, hub: HubSettings) -> _HubFile:
     name, url = f"{repo}/{path}", hf_hub_url(repo, path, endpoint=hub.endpoint)
     with explained(name):
-        session()
+        session()  # checks the proxy and the port for the client, which the next call uses
         found = get_hf_file_metadata(url, hub.token, TIMEOUT_S, endpoint=hub.endpoint)
     commit, file_hash = found.commit_hash or "", found.etag or ""
     if not (_HASH.fullmatch(commit) and _HASH.fullmatch(file_hash) and found.size):

@@ -19,7 +19,7 @@ from llamafit.launch.steps import ModelLaunch, build_launch, read_inputs
 from llamafit.launch.tuned_flags import apply_tuned_flags
 from llamafit.launch.user_preset import UserPreset
 from llamafit.llamacpp.argument_sources import read_arguments
-from llamafit.llamacpp.arguments import Argument, last_argument, to_settings
+from llamafit.llamacpp.arguments import Argument, last_argument
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.command_line import SplitLine
 from llamafit.llamacpp.router import DEFAULT_MODELS_MAX, ListedModel, Words
@@ -232,8 +232,7 @@ def job_for_model(job: Job, own: Iterable[Words]) -> Job:
     arguments = [argument for argument in arguments if argument.setting not in ROUTER_SETTINGS]
     # The router puts -ot after --cpu-moe and similar flags, and the first matching rule wins.
     arguments.sort(key=lambda a: a.origin == "line" and a.row is Settings.override_tensor)
-    settings = to_settings(arguments, job.options.gpu_only, job.build)
-    return replace(job, arguments=arguments, settings=settings)
+    return job.with_arguments(arguments)
 
 
 def shared_line(job: Job) -> list[Argument]:

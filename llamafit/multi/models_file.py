@@ -8,7 +8,7 @@ from llamafit.launch.job import Job
 from llamafit.launch.named_models import own_preset_path, section_models
 from llamafit.launch.user_preset import UserPreset
 from llamafit.llamacpp import router
-from llamafit.llamacpp.arguments import given_path, parse_flags, to_settings
+from llamafit.llamacpp.arguments import given_path, parse_flags
 from llamafit.llamacpp.settings import EXPOSING, SECRETS, Settings
 
 KEY_SETTINGS = frozenset((Settings.api_key, Settings.api_key_file))
@@ -38,9 +38,4 @@ def use_models_file(job: Job) -> Job:
             f"a router has one key for all models, so it would open {guarded[0]} on the `host` of "
             f"{path} with none. Move the key to [*], or give --api-key."
         )
-    return replace(
-        job,
-        arguments=arguments,
-        settings=to_settings(arguments, job.options.gpu_only, job.build),
-        serves_only_sections=bool(models) and not given,
-    )
+    return replace(job.with_arguments(arguments), serves_only_sections=bool(models) and not given)
