@@ -58,8 +58,8 @@ def read_arguments(
             raise InputError(
                 "the line has a second model, or a word that belongs to no flag. "
                 "Name one model, and put quotes around a value that has spaces. To serve several, "
-                "give none for all those of models.ini, or put them in one folder and give "
-                "--models-dir."
+                "put them in one folder and give --models-dir, or list them in models.ini and "
+                "run `llamafit serve` with no model."
             )
         is_url = re.match(r"https?://", line.loose[0])
         typed.insert(0, parse_flag(("-mu" if is_url else "-m", line.loose[0]), build))

@@ -35,7 +35,7 @@ def use_models_file(job: Job) -> Job:
     guarded = [model.name for model in models if KEY_SETTINGS & model.settings.keys()]
     if Settings.host in added and guarded and KEY_SETTINGS.isdisjoint(a.row for a in arguments):
         raise InputError(
-            f"a router has one key for all models, so it would open {guarded[0]} on the `host` of "
-            f"{path} with none. Move the key to [*], or give --api-key."
+            f"{path} sets `host`, and gives {guarded[0]} an API key of its own. A router ignores "
+            "that key, so anyone could use the model. Move the key to [*], or give --api-key."
         )
     return replace(job.with_arguments(arguments), serves_only_sections=bool(models) and not given)

@@ -244,7 +244,7 @@ def _unused_key_warnings(job: Job, models: Sequence[ListedModel]) -> Iterator[st
     names = [model.name for model in models if KEY_SETTINGS & model.settings.keys()]
     if names and not has_key:
         yield (
-            f"A router ignores the key of {', '.join(names)}, and so asks for none. "
+            f"A router ignores the key of {', '.join(names)}, so requests need no API key. "
             "Give --api-key in the command."
         )
 
