@@ -9,9 +9,9 @@ from typing import Any, TypedDict, Unpack
 
 from llamafit.advice.advise import advise
 from llamafit.errors import InputError
+from llamafit.launch import profile
 from llamafit.launch.job import read_job
 from llamafit.launch.steps import ModelLaunch, plan_launch
-from llamafit.measure import profile
 from llamafit.options import OPTIONS, Option, Options, from_variables, make_options
 from llamafit.report.as_json import SCHEMA, plan_object
 

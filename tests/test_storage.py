@@ -10,8 +10,8 @@ from platformdirs import macos, unix, windows
 
 from llamafit import storage
 from llamafit.hardware.measurements import Winner
+from llamafit.launch import profile
 from llamafit.launch.record import reservations_for, write_record
-from llamafit.measure import profile
 from llamafit.planner.decisions import solve
 from tests import support
 

@@ -17,6 +17,7 @@ import typer
 
 from llamafit.cli.help import GroupedHelp
 from llamafit.errors import InputError
+from llamafit.launch import profile
 from llamafit.launch.job import (
     Job,
     ServerSearch,
@@ -30,7 +31,6 @@ from llamafit.llamacpp.build import is_named_as_server
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.command_line import SplitLine, split_line
 from llamafit.llamacpp.secrets import without_typed_keys
-from llamafit.measure import profile
 from llamafit.options import OPTIONS, Option, Options, from_variables, make_options
 from llamafit.shell import expand_home, expand_wildcards
 from llamafit.text import printable

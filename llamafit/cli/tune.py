@@ -11,10 +11,10 @@ from llamafit.advice.advise import advise
 from llamafit.cli.options import JobCommand
 from llamafit.cli.output import announce_trial, print_launch, refusals_as_json
 from llamafit.errors import InputError, LlamafitError
+from llamafit.launch import profile
 from llamafit.launch.job import Job
 from llamafit.launch.restart import wait_for_ending_servers
 from llamafit.launch.steps import ModelLaunch
-from llamafit.measure import profile
 from llamafit.measure.tune import run_tune
 from llamafit.report.as_json import JsonObject, plan_object, print_json
 from llamafit.report.page import Page

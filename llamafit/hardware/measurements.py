@@ -1,7 +1,7 @@
 """The profile's data types, and how figures from `tune` and `check` replace the assumed ones.
 
 The profile keys each figure by a description of the hardware, so the figure no longer applies once
-the hardware or its driver changes. `measure/profile.py` reads and writes the file.
+the hardware or its driver changes. `launch/profile.py` reads and writes the file.
 """
 
 import contextlib

@@ -13,10 +13,11 @@ from llamafit import storage
 from llamafit.hardware.machine import Device, Measurement
 from llamafit.hardware.measurements import store_measurements
 from llamafit.hardware.nvidia import read_cards
+from llamafit.launch import profile
 from llamafit.launch.job import Job
 from llamafit.launch.start import reserve_memory
 from llamafit.launch.steps import ModelLaunch, fetch_files, plan_launch
-from llamafit.measure import profile, workload
+from llamafit.measure import workload
 from llamafit.measure.meter import MemoryMeter, PoolReading, included_context_bytes, spill_found
 from llamafit.measure.server import ServerDiedError, TrialServer, start_private_server
 from llamafit.model.sources import ModelFiles

@@ -12,10 +12,11 @@ from llamafit import storage
 from llamafit.errors import InputError
 from llamafit.hardware.machine import Measurement
 from llamafit.hardware.measurements import Profile, Winner, apply_measurements, store_measurements
+from llamafit.launch import profile
 from llamafit.launch.job import Job
 from llamafit.launch.steps import ModelLaunch, build_launch, choose_plan, fetch_files, read_inputs
 from llamafit.launch.tuned_flags import NO_MTP, Choices, may_tune, winner_key
-from llamafit.measure import comparison, profile, steadiness
+from llamafit.measure import comparison, steadiness
 from llamafit.measure.changes import load_mode_flag
 from llamafit.measure.fitting import estimate, learn
 from llamafit.measure.session import TimingSession, Trial

@@ -13,9 +13,10 @@ from msgspec import structs
 
 from llamafit.hardware.machine import Machine
 from llamafit.hardware.measurements import apply_measurements
+from llamafit.launch import profile
 from llamafit.launch.record import launches
 from llamafit.llamacpp.backends import HOST
-from llamafit.measure import profile, session, steadiness
+from llamafit.measure import session, steadiness
 from llamafit.measure.fitting import Observation, estimate, learn
 from llamafit.measure.server import ServerDiedError
 from llamafit.measure.stopwatch import Stopwatch, Timing, timed_turn

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llamafit.hardware.measurements import Figure, Profile, Winner
-from llamafit.measure import profile
+from llamafit.launch import profile
 
 
 def note(hardware, value=40.0):
