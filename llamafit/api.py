@@ -11,6 +11,7 @@ from llamafit.advice.advise import advise
 from llamafit.errors import InputError
 from llamafit.launch import profile
 from llamafit.launch.job import read_job
+from llamafit.launch.learning import learn_and_load_profile
 from llamafit.launch.steps import ModelLaunch, plan_launch
 from llamafit.options import OPTIONS, Option, Options, from_variables, make_options
 from llamafit.report.as_json import SCHEMA, plan_object
@@ -118,7 +119,9 @@ def plan(
     if any("\0" in word for word in words):
         raise InputError("a command line cannot hold a NUL character. Take it out.")
     environment = dict(os.environ)
-    job = read_job(words, _read_options(dict(options), environment), environment, profile.load())
+    given = _read_options(dict(options), environment)
+    learnt = profile.load() if given.pretend else learn_and_load_profile()
+    job = read_job(words, given, environment, learnt)
     job = replace(job, may_hide_cards=False)
     return Plan(plan_launch(job))
 

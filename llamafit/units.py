@@ -1,11 +1,17 @@
 """Sizes, token counts and speeds as people type and read them."""
 
 import re
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 INT32_MAX = (1 << 31) - 1
 HIGHEST_PORT = 65535
+
+# A stored file with a number beyond these is damaged. Later dates cannot be printed everywhere.
+StoredNumber = Annotated[int, Meta(gt=-(1 << 56), lt=1 << 56)]
+StoredTime = Annotated[float, Meta(ge=0, lt=1 << 34)]  # seconds since 1970
 
 _UNITS = {"": 1, "k": KIB, "m": MIB, "g": GIB, "t": 1 << 40}
 _SIZE = re.compile(r"([0-9]{0,15}[.,]?[0-9]{0,15})\s*(%|b|[kmgt](?:i?b?)|)")
@@ -81,14 +87,16 @@ def format_tokens(count: int) -> str:
     return f"{count // KIB}k" if count % KIB == 0 else f"{count:,}"
 
 
-def format_rate(value: float) -> str:
-    """Round an estimate to the two digits that it deserves."""
+def format_rate(value: float, digits: int = 2) -> str:
+    """Round a rate, by default to the two digits that an estimate deserves."""
     if value < 9.95:
         return f"{value:.1f}"
-    return f"{float(f'{value:.2g}'):,.0f}"
+    return f"{float(f'{value:.{digits}g}'):,.0f}"
 
 
 def format_duration(seconds: float) -> str:
+    if seconds >= 2 * 86400:
+        return f"{seconds / 86400:,.0f} days"
     if seconds >= 2 * 3600:
         return f"{seconds / 3600:,.0f} hours"
     if seconds >= 120:

@@ -22,8 +22,8 @@ from llamafit import cli as command_line
 from llamafit.hardware import detect
 from llamafit.hardware.cpu import Cpu
 from llamafit.hardware.ram import Ram
-from llamafit.launch import job
-from llamafit.launch import record as running
+from llamafit.launch import job, learning
+from llamafit.status import servers
 from llamafit.units import GIB
 from tests import stored_builds, support
 from tests.stand_in_hub import Hub
@@ -185,8 +185,8 @@ def cli(monkeypatch, warm_cache):
     """Runs the command line in this process, on a machine with 64 GiB, no GPU and no server."""
     monkeypatch.setattr(detect, "detect_ram", lambda: Ram(64 * GIB, 56 * GIB))
     monkeypatch.setattr(detect, "read_cpu", lambda: Cpu(8, 8, 16))
-    monkeypatch.setattr(detect, "read_cards", list)
-    monkeypatch.setattr(running, "read_cards", list)
+    for module in (detect, learning, servers):
+        monkeypatch.setattr(module, "read_cards", list)
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(locale, "getencoding", lambda: "UTF-8")
     folders = os.environ["PATH"].split(os.pathsep)
@@ -212,7 +212,7 @@ def cli(monkeypatch, warm_cache):
 @pytest.fixture
 def stored_server(monkeypatch, tmp_path):
     """Gives a path for --server that stands for a build, in this process and without a probe."""
-    servers, read_server = {}, job.read_server
+    stored, read_server = {}, job.read_server
 
     def add(build="debian", devices=()):
         path = tmp_path / build / ("llama-server.exe" if os.name == "nt" else "llama-server")
@@ -220,13 +220,13 @@ def stored_server(monkeypatch, tmp_path):
         path.touch(0o755)
         listing = "\n  ".join(["Available devices:", *devices])
         capabilities = stored_builds.capabilities(build)
-        servers[path] = stored_builds.StoredServer(
-            str(path), build, capabilities, {}, listing, speed_stamp=build
+        stored[path] = stored_builds.StoredServer(
+            str(path), build, capabilities, {}, listing, speed_stamp=build, version=build
         )
         return path.as_posix()
 
     def read(path, environment):
-        return servers.get(Path(path)) or read_server(path, environment)
+        return stored.get(Path(path)) or read_server(path, environment)
 
     monkeypatch.setattr(job, "read_server", read)
     return add

@@ -10,11 +10,10 @@ from llamafit.advice.quants import Quant
 from llamafit.advice.search import Match, SearchResult
 from llamafit.cli.app import COMMANDS
 from llamafit.hardware import detect
+from llamafit.hardware.launch_record import LaunchRecord, Reservation
 from llamafit.hardware.machine import Measurement
 from llamafit.hardware.ram import Ram
-from llamafit.hardware.reservations import LaunchRecord, Reservation
 from llamafit.launch import port
-from llamafit.launch.record import ServerStatus
 from llamafit.llamacpp import process
 from llamafit.measure.check import CheckResult
 from llamafit.measure.tune import TunedRow, Tuning, TurnSpeeds
@@ -25,8 +24,10 @@ from llamafit.planner.plan import AT_START, LATER
 from llamafit.report.check import check_object
 from llamafit.report.quants import quant_object
 from llamafit.report.search import search_object
-from llamafit.report.servers import server_object
+from llamafit.report.status_json import status_object
 from llamafit.report.tune import tuning_object
+from llamafit.status.servers import ModelStatus, ServerStatus
+from llamafit.status.steps import Status
 from llamafit.turn import Turn
 from llamafit.units import GIB
 from tests import support
@@ -65,6 +66,8 @@ def test_the_json_page_has_exactly_the_fields(cli, tmp_path):
     plan = solve(support.inputs("tiny-dense", support.machine()))
     unlisted = {"machine_file": None, "evidence": {"detail": ""}}
     row = TunedRow("", {}, 0, 1, TurnSpeeds(1, 1, 1), None, 0, None)
+    record = LaunchRecord(1, 0, 0, "", [], [Reservation("", "", "", 0, 0, 0, 0, 0)])
+    server = ServerStatus(record, "ended", models=[ModelStatus("", "")], is_router=True)
     objects = [
         cli("explain", support.zoo("qwen3.6-27b-mtp"), "--gpu", "32G", "-np", "2", "--json").json,
         cli("explain", model, "--gpu", "8G", "--gpu-only", "-c", "128k", "--json").json,
@@ -73,11 +76,7 @@ def test_the_json_page_has_exactly_the_fields(cli, tmp_path):
         cli("explain", "--models-dir", tmp_path, "--gpu", "8G", "--json").json,
         cli("config", "llama-swap", tmp_path, "--gpu", "8G", "--json").json,
         cli("list", tmp_path, "--gpu", "8G", "--json").json,
-        server_object(
-            ServerStatus(
-                LaunchRecord(1, 0, 0, "", [], [Reservation("", "", "", 0, 0, 0, 0, 0)]), None
-            )
-        ),
+        status_object(Status([server], [], [])),
         search_object(SearchResult([], [Match("", 0)], 0, support.machine())),
         {"quants": quant_object(Quant("", "", plan), None)},
         tuning_object(Tuning(Turn(), None, [row], None, [], False, False, [])),

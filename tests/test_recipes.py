@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from llamafit.llamacpp.address import addresses_of
+from llamafit.llamacpp.address import address_of
 from tests import support
 from tests.lab.hollow import archs
 from tests.lab.hollow.blocks import Dims, State
@@ -102,7 +102,7 @@ class Shell:
     def rpc_server(self):
         argv = [support.LAB / "debian/bin/ggml-rpc-server", "-H", "127.0.0.1", "-p", self.rpc_port]
         with support.serving(argv, self.home, self.rpc_port) as far:
-            support.wait_for(lambda: addresses_of(far.process.pid) or far.process.poll())
+            support.wait_for(lambda: address_of(far.process.pid) or far.process.poll())
             yield
 
     def run(self, recipe, *bash_flags):

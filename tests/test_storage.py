@@ -9,9 +9,11 @@ import pytest
 from platformdirs import macos, unix, windows
 
 from llamafit import storage
+from llamafit.hardware.launch_record import Setup
 from llamafit.hardware.measurements import Winner
 from llamafit.launch import profile
-from llamafit.launch.record import reservations_for, write_record
+from llamafit.launch.record import write_record
+from llamafit.launch.setup import reservations_for
 from llamafit.planner.decisions import solve
 from tests import support
 
@@ -64,7 +66,7 @@ def test_the_profile_is_written_with_the_released_keys():
 def record_a_server():
     """The parent process stands in for the server."""
     plan = solve(support.inputs("tiny-dense", support.machine(8), "-c 1k"))
-    write_record(psutil.Process().ppid(), "", [], reservations_for(plan), False)
+    write_record(psutil.Process().ppid(), "", [], reservations_for(plan), False, Setup())
 
 
 def test_a_launch_record_is_written_with_the_released_keys():

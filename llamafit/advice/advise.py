@@ -8,6 +8,7 @@ from llamafit.advice.contexts import ContextGrid, DepthSpeeds, grid, other_conte
 from llamafit.advice.differences import compare_decisions
 from llamafit.advice.faster import faster_commands
 from llamafit.advice.in_the_way import Hint, find_hints
+from llamafit.advice.ram_sizes import RamSize, ram_sizes
 from llamafit.advice.smaller_quants import advise_smaller
 from llamafit.advice.ways_to_fit import commands_that_fit
 from llamafit.launch.steps import ModelLaunch
@@ -20,6 +21,7 @@ from llamafit.planner.plan import Plan
 class Advice:
     launch: ModelLaunch
     hints: Sequence[Hint] = ()
+    ram_sizes: Sequence[RamSize] = ()
     suggestions: Sequence[Alternative] = ()  # for a refusal: commands that fit
     offers: Sequence[Alternative] = ()  # commands that may be faster, the largest gain first
     smaller_quant: Alternative | None = None
@@ -55,7 +57,7 @@ def advise(
 
     Each alternative and each comparison may take a probe, so ask only for what is shown."""
     plan = launch.plan
-    advice = Advice(launch, find_hints(launch))
+    advice = Advice(launch, find_hints(launch), ram_sizes(plan))
     if alternatives:
         # A server that is about to start does not wait for probes of other commands.
         with_figures = command != "serve" or plan.is_refused or launch.job.options.json
@@ -63,9 +65,10 @@ def advise(
             advice.suggestions = commands_that_fit(launch, command)
         elif command != "tune":  # it times them itself
             advice.offers = faster_commands(launch, command, with_figures)
-        advice.smaller_quant, advice.smaller_model = advise_smaller(
-            launch, command, advice.hints, with_figures
-        )
+        if not launch.has_lost_gpu:
+            advice.smaller_quant, advice.smaller_model = advise_smaller(
+                launch, command, advice.hints, with_figures
+            )
     if comparisons:
         advice.comparisons = compare_decisions(launch)
     if tables:

@@ -38,7 +38,8 @@ def _as_busy_card(device: Device, machine: Machine) -> BusyCard | None:
     used_bytes = taken_bytes - device.context_bytes
     if used_bytes < _LEAST_BUSY_BYTES:
         return None
-    own_pids = {pid for launch in launches() if launch.process() for pid in launch.pids()}
+    planned = [launch for launch in launches() if launch.reservations and launch.process()]
+    own_pids = {pid for launch in planned for pid in launch.pids()}
     programs = programs_on(device, machine.all_devices, own_pids)
     if programs is None:
         desktop_bytes = _DESKTOP_BYTES if machine.is_windows else 0

@@ -17,7 +17,18 @@ from llamafit.llamacpp.secrets import masked
 from llamafit.text import nearest
 from llamafit.version import __version__
 
-JOB_COMMANDS = ("serve", "explain", "search", "flags", "check", "tune", "list", "config", "devices")
+JOB_COMMANDS = (
+    "serve",
+    "status",
+    "explain",
+    "search",
+    "flags",
+    "check",
+    "tune",
+    "list",
+    "config",
+    "devices",
+)
 COMMANDS = (*JOB_COMMANDS, "completion")
 COMPLETE_VARIABLE = "_LLAMAFIT_COMPLETE"
 # What other programs call our commands.
@@ -25,13 +36,13 @@ _IN_OTHER_PROGRAMS = {
     "run": "serve",
     "start": "serve",
     "plan": "explain",
+    "ps": "status",
     "ls": "list",
     "find": "search",
     "pull": "serve",
 }
 _NOT_OURS = {
-    "ps": "`llamafit explain`, with no model, shows the servers that are running.",
-    "stop": "Ctrl-C stops a server, and `llamafit explain` shows the PID of each.",
+    "stop": "Ctrl-C stops a server, and `llamafit status` shows the PID of each.",
     "rm": "Downloads are in Hugging Face's cache, and `llamafit list --json` has each path.",
 }
 

@@ -26,6 +26,7 @@ from llamafit.launch.job import (
     search_server,
     unread_job,
 )
+from llamafit.launch.learning import learn_and_load_profile
 from llamafit.llamacpp.argument_sources import FORCE_PASSES_IT_ON
 from llamafit.llamacpp.build import is_named_as_server
 from llamafit.llamacpp.capabilities import Capabilities
@@ -58,6 +59,7 @@ class JobCommand:
     starts_server: bool = False  # so it takes no pretend machine, from a variable either
     needs_server: bool = False
     passes_on: bool = False  # it can start or print a line that has no plan
+    plans: bool = True  # or else it needs no llama-server, and none is run
 
     @property
     def options(self) -> list[Option]:
@@ -121,7 +123,7 @@ class JobCommand:
         own = split_line(words, arities, Capabilities()).own
         if ("--help",) in own or ("-h",) in own:
             return ["--help"], None
-        found = self._find_build(own)
+        found = self._find_build(own) if self.plans else ServerSearch()
         line = split_line(words, arities, found.build)
         for name, *value in line.own:
             if name in BY_NAME:
@@ -186,7 +188,8 @@ class JobCommand:
         if self._words_parameter:
             line, paths = line._replace(loose=[]), line.loose
         needs_server = self.starts_server or self.needs_server
-        return job_for_line(line, options, found, environment, profile.load(), needs_server), paths
+        learnt = profile.load() if options.pretend or not self.plans else learn_and_load_profile()
+        return job_for_line(line, options, found, environment, learnt, needs_server), paths
 
 
 def _expand_model_paths(line: SplitLine) -> SplitLine:

@@ -26,6 +26,7 @@ from llamafit.report.machine import show_machine
 from llamafit.report.multi import explain_router, router_object, show_router, show_router_faults
 from llamafit.report.page import Page
 from llamafit.report.plan_screen import show_faults, show_plan
+from llamafit.report.words import changes_text
 
 
 def print_launch(command: str, launch: Launch, more_json: JsonObject | None = None) -> int:
@@ -50,6 +51,9 @@ def print_launch(command: str, launch: Launch, more_json: JsonObject | None = No
             page.warnings(launch.warnings)
     if not may_start:
         return launch.refusal_status
+    if command == "serve" and launch.setup.changes and _has_screen(command, launch.job):
+        with on_stderr() as page:
+            page.prose(changes_text(launch.setup.changes), 0)
     if options.dry_run and not options.json:
         _print_for_script([launch.command.for_shell(secrets=True).line()], launch.command)
     elif command == "flags" and not options.json:

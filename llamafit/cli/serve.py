@@ -1,16 +1,20 @@
 """`llamafit serve`."""
 
+import os
+from dataclasses import replace
+
 from llamafit.cli.launching import make_launch
 from llamafit.cli.options import JobCommand
 from llamafit.cli.output import on_stderr, print_launch
 from llamafit.errors import CannotPlanError, DoesNotFitError, InputError, LlamafitError, OptionError
 from llamafit.launch.job import Job
+from llamafit.launch.learning import learn_and_load_profile
 from llamafit.launch.port import require_free_port, server_address
 from llamafit.launch.restart import wait_for_ending_servers
-from llamafit.launch.start import Launch, become_server, unplanned_launch
+from llamafit.launch.start import Launch, become_server, reserve_memory, unplanned_launch
 from llamafit.multi.models_file import use_models_file
 from llamafit.report.page import HEADING
-from llamafit.report.servers import starting_text
+from llamafit.report.words import starting_text
 
 
 def serve(job: Job) -> int:
@@ -19,12 +23,15 @@ def serve(job: Job) -> int:
     With no MODEL it starts a router for the sections of models.ini, or else for the models that
     were downloaded."""
     job = use_models_file(job)
-    wait_for_ending_servers(job)
+    if wait_for_ending_servers(job):
+        job = replace(job, profile=learn_and_load_profile())
     require_free_port(job)
     launch = _launch_with_or_without_plan(job)
     status = print_launch("serve", launch)
     if status != 0 or job.options.dry_run:
         return status
+    if not (launch.reservations or job.only_prints):  # a plan has its record already
+        reserve_memory(launch, os.getpid())
     address = server_address(job)
     if address and not (job.options.quiet or job.options.json):
         with on_stderr() as page:

@@ -37,7 +37,7 @@ def tune(
         float, typer.Option(metavar="N", help="Time limit for the measurements.")
     ] = 5,
     forget: Annotated[
-        bool, typer.Option("--forget", help="Remove all that tune and check have measured.")
+        bool, typer.Option("--forget", help="Remove all that llamafit has measured or learnt.")
     ] = False,
 ) -> int:
     """Time the best plans on the real server, and save the fastest."""

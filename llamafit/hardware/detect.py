@@ -11,6 +11,7 @@ from llamafit.hardware import chips, windows
 from llamafit.hardware.card_order import cards_of_devices, cuda_cards, visible_cards_first
 from llamafit.hardware.cpu import read_cpu
 from llamafit.hardware.devices import SystemReadings, describe, guess_listing
+from llamafit.hardware.launch_record import LaunchRecord
 from llamafit.hardware.limits import apply_given_kinds, apply_limits
 from llamafit.hardware.linux import read_gpus
 from llamafit.hardware.listing import DeviceLister, ListedDevice, get_listing, parse_listing
@@ -21,7 +22,7 @@ from llamafit.hardware.nvidia import NvmlCard, read_cards
 from llamafit.hardware.pretend import pretend_machine
 from llamafit.hardware.ram import Ram, detect_ram, lockable_bytes
 from llamafit.hardware.rates import add_speeds
-from llamafit.hardware.reservations import LaunchRecord, RunningServers
+from llamafit.hardware.reservations import RunningServers
 from llamafit.hardware.selection import given_kinds
 from llamafit.llamacpp.backends import APPLE_BACKEND, DEFAULT_BACKEND, HOST, device_name
 from llamafit.llamacpp.install import gpu_build

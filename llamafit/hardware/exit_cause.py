@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import psutil
 
 from llamafit.hardware.linux import cgroup_folders
+from llamafit.llamacpp.log_file import LoggedEnd
+from llamafit.units import StoredNumber
 
 _CLOCK_DRIFT_S = 300  # the reported boot time shifts when the clock is set
 _CGROUP_FILES = {
@@ -19,19 +21,19 @@ _CGROUP_FILES = {
 
 @dataclass(frozen=True)
 class KillCounts:
-    """Linux's counts of out-of-memory kills at the time that a server started."""
+    """Linux's counts of out-of-memory kills at a time when a server was alive."""
 
-    machine: int | None = None
-    cgroup: int | None = None  # in the nearest cgroup that has a limit
+    machine: StoredNumber | None = None
+    cgroup: StoredNumber | None = None  # in the nearest cgroup that has a limit
     cgroup_file: str | None = None  # the file that has that count
-    cgroup_limit_bytes: int | None = None
+    cgroup_limit_bytes: StoredNumber | None = None
 
 
 class ExitCause(NamedTuple):
     """The likely cause. It is not certain: the kernel counts its kills but does not name them."""
 
-    cause: Literal["restart", "cgroup", "machine", "other", "unknown"]
-    limit_bytes: int | None = None  # the memory limit of the server's cgroup
+    cause: Literal["restart", "cgroup", "machine", "other", "unknown"] | LoggedEnd
+    limit_bytes: StoredNumber | None = None  # the memory limit of the server's cgroup
 
 
 def read_kill_counts(root: Path = Path("/")) -> KillCounts:
@@ -39,6 +41,12 @@ def read_kill_counts(root: Path = Path("/")) -> KillCounts:
     for limit_bytes, file in _limited_cgroups(root):
         return KillCounts(machine, _read_oom_kills(file), str(file), limit_bytes)
     return KillCounts(machine)
+
+
+def recount_kills(before: KillCounts) -> KillCounts:
+    """Return the present counts of the machine and of the same cgroup, which may not be ours."""
+    cgroup = _read_oom_kills(Path(before.cgroup_file)) if before.cgroup_file else None
+    return replace(before, machine=read_kill_counts().machine, cgroup=cgroup)
 
 
 def guess_exit_cause(before: KillCounts, started_at: float, root: Path = Path("/")) -> ExitCause:

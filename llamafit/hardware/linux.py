@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -142,10 +142,21 @@ def _size_mismatch(gpu: DrmGpu, total_bytes: int) -> int:
     return min(abs(size - total_bytes) for size in sizes)
 
 
-def vram_bytes_by_pid(address: str, root: Path = Path("/")) -> dict[int, int]:
-    """What each process holds of the GPU at this PCI address. Only root sees other users'."""
+def largest_bar_bytes(address: str, root: Path = Path("/")) -> int | None:
+    """The most of a card's memory that the CPU can map: 256 MiB without resizable BAR."""
+    lines = read_attribute(root / "sys/bus/pci/devices" / address / "resource").splitlines()
+    ranges = (line.split()[:2] for line in lines)
+    return max((int(end, 16) - int(start, 16) + 1 for start, end in ranges), default=None)
+
+
+def vram_bytes_by_pid(
+    address: str, root: Path = Path("/"), pids: Collection[int] = ()
+) -> dict[int, int]:
+    """What these processes, or all, hold of the GPU at this PCI address.
+
+    Only root sees other users'."""
     clients: dict[str, tuple[int, int]] = {}  # several descriptors may stand for one client
-    for process in root.glob("proc/[0-9]*"):
+    for process in [root / f"proc/{pid}" for pid in pids] or root.glob("proc/[0-9]*"):
         for text in _gpu_descriptors(process):
             client, vram = _DRM_CLIENT.search(text), _DRM_VRAM.search(text)
             if client and vram and re.search(rf"^drm-pdev:\s*{re.escape(address)}$", text, re.M):

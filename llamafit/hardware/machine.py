@@ -186,6 +186,7 @@ class Machine(Struct, frozen=True):
     others: tuple[Device, ...] = ()  # these get no layers, but may hold a draft or a projector
     margin_bytes: int = 0  # kept free in RAM when no device is used
     margin_given: bool = False
+    has_extra_room: bool = False  # it leaves more free, since this model once lacked memory
     listed: tuple[str, ...] = ()  # every GPU that the server lists
     blas: bool = False
     arm: bool = False
@@ -307,14 +308,33 @@ class Machine(Struct, frozen=True):
 
     def driver_bytes(self, device: Device) -> int:
         """The memory that the device's driver uses in addition to llama.cpp's buffers."""
-        context_bytes = device.context_bytes if device.limited else 0
+        return self.allowed_driver_bytes(device) + (device.context_bytes if device.limited else 0)
+
+    def allowed_driver_bytes(self, device: Device) -> int:
+        """The same without the driver's context, which only --vram has to cover."""
         if measured_bytes := self.measured(device.name, "driver_bytes"):
-            return int(measured_bytes) + DRIVER_MARGIN_BYTES + context_bytes
+            return int(measured_bytes) + DRIVER_MARGIN_BYTES
         assumed = self.assumptions
         mib = assumed.driver_mib.get(device.backend, assumed.other_driver_mib)
         if device.integrated:
             mib = assumed.integrated_driver_mib.get(device.backend, mib)
-        return mib * MIB + context_bytes
+        return mib * MIB
+
+    def leave_free(self, sizes: Mapping[str, int]) -> "Machine":
+        """The machine with this much more kept free, by a device's identity or `host`."""
+
+        def widen_margin(device: Device) -> Device:
+            margin_bytes = device.margin_bytes + sizes.get(device.identity, 0)
+            return structs.replace(device, margin_bytes=margin_bytes)
+
+        ram_bytes = min(sizes.get(HOST, 0), max(self.ram_bytes, 0))
+        return structs.replace(
+            self.add_unused_ram(-ram_bytes),
+            devices=tuple(map(widen_margin, self.devices)),
+            others=tuple(map(widen_margin, self.others)),
+            ram_bytes=self.ram_bytes - ram_bytes,
+            has_extra_room=True,
+        )
 
     def widen_margins(self, min_bytes: int) -> "Machine":
         """Raises each margin to `min_bytes`, capped at 1/4 of a GPU's memory or 1/20 of RAM."""

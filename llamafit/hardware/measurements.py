@@ -17,7 +17,7 @@ from llamafit.hardware.machine import Device, HardwarePart, Machine, Measurement
 from llamafit.hardware.nvidia import NvmlCard, card_of
 from llamafit.llamacpp.backends import HOST
 from llamafit.turn import Turn
-from llamafit.units import GIB, MIB
+from llamafit.units import GIB, MIB, StoredNumber, StoredTime
 
 # Speeds are inputs of the speed model: a bandwidth is the peak rate that would explain the measured
 # speed. Do not rename these: the names are stored in the profile and printed in JSON.
@@ -25,6 +25,7 @@ HOST_FIGURES = ("ram_gbps", "cpu_tflops")
 UPLOAD_FIGURES = ("upload_gbps", "mapped_upload_gbps")  # from pinned RAM, and from a mapped file
 DEVICE_FIGURES = ("bandwidth_gbps", "tflops", *UPLOAD_FIGURES, "driver_bytes")
 
+_UNCERTAIN_SCRATCH_BYTES = 64 * MIB
 _MIN_VALUE, _MAX_VALUE = 1e-6, 1e12
 _MAX_TIME = 32e9  # some platforms cannot print later dates
 
@@ -45,10 +46,20 @@ class Winner(Struct, frozen=True):
     turn: Turn = Turn()  # the turn that the user tuned for
 
 
-@dataclass
-class Profile:
+class ExtraRoom(Struct, frozen=True):
+    """Memory that the plans of one model or router leave free, since it once lacked it."""
+
+    model: str  # only for people who read the file
+    sizes: dict[str, StoredNumber]  # by a GPU's identity, or `host`
+    learnt_at: StoredTime
+    # The start of the last launch that failed. None if one only took more than planned.
+    failed_at: StoredTime | None = None
+
+
+class Profile(Struct):
     figures: dict[str, dict[str, Figure]]  # by hardware, then by name
     winners: dict[str, Winner]
+    rooms: dict[str, ExtraRoom] = field(default_factory=dict)  # by the key of a launch's `Setup`
 
 
 class LoadedProfile(NamedTuple):
@@ -121,6 +132,20 @@ def store_measurements(
     for place, name, value, measured_at in measurements:
         figures = profile.figures.setdefault(_key(parts[place], name), {})
         figures[name] = Figure(value, measured_at)
+
+
+def driver_key(machine: Machine, device: Device) -> str | None:
+    """Return the profile's key for a device's driver. None unless the machine was detected."""
+    parts = (part for part in machine.parts if part.place == device.name)
+    return next((_key(part, "driver_bytes") for part in parts), None)
+
+
+def driver_bytes_after_excess(allowed_bytes: int, excess_bytes: int, scratch_bytes: int) -> int:
+    """Return the driver's figure, for a card that held this much more than planned.
+
+    A card reports the driver and the scratch pool as one figure, and the pool may have used less
+    than the plan allowed. So a part of the pool's allowance is put down to the driver too."""
+    return allowed_bytes + excess_bytes + min(scratch_bytes, _UNCERTAIN_SCRATCH_BYTES)
 
 
 def _key(part: HardwarePart, figure: str) -> str:

@@ -27,6 +27,7 @@ class NvmlCard:
     link: Link | None = None
     driver_version: str | None = None
     busy_percent: int = 0  # of the last second or less
+    bar_bytes: int | None = None  # the most of its memory that the CPU can map
 
 
 def card_of(device: Device, cards: Iterable[NvmlCard]) -> NvmlCard | None:
@@ -67,6 +68,7 @@ def read_cards() -> list[NvmlCard]:
         generation = try_call(nvml.nvmlDeviceGetMaxPcieLinkGeneration, handle)
         lanes = try_call(nvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
         utilization = try_call(nvml.nvmlDeviceGetUtilizationRates, handle)
+        bar = try_call(nvml.nvmlDeviceGetBAR1MemoryInfo, handle)
         return NvmlCard(
             name=try_call(nvml.nvmlDeviceGetName, handle) or "",
             uuid=try_call(nvml.nvmlDeviceGetUUID, handle),
@@ -80,6 +82,7 @@ def read_cards() -> list[NvmlCard]:
             link=Link(generation, lanes) if generation and lanes else None,
             driver_version=try_call(nvml.nvmlSystemGetDriverVersion),
             busy_percent=utilization.gpu if utilization else 0,
+            bar_bytes=bar.bar1Total if bar else None,
         )
 
     try_call(nvml.nvmlInit)  # if this fails, so does the count

@@ -57,11 +57,17 @@ def _bytes_by_pid(device: Device, devices: Sequence[Device]) -> dict[int, int]:
     if device.uuid:
         card = card_of(device, read_cards())
         return dict(card.process_bytes) if card else {}
+    address = pci_address_of(device)
+    return linux.vram_bytes_by_pid(address) if address else {}
+
+
+def pci_address_of(device: Device) -> str | None:
+    """Return the address of an AMD or Intel GPU on Linux."""
     gpus = linux.read_gpus()
     gpu = linux.find_drm_gpu(device.description, device.total_bytes, gpus)
     if not gpu or sum(other.pci_id == gpu.pci_id for other in gpus) > 1:
-        return {}  # the server's list does not tell two such cards apart
-    return linux.vram_bytes_by_pid(gpu.address)
+        return None  # the server's list does not tell two such cards apart
+    return gpu.address
 
 
 def _name_of(pid: int) -> str:

@@ -15,6 +15,7 @@ from llamafit.units import GIB, MIB
 
 _ARC_STATISTICS = "proc/spl/kstat/zfs/arcstats"
 _CAP_IPC_LOCK = 1 << 14
+_OWN_BYTES = 128 * MIB  # llamafit holds about half of this while it plans
 _COMMIT_RESERVE_BYTES = GIB  # at the limit, every program's allocations fail
 
 
@@ -69,10 +70,22 @@ def detect_ram(root: Path = Path("/"), platform: str = sys.platform) -> Ram:
     for limit, used in _cgroup_limits(root):
         if limit < memory.total:  # a container runs little else, so it needs a smaller reserve
             total, free = min(total, limit), min(free, limit - used)
-            usable = min(usable, limit - used - min(max(limit // 50, 32 * MIB), GIB))
+            usable = min(usable, limit - used - _container_reserve_bytes(limit))
     usable = max(usable, 0)
     headroom = max(free - usable, 0)
     return Ram(total, usable, memory.total, available, installed or 0, commit, headroom)
+
+
+def _container_reserve_bytes(limit_bytes: int) -> int:
+    return min(max(limit_bytes // 50, 32 * MIB), GIB)
+
+
+def container_limit_bytes(usable_bytes: int) -> int:
+    """Return a cgroup's limit under which a plan may use this much."""
+    limit_bytes = usable_bytes + _OWN_BYTES
+    return limit_bytes + _container_reserve_bytes(
+        limit_bytes + _container_reserve_bytes(limit_bytes)
+    )
 
 
 def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:

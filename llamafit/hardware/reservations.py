@@ -1,87 +1,18 @@
 """How much memory the running llamafit servers have reserved, and how much of it they use."""
 
-import contextlib
 import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 
-import psutil
-from msgspec import Struct, field
-
-from llamafit.hardware.exit_cause import KillCounts
-from llamafit.hardware.linux import read_boot_id
+from llamafit.hardware import linux, windows
+from llamafit.hardware.launch_record import LaunchRecord, Reservation
 from llamafit.hardware.machine import Device, OtherServer
 from llamafit.hardware.nvidia import NvmlCard
 from llamafit.hardware.ram import private_bytes
 from llamafit.llamacpp.backends import HOST
-
-_BOOT_TIME_ERROR_S = 5  # Linux gives it in whole seconds, and it moves as the clock is corrected
-
-
-@dataclass(frozen=True)
-class Reservation:
-    """The memory that one launch reserves on one device, or on the host."""
-
-    name: str
-    identity: str
-    pool: str
-    planned_bytes: int
-    start_bytes: int  # the part that is allocated while the model loads
-    free_bytes: int  # before the launch
-    context_bytes: int  # the CUDA context, which is not included in planned_bytes
-    mapped_bytes: int  # the part that is mapped from the model's file
-    carved_bytes: int = 0  # the part that is in an iGPU's carve-out, and so not in RAM
-
-
-class LaunchRecord(Struct, frozen=True):
-    pid: int
-    process_start: float  # together with the PID, this identifies the process within one boot
-    started_at: float
-    summary: str
-    flags: list[str]  # only llamafit's choices: the user's flags may contain secrets
-    reservations: list[Reservation] = field(name="promises")
-    kill_counts: KillCounts = field(default_factory=KillCounts)
-    is_router: bool = False  # a router loads no model itself; its child processes do
-    boot_id: str | None = None  # only on Linux, and not from releases up to 0.3.0
-
-    @property
-    def has_other_boot_id(self) -> bool:
-        return self.boot_id is not None and self.boot_id != read_boot_id()
-
-    def process(self, may_be_zombie: bool = False) -> psutil.Process | None:
-        with contextlib.suppress(psutil.Error, ValueError, OverflowError):
-            process = psutil.Process(self.pid)
-            if self._is_of(process) and (may_be_zombie or process.status() != psutil.STATUS_ZOMBIE):
-                return process
-        return None
-
-    def _is_of(self, process: psutil.Process) -> bool:
-        """A service gets much the same PID and start time at each boot, so those are not enough."""
-        if self.has_other_boot_id or abs(process_start(process) - self.process_start) >= 0.5:
-            return False
-        if process.create_time() < self.started_at + _BOOT_TIME_ERROR_S:
-            return True
-        # It seems younger than its record: the machine was restarted, or only the clock was set.
-        return bool(self.flags) and " ".join(self.flags) in " ".join(process.cmdline())
-
-    def pids(self) -> set[int]:
-        """Of the server and its children."""
-        children = []
-        with contextlib.suppress(psutil.Error):
-            if process := self.process():
-                children = process.children(recursive=True)
-        return {self.pid, *(child.pid for child in children)}
-
-
-def process_start(process: psutil.Process) -> float:
-    """The process's start time.
-
-    On Linux it is relative to boot, so setting the clock has no effect.
-    """
-    return process.create_time() - (psutil.boot_time() if psutil.LINUX else 0)
 
 
 def in_use_bytes(launch: LaunchRecord, cards: Sequence[NvmlCard]) -> dict[str, int | None]:
@@ -109,6 +40,22 @@ def resident_bytes(launch: LaunchRecord, cards: Sequence[NvmlCard]) -> dict[str,
     return resident
 
 
+def reported_bytes(launch: LaunchRecord, cards: Sequence[NvmlCard]) -> dict[str, int | None]:
+    """`resident_bytes`, with the figures of Linux and Windows for cards that NVML leaves out."""
+    used, pids = resident_bytes(launch, cards), launch.pids()
+    for reservation in launch.cards:
+        if used[reservation.name] is not None:
+            continue
+        by_pid = {}
+        if reservation.pci_address:
+            by_pid = linux.vram_bytes_by_pid(reservation.pci_address, pids=pids)
+        elif sys.platform == "win32" and len(launch.setup.gpus) == 1:  # it does not name the card
+            by_pid = windows.dedicated_gpu_bytes()
+        if sizes := [size for pid, size in by_pid.items() if pid in pids]:
+            used[reservation.name] = max(sum(sizes) - reservation.context_bytes, 0)
+    return used
+
+
 class RunningServers:
     """A snapshot of the other llamafit servers and their memory use.
 
@@ -120,7 +67,7 @@ class RunningServers:
         self.servers = [
             (launch, in_use_bytes(launch, cards))
             for launch in launches
-            if launch.pid != os.getpid() and launch.process()
+            if launch.reservations and launch.pid != os.getpid() and launch.process()
         ]
         if sys.platform == "darwin":  # the usable RAM on macOS includes memory that programs use
             for _, used in self.servers:

@@ -1,4 +1,4 @@
-"""The profile: the file in which `tune` and `check` save their measurements.
+"""The profile: the file with what `tune` and `check` measured, and what launches taught.
 
 Unlike a cache, it takes minutes to recreate, so every error in reading or writing it is reported.
 """
@@ -7,7 +7,7 @@ import json
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from llamafit import storage
 from llamafit.hardware.measurements import LoadedProfile, Profile, is_possible
 
 FORMAT = 1
-_MAX_WINNERS = 200
+_MAX_MODELS = 200
 
 _LOCK_WAIT_S = 30
 
@@ -119,7 +119,8 @@ def _read(path: Path) -> Profile:
 
 
 def _write(path: Path, profile: Profile) -> None:
-    newest = sorted(profile.winners.items(), key=lambda item: item[1].measured_at)[-_MAX_WINNERS:]
-    fields = msgspec.to_builtins(replace(profile, winners=dict(newest)))
+    winners = sorted(profile.winners.items(), key=lambda item: item[1].measured_at)[-_MAX_MODELS:]
+    rooms = sorted(profile.rooms.items(), key=lambda item: item[1].learnt_at)[-_MAX_MODELS:]
+    fields = msgspec.to_builtins(Profile(profile.figures, dict(winners), dict(rooms)))
     stored = {"format": FORMAT, **fields}
     storage.replace_file(path, json.dumps(stored, indent=1).encode(), durable=True)

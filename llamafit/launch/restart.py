@@ -30,21 +30,23 @@ _ROUTER_VARIABLE = "LLAMA_SERVER_ROUTER_PORT"  # a router sets it for its models
 log = logging.getLogger("llamafit")
 
 
-def wait_for_ending_servers(job: Job) -> None:
-    """Return once no server is ending, or after LIMIT_S. A healthy one causes no wait."""
+def wait_for_ending_servers(job: Job) -> bool:
+    """Return once no server is ending, or after LIMIT_S. True if any was ending."""
     if job.only_prints or job.options.pretend or job.options.alone or job.found.described:
-        return
-    started, has_spoken = time.monotonic(), False
+        return False
+    started, has_waited, has_spoken = time.monotonic(), False, False
     while pids := sorted({*_recorded_servers(), *_other_servers(job)}):
         waited_s = time.monotonic() - started
         server = f"llama-server (PID {and_list(map(str, pids))})"
         if waited_s > LIMIT_S:
             log.warning("%s has not ended, so the plan leaves it its memory.", server)
-            return
+            break
         if waited_s > _SILENCE_S and not has_spoken:
             log.warning("Waiting up to %d s for %s to end and free its memory.", LIMIT_S, server)
             has_spoken = True
         time.sleep(_POLL_S)
+        has_waited = True
+    return has_waited
 
 
 def _recorded_servers() -> Iterator[int]:

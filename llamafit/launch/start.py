@@ -4,16 +4,19 @@ from dataclasses import dataclass, replace
 from typing import NoReturn, Self
 
 from llamafit.errors import DoesNotFitError
-from llamafit.hardware.reservations import LaunchRecord, Reservation
+from llamafit.hardware.launch_record import LaunchRecord, Reservation, Setup
 from llamafit.launch.job import Job
 from llamafit.launch.line_warnings import line_warnings
 from llamafit.launch.record import write_record
+from llamafit.launch.setup import describe_setup
 from llamafit.llamacpp import process
 from llamafit.llamacpp.command import Command, build_command, words_of
+from llamafit.llamacpp.monitoring import METRICS_VARIABLE
 from llamafit.llamacpp.secrets import without_typed_keys
 from llamafit.options import OPTIONS
 
 _LIMITS = ("--vram", "--ram", "--margin", "--gpu-only", "--users")
+_NO_PLAN = "A server with no plan"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,21 +31,27 @@ class Launch:
     summary: str = ""  # for its record
     reservations: tuple[Reservation, ...] = ()
     is_router: bool = False
+    setup: Setup = Setup()
+    has_lost_gpu: bool = False  # since an earlier start, so a smaller model is no cure
 
     def add_warnings(self, *warnings: str) -> Self:
         return replace(self, warnings=[*self.warnings, *warnings])
 
 
-def reserve_memory(launch: Launch, pid: int) -> LaunchRecord:
+def reserve_memory(launch: Launch, pid: int, is_trial: bool = False) -> LaunchRecord:
     """Record the launch under its server's PID, so that other launches leave its memory alone."""
     flags = list(words_of(launch.command.chosen))
-    return write_record(pid, launch.summary, flags, launch.reservations, launch.is_router)
+    return write_record(
+        pid, launch.summary, flags, launch.reservations, launch.is_router, launch.setup, is_trial
+    )
 
 
 def become_server(launch: Launch) -> NoReturn:
     """Replace this process with the server, which keeps its PID."""
     command = launch.command
-    process.become(command.argv(secrets=True), command.environment(launch.job.environment))
+    # `status` reads /metrics. A variable also reaches a router's models, and yields to the user's.
+    environment = {METRICS_VARIABLE: "1"} | command.environment(launch.job.environment)
+    process.become(command.argv(secrets=True), environment)
 
 
 def environment_warnings(command: Command, program: str) -> list[str]:
@@ -70,4 +79,11 @@ def unplanned_launch(job: Job, why: str | None) -> Launch:
     given = (option.name for option in OPTIONS if getattr(job.options, option.field))
     if limits := [name for name in given if name in _LIMITS]:
         warnings.append(f"With no plan, the server is not held to {', '.join(limits)}.")
-    return Launch(job=job, command=command, warnings=[*warnings, *line_warnings(job)])
+    setup = describe_setup(job, _NO_PLAN, may_sleep=bool(job.why_unread) or not job.names_model)
+    return Launch(
+        job=job,
+        command=command,
+        warnings=[*warnings, *line_warnings(job)],
+        summary=_NO_PLAN,
+        setup=setup,
+    )

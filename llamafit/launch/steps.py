@@ -10,14 +10,16 @@ from llamafit.errors import InputError
 from llamafit.hardware.machine import Machine
 from llamafit.launch.confirm import confirm_plan
 from llamafit.launch.embedders import add_embedding_flag
+from llamafit.launch.extra_room import leave_extra_room
 from llamafit.launch.flags import chosen_arguments
 from llamafit.launch.hidden_cards import HiddenCards, cards_to_hide, hide
 from llamafit.launch.input_checks import check_inputs
 from llamafit.launch.job import Job
+from llamafit.launch.last_start import compare_with_last_start
 from llamafit.launch.line_warnings import line_warnings
 from llamafit.launch.margins import give_up_margin_if_needed
-from llamafit.launch.record import reservations_for
 from llamafit.launch.saved_slots import plan_for_saved_slots
+from llamafit.launch.setup import reservations_for, setup_of_model
 from llamafit.launch.start import Launch, reserve_memory
 from llamafit.launch.tuned_flags import apply_tuned_flags
 from llamafit.launch.unused_drafts import drafts_in_repository, would_fetch_mtp_file
@@ -50,17 +52,20 @@ class ModelLaunch(Launch):
 def plan_launch(job: Job, files: ModelFiles | None = None) -> ModelLaunch:
     """Plan one model. Without `files`, one that is not on disk is planned from its remote header.
 
-    1. Read the model, detect the machine, and check the settings.
+    1. Read the model, detect the machine, and check the settings. After a failure, leave more room.
     2. Search for the best plan, and have the server confirm its sizes.
     3. Give up the margin, if the user's line would otherwise be slowed down or refused.
     4. Add the flags that `tune` found, if they still fit.
-    5. Build the command, its warnings and its reservations."""
+    5. Build the command, its warnings and its reservations.
+    6. Compare the plan with that of the model's last start."""
     files = files or _open_files(job)
     job = add_embedding_flag(job, files.model)
-    inputs = read_inputs(job, files)  # step 1
+    inputs = leave_extra_room(job, read_inputs(job, files))  # step 1
     plan = choose_plan(job, inputs)  # steps 2 to 4
     launch = build_launch(job, files.paths, plan, inputs)  # step 5
-    return launch.add_warnings(*_unused_projector(job.settings, files))
+    launch = launch.add_warnings(*_unused_projector(job.settings, files))
+    launch = replace(launch, setup=setup_of_model(job, plan))
+    return compare_with_last_start(launch, plan.inputs.machine)  # step 6
 
 
 def plan_and_reserve(job: Job) -> ModelLaunch:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from llamafit.hardware.chips import short_name
 from llamafit.hardware.machine import place_name
+from llamafit.model.shape import Model
 from llamafit.planner.plan import Plan
 from llamafit.text import and_list
 from llamafit.units import GIB, format_rate, format_size, round_up
@@ -55,6 +56,10 @@ def _gpu_names(plan: Plan) -> str:
     if not names or "" in names or len(names) > _MOST_NAMED_GPUS:
         return f"{len(used)} GPUs" if len(used) > 1 else "the GPU"
     return and_list(f"{n} × {name}" if n > 1 else f"the {name}" for name, n in names.items())
+
+
+def title(model: Model) -> str:
+    return f"{model.name} ({model.quant})" if model.quant else model.name
 
 
 def summary(plan: Plan) -> str:

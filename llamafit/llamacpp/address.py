@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import socket
 import sys
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 import psutil
 
 from llamafit.errors import LlamafitError
+
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Address(NamedTuple):
@@ -22,6 +25,15 @@ class Address(NamedTuple):
     def url(self, host: str) -> str:
         name = f"[{host}]" if ":" in host else host
         return f"{'https' if self.has_tls else 'http'}://{name}:{self.port}{self.prefix}"
+
+    def names(self) -> list[str]:
+        """Return a URL for each host, or the path of its UNIX socket."""
+        return [host if host.endswith(".sock") else self.url(host) for host in self.hosts]
+
+
+def reachable_host(host: str) -> str:
+    """Return the host to connect to, since a client cannot open "every address"."""
+    return _LOOPBACK_FOR.get(host, host)
 
 
 def require_free(hosts: Iterable[str], port: int) -> None:
@@ -69,30 +81,31 @@ def _describe_port_owner(port: int) -> str:
     return ""
 
 
-def addresses_of(pid: int) -> tuple[str, ...]:
+def address_of(pid: int) -> Address | None:
     """Where a running server listens. Asks the system, since --port 0 means any free port."""
     with contextlib.suppress(psutil.Error, OSError):
         server = psutil.Process(pid)
         # Behind a wrapper script, or on Windows, the server is a child process. Take the first
         # process that listens, so that a router's child servers are not reported.
         for process in (server, *server.children(recursive=True)):
-            if found := _listening_addresses(process):
+            if found := _listening_address(process):
                 return found
-    return ()
+    return None
 
 
-def _listening_addresses(process: psutil.Process) -> tuple[str, ...]:
+def _listening_address(process: psutil.Process) -> Address | None:
     words, variables = process.cmdline(), process.environ()
     has_tls = "--ssl-key-file" in words or "LLAMA_ARG_SSL_KEY_FILE" in variables
     prefix = variables.get("LLAMA_ARG_API_PREFIX", "")
     for flag, value in pairwise(words):
         if flag == "--api-prefix":
             prefix = value
-    found = set()
+    hosts, port = set(), 0
     for entry in process.net_connections("all"):
         address: Any = entry.laddr  # a path for a UNIX socket
         if isinstance(address, str) and address.endswith(".sock"):
-            found.add(address)
-        elif entry.status == psutil.CONN_LISTEN:
-            found.add(Address((), address.port, has_tls, prefix).url(address.ip))
-    return tuple(sorted(found))
+            hosts.add(os.path.join(process.cwd(), address))
+        elif entry.status == psutil.CONN_LISTEN and port in (0, address.port):
+            hosts.add(address.ip)
+            port = address.port
+    return Address(sorted(hosts), port, has_tls, prefix) if hosts else None

@@ -15,7 +15,7 @@ from llamafit.errors import DoesNotFitError, InputError, ServerError
 from llamafit.llamacpp import process
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.config_file import require_sound_config
-from llamafit.llamacpp.help_text import build_number, parse_help
+from llamafit.llamacpp.help_text import build_name, build_number, parse_help
 from llamafit.llamacpp.install import how_to_get
 from llamafit.llamacpp.libraries import find_libraries
 
@@ -48,6 +48,7 @@ class Server:
     # For queries and probes. It omits the server's settings, which may name a port or a download.
     environment: Mapping[str, str] = field(repr=False)
     speed_stamp: object = field(default=None, kw_only=True)  # the part that `tune` depends on
+    version: str = field(default="", kw_only=True)  # as people name the build
 
     @property
     def program(self) -> tuple[str, ...]:
@@ -129,7 +130,8 @@ def read_server(path: str, environment: Mapping[str, str]) -> Server:
         text = f"{_version(path, environment)}\n{text}"
         storage.write_cache(text, "version and help", stamp)
     capabilities = parse_help(text, build_number(text))
-    return Server(path, stamp, capabilities, environment, speed_stamp=speed_stamp)
+    version = build_name(text)
+    return Server(path, stamp, capabilities, environment, speed_stamp=speed_stamp, version=version)
 
 
 def _help(path: str, environment: Mapping[str, str]) -> str:

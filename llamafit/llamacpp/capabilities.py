@@ -86,6 +86,8 @@ class Capabilities:
     has_strict_prompt_cache: bool = False  # evicts before it saves, so --cache-ram is a true limit
     has_window_sized_checkpoints: bool = False  # or else as large as the window's whole cache
 
+    metrics_let_it_sleep: bool = False  # or else /metrics wakes it, and restarts its idle time
+
     # The router
     router_shortens_tags: bool = False  # lists the section [a/b:UD-q4_0] as a/b:Q4_0
     router_loads_drafts: bool = True  # drafts in a model's subfolder

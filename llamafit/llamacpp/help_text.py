@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from llamafit.llamacpp.capabilities import Capabilities, flag_named_like
 
 _NUMBER = re.compile(r"^version: (?:\S+ \(build |b?)(\d{1,7})[ ,)]", re.MULTILINE)
+_COMMIT = re.compile(r"^version: .*\b([0-9a-f]{7,40})\)", re.MULTILINE)
+_MOST_SHALLOW_COMMITS = 1000
 
 _HELP_COLUMN = 40
 _ENTRY = re.compile(r"^-{1,2}[A-Za-z].*(?:\n[ \t].*)*", re.MULTILINE)
@@ -60,6 +62,7 @@ _SINCE = {
     "has_mtp_beyond_qwen35": 11669,
     "drafts_take_images": 11669,
     "caps_image_tokens": 11517,
+    "metrics_let_it_sleep": 11669,  # 27376
     "drafts_keep_logprobs": 11776,  # 27196
 }
 # These are known only to have been added before --no-mmap was removed.
@@ -150,6 +153,15 @@ def build_number(version_text: str) -> int | None:
     """The number in `version: 9222 (hash)` or `version: 0.7.0 (build 11669, commit hash)`."""
     match = _NUMBER.search(version_text)
     return int(match[1]) if match else None
+
+
+def build_name(version_text: str) -> str:
+    """The build's number, or its commit if the number counts only a shallow checkout."""
+    number = build_number(version_text)
+    if number and number > _MOST_SHALLOW_COMMITS:
+        return str(number)
+    commit = _COMMIT.search(version_text)
+    return commit[1] if commit else ""
 
 
 def dated_capabilities(flags: Container[str], number: int | None) -> dict[str, Any]:

@@ -220,6 +220,9 @@ class Settings:
         "LOG_VERBOSITY $LLAMA_LOG_VERBOSITY", values.integer)
     verbose = OptionalNumber("-v --verbose --log-verbose", on=INT32_MAX, adds_to=verbosity)
 
+    # An idle server frees its model after this time
+    sleep_idle_seconds = Number("--sleep-idle-seconds", "", values.integer, default=-1, since=7880)
+
     # How clients reach the server
     alias = Text("--alias -a", "ALIAS", str)
     api_key = Text("--api-key", "API_KEY $LLAMA_API_KEY", str, secret=True)

@@ -11,14 +11,14 @@ from typing import NamedTuple, Protocol
 
 from llamafit import storage
 from llamafit.hardware.machine import Device, Measurement
-from llamafit.hardware.measurements import store_measurements
+from llamafit.hardware.measurements import driver_bytes_after_excess, store_measurements
 from llamafit.hardware.nvidia import read_cards
 from llamafit.launch import profile
 from llamafit.launch.job import Job
 from llamafit.launch.start import reserve_memory
 from llamafit.launch.steps import ModelLaunch, fetch_files, plan_launch
 from llamafit.measure import workload
-from llamafit.measure.meter import MemoryMeter, PoolReading, included_context_bytes, spill_found
+from llamafit.measure.meter import MemoryMeter, PoolReading, spill_found
 from llamafit.measure.server import ServerDiedError, TrialServer, start_private_server
 from llamafit.model.sources import ModelFiles
 from llamafit.planner.plan import Plan
@@ -31,10 +31,6 @@ _WIDER_MARGINS = (512 * MIB, GIB, 2 * GIB, 4 * GIB)
 _MIN_LIMIT_S = 120
 _SLOWEST_SHARE = 0.05  # of the estimated speed
 _SLOWEST_TPS = 20  # for a small model, whose estimate omits the server's overhead
-
-# A GPU reports the driver and the scratch pool as one figure, and the pool may have used less than
-# the plan allowed. Up to this much of the pool's allowance is attributed to the driver.
-_UNCERTAIN_SCRATCH_BYTES = 64 * MIB
 
 
 class CheckResult(NamedTuple):
@@ -111,7 +107,7 @@ def _run_once(
             server = stack.enter_context(
                 start_private_server(launch.command, job.build, job.environment, more_flags)
             )
-            meter = MemoryMeter(reserve_memory(launch, server.process.pid), cards)
+            meter = MemoryMeter(reserve_memory(launch, server.process.pid, is_trial=True), cards)
         if not is_retry:
             observer.started(launch)
         try:
@@ -186,7 +182,7 @@ def _save_driver_usage(
         # No GPU's reading explains the failure, so attribute the extra margin to the drivers.
         for device in plan.placement.devices:
             lacking_bytes = max(result.margin_bytes - device.margin_bytes, 0)
-            found[device] = _allowed_bytes(plan, device) + lacking_bytes
+            found[device] = plan.inputs.machine.allowed_driver_bytes(device) + lacking_bytes
     # Only raise a saved figure, since another model may have made the driver load more kernels.
     measurements = [
         Measurement(device.name, "driver_bytes", size_bytes, time.time())
@@ -201,13 +197,8 @@ def _save_driver_usage(
     return result._replace(learnt=tuple(measurements) if saved else (), warnings=tuple(warnings))
 
 
-def _allowed_bytes(plan: Plan, device: Device) -> int:
-    """What the plan allowed for the driver, without its context."""
-    return plan.inputs.machine.driver_bytes(device) - included_context_bytes(device)
-
-
 def _explains_failure(plan: Plan, device: Device, driver_bytes: int) -> bool:
-    return driver_bytes > _allowed_bytes(plan, device) + device.margin_bytes
+    return driver_bytes > plan.inputs.machine.allowed_driver_bytes(device) + device.margin_bytes
 
 
 def _measured_driver_bytes(plan: Plan, completed: CheckResult) -> Iterator[tuple[Device, int]]:
@@ -217,13 +208,13 @@ def _measured_driver_bytes(plan: Plan, completed: CheckResult) -> Iterator[tuple
         device = devices.get(reading.pool.name)
         if not device or reading.measured_bytes is None:
             continue
-        pool, allowed_bytes = reading.pool, _allowed_bytes(plan, device)
-        min_bytes = allowed_bytes + reading.measured_bytes - pool.planned_bytes
+        pool, allowed_bytes = reading.pool, plan.inputs.machine.allowed_driver_bytes(device)
+        excess_bytes = reading.measured_bytes - pool.planned_bytes
         scratch_bytes = pool.bytes_of("scratch")
-        if min_bytes > allowed_bytes:
-            yield device, min_bytes + min(scratch_bytes, _UNCERTAIN_SCRATCH_BYTES)
-        elif min_bytes + scratch_bytes < allowed_bytes and _is_exact(reading, completed):
-            yield device, min_bytes + scratch_bytes
+        if excess_bytes > 0:
+            yield device, driver_bytes_after_excess(allowed_bytes, excess_bytes, scratch_bytes)
+        elif excess_bytes + scratch_bytes < 0 and _is_exact(reading, completed):
+            yield device, allowed_bytes + excess_bytes + scratch_bytes
 
 
 def _is_exact(reading: PoolReading, result: CheckResult) -> bool:

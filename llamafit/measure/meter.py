@@ -6,16 +6,17 @@ server then keeps running and logs nothing, but is many times slower.
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import psutil
 
 from llamafit.hardware import windows
+from llamafit.hardware.launch_record import LaunchRecord
 from llamafit.hardware.listing import parse_listing
 from llamafit.hardware.machine import Device
 from llamafit.hardware.nvidia import NvmlCard, read_cards
-from llamafit.hardware.reservations import LaunchRecord, resident_bytes
+from llamafit.hardware.reservations import resident_bytes
 from llamafit.llamacpp.backends import HOST
 from llamafit.memory.account import PROBED_KINDS
 from llamafit.planner.plan import Plan, Pool
@@ -124,13 +125,18 @@ def _in_process(plan: Plan, name: str) -> bool:
 def spill_found(plan: Plan, readings: Sequence[PoolReading], pid: int) -> str | None:
     """A message if the driver spilled VRAM to RAM. Call it while the server is still running."""
     sizes = [sum(_missing_from_cards(plan, readings)), _unplanned_shared_bytes(plan, pid)]
-    if max(sizes) < _NOISE_BYTES:
+    return spill_text(max(sizes), plan.inputs.machine.is_windows)
+
+
+def spill_text(size_bytes: int, is_windows: bool) -> str | None:
+    """Word a spill of this size, or return None if it is only noise."""
+    if size_bytes < _NOISE_BYTES:
         return None
     seen = (
-        f"The GPU driver spilled at least {format_size(max(sizes))} to shared memory in RAM, "
+        f"The GPU driver spilled at least {format_size(size_bytes)} to shared memory in RAM, "
         "which makes the server many times slower."
     )
-    return f"{seen} {_WINDOWS_ADVICE}" if plan.inputs.machine.is_windows else seen
+    return f"{seen} {_WINDOWS_ADVICE}" if is_windows else seen
 
 
 def _missing_from_cards(plan: Plan, readings: Sequence[PoolReading]) -> Iterator[int]:
@@ -161,4 +167,8 @@ def _unplanned_shared_bytes(plan: Plan, pid: int) -> int:
         pids |= {child.pid for child in psutil.Process(pid).children(recursive=True)}
     kinds = ("weights", "compute", "output", "scratch", "draft", "projector")
     pinned_bytes = sum(plan.usage[HOST, kind] for kind in kinds) - plan.mapped_bytes
+    return shared_bytes_beyond(pinned_bytes, pids)
+
+
+def shared_bytes_beyond(pinned_bytes: int, pids: Collection[int]) -> int:
     return (windows.shared_gpu_bytes(pids) or 0) - pinned_bytes - _STAGING_BYTES

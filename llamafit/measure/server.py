@@ -18,15 +18,14 @@ from typing import IO, NamedTuple
 from llamafit.llamacpp import process
 from llamafit.llamacpp.capabilities import Capabilities
 from llamafit.llamacpp.command import Command, argument_for, words_of
+from llamafit.llamacpp.log_file import OUT_OF_MEMORY
 from llamafit.llamacpp.settings import EXPOSING, SETTINGS, Settings
 from llamafit.text import without_credentials
 from llamafit.units import MIB
 
 _REPLACED_SETTINGS = (*EXPOSING, Settings.api_key, Settings.connect_code)
 # Match any CUDA or ROCm error, since an abort often loses the line that names the error.
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|OutOfDeviceMemory|failed to allocate|bad_alloc|(CUDA|ROCm) error", re.I
-)
+_OUT_OF_MEMORY = re.compile(f"{OUT_OF_MEMORY}|(CUDA|ROCm) error", re.IGNORECASE)
 _HEALTH_LIMIT_S = 5
 _BLOCK_BYTES = MIB
 _REPLY_BYTES = 16 * MIB  # only embeddings are longer, and nothing looks at those

@@ -183,7 +183,7 @@ class TimingSession:
                 server = stack.enter_context(
                     start_private_server(launch.command, job.build, job.environment)
                 )
-                reserve_memory(launch, server.process.pid)
+                reserve_memory(launch, server.process.pid, is_trial=True)
             server.wait_until_ready(self.deadline)
             deadline = self.deadline
             if self.timed_turn:  # the first plan has no such limit, since it is the baseline

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import combinations
 
 import psutil
@@ -25,19 +25,28 @@ _MOST_DRAFTED_SPREAD = 1.5  # the speed of a drafted reply depends on its text
 
 
 class CpuWatch:
-    """Measures what other programs than this one and its server have used since it was made."""
+    """Measures what other programs than this one and its server have used since it was made.
 
-    def __init__(self) -> None:
-        self._cpus = allowed_cpus()
+    `server_pids` are for a server that is no child of this process."""
+
+    def __init__(self, server_pids: Collection[int] = ()) -> None:
+        self._cpus, self._server_pids = allowed_cpus(), server_pids
         self._began, self._used_s = time.monotonic(), self._others_seconds()
 
     def doubt(self) -> str | None:
+        percent = self.busy_percent()
+        return _busy_warning(percent, "the CPU") if percent else None
+
+    def wait_for_sample(self) -> None:
+        time.sleep(max(self._began + _SAMPLE_S - time.monotonic(), 0))
+
+    def busy_percent(self) -> float | None:
+        """Return the others' share of the CPUs, or None if it is too small to slow a server."""
         elapsed_s = max(time.monotonic() - self._began, _SAMPLE_S)  # the clocks tick coarsely
         busy_cpus = (self._others_seconds() - self._used_s) / elapsed_s
         if busy_cpus < max(_LEAST_BUSY_CPUS, len(self._cpus) * _BUSY_CPU_SHARE):
             return None
-        percent = min(100 * busy_cpus / len(self._cpus), 100)
-        return _busy_warning(percent, "the CPU")
+        return min(100 * busy_cpus / len(self._cpus), 100)
 
     def _others_seconds(self) -> float:
         seconds = 0.0
@@ -47,16 +56,20 @@ class CpuWatch:
                 # `steal` is what a virtual machine has lost to its neighbours.
                 seconds += getattr(times, "nice", 0) + getattr(times, "steal", 0)
         own = psutil.Process()
-        for process in (own, *own.children(recursive=True)):
+        for pid in {
+            own.pid,
+            *(child.pid for child in own.children(recursive=True)),
+            *self._server_pids,
+        }:
             with contextlib.suppress(psutil.Error):
-                used = process.cpu_times()
+                used = psutil.Process(pid).cpu_times()
                 seconds -= used.user + used.system
         return seconds
 
 
 def doubt_about_cpu() -> str | None:
     watch = CpuWatch()
-    time.sleep(_SAMPLE_S)
+    watch.wait_for_sample()
     return watch.doubt()
 
 

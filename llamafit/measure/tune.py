@@ -13,6 +13,7 @@ from llamafit.errors import InputError
 from llamafit.hardware.machine import Measurement
 from llamafit.hardware.measurements import Profile, Winner, apply_measurements, store_measurements
 from llamafit.launch import profile
+from llamafit.launch.extra_room import leave_extra_room
 from llamafit.launch.job import Job
 from llamafit.launch.steps import ModelLaunch, build_launch, choose_plan, fetch_files, read_inputs
 from llamafit.launch.tuned_flags import NO_MTP, Choices, may_tune, winner_key
@@ -78,7 +79,7 @@ def run_tune(job: Job, limit_s: float, observer: TuneObserver) -> tuple[ModelLau
     """Returns the fastest launch and the results. The results are None if no server was started."""
     job, files = fetch_files(job)
     with _tune_lock(observer.waiting):
-        inputs = read_inputs(job, files)
+        inputs = leave_extra_room(job, read_inputs(job, files))
         base = choose_plan(job, inputs, use_tuned_flags=False)
         launch = build_launch(job, files.paths, base, inputs)
         if not base.config.generates:

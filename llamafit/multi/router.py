@@ -11,11 +11,19 @@ from functools import partial
 
 from llamafit import storage
 from llamafit.errors import CannotPlanError, InputError, ServerError
+from llamafit.hardware.launch_record import Reservation, Setup
 from llamafit.hardware.machine import Machine
-from llamafit.hardware.reservations import Reservation
+from llamafit.launch.extra_room import machines_with_room
 from llamafit.launch.job import Job
+from llamafit.launch.last_start import compare_with_last_start
 from llamafit.launch.preset_checks import check_keys, check_values
-from llamafit.launch.record import reserve_device, reserve_ram
+from llamafit.launch.setup import (
+    describe_setup,
+    planned_model,
+    reserve_device,
+    reserve_ram,
+    router_key,
+)
 from llamafit.launch.start import Launch, reserve_memory
 from llamafit.launch.steps import fetch_files
 from llamafit.launch.user_preset import UserPreset
@@ -123,7 +131,22 @@ def _models_to_download(launch: RouterLaunch) -> list[str]:
 def plan_router(
     job: Job, models: RouterModels, on_progress: Progress = no_progress
 ) -> RouterLaunch:
-    machine = job.machine()
+    """Plan the router, with as much extra room after a failure as costs it no model."""
+    machine, plain = job.machine(), None
+    for roomy in machines_with_room(job, router_key(job), machine):
+        launch = _plan_router_on(roomy, job, models, on_progress)
+        if any(why.nearest or why.beside for why in launch.several.left_out.values()):
+            plain = plain or _plan_router_on(machine, job, models, on_progress)
+        if not plain or len(launch.several.launches) >= len(plain.several.launches):
+            break
+    else:
+        launch = plain or _plan_router_on(machine, job, models, on_progress)
+    return compare_with_last_start(launch, machine)
+
+
+def _plan_router_on(
+    machine: Machine, job: Job, models: RouterModels, on_progress: Progress
+) -> RouterLaunch:
     openers = {m.name: partial(_open, job, models.preset, m, machine) for m in models.listed}
     opened, unopened = open_models(openers, on_progress)
 
@@ -231,11 +254,24 @@ def _build_router(job: Job, models: RouterModels, several: SeveralPlans) -> Rout
         summary=f"Router · {model_count} · at most {several.joint.count} at once",
         reservations=_reservations(several),
         is_router=True,
+        setup=_setup(job, models, several),
         several=several,
         models_max=models_max,
         preset_path=path,
         without_plan=list(unplanned),
         from_cache=[model.name for model in kept if model.in_cache and job.names_router],
+    )
+
+
+def _setup(job: Job, models: RouterModels, several: SeveralPlans) -> Setup:
+    sections = (*models.listed, models.for_all)
+    return describe_setup(
+        job,
+        f"A router with {plural(len(several.launches), 'model')}",
+        router_key(job),
+        several.joint.pools.machine,
+        [planned_model(name, launch.plan) for name, launch in several.launches.items()],
+        may_sleep=any(Settings.sleep_idle_seconds in section.settings for section in sections),
     )
 
 

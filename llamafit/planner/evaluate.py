@@ -26,7 +26,7 @@ from llamafit.speed.timer import Speed, TurnTimer
 _PAGING_CACHE_SHARE = 0.1  # of RAM, for the caches while experts are read from disk
 _MOST_PAGING_CACHE_SHARE = 0.25  # the same, if one conversation needs more
 _LEAST_RESIDENT_SHARE = 0.1  # of the experts in RAM; with less, each token waits for the disk
-_UNPINNED_SHARE = 0.25  # of the available RAM stays unpinned: the system cannot reclaim it
+UNPINNED_SHARE = 0.25  # of the available RAM stays unpinned: the system cannot reclaim it
 # Shares of the RAM that the weights leave, for an automatic context that lives in RAM.
 _CONTEXT_SHARE = 0.5
 _FREE_SHARE = 0.2  # kept for other programs, also from the caches
@@ -119,7 +119,7 @@ def may_pin(inputs: PlanInputs, config: Configuration, placement: Placement) -> 
 def _takes_too_much_ram(plan: Plan) -> bool:
     """True if what the plan could do without leaves other programs too little RAM."""
     host = plan.host
-    if plan.candidate.pinned_weights and host.room_bytes < host.available_bytes * _UNPINNED_SHARE:
+    if plan.candidate.pinned_weights and host.room_bytes < host.available_bytes * UNPINNED_SHARE:
         return True
     if (plan.bytes_left_for_wishes or 0) < 0 and plan.has_wishes:
         return True

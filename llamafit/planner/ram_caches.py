@@ -29,7 +29,7 @@ from llamafit.units import MIB
 
 # The server saves one conversation before it restores another, so all that take turns must fit.
 _FEW_CONVERSATIONS = 3
-_MOST_CONVERSATIONS = 4  # an agent and three of its tasks
+MOST_CONVERSATIONS = 4  # an agent and three of its tasks
 _FIRST_CHECKPOINTS = 10
 _USUAL_CHECKPOINTS = 16
 _MOST_CHECKPOINTS = 64
@@ -162,7 +162,7 @@ class _Sizer:
         usual = max(first, self._most_checkpoints(usual, 1, room.three_quarters_bytes))
         kept = self._conversations_to_keep(usual, room)
         coarse = self._most_checkpoints(self._to_cover(_COARSE_STEP), kept, room.half_bytes)
-        fine = self._most_checkpoints(for_fine_step, _MOST_CONVERSATIONS, room.half_bytes)
+        fine = self._most_checkpoints(for_fine_step, MOST_CONVERSATIONS, room.half_bytes)
         return max(usual, coarse, fine)
 
     def _conversations_to_keep(self, checkpoints: int, room: _Room) -> int:
@@ -209,5 +209,5 @@ class _Sizer:
             return no_prompt_cache
         if not snapshot.strict:  # one more entry comes on top of the limit
             room_bytes -= snapshot.entry_bytes(snapshot.slot_tokens, checkpoints)
-        most_mib = cache_ram_mib_for(snapshot, checkpoints, _MOST_CONVERSATIONS)
+        most_mib = cache_ram_mib_for(snapshot, checkpoints, MOST_CONVERSATIONS)
         return RamCacheLimits(checkpoints, min(room_bytes // MIB, most_mib))

@@ -38,6 +38,7 @@ def launch_object(launch: Launch, secrets: bool) -> JsonObject:
         "unset": list(launch.command.unset),
         "set": dict(launch.command.variables),
         "warnings": launch.warnings,
+        "changes": list(launch.setup.changes),
     }
 
 
@@ -54,7 +55,11 @@ def plan_object(advice: Advice, secrets: bool = False) -> JsonObject:
         "spilled": plan.ram_weight_bytes,
         "tokens_per_second": words.tokens_per_second(plan),
         "speed": speed_object(plan),
-        "pools": [_pool(pool) for pool in plan.pools],
+        "pools": [_pool(plan, pool) for pool in plan.pools],
+        "ram_sizes": [
+            {"ram": size.size_bytes, "limit": size.limit_bytes, "gives": size.gives}
+            for size in advice.ram_sizes
+        ],
         "decisions": [flag._asdict() for flag in explained_flags(advice)],
         "warnings": advice.warnings,
         "refusal": advice.refusal,
@@ -113,7 +118,7 @@ def _quant(alternative: Alternative) -> JsonObject:
 def planless(**fields: object) -> JsonObject:
     """Return a plan's fields but `model`, for a full disk or card, or a line that has no plan."""
     lists = ("argv", "unset", "pools", "decisions", "warnings", "suggestions", "offers")
-    empty: JsonObject = {key: [] for key in lists}
+    empty: JsonObject = {key: [] for key in (*lists, "changes", "ram_sizes")}
     zeros = dict.fromkeys(("context", "conversation_context", "slots", "spilled"), 0)
     nulls = dict.fromkeys(
         ("speed", "tokens_per_second", "refusal", "smaller_quant", "smaller_model")
@@ -121,12 +126,13 @@ def planless(**fields: object) -> JsonObject:
     return {"fits": False, "starts": False, "set": {}, **zeros, **empty, **nulls, **fields}
 
 
-def _pool(pool: Pool) -> JsonObject:
+def _pool(plan: Plan, pool: Pool) -> JsonObject:
     return {
         "name": pool.name,
         "available": pool.available_bytes,
         "planned": pool.planned_bytes,
         "margin": pool.margin_bytes,
+        "least": plan.least_bytes(pool),
         "items": [
             {
                 "kind": i.kind,

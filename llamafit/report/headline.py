@@ -1,14 +1,13 @@
 """The answer that a plan's screen opens with: what runs, how long, how fast, and where."""
 
-from llamafit.launch.wording import context_and_speed, context_in_full, where
+from llamafit.launch.wording import context_and_speed, context_in_full, title, where
 from llamafit.planner.plan import Plan
 from llamafit.report.page import HEADING, Page
 from llamafit.units import format_duration, format_rate
 
 
 def show_headline(page: Page, plan: Plan) -> None:
-    model = plan.inputs.model
-    name = f"{model.name} ({model.quant})" if model.quant else model.name
+    name = title(plan.inputs.model)
     if plan.is_refused:
         page.prose(f"{name}: {context_in_full(plan)} tokens of context", 0, HEADING)
         return

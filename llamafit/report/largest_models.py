@@ -7,9 +7,9 @@ from llamafit.report.page import CAUTION, HEADING, QUIET, Cell, Page, styled, ti
 from llamafit.units import format_size
 
 
-def show_largest_models(page: Page, largest: LargestModels, beside_servers: bool = False) -> None:
+def show_largest_models(page: Page, largest: LargestModels) -> None:
     found = [*largest.dense, *largest.mixtures]
-    page.prose(f"What this machine can run{' beside that' if beside_servers else ''}", 0, HEADING)
+    page.prose("What this machine can run", 0, HEADING)
     if not found:
         page.prose("Not even a model of 1B parameters fits in the memory that is free now.")
     else:

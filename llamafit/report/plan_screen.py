@@ -19,7 +19,7 @@ from llamafit.report.headline import show_headline
 from llamafit.report.layers import show_layers
 from llamafit.report.page import BAD, QUIET, Page, first_that_fits
 from llamafit.report.speeds import estimate_note, show_grid, show_other_contexts, show_speed
-from llamafit.report.table import show_table
+from llamafit.report.table import show_ram_sizes, show_table
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class _Parts:
     alternatives: int  # how many offers, or suggestions
     has_all_flags: bool = True
     has_command: bool = True
+    has_ram_sizes: bool = True
 
 
 def show_plan(page: Page, advice: Advice, is_explanation: bool, is_forced: bool = False) -> None:
@@ -41,6 +42,7 @@ def show_plan(page: Page, advice: Advice, is_explanation: bool, is_forced: bool 
         advice.other_contexts,
         alternatives=max(len(advice.offers), len(advice.suggestions)),
         has_command=is_explanation,
+        has_ram_sizes=is_explanation or details,
     )
     show = partial(_show, advice, is_forced)
     if details:
@@ -75,6 +77,8 @@ def _ever_shorter(parts: _Parts) -> Iterator[_Parts]:
     yield parts
     parts = replace(parts, contexts=parts.contexts[-3:])
     yield parts
+    parts = replace(parts, has_ram_sizes=False)
+    yield parts
     parts = _with_flags_from(Importance.TRADEOFF, parts)
     yield parts
     parts = replace(parts, contexts=[])
@@ -96,6 +100,8 @@ def _show(advice: Advice, is_forced: bool, parts: _Parts, page: Page) -> None:
     if is_stopped:
         page.prose(f"Does not fit. {advice.refusal}", 0, BAD)
     show_table(page, plan, details)
+    if parts.has_ram_sizes and advice.ram_sizes:
+        show_ram_sizes(page, advice.ram_sizes, details)
     if warnings := _warnings(advice, is_forced):
         page.line()
         page.warnings(warnings)

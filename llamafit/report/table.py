@@ -1,11 +1,14 @@
 """The breakdown of a plan's memory: a column for each GPU and for RAM, and a row for each use."""
 
 from collections.abc import Iterator, Sequence
+from math import ceil
 
+from llamafit.advice.ram_sizes import RamSize
 from llamafit.launch.wording import cache_type
 from llamafit.planner.plan import AT_START, LATER, Plan, Pool
 from llamafit.report import words
 from llamafit.report.page import BAD, GOOD, HEADING, QUIET, Cell, Page, bar, styled, titles
+from llamafit.text import and_list
 from llamafit.units import GIB
 
 _BAR_WIDTH = 12
@@ -47,6 +50,26 @@ def show_table(page: Page, plan: Plan, details: bool) -> None:
     for label, limit in _limits(plan):
         rows.append([label, *("" if pool.device else _total(limit) for pool in pools)])
     page.table(rows, "<>")
+
+
+def show_ram_sizes(page: Page, sizes: Sequence[RamSize], details: bool) -> None:
+    """Show what RAM a service needs: in one sentence, or with `details` as a table."""
+    page.line()
+    if details:
+        rows = [titles("--ram", "Container's limit", "At this context, that")]
+        rows += [[_as_option(size), _as_option(limit), gives] for size, limit, gives in sizes]
+        page.table(rows, ">><")
+        return
+    least, *others = sizes
+    text = f"At this context it runs with --ram {_as_option(least.size_bytes)}."
+    if others:
+        text += f" {and_list(f'{_as_option(size)} {gives}' for size, _, gives in others)}."
+    page.prose(text)
+
+
+def _as_option(size_bytes: int) -> str:
+    """Round up, so that the size can be typed and is enough."""
+    return f"{ceil(size_bytes / GIB * 10) / 10:g}G"
 
 
 def _has(plan: Plan, *kinds: str) -> bool:

@@ -1,8 +1,12 @@
-"""Short phrases about a plan, shared by the table and the JSON."""
+"""Short phrases about a plan and its launch, which several screens and the JSON share."""
+
+from collections.abc import Sequence
 
 from llamafit.hardware.chips import short_name
+from llamafit.llamacpp.address import Address, reachable_host
 from llamafit.llamacpp.backends import HOST
 from llamafit.planner.plan import Plan, Pool
+from llamafit.text import and_list
 from llamafit.units import format_rate, format_size, format_tokens
 
 LABELS = {
@@ -73,3 +77,20 @@ def context_label(context: int, streams: int) -> str:
 
 def planned_size(plan: Plan, kind: str) -> str:
     return format_size(sum(pool.bytes_of(kind) for pool in plan.pools))
+
+
+def changes_text(changes: Sequence[str]) -> str:
+    return f"Since the start before: {and_list(changes)}."
+
+
+def starting_text(address: Address) -> str:
+    """The last line before the server's own log."""
+    sockets = [host for host in address.hosts if host.endswith(".sock")]
+    hosts = [host for host in address.hosts if host not in sockets]
+    if hosts and not address.port:
+        return "Starting llama-server on a free port, which its log names"
+    urls = [address.url(reachable_host(host)) for host in hosts]
+    if any(reachable_host(host) != host for host in hosts):
+        urls.append("this machine's other addresses")
+    api = f"{address.prefix}/v1"
+    return f"Starting llama-server on {and_list([*sockets, *urls])} (OpenAI API at {api})"

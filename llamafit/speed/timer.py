@@ -1,6 +1,7 @@
 """Estimates the time of one turn: a prompt and the reply to it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from math import ceil
 from typing import NamedTuple
@@ -132,6 +133,23 @@ class TurnTimer:
             speed = self._estimates[key] = self._estimate(placement, paged_share)
         return speed
 
+    @property
+    def tokens_per_step(self) -> float:
+        return self._drafting.tokens_per_step if self._drafting else 1
+
+    def step_cost(self, placement: Placement, paged_share: float = 0) -> float | None:
+        """The time of a step with a draft, over that of one without. None if there is no draft.
+
+        A draft pays if a step yields more tokens than this."""
+        if not self._drafting:
+            return None
+        plain = TurnTimer(replace(self.config, speculation=None, draft=None), self.turn)
+        plain_tps = plain.estimate(placement, paged_share).generation_tps
+        steps_per_second = (
+            self.estimate(placement, paged_share).generation_tps / self.tokens_per_step
+        )
+        return plain_tps / steps_per_second
+
     def _estimate(self, placement: Placement, paged_share: float) -> Speed:
         for_prompt, for_reply = self._pass_times_for(placement.main_gpu)
         moved = self._moved_shares(placement)
@@ -145,10 +163,9 @@ class TurnTimer:
         if self._drafting:
             micro_batch += self._drafting.prompt_seconds(for_prompt, placement)
             step += self._drafting.step_seconds(for_reply, placement)
-        tokens_per_step = self._drafting.tokens_per_step if self._drafting else 1
         return Speed(
             prompt_tps=self._prompt.batch.tokens / micro_batch,
-            generation_tps=tokens_per_step / step if self.config.generates else 0,
+            generation_tps=self.tokens_per_step / step if self.config.generates else 0,
             turn_seconds=self._prompt.passes * micro_batch + self._reply.passes * step,
             source=_source(self.config.machine, placement, is_mostly_ram=in_ram > on_gpus),
         )

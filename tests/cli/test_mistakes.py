@@ -14,7 +14,7 @@ import pytest
 
 from llamafit import storage
 from llamafit.errors import LlamafitError
-from llamafit.hardware import exit_cause, reservations
+from llamafit.hardware import exit_cause, launch_record
 from llamafit.launch import input_checks as slow_patterns
 from llamafit.launch import typos
 from llamafit.llamacpp.build import read_server
@@ -193,7 +193,7 @@ def write_record(**changes):
 )
 def test_a_huge_number_in_a_record_does_no_harm(cli, field, number):
     parent = psutil.Process().parent()
-    changes = {"pid": parent.pid, "process_start": reservations.process_start(parent)}
+    changes = {"pid": parent.pid, "process_start": launch_record.process_start(parent)}
     if field.endswith("_bytes"):
         changes["reservation"] = {field: number}
     elif field == "kill_counts":
@@ -201,7 +201,7 @@ def test_a_huge_number_in_a_record_does_no_harm(cli, field, number):
     else:
         changes[field] = number
     write_record(**changes)
-    assert cli("explain").status == cli("devices").status == 0
+    assert cli("explain").status == cli("status").status == cli("devices").status == 0
 
 
 def test_a_server_that_its_cgroup_killed(cli, tmp_path):
@@ -218,7 +218,7 @@ def test_a_server_that_its_cgroup_killed(cli, tmp_path):
 
     (group / "memory.events").write_text("oom 1\noom_kill 1\n")
     write_record(pid=0, started_at=started_at, kill_counts=vars(before))
-    assert "probably killed" in (shown := cli("explain").out) and "limit of 512 MiB" in shown
+    assert "probably killed" in (shown := cli("status").out) and "limit of 512 MiB" in shown
 
     (group / "memory.events").unlink()
     (tmp_path / "proc/vmstat").write_text("oom_kill 4\n")
@@ -236,13 +236,13 @@ def link(debian, tmp_path, monkeypatch):
     return path
 
 
-def test_a_link_named_llama_server_plans_and_explain_shows_its_address(cli, link, tmp_path):
+def test_a_link_named_llama_server_plans_and_status_shows_its_address(cli, link, tmp_path):
     with support.serving(["llama-server", "-m", TINY, "-c", "1k"], tmp_path) as served:
         assert served.answers()
         (status,) = cli("explain", "--json").json["servers"]
         assert status["pid"] == served.process.pid and "1,024 tokens" in status["summary"]
         assert status["addresses"] == [f"http://127.0.0.1:{served.port}"]
-        assert f"at http://127.0.0.1:{served.port}" in cli("explain").out
+        assert f"at http://127.0.0.1:{served.port}" in cli("status").out
 
 
 def test_the_link_leaves_to_the_server_what_it_cannot_plan(link, debian):

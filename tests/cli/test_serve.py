@@ -21,11 +21,10 @@ def test_the_pid_signals_and_status_are_the_servers(tmp_path):
         assert served.answers()
         process = psutil.Process(served.process.pid)
         assert process.name() == "llama-server" and not process.children()
-        assert "Running as PID" in support.run("explain").stdout
+        assert f"PID {process.pid}" in support.run("status").stdout
         process.terminate()
         assert served.process.wait() == 0
-    assert support.run("explain").stdout.startswith("Tiny Dense")
-    assert "no longer running" in support.run("explain").stdout
+    assert support.run("status").stdout.startswith("Tiny Dense (Q4_K_M), no longer running")
 
 
 def test_a_key_reaches_the_server_and_nothing_else(cli, tmp_path):

@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from llamafit import storage
-from llamafit.hardware import reservations
+from llamafit.hardware import launch_record, reservations
+from llamafit.hardware.launch_record import Setup
 from llamafit.hardware.nvidia import NvmlCard
 from llamafit.launch.record import launches, write_record
 from llamafit.units import GIB
@@ -28,7 +29,7 @@ def record(pid, **changes):
         "name": "CUDA0", "identity": "GPU-1", "pool": "CUDA0", "planned_bytes": 6 * GIB,
         "start_bytes": 5 * GIB, "free_bytes": 12 * GIB, "context_bytes": 0, "mapped_bytes": 0,
     }  # fmt: skip
-    start = reservations.process_start(psutil.Process(os.getppid()))
+    start = launch_record.process_start(psutil.Process(os.getppid()))
     fields = {"version": 1, "pid": pid, "process_start": start, "started_at": time.time()}
     fields |= {"summary": "A model", "flags": ["-c", "8192"], "promises": [reservation]}
     storage.write_json(storage.folder("state") / f"launch-{pid}-0.json", fields | changes)
@@ -62,7 +63,10 @@ def test_records_that_are_ignored(cli, changes):
 @pytest.mark.skipif(not psutil.LINUX, reason="elsewhere a start time differs between boots")
 def test_a_record_from_before_a_reboot_matches_no_process(cli):
     """Its PID and its start time since the boot are those of a process that runs now."""
-    assert write_record(os.getppid(), "", [], [], False).boot_id == BOOT_ID.read_text().strip()
+    assert (
+        write_record(os.getppid(), "", [], [], False, Setup()).boot_id
+        == BOOT_ID.read_text().strip()
+    )
     for changes in ({"boot_id": "another"}, {"started_at": psutil.boot_time() - 20}):
         shutil.rmtree(storage.folder("state"))
         record(os.getppid(), **changes)
@@ -75,7 +79,7 @@ def test_a_server_keeps_its_reservation_when_the_clock_is_set_forward():
     argv = [sys.executable, "-Sc", "print(flush=True); input()", "-c", "8192"]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         server.stdout.readline()
-        start = reservations.process_start(psutil.Process(server.pid))
+        start = launch_record.process_start(psutil.Process(server.pid))
         record(server.pid, process_start=start, started_at=time.time() - 86400)
         assert outstanding_gib(12) == 6
         server.kill()

@@ -10,6 +10,7 @@ import sys
 import psutil
 import pytest
 
+from llamafit.hardware.launch_record import Setup
 from llamafit.launch import restart
 from llamafit.launch.record import write_record
 from tests import support
@@ -62,21 +63,21 @@ def waits_for(cli, stored_server, monkeypatch, caplog):
 )
 def test_only_a_server_that_has_closed_its_port_is_waited_for(waits_for, lines, is_ending):
     with stand_in(*lines) as server:
-        write_record(server.pid, "", [], [], False)
+        write_record(server.pid, "", [], [], False, Setup())
         assert waits_for(server) == is_ending
 
 
 def test_a_signal_that_is_still_to_be_delivered(waits_for):
     block = "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])"
     with stand_in(LISTEN, block) as server:
-        write_record(server.pid, "", [], [], False)
+        write_record(server.pid, "", [], [], False, Setup())
         server.terminate()
         assert waits_for(server)
 
 
 def test_a_zombie_holds_nothing(waits_for):
     with stand_in(LISTEN, CATCH) as server:
-        write_record(server.pid, "", [], [], False)
+        write_record(server.pid, "", [], [], False, Setup())
         os.kill(server.pid, signal.SIGKILL)
         os.waitid(os.P_PID, server.pid, os.WEXITED | os.WNOWAIT)
         assert not waits_for(server)

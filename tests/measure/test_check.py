@@ -10,7 +10,9 @@ import pytest
 from msgspec import structs
 
 from llamafit.hardware import macos, windows
-from llamafit.launch.record import launches, reservations_for, write_record
+from llamafit.hardware.launch_record import Setup
+from llamafit.launch.record import launches, write_record
+from llamafit.launch.setup import reservations_for
 from llamafit.measure.check import CheckResult
 from llamafit.measure.meter import MemoryMeter, PoolReading, spill_found
 from llamafit.measure.server import ServerDiedError, TrialServer
@@ -202,7 +204,9 @@ def test_mapped_weights_count_once(monkeypatch, platform):
     monkeypatch.setattr(windows, "private_working_set_bytes", lambda pid: own_bytes)
     monkeypatch.setattr(macos, "footprint_bytes", lambda pid: own_bytes)
     monkeypatch.setattr(psutil.Process, "children", lambda *_, **__: [])
-    meter = MemoryMeter(write_record(os.getpid(), "", [], reservations_for(plan), False), [])
+    meter = MemoryMeter(
+        write_record(os.getpid(), "", [], reservations_for(plan), False, Setup()), []
+    )
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", platform)
         meter.sample([])

@@ -43,10 +43,12 @@ def test_only_other_programs_make_the_cpu_busy(monkeypatch, by_cpu, by_server, p
     def times(seconds):
         return SimpleNamespace(user=seconds * clock.elapsed / 10, system=0)
 
-    server = SimpleNamespace(cpu_times=lambda: times(by_server))
-    own = SimpleNamespace(cpu_times=lambda: times(0), children=lambda recursive: [server])
+    server = SimpleNamespace(pid=2, cpu_times=lambda: times(by_server))
+    own = SimpleNamespace(pid=1, cpu_times=lambda: times(0), children=lambda recursive: [server])
     system = SimpleNamespace(
-        cpu_times=lambda percpu: list(map(times, by_cpu)), Process=lambda: own, Error=OSError
+        cpu_times=lambda percpu: list(map(times, by_cpu)),
+        Process=lambda pid=1: server if pid == server.pid else own,
+        Error=OSError,
     )
     monkeypatch.setattr(steadiness, "psutil", system)
     monkeypatch.setattr(steadiness, "time", SimpleNamespace(monotonic=lambda: clock.elapsed))

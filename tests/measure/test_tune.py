@@ -90,7 +90,7 @@ def made_up(cli, stored_server, monkeypatch):
 
     monkeypatch.setattr(session, "start_private_server", start)
     monkeypatch.setattr(
-        session, "reserve_memory", lambda launch, _: vars(current).update(plan=launch.plan)
+        session, "reserve_memory", lambda launch, *_, **__: vars(current).update(plan=launch.plan)
     )
     monkeypatch.setattr(session, "Stopwatch", lambda *_: SimpleNamespace(time=time))
     monkeypatch.setattr(steadiness.CpuWatch, "doubt", doubt)

@@ -10,7 +10,7 @@ from math import ceil
 import pytest
 
 from llamafit.llamacpp.address import Address
-from llamafit.report.servers import starting_text
+from llamafit.report.words import starting_text
 from tests import support
 from tests.planner.random_cases import random_line
 from tests.support import zoo

@@ -2,14 +2,11 @@
 
 import re
 import sys
-import time
 
 import pytest
 
-from llamafit.hardware import detect, reservations
+from llamafit.hardware import detect
 from llamafit.hardware.nvidia import NvmlCard
-from llamafit.hardware.reservations import LaunchRecord, Reservation
-from llamafit.launch import record
 from llamafit.measure.check import CheckResult
 from llamafit.measure.meter import PoolReading
 from llamafit.planner.decisions import solve
@@ -73,22 +70,6 @@ def test_no_color(screen):
     colour = re.compile("\x1b\\[[0-9;]*3[0-7]m")
     assert colour.search(screen(SCREENS["one-card"]))
     assert not colour.search(screen(SCREENS["one-card"], NO_COLOR="1"))
-
-
-def test_a_running_server(screen, monkeypatch):
-    parts = [
-        Reservation("CUDA0", "GPU-0", "CUDA0", 7 * GIB, 6 * GIB, 8 * GIB, 0, 0),
-        Reservation("Vulkan1", "Vulkan1 A", "Vulkan1", 3 * GIB, 2 * GIB, 4 * GIB, 0, 0),
-        Reservation("host", "host", "host", 10 * GIB, GIB, 20 * GIB, 0, 300 * MIB),
-    ]
-    launch = LaunchRecord(4242, 0, 0, "A model · Q4_K_M · 8,192 tokens", ["-c", "8192"], parts)
-    monkeypatch.setattr(time, "localtime", time.gmtime)
-    monkeypatch.setattr(record, "launches", lambda: [launch])
-    monkeypatch.setattr(LaunchRecord, "process", lambda _: True)
-    used = {"CUDA0": 6 * GIB, "Vulkan1": None, "host": 2 * GIB}
-    monkeypatch.setattr(reservations, "in_use_bytes", lambda *_: used)
-    text = plain(screen("explain"))
-    assert text == support.expected_screen("running", text)
 
 
 def test_a_verdict(capsys):

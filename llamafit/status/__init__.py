@@ -1,0 +1,1 @@
+"""`llamafit status`: what the servers that llamafit started really do, and what follows from it."""

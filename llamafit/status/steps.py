@@ -1,0 +1,34 @@
+"""The steps of one `status`, in their order."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from llamafit.launch.learning import learn
+from llamafit.measure.steadiness import CpuWatch
+from llamafit.status.asking import ask_servers
+from llamafit.status.findings import find_problems
+from llamafit.status.servers import ServerStatus, read_launches, running_or_last
+
+
+class Status(NamedTuple):
+    servers: Sequence[ServerStatus]  # those that run, or else the last launch
+    history: Sequence[ServerStatus]  # the oldest first, and with those that run
+    profile_warnings: Sequence[str]
+
+
+def take_status(keys: Sequence[str], limit_s: float) -> Status:
+    """Look at every launch. `keys` are API keys to try, and `limit_s` is the wait for answers.
+
+    1. Read the records, and what the system says of their processes.
+    2. Ask the servers that listen.
+    3. Save in the profile what their memory and their ends show.
+    4. Draw the conclusions."""
+    history = read_launches()  # step 1
+    running = [status for status in history if status.is_running]
+    cpu = CpuWatch({pid for status in running for pid in status.record.pids()})
+    ask_servers(running, keys, limit_s)  # step 2
+    usage = [(status.record, status.used_bytes or {}) for status in running]
+    learnt = learn([status.record for status in history], usage)  # step 3
+    for status in running:  # step 4
+        status.findings = list(find_problems(status, cpu, has_key=bool(keys)))
+    return Status(running_or_last(history), history, learnt.warnings)
