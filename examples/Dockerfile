@@ -3,11 +3,16 @@
 #
 # From the root of the repository:
 #   docker build -f examples/Dockerfile -t llamafit .
-#   docker run --gpus all --memory 16g -p 127.0.0.1:8080:8080 -v ~/models:/models:ro \
-#     llamafit /models/model.gguf -c 32k
+#   docker run --name llm --gpus all --memory 5g -p 127.0.0.1:8080:8080 -v ~/models:/models:ro \
+#     -v llamafit:/root/.local/state/llamafit llamafit /models/model.gguf -c 32k --ram 4.8G
+#   docker exec llm llamafit status
 #
-# llamafit reads the --memory limit from the container's cgroup and plans within it. For another
-# backend, give --build-arg IMAGE=ghcr.io/ggml-org/llama.cpp:server-vulkan, or :server for the CPU.
+# `llamafit explain model.gguf -c 32k --details` has the sizes for --ram and --memory. These save one
+# full conversation of Llama 3.1 8B on a 12 GB card. It also runs with 0.6G and 0.8G. The volume
+# keeps the history of launches, and what they taught.
+#
+# For another backend, give --build-arg IMAGE=ghcr.io/ggml-org/llama.cpp:server-vulkan, or :server
+# for the CPU.
 ARG IMAGE=ghcr.io/ggml-org/llama.cpp:server-cuda
 FROM ${IMAGE}
 
@@ -17,7 +22,8 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml README.md /src/
 COPY llamafit /src/llamafit
-RUN python3 -m venv /opt/llamafit && /opt/llamafit/bin/pip install --no-cache-dir /src
+RUN python3 -m venv /opt/llamafit && /opt/llamafit/bin/pip install --no-cache-dir /src \
+    && ln -s /opt/llamafit/bin/llamafit /usr/local/bin/
 
 # The image listens on 0.0.0.0, and its health check asks port 8080. llamafit becomes the server,
 # so `docker stop` reaches llama-server itself.

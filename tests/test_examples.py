@@ -95,7 +95,7 @@ def commands():
 @pytest.mark.parametrize("command", list(commands()))
 def test_the_commands_of_the_unit_and_of_llama_swap(on_path, tmp_path, command):
     port = support.free_port()
-    words = shlex.split(command.replace("${PORT}", str(port)))
+    words = shlex.split(command.replace("${PORT}", str(port)).replace("%t", str(tmp_path)))
     argv = [zoo("tiny-dense") if word.endswith(".gguf") else word for word in words]
     with support.serving(argv, tmp_path, port) as served:
         assert served.answers()

@@ -32,7 +32,7 @@ UsedBytes = Mapping[str, int | None]  # by place
 # `check` drives a server to its peak. One that is only looked at may load more kernels later.
 _UNSEEN_SHARE = 0.25  # of the excess
 _MOST_DRIVER_EXCESS_BYTES = 2 * GIB  # more is no driver's, so other models should not pay for it
-_FIRST_CARD_STEP_BYTES = 512 * MIB
+_FIRST_GPU_STEP_BYTES = 512 * MIB
 
 
 def learn_and_load_profile() -> LoadedProfile:
@@ -136,23 +136,38 @@ def _allow_for_failure(stored: Profile, record: LaunchRecord, end: ExitCause) ->
         return
     sizes = dict(room.sizes)
     for place in short:
-        sizes[place.identity] = _next_room_bytes(place, sizes.get(place.identity, 0), end)
+        room_bytes = sizes.get(place.identity, 0)
+        if place.name == HOST:
+            sizes[HOST] = _next_ram_room(place, room_bytes, end.limit_bytes)
+        else:
+            sizes[place.identity] = _next_gpu_room(place, room_bytes)
     stored.rooms[record.setup.key] = ExtraRoom(room.model, sizes, time.time(), record.started_at)
 
 
-def _next_room_bytes(place: Reservation, room_bytes: int, end: ExitCause) -> int:
+def _next_gpu_room(gpu: Reservation, room_bytes: int) -> int:
     """Return what to leave free after a failure with `room_bytes`, which doubles each time.
 
-    The first step is 512 MiB of a GPU, or a sixteenth of RAM. It goes on top of what the plan had
-    left unused anyway, up to an eighth, or it would change nothing. So a card with 24 GiB free, of
-    which 1 GiB was unused, leaves 1.5 GiB, then 3, then 6."""
-    free_bytes, step_bytes = place.free_bytes, min(_FIRST_CARD_STEP_BYTES, place.free_bytes // 8)
-    if place.name == HOST:
-        free_bytes += room_bytes  # a card's room is in its margin, but RAM's was taken off
-        step_bytes = free_bytes // 16
-    unused_bytes = min(free_bytes - place.planned_bytes, free_bytes // 8)
-    next_bytes = max(room_bytes, unused_bytes) + max(room_bytes, step_bytes)
-    next_bytes = min(next_bytes, free_bytes * 3 // 4)
-    if end.limit_bytes and end.limit_bytes < free_bytes:  # --ram promised more than there is
-        next_bytes = max(next_bytes, free_bytes - end.limit_bytes * 7 // 8)
-    return max(next_bytes, room_bytes)
+    The first step goes on top of what the plan left unused anyway, up to an eighth, or it would
+    change nothing. So a card with 24 GiB free, of which 1 was unused, leaves 1.5, 3 and 6 GiB."""
+    eighth_bytes = gpu.free_bytes // 8
+    unused_bytes = min(gpu.free_bytes - gpu.planned_bytes, eighth_bytes)
+    step_bytes = max(room_bytes, min(_FIRST_GPU_STEP_BYTES, eighth_bytes))
+    return _within_bounds(max(room_bytes, unused_bytes) + step_bytes, room_bytes, gpu.free_bytes)
+
+
+def _next_ram_room(ram: Reservation, room_bytes: int, limit_bytes: int | None) -> int:
+    """Return what to leave free, so that the next plan takes an eighth less than the failed one.
+
+    With 12 GiB free and 8 planned, that is 5 GiB. Beyond half, it grows by a sixteenth at a time."""
+    free_bytes = ram.free_bytes + room_bytes  # the failed plan had its room taken off
+    least_bytes = room_bytes + free_bytes // 16
+    next_bytes = max(min(free_bytes - ram.planned_bytes * 7 // 8, free_bytes // 2), least_bytes)
+    next_bytes = _within_bounds(next_bytes, room_bytes, free_bytes)
+    if limit_bytes and limit_bytes < free_bytes:  # --ram promised more than the cgroup has
+        return max(next_bytes, free_bytes - limit_bytes * 7 // 8)
+    return next_bytes
+
+
+def _within_bounds(next_bytes: int, room_bytes: int, free_bytes: int) -> int:
+    """A room never shrinks by a failure, and leaves the model a quarter of the memory."""
+    return max(min(next_bytes, free_bytes * 3 // 4), room_bytes)
