@@ -7,6 +7,7 @@ from math import ceil
 from typing import NamedTuple
 
 from llamafit.hardware.ram import container_limit_bytes
+from llamafit.llamacpp.backends import HOST
 from llamafit.planner.evaluate import UNPINNED_SHARE
 from llamafit.planner.plan import Plan
 from llamafit.planner.ram_caches import MOST_CONVERSATIONS, choose_limits, needed_bytes
@@ -28,16 +29,20 @@ def ram_sizes(plan: Plan) -> list[RamSize]:
     least_bytes = plan.least_bytes(plan.host)
     sizes = {least_bytes: "runs it"}
     resident_bytes = least_bytes + plan.paged_bytes
-    sizes.setdefault(resident_bytes, "reads no experts from disk")
+    room_bytes = inputs.machine.extra_room.get(HOST, 0)  # the least RAM does without it
+    if plan.paged_bytes:
+        sizes[resident_bytes] = "reads no experts from disk"
     if plan.candidate.pinned_weights:
-        sizes[ceil(resident_bytes / (1 - UNPINNED_SHARE))] = "pins the weights for faster prompts"
+        pinned_bytes = ceil(resident_bytes / (1 - UNPINNED_SHARE))
+        sizes[pinned_bytes + room_bytes] = "pins the weights for faster prompts"
 
-    without_caches = resident_bytes - snapshot.total_bytes(plan.smallest_limits)
+    without_caches = resident_bytes + room_bytes - snapshot.total_bytes(plan.smallest_limits)
     if inputs.has_prompt_cache and inputs.settings.cache_ram is None:
         for_one = needed_bytes(inputs, plan.search_limits, snapshot)
         sizes.setdefault(without_caches + for_one, "saves a full conversation")
     largest = choose_limits(inputs, snapshot, _ANY_RAM_BYTES)
-    sizes.setdefault(without_caches + snapshot.total_bytes(largest), _what_is_kept(plan))
+    if snapshot.total_bytes(largest) > snapshot.total_bytes(plan.smallest_limits):
+        sizes.setdefault(without_caches + snapshot.total_bytes(largest), _what_is_kept(plan))
 
     return [
         RamSize(size, container_limit_bytes(size), gives) for size, gives in sorted(sizes.items())

@@ -38,6 +38,7 @@ class Reservation:
     description: str = ""  # such as RTX 3090; empty for RAM and for a remote GPU
     pci_address: str | None = None  # of an AMD or Intel card on Linux
     is_limited: bool = False  # free_bytes is a limit, such as --vram, and not what was free
+    room_bytes: StoredNumber = 0  # the extra room that the plan left, after an earlier failure
     # For one model's card: what the plan allows the driver and the scratch pool, and the key under
     # which the profile keeps that driver's figure.
     driver_bytes: StoredNumber = 0
@@ -84,6 +85,7 @@ class Setup(Struct, frozen=True):
     gpus: tuple[str, ...] = ()  # all that the server listed, used or not
     models: tuple[PlannedModel, ...] = ()
     log_file: str | None = None
+    is_forced: bool = False  # it did not fit, so nothing is to be learnt from it
     may_ask_metrics: bool = False  # False if that could wake a model, or keep it awake
     changes: tuple[str, ...] = ()  # since the start before, such as "the build was 11669"
 

@@ -186,7 +186,8 @@ class Machine(Struct, frozen=True):
     others: tuple[Device, ...] = ()  # these get no layers, but may hold a draft or a projector
     margin_bytes: int = 0  # kept free in RAM when no device is used
     margin_given: bool = False
-    has_extra_room: bool = False  # it leaves more free, since this model once lacked memory
+    # By place: what is kept free too, since this model once lacked memory.
+    extra_room: Mapping[str, int] = msgspec.field(default_factory=dict)
     listed: tuple[str, ...] = ()  # every GPU that the server lists
     blas: bool = False
     arm: bool = False
@@ -321,10 +322,10 @@ class Machine(Struct, frozen=True):
         return mib * MIB
 
     def leave_free(self, sizes: Mapping[str, int]) -> "Machine":
-        """The machine with this much more kept free, by a device's identity or `host`."""
+        """The machine with this much more kept free, by place."""
 
         def widen_margin(device: Device) -> Device:
-            margin_bytes = device.margin_bytes + sizes.get(device.identity, 0)
+            margin_bytes = device.margin_bytes + sizes.get(device.name, 0)
             return structs.replace(device, margin_bytes=margin_bytes)
 
         ram_bytes = min(sizes.get(HOST, 0), max(self.ram_bytes, 0))
@@ -333,7 +334,7 @@ class Machine(Struct, frozen=True):
             devices=tuple(map(widen_margin, self.devices)),
             others=tuple(map(widen_margin, self.others)),
             ram_bytes=self.ram_bytes - ram_bytes,
-            has_extra_room=True,
+            extra_room={place: size for place, size in sizes.items() if size},
         )
 
     def widen_margins(self, min_bytes: int) -> "Machine":

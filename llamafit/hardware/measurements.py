@@ -6,9 +6,10 @@ the hardware or its driver changes. `launch/profile.py` reads and writes the fil
 
 import contextlib
 import platform
+import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field, structs
 
@@ -26,6 +27,7 @@ UPLOAD_FIGURES = ("upload_gbps", "mapped_upload_gbps")  # from pinned RAM, and f
 DEVICE_FIGURES = ("bandwidth_gbps", "tflops", *UPLOAD_FIGURES, "driver_bytes")
 
 _UNCERTAIN_SCRATCH_BYTES = 64 * MIB
+_DOUBTFUL_KILL_S = 7 * 86400
 _MIN_VALUE, _MAX_VALUE = 1e-6, 1e12
 _MAX_TIME = 32e9  # some platforms cannot print later dates
 
@@ -34,6 +36,7 @@ _MAX_TIME = 32e9  # some platforms cannot print later dates
 class Figure:
     value: float
     measured_at: float  # seconds since 1970
+    is_from_launch: bool = False  # seen on a running server, and not by `check` or `tune`
 
 
 class Winner(Struct, frozen=True):
@@ -47,19 +50,23 @@ class Winner(Struct, frozen=True):
 
 
 class ExtraRoom(Struct, frozen=True):
-    """Memory that the plans of one model or router leave free, since it once lacked it."""
+    """Memory that the plans of one model or router leave free in a place where it once lacked."""
 
-    model: str  # only for people who read the file
-    sizes: dict[str, StoredNumber]  # by a GPU's identity, or `host`
+    size_bytes: StoredNumber
+    # A `kill` may have been another program's. After an `excess` over the plan, nothing failed.
+    cause: Literal["error", "kill", "excess"]
     learnt_at: StoredTime
-    # The start of the last launch that failed. None if one only took more than planned.
-    failed_at: StoredTime | None = None
+
+    @property
+    def has_expired(self) -> bool:
+        return self.cause == "kill" and time.time() - self.learnt_at > _DOUBTFUL_KILL_S
 
 
 class Profile(Struct):
     figures: dict[str, dict[str, Figure]]  # by hardware, then by name
     winners: dict[str, Winner]
-    rooms: dict[str, ExtraRoom] = field(default_factory=dict)  # by the key of a launch's `Setup`
+    # By the key of a launch's `Setup`, then by a GPU's identity or `host`.
+    rooms: dict[str, dict[str, ExtraRoom]] = field(default_factory=dict)
 
 
 class LoadedProfile(NamedTuple):

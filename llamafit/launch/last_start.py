@@ -29,13 +29,16 @@ def compare_with_last_start(launch: SomeLaunch, machine: Machine) -> SomeLaunch:
     if not machine.parts or not launch.job.found.server:  # no server has listed these GPUs
         return launch
     now = launch.setup
-    earlier = [each for each in launches() if each.setup.key == now.key and not each.is_trial]
+    history = [each for each in launches() if not each.is_trial]
+    earlier = [each for each in history if each.setup.key == now.key and not each.setup.is_forced]
     if not earlier:
-        return launch
+        # Another model's start shows only that every GPU is gone, as it may have had other ones.
+        is_unexplained = not (now.gpus or machine.has_cpu_only_build or _hiding_variables(launch))
+        return _warn_of_gone_gpus(launch, _gone_gpus(history, now) if is_unexplained else [])
     last = earlier[-1]
     changes = [*_other_build_or_gpus(last.setup, now), *_other_plans(last.setup, now)]
     if gone := _gone_gpus(earlier, now):
-        launch = replace(launch, has_lost_gpu=True).add_warnings(_gone_warning(launch, gone))
+        launch = _warn_of_gone_gpus(launch, gone)
     elif not last.process() and (taken := _taken_memory(last, launch)):
         changes += [f"{place} had {size} more free" for place, size in taken.items()]
         less = and_list(f"{size} more of {place}" for place, size in taken.items())
@@ -96,15 +99,22 @@ def _gone_gpus(earlier: Sequence[LaunchRecord], now: Setup) -> list[str]:
     return list((Counter(had[-1]) - Counter(now.gpus)).elements())
 
 
-def _gone_warning(launch: Launch, gone: Sequence[str]) -> str:
-    text = f"An earlier start had {_gpu_list(gone)}, which llama-server no longer lists."
-    hiding = [name for name in launch.job.environment if name.endswith("_VISIBLE_DEVICES")]
-    if hiding:
-        return f"{text} Check {and_list(sorted(hiding))}."
-    return (
-        f"{text} After a driver's update, restart the machine. Otherwise check that this build is "
-        "one for the GPU, and that a container or service has access to it."
+def _warn_of_gone_gpus(launch: SomeLaunch, gone: Sequence[str]) -> SomeLaunch:
+    if not gone:
+        return launch
+    way_out = (
+        "After a driver's update, restart the machine. Otherwise check that this build is one for "
+        "the GPU, and that a container or service has access to it."
     )
+    if hiding := _hiding_variables(launch):
+        way_out = f"Check {and_list(hiding)}."
+    return replace(launch, has_lost_gpu=True).add_warnings(
+        f"An earlier start had {_gpu_list(gone)}, which llama-server no longer lists. {way_out}"
+    )
+
+
+def _hiding_variables(launch: Launch) -> list[str]:
+    return sorted(name for name in launch.job.environment if name.endswith("_VISIBLE_DEVICES"))
 
 
 def _taken_memory(last: LaunchRecord, launch: Launch) -> dict[str, str]:
@@ -114,7 +124,7 @@ def _taken_memory(last: LaunchRecord, launch: Launch) -> dict[str, str]:
     before = {each.identity: each for each in last.reservations if not each.is_limited}
     taken = {}
     for now in launch.reservations:
-        if now.is_limited or not (old := before.get(now.identity)):
+        if now.is_limited or now.room_bytes or not (old := before.get(now.identity)):
             continue
         size_bytes = old.free_bytes - now.free_bytes
         if now.name != HOST and size_bytes > _NOTICEABLE_BYTES:

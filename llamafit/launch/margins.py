@@ -53,7 +53,7 @@ def _instead_of_slowing(job: Job, inputs: PlanInputs, usual: Plan) -> Plan:
         if plan.fits:
             return plan
     limits = as_written(leaving_the_margin())
-    if job.options.margin is not None or inputs.machine.has_extra_room:
+    if job.options.margin is not None or inputs.machine.extra_room:
         return usual
     if not would_load(nearest_plan(_without_margins(usual.inputs), limits)):
         return usual

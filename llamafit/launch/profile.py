@@ -120,7 +120,7 @@ def _read(path: Path) -> Profile:
 
 def _write(path: Path, profile: Profile) -> None:
     winners = sorted(profile.winners.items(), key=lambda item: item[1].measured_at)[-_MAX_MODELS:]
-    rooms = sorted(profile.rooms.items(), key=lambda item: item[1].learnt_at)[-_MAX_MODELS:]
+    rooms = list(profile.rooms.items())[-_MAX_MODELS:]
     fields = msgspec.to_builtins(Profile(profile.figures, dict(winners), dict(rooms)))
     stored = {"format": FORMAT, **fields}
     storage.replace_file(path, json.dumps(stored, indent=1).encode(), durable=True)

@@ -38,7 +38,7 @@ def router_key(job: Job) -> str:
 def setup_of_model(job: Job, plan: Plan) -> Setup:
     name, key = title(plan.inputs.model), model_key(plan.inputs.model)
     models = [planned_model(name, plan)]
-    return describe_setup(job, name, key, plan.inputs.machine, models)
+    return describe_setup(job, name, key, plan.inputs.machine, models, is_forced=plan.is_refused)
 
 
 def describe_setup(
@@ -48,6 +48,7 @@ def describe_setup(
     machine: Machine | None = None,
     models: Iterable[PlannedModel] = (),
     may_sleep: bool = False,
+    is_forced: bool = False,
 ) -> Setup:
     """`may_sleep` is for a --sleep-idle-seconds that the job's own settings would not show."""
     server, log_file = job.found.server, job.settings.log_file
@@ -60,6 +61,7 @@ def describe_setup(
         gpus=tuple(_gpu_name(device) for device in devices if not device.traits.is_remote),
         models=tuple(models),
         log_file=os.path.abspath(log_file) if log_file else None,
+        is_forced=is_forced,
         may_ask_metrics=not may_sleep or bool(server and job.build.metrics_let_it_sleep),
     )
 
@@ -100,7 +102,7 @@ def reservations_for(plan: Plan) -> tuple[Reservation, ...]:
             can_map = device.traits.wraps_mapped_file
             maps_weights = can_map and is_mapped(plan.config, plan.placement)
             reservation = replace(
-                reserve_device(device, pool.planned_bytes, pool.bytes_of(*AT_START)),
+                reserve_device(machine, device, pool.planned_bytes, pool.bytes_of(*AT_START)),
                 context_bytes=0 if device.limited else device.context_bytes,
                 mapped_bytes=pool.bytes_of("weights") if maps_weights else 0,
                 driver_bytes=machine.allowed_driver_bytes(device),
@@ -109,7 +111,8 @@ def reservations_for(plan: Plan) -> tuple[Reservation, ...]:
             )
             reservations.append(reservation)
     for card in cards_only_opened(plan):
-        reservations.append(replace(reserve_device(card, 0, 0), context_bytes=card.context_bytes))
+        opened = reserve_device(machine, card, 0, 0)
+        reservations.append(replace(opened, context_bytes=card.context_bytes))
     in_ram = [item for item in plan.host.items if item.place == HOST]
     ram = reserve_ram(
         machine,
@@ -120,7 +123,9 @@ def reservations_for(plan: Plan) -> tuple[Reservation, ...]:
     return *reservations, ram
 
 
-def reserve_device(device: Device, planned_bytes: int, start_bytes: int) -> Reservation:
+def reserve_device(
+    machine: Machine, device: Device, planned_bytes: int, start_bytes: int
+) -> Reservation:
     is_local_card = not (device.integrated or device.traits.is_remote)
     return Reservation(
         name=device.name,
@@ -135,6 +140,7 @@ def reserve_device(device: Device, planned_bytes: int, start_bytes: int) -> Rese
         description="" if device.traits.is_remote else short_name(device.description),
         pci_address=pci_address_of(device) if is_local_card and not device.uuid else None,
         is_limited=device.limited,
+        room_bytes=machine.extra_room.get(device.name, 0),
     )
 
 
@@ -150,5 +156,6 @@ def reserve_ram(
         free_bytes=machine.ram_bytes + machine.reserved_bytes,
         context_bytes=0,
         mapped_bytes=mapped_bytes,
-        is_limited=machine.ram_given or machine.has_extra_room,
+        is_limited=machine.ram_given,
+        room_bytes=machine.extra_room.get(HOST, 0),
     )

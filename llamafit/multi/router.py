@@ -272,6 +272,7 @@ def _setup(job: Job, models: RouterModels, several: SeveralPlans) -> Setup:
         several.joint.pools.machine,
         [planned_model(name, launch.plan) for name, launch in several.launches.items()],
         may_sleep=any(Settings.sleep_idle_seconds in section.settings for section in sections),
+        is_forced=job.options.force and bool(several.left_out),
     )
 
 
@@ -357,7 +358,7 @@ def _reservations(several: SeveralPlans) -> tuple[Reservation, ...]:
     The planned bytes include each child's driver context, as NVML's figures do."""
     pools = several.joint.pools
     on_devices = [
-        reserve_device(device, peak_bytes, _start_bytes(several, device.name))
+        reserve_device(pools.machine, device, peak_bytes, _start_bytes(several, device.name))
         for device in pools.machine.all_devices
         if (peak_bytes := several.peak_bytes(device.name))
     ]

@@ -108,7 +108,7 @@ def _sentences(server: ServerStatus) -> Iterator[str]:
         yield "`llamafit check` or `tune` is running it."
     elif server.state in _STATES:
         yield _STATES[server.state]
-    if server.end and (text := end_text(server.end, bool(server.record.setup.key))):
+    if server.end and (text := end_text(server.end, server.record)):
         yield text
     if server.is_router:
         return
@@ -125,7 +125,8 @@ def _speeds(model: ModelStatus) -> str | None:
     metrics, recent = model.reading.metrics, model.reading.recent_tps
     replies, prompts = metrics.generation_tps, metrics.prompt_tps
     if not (replies or prompts):
-        return "It has had no request yet." if model.is_current and not metrics.batches else None
+        is_unused = model.is_current and not (metrics.batches or metrics.running_requests)
+        return "It has had no request yet." if is_unused else None
     run, are = ("run", "are") if model.is_current else ("ran", "were")
     if replies:
         text = f"Replies {run} at {_rate(replies, model.estimated_generation_tps, is_first=True)}"

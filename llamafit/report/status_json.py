@@ -25,7 +25,7 @@ def server_object(server: ServerStatus) -> JsonObject:
         "pid": record.pid,
         "running": server.is_running,
         "addresses": server.address.names() if server.address else [],
-        "ended": server.end and end_text(server.end, bool(record.setup.key)),
+        "ended": server.end and end_text(server.end, record),
         "started_at": record.started_at,
         "summary": record.summary,
         "flags": record.flags,

@@ -66,7 +66,8 @@ def _ask_server(status: ServerStatus, client: Client) -> None:
             model.reading = None
 
     readings = {m.name: m.reading for m in status.models if m.reading and m.is_current}
-    if code is None or status.is_router:
+    may_hide_a_death = status.is_router and status.refuses_us
+    if code is None or may_hide_a_death or any(model.state == "died" for model in status.models):
         kill_counts = record.kill_counts  # or else it has outlived the kills so far
     if readings or kill_counts != record.kill_counts:
         update_record(record, readings=record.readings | readings, kill_counts=kill_counts)

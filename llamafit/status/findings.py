@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import psutil
 
 from llamafit.hardware.exit_cause import ExitCause
-from llamafit.hardware.launch_record import PlannedModel, Reservation
+from llamafit.hardware.launch_record import LaunchRecord, PlannedModel, Reservation
 from llamafit.hardware.linux import largest_bar_bytes
 from llamafit.launch.learning import excess_bytes
 from llamafit.llamacpp.backends import HOST, backend_of, traits_of
@@ -37,12 +37,17 @@ def find_problems(status: ServerStatus, cpu: CpuWatch, has_key: bool) -> Iterato
     """Yield a warning for each thing that is wrong with a running server."""
     yield from _unanswered(status, has_key)
     for card in status.record.cards:
-        if size_bytes := excess_bytes(card, status.used_bytes or {}):
-            later = " The next plan allows for that." if status.record.setup.key else ""
+        size_bytes = excess_bytes(card, status.used_bytes or {})
+        if size_bytes > card.room_bytes:
+            later = " The next plan allows for that." if _teaches(status.record) else ""
             yield f"It holds {format_size(size_bytes)} more of {card.name} than planned.{later}"
     for model in status.models:
         for text in _problems_of(model, status, cpu):
             yield f"{model.name}: {text}" if status.is_router else text
+
+
+def _teaches(record: LaunchRecord) -> bool:
+    return bool(record.setup.key) and not (record.setup.is_forced or record.is_trial)
 
 
 def _unanswered(status: ServerStatus, has_key: bool) -> Iterator[str]:
@@ -50,6 +55,11 @@ def _unanswered(status: ServerStatus, has_key: bool) -> Iterator[str]:
     if status.state == "unresponsive":
         if _is_stopped(status):
             yield f"Its process is stopped. `kill -CONT {pid}` resumes it."
+        elif (count := _open_connections(status)) > _slots(status):
+            yield (
+                f"It did not answer, and has {count} connections open. Requests probably wait for "
+                f"a slot. To run them all at once, restart it with `--users {count}`."
+            )
         else:
             yield f"It did not answer. If it stays so, end PID {pid} and start it again."
     elif status.refuses_us and has_key:
@@ -70,6 +80,19 @@ def _has_reading(status: ServerStatus) -> bool:
     return any(model.reading for model in status.models)
 
 
+def _slots(status: ServerStatus) -> int:
+    return max((model.slots for model in status.record.setup.models), default=1)
+
+
+def _open_connections(status: ServerStatus) -> int:
+    """Each request that waits holds one of the server's few threads, and ours then gets none."""
+    port = status.address.port if status.address else None
+    with contextlib.suppress(psutil.Error):
+        entries = psutil.Process(status.record.pid).net_connections("tcp")
+        return sum(e.status == psutil.CONN_ESTABLISHED and e.laddr[1] == port for e in entries)
+    return 0
+
+
 def _is_stopped(status: ServerStatus) -> bool:
     with contextlib.suppress(psutil.Error):
         return psutil.Process(status.record.pid).status() == psutil.STATUS_STOPPED
@@ -85,7 +108,10 @@ def _variables(status: ServerStatus) -> dict[str, str]:
 def _problems_of(model: ModelStatus, status: ServerStatus, cpu: CpuWatch) -> Iterator[str]:
     if model.state == "died":
         code = "" if model.exit_code is None else f" with status {model.exit_code}"
-        yield f"Its process died{code}. The router's log has the reason."
+        yield (
+            f"Its process died{code}. The router's log has the reason. If that is a lack of "
+            "memory, restart the router, which plans again."
+        )
     if not (model.reading and model.is_current):
         return
     metrics = model.reading.metrics
@@ -212,10 +238,10 @@ def _losing_draft(metrics: Metrics, planned: PlannedModel | None) -> Iterator[st
         )
 
 
-def end_text(end: ExitCause, has_plan: bool) -> str | None:
+def end_text(end: ExitCause, record: LaunchRecord) -> str | None:
     """Say how a server ended, as far as that is known."""
     limit = f"its cgroup's limit of {format_size(end.limit_bytes or 0)}"
-    more_room = " Later starts leave more room." if has_plan else ""
+    more_room = " Later starts leave more room." if _teaches(record) else ""
     match end.cause:
         case "restart":
             return "The machine has restarted since."

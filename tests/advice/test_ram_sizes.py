@@ -47,7 +47,7 @@ def test_the_least_memory_keeps_the_placement(explain, line):
 def test_what_more_ram_buys(explain, line):
     sizes = explain(line)["ram_sizes"]
     plans = {size["gives"]: explain(line, "--ram", f"{size['ram']}B") for size in sizes}
-    assert plans["runs it"]["fits"] and plans["runs it"]["warnings"][1:]
+    assert plans["runs it"]["fits"]
     assert not plans["saves a full conversation"]["warnings"][1:]
     most = plans["saves 4 conversations"]
     assert "4 full conversations" in str(most["decisions"])

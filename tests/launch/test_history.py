@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -82,6 +83,7 @@ def test_a_gpu_that_is_gone_is_named_at_each_restart_in_place_of_a_smaller_quant
         result = start(zoo("qwen3-32b"), devices=[])
         assert "had the RTX 3060, which llama-server no longer lists" in said(result)
         assert result.json["smaller_quant"] is result.json["smaller_model"] is None
+    assert "had the RTX 3060" in said(start(MODEL, devices=[]))  # its first start
     other_card = ["CUDA0: NVIDIA GeForce RTX 3090 (24000 MiB, 23000 MiB free)"]
     assert "no longer lists" not in said(start(zoo("qwen3-32b"), devices=other_card))
 
@@ -119,9 +121,35 @@ def test_a_line_that_places_its_own_layers_is_mended_too(start):
     assert start(*line).json["pools"][0]["planned"] < first
 
 
-def test_room_is_never_the_cause_of_a_refusal(start):
-    for _ in range(5):
-        assert start(MODEL, "-c", "32k", "-ctk", "f16", "--gpu-only", log=CUDA_ERROR).json["fits"]
+def test_room_is_never_the_cause_of_a_refusal_and_grows_only_if_it_was_left(start):
+    for _ in range(6):
+        result = start(MODEL, "-c", "48k", "-ctk", "f16", "--gpu-only", log=CUDA_ERROR)
+        assert result.json["fits"]
+    assert "A lower -c" in said(result)
+    assert start().json["pools"][0]["margin"] < 2 * GIB
+
+
+def test_a_learnt_driver_is_no_cause_of_a_refusal_either(start):
+    line = MODEL, "-c", "48k", "-ctk", "f16", "--gpu-only"
+    pool = start(*line).json["pools"][0]
+    learning.learn([], [(launches()[0], {"CUDA0": pool["available"] - 10 * MIB})])
+    again = start(*line)
+    assert again.json["fits"] and "than this command can allow for" in said(again)
+
+
+def test_a_forced_launch_teaches_nothing(start):
+    assert not start(MODEL, "-c", "128k", "--gpu-only", "--force", log=CUDA_ERROR).json["fits"]
+    again = start()
+    assert (said(again), again.json["changes"]) == ("", [])
+
+
+def test_a_kill_that_may_have_been_another_programs_counts_for_a_week(start, monkeypatch):
+    start()
+    monkeypatch.setattr(exit_cause, "_read_oom_kills", lambda path: 1)
+    assert "may have been killed" in said(start())
+    later = SimpleNamespace(time=lambda: time.time() + 8 * 86400)
+    monkeypatch.setattr("llamafit.hardware.measurements.time", later)
+    assert said(start()) == ""
 
 
 @pytest.mark.parametrize("is_router", [False, True])

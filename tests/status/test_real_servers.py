@@ -141,6 +141,19 @@ def test_a_queue_then_a_hung_server_then_a_killed_one(cli, serve, server_now, mo
     assert "no longer running" in cli("status").out
 
 
+def test_a_queue_that_takes_every_thread_is_not_taken_for_a_hang(cli, serve, monkeypatch):
+    monkeypatch.setattr(status_command, "_ANSWER_LIMIT_S", 0.2)
+    flags = "-np", "1", "--context-shift", "--threads-http", "2"
+    with (
+        concurrent.futures.ThreadPoolExecutor(4) as clients,
+        serve(zoo("tiny-dense"), *flags, build="cpu-7423") as served,
+    ):
+        assert served.started()
+        for _ in "1234":
+            clients.submit(served.call, "/completion", REQUEST | {"n_predict": -1})
+        support.wait_for(lambda: "Requests probably wait" in cli("status").out, 30)
+
+
 def test_a_line_with_no_plan_is_shown_and_metrics_can_stay_off(
     serve, server_now, monkeypatch, tmp_path
 ):
