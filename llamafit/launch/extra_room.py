@@ -19,7 +19,7 @@ from llamafit.planner.search import best_plan
 from llamafit.text import and_list
 from llamafit.units import format_size
 
-_SHARES = (1, 0.75, 0.5, 0.25, 0.125, 0)
+_SHARES = (1, 0.9, 0.75, 0.5, 0.25, 0.125, 0)
 _DRIVER_SHARES = (0.875, 0.75, 0.5, 0)
 _CAUSES = {
     "error": "ran out of memory",
