@@ -14,7 +14,7 @@ from msgspec import Meta, Struct, field
 from llamafit.hardware.exit_cause import ExitCause, KillCounts
 from llamafit.hardware.linux import read_boot_id
 from llamafit.llamacpp.backends import HOST
-from llamafit.llamacpp.monitoring import Metrics
+from llamafit.llamacpp.metrics import Metrics
 from llamafit.units import StoredNumber, StoredTime
 
 _BOOT_TIME_ERROR_S = 5  # Linux gives it in whole seconds, and it moves as the clock is corrected

@@ -53,7 +53,6 @@ def learn(
         for record in records
         if not (record.end or record.is_trial or record.process())
     ]
-
     failures = list(ended)
     for record, _ in running:  # a router lives on when one of its models fails
         if record.is_router and (logged := _logged_end(record)):
@@ -68,7 +67,9 @@ def learn(
                 _allow_for_failure(stored, record, end)
 
     loaded = profile.load()
-    learnt = copy.deepcopy(loaded.profile) if running or ended else loaded.profile
+    if not (running or ended):
+        return loaded
+    learnt = copy.deepcopy(loaded.profile)  # the file is written only if there is something new
     add_lessons(learnt)
     if learnt != loaded.profile:
         saved, warnings = profile.update(add_lessons)

@@ -11,7 +11,7 @@ from llamafit.launch.record import write_record
 from llamafit.launch.setup import describe_setup
 from llamafit.llamacpp import process
 from llamafit.llamacpp.command import Command, build_command, words_of
-from llamafit.llamacpp.monitoring import METRICS_VARIABLE
+from llamafit.llamacpp.metrics import METRICS_VARIABLE
 from llamafit.llamacpp.secrets import without_typed_keys
 from llamafit.options import OPTIONS
 

@@ -7,74 +7,21 @@ decides whether to ask for it.
 import contextlib
 import http.client
 import os
-import re
 import socket
 import ssl
 import time
 from collections.abc import Sequence
 from http import HTTPStatus
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Struct
 
 from llamafit.llamacpp.address import Address, reachable_host
-
-METRICS_VARIABLE = "LLAMA_ARG_ENDPOINT_METRICS"
+from llamafit.llamacpp.metrics import Metrics, parse_metrics
 
 _REPLY_BYTES = 1 << 24
-_LEAST_S = 0.001
-_METRIC = re.compile(r"^llamacpp:(\w+) (\S+)$", re.MULTILINE)
-
-Count = Annotated[float, Meta(ge=0, le=1e15)]
-
-
-class Metrics(Struct, frozen=True):
-    """The figures of /metrics. All but the requests count from the server's start."""
-
-    read_tokens: Count = field(name="prompt_tokens_total")  # without those from the cache
-    read_seconds: Count = field(name="prompt_seconds_total")
-    reply_tokens: Count = field(name="tokens_predicted_total")
-    reply_seconds: Count = field(name="tokens_predicted_seconds_total")  # added over the slots
-    batches: Count = field(name="n_decode_total", default=0)
-    busy_slots: Count = field(name="n_busy_slots_per_decode", default=1)
-    longest_tokens: Count = field(name="n_tokens_max", default=0)  # of a request with its reply
-    running_requests: Count = field(name="requests_processing", default=0)
-    waiting_requests: Count = field(name="requests_deferred", default=0)
-    # Build 9222 has none of these, and 11669 has them all.
-    cached_tokens: Count | None = field(name="prompt_tokens_cached_total", default=None)
-    drafts: Count = field(name="spec_decode_num_drafts_total", default=0)
-    drafted_tokens: Count = field(name="spec_decode_num_draft_tokens_total", default=0)
-    accepted_tokens: Count = field(name="spec_decode_num_accepted_tokens_total", default=0)
-
-    @property
-    def prompt_tps(self) -> float | None:
-        return _ratio(self.read_tokens, self.read_seconds)
-
-    @property
-    def generation_tps(self) -> float | None:
-        """None if all replies had one token, for which the server counts no time."""
-        return self.reply_tokens / self.reply_seconds if self.reply_seconds >= _LEAST_S else None
-
-    @property
-    def reused_share(self) -> float | None:
-        if self.cached_tokens is None:
-            return None
-        return _ratio(self.cached_tokens, self.cached_tokens + self.read_tokens)
-
-    @property
-    def accepted_share(self) -> float | None:
-        return _ratio(self.accepted_tokens, self.drafted_tokens)
-
-    @property
-    def tokens_per_step(self) -> float:
-        """The tokens that checking one draft yields: those accepted, and the model's own."""
-        return 1 + (_ratio(self.accepted_tokens, self.drafts) or 0)
-
-
-def _ratio(amount: float, whole: float) -> float | None:
-    return amount / whole if whole else None
 
 
 class Properties(Struct):
@@ -125,10 +72,7 @@ class Client:
         """Return the reply's status and the figures. `model` is one of a router's."""
         query = f"?model={quote(model, safe='')}&autoload=false" if model else ""
         reply = self._get(f"/metrics{query}")
-        figures = dict(_METRIC.findall(reply.body.decode(errors="replace")))
-        with contextlib.suppress(ValueError):
-            return reply.status, msgspec.convert(figures, Metrics, strict=False)
-        return reply.status, None
+        return reply.status, parse_metrics(reply.body.decode(errors="replace"))
 
     def _get(self, path: str) -> Reply:
         """Try without a key first, so that only a server that wants one is sent any."""

@@ -17,7 +17,8 @@ import psutil
 from llamafit.hardware.exit_cause import recount_kills
 from llamafit.hardware.launch_record import LaunchRecord, Reading
 from llamafit.launch.record import update_record
-from llamafit.llamacpp.monitoring import Client, Metrics
+from llamafit.llamacpp.metrics import Metrics
+from llamafit.llamacpp.monitoring import Client
 from llamafit.status.servers import ModelStatus, ServerStatus
 
 T = TypeVar("T")

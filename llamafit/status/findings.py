@@ -11,7 +11,7 @@ from llamafit.hardware.launch_record import LaunchRecord, PlannedModel, Reservat
 from llamafit.hardware.linux import largest_bar_bytes
 from llamafit.launch.learning import excess_bytes
 from llamafit.llamacpp.backends import HOST, backend_of, traits_of
-from llamafit.llamacpp.monitoring import METRICS_VARIABLE, Metrics
+from llamafit.llamacpp.metrics import METRICS_VARIABLE, Metrics
 from llamafit.measure.meter import shared_bytes_beyond, spill_text
 from llamafit.measure.steadiness import CpuWatch
 from llamafit.status.servers import ModelStatus, ServerStatus

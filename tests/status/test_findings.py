@@ -21,7 +21,7 @@ from llamafit.hardware.launch_record import (
 )
 from llamafit.hardware.nvidia import NvmlCard
 from llamafit.llamacpp.address import Address
-from llamafit.llamacpp.monitoring import Metrics
+from llamafit.llamacpp.metrics import Metrics
 from llamafit.report.status_json import status_object
 from llamafit.status.asking import next_reading
 from llamafit.status.findings import find_problems
