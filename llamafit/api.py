@@ -9,7 +9,6 @@ from typing import Any, TypedDict, Unpack
 
 from llamafit.advice.advise import advise
 from llamafit.errors import InputError
-from llamafit.launch import profile
 from llamafit.launch.job import read_job
 from llamafit.launch.learning import learn_and_load_profile
 from llamafit.launch.steps import ModelLaunch, plan_launch
@@ -120,8 +119,7 @@ def plan(
         raise InputError("a command line cannot hold a NUL character. Take it out.")
     environment = dict(os.environ)
     given = _read_options(dict(options), environment)
-    learnt = profile.load() if given.pretend else learn_and_load_profile()
-    job = read_job(words, given, environment, learnt)
+    job = read_job(words, given, environment, learn_and_load_profile(given))
     job = replace(job, may_hide_cards=False)
     return Plan(plan_launch(job))
 

@@ -26,8 +26,7 @@ from llamafit.report.quants import quant_object
 from llamafit.report.search import search_object
 from llamafit.report.status_json import status_object
 from llamafit.report.tune import tuning_object
-from llamafit.status.servers import ModelStatus, ServerStatus
-from llamafit.status.steps import Status
+from llamafit.status.servers import ModelStatus, ServerStatus, Status
 from llamafit.turn import Turn
 from llamafit.units import GIB
 from tests import support

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from llamafit.hardware.ram import container_limit_bytes
 from llamafit.llamacpp.backends import HOST
+from llamafit.memory.snapshots import RamCacheLimits
 from llamafit.planner.evaluate import UNPINNED_SHARE
-from llamafit.planner.plan import Plan
+from llamafit.planner.plan import Plan, Pool
 from llamafit.planner.ram_caches import MOST_CONVERSATIONS, choose_limits, needed_bytes
 
 _ANY_RAM_BYTES = 1 << 50
@@ -21,12 +22,32 @@ class RamSize(NamedTuple):
     gives: str  # such as "saves a full conversation"
 
 
+def least_pool_bytes(plan: Plan, pool: Pool) -> int:
+    """Return the --vram or --ram in which the plan's placement runs, with the smallest caches."""
+    size_bytes = pool.planned_bytes + pool.margin_bytes
+    if device := pool.device:  # --vram covers the driver's context too
+        return size_bytes + (device.context_bytes if pool.items and not device.limited else 0)
+    size_bytes -= sum(each.carved_bytes for each in plan.device_pools)
+    return size_bytes - pool.bytes_of("checkpoints", "prompt_cache") + _given_caches_bytes(plan)
+
+
+def _given_caches_bytes(plan: Plan) -> int:
+    """Return the caches in RAM that the plan cannot do without: those that the user has set."""
+    settings = plan.inputs.settings
+    has_cache_ram = settings.cache_ram is not None and settings.cache_ram >= 0
+    limits = RamCacheLimits(
+        checkpoints=0 if settings.ctx_checkpoints is None else plan.limits.checkpoints,
+        cache_ram_mib=plan.limits.cache_ram_mib if has_cache_ram else 0,
+    )
+    return plan.snapshot.total_bytes(limits)
+
+
 def ram_sizes(plan: Plan) -> list[RamSize]:
     """Return the least RAM and each size that buys something, from small to large."""
     if plan.is_refused:
         return []
     inputs, snapshot = plan.inputs, plan.snapshot
-    least_bytes = plan.least_bytes(plan.host)
+    least_bytes = least_pool_bytes(plan, plan.host)
     sizes = {least_bytes: "runs it"}
     resident_bytes = least_bytes + plan.paged_bytes
     room_bytes = inputs.machine.extra_room.get(HOST, 0)  # the least RAM does without it
@@ -36,21 +57,17 @@ def ram_sizes(plan: Plan) -> list[RamSize]:
         pinned_bytes = ceil(resident_bytes / (1 - UNPINNED_SHARE))
         sizes[pinned_bytes + room_bytes] = "pins the weights for faster prompts"
 
-    without_caches = resident_bytes + room_bytes - snapshot.total_bytes(plan.smallest_limits)
+    given_bytes = _given_caches_bytes(plan)
+    without_caches = resident_bytes + room_bytes - given_bytes
+    largest_gives = "holds every checkpoint"
     if inputs.has_prompt_cache and inputs.settings.cache_ram is None:
         for_one = needed_bytes(inputs, plan.search_limits, snapshot)
         sizes.setdefault(without_caches + for_one, "saves a full conversation")
-    largest = choose_limits(inputs, snapshot, _ANY_RAM_BYTES)
-    if snapshot.total_bytes(largest) > snapshot.total_bytes(plan.smallest_limits):
-        sizes.setdefault(without_caches + snapshot.total_bytes(largest), _what_is_kept(plan))
+        largest_gives = f"saves {MOST_CONVERSATIONS} conversations"
+    largest_bytes = snapshot.total_bytes(choose_limits(inputs, snapshot, _ANY_RAM_BYTES))
+    if largest_bytes > given_bytes:
+        sizes.setdefault(without_caches + largest_bytes, largest_gives)
 
     return [
         RamSize(size, container_limit_bytes(size), gives) for size, gives in sorted(sizes.items())
     ]
-
-
-def _what_is_kept(plan: Plan) -> str:
-    """Say what the largest caches give. The user's --cache-ram is part of the least RAM."""
-    if plan.inputs.has_prompt_cache and plan.inputs.settings.cache_ram is None:
-        return f"saves {MOST_CONVERSATIONS} conversations"
-    return "holds every checkpoint"

@@ -12,6 +12,7 @@ from llamafit.multi.models_file import use_models_file
 from llamafit.report.as_json import machine_object, print_json
 from llamafit.report.page import Page
 from llamafit.report.quants import quant_object, show_quants
+from llamafit.report.status_json import server_object
 from llamafit.status.servers import read_launches, running_or_last
 from llamafit.text import plural
 
@@ -38,8 +39,6 @@ def _explain_quants(job: Job) -> int:
 
 
 def _explain_machine(job: Job) -> None:
-    from llamafit.report.status_json import server_object  # a plan need not wait for its imports
-
     servers = [] if job.options.pretend or job.options.alone else running_or_last(read_launches())
     if job.options.json:
         machine = {} if servers else machine_object(job.machine_file())

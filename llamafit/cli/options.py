@@ -188,7 +188,7 @@ class JobCommand:
         if self._words_parameter:
             line, paths = line._replace(loose=[]), line.loose
         needs_server = self.starts_server or self.needs_server
-        learnt = profile.load() if options.pretend or not self.plans else learn_and_load_profile()
+        learnt = learn_and_load_profile(options) if self.plans else profile.load()
         return job_for_line(line, options, found, environment, learnt, needs_server), paths
 
 

@@ -24,7 +24,7 @@ def serve(job: Job) -> int:
     were downloaded."""
     job = use_models_file(job)
     if wait_for_ending_servers(job):
-        job = replace(job, profile=learn_and_load_profile())
+        job = replace(job, profile=learn_and_load_profile(job.options))
     require_free_port(job)
     launch = _launch_with_or_without_plan(job)
     status = print_launch("serve", launch)

@@ -54,7 +54,6 @@ class Rates(Struct, frozen=True):
 
     def at(self, share: float) -> float:
         """The rate with this share of the context filled. A token's time grows evenly with it."""
-        share = min(share, 1)
         return 1 / ((1 - share) / self.empty + share / self.full)
 
 
@@ -121,6 +120,11 @@ class LaunchRecord(Struct, frozen=True):
     def cards(self) -> list[Reservation]:
         """The reservations on GPUs that have memory of their own, and that the plan uses."""
         return [each for each in self.reservations if each.pool != HOST and each.planned_bytes]
+
+    @property
+    def can_teach(self) -> bool:
+        """True if later plans may learn from it: it was served with a plan that fitted."""
+        return bool(self.setup.key) and not (self.setup.is_forced or self.is_trial)
 
     @property
     def has_other_boot_id(self) -> bool:

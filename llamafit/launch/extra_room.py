@@ -60,7 +60,8 @@ def machines_with_room(job: Job, key: str, machine: Machine) -> Iterator[Machine
         more = and_list(f"{format_size(n)} more of {place_name(at)}" for at, n in sizes.items())
         warning = f"An earlier start {cause}, so this plan leaves {more} free. {_FORGET}"
         if not share:
-            warning = f"An earlier start {cause}, and this command has none to spare. {_LOWER_IT}"
+            warning = f"An earlier start {cause}, and this command has no memory to spare. "
+            warning += _LOWER_IT
         elif share < 1:
             warning += f" It should leave more, but this command cannot spare it. {_LOWER_IT}"
         yield _add_warning(machine.leave_free(sizes), warning)

@@ -11,6 +11,7 @@ from llamafit.hardware.launch_record import LaunchRecord, PlannedModel, Setup
 from llamafit.hardware.machine import Machine, place_name
 from llamafit.launch.record import launches
 from llamafit.launch.start import Launch
+from llamafit.launch.wording import gpu_list
 from llamafit.llamacpp.backends import HOST
 from llamafit.text import and_list, plural
 from llamafit.units import MIB, format_size
@@ -36,15 +37,15 @@ def compare_with_last_start(launch: SomeLaunch, machine: Machine) -> SomeLaunch:
         is_unexplained = not (now.gpus or machine.has_cpu_only_build or _hiding_variables(launch))
         return _warn_of_gone_gpus(launch, _gone_gpus(history, now) if is_unexplained else [])
     last = earlier[-1]
-    changes = [*_other_build_or_gpus(last.setup, now), *_other_plans(last.setup, now)]
+    other_plans = _other_plans(last.setup, now)
+    changes = [*_other_build_or_gpus(last.setup, now), *other_plans]
     if gone := _gone_gpus(earlier, now):
         launch = _warn_of_gone_gpus(launch, gone)
     elif not last.process() and (taken := _taken_memory(last, launch)):
         changes += [f"{place} had {size} more free" for place, size in taken.items()]
-        less = and_list(f"{size} more of {place}" for place, size in taken.items())
+        held = and_list(f"{size} more of {place}" for place, size in taken.items())
         launch = launch.add_warnings(
-            f"Other programs hold {less} than at the last start, when "
-            f"{and_list(_other_plans(last.setup, now))}."
+            f"Other programs hold {held} than at the last start, when {and_list(other_plans)}."
         )
     return replace(launch, setup=structs.replace(now, changes=tuple(changes)))
 
@@ -53,12 +54,7 @@ def _other_build_or_gpus(before: Setup, now: Setup) -> Iterator[str]:
     if before.build and now.build and before.build != now.build:
         yield f"the build was {before.build}"
     if sorted(before.gpus) != sorted(now.gpus):
-        yield f"it had {_gpu_list(before.gpus)}" if before.gpus else "it had no GPU"
-
-
-def _gpu_list(names: Sequence[str]) -> str:
-    counts = Counter(names).items()
-    return and_list(f"{count} × {name}" if count > 1 else f"the {name}" for name, count in counts)
+        yield f"it had {gpu_list(before.gpus)}" if before.gpus else "it had no GPU"
 
 
 def _pairs(before: Setup, now: Setup) -> list[tuple[PlannedModel, PlannedModel]]:
@@ -109,7 +105,7 @@ def _warn_of_gone_gpus(launch: SomeLaunch, gone: Sequence[str]) -> SomeLaunch:
     if hiding := _hiding_variables(launch):
         way_out = f"Check {and_list(hiding)}."
     return replace(launch, has_lost_gpu=True).add_warnings(
-        f"An earlier start had {_gpu_list(gone)}, which llama-server no longer lists. {way_out}"
+        f"An earlier start had {gpu_list(gone)}, which llama-server no longer lists. {way_out}"
     )
 
 

@@ -25,6 +25,7 @@ from llamafit.launch import profile
 from llamafit.launch.record import launches, update_record
 from llamafit.llamacpp.backends import HOST
 from llamafit.llamacpp.log_file import LoggedEnd, read_logged_end
+from llamafit.options import Options
 from llamafit.units import GIB, MIB
 
 UsedBytes = Mapping[str, int | None]  # by place
@@ -36,12 +37,15 @@ _FIRST_GPU_STEP_BYTES = 512 * MIB
 _MOST_SHARE = 0.75  # of the memory, that failures may keep free
 
 
-def learn_and_load_profile() -> LoadedProfile:
-    """Look at the launches, and return the profile with what they show."""
+def learn_and_load_profile(options: Options) -> LoadedProfile:
+    """Return the profile with what the launches show. A plan for a pretend machine skips those."""
+    if options.pretend:
+        return profile.load()
     records = launches()
     running = [record for record in records if record.process()]
     cards = read_cards() if any(record.cards for record in running) else []
-    return learn(records, [(record, reported_bytes(record, cards)) for record in running])
+    usage = [(record, reported_bytes(record, cards) if record.cards else {}) for record in running]
+    return learn(records, usage)
 
 
 def learn(
@@ -60,10 +64,10 @@ def learn(
 
     def add_lessons(stored: Profile) -> None:
         for record, used in running:
-            if not (record.is_trial or record.setup.is_forced):
+            if record.can_teach:
                 _allow_for_excess(stored, record, used)
         for record, end in failures:
-            if not record.setup.is_forced:
+            if record.can_teach:
                 _allow_for_failure(stored, record, end)
 
     loaded = profile.load()
@@ -141,8 +145,6 @@ def _allow_for_failure(stored: Profile, record: LaunchRecord, end: ExitCause) ->
 
 
 def _raise_room(stored: Profile, record: LaunchRecord, place: Reservation, room: ExtraRoom) -> None:
-    if not record.setup.key:  # an earlier release started it
-        return
     rooms = stored.rooms.setdefault(record.setup.key, {})
     known = rooms.get(place.identity)
     if not known or room.size_bytes > known.size_bytes or known.has_expired:

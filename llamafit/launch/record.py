@@ -58,12 +58,11 @@ def write_record(
     return launch
 
 
-def update_record(launch: LaunchRecord, **changes: Any) -> LaunchRecord:
-    """Store these fields in the launch's file, and return the record with them."""
+def update_record(launch: LaunchRecord, **changes: Any) -> None:
+    """Store these fields in the launch's file."""
     for path, stored in _read_all(f"launch-{launch.pid}-*.json"):
         if stored.started_at == launch.started_at:
             _write(path, structs.replace(stored, **changes))
-    return structs.replace(launch, **changes)
 
 
 def launches() -> list[LaunchRecord]:

@@ -1,6 +1,7 @@
 """The phrases about a plan that launch records, advice and screens share."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from llamafit.hardware.chips import short_name
@@ -55,7 +56,13 @@ def _gpu_names(plan: Plan) -> str:
     names = Counter("" if d.traits.is_remote else short_name(d.description) for d in used)
     if not names or "" in names or len(names) > _MOST_NAMED_GPUS:
         return f"{len(used)} GPUs" if len(used) > 1 else "the GPU"
-    return and_list(f"{n} × {name}" if n > 1 else f"the {name}" for name, n in names.items())
+    return gpu_list(names.elements())
+
+
+def gpu_list(names: Iterable[str]) -> str:
+    """Return a phrase such as "2 × RTX 3090 and the RTX 3060"."""
+    counts = Counter(names).items()
+    return and_list(f"{count} × {name}" if count > 1 else f"the {name}" for name, count in counts)
 
 
 def title(model: Model) -> str:

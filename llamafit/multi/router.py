@@ -7,7 +7,7 @@ replaces the user's. The router keeps its folder, in which a reload may find fur
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from llamafit import storage
 from llamafit.errors import CannotPlanError, InputError, ServerError
@@ -132,16 +132,15 @@ def plan_router(
     job: Job, models: RouterModels, on_progress: Progress = no_progress
 ) -> RouterLaunch:
     """Plan the router, with as much extra room after a failure as costs it no model."""
-    machine, plain = job.machine(), None
+    machine = job.machine()
+    plan_without_room = cache(partial(_plan_router_on, machine, job, models, on_progress))
     for roomy in machines_with_room(job, router_key(job), machine):
         launch = _plan_router_on(roomy, job, models, on_progress)
-        if any(why.nearest or why.beside for why in launch.several.left_out.values()):
-            plain = plain or _plan_router_on(machine, job, models, on_progress)
-        if not plain or len(launch.several.launches) >= len(plain.several.launches):
-            break
-    else:
-        launch = plain or _plan_router_on(machine, job, models, on_progress)
-    return compare_with_last_start(launch, machine)
+        several = launch.several
+        lacks_memory = any(why.nearest or why.beside for why in several.left_out.values())
+        if not lacks_memory or len(several.launches) >= len(plan_without_room().several.launches):
+            return compare_with_last_start(launch, machine)
+    return compare_with_last_start(plan_without_room(), machine)
 
 
 def _plan_router_on(

@@ -171,25 +171,6 @@ class Plan:
             available_bytes = min(available_bytes, left_bytes)
         return Pool(HOST, None, available_bytes, margin, items)
 
-    def least_bytes(self, pool: Pool) -> int:
-        """Return the --vram or --ram in which this placement runs, with the smallest caches."""
-        size_bytes = pool.planned_bytes + pool.margin_bytes
-        if device := pool.device:  # --vram covers the driver's context too
-            return size_bytes + (device.context_bytes if pool.items and not device.limited else 0)
-        size_bytes -= sum(each.carved_bytes for each in self.device_pools)
-        size_bytes -= pool.bytes_of("checkpoints", "prompt_cache")
-        return size_bytes + self.snapshot.total_bytes(self.smallest_limits)
-
-    @property
-    def smallest_limits(self) -> RamCacheLimits:
-        """The caches in RAM that the plan cannot do without: only those that the user has set."""
-        settings = self.inputs.settings
-        has_cache_ram = settings.cache_ram is not None and settings.cache_ram >= 0
-        return RamCacheLimits(
-            checkpoints=0 if settings.ctx_checkpoints is None else self.limits.checkpoints,
-            cache_ram_mib=self.limits.cache_ram_mib if has_cache_ram else 0,
-        )
-
     def bytes_left_of(self, ram_bytes: int) -> int:
         """Return what the plan leaves of this much RAM. It is negative if the plan takes more."""
         carved_bytes = sum(pool.carved_bytes for pool in self.device_pools)

@@ -6,6 +6,7 @@ from typing import Any
 
 from llamafit.advice.advise import Advice
 from llamafit.advice.alternatives import Alternative
+from llamafit.advice.ram_sizes import least_pool_bytes
 from llamafit.hardware import machine_file
 from llamafit.hardware.machine_file import MachineFile
 from llamafit.launch.start import Launch
@@ -132,7 +133,7 @@ def _pool(plan: Plan, pool: Pool) -> JsonObject:
         "available": pool.available_bytes,
         "planned": pool.planned_bytes,
         "margin": pool.margin_bytes,
-        "least": plan.least_bytes(pool),
+        "least": least_pool_bytes(plan, pool),
         "items": [
             {
                 "kind": i.kind,

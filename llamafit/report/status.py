@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from llamafit.hardware.launch_record import Reservation
 from llamafit.llamacpp.backends import HOST
+from llamafit.report.ends import end_cell, end_text
 from llamafit.report.listing import show_by_name
 from llamafit.report.page import BAD, GOOD, HEADING, QUIET, Cell, Page, bar, styled, titles
 from llamafit.report.table import gib
 from llamafit.report.words import changes_text
 from llamafit.shell import ShellCommand
-from llamafit.status.findings import end_text
-from llamafit.status.servers import ModelStatus, ServerStatus
-from llamafit.status.steps import Status
+from llamafit.status.servers import ModelStatus, ServerStatus, Status
 from llamafit.text import and_list, plural
 from llamafit.units import format_duration, format_rate
 
@@ -26,15 +25,6 @@ _STATES = {
     "loading": "It is loading the model.",
     "sleeping": "It is asleep, and the next request wakes it.",
     "busy": "It was too busy to give its figures.",
-}
-_SHORT_ENDS = {
-    "restart": "machine restarted",
-    "stopped": "stopped",
-    "vram_error": "out of VRAM",
-    "ram_error": "out of RAM",
-    "load_error": "did not load",
-    "cgroup": "killed for RAM",
-    "machine": "killed for RAM?",
 }
 
 
@@ -235,7 +225,6 @@ def _reply_tps(server: ServerStatus) -> float | None:
 def _show_earlier(page: Page, earlier: Sequence[ServerStatus]) -> None:
     rows = [titles("Earlier launches", "Started", "Reply t/s", "End")]
     for server in earlier:
-        end = _SHORT_ENDS.get(server.end.cause, "") if server.end else ""
         speed = _rate(_reply_tps(server), None)
-        rows.append([_title(server), _date(server.record.started_at), speed, end or "not known"])
+        rows.append([_title(server), _date(server.record.started_at), speed, end_cell(server.end)])
     show_by_name(page, rows, "<<><")

@@ -9,9 +9,8 @@ from pathlib import Path
 from llamafit.hardware.launch_record import Reservation
 from llamafit.llamacpp.address import Address
 from llamafit.report.as_json import JsonObject
-from llamafit.status.findings import end_text
-from llamafit.status.servers import ModelStatus, ServerStatus
-from llamafit.status.steps import Status
+from llamafit.report.ends import end_text
+from llamafit.status.servers import ModelStatus, ServerStatus, Status
 from llamafit.version import __version__
 
 _FLAGS_WITH_PATHS = ("--models-preset", "--models-dir", "-md")

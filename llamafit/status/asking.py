@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import psutil
 
-from llamafit.hardware.exit_cause import recount_kills
+from llamafit.hardware.exit_cause import KillCounts, recount_kills
 from llamafit.hardware.launch_record import LaunchRecord, Reading
 from llamafit.launch.record import update_record
 from llamafit.llamacpp.metrics import Metrics
@@ -65,11 +65,16 @@ def _ask_server(status: ServerStatus, client: Client) -> None:
     if status.refuses_us:
         for model in status.models:
             model.reading = None
+    _update_its_record(status, kill_counts)
 
+
+def _update_its_record(status: ServerStatus, kill_counts: KillCounts) -> None:
+    """Keep the new speeds. Keep `kill_counts` too if none of those kills can have been its own."""
+    record = status.record
     readings = {m.name: m.reading for m in status.models if m.reading and m.is_current}
-    may_hide_a_death = status.is_router and status.refuses_us
-    if code is None or may_hide_a_death or any(model.state == "died" for model in status.models):
-        kill_counts = record.kill_counts  # or else it has outlived the kills so far
+    may_hide_a_death = status.state == "unresponsive" or (status.is_router and status.refuses_us)
+    if may_hide_a_death or any(model.state == "died" for model in status.models):
+        kill_counts = record.kill_counts
     if readings or kill_counts != record.kill_counts:
         update_record(record, readings=record.readings | readings, kill_counts=kill_counts)
 

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from llamafit.hardware.exit_cause import ExitCause
-from llamafit.hardware.launch_record import LaunchRecord, PlannedModel, Reservation
+from llamafit.hardware.launch_record import PlannedModel, Reservation
 from llamafit.hardware.linux import largest_bar_bytes
 from llamafit.launch.learning import excess_bytes
 from llamafit.llamacpp.backends import HOST, backend_of, traits_of
@@ -39,15 +38,11 @@ def find_problems(status: ServerStatus, cpu: CpuWatch, has_key: bool) -> Iterato
     for card in status.record.cards:
         size_bytes = excess_bytes(card, status.used_bytes or {})
         if size_bytes > card.room_bytes:
-            later = " The next plan allows for that." if _teaches(status.record) else ""
+            later = " The next plan allows for that." if status.record.can_teach else ""
             yield f"It holds {format_size(size_bytes)} more of {card.name} than planned.{later}"
     for model in status.models:
         for text in _problems_of(model, status, cpu):
             yield f"{model.name}: {text}" if status.is_router else text
-
-
-def _teaches(record: LaunchRecord) -> bool:
-    return bool(record.setup.key) and not (record.setup.is_forced or record.is_trial)
 
 
 def _unanswered(status: ServerStatus, has_key: bool) -> Iterator[str]:
@@ -169,8 +164,8 @@ def _busy_cpu(status: ServerStatus, cpu: CpuWatch) -> Iterator[str]:
     if percent := cpu.busy_percent():
         threads = max(int((psutil.cpu_count(logical=False) or 1) * (1 - percent / 100)), 1)
         yield (
-            f"Other programs are using {percent:.0f}% of the CPU, and its threads wait for each "
-            f"other. Stop those, or restart it with `-t {threads}`."
+            f"Other programs are using {percent:.0f}% of the CPU, which holds up the server's "
+            f"threads. Stop those programs, or restart it with `-t {threads}`."
         )
 
 
@@ -236,34 +231,3 @@ def _losing_draft(metrics: Metrics, planned: PlannedModel | None) -> Iterator[st
             f"The draft does not pay: with {accepted:.0%} of its tokens accepted, replies should "
             "be faster without it. Restart it with `--spec-type none`, and no `-md`."
         )
-
-
-def end_text(end: ExitCause, record: LaunchRecord) -> str | None:
-    """Say how a server ended, as far as that is known."""
-    limit = f"its cgroup's limit of {format_size(end.limit_bytes or 0)}"
-    more_room = " Later starts leave more room." if _teaches(record) else ""
-    match end.cause:
-        case "restart":
-            return "The machine has restarted since."
-        case "stopped":
-            return "It was stopped."
-        case "vram_error":
-            return f"Its log ends with an error: the GPU ran out of memory.{more_room}"
-        case "ram_error":
-            return f"Its log ends with an error: RAM ran out.{more_room}"
-        case "load_error":
-            return "It could not load the model. The end of its log has the reason."
-        case "cgroup":
-            return f"It was probably killed: the kernel has killed a process at {limit}.{more_room}"
-        case "machine":
-            where = f", perhaps at {limit}" if end.limit_bytes else ""
-            return (
-                "It may have been killed: the kernel has killed a process for lack of "
-                f"RAM{where}. `journalctl -k` names it.{more_room}"
-            )
-        case "other":
-            return (
-                "The kernel did not kill it for lack of RAM. If you did not stop it, the end of "
-                "its log has the reason."
-            )
-    return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from llamafit.hardware.exit_cause import ExitCause
 from llamafit.hardware.launch_record import LaunchRecord, PlannedModel, Reading
@@ -67,6 +68,12 @@ class ServerStatus:
             return model.reading.metrics.read_tokens if model.reading else -1
 
         return max(self.models, key=tokens, default=ModelStatus("", self.state))
+
+
+class Status(NamedTuple):
+    servers: Sequence[ServerStatus]  # those that run, or else the last launch
+    history: Sequence[ServerStatus]  # the oldest first, and with those that run
+    profile_warnings: Sequence[str]
 
 
 def read_launches() -> list[ServerStatus]:

@@ -1,19 +1,12 @@
 """The steps of one `status`, in their order."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from llamafit.launch.learning import learn
 from llamafit.measure.steadiness import CpuWatch
 from llamafit.status.asking import ask_servers
 from llamafit.status.findings import find_problems
-from llamafit.status.servers import ServerStatus, read_launches, running_or_last
-
-
-class Status(NamedTuple):
-    servers: Sequence[ServerStatus]  # those that run, or else the last launch
-    history: Sequence[ServerStatus]  # the oldest first, and with those that run
-    profile_warnings: Sequence[str]
+from llamafit.status.servers import Status, read_launches, running_or_last
 
 
 def take_status(keys: Sequence[str], limit_s: float) -> Status:

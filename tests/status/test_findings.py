@@ -25,8 +25,7 @@ from llamafit.llamacpp.metrics import Metrics
 from llamafit.report.status_json import status_object
 from llamafit.status.asking import next_reading
 from llamafit.status.findings import find_problems
-from llamafit.status.servers import ModelStatus, ServerStatus
-from llamafit.status.steps import Status
+from llamafit.status.servers import ModelStatus, ServerStatus, Status
 from llamafit.units import GIB, MIB
 from tests import support
 
