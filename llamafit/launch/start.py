@@ -13,6 +13,7 @@ from llamafit.llamacpp import process
 from llamafit.llamacpp.command import Command, build_command, words_of
 from llamafit.llamacpp.metrics import METRICS_VARIABLE
 from llamafit.llamacpp.secrets import without_typed_keys
+from llamafit.llamacpp.settings import Settings
 from llamafit.options import OPTIONS
 
 _LIMITS = ("--vram", "--ram", "--margin", "--gpu-only", "--users")
@@ -79,7 +80,11 @@ def unplanned_launch(job: Job, why: str | None) -> Launch:
     given = (option.name for option in OPTIONS if getattr(job.options, option.field))
     if limits := [name for name in given if name in _LIMITS]:
         warnings.append(f"With no plan, the server is not held to {', '.join(limits)}.")
-    setup = describe_setup(job, _NO_PLAN, may_sleep=bool(job.why_unread) or not job.names_model)
+    if job.found.unknown_fork:
+        may_sleep = Settings.sleep_idle_seconds.flags[0] in command.argv()
+    else:  # a router's preset, or a config file that was not read, may set it
+        may_sleep = bool(job.why_unread) or not job.names_model
+    setup = describe_setup(job, _NO_PLAN, may_sleep=may_sleep)
     return Launch(
         job=job,
         command=command,

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from gguf import GGMLQuantizationType
 
+from llamafit.launch.record import launches
 from llamafit.llamacpp.secrets import masked_words
 from tests import support
 from tests.lab.hollow.writer import Tensor, write_file
@@ -36,6 +37,18 @@ def test_ik_llama_cpp_serves_with_a_warning(ik, tmp_path):
         assert served.answers()
         log = " ".join(served.log.read_text(errors="replace").split())
     assert "passed on with no plan" in log and "ik_llama.cpp" in log
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_asked"), [([], True), (["--sleep-idle-seconds", "9"], False)]
+)
+def test_status_asks_a_fork_for_its_speeds_unless_it_may_sleep(
+    cli, ik, monkeypatch, flags, is_asked
+):
+    monkeypatch.setattr("llamafit.llamacpp.process.become", lambda *_: None)
+    cli("serve", "-m", TINY, *flags, "--server", ik)
+    (record,) = launches()
+    assert record.setup.may_ask_metrics == is_asked
 
 
 def test_its_own_flags_reach_it_unchanged(cli, ik):
